@@ -1,0 +1,126 @@
+"""The bus that agents emit on."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from blinker import ANY, Signal
+
+from eventsink.diagnostics import warn
+from eventsink.errors import InvalidEventError, InvalidSessionIdError
+from eventsink.events import Event
+
+if TYPE_CHECKING:
+    import asyncio
+
+Receiver = Callable[[str, Any], object]
+
+
+class EventBus:
+    """Carries events to sinks first, and then to other receivers. The session id is the blinker sender.
+
+    `batch_signal` is sent once per `emit`, with `events=`; sinks listen here, and their errors reach the sender.
+    `event_signal` is then sent once per event, with `event=`; errors of its receivers are only logged.
+    """
+
+    def __init__(self) -> None:
+        self.batch_signal = Signal()
+        self.event_signal = Signal()
+        self._turns: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def subscribe(
+        self,
+        receiver: Receiver,
+        *,
+        session_id: str | None = None,
+        types: type[Event] | tuple[type[Event], ...] = Event,
+    ) -> Callable[[], None]:
+        """Call `receiver(session_id, event)`, plain or async, until the returned function is called."""
+
+        def deliver(sender: str, event: Event) -> object:
+            return receiver(sender, event) if isinstance(event, types) else None
+
+        deliver.__qualname__ = _name_of(receiver)
+        self.event_signal.connect(deliver, ANY if session_id is None else session_id, weak=False)
+        return lambda: self.event_signal.disconnect(deliver)
+
+    def emit(self, session_id: str, *events: Event) -> None:
+        """Send events as one batch, which a sink stores whole or not at all."""
+        self._store(session_id, events)
+        if self.event_signal.receivers:
+            for unfinished in self._notify(session_id, events):
+                self._finish_later(unfinished)
+
+    async def emit_async(self, session_id: str, *events: Event) -> None:
+        """`emit` without blocking the event loop. Calls keep their order, and cancelling one does not undo it."""
+        import asyncio
+
+        async def store_in_turn() -> None:
+            async with self._turns.setdefault((asyncio.get_running_loop(), session_id), asyncio.Lock()):
+                await asyncio.to_thread(self._store, session_id, events)
+
+        await asyncio.shield(store_in_turn())
+        for unfinished in self._notify(session_id, events):
+            await unfinished
+
+    def _store(self, session_id: str, events: tuple[Event, ...]) -> None:
+        if not isinstance(session_id, str):
+            raise InvalidSessionIdError(f"emit takes a session id first, not a {type(session_id).__name__}.")
+        for event in events:
+            if not isinstance(event, Event):
+                raise InvalidEventError(f"emit takes events such as Message or Usage, not a {type(event).__name__}.")
+        if not events or self.batch_signal.is_muted:
+            return
+        failure = None
+        for sink in self.batch_signal.receivers_for(session_id):
+            try:
+                sink(session_id, events=events)
+            except Exception as error:  # one strict sink must not cost another its copy
+                failure = failure or error
+        if failure:
+            raise failure
+
+    def _notify(self, session_id: str, events: tuple[Event, ...]) -> Iterator[Any]:
+        """Call the receivers, and yield a coroutine for each that is async."""
+        if self.event_signal.is_muted:
+            return
+        for event in events:
+            for receiver in self.event_signal.receivers_for(session_id):
+                try:
+                    result = receiver(session_id, event=event)
+                except Exception as error:
+                    _report(receiver, error)
+                else:
+                    if inspect.isawaitable(result):
+                        yield _guarded(receiver, result)
+
+    def _finish_later(self, coroutine: Any) -> None:
+        import asyncio
+
+        try:
+            task = asyncio.get_running_loop().create_task(coroutine)
+        except RuntimeError:
+            asyncio.run(coroutine)
+        else:
+            self._tasks.add(task)  # the loop holds tasks weakly
+            task.add_done_callback(self._tasks.discard)
+
+
+async def _guarded(receiver: object, result: Awaitable[object]) -> None:
+    try:
+        await result
+    except Exception as error:
+        _report(receiver, error)
+
+
+def _report(receiver: object, error: Exception) -> None:
+    # The error's own text could quote the event.
+    warn("a receiver raised", receiver=_name_of(receiver), error=type(error).__name__)
+
+
+def _name_of(receiver: object) -> str:
+    return getattr(receiver, "__qualname__", type(receiver).__name__)

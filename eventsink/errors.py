@@ -1,0 +1,132 @@
+"""Every error that eventsink raises. Messages name the cause and the next step, and never quote event content."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+class EventSinkError(Exception):
+    """The root of all eventsink errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than their message, which pickle's default cannot rebuild.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class InvalidArgumentError(EventSinkError, ValueError):
+    """A call was given a value that it cannot use."""
+
+
+class InvalidEventError(EventSinkError, ValueError):
+    """An event cannot be stored as it is. Trying again will not help."""
+
+
+class RecordTooLargeError(InvalidEventError):
+    """An event is past the size or nesting limit."""
+
+
+class UuidConflictError(InvalidEventError):
+    """The session already holds a different event with this uuid."""
+
+
+class InvalidSessionIdError(InvalidArgumentError):
+    """A session id is empty, too long or not text."""
+
+
+class SessionNotFoundError(EventSinkError, LookupError):
+    """No session has this id."""
+
+
+class SessionExistsError(EventSinkError):
+    """A session with this id has already been created."""
+
+
+class SessionLockedError(EventSinkError):
+    """Another writer holds the session."""
+
+    def __init__(self, session_id: str, pid: int | None, host: str | None) -> None:
+        holder = f"process {pid} on {host}" if pid else "another process"
+        super().__init__(
+            f"Session {session_id!r} is being written by {holder}. Wait for it or close its writer; "
+            "to share a writer with a sink, call sink.attach(writer)."
+        )
+        self.session_id, self.pid, self.host = session_id, pid, host
+
+
+class WriterClosedError(EventSinkError):
+    """The writer was closed, or was inherited through a fork."""
+
+
+class StorageError(EventSinkError, OSError):
+    """The operating system refused a read or a write."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DamagedLogError(EventSinkError):
+    """A log holds bytes that eventsink did not write, or lacks some that it did."""
+
+    def __init__(self, path: Path, line: int, offset: int, reason: str) -> None:
+        super().__init__(
+            f"{path}, line {line}, offset {offset}: {reason}. Nothing was changed; `eventsink verify` has the details."
+        )
+        self.path, self.line, self.offset, self.reason = path, line, offset, reason
+
+
+class UnsupportedFormatError(EventSinkError):
+    """A session was written by a newer eventsink."""
+
+
+class PriceFileError(EventSinkError):
+    """`prices.toml` cannot be used."""
+
+
+class ToolsChangedError(EventSinkError):
+    """A session is being resumed with other tools than it was recorded with."""
+
+    def __init__(self, session_id: str, added: Sequence[str], removed: Sequence[str], changed: Sequence[str]) -> None:
+        kinds = {"added": added, "removed": removed, "changed": changed}
+        detail = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)
+        super().__init__(
+            f"The tools of session {session_id!r} have changed ({detail or 'only their hash was stored'}). "
+            "Resume with the original tools, or pass allow_tool_changes=True."
+        )
+        self.added, self.removed, self.changed = list(added), list(removed), list(changed)
+
+
+class EventsNotStoredError(EventSinkError):
+    """A sink accepted events that are not in the log: `waiting` ones will be retried, `dropped` ones will not."""
+
+    def __init__(self, waiting: int, dropped: int, cause: BaseException | None) -> None:
+        super().__init__(
+            f"{waiting + dropped} event(s) were not stored: {waiting} can be retried with flush(), "
+            f"{dropped} cannot. Last error: {cause}"
+        )
+        self.waiting, self.dropped = waiting, dropped
+
+
+class UncheckedToolsWarning(UserWarning):
+    """A session was resumed with tools, but holds no tool hash to compare them with."""
+
+
+def storage_error(action: str, path: Path, error: OSError) -> StorageError:
+    wrapped = StorageError(
+        f"Cannot {action} {path}: {error.strerror or error}. Earlier records are intact; fix the cause and try again."
+    )
+    wrapped.errno = error.errno
+    return wrapped
+
+
+@contextmanager
+def storage_errors(action: str, path: Path) -> Iterator[None]:
+    """Report the operating system's errors as `StorageError`."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise storage_error(action, path, error) from error

@@ -1,0 +1,66 @@
+"""The event models. Nothing here does I/O."""
+
+from eventsink.events.base import Event, new_uuid
+from eventsink.events.blocks import Block, Extension, Image, SideEffect, Text, Thinking, ToolCall, UnknownBlock
+from eventsink.events.codec import parse_event
+from eventsink.events.conversation import (
+    Approval,
+    Audit,
+    CompactionBoundary,
+    ContextSet,
+    Interrupt,
+    InterruptCleared,
+    Message,
+    ToolResult,
+)
+from eventsink.events.lifecycle import Gap, Repair, SessionFinished, SessionStarted, SessionUpdated
+from eventsink.events.notes import (
+    Custom,
+    Label,
+    ModelChange,
+    StateDeleted,
+    StateSaved,
+    ThinkingLevelChange,
+    UnknownEvent,
+)
+from eventsink.events.tools import ToolSpec
+from eventsink.events.usage import Usage, UsageCorrection
+from eventsink.events.values import hash_arguments
+
+__all__ = [
+    "Approval",
+    "Audit",
+    "Block",
+    "CompactionBoundary",
+    "ContextSet",
+    "Custom",
+    "Event",
+    "Extension",
+    "Gap",
+    "Image",
+    "Interrupt",
+    "InterruptCleared",
+    "Label",
+    "Message",
+    "ModelChange",
+    "Repair",
+    "SessionFinished",
+    "SessionStarted",
+    "SessionUpdated",
+    "SideEffect",
+    "StateDeleted",
+    "StateSaved",
+    "Text",
+    "Thinking",
+    "ThinkingLevelChange",
+    "ToolCall",
+    "ToolResult",
+    "ToolSpec",
+    "UnknownBlock",
+    "UnknownEvent",
+    "Usage",
+    "UsageCorrection",
+    "hash_arguments",
+    "new_uuid",
+    "parse_event",
+]

@@ -1,0 +1,106 @@
+"""What all events share."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+from eventsink.errors import InvalidEventError
+
+Name = Annotated[str, Field(min_length=1, max_length=1024)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Tags = dict[str, str]
+
+LOG_FIELDS = frozenset({"seq", "more", "hash"})
+STORED = "stored"  # the validation context of records, which may hold what a newer eventsink wrote
+
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+
+
+def new_uuid() -> str:
+    """A UUIDv7 whose twelve spare bits hold the fraction of the millisecond, so that later ones sort later."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    digits = (milliseconds << 16 | 0x7000 | nanoseconds * 4096 // 1_000_000).to_bytes(8).hex() + os.urandom(8).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{_VARIANT[digits[16]]}{digits[17:20]}-{digits[20:]}"
+
+
+now = partial(datetime.now, UTC)
+
+
+class Model(BaseModel):
+    """Immutable. A constructor refuses unknown fields, which are typos; a stored record keeps them."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, hide_input_in_errors=True)
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None:
+            if not LOG_FIELDS.isdisjoint(fields):
+                raise InvalidEventError("An event cannot set seq, more or hash: the log assigns them. Leave them out.")
+            try:
+                self.__pydantic_validator__.validate_python(fields, self_instance=self, extra="forbid")
+            except ValidationError as error:
+                raise invalid_event(type(self).__name__, error) from None
+
+        # Tells pydantic not to send its own validation through this constructor.
+        __init__.__pydantic_base_init__ = True
+
+
+class Event(Model):
+    """Something that happened. Read back from a log, it also has its `seq` and `hash`."""
+
+    type: str
+    uuid: Name = Field(default_factory=new_uuid)
+    parent_uuid: Name | None = None
+    ts: AwareDatetime = Field(default_factory=now)
+    agent_id: Name | None = Field(default=None, description="The lane: none for the main agent, else a subagent's id.")
+    agent: str | None = Field(default=None, description="The agent's name, which parallel subagents may share.")
+    native: Any = Field(default=None, description="The runtime's own payload, kept exactly.")
+    native_format: str | None = Field(default=None, description="Whose payload `native` is.")
+    inherited: bool | None = Field(default=None, description="Copied from another session; adds nothing to totals.")
+    altered: bool | None = Field(
+        default=None, description="A value that JSON cannot carry was replaced by a substitute."
+    )
+
+    seq: int | None = Field(default=None, exclude=True)
+    hash: str | None = Field(default=None, exclude=True, repr=False)
+
+    def replace(self, **changes: Any) -> Self:
+        """The same event, uuid included, with some fields changed. Unlike `model_copy`, it checks them."""
+        copy = self.model_copy()
+        try:
+            for name, value in changes.items():
+                self.__pydantic_validator__.validate_assignment(copy, name, value, extra="forbid")
+        except ValidationError as error:
+            raise invalid_event(type(self).__name__, error) from None
+        return copy
+
+
+def invalid_event(name: str, error: ValidationError) -> InvalidEventError:
+    """Say what is wrong without quoting the input, which may be a secret."""
+    problems = error.errors(include_url=False, include_input=False)
+    # A union fails once per branch. The branch that got furthest is the one that was meant.
+    furthest: dict[object, Mapping[str, Any]] = {}
+    for problem in problems:
+        field = problem["loc"][:1]
+        if field not in furthest or len(problem["loc"]) > len(furthest[field]["loc"]):
+            furthest[field] = problem
+    detail = "; ".join(map(_describe, furthest.values()))
+    return InvalidEventError(f"Invalid {name}: {detail}. Correct the event and send it again.")
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    parts = [str(part) for part in problem["loc"] if part != "str" and "[" not in str(part)]
+    if parts[:1] == ["content"] and len(parts) > 3:
+        del parts[2]  # the block's type, which pydantic adds
+    path = ".".join(parts)
+    if problem["type"] in ("extra_forbidden", "no_such_attribute"):
+        return f"unknown field {path!r}"
+    message: str = problem["msg"].removeprefix("Value error, ")
+    return f"{path}: {message[:1].lower()}{message[1:]}" if path else message

@@ -1,0 +1,128 @@
+"""Events to and from the JSON objects that a log stores."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from eventsink.errors import InvalidEventError
+from eventsink.events.base import LOG_FIELDS, STORED, Event, invalid_event
+from eventsink.events.conversation import (
+    Approval,
+    CompactionBoundary,
+    ContextSet,
+    Interrupt,
+    InterruptCleared,
+    Message,
+    ToolResult,
+)
+from eventsink.events.lifecycle import Repair, SessionFinished, SessionStarted, SessionUpdated
+from eventsink.events.native import decode_native, encode_native, is_json
+from eventsink.events.notes import (
+    Custom,
+    Label,
+    ModelChange,
+    StateDeleted,
+    StateSaved,
+    ThinkingLevelChange,
+    UnknownEvent,
+)
+from eventsink.events.usage import Usage, UsageCorrection
+from eventsink.events.values import Converter, Json
+
+EVENT_CLASSES: dict[str, type[Event]] = {
+    "message": Message,
+    "tool_result": ToolResult,
+    "usage": Usage,
+    "compaction_boundary": CompactionBoundary,
+    "interrupt": Interrupt,
+    "approval": Approval,
+    "session_started": SessionStarted,
+    "session_updated": SessionUpdated,
+    "session_finished": SessionFinished,
+    "interrupt_cleared": InterruptCleared,
+    "state_saved": StateSaved,
+    "state_deleted": StateDeleted,
+    "context_set": ContextSet,
+    "usage_correction": UsageCorrection,
+    "repair": Repair,
+    "model_change": ModelChange,
+    "thinking_level_change": ThinkingLevelChange,
+    "label": Label,
+    "custom": Custom,
+}
+
+
+class Draft(NamedTuple):
+    """An event as JSON, before the writer has filled it in."""
+
+    fields: Json
+    ts_given: bool
+
+
+def to_draft(event: Event) -> Draft:
+    if not isinstance(event, Event):
+        raise InvalidEventError(f"Expected an event such as Message or Usage, not a {type(event).__name__}.")
+    if not isinstance(event, EVENT_CLASSES.get(event.type, Event)):
+        raise InvalidEventError(f"An event of type {event.type!r} must be a {EVENT_CLASSES[event.type].__name__}.")
+    converter = Converter()
+    fields = converter.fields(event)
+    if not LOG_FIELDS.isdisjoint(fields):
+        fields = {name: value for name, value in fields.items() if name not in LOG_FIELDS}
+    if (native := event.native) is not None:
+        if is_json(native):
+            fields["native"] = native
+        else:
+            fields["native"], fields["native_encoded"] = encode_native(native, converter), True
+    if converter.altered:
+        fields["altered"] = True
+    return Draft(fields, "ts" in event.__pydantic_fields_set__)
+
+
+def from_record(record: Json) -> Event:
+    """The event that a record holds. What a newer eventsink added is kept."""
+    if "more" in record or "native_encoded" in record:
+        record = record.copy()
+        record.pop("more", None)
+        if record.pop("native_encoded", None):
+            record["native"] = decode_native(record["native"])
+    event: Event
+    try:
+        cls = EVENT_CLASSES.get(record["type"], UnknownEvent)
+        event = cls.__pydantic_validator__.validate_python(record, context=STORED)
+    except ValidationError:
+        event = UnknownEvent.model_validate(record)
+    return event
+
+
+def parse_event(data: Any) -> Event:
+    """An event from a JSON object: a new one, or a whole record (with `seq` and `hash`) to be copied.
+
+    A new event keeps fields of the sender's own, except that a usage with a misspelt count would be miscounted.
+    """
+    if not isinstance(data, dict) or not isinstance(data.get("type"), str):
+        raise InvalidEventError('An event is a JSON object with a "type", such as {"type":"message",...}.')
+    if "seq" in data and "hash" in data:
+        return _parse_record(data)
+    cls = EVENT_CLASSES.get(data["type"])
+    if cls is None:
+        raise InvalidEventError(f"Unknown event type {data['type'][:40]!r}. Use one of: {', '.join(EVENT_CLASSES)}.")
+    if cls in (Usage, UsageCorrection):
+        return cls(**data)
+    reserved = LOG_FIELDS | {"native_encoded"}
+    own = {name: value for name, value in data.items() if name not in cls.model_fields and name not in reserved}
+    event = cls(**{name: value for name, value in data.items() if name not in own})
+    return event.model_copy(update=own) if own else event
+
+
+def _parse_record(record: Json) -> Event:
+    try:
+        event = from_record(record)
+        if not isinstance(event, cls := EVENT_CLASSES.get(event.type, Event)):
+            cls.model_validate(record, context=STORED)
+    except ValidationError as error:
+        raise invalid_event("record", error) from None
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
+        raise InvalidEventError("Invalid record: its native payload cannot be decoded. Copy it unchanged.") from None
+    return event

@@ -1,0 +1,189 @@
+"""Each API's way of counting tokens, turned into the fields of a `Usage`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.alias_generators import to_snake
+
+from eventsink.errors import InvalidEventError
+from eventsink.events.values import Json
+
+_MEDIA = {"lower_bound": True, "note": "audio or generated images are priced as text"}
+
+
+def anthropic(response: Any) -> Json:
+    """Cached tokens come on top of `input_tokens`."""
+    body, usage = _split(response, "anthropic", "input_tokens", alien="input_tokens_details")
+    return _describe("anthropic", body, usage, "anthropic-messages") | _anthropic_counts(usage)
+
+
+def anthropic_advisors(response: Any) -> list[Json]:
+    body, usage = _split(response, "anthropic", "input_tokens")
+    steps = [step for step in usage.get("iterations") or () if step.get("type") == "advisor_message"]
+    return [
+        _describe("anthropic", {**body, "model": step.get("model")}, step, "anthropic-messages")
+        | _anthropic_counts(step)
+        for step in steps
+    ]
+
+
+def openai_chat(response: Any) -> Json:
+    """Cached tokens are inside `prompt_tokens`."""
+    body, usage = _split(response, "openai_chat", "prompt_tokens")
+    return _describe("openai", body, usage, "openai-chat") | _openai_counts(usage, "prompt", "completion")
+
+
+def openai_responses(response: Any) -> Json:
+    """Cached tokens are inside `input_tokens`. Searches are output items, not usage."""
+    body, usage = _split(response, "openai_responses", "input_tokens", alien="cache_read_input_tokens")
+    searches = sum(_is_web_search(item) for item in body.get("output") or ())
+    counts = _openai_counts(usage, "input", "output") | {"web_searches": searches}
+    return _describe("openai", body, usage, "openai-responses") | counts
+
+
+def deepseek(response: Any) -> Json:
+    """`prompt_tokens` is cache hits plus cache misses."""
+    body, usage = _split(response, "deepseek", "prompt_tokens")
+    counts = _openai_counts(usage, "prompt", "completion")
+    if hits := _count(usage, "prompt_cache_hit_tokens"):
+        counts |= {"cache_read_tokens": hits, "input_tokens": _uncached(_count(usage, "prompt_tokens"), hits)}
+    return _describe("deepseek", body, usage, "deepseek-chat") | counts
+
+
+def gemini(response: Any) -> Json:
+    """The cache is inside the prompt count; tool-use prompts and thoughts come on top."""
+    body, usage = _split(response, "gemini", "promptTokenCount", envelope="usageMetadata")
+    cached, thoughts = _count(usage, "cachedContentTokenCount"), _count(usage, "thoughtsTokenCount")
+    body = {"model": _get(body, "modelVersion"), "id": _get(body, "responseId")}
+    media = _tokens_where(usage, "promptTokensDetails", "modality", "AUDIO", "tokenCount") + sum(
+        _tokens_where(usage, "candidatesTokensDetails", "modality", kind, "tokenCount") for kind in ("AUDIO", "IMAGE")
+    )
+    return _describe("google", body, usage, "gemini") | {
+        "input_tokens": _uncached(_count(usage, "promptTokenCount"), cached) + _count(usage, "toolUsePromptTokenCount"),
+        "cache_read_tokens": cached,
+        "output_tokens": _count(usage, "candidatesTokenCount") + thoughts,
+        "reasoning_tokens": thoughts,
+        **(_MEDIA if media else {}),
+    }
+
+
+def bedrock(response: Any) -> Json:
+    """Cached tokens come on top of `inputTokens`, unless the reported total shows that they are inside it."""
+    body, usage = _split(response, "bedrock", "inputTokens")
+    fresh, output = _count(usage, "inputTokens"), _count(usage, "outputTokens")
+    read, written = _count(usage, "cacheReadInputTokens"), _count(usage, "cacheWriteInputTokens")
+    if _count(usage, "totalTokens") == fresh + output and fresh >= read + written:
+        fresh -= read + written
+    for_an_hour = _tokens_where(usage, "cacheDetails", "ttl", "1h", "inputTokens")
+    body = {"id": _get(body, "ResponseMetadata", "RequestId"), "service_tier": _get(body, "serviceTier", "type")}
+    return _describe("aws", body, usage, "bedrock-converse") | {
+        "input_tokens": fresh,
+        "cache_read_tokens": read,
+        "cache_write_tokens": written - for_an_hour,
+        "cache_write_1h_tokens": for_an_hour,
+        "output_tokens": output,
+    }
+
+
+def _anthropic_counts(usage: Json) -> Json:
+    for_an_hour = _count(usage, "cache_creation", "ephemeral_1h_input_tokens")
+    itemised = for_an_hour + _count(usage, "cache_creation", "ephemeral_5m_input_tokens")
+    written = max(_count(usage, "cache_creation_input_tokens"), itemised)
+    region = usage.get("inference_geo")
+    return {
+        "input_tokens": _count(usage, "input_tokens"),
+        "cache_read_tokens": _count(usage, "cache_read_input_tokens"),
+        "cache_write_tokens": written - for_an_hour,
+        "cache_write_1h_tokens": for_an_hour,
+        "output_tokens": _count(usage, "output_tokens"),
+        "reasoning_tokens": _count(usage, "output_tokens_details", "thinking_tokens"),
+        "web_searches": _count(usage, "server_tool_use", "web_search_requests"),
+        "tier": "fast" if usage.get("speed") == "fast" else _tier(usage.get("service_tier")),
+        "region": None if region in ("", "global", "not_available") else region,
+        "note": "cache lifetime not reported; five minutes assumed" if written > itemised else None,
+    }
+
+
+def _openai_counts(usage: Json, sent: str, received: str) -> Json:
+    read = _count(usage, f"{sent}_tokens_details", "cached_tokens")
+    written = _count(usage, f"{sent}_tokens_details", "cache_write_tokens")
+    audio = sum(_count(usage, f"{side}_tokens_details", "audio_tokens") for side in (sent, received))
+    output = _count(usage, f"{received}_tokens")
+    reasoning = _count(usage, f"{received}_tokens_details", "reasoning_tokens")
+    # Some compatible servers leave reasoning out of the output count. Their total gives them away.
+    if reasoning > output or _count(usage, "total_tokens") == _count(usage, f"{sent}_tokens") + output + reasoning:
+        output += reasoning
+    return {
+        "input_tokens": _uncached(_count(usage, f"{sent}_tokens"), read + written),
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+        "output_tokens": output,
+        "reasoning_tokens": reasoning,
+        **(_MEDIA if audio else {}),
+    }
+
+
+def _is_web_search(item: Any) -> bool:
+    """Opening a page or searching within one is the same kind of item, but is not charged as a search."""
+    return _get(item, "type") == "web_search_call" and _get(item, "action", "type") in (None, "search")
+
+
+def _describe(provider: str, body: Json, usage: Json, native_format: str) -> Json:
+    return {
+        "provider": provider,
+        "model": body.get("model"),
+        "request_id": body.get("id"),
+        "tier": _tier(body.get("service_tier")),
+        "native": usage,
+        "native_format": native_format,
+    }
+
+
+def _tier(name: str | None) -> str | None:
+    return None if name in ("", "auto", "default", "standard") else name
+
+
+def _split(response: Any, api: str, marker: str, envelope: str = "usage", alien: str = "") -> tuple[Json, Json]:
+    """The response, if there is one around the usage, and the usage. `alien` is a field of a look-alike API."""
+    given = response.model_dump(mode="json", exclude_none=True) if isinstance(response, BaseModel) else response
+    inner = _get(given, envelope)
+    body, usage = (given, inner) if inner is not None else ({}, given)
+    if _get(usage, marker) is None or _get(usage, alien) is not None:
+        found = f"it has {alien}" if _get(usage, marker) is not None else f"it has no {marker}"
+        raise InvalidEventError(
+            f"This is not usage for Usage.from_{api}: {found}. Pass the response or its usage to the constructor "
+            "of the API that returned it."
+        )
+    return dict(body), dict(usage)
+
+
+def _get(value: Any, *path: str) -> Any:
+    """Follow keys, in the API's spelling or in its Python SDK's."""
+    for key in path:
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(key) if key in value or key.islower() else value.get(to_snake(key))
+    return value
+
+
+def _count(usage: Any, *path: str) -> int:
+    count = _get(usage, *path) or 0
+    if not isinstance(count, int):
+        raise InvalidEventError(f"The provider's {'.'.join(path)} is not a whole number. Pass its usage unchanged.")
+    return count
+
+
+def _tokens_where(usage: Json, details: str, key: str, value: str, count: str) -> int:
+    return sum(_count(part, count) for part in _get(usage, details) or () if _get(part, key) == value)
+
+
+def _uncached(prompt: int, cached: int) -> int:
+    if cached > prompt:
+        raise InvalidEventError(
+            "The provider reports more cached tokens than input tokens, so its input count leaves the cache out. "
+            "Build the Usage from its counts directly."
+        )
+    return prompt - cached

@@ -1,0 +1,147 @@
+"""Python values as JSON can carry them. `docs/format.md` lists the substitutes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from blake3 import blake3
+from pydantic import BaseModel
+
+from eventsink.errors import InvalidEventError, RecordTooLargeError
+from eventsink.events.base import Model
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 128
+MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
+
+# Fields whose times and decimals are declared as such, and so read back as they were given.
+_TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd"})
+
+
+def too_deep() -> RecordTooLargeError:
+    return RecordTooLargeError(f"An event nests deeper than {MAX_DEPTH} levels, or contains itself. Flatten it.")
+
+
+def is_encodable(text: str) -> bool:
+    """False for text with a lone surrogate."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def format_time(moment: datetime) -> str:
+    try:
+        return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
+    except OverflowError:
+        raise InvalidEventError("An event's time lies outside the years 1 to 9999 in UTC. Correct it.") from None
+
+
+def format_decimal(number: Decimal) -> str:
+    """Plain digits, with no exponent and no trailing zeros."""
+    text = f"{number:f}" if number else "0"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+class Converter:
+    """Copies values into JSON's types, and remembers whether any had to be replaced by a substitute."""
+
+    __slots__ = ("altered",)
+
+    def __init__(self) -> None:
+        self.altered = False
+
+    def fields(self, model: Model, depth: int = 1) -> Json:
+        fields = {}
+        for name, value in model.__dict__.items():
+            if value is None:
+                continue
+            if type(value) is str and value.isascii():
+                fields[name] = value
+            elif name in _TYPED_FIELDS:
+                fields[name] = format_time(value) if isinstance(value, datetime) else format_decimal(value)
+            elif name != "native":
+                fields[name] = self.convert(value, depth + 1)
+        if extra := model.__pydantic_extra__:
+            fields.update(self.convert(extra, depth))
+        return fields
+
+    def convert(self, value: Any, depth: int = 1) -> Any:
+        kind = type(value)
+        if kind is str:
+            return value if is_encodable(value) else self._substitute(value, depth)
+        if value is None or kind is bool:
+            return value
+        if (kind is int and value.bit_length() <= MAX_INT_BITS) or (kind is float and math.isfinite(value)):
+            return value
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        if isinstance(value, list | tuple):
+            return [self.convert(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            return self._mapping(value, depth)
+        if isinstance(value, Model):
+            return self.fields(value, depth)
+        return self._substitute(value, depth)
+
+    def _mapping(self, mapping: Mapping[Any, Any], depth: int) -> Json:
+        converted: Json = {}
+        for key, value in mapping.items():
+            name = self.convert(key, depth + 1)
+            if name is not key or type(key) is not str:
+                self.altered = True
+                name = name if isinstance(name, str) else json.dumps(name)
+                while name in converted or (name != key and name in mapping):
+                    name += "_"
+            converted[name] = self.convert(value, depth + 1)
+        return converted
+
+    def _substitute(self, value: Any, depth: int) -> Any:
+        self.altered = True
+        match value:
+            case Enum():
+                return self.convert(value.value, depth)
+            case str():
+                return value.encode(errors="backslashreplace").decode()
+            case bytes() | bytearray() | memoryview():
+                return bytes(value).decode(errors="backslashreplace")
+            case float():
+                return float(value) if math.isfinite(value) else json.dumps(value)
+            case int():
+                return int(value) if value.bit_length() <= MAX_INT_BITS else hex(value)
+            case date() | time():
+                return value.isoformat()
+            case Decimal() | UUID() | PurePath():
+                return self.convert(str(value))
+            case set() | frozenset():
+                return sorted((self.convert(item, depth + 1) for item in value), key=repr)
+            case BaseModel():
+                return self._mapping(dict(value), depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            shown = [field.name for field in dataclasses.fields(value) if field.repr]
+            return self._mapping({name: getattr(value, name, None) for name in shown}, depth)
+        try:
+            return self.convert(repr(value))
+        except Exception:
+            return f"<{type(value).__qualname__}>"
+
+
+def canonical_json(value: Any) -> str:
+    """Compact JSON with sorted keys: the same text for equal values."""
+    return json.dumps(Converter().convert(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+
+
+def hash_arguments(arguments: Any) -> str:
+    """BLAKE3 of a tool call's arguments, whatever the order of their keys."""
+    return blake3(canonical_json(arguments).encode()).hexdigest()

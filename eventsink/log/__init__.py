@@ -1,0 +1,1 @@
+"""Bytes on disk: paths, the hash chain, appending, scanning and locks."""

@@ -1,0 +1,91 @@
+"""One line of a log, and the hash that ties it to the line before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from blake3 import blake3
+from pydantic_core import from_json, to_json
+
+from eventsink.errors import RecordTooLargeError
+from eventsink.events.values import Json
+
+MAX_RECORD_BYTES = 64 * 1024 * 1024
+
+_HASH_KEY = b',"hash":"'
+_SUFFIX = len(_HASH_KEY) + 64 + len(b'"}')
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The place just after a record: its `seq`, the offset of the next byte, and its hash."""
+
+    seq: int = 0
+    offset: int = 0
+    hash: str = ""
+
+
+START = Position()
+
+
+class Record(NamedTuple):
+    """A record as it is stored. `line` has no newline."""
+
+    fields: Json
+    line: bytes
+    offset: int
+
+    @property
+    def end(self) -> Position:
+        return Position(self.fields["seq"], self.offset + len(self.line) + 1, self.fields["hash"])
+
+
+def encode_line(fields: Json, seq: int, previous_hash: str, more: bool) -> tuple[bytes, str]:
+    """The line, with its newline, and its hash."""
+    body = b'{"seq":%d,%b%b' % (seq, to_json(fields)[1:-1], b',"more":true' if more else b"")
+    if len(body) + _SUFFIX > MAX_RECORD_BYTES:
+        raise RecordTooLargeError(
+            f"A {fields['type']} record of {len(body) + _SUFFIX:,} bytes is over the limit of 64 MiB. "
+            "Store the content elsewhere and record a reference to it, or split it."
+        )
+    digest = blake3(previous_hash.encode() + body).hexdigest()
+    return b'%b,"hash":"%b"}\n' % (body, digest.encode()), digest
+
+
+def line_ending(record_hash: str) -> bytes:
+    return b'%b%b"}\n' % (_HASH_KEY, record_hash.encode())
+
+
+def stated_hash(line: bytes) -> str | None:
+    """The hash that a line ends with, right or wrong."""
+    if line[-_SUFFIX:-66] != _HASH_KEY or not line.endswith(b'"}'):
+        return None
+    return line[-66:-2].decode("latin-1")
+
+
+def ends_batch(line: bytes) -> bool:
+    """Whether a line, however damaged, looks like the last record of a batch."""
+    if (fields := parse_line(line)) is not None:
+        return "more" not in fields
+    return stated_hash(line) is not None and not line.endswith(b',"more":true', 0, -_SUFFIX)
+
+
+def parse_line(line: bytes) -> Json | None:
+    """The fields of a line that has the shape of a record."""
+    try:
+        fields = from_json(line, allow_inf_nan=False, cache_strings="keys")
+        if type(fields["seq"]) is int and type(fields["type"]) is type(fields["uuid"]) is type(fields["hash"]) is str:
+            return fields  # type: ignore[no-any-return]
+    except (ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
+    """Whether a line is unchanged, and was written after the record with `previous_hash`."""
+    return bool(blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest() == fields["hash"])
+
+
+def line_hash(line: bytes) -> str:
+    return blake3(line).hexdigest()

@@ -1,0 +1,62 @@
+"""Lines of a file, in either direction and in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from eventsink.log.chain import MAX_RECORD_BYTES
+from eventsink.log.filesystem import File
+
+_FIRST_CHUNK = 32 * 1024
+_LARGEST_CHUNK = 1024 * 1024
+
+
+def chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
+    size = _FIRST_CHUNK
+    while start < stop and (chunk := file.read(start, min(size, stop - start))):
+        yield chunk
+        start, size = start + len(chunk), min(size * 2, _LARGEST_CHUNK)
+
+
+def lines_forward(file: File, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+    """Each line that has its newline, with its offset. A line past the record limit comes back empty."""
+    parts: list[bytes] = []
+    carried = 0
+    for chunk in chunks(file, start, stop):
+        *lines, rest = chunk.split(b"\n")
+        if lines and carried:
+            length = carried + len(lines[0])
+            yield start, b"".join([*parts, lines[0]]) if length <= MAX_RECORD_BYTES else b""
+            start, parts, carried, lines = start + length + 1, [], 0, lines[1:]
+        for line in lines:
+            yield start, line
+            start += len(line) + 1
+        carried += len(rest)
+        if carried > MAX_RECORD_BYTES:
+            parts.clear()
+        elif rest:
+            parts.append(rest)
+
+
+def lines_backward(file: File, stop: int) -> Iterator[tuple[int, bytes]]:
+    """The lines before `stop`, which follows a newline, last first. It gives up at a line past the record limit."""
+    parts: list[bytes] = []
+    end = position = stop - 1
+    size = _FIRST_CHUNK
+    while position > 0 and end - position <= MAX_RECORD_BYTES:
+        start = max(position - size, 0)
+        rest, *lines = file.read(start, position - start).split(b"\n")
+        position, size = start, min(size * 2, _LARGEST_CHUNK)
+        if lines:
+            lines[-1] = b"".join([lines[-1], *reversed(parts)])
+            parts = []
+        for line in reversed(lines):
+            yield end - len(line), line
+            end -= len(line) + 1
+        parts.append(rest)
+    if position == 0:
+        yield 0, b"".join(reversed(parts))
+
+
+def line_number(file: File, offset: int) -> int:
+    return 1 + sum(chunk.count(b"\n") for chunk in chunks(file, 0, offset))

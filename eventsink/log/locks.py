@@ -1,0 +1,141 @@
+"""One writer per session, across threads and processes.
+
+Three kinds of file in `locks/` take part. The writer holds `<session>.lock`. A waiter holds `<session>.gate`, which
+everyone must pass, so the last holder cannot cut in again. A waiter also holds `.bell`, so that a process with many
+borrowed sessions has one file to watch.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+from weakref import WeakSet
+
+from eventsink.errors import SessionLockedError
+from eventsink.log.filesystem import File, FileSystem, make_dirs, read_file, write_all
+from eventsink.log.paths import Root, SessionFolder
+
+_POLL_SECONDS = 0.001
+_GRACE_SECONDS = 0.1  # outlasts a probe, and a new holder that has not yet written its note
+
+
+class Holder(NamedTuple):
+    """The note in a lock file. A clean release erases it, so one that outlives its lock marks a crash."""
+
+    pid: int
+    host: str
+    borrowed: bool
+
+
+class _LockFile:
+    def __init__(self, fs: FileSystem, path: Path, mode: Literal["read", "append"] = "append") -> None:
+        self.file: File = fs.open(path, mode)
+        self.held = False
+        _open_lock_files.add(self)
+
+    def take(self) -> bool:
+        self.held = self.held or self.file.try_lock()
+        return self.held
+
+    def close(self) -> None:
+        try:
+            if self.held:
+                self.held = False
+                self.file.unlock()
+        finally:
+            self.file.close()
+
+
+_open_lock_files: WeakSet[_LockFile] = WeakSet()
+
+
+def _forget_inherited_locks() -> None:
+    """A forked child must neither release its parent's locks nor keep them alive when the parent dies."""
+    for lock in _open_lock_files:
+        lock.held = False
+        lock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_inherited_locks)
+
+
+class SessionLock:
+    """The right to write one session. `left_unclean` says that the last holder did not release it cleanly."""
+
+    def __init__(self, folder: SessionFolder, *, borrowed: bool, timeout: float, ask_borrower: bool = True) -> None:
+        """A borrower waits for any holder. Others wait only for a borrower, and only with `ask_borrower`."""
+        self._folder = folder
+        make_dirs(folder.fs, folder.root.locks)
+        self._lock = _LockFile(folder.fs, _path(folder, "lock"))
+        try:
+            if self.is_wanted() or not self._lock.take():
+                self._wait(borrowed, timeout if ask_borrower else min(timeout, _GRACE_SECONDS), ask_borrower)
+            self.left_unclean = self._lock.file.stat()[0] > 0
+            if self.left_unclean:
+                self._lock.file.truncate(0)
+            write_all(self._lock.file, 0, json.dumps(Holder(os.getpid(), socket.gethostname(), borrowed)).encode())
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def is_wanted(self) -> bool:
+        return _is_held(self._folder.fs, _path(self._folder, "gate"))
+
+    def release(self, *, clean: bool) -> None:
+        if clean and self._lock.held:
+            with suppress(OSError):
+                self._lock.file.truncate(0)
+        self._lock.close()
+
+    def _wait(self, borrowed: bool, timeout: float, ask: bool) -> None:
+        folder, started = self._folder, time.monotonic()
+        with ExitStack() as stack:
+            signals = [_path(folder, "gate"), folder.root.locks / ".bell"] if ask else []
+            gate_and_bell = [stack.enter_context(closing(_LockFile(folder.fs, path))) for path in signals]
+            while True:
+                if not ask or gate_and_bell[0].take():
+                    if self._lock.take():
+                        return
+                    if ask:
+                        gate_and_bell[1].take()
+                waited = time.monotonic() - started
+                if waited >= (timeout if borrowed else min(timeout, _GRACE_SECONDS)):
+                    holder = read_holder(folder)
+                    if waited >= timeout or (holder and not holder.borrowed):
+                        pid, host = (holder.pid, holder.host) if holder else (None, None)
+                        raise SessionLockedError(folder.session_id, pid, host)
+                time.sleep(_POLL_SECONDS)
+
+
+def read_holder(folder: SessionFolder) -> Holder | None:
+    try:
+        return Holder(*json.loads(read_file(folder.fs, _path(folder, "lock")) or b""))
+    except (ValueError, TypeError, PermissionError):
+        return None
+
+
+def is_locked(folder: SessionFolder) -> bool:
+    return _is_held(folder.fs, _path(folder, "lock"))
+
+
+def is_bell_ringing(root: Root) -> bool:
+    """Whether anyone is waiting for any session."""
+    return _is_held(root.fs, root.locks / ".bell")
+
+
+def _is_held(fs: FileSystem, path: Path) -> bool:
+    try:
+        with closing(_LockFile(fs, path, "read")) as probe:
+            return not probe.take()
+    except FileNotFoundError:
+        return False
+
+
+def _path(folder: SessionFolder, suffix: str) -> Path:
+    return folder.root.locks / f"{folder.name}.{suffix}"

@@ -1,0 +1,75 @@
+"""Prices a usage record: the reported figure, else `prices.toml`, else list prices."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from decimal import Decimal
+
+from eventsink.diagnostics import warn
+from eventsink.errors import PriceFileError, storage_errors
+from eventsink.events.values import Json, format_decimal
+from eventsink.log.filesystem import read_file
+from eventsink.log.paths import Root
+from eventsink.pricing import list_prices
+from eventsink.pricing.price_file import PriceFile
+from eventsink.pricing.rates import UNITS, NoPriceError, Rates, Request, cost_of
+
+PRICE_FIELDS = ("cost_usd", "priced_by", "rates", "price_note")
+
+
+class PriceBook:
+    """A root's prices. An edit to `prices.toml` applies from the next response on."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._loaded: tuple[object, PriceFile | PriceFileError | None] = (None, None)
+
+    def check(self) -> None:
+        """Raise `PriceFileError` if `prices.toml` cannot be used."""
+        if isinstance(prices := self._price_file(), PriceFileError):
+            raise prices
+
+    def price(self, usage: Json) -> Json:
+        """The fields to add to a usage record."""
+        if "cost_usd" in usage:
+            return {"priced_by": usage.get("priced_by", "reported")}
+        try:
+            fields, rates = self._rates(Request.of(usage))
+            cost = cost_of({**usage, "requests": 1}, rates)
+        except NoPriceError as reason:
+            return {"price_note": str(reason)}
+        shown = (rate for rate in UNITS if rate in ("input", "output", "request") or usage.get(UNITS[rate][0]))
+        applied = {rate: format_decimal(rates[rate]) for rate in shown if rate in rates}
+        return fields | {"cost_usd": format_decimal(cost), "rates": applied}
+
+    def _rates(self, request: Request) -> tuple[Json, Rates]:
+        prices = self._price_file()
+        if isinstance(prices, PriceFileError):
+            # The event must still be stored, and list prices might be the very ones that the file overrides.
+            raise NoPriceError("prices.toml could not be used")
+        if prices and (rates := prices.rates(request)) is not None:
+            return {"priced_by": "prices.toml"}, rates
+        provider, rates = list_prices.list_rates(request)
+        return {"provider": request.provider or provider, "priced_by": list_prices.source()}, rates
+
+    def _price_file(self) -> PriceFile | PriceFileError | None:
+        fs, path = self._root.fs, self._root.prices
+        with storage_errors("read", path):
+            if (stamp := fs.stamp(path)) != self._loaded[0]:
+                try:
+                    self._loaded = stamp, PriceFile.parse(read_file(fs, path) or b"", path)
+                except PriceFileError as error:
+                    warn("responses are stored without a price", error=str(error))
+                    self._loaded = stamp, error
+        return self._loaded[1]
+
+
+def price_difference(correction: Json, usage: Json) -> Json:
+    """A correction's counts at the rates frozen in the usage that it corrects, if it has them."""
+    if "cost_usd" not in correction and "rates" in usage:
+        with suppress(NoPriceError):
+            cost = cost_of(correction, {rate: Decimal(value) for rate, value in usage["rates"].items()})
+            return {"cost_usd": format_decimal(cost), "priced_by": usage.get("priced_by", "reported")}
+    if "cost_usd" not in correction and "cost_usd" in usage and any(correction.get(n) for n, _ in UNITS.values()):
+        raise NoPriceError("the response has no rates for these counts")
+    return {}

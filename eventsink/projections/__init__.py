@@ -1,0 +1,1 @@
+"""Pure folds of records: into meta, cost totals, context and tool calls."""

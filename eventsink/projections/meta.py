@@ -1,0 +1,139 @@
+"""`meta.json`: a session at a glance."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, TypeAdapter
+
+from eventsink.events.lifecycle import FORMAT
+from eventsink.events.values import Json, format_time
+from eventsink.log.chain import START, Position
+from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals, is_charged
+
+MESSAGE_TYPES = frozenset({"message", "tool_result"})
+UNFINISHED = frozenset({"active", "interrupted", "paused", "crashed"})
+
+_PROMPT_LENGTH, _NAME_LENGTH = 200, 60
+_DETAILS = (
+    "name",
+    "goal",
+    "workspace",
+    "model",
+    "provider",
+    "preset",
+    "parent_session_id",
+    "metadata",
+    "tool_registry_hash",
+    "tool_hashes",
+    "status",
+)
+
+Time = Annotated[datetime, PlainSerializer(format_time, return_type=str, when_used="json")]
+
+
+@dataclass(slots=True)
+class SessionMeta:
+    """A fold of the log up to `head`. `log_id` is the hash of record 1, since an id can be deleted and used again."""
+
+    id: str
+    format: int = FORMAT
+    name: str | None = None
+    goal: str | None = None
+    workspace: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    model: str | None = None
+    provider: str | None = None
+    preset: str | None = None
+    status: str = "active"
+    created_at: Time | None = None
+    updated_at: Time | None = None
+    first_prompt: str | None = None
+    last_prompt: str | None = None
+    message_count: int = 0
+    event_counts: dict[str, int] = field(default_factory=dict)
+    last_uuid: str | None = None
+    cost: CostTotals = field(default_factory=CostTotals)
+    cost_by_model: dict[str, CostTotals] = field(default_factory=dict)
+    parent_session_id: str | None = None
+    tool_registry_hash: str | None = None
+    tool_hashes: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    log_id: str = ""
+    head: Position = START
+
+    def to_json(self) -> Json:
+        return meta_adapter().dump_python(self, mode="json")  # type: ignore[no-any-return]
+
+    def apply(self, record: Json, end: Position) -> None:
+        kind, moment = record["type"], datetime.fromisoformat(record["ts"])
+        if self.updated_at is None:
+            self.created_at, self.updated_at, self.log_id = moment, moment, end.hash
+        elif moment > self.updated_at:
+            self.updated_at = moment
+        self.head = end
+        self.event_counts[kind] = self.event_counts.get(kind, 0) + 1
+        if kind in MESSAGE_TYPES:
+            self._add_message(record)
+        elif is_charged(record):
+            self._add_usage(record)
+        elif kind in ("session_started", "session_updated"):
+            self._update(record)
+        elif kind == "session_finished":
+            self.status = record.get("status", "completed")
+        elif "agent_id" not in record:
+            self._apply_to_main_lane(kind, record)
+
+    def _add_message(self, record: Json) -> None:
+        self.message_count += 1
+        self.last_uuid = record["uuid"]
+        if "agent_id" in record:
+            return
+        role = record.get("role")
+        if role == "user" or self.status != "interrupted":
+            self.status = "active"
+        if role == "user" and not record.get("synthetic") and (prompt := _text(record["content"])):
+            self.last_prompt = prompt[:_PROMPT_LENGTH]
+            if self.first_prompt is None:
+                self.first_prompt = self.last_prompt
+                self.name = self.name or prompt[:_NAME_LENGTH]
+
+    def _add_usage(self, record: Json) -> None:
+        amount, model = CostTotals.of(record), record.get("model")
+        self.cost.add(amount)
+        self.cost_by_model.setdefault(model or UNKNOWN_MODEL, CostTotals()).add(amount)
+        if self.model is None and "agent_id" not in record:
+            self.model, self.provider = model, self.provider or record.get("provider")
+
+    def _update(self, record: Json) -> None:
+        if record["type"] == "session_started":
+            self.id = record["session_id"]
+        if "tool_registry_hash" in record:
+            self.tool_hashes = {}
+        for name in _DETAILS:
+            if name in record:
+                setattr(self, name, record[name])
+        tags = self.tags | record.get("tags", {})
+        self.tags = {key: value for key, value in tags.items() if value is not None}
+
+    def _apply_to_main_lane(self, kind: str, record: Json) -> None:
+        if kind == "interrupt":
+            self.status = "interrupted"
+        elif kind == "interrupt_cleared" and self.status == "interrupted":
+            self.status = "active"
+        elif kind == "model_change":
+            self.model, self.provider = record["to_model"], record.get("to_provider", self.provider)
+
+
+@cache
+def meta_adapter() -> TypeAdapter[SessionMeta]:
+    return TypeAdapter(SessionMeta)
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content if block["type"] == "text")

@@ -1,0 +1,72 @@
+"""Cost totals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from decimal import Context, Decimal
+from typing import Annotated
+
+from pydantic import PlainSerializer
+
+from eventsink.events.usage import COUNTS
+from eventsink.events.values import Json, format_decimal
+
+USAGE_TYPES = frozenset({"usage", "usage_correction"})
+UNKNOWN_MODEL = "unknown"
+
+_EXACT = Context(prec=120)  # wider than any amount, and free of whatever precision the host program has set
+
+
+@dataclass(slots=True)
+class CostTotals:
+    """`cost_usd` is the sum of what is priced. It is the whole cost only if `unpriced_requests` is 0."""
+
+    requests: int = 0
+    unpriced_requests: int = 0
+    lower_bound_requests: int = 0
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    web_searches: int = 0
+    cost_usd: Annotated[Decimal, PlainSerializer(format_decimal, return_type=str, when_used="json")] = Decimal(0)
+
+    @classmethod
+    def of(cls, record: Json) -> CostTotals:
+        """What one usage or correction record adds."""
+        get = record.get
+        cost = get("cost_usd")
+        if record["type"] == "usage":
+            requests = 1, int(cost is None), int(get("lower_bound", False))
+        else:
+            requests = get("requests", 0), get("unpriced_requests", 0), get("lower_bound_requests", 0)
+        return cls(*requests, *(get(name, 0) for name in COUNTS), cost_usd=Decimal(cost or 0))  # type: ignore[misc]
+
+    def add(self, other: CostTotals) -> None:
+        self.requests += other.requests
+        self.unpriced_requests += other.unpriced_requests
+        self.lower_bound_requests += other.lower_bound_requests
+        self.input_tokens += other.input_tokens
+        self.cache_read_tokens += other.cache_read_tokens
+        self.cache_write_tokens += other.cache_write_tokens
+        self.cache_write_1h_tokens += other.cache_write_1h_tokens
+        self.output_tokens += other.output_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+        self.web_searches += other.web_searches
+        self.cost_usd = _EXACT.add(self.cost_usd, other.cost_usd)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """All input, cached or not."""
+        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.cache_write_1h_tokens
+
+    def to_json(self) -> Json:
+        counts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return counts | {"cost_usd": format_decimal(self.cost_usd)}
+
+
+def is_charged(record: Json) -> bool:
+    """Whether a record adds to this session's totals. A fork is not charged for its parent."""
+    return record["type"] in USAGE_TYPES and not record.get("inherited")

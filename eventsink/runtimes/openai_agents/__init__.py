@@ -1,0 +1,10 @@
+"""Record and resume runs of the OpenAI Agents SDK."""
+
+from eventsink.runtimes._channel import require
+
+require("agents", extra="openai-agents")
+
+from eventsink.runtimes.openai_agents.hooks import subagent_hooks  # noqa: E402
+from eventsink.runtimes.openai_agents.session import EventSinkSession  # noqa: E402
+
+__all__ = ["EventSinkSession", "subagent_hooks"]

@@ -1,0 +1,34 @@
+"""The SDK's compacting session, with the cost of each compaction recorded."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+from agents import OpenAIResponsesCompactionSession, Session
+
+from eventsink.runtimes.openai_agents.ledger import Counts
+from eventsink.runtimes.openai_agents.recorder import Recorder
+
+
+class BilledCompactionSession(OpenAIResponsesCompactionSession):
+    """No hook hears of a compaction request, so it is caught on its way through the client."""
+
+    def __init__(self, session: Session, recorder: Recorder, **options: Any) -> None:
+        super().__init__(session.session_id, session, **options)
+        self._recorder = recorder
+
+    @property
+    def client(self) -> Any:
+        return SimpleNamespace(responses=SimpleNamespace(compact=self._compact))
+
+    async def _compact(self, **request: Any) -> Any:
+        response = await super().client.responses.compact(**request)
+        if response.usage is not None:
+            counts = Counts.of(response.usage)
+            self._recorder.compactions.append(counts)
+            provider = self._recorder.settings.provider
+            await self._recorder.channel.emit(
+                counts.to_usage(model=self.model, provider=provider, request_id=response.id, note="compaction")
+            )
+        return response

@@ -1,0 +1,78 @@
+"""The run hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Tool, TResponseInputItem
+from agents.tool_context import ToolContext
+
+from eventsink.events import Custom, Event
+from eventsink.runtimes.openai_agents.recorder import Recorder, find_run
+from eventsink.runtimes.openai_agents.run import Run
+
+Context = RunContextWrapper[Any]
+
+
+class RecordingHooks(RunHooks[Any]):
+    """Records first, then calls the application's own hooks. Without a recorder, it joins the calling run's."""
+
+    def __init__(self, recorder: Recorder | None = None, then: RunHooks[Any] | None = None) -> None:
+        self._recorder, self._then = recorder, then or RunHooks()
+
+    async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
+        if self._recorder:
+            await self._recorder.run_for(context.usage, agent)
+        await self._then.on_agent_start(context, agent)
+
+    async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
+        await self._record(context, lambda run: [], settle=True)
+        await self._then.on_agent_end(context, agent, output)
+
+    async def on_llm_start(
+        self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: list[TResponseInputItem]
+    ) -> None:
+        await self._record(context, lambda run: [], settle=_lane(context) is None)
+        await self._record(context, lambda run: run.llm_start(_lane(context), agent, system_prompt, input_items))
+        await self._then.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
+        await self._record(context, lambda run: run.llm_end(_lane(context), agent, response))
+        await self._then.on_llm_end(context, agent, response)
+
+    async def on_tool_start(self, context: Context, agent: Agent[Any], tool: Tool) -> None:
+        await self._record(context, lambda run: run.tool_start(context, agent, tool))
+        await self._then.on_tool_start(context, agent, tool)
+
+    async def on_tool_end(self, context: Context, agent: Agent[Any], tool: Tool, result: object) -> None:
+        await self._record(context, lambda run: run.tool_end(context, agent, tool, result), settle=True)
+        await self._then.on_tool_end(context, agent, tool, result)
+
+    async def on_handoff(self, context: Context, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
+        data = {"from": from_agent.name, "to": to_agent.name}
+        handoff = Custom(name="handoff", data=data, agent_id=_lane(context), agent=from_agent.name)
+        await self._record(context, lambda run: [handoff])
+        await self._then.on_handoff(context, from_agent, to_agent)
+
+    async def _record(self, context: Context, step: Callable[[Run], list[Event]], settle: bool = False) -> None:
+        if found := find_run(context.usage):
+            recorder, run = found
+        elif self._recorder:
+            recorder, run = self._recorder, await self._recorder.run_for(context.usage, None)
+        else:
+            return
+        events = step(run)
+        if settle and not run.is_running_a_tool:
+            events = [*run.unannounced_usage(context.usage, recorder.compactions), *events]
+        await recorder.channel.emit(*events)
+
+
+def subagent_hooks(then: RunHooks[Any] | None = None) -> RunHooks[Any]:
+    """For `agent.as_tool(..., hooks=subagent_hooks())`: records the subagent as a lane of whichever session calls it."""
+    return RecordingHooks(None, then)
+
+
+def _lane(context: Context) -> str | None:
+    """A subagent runs in the context of the tool call that started it."""
+    return context.tool_call_id if isinstance(context, ToolContext) else None

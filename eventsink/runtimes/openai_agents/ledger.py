@@ -1,0 +1,85 @@
+"""Counts each model response of a run once, also those that no hook announces."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from agents import Agent
+from agents.models import get_default_model
+
+from eventsink.events import Usage
+from eventsink.projections.totals import UNKNOWN_MODEL
+
+
+class Counts(NamedTuple):
+    """Tokens as the SDK counts them, with the cache inside `input`."""
+
+    input: int = 0
+    cached: int = 0
+    cache_write: int = 0
+    output: int = 0
+    reasoning: int = 0
+
+    @classmethod
+    def of(cls, usage: Any) -> Counts:
+        sent, received = usage.input_tokens_details, usage.output_tokens_details
+        cached, written = (getattr(sent, name, 0) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+        return cls(
+            usage.input_tokens, cached, written, usage.output_tokens, getattr(received, "reasoning_tokens", 0) or 0
+        )
+
+    @classmethod
+    def total(cls, parts: Iterable[Counts]) -> Counts:
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def to_usage(self, output_items: Iterable[Any] = (), **fields: Any) -> Usage:
+        in_cache = self.cached + self.cache_write
+        usage = {
+            "input_tokens": self.input if self.input >= in_cache else self.input + in_cache,  # a gateway left it out
+            "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write},
+            "output_tokens": self.output,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
+        return Usage.from_openai_responses({"usage": usage, "output": output_items}, **{"provider": None} | fields)
+
+
+class Ledger:
+    """Compares a run's own running total with the responses that have been recorded.
+
+    A subagent without hooks, a compaction and a response that the SDK rejects all add to the total unannounced.
+    """
+
+    def __init__(self, recorded: Counts, entries_seen: int) -> None:
+        self.recorded, self.entries_seen = recorded, entries_seen
+        self._announced: Counter[Counts] = Counter()
+
+    def announce(self, counts: Counts) -> None:
+        self.recorded = Counts.total([self.recorded, counts])
+        self._announced[counts] += 1
+
+    def unannounced(self, running_total: Any) -> list[Counts]:
+        """What is new and unrecorded. Call it only when no response is on its way to a hook."""
+        total, entries = Counts.of(running_total), running_total.request_usage_entries
+        missing = Counts(*(max(now - before, 0) for now, before in zip(total, self.recorded, strict=True)))
+        itemised = list((Counter(map(Counts.of, entries[self.entries_seen :])) - self._announced).elements())
+        self.recorded, self.entries_seen, self._announced = total, len(entries), Counter()
+        if not any(missing):
+            return []
+        return itemised if Counts.total(itemised) == missing else [missing]
+
+
+def model_name(model: Any) -> str:
+    """The name behind `Agent.model` or `RunConfig.model`. A response does not say which model gave it."""
+    name = get_default_model() if model is None else getattr(model, "model", model)
+    if not isinstance(name, str):
+        return UNKNOWN_MODEL
+    return name.removeprefix("litellm/").removeprefix("any-llm/").removeprefix("openai/")
+
+
+def requested_tier(agent: Agent[Any]) -> str | None:
+    settings = agent.model_settings
+    extras = (extra for extra in (settings.extra_args, settings.extra_body) if isinstance(extra, dict))
+    tier = next((extra["service_tier"] for extra in extras if extra.get("service_tier")), None)
+    return None if tier in ("auto", "default") else tier

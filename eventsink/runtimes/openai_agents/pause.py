@@ -1,0 +1,55 @@
+"""A run that is waiting for approvals, as its `Interrupt` stores it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from eventsink.events import Approval, Event, Interrupt, InterruptCleared, ToolCall
+from eventsink.runtimes.openai_agents.transcript import Unsaved
+from eventsink.session.reader import SessionReader
+
+_RUNTIME = "openai-agents"
+_STORED = ("calls", "asked", "run_state", "unsaved", "recorded_usage", "usage_entries")
+
+
+@dataclass(slots=True)
+class Pause:
+    """`calls` are all the unanswered ones, with their lanes; `asked` are those that a person must decide."""
+
+    calls: dict[str, str | None] = field(default_factory=dict)
+    asked: list[str] = field(default_factory=list)
+    run_state: str | None = None
+    unsaved: list[Unsaved] = field(default_factory=list)
+    recorded_usage: list[int] | None = None
+    usage_entries: int = 0
+    decisions: dict[str, Approval] = field(default_factory=dict)
+    cleared: bool = False
+
+    @classmethod
+    def read(cls, session: SessionReader) -> Pause | None:
+        interrupt = session.interrupt()
+        if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != _RUNTIME:
+            return None
+        pause = cls(**{name: interrupt.state[name] for name in _STORED if name in interrupt.state})
+        pause.unsaved = [Unsaved(**early) for early in interrupt.state.get("unsaved", ())]
+        since = session.events(last=session.meta.head.seq - (interrupt.seq or 0))
+        pause.decisions = {event.tool_call_id: event for event in since if isinstance(event, Approval)}
+        return pause
+
+    def to_interrupt(self, pending: list[ToolCall], **fields: Any) -> Interrupt:
+        state = {"runtime": _RUNTIME} | {name: value for name, value in asdict(self).items() if name in _STORED}
+        return Interrupt(reason="approval", pending_tool_calls=pending, state=state, **fields)
+
+    def end(self, call_id: str, decision: Literal["approved", "rejected"]) -> list[Event]:
+        """The run has moved on with this call. Its decision is recorded now, unless it was recorded when made."""
+        if call_id not in self.calls:
+            return []
+        events: list[Event] = []
+        lane = self.calls.pop(call_id)
+        if call_id in self.asked and getattr(self.decisions.get(call_id), "decision", None) != decision:
+            events.append(Approval(tool_call_id=call_id, decision=decision, agent_id=lane))
+        if not self.cleared:  # the state is spent: using it again would run the tool again
+            self.cleared = True
+            events.append(InterruptCleared())
+        return events

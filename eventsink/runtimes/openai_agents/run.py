@@ -1,0 +1,203 @@
+"""One run, subagents included, turned into events as its hooks fire. It does no I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from agents import Agent, ItemHelpers, ModelResponse, Tool, UserError, default_tool_error_function
+from agents.tool_context import ToolContext
+
+from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult
+from eventsink.events.base import now
+from eventsink.events.values import Json
+from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes.openai_agents import items
+from eventsink.runtimes.openai_agents.ledger import Counts, Ledger, model_name, requested_tier
+from eventsink.runtimes.openai_agents.pause import Pause
+from eventsink.runtimes.openai_agents.transcript import Item, Transcript
+from eventsink.session.orphans import INTERRUPTED
+
+# A failed tool reaches the hook as an ordinary result, in the SDK's own words.
+_APOLOGY = default_tool_error_function(None, Exception())  # type: ignore[arg-type]
+_FAILURE = re.compile(rf"{re.escape(_APOLOGY)}|Tool '.*' timed out after \S+ seconds\.")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str | Mapping[str, str] | None = None
+    provider: str | None = None
+    side_effects: Mapping[str, SideEffect] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Call:
+    call: ToolCall
+    lane: str | None
+    agent: str | None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class Run:
+    def __init__(self, settings: Settings, transcript: Transcript, ledger: Ledger, pause: Pause | None) -> None:
+        self.settings, self.transcript, self.ledger = settings, transcript, ledger
+        self.pause = pause or Pause()
+        self.open_calls = [_Call(ToolCall(id=id_, name=""), lane, None) for id_, lane in self.pause.calls.items()]
+        self.model: str | None = None
+        self.system_prompt: str | None = None
+        self._lanes = set(self.pause.calls.values())
+        self._unheard: dict[str | None, tuple[str, str | None]] = {}  # lane: model and agent that may spend unheard
+
+    def llm_start(self, lane: str | None, agent: Agent[Any], prompt: str | None, sent: Sequence[Any]) -> list[Event]:
+        if lane is None:
+            self.model, self.system_prompt = self._model_of(agent), prompt
+            self._unheard[None] = self.model, agent.name
+            return []
+        self._unheard.pop(lane, None)
+        sent = [items.as_item(item) for item in sent]
+        if lane not in self._lanes:
+            self._lanes.add(lane)
+            return [self._event(item, lane, agent.name) for item in sent]
+        # A subagent has no session, so results that no tool hook saw show only in its next request.
+        waiting = {call.call.id for call in self.open_calls if call.lane == lane}
+        outputs = {call_id: item for item in sent if (call_id := items.answered_call(item)) in waiting}
+        return [event for item in outputs.values() for event in self.late_result(item, lane)]
+
+    def llm_end(self, lane: str | None, agent: Agent[Any], response: ModelResponse) -> list[Event]:
+        self._unheard.pop(lane, None)
+        model, output = self._model_of(agent), [items.as_item(item) for item in response.to_input_items()]
+        messages = [self._event(item, lane, agent.name) for item in output]
+        messages = [event.replace(model=model) if isinstance(event, Message) else event for event in messages]
+        calls = [call for event in messages if isinstance(event, Message) for call in event.tool_calls]
+        self.open_calls += [_Call(call, lane, agent.name) for call in calls]
+        counts = Counts.of(response.usage)
+        self.ledger.announce(counts)
+        usage = counts.to_usage(
+            output,
+            model=model,
+            provider=self.settings.provider,
+            tier=requested_tier(agent),
+            request_id=response.response_id,
+            message_uuid=messages[-1].uuid if messages else None,
+            agent_id=lane,
+            agent=agent.name,
+        )
+        if not any(counts):
+            usage = usage.replace(lower_bound=True, note="the model reported no usage")
+        if lane is None and not calls:
+            self.transcript.hold(messages)
+            return [usage]
+        return [*self._early(messages), usage]
+
+    def tool_start(self, context: object, agent: Agent[Any], tool: Tool) -> list[Event]:
+        call = self._call_of(context, agent, tool, started=False)
+        if call is None:
+            return []
+        call.started_at, call.agent = now(), agent.name
+        if (child := getattr(tool, "_agent_instance", None)) is not None:
+            delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
+            self._unheard[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
+        return self.pause.end(call.call.id, "approved")
+
+    def tool_end(self, context: object, agent: Agent[Any], tool: Tool, result: object) -> list[Event]:
+        call = self._call_of(context, agent, tool, started=True)
+        if call is None:
+            return []
+        call.finished_at = now()
+        self._lanes.discard(call.call.id)
+        if not isinstance(context, ToolContext) or context.tool_call is None:
+            return []  # only the SDK can build this kind of output; `late_result` gets it
+        item: Json = {"type": "function_call_output", "call_id": call.call.id, "output": str(result)}
+        with suppress(UserError):
+            schema = getattr(tool, "output_json_schema", None)
+            item = dict(ItemHelpers.tool_call_output_item(context.tool_call, result, output_json_schema=schema))
+        failed = isinstance(result, str) and _FAILURE.fullmatch(result) is not None
+        event = self._result(call, item, "error" if failed else "ok", str(result) if failed else None)
+        return [*self.pause.end(call.call.id, "approved"), *self._early([event])]
+
+    def late_result(self, item: Json, lane: str | None) -> list[Event]:
+        """A result that no tool hook recorded, last in the list: of a handoff, a rejection or a built-in tool."""
+        call = next((c for c in self.open_calls if (c.call.id, c.lane) == (items.answered_call(item), lane)), None)
+        if call is None:
+            return [self._event(item, lane, None)]
+        if call.started_at:
+            return [self._result(call, item, "error" if item.get("status") == "failed" else "ok")]
+        if call.call.id in self.pause.calls:
+            return [*self.pause.end(call.call.id, "rejected"), self._result(call, item, "rejected")]
+        self.open_calls.remove(call)
+        return [self._event(item, lane, call.agent)]
+
+    def failed(self, error: BaseException) -> list[Event]:
+        """Answer the calls that were running. If there were several, nothing tells which of them raised."""
+        running = [call for call in self.open_calls if call.started_at and not call.finished_at]
+        status = "error" if len(running) == 1 and isinstance(error, Exception) else "interrupted"
+        events: list[Event] = []
+        for call in running:
+            self.open_calls.remove(call)
+            reason = f"{type(error).__name__}: {error}"
+            audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=reason)  # type: ignore[arg-type]
+            content = _APOLOGY if status == "error" else INTERRUPTED
+            events.append(
+                ToolResult(
+                    tool_call_id=call.call.id,
+                    content=content,
+                    is_error=True,
+                    audit=audit,
+                    agent_id=call.lane,
+                    agent=call.agent,
+                )
+            )
+        return events
+
+    def unannounced_usage(self, running_total: Any, recorded_elsewhere: list[Counts]) -> list[Event]:
+        """Charged to the one model that can have spent it; with more than one, the model is unknown."""
+        suspects, self._unheard = self._unheard, {}
+        models, agents = ({pair[side] for pair in suspects.values()} for side in (0, 1))
+        events: list[Event] = []
+        for counts in self.ledger.unannounced(running_total):
+            if counts in recorded_elsewhere:
+                recorded_elsewhere.remove(counts)
+                continue
+            usage = counts.to_usage(
+                model=next(iter(models)) if len(models) == 1 else UNKNOWN_MODEL,
+                provider=self.settings.provider,
+                agent=next(iter(agents)) if len(agents) == 1 else None,
+                agent_id=next(iter(suspects)) if len(suspects) == 1 else None,
+                note="taken from the run's total; no hook announced it",
+            )
+            events.append(usage)
+        return events
+
+    @property
+    def is_running_a_tool(self) -> bool:
+        return any(call.started_at and not call.finished_at for call in self.open_calls)
+
+    def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _Call | None:
+        """Built-in tools' hooks name no call, so those are matched only when there is no choice."""
+        calls = [call for call in self.open_calls if call.agent in (None, agent.name) and not call.finished_at]
+        if getattr(context, "tool_name", None) == tool.name:
+            calls = [call for call in calls if call.call.id == getattr(context, "tool_call_id", None)]
+            return next((call for call in calls if bool(call.started_at) == started), calls[0] if calls else None)
+        calls = [c for c in calls if tool.name.startswith(c.call.name) and bool(c.started_at) == started]
+        return calls[0] if len(calls) == 1 else None
+
+    def _result(self, call: _Call, item: Json, status: Any, error: str | None = None) -> Item:
+        self.open_calls.remove(call)
+        audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)
+        return self._event(item, call.lane, call.agent, audit=audit, is_error=status != "ok")
+
+    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> Item:
+        return items.to_event(item, self.settings.side_effects, agent_id=lane, agent=agent, **fields)
+
+    def _early(self, events: list[Item]) -> list[Item]:
+        self.transcript.record_early([event for event in events if event.agent_id is None])
+        return events
+
+    def _model_of(self, agent: Agent[Any]) -> str:
+        chosen = self.settings.model
+        return (chosen.get(agent.name) if isinstance(chosen, Mapping) else chosen) or model_name(agent.model)

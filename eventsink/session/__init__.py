@@ -1,0 +1,1 @@
+"""One session: writing it, reading it and resuming it."""

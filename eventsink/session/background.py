@@ -1,0 +1,118 @@
+"""What happens to open sessions unasked: a flush every second, a close at exit, and a hand-off at a fork."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError
+
+FLUSH_SECONDS = 1.0
+
+
+class OpenSession(Protocol):
+    closed: bool
+
+    @property
+    def needs_flush(self) -> bool: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Owner(Protocol):
+    """Holds sessions, or events on their way to one."""
+
+    def before_exit(self) -> None: ...
+
+    def after_fork(self) -> None: ...
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.sessions: WeakKeyDictionary[OpenSession, None] = WeakKeyDictionary()
+        self.mutex = threading.Lock()
+        self.flushing = False
+        self.exiting = False
+
+
+_process = _Process()
+_owners: WeakKeyDictionary[Owner, None] = WeakKeyDictionary()
+
+
+def watch(session: OpenSession) -> None:
+    with _process.mutex:
+        _process.sessions[session] = None
+        _process.flushing = _process.flushing or start_thread(_flush_until_idle, "eventsink-flush")
+
+
+def register(owner: Owner) -> None:
+    _owners[owner] = None
+
+
+def is_exiting() -> bool:
+    """True once the exit flush has run. Nothing will flush a later write unless its writer does."""
+    return _process.exiting
+
+
+def start_thread(target: Callable[[], None], name: str) -> bool:
+    try:
+        threading.Thread(target=target, name=name, daemon=True).start()
+    except RuntimeError:  # the interpreter is shutting down
+        return False
+    return True
+
+
+def _open_sessions() -> list[OpenSession]:
+    return [session for ref in _process.sessions.keyrefs() if (session := ref()) and not session.closed]
+
+
+def _flush_until_idle() -> None:
+    while True:
+        time.sleep(FLUSH_SECONDS)
+        _flush_all()
+        with _process.mutex:
+            if not _open_sessions():
+                _process.flushing = False
+                return
+
+
+def _flush_all() -> None:
+    for session in _open_sessions():
+        if session.needs_flush:
+            with suppress(EventSinkError):  # the session's next write, flush or close reports it
+                session.flush()
+
+
+def _before_exit() -> None:
+    _process.exiting = True
+    owners = [owner for ref in reversed(_owners.keyrefs()) if (owner := ref())]
+    for finish in [*(owner.before_exit for owner in owners), *(session.close for session in _open_sessions())]:
+        try:
+            finish()
+        except EventSinkError as error:
+            warn("could not flush at exit", error=str(error))
+
+
+def _after_fork() -> None:
+    global _process
+    inherited, _process = _open_sessions(), _Process()
+    for session in inherited:
+        session.abandon()
+    for owner in list(_owners):
+        owner.after_fork()
+
+
+atexit.register(_before_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

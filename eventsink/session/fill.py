@@ -1,0 +1,144 @@
+"""The fields that a writer adds to an event, and how a resent event is recognised despite them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from eventsink.errors import InvalidEventError
+from eventsink.events.codec import Draft
+from eventsink.events.lifecycle import FORMAT
+from eventsink.events.values import Json
+from eventsink.pricing.book import PRICE_FIELDS, PriceBook, price_difference
+from eventsink.pricing.rates import NoPriceError
+from eventsink.projections.context import Range, joined
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.state import SessionState
+
+Find = Callable[[str], Json | None]
+
+_CORRECTED = ("model", "provider", "agent", "agent_id", "tags")
+_RANGE_FIELDS = ("ranges", "remove", "append")
+
+# Set by the writer whatever the event says.
+_ASSIGNED = frozenset(
+    {"seq", "more", "hash", "msg_id", "inherited", "session_id", "format", "summary_seq", "kept_ranges"}
+    | {"last_covered_seq", "made_at", "price_note"}
+)
+# Set by the writer where the event leaves them out.
+_DEFAULTED = {
+    "message": ("parent_uuid",),
+    "tool_result": ("parent_uuid", "call_message_uuid", "tool_name"),
+    "usage": ("model", "provider", *PRICE_FIELDS),
+    "usage_correction": (*_CORRECTED, *PRICE_FIELDS),
+}
+
+
+def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Json:
+    """The record for an event. The event itself is left as it is, since a failed write may send it again."""
+    kind = event["type"]
+    record = {"type": kind, "uuid": event["uuid"]}
+    if kind in MESSAGE_TYPES:
+        if parent := state.lane(event.get("agent_id")).last_uuid:
+            record["parent_uuid"] = parent
+        record |= event
+        record["msg_id"] = f"msg_{state.meta.message_count + 1:03}"
+        if kind == "tool_result":
+            _fill_tool_result(record, state)
+        return record
+    record |= event
+    if kind == "usage":
+        _fill_usage(record, state, prices)
+    elif kind == "usage_correction":
+        _fill_correction(record, find)
+    elif kind == "compaction_boundary":
+        _fill_boundary(record, find)
+    elif kind == "context_set":
+        record |= _resolved_ranges(record, find)
+    elif kind == "session_started" and state.meta.head.seq == 0:
+        record |= {"session_id": state.meta.id, "format": FORMAT}
+    elif kind == "session_started":
+        record = _as_update(record)
+    elif kind == "repair":
+        record["inherited"] = True  # its offsets belong to another log
+    return record
+
+
+def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
+    event, kind = draft.fields, draft.fields["type"]
+    if kind == "session_started" and stored["type"] == "session_updated":
+        event = _as_update(event)
+    elif kind == "context_set":
+        event = event | _resolved_ranges(event, find)
+    ignored = {*_ASSIGNED, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
+    if not draft.ts_given or kind == "usage_correction":
+        ignored.add("ts")
+    if "audit" in event and "audit" in stored:
+        filled = {name: stored["audit"].get(name) for name in ("args_hash", "side_effect", "exit_status")}
+        audit = filled | event["audit"] | {"step_id": stored["audit"].get("step_id")}
+        event = event | {"audit": {name: value for name, value in audit.items() if value is not None}}
+    return all(event.get(name) == stored.get(name) for name in (event.keys() | stored.keys()) - ignored)
+
+
+def _fill_tool_result(record: Json, state: SessionState) -> None:
+    if call := state.open_calls.answered_by(record):
+        record.setdefault("call_message_uuid", call.message_uuid)
+        record.setdefault("tool_name", call.tool_name)
+    if "audit" in record:
+        audit = record["audit"] = record["audit"].copy()
+        if call:
+            audit.setdefault("args_hash", call.args_hash)
+        audit.setdefault("side_effect", (call and call.side_effect) or "external")
+        audit.setdefault("exit_status", "error" if record["is_error"] else "ok")
+
+
+def _fill_usage(record: Json, state: SessionState, prices: PriceBook) -> None:
+    meta = state.meta
+    if meta.model and record.setdefault("model", meta.model) == meta.model and meta.provider:
+        record.setdefault("provider", meta.provider)
+    if not (record.get("inherited") or "price_note" in record):  # a copy keeps its price, or its lack of one
+        record |= prices.price(record)
+
+
+def _fill_correction(record: Json, find: Find) -> None:
+    usage = _find(find, record["usage_uuid"], "usage")
+    record["ts"] = usage["ts"]
+    for name in (*_CORRECTED, "inherited"):
+        if name in usage:
+            record.setdefault(name, usage[name])
+    try:
+        record |= price_difference(record, usage)
+    except NoPriceError as reason:
+        raise InvalidEventError(f"Cannot price a usage correction: {reason}. Give its cost_usd.") from None
+
+
+def _fill_boundary(record: Json, find: Find) -> None:
+    for name in ("summary_seq", "kept_ranges", "last_covered_seq"):
+        record.pop(name, None)
+    if "summary_uuid" in record and (summary := find(record["summary_uuid"])):
+        record["summary_seq"] = summary["seq"]
+    if "kept_uuids" in record:
+        kept = {_find(find, uuid)["seq"] for uuid in record["kept_uuids"]}
+        record["kept_ranges"] = joined((seq, seq) for seq in sorted(kept))
+    if "last_covered_uuid" in record:
+        record["last_covered_seq"] = _find(find, record["last_covered_uuid"])["seq"]
+
+
+def _resolved_ranges(event: Json, find: Find) -> Json:
+    def resolve(entry: Any) -> Range:
+        return (_find(find, entry)["seq"],) * 2 if isinstance(entry, str) else (entry[0], entry[1])
+
+    names = (name for name in _RANGE_FIELDS if name in event)
+    return {name: [list(seqs) for seqs in joined(map(resolve, event[name]))] for name in names}
+
+
+def _as_update(started: Json) -> Json:
+    details = {name: value for name, value in started.items() if name not in ("session_id", "format")}
+    return details | {"type": "session_updated", "status": "active"}
+
+
+def _find(find: Find, uuid: str, kind: str | None = None) -> Json:
+    record = find(uuid)
+    if record is None or kind not in (None, record["type"]):
+        raise InvalidEventError(f"The session has no {kind or 'record'} with uuid {uuid!r}. Store that one first.")
+    return record

@@ -1,0 +1,213 @@
+"""Borrowed writers: a bounded number, each handed over when it is idle or wanted."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError, SessionLockedError, StorageError, storage_errors
+from eventsink.events.codec import Draft
+from eventsink.log.locks import SessionLock, is_bell_ringing, read_holder
+from eventsink.log.paths import Root
+from eventsink.pricing.book import PriceBook
+from eventsink.session import background
+from eventsink.session.engine import Engine
+from eventsink.session.uuids import UuidIndex
+
+LOCK_TIMEOUT = 10.0
+IDLE_SECONDS = 60.0
+_PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
+
+
+class _Slot:
+    """One session's place in the pool. Whoever holds `mutex` may use, open or close its engine."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session_id = session_id
+        self.mutex = threading.Lock()
+        self.engine: Engine | None = None
+        self.uuids: UuidIndex | None = None  # outlives a handover, so that taking turns does not reread the log
+        self.used_at = time.monotonic()
+        self.wanted = False
+
+
+class WriterPool:
+    _failure: EventSinkError | None
+
+    def __init__(self, root: Root, prices: PriceBook, size: int | None = None) -> None:
+        self._root, self._prices = root, prices
+        self._size = size or _size_for_open_file_limit()
+        self.after_fork()
+        background.register(self)
+
+    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float = LOCK_TIMEOUT) -> None:
+        """`borrow` and one write, without the cost of a context manager."""
+        slot, engine = self._take(session_id, timeout)
+        try:
+            engine.write(drafts, sync)
+        except StorageError:
+            self._close(slot)
+            raise
+        finally:
+            self._give_back(slot)
+
+    @contextmanager
+    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT) -> Iterator[Engine]:
+        """The session for this thread alone. An unknown one is created by its first write."""
+        slot, engine = self._take(session_id, timeout)
+        try:
+            yield engine
+        except StorageError:
+            self._close(slot)
+            raise
+        finally:
+            self._give_back(slot)
+
+    def flush(self) -> None:
+        """Sync every borrowed session. Raises the first failure since the last call, background ones included."""
+        for slot in list(self._slots.values()):
+            if engine := slot.engine:
+                try:
+                    engine.flush()
+                except EventSinkError as error:
+                    self._failure = self._failure or error
+                    self.release(slot.session_id)
+        self._raise_failure()
+
+    def release(self, session_id: str) -> None:
+        if slot := self._slots.get(session_id):
+            with slot.mutex:
+                self._drop(slot)
+
+    def close(self) -> None:
+        """Release every session. The pool can still be used afterwards."""
+        for session_id in list(self._slots):
+            self.release(session_id)
+        self._raise_failure()
+
+    def before_exit(self) -> None:
+        self.close()
+
+    def after_fork(self) -> None:
+        self._slots: dict[str, _Slot] = {}
+        self._mutex = threading.Lock()
+        self._watching = False
+        self._failure = None
+
+    def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
+        while True:
+            slot = self._slots.get(session_id) or self._add_slot(session_id)
+            if not slot.mutex.acquire(blocking=False):
+                deadline = time.monotonic() + timeout
+                if not slot.mutex.acquire(timeout=max(timeout, _PROBE_SECONDS)):
+                    holder = read_holder(self._root.folder(session_id))
+                    raise SessionLockedError(session_id, holder and holder.pid, holder and holder.host)
+                timeout = max(deadline - time.monotonic(), 0)
+            try:
+                if self._slots.get(session_id) is slot:
+                    if slot.wanted:
+                        self._close(slot)
+                    if slot.engine is None or slot.engine.closed:
+                        slot.engine = self._open(slot, timeout)
+                    return slot, slot.engine
+            except BaseException:
+                slot.mutex.release()
+                raise
+            slot.mutex.release()
+
+    def _give_back(self, slot: _Slot) -> None:
+        try:
+            slot.used_at = time.monotonic()
+            if not self._watching or background.is_exiting():
+                self._drop(slot)
+        finally:
+            slot.mutex.release()
+
+    def _add_slot(self, session_id: str) -> _Slot:
+        self._root.folder(session_id)  # refuses a bad id
+        if len(self._slots) >= self._size:
+            for oldest in sorted(self._slots.copy().values(), key=lambda slot: slot.used_at):
+                if len(self._slots) < self._size:
+                    break
+                with _if_free(oldest) as free:
+                    if free:
+                        self._drop(oldest)
+        with self._mutex:
+            self._watching = self._watching or background.start_thread(self._watch, "eventsink-handover")
+            return self._slots.setdefault(session_id, _Slot(session_id))
+
+    def _open(self, slot: _Slot, timeout: float) -> Engine:
+        folder = self._root.folder(slot.session_id)
+        with storage_errors("lock", folder.path):
+            lock = SessionLock(folder, borrowed=True, timeout=timeout)
+        engine = Engine(folder, lock, self._prices, slot.uuids)
+        slot.uuids = engine.uuids
+        return engine
+
+    def _close(self, slot: _Slot) -> None:
+        engine, slot.engine, slot.wanted = slot.engine, None, False
+        if engine:
+            try:
+                engine.close()
+            except EventSinkError as error:
+                warn("a session could not be synced", session=slot.session_id, error=str(error))
+                self._failure = self._failure or error
+
+    def _drop(self, slot: _Slot) -> None:
+        self._close(slot)
+        if self._slots.get(slot.session_id) is slot:
+            del self._slots[slot.session_id]
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def _watch(self) -> None:
+        while True:
+            with self._mutex:
+                slots = list(self._slots.values())
+                if not slots:
+                    self._watching = False
+                    return
+            quiet_for = time.monotonic() - max(slot.used_at for slot in slots)
+            time.sleep(_QUIET_PROBE_SECONDS if quiet_for > _QUIET_AFTER else _PROBE_SECONDS)
+            with suppress(OSError):  # a probe that fails is tried again at the next tick
+                self._hand_over(slots)
+
+    def _hand_over(self, slots: list[_Slot]) -> None:
+        ringing, idle_since = is_bell_ringing(self._root), time.monotonic() - IDLE_SECONDS
+        for slot in slots:
+            engine = slot.engine
+            if ringing and engine and engine.lock.is_wanted():
+                slot.wanted = True  # a busy slot is closed by its next user
+            if slot.wanted or slot.used_at < idle_since:
+                with _if_free(slot) as free:
+                    if free and slot.wanted:
+                        self._close(slot)
+                    elif free and not (slot.engine and slot.engine.has_open_calls):  # a running tool shows as live
+                        self._drop(slot)
+
+
+@contextmanager
+def _if_free(slot: _Slot) -> Iterator[bool]:
+    free = slot.mutex.acquire(blocking=False)
+    try:
+        yield free
+    finally:
+        if free:
+            slot.mutex.release()
+
+
+def _size_for_open_file_limit() -> int:
+    """A writer holds two files, and most of the limit belongs to the host program."""
+    if sys.platform == "win32":
+        return 128
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 512 if limit == resource.RLIM_INFINITY else min(max(limit // 8, 4), 512)

@@ -1,0 +1,202 @@
+"""Reading one session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast, overload
+
+from eventsink.diagnostics import warn
+from eventsink.errors import InvalidArgumentError, storage_errors
+from eventsink.events import Event, Interrupt, Message, StateSaved, ToolResult
+from eventsink.events.codec import from_record
+from eventsink.events.values import Json
+from eventsink.log.chain import START, Position, Record
+from eventsink.log.locks import is_locked, read_holder
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import Log, open_log
+from eventsink.projections.context import select_backward
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
+from eventsink.projections.state import SessionState
+from eventsink.projections.tool_calls import OpenToolCall
+from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.orphans import unanswered_calls
+from eventsink.session.verify import Verification, verify
+
+E = TypeVar("E", bound=Event)
+Liveness = Literal["live", "crashed", "idle"]
+
+
+@dataclass(frozen=True, slots=True)
+class LaneInfo:
+    """One agent's thread in a session. The main one has no `agent_id`."""
+
+    agent_id: str | None
+    agent: str | None
+    message_count: int
+    last_uuid: str | None
+
+
+class SessionReader:
+    """A view of a session. It holds no lock and no file, and each call sees all that has been written so far."""
+
+    def __init__(self, folder: SessionFolder) -> None:
+        self._folder = folder
+
+    def __repr__(self) -> str:
+        return f"SessionReader({self._folder.session_id!r})"
+
+    @property
+    def session_id(self) -> str:
+        return self._folder.session_id
+
+    @property
+    def session_dir(self) -> Path:
+        return self._folder.path
+
+    @property
+    def meta(self) -> SessionMeta:
+        with open_log(self._folder) as log:
+            return _state(log).meta
+
+    def records(self, last: int | None = None) -> Iterator[Record]:
+        """The history as it is stored, one record at a time."""
+        with open_log(self._folder) as log:
+            if last is not None:
+                yield from reversed(list(islice(_backward(log), _limit(last))))
+                return
+            record = None
+            for record in log.forward():
+                yield record
+            _report_shortfall(log, record.end if record else START)
+
+    def __iter__(self) -> Iterator[Event]:
+        """The history, in constant memory."""
+        return (from_record(record.fields) for record in self.records())
+
+    @overload
+    def events(self, last: int | None = None) -> list[Event]: ...
+
+    @overload
+    def events(self, last: int | None = None, *, types: type[E] | tuple[type[E], ...]) -> list[E]: ...
+
+    def events(self, last: int | None = None, *, types: type[Event] | tuple[type[Event], ...] = Event) -> list[Any]:
+        """The history, or its `last` events, oldest first."""
+        if last is None:
+            return [event for event in self if isinstance(event, types)]
+        with open_log(self._folder) as log:
+            events = (from_record(record.fields) for record in _backward(log))
+            return list(islice((event for event in events if isinstance(event, types)), _limit(last)))[::-1]
+
+    def context(
+        self, agent_id: str | None = None, *, last: int | None = None, at: int | None = None
+    ) -> list[Message | ToolResult]:
+        """What a lane's model should see next, or would have seen after the record whose `seq` is `at`."""
+        with open_log(self._folder) as log:
+            if at is None:
+                state = _state(log)
+            else:
+                earlier = takewhile(lambda record: record.fields["seq"] <= at, log.forward())
+                state = fold(log, empty_state(self._folder), earlier)
+            ranges = state.lane(agent_id).ranges(state.meta.head.seq)
+            messages = _lane_messages(log.backward(state.meta.head), agent_id, min(ranges, default=(0, 0))[0])
+            chosen = islice(select_backward(ranges, messages), None if last is None else _limit(last))
+            return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
+
+    def lanes(self) -> list[LaneInfo]:
+        """The main lane, then each subagent's in the order they began."""
+        with open_log(self._folder) as log:
+            state = _state(log)
+        lanes = [state.lane(None), *(lane for lane in state.lanes.values() if lane.agent_id)]
+        return [LaneInfo(lane.agent_id, lane.agent, lane.message_count, lane.last_uuid) for lane in lanes]
+
+    def lane(self, agent_id: str | None) -> list[Event]:
+        """One lane's whole history."""
+        return [from_record(record.fields) for record in self.records() if record.fields.get("agent_id") == agent_id]
+
+    def get(self, uuid: str) -> Event | None:
+        with open_log(self._folder) as log:
+            state = _state(log)
+            if (start := state.uuids.search_from(uuid)) is None:
+                return None
+            return _first(record for record in log.forward(start) if record.fields["uuid"] == uuid)
+
+    def interrupt(self, agent_id: str | None = None) -> Interrupt | None:
+        """The lane's latest interrupt, unless it has been cleared."""
+        with open_log(self._folder) as log:
+            state = _state(log)
+            if (seq := state.lane(agent_id).interrupt_seq) is None:
+                return None
+            event = _first(record for record in log.backward(state.meta.head) if record.fields["seq"] == seq)
+        return event if isinstance(event, Interrupt) else None
+
+    def state(self, key: str, namespace: str = "") -> StateSaved | None:
+        """The latest state saved under a key, unless it has been deleted."""
+        wanted = {(kind, namespace, key) for kind in ("state_saved", "state_deleted")}
+        with open_log(self._folder) as log:
+            changes = (record for record in _backward(log) if record.fields["type"].startswith("state_"))
+            event = _first(r for r in changes if tuple(map(r.fields.get, ("type", "namespace", "key"))) in wanted)
+        return event if isinstance(event, StateSaved) else None
+
+    def orphaned_tool_calls(self) -> list[OpenToolCall]:
+        """Calls in any lane's context that have no result and await no approval."""
+        return self._unanswered_calls(awaiting_approval=False)
+
+    def calls_awaiting_approval(self) -> list[OpenToolCall]:
+        return self._unanswered_calls(awaiting_approval=True)
+
+    def liveness(self) -> Liveness:
+        """`live` while a writer holds the session; `crashed` if an active one was dropped in mid-work."""
+        with storage_errors("read the lock of", self._folder.path):
+            holder = read_holder(self._folder)
+            if holder and is_locked(self._folder):
+                return "live"
+            died = holder is not None and holder == read_holder(self._folder)  # it may just have let go
+        status = self.meta.status
+        crashed = status == "crashed" or (status == "active" and (died or self.orphaned_tool_calls()))
+        return "crashed" if crashed else "idle"
+
+    def verify(self) -> Verification:
+        return verify(self._folder)
+
+    def _unanswered_calls(self, *, awaiting_approval: bool) -> list[OpenToolCall]:
+        with open_log(self._folder) as log:
+            state = _state(log)
+            calls = unanswered_calls(log, state)
+        return [call for call in calls if (call.tool_call_id in state.awaiting_approval) == awaiting_approval]
+
+
+def _state(log: Log) -> SessionState:
+    state = load_state(log)
+    _report_shortfall(log, state.meta.head)
+    return state
+
+
+def _report_shortfall(log: Log, head: Position) -> None:
+    """What the log still holds is sound, so it is returned."""
+    if loss := log.shortfall(head):
+        warn("records may be missing", error=str(loss))
+
+
+def _backward(log: Log) -> Iterator[Record]:
+    return log.backward(_state(log).meta.head)
+
+
+def _lane_messages(newest_first: Iterable[Record], agent_id: str | None, down_to: int) -> Iterator[Json]:
+    for fields, _, _ in newest_first:
+        if fields["type"] in MESSAGE_TYPES and fields.get("agent_id") == agent_id:
+            yield fields
+        if fields["seq"] <= down_to:
+            return
+
+
+def _first(records: Iterable[Record]) -> Event | None:
+    return next((from_record(record.fields) for record in records), None)
+
+
+def _limit(last: int) -> int:
+    if last < 0:
+        raise InvalidArgumentError(f"last must be 0 or more, not {last}.")
+    return last

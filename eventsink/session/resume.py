@@ -1,0 +1,73 @@
+"""The checks that come before carrying on a session."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from eventsink.errors import ToolsChangedError, UncheckedToolsWarning
+from eventsink.events import SessionUpdated, ToolSpec
+from eventsink.events.tools import tool_registry
+from eventsink.events.values import Json
+from eventsink.log.paths import SessionFolder
+from eventsink.projections.meta import SessionMeta
+from eventsink.session.engine import Durability, is_synced
+from eventsink.session.writer import SessionWriter, open_engine
+
+
+class ResumedWriter(SessionWriter):
+    """A writer that also says what it found.
+
+    `crashed`: the last writer died or left work undone. `orphans`: calls without a result, which `close_orphans`
+    answers. `awaiting_approval`: calls that are unanswered on purpose.
+    """
+
+    def __init__(
+        self,
+        folder: SessionFolder,
+        tools: Iterable[Any] | None,
+        *,
+        allow_tool_changes: bool,
+        durability: Durability,
+    ) -> None:
+        is_synced(durability)
+        specs = None if tools is None else [ToolSpec.of(tool) for tool in tools]
+        # A borrower is a running agent, so it is not asked to hand the session over.
+        engine = open_engine(folder, must_exist=True, ask_borrower=False)
+        super().__init__(engine, durability)
+        try:
+            meta = engine.state.meta
+            effects = {spec.name: spec.side_effect for spec in specs or ()}
+            self.orphans = [
+                replace(call, side_effect=call.side_effect or effects.get(call.tool_name) or "external")
+                for call in self.reader.orphaned_tool_calls()
+            ]
+            self.awaiting_approval = self.reader.calls_awaiting_approval()
+            dropped = engine.lock.left_unclean or bool(self.orphans)
+            self.crashed = meta.status == "crashed" or (meta.status == "active" and dropped)
+            if specs is not None and (new_tools := _check_tools(meta, specs, allow_tool_changes)):
+                self.write(SessionUpdated(**new_tools))
+            self._activate()
+        except BaseException:
+            engine.close(clean=not engine.lock.left_unclean)  # the next try should still see the crash
+            raise
+
+
+def _check_tools(meta: SessionMeta, specs: list[ToolSpec], allow_changes: bool) -> Json | None:
+    """The hashes to store, if they differ from the stored ones."""
+    registry = tool_registry(specs)
+    if meta.tool_registry_hash is None:
+        message = f"Session {meta.id!r} stored no tool hash, so a change in its tools cannot be detected."
+        warnings.warn(message, UncheckedToolsWarning, stacklevel=4)
+        return registry if specs else None
+    if meta.tool_registry_hash == registry["tool_registry_hash"]:
+        return None
+    if allow_changes:
+        return registry
+    before, now = meta.tool_hashes, registry["tool_hashes"]
+    if not before and meta.tool_registry_hash != tool_registry(())["tool_registry_hash"]:
+        raise ToolsChangedError(meta.id, [], [], [])
+    changed = sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
+    raise ToolsChangedError(meta.id, sorted(now.keys() - before.keys()), sorted(before.keys() - now.keys()), changed)

@@ -1,0 +1,239 @@
+"""`SessionWriter`: one agent run, written directly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from eventsink.errors import InvalidArgumentError, InvalidEventError, SessionExistsError, storage_errors
+from eventsink.events import (
+    Audit,
+    CompactionBoundary,
+    Event,
+    Message,
+    SessionFinished,
+    SessionStarted,
+    SessionUpdated,
+    ToolResult,
+    Usage,
+)
+from eventsink.events.codec import Draft, to_draft
+from eventsink.events.tools import tool_registry
+from eventsink.log.locks import SessionLock
+from eventsink.log.paths import PathLike, Root, SessionFolder, new_session_id
+from eventsink.pricing.book import PriceBook
+from eventsink.session.engine import Durability, Engine, is_synced
+from eventsink.session.orphans import INTERRUPTED, closing_events, unanswered_calls
+from eventsink.session.pool import LOCK_TIMEOUT
+from eventsink.session.reader import SessionReader
+
+_STATUS_SYNONYMS = {"success": "completed", "incomplete": "crashed", "cancelled": "interrupted"}
+
+
+class SessionWriter:
+    """Holds a session's lock until it is closed. Every call raises if it fails. Threads may share one."""
+
+    def __init__(self, engine: Engine, durability: Durability = "written") -> None:
+        """Use `create`, `open_existing` or `EventStore.resume`."""
+        self._engine, self._sync = engine, is_synced(durability)
+
+    @classmethod
+    def create(
+        cls,
+        workspace: PathLike,
+        goal: str,
+        model: str,
+        provider: str,
+        *,
+        root: PathLike | Root | None = None,
+        session_id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        durability: Durability = "written",
+    ) -> Self:
+        """Start a session. The workspace is recorded, not written into."""
+        return cls.create_with_tools(
+            workspace, goal, model, provider, (), root=root, session_id=session_id, tags=tags, durability=durability
+        )
+
+    @classmethod
+    def create_with_tools(
+        cls,
+        workspace: PathLike,
+        goal: str,
+        model: str,
+        provider: str,
+        tool_specs: Iterable[Any],
+        preset: str | None = None,
+        *,
+        root: PathLike | Root | None = None,
+        session_id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        durability: Durability = "written",
+    ) -> Self:
+        """Start a session and store a hash of its tools, which `resume` checks. No tools, no hash."""
+        is_synced(durability)
+        path, tools = Path(workspace).expanduser().resolve(), list(tool_specs)
+        details = {"workspace": str(path), "goal": goal, "model": model, "provider": provider, "preset": preset}
+        started = SessionStarted(**details, tags=tags, **(tool_registry(tools) if tools else {}))  # type: ignore[arg-type]
+        root = root if isinstance(root, Root) else Root.find(root)
+        folder = root.folder(new_session_id(path) if session_id is None else session_id)
+        writer = cls(open_engine(folder), durability)
+        try:
+            if writer._engine.state.meta.head.seq:
+                raise SessionExistsError(f"Session {session_id!r} exists already. Resume it, or choose another id.")
+            writer.write(started)
+            writer.flush()
+        except BaseException:
+            writer.close()
+            raise
+        return writer
+
+    @classmethod
+    def open_existing(cls, session_dir: PathLike, *, durability: Durability = "written") -> Self:
+        """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools."""
+        is_synced(durability)
+        path = Path(session_dir).expanduser().resolve()
+        folder = Root(path.parent.parent).folder_named(path.name)
+        if path.parent.name != "sessions":
+            raise InvalidArgumentError(f"{path} is not a session folder. Those are at <root>/sessions/<id>.")
+        writer = cls(open_engine(folder, must_exist=True), durability)
+        writer._activate()
+        return writer
+
+    @property
+    def session_id(self) -> str:
+        return self._engine.folder.session_id
+
+    @property
+    def session_dir(self) -> Path:
+        return self._engine.folder.path
+
+    @property
+    def message_count(self) -> int:
+        """Messages and tool results, in all lanes."""
+        with self._engine.mutex:
+            return self._engine.state.meta.message_count
+
+    @property
+    def last_uuid(self) -> str | None:
+        """The uuid of the latest message or tool result."""
+        with self._engine.mutex:
+            return self._engine.state.meta.last_uuid
+
+    @property
+    def closed(self) -> bool:
+        return self._engine.closed
+
+    @property
+    def reader(self) -> SessionReader:
+        return SessionReader(self._engine.folder)
+
+    def write(self, *events: Event) -> None:
+        """Store events of any type, as one batch."""
+        self._engine.write([to_draft(event) for event in events], self._sync)
+
+    def write_drafts(self, drafts: Sequence[Draft], sync: bool) -> None:
+        """For a sink that this writer is attached to. The stricter durability of the two applies."""
+        self._engine.write(drafts, sync or self._sync)
+
+    def append(
+        self, message: Message | ToolResult, parent_uuid_override: str | None = None, usage: Usage | None = None
+    ) -> str:
+        """Store a message, with its usage in the same batch, and return its uuid."""
+        if not isinstance(message, Message | ToolResult):
+            raise InvalidEventError(f"append takes a Message or ToolResult, not a {type(message).__name__}. Use write.")
+        if parent_uuid_override is not None:
+            message = message.replace(parent_uuid=parent_uuid_override)
+        if usage is None:
+            self.write(message)
+        elif isinstance(usage, Usage):
+            link = {"message_uuid": message.uuid, "agent_id": message.agent_id, "agent": message.agent}
+            self.write(message, usage.replace(**{k: v for k, v in link.items() if getattr(usage, k) is None}))
+        else:
+            raise InvalidEventError(f"usage must be a Usage, not a {type(usage).__name__}. See its from_ constructors.")
+        return message.uuid
+
+    def append_with_audit(
+        self,
+        message: Message | ToolResult,
+        audit: Audit | None,
+        parent_uuid_override: str | None = None,
+        usage: Usage | None = None,
+    ) -> str:
+        """`append`, with the audit of a tool result."""
+        if audit is not None:
+            if not isinstance(message, ToolResult):
+                raise InvalidEventError("Only a ToolResult takes an audit. Pass audit=None for other messages.")
+            message = message.replace(audit=audit)
+        return self.append(message, parent_uuid_override, usage)
+
+    def write_compact_boundary(
+        self,
+        turn: int,
+        compacted_count: int,
+        summary_uuid: str | None = None,
+        *,
+        kept_uuids: Iterable[str] | None = None,
+        tokens_before: int | None = None,
+        tokens_after: int | None = None,
+    ) -> None:
+        """Cut the context to the summary, the kept messages and later ones. Count and chain stay as they are."""
+        self.write(
+            CompactionBoundary(
+                turn=turn,
+                compacted_count=compacted_count,
+                summary_uuid=summary_uuid,
+                kept_uuids=None if kept_uuids is None else list(kept_uuids),
+                tokens_before=tokens_before,
+                tokens_after=tokens_after,
+            )
+        )
+
+    def close_orphans(self, content: str = INTERRUPTED) -> list[ToolResult]:
+        """Answer each orphaned tool call as interrupted, so that a provider accepts the context."""
+        engine = self._engine
+        with engine.mutex, storage_errors("read", engine.folder.log):
+            state = engine.state
+            orphans = [c for c in unanswered_calls(engine.log, state) if c.tool_call_id not in state.awaiting_approval]
+            events = closing_events(engine.log, state, orphans, content) if orphans else []
+            self.write(*events)
+        return [event for event in events if isinstance(event, ToolResult)]
+
+    def set_name(self, name: str) -> None:
+        self.write(SessionUpdated(name=name))
+
+    def finish(self, status: str = "completed") -> None:
+        """Store the status and flush. The writer stays open, and a later message makes the session active again."""
+        self.write(SessionFinished(status=_STATUS_SYNONYMS.get(status, status)))
+        self.flush()
+
+    def flush(self) -> None:
+        """Sync the log and bring `meta.json` up to date."""
+        self._engine.flush()
+
+    def close(self) -> None:
+        """Flush, and release the lock. A session that was not finished stays open to `resume`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _activate(self) -> None:
+        if self._engine.state.meta.status != "active":
+            self.write(SessionUpdated(status="active"))
+
+
+def open_engine(folder: SessionFolder, *, must_exist: bool = False, ask_borrower: bool = True) -> Engine:
+    """Take a session for one writer alone."""
+    if must_exist and not folder.exists():
+        raise folder.not_found()
+    with storage_errors("lock", folder.path):
+        lock = SessionLock(folder, borrowed=False, timeout=LOCK_TIMEOUT, ask_borrower=ask_borrower)
+    if must_exist and not folder.exists():  # deleted while this waited
+        lock.release(clean=True)
+        raise folder.not_found()
+    return Engine(folder, lock, PriceBook(folder.root))

@@ -1,0 +1,231 @@
+"""`SessionPersistenceSink`: from the bus to the disk."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from pydantic_core import from_json, to_json
+
+from eventsink.bus import EventBus
+from eventsink.diagnostics import warn
+from eventsink.errors import (
+    EventSinkError,
+    EventsNotStoredError,
+    InvalidArgumentError,
+    InvalidEventError,
+    UnsupportedFormatError,
+)
+from eventsink.events import Event
+from eventsink.events.codec import Draft, to_draft
+from eventsink.session import background
+from eventsink.session.engine import Durability, is_synced
+from eventsink.session.pool import LOCK_TIMEOUT
+from eventsink.session.writer import SessionWriter
+from eventsink.store import EventStore
+
+ErrorCallback = Callable[[str, Exception], object]
+
+RETRY_SECONDS = 1.0
+_HOPELESS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
+
+
+class _Batch(NamedTuple):
+    """Serialised, so that the sender can change its own objects while the batch waits."""
+
+    data: bytes
+    events: int
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.batches: deque[_Batch] = deque()
+        self.draining = threading.Lock()
+
+
+class SessionPersistenceSink:
+    """Stores every event on a bus, in any number of sessions.
+
+    A failure does not reach the agent. It is logged and passed to `on_error(session_id, error)`; the events wait in
+    a backlog of at most `backlog_bytes` and are retried in order; `flush` and `close` raise if any are not stored.
+    With `strict=True` there is no backlog, and `emit` raises.
+    """
+
+    _attached: dict[str, SessionWriter]
+
+    def __init__(
+        self,
+        store: EventStore,
+        bus: EventBus | None = None,
+        *,
+        durability: Durability = "written",
+        strict: bool = False,
+        on_error: ErrorCallback | None = None,
+        lock_timeout: float = LOCK_TIMEOUT,
+        backlog_bytes: int = 128 * 1024 * 1024,
+    ) -> None:
+        if not isinstance(store, EventStore):
+            raise InvalidArgumentError("A sink takes an EventStore. To write through a SessionWriter, attach it.")
+        self.store, self.bus = store, bus or EventBus()
+        self._sync, self._strict, self._on_error = is_synced(durability), strict, on_error
+        self._lock_timeout, self._backlog_limit = lock_timeout, backlog_bytes
+        self.after_fork()
+        background.register(self)
+        self.bus.batch_signal.connect(self._receive, weak=False)
+
+    @property
+    def backlog(self) -> int:
+        """How many events are waiting to be retried."""
+        with self._mutex:
+            return sum(batch.events for queue in self._queues.values() for batch in queue.batches)
+
+    def attach(self, writer: SessionWriter) -> None:
+        """Send the writer's session through it, until it is closed. The caller still owns it."""
+        if writer.session_dir.resolve().parent != self.store.layout.sessions.resolve():
+            raise InvalidArgumentError(f"The writer is not in this sink's root, {self.store.root}. Use the same root.")
+        with self._mutex:
+            self._attached = {name: other for name, other in self._attached.items() if not other.closed}
+            self._attached[writer.session_id] = writer
+        self._drain(writer.session_id, timeout=0)
+
+    def flush(self) -> None:
+        """Retry the backlog, sync all sessions, and raise if any event since the last flush is not safely stored."""
+        self._settle(self.store.writers.flush)
+
+    def close(self) -> None:
+        """Leave the bus, flush, and release the borrowed sessions. If this raises, `flush` can try again."""
+        self.bus.batch_signal.disconnect(self._receive)
+        self._closed = True
+        self._settle(self.store.writers.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def before_exit(self) -> None:
+        if not self._closed:
+            self.flush()  # still connected, since a later exit handler may emit
+
+    def after_fork(self) -> None:
+        """The backlog and the attached writers stay with the parent."""
+        self._mutex = threading.Lock()
+        self._attached = {}
+        self._queues: dict[str, _Queue] = {}
+        self._queued_bytes = self._dropped = 0
+        self._last_error: Exception | None = None
+        self._retrying = self._closed = False
+
+    def _receive(self, session_id: str, events: Sequence[Event]) -> None:
+        drafts = None
+        try:
+            drafts = [to_draft(event) for event in events]
+            if session_id not in self._queues:
+                return self._write(session_id, drafts, self._lock_timeout)
+        except Exception as error:
+            if self._strict:
+                raise
+            if drafts and _is_worth_retrying(error):
+                self._enqueue(session_id, drafts)
+                return self._report(session_id, error)
+            return self._report(session_id, error, dropped=len(events))
+        self._drain(session_id, timeout=0)  # first, as it may make room
+        self._enqueue(session_id, drafts)
+        return self._drain(session_id, timeout=0)
+
+    def _write(self, session_id: str, drafts: Sequence[Draft], timeout: float) -> None:
+        writer = self._attached.get(session_id)
+        if writer and not writer.closed:
+            writer.write_drafts(drafts, self._sync)
+        else:
+            self.store.writers.write(session_id, drafts, self._sync, timeout)
+
+    def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
+        batch = _Batch(to_json(drafts), len(drafts))
+        with self._mutex:
+            if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
+                self._queued_bytes += len(batch.data)
+                self._queues.setdefault(session_id, _Queue()).batches.append(batch)
+                self._retrying = self._retrying or background.start_thread(self._retry, "eventsink-retry")
+        if not fits:
+            full = EventSinkError(f"The backlog is full at {self._backlog_limit:,} bytes. Fix the earlier error.")
+            self._report(session_id, full, dropped=batch.events)
+
+    def _drain(self, session_id: str, timeout: float, wait: bool = False) -> None:
+        """Write a session's backlog in order, up to the first batch that still fails."""
+        queue = self._queues.get(session_id)
+        if queue is None or not queue.draining.acquire(blocking=wait):
+            return
+        refused: list[tuple[Exception, int]] = []
+        try:
+            while batch := self._next_batch(session_id, queue):
+                try:
+                    self._write(session_id, [Draft(*draft) for draft in from_json(batch.data)], timeout)
+                except Exception as error:
+                    if _is_worth_retrying(error):
+                        self._last_error = error
+                        break
+                    refused.append((error, batch.events))
+                with self._mutex:
+                    self._queued_bytes -= len(queue.batches.popleft().data)
+        finally:
+            queue.draining.release()
+        for reason, events in refused:  # outside the lock: the callback may emit or flush
+            self._report(session_id, reason, dropped=events)
+
+    def _next_batch(self, session_id: str, queue: _Queue) -> _Batch | None:
+        with self._mutex:
+            if queue.batches:
+                return queue.batches[0]
+            if self._queues.get(session_id) is queue:
+                del self._queues[session_id]
+            return None
+
+    def _retry(self) -> None:
+        while True:
+            time.sleep(RETRY_SECONDS)
+            with self._mutex:
+                waiting = [] if self._closed else list(self._queues)
+                if not waiting:
+                    self._retrying = False
+                    return
+            for session_id in waiting:
+                self._drain(session_id, min(self._lock_timeout, RETRY_SECONDS))
+
+    def _settle(self, sync_borrowed: Callable[[], None]) -> None:
+        deadline = time.monotonic() + self._lock_timeout
+        for session_id in list(self._queues):
+            self._drain(session_id, max(deadline - time.monotonic(), 0), wait=True)
+        failure = None
+        for sync in (sync_borrowed, *(writer.flush for writer in list(self._attached.values()))):
+            try:
+                sync()
+            except EventSinkError as error:
+                failure = failure or error
+        with self._mutex:
+            dropped, self._dropped = self._dropped, 0
+        if (waiting := self.backlog) or dropped:
+            raise EventsNotStoredError(waiting, dropped, self._last_error) from failure or self._last_error
+        if failure:
+            raise failure
+
+    def _report(self, session_id: str, error: Exception, dropped: int = 0) -> None:
+        # Only eventsink's own messages are known to hold no event content.
+        safe = error if isinstance(error, EventSinkError) else EventSinkError(type(error).__name__)
+        with self._mutex:
+            self._dropped += dropped
+            self._last_error = safe
+        warn("events were dropped" if dropped else "events could not be stored", session=session_id, error=str(safe))
+        if self._on_error:
+            try:
+                self._on_error(session_id, error)
+            except Exception as callback_error:
+                warn("on_error raised", error=type(callback_error).__name__)
+
+
+def _is_worth_retrying(error: Exception) -> bool:
+    return isinstance(error, EventSinkError | OSError) and not isinstance(error, _HOPELESS)

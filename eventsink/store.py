@@ -1,0 +1,129 @@
+"""`EventStore`: the front door to a root folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, tzinfo
+from pathlib import Path
+from typing import Any
+
+from eventsink.errors import InvalidArgumentError, SessionNotFoundError
+from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
+from eventsink.index.listing import SessionList, SkippedSession, has_tags, read_each
+from eventsink.log.filesystem import FileSystem
+from eventsink.log.paths import PathLike, Root
+from eventsink.pricing.book import PriceBook
+from eventsink.projections.meta import UNFINISHED
+from eventsink.session.engine import Durability
+from eventsink.session.pool import WriterPool
+from eventsink.session.reader import SessionReader
+from eventsink.session.resume import ResumedWriter
+from eventsink.session.verify import Verification, verify
+
+
+class EventStore:
+    """The sessions under `root`: by default `$EVENTSINK_ROOT`, else the user's data folder.
+
+    Nothing is created until something is written.
+    """
+
+    def __init__(self, root: PathLike | None = None, *, fs: FileSystem | None = None) -> None:
+        self.layout = Root.find(root, fs)
+        self.prices = PriceBook(self.layout)
+        self.writers = WriterPool(self.layout, self.prices)
+
+    def __repr__(self) -> str:
+        return f"EventStore({str(self.root)!r})"
+
+    def __contains__(self, session_id: str) -> bool:
+        return self.layout.folder(session_id).exists()
+
+    @property
+    def root(self) -> Path:
+        return self.layout.path
+
+    def session(self, session_id: str) -> SessionReader:
+        folder = self.layout.folder(session_id)
+        if not folder.exists():
+            raise folder.not_found()
+        return SessionReader(folder)
+
+    def sessions(
+        self, *, tags: Mapping[str, str] | None = None, workspace: PathLike | None = None, status: str | None = None
+    ) -> SessionList:
+        """Each session's meta, most recently updated first."""
+        skipped: list[SkippedSession] = []
+        places = workspace and {str(workspace), str(Path(workspace).expanduser().resolve())}
+        chosen = (
+            meta
+            for meta in read_each(self.layout.folders(), lambda _, meta: meta, skipped)
+            if has_tags(meta.tags, tags) and status in (None, meta.status) and (not places or meta.workspace in places)
+        )
+        return SessionList(chosen, skipped)
+
+    def resolve(self, name: str) -> str:
+        """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
+        if name in self:
+            return name
+        if name == "last":
+            matches = [meta.id for meta in self.sessions()[:1]]
+        else:
+            matches = [folder.session_id for folder in self.layout.folders() if folder.session_id.startswith(name)]
+        if len(matches) > 1:
+            shown = ", ".join(map(repr, matches[:5])) + (", ..." if len(matches) > 5 else "")
+            raise InvalidArgumentError(f"{len(matches)} sessions begin with {name!r}: {shown}. Give more of the id.")
+        if not matches:
+            raise self.layout.folder(name).not_found()
+        return matches[0]
+
+    def costs(
+        self,
+        by: str | Sequence[str] = ("session",),
+        *,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        tz: str | tzinfo = "UTC",
+        tags: Mapping[str, str] | None = None,
+        sessions: Iterable[str] | None = None,
+    ) -> CostReport:
+        """Totals by session, day, week, month, model, provider, workspace, agent or `tag:KEY`. Dates are inclusive."""
+        days = parse_day(since, date.min), parse_day(until, date.max)
+        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {})
+        if sessions is None:
+            return query.run(self.layout.folders())
+        return query.run(self.layout.folder(self.session(session_id).session_id) for session_id in set(sessions))
+
+    def verify(self) -> list[Verification]:
+        """Check every session."""
+        return [verify(folder) for folder in self.layout.folders()]
+
+    def resume(
+        self,
+        session_id: str | None = None,
+        *,
+        tools: Iterable[Any] | None = None,
+        workspace: PathLike | None = None,
+        close_orphans: bool = False,
+        allow_tool_changes: bool = False,
+        durability: Durability = "written",
+    ) -> ResumedWriter:
+        """Carry on a session: by default the latest unfinished one (in `workspace`) that nobody is writing.
+
+        Raises `SessionLockedError` if it is live, and `ToolsChangedError` if `tools` are not the ones it had.
+        """
+        if session_id is None:
+            session_id = self._latest_unfinished(workspace)
+        self.writers.release(session_id)
+        folder = self.layout.folder(session_id)
+        writer = ResumedWriter(folder, tools, allow_tool_changes=allow_tool_changes, durability=durability)
+        if close_orphans:
+            writer.close_orphans()
+        return writer
+
+    def _latest_unfinished(self, workspace: PathLike | None) -> str:
+        unfinished = [meta.id for meta in self.sessions(workspace=workspace) if meta.status in UNFINISHED]
+        for session_id in unfinished:
+            if self.session(session_id).liveness() != "live":
+                return session_id
+        live = f" ({len(unfinished)} still running)" if unfinished else ""
+        raise SessionNotFoundError(f"There is no unfinished session to resume in {self.root}{live}. Start a new one.")
