@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import MutableMapping
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structlog.stdlib import BoundLogger
@@ -15,10 +16,14 @@ def _logger() -> BoundLogger:
     import structlog  # slow to import, and most processes never log
 
     # Wrapped explicitly: structlog's global configuration belongs to the host program.
-    renderer = structlog.processors.KeyValueRenderer(key_order=["event"])
     return structlog.stdlib.BoundLogger(
-        logging.getLogger("eventsink"), processors=[structlog.stdlib.filter_by_level, renderer], context={}
+        logging.getLogger("eventsink"), processors=[structlog.stdlib.filter_by_level, _render], context={}
     )
+
+
+def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> str:
+    message = entry.pop("event")
+    return f"{message}: " + " ".join(f"{key}={value!r}" for key, value in entry.items())
 
 
 def warn(message: str, **facts: object) -> None:

@@ -59,16 +59,16 @@ class UnknownBlock(Model):
     @classmethod
     def _only_when_stored(cls, value: Any, info: ValidationInfo) -> Any:
         if info.context != STORED and not isinstance(value, cls):
-            raise ValueError(f"a block's type must be one of {', '.join(_BLOCK_TYPES)}")
+            raise ValueError(f"a block's type must be one of {', '.join(BLOCK_TYPES)}")
         return value
 
 
-_BLOCK_TYPES = ("text", "thinking", "tool_call", "image", "extension")
+BLOCK_TYPES = ("text", "thinking", "tool_call", "image", "extension")
 
 
 def _block_type(block: Any) -> str:
     kind = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
-    return str(kind) if kind in _BLOCK_TYPES else "type"
+    return str(kind) if kind in BLOCK_TYPES else "type"
 
 
 Block = Annotated[

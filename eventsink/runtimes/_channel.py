@@ -42,6 +42,6 @@ class Channel:
         if events:
             await self.sink.bus.emit_async(self.session_id, *events)
 
-    async def read(self, query: Callable[[SessionReader], T], default: T) -> T:
-        """Off the event loop. A session that has not been written yet gives `default`."""
-        return await asyncio.to_thread(lambda: query(self.reader) if self._folder.exists() else default)
+    async def read(self, query: Callable[[SessionReader], T]) -> T | None:
+        """Off the event loop. A session that has not been written yet gives None."""
+        return await asyncio.to_thread(lambda: query(self.reader) if self._folder.exists() else None)

@@ -68,7 +68,7 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
     event, kind = draft.fields, draft.fields["type"]
     if kind == "session_started" and stored["type"] == "session_updated":
         event = _as_update(event)
-    elif kind == "context_set":
+    elif kind == "context_set" and "seq" in stored:  # not its twin in the same batch
         event = event | _resolved_ranges(event, find)
     ignored = {*_ASSIGNED, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
     if not draft.ts_given or kind == "usage_correction":

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Tool, TResponseInputItem
-from agents.tool_context import ToolContext
 
-from eventsink.events import Custom, Event
+from eventsink.events import Event
 from eventsink.runtimes.openai_agents.recorder import Recorder, find_run
 from eventsink.runtimes.openai_agents.run import Run
 
@@ -33,12 +32,14 @@ class RecordingHooks(RunHooks[Any]):
     async def on_llm_start(
         self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: list[TResponseInputItem]
     ) -> None:
-        await self._record(context, lambda run: [], settle=_lane(context) is None)
-        await self._record(context, lambda run: run.llm_start(_lane(context), agent, system_prompt, input_items))
+        await self._record(context, lambda run: [], settle=True)
+        await self._record(
+            context, lambda run: run.llm_start(run.lane_of(context, agent), agent, system_prompt, input_items)
+        )
         await self._then.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
-        await self._record(context, lambda run: run.llm_end(_lane(context), agent, response))
+        await self._record(context, lambda run: run.llm_end(run.lane_of(context, agent), agent, response))
         await self._then.on_llm_end(context, agent, response)
 
     async def on_tool_start(self, context: Context, agent: Agent[Any], tool: Tool) -> None:
@@ -50,9 +51,7 @@ class RecordingHooks(RunHooks[Any]):
         await self._then.on_tool_end(context, agent, tool, result)
 
     async def on_handoff(self, context: Context, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
-        data = {"from": from_agent.name, "to": to_agent.name}
-        handoff = Custom(name="handoff", data=data, agent_id=_lane(context), agent=from_agent.name)
-        await self._record(context, lambda run: [handoff])
+        await self._record(context, lambda run: run.handoff(run.lane_of(context, from_agent), from_agent, to_agent))
         await self._then.on_handoff(context, from_agent, to_agent)
 
     async def _record(self, context: Context, step: Callable[[Run], list[Event]], settle: bool = False) -> None:
@@ -69,10 +68,5 @@ class RecordingHooks(RunHooks[Any]):
 
 
 def subagent_hooks(then: RunHooks[Any] | None = None) -> RunHooks[Any]:
-    """For `agent.as_tool(..., hooks=subagent_hooks())`: records the subagent as a lane of whichever session calls it."""
+    """For `agent.as_tool(..., hooks=subagent_hooks())`: makes the subagent a lane of the session that calls it."""
     return RecordingHooks(None, then)
-
-
-def _lane(context: Context) -> str | None:
-    """A subagent runs in the context of the tool call that started it."""
-    return context.tool_call_id if isinstance(context, ToolContext) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -59,10 +60,8 @@ def tool_call(item: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
     kind = str(item.get("type"))
     name, arguments = item.get("name") or kind.removesuffix("_call"), item.get(_ARGUMENTS.get(kind, "arguments"))
     if kind != "custom_tool_call" and isinstance(arguments, str):
-        try:
+        with suppress(ValueError, RecursionError):  # a model can write anything; keep its text
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            pass  # a model can write anything; keep its text
     return ToolCall(
         id=item.get("call_id") or item["id"], name=name, arguments=arguments, side_effect=side_effects.get(name)
     )

@@ -10,7 +10,7 @@ from eventsink.runtimes.openai_agents.transcript import Unsaved
 from eventsink.session.reader import SessionReader
 
 _RUNTIME = "openai-agents"
-_STORED = ("calls", "asked", "run_state", "unsaved", "recorded_usage", "usage_entries")
+_STORED = ("calls", "agents", "asked", "run_state", "unsaved", "recorded_usage", "usage_entries")
 
 
 @dataclass(slots=True)
@@ -18,6 +18,7 @@ class Pause:
     """`calls` are all the unanswered ones, with their lanes; `asked` are those that a person must decide."""
 
     calls: dict[str, str | None] = field(default_factory=dict)
+    agents: dict[str, str | None] = field(default_factory=dict)
     asked: list[str] = field(default_factory=list)
     run_state: str | None = None
     unsaved: list[Unsaved] = field(default_factory=list)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from agents import Agent, RunResult, RunResultStreaming
+from agents import Agent, RunResult, RunResultStreaming, RunState
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, SessionUpdated
@@ -45,11 +45,10 @@ class Recorder:
     async def run_for(self, running_total: Any, agent: Agent[Any] | None) -> Run:
         """The run that owns this usage object, started if it is new. `agent` is given only by a fresh run."""
         async with self._starting:
-            if found := find_run(running_total):
+            if (found := find_run(running_total)) and found[1] is self.run:
                 return found[1]
-            pause, has_tools = await self.channel.read(
-                lambda session: (Pause.read(session), session.meta.tool_registry_hash is not None), (None, False)
-            )
+            stored = await self.channel.read(lambda session: (Pause.read(session), session.meta.tool_registry_hash))
+            pause, has_tools = stored or (None, None)
             if agent is not None and not running_total.requests and not running_total.input_tokens:
                 pause = None  # a new question, not the paused run
             ledger = Ledger(Counts.of(running_total), len(running_total.request_usage_entries))
@@ -66,6 +65,11 @@ class Recorder:
                     events.append(SessionUpdated(**tool_registry(agent.tools)))
             await self.channel.emit(*events)
             return run
+
+    async def expect(self, state: RunState[Any, Any]) -> None:
+        """A resumed subagent's hooks fire before any of the main run's, and must find the run waiting."""
+        if context := getattr(state, "_context", None):
+            await self.run_for(context.usage, None)
 
     async def save(self, saved: Sequence[Json], running_total: Any) -> None:
         """The SDK is saving items."""
@@ -116,5 +120,13 @@ class Recorder:
         pending = {call.call.id: call.call for call in run.open_calls} | {call.id: call for call in asked}
         lanes = dict.fromkeys(pending) | {call.call.id: call.lane for call in run.open_calls}
         ledger = run.ledger
-        pause = Pause(lanes, asked_ids, run_state, self.transcript.unsaved, list(ledger.recorded), ledger.entries_seen)
+        pause = Pause(
+            calls=lanes,
+            agents={call.call.id: call.agent for call in run.open_calls},
+            asked=asked_ids,
+            run_state=run_state,
+            unsaved=self.transcript.unsaved,
+            recorded_usage=list(ledger.recorded),
+            usage_entries=ledger.entries_seen,
+        )
         return pause.to_interrupt(list(pending.values()), model=run.model, system_prompt=run.system_prompt)

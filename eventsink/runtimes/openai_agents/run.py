@@ -12,7 +12,7 @@ from typing import Any
 from agents import Agent, ItemHelpers, ModelResponse, Tool, UserError, default_tool_error_function
 from agents.tool_context import ToolContext
 
-from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult
+from eventsink.events import Audit, Custom, Event, Message, SideEffect, ToolCall, ToolResult
 from eventsink.events.base import now
 from eventsink.events.values import Json
 from eventsink.projections.totals import UNKNOWN_MODEL
@@ -47,11 +47,24 @@ class Run:
     def __init__(self, settings: Settings, transcript: Transcript, ledger: Ledger, pause: Pause | None) -> None:
         self.settings, self.transcript, self.ledger = settings, transcript, ledger
         self.pause = pause or Pause()
-        self.open_calls = [_Call(ToolCall(id=id_, name=""), lane, None) for id_, lane in self.pause.calls.items()]
+        self.open_calls = [
+            _Call(
+                ToolCall(id=id_, name=""), lane, self.pause.agents.get(id_), None if id_ in self.pause.asked else now()
+            )
+            for id_, lane in self.pause.calls.items()
+        ]
+        self._resumed_lanes = {call.lane: call.agent for call in self.open_calls if call.lane}
         self.model: str | None = None
         self.system_prompt: str | None = None
         self._lanes = set(self.pause.calls.values())
         self._unheard: dict[str | None, tuple[str, str | None]] = {}  # lane: model and agent that may spend unheard
+
+    def lane_of(self, context: object, agent: Agent[Any]) -> str | None:
+        """A subagent runs in the context of the call that started it, except when it resumes after a pause."""
+        if isinstance(context, ToolContext):
+            return context.tool_call_id
+        lanes = self._resumed_lanes
+        return next((lane for lane in lanes if lanes[lane] == agent.name), next(iter(lanes), None))
 
     def llm_start(self, lane: str | None, agent: Agent[Any], prompt: str | None, sent: Sequence[Any]) -> list[Event]:
         if lane is None:
@@ -99,9 +112,7 @@ class Run:
         if call is None:
             return []
         call.started_at, call.agent = now(), agent.name
-        if (child := getattr(tool, "_agent_instance", None)) is not None:
-            delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
-            self._unheard[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
+        self._note_subagent(call, tool)
         return self.pause.end(call.call.id, "approved")
 
     def tool_end(self, context: object, agent: Agent[Any], tool: Tool, result: object) -> list[Event]:
@@ -109,6 +120,8 @@ class Run:
         if call is None:
             return []
         call.finished_at = now()
+        if call.call.id not in self._lanes:
+            self._note_subagent(call, tool)
         self._lanes.discard(call.call.id)
         if not isinstance(context, ToolContext) or context.tool_call is None:
             return []  # only the SDK can build this kind of output; `late_result` gets it
@@ -131,6 +144,10 @@ class Run:
             return [*self.pause.end(call.call.id, "rejected"), self._result(call, item, "rejected")]
         self.open_calls.remove(call)
         return [self._event(item, lane, call.agent)]
+
+    def handoff(self, lane: str | None, source: Agent[Any], target: Agent[Any]) -> list[Event]:
+        data = {"from": source.name, "to": target.name}
+        return [Custom(name="handoff", data=data, agent_id=lane, agent=source.name)]
 
     def failed(self, error: BaseException) -> list[Event]:
         """Answer the calls that were running. If there were several, nothing tells which of them raised."""
@@ -177,6 +194,11 @@ class Run:
     def is_running_a_tool(self) -> bool:
         return any(call.started_at and not call.finished_at for call in self.open_calls)
 
+    def _note_subagent(self, call: _Call, tool: Tool) -> None:
+        if (child := getattr(tool, "_agent_instance", None)) is not None:
+            delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
+            self._unheard[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
+
     def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _Call | None:
         """Built-in tools' hooks name no call, so those are matched only when there is no choice."""
         calls = [call for call in self.open_calls if call.agent in (None, agent.name) and not call.finished_at]
@@ -188,6 +210,7 @@ class Run:
 
     def _result(self, call: _Call, item: Json, status: Any, error: str | None = None) -> Item:
         self.open_calls.remove(call)
+        self._resumed_lanes.pop(call.call.id, None)
         audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)
         return self._event(item, call.lane, call.agent, audit=audit, is_error=status != "ok")
 

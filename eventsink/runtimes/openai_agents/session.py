@@ -80,6 +80,8 @@ class EventSinkSession:
         options = {"session": self} | options | {"hooks": self.hooks_with(options.get("hooks"))}
         recorder.will_see_result, recorder.run = True, None
         try:
+            if isinstance(input, RunState):
+                await recorder.expect(input)
             result = await Runner.run(agent, input, **options)
         except BaseException as error:
             await recorder.fail(error)
@@ -95,7 +97,7 @@ class EventSinkSession:
 
     async def load_state(self, agent: Agent[Any], **options: Any) -> RunState[Any, Agent[Any]]:
         """The paused run, with the decisions that are recorded so far. See `RunState.from_string` for `options`."""
-        pause = await self._channel.read(Pause.read, None)
+        pause = await self._channel.read(Pause.read)
         if pause is None or pause.run_state is None:
             raise EventSinkError(
                 f"Session {self.session_id!r} holds no paused run: it was resumed already, or its state was not "
@@ -105,6 +107,7 @@ class EventSinkSession:
         for item in state.get_interruptions():
             if approval := pause.decisions.get(item.call_id or ""):
                 _apply(approval, state, item)
+        await self._recorder.expect(state)
         return state
 
     async def approve(
@@ -125,14 +128,14 @@ class EventSinkSession:
             return []
         in_run = wrapper is not None and wrapper.usage is self._recorder.running_total
         hidden = {early.uuid for early in self._recorder.transcript.unsaved} if in_run else set()
-        history = await self._channel.read(lambda session: _history(session, limit, hidden), [])
-        return cast("list[TResponseInputItem]", history)
+        history = await self._channel.read(lambda session: _history(session, limit, hidden))
+        return cast("list[TResponseInputItem]", history or [])
 
     async def add_items(self, items: list[TResponseInputItem], *, wrapper: Wrapper = None) -> None:
         await self._recorder.save(_as_items(items), wrapper and wrapper.usage)
 
     async def pop_item(self, *, wrapper: Wrapper = None) -> TResponseInputItem | None:
-        while context := await self._channel.read(lambda session: session.context(last=1), []):
+        while context := await self._channel.read(lambda session: session.context(last=1)):
             parts = items.to_items(context[0], {})
             rest = [items.to_event(part, self._settings.side_effects) for part in parts[:-1]]
             await self._channel.emit(ContextSet(remove=[context[0].uuid], reason="pop"), *rest)
@@ -141,12 +144,12 @@ class EventSinkSession:
         return None
 
     async def clear_session(self, *, wrapper: Wrapper = None) -> None:
-        if await self._channel.read(lambda session: session.context(last=1), []):
+        if await self._channel.read(lambda session: session.context(last=1)):
             await self._channel.emit(ContextSet(ranges=[], reason="clear"))
 
     async def _atomic_replace_items(self, replacement: list[TResponseInputItem]) -> bool:
-        """The SDK's compacting session calls this where it exists. Its other way, clear and add, a crash could split."""
-        count = len(await self._channel.read(lambda session: session.context(), []))
+        """The SDK's compacting session prefers this to clear and add, which a crash could split."""
+        count = len(await self._channel.read(SessionReader.context) or ())
         events: list[Event] = [items.to_event(item, self._settings.side_effects) for item in _as_items(replacement)]
         events = [event.replace(synthetic=True) if isinstance(event, Message) else event for event in events]
         summary = events[0].uuid if events and events[0].native.get("type") == "compaction" else None
@@ -162,10 +165,12 @@ class EventSinkSession:
         by: str | None,
         reason: str | None,
     ) -> None:
-        pause, call_id = await self._channel.read(Pause.read, None), item.call_id or ""
+        pause, call_id = await self._channel.read(Pause.read), item.call_id or ""
         lane = pause.calls.get(call_id) if pause else None
         approval = Approval(tool_call_id=call_id, decision=decision, by=by, reason=reason, agent_id=lane)
         await self._channel.emit(approval)
+        if run := self._recorder.run:
+            run.pause.decisions[call_id] = approval
         _apply(approval, state, item)
 
 

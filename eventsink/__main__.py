@@ -1,0 +1,3 @@
+from eventsink.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""`record`: events from any language."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, BinaryIO, Literal
+
+import typer
+
+from eventsink.cli.common import AsJson, complain, exit_if, open_store, parse_tags, print_json
+from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
+from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event
+from eventsink.events.values import too_deep
+from eventsink.log.chain import MAX_RECORD_BYTES
+from eventsink.render.text import plural
+from eventsink.sink import SessionPersistenceSink
+
+
+def record(
+    context: typer.Context,
+    session: Annotated[str, typer.Argument(help="The exact id. An unknown session is started.")],
+    file: Annotated[
+        Path | None,
+        typer.Argument(exists=True, dir_okay=False, allow_dash=True, help="Default: standard input."),
+    ] = None,
+    durability: Annotated[
+        Literal["written", "synced"], typer.Option(help="`synced` survives power loss line by line.")
+    ] = "written",
+    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Tag the session.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store events given as JSON lines.
+
+    A line is one event, or an array of events that are stored together. A bad line is named and passed over.
+
+    \b
+    Example:
+      echo '{"type":"message","role":"user","content":"hi"}' | eventsink record chat-1
+    """
+    store, tags = open_store(context), parse_tags(tag)
+    tagging = SessionUpdated if session in store else SessionStarted
+    accepted, bad_lines = 0, []
+    with ExitStack() as stack:
+        source = sys.stdin.buffer if file in (None, Path("-")) else stack.enter_context(Path(file or "").open("rb"))
+        bus = stack.enter_context(SessionPersistenceSink(store, durability=durability, strict=True)).bus
+        if tags:
+            bus.emit(session, tagging(tags=dict(tags)))
+        for number, line in enumerate(_lines(source), 1):
+            try:
+                events = _parse(line)
+                bus.emit(session, *events)
+                accepted += len(events)
+            except InvalidEventError as error:
+                complain(f"line {number}: {error}")
+                bad_lines.append(number)
+            except EventSinkError as error:
+                raise EventSinkError(f"line {number} and those after it were not stored: {error}") from error
+    if as_json:
+        print_json({"session_id": session, "events": accepted, "bad_lines": bad_lines})
+    elif bad_lines:
+        complain(f"{plural(accepted, 'event')} stored; {plural(len(bad_lines), 'line')} refused.")
+    store.prices.check()
+    exit_if(bad_lines)
+
+
+def _lines(source: BinaryIO) -> Iterator[bytes | None]:
+    """None stands for a line past the limit, whose rest is read and thrown away."""
+    while line := source.readline(MAX_RECORD_BYTES + 1):
+        if len(line) <= MAX_RECORD_BYTES:
+            yield line
+            continue
+        yield None
+        while line and not line.endswith(b"\n"):
+            line = source.readline(1 << 20)
+
+
+def _parse(line: bytes | None) -> list[Event]:
+    if line is None:
+        raise RecordTooLargeError("It is over the limit of 64 MiB. Store the content elsewhere, or split it.")
+    try:
+        text = line.decode("utf-8-sig").strip()
+        data = json.loads(text) if text else []
+    except UnicodeDecodeError:
+        raise InvalidEventError("It is not UTF-8 text. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InvalidEventError(
+            f"It is not JSON: {error.msg} at column {error.colno}. Give one event a line."
+        ) from None
+    except ValueError:
+        raise InvalidEventError("It holds a number of over 4,300 digits. Write that as a string.") from None
+    except RecursionError:
+        raise too_deep() from None
+    return [parse_event(item) for item in (data if isinstance(data, list) else [data])]

@@ -1,0 +1,47 @@
+"""Small pieces that every view uses."""
+
+from __future__ import annotations
+
+import re
+from datetime import timedelta
+from decimal import Decimal
+
+from eventsink.projections.totals import CostTotals
+
+# Control codes, line separators, the marks that reverse text direction, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Show as an escape whatever a terminal would act on."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str | None, width: int | None = None) -> str:
+    line = printable(text or "").replace("\n", "\\n").replace("\t", " ")
+    return line if width is None or len(line) <= width else line[: width - 1] + "…"
+
+
+def dollars(amount: Decimal) -> str:
+    """Rounded for reading; `--json` has every digit."""
+    size = abs(amount)
+    places = 2 if size >= 100 or not size else 4 if size >= Decimal("0.001") else 6
+    return f"{'-' if amount < 0 else ''}${size:,.{places}f}"
+
+
+def cost_label(cost: CostTotals) -> str:
+    """An unknown price never reads as zero, and a sum that lacks something says so with a plus."""
+    if cost.unpriced_requests and cost.unpriced_requests == cost.requests:
+        return "unpriced"
+    return dollars(cost.cost_usd) + ("+" if cost.unpriced_requests or cost.lower_bound_requests else "")
+
+
+def duration(span: timedelta) -> str:
+    seconds = span.total_seconds()
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from eventsink import EventStore, SessionPersistenceSink
+
+QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **QUIET)
+settings.register_profile("long", max_examples=3000, **QUIET)
+settings.load_profile("long" if os.environ.get("EVENTSINK_LONG_TESTS") else "quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated_home(tmp_path, monkeypatch):
+    """No test, and no process that it starts, can see the user's data or keys."""
+    for name in list(os.environ):
+        if name not in ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "CI", "EVENTSINK_LONG_TESTS", "PYTEST_CURRENT_TEST"):
+            monkeypatch.delenv(name)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def store(root):
+    store = EventStore(root)
+    yield store
+    store.writers.close()
+
+
+@pytest.fixture
+def sink(store):
+    with SessionPersistenceSink(store, strict=True) as sink:
+        yield sink
+
+
+@pytest.fixture
+def emit(sink):
+    return sink.bus.emit
+
+
+@pytest.fixture
+def cli(root):
+    """Runs the real command, checks its exit status, and checks that it shows no traceback."""
+
+    def run(*arguments, stdin=None, status=0, env=None):
+        command = [sys.executable, "-m", "eventsink", "--root", str(root), *map(str, arguments)]
+        data = stdin.encode() if isinstance(stdin, str) else stdin or b""
+        done = subprocess.run(command, input=data, capture_output=True, env=os.environ | (env or {}), timeout=120)
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status, done.stderr + done.stdout
+        return done
+
+    return run
+
+
+@pytest.fixture
+def spawn(root):
+    """Starts Python code in a new process, with `root`, `store` and eventsink's names defined."""
+    children = []
+
+    def start(code, *arguments):
+        prelude = f"import os, sys, time\nfrom eventsink import *\nroot = {str(root)!r}\nstore = EventStore(root)\n"
+        command = [sys.executable, "-u", "-c", prelude + dedent(code), *map(str, arguments)]
+        children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+        child.wait()
+        child.stdin.close()
+        child.stdout.close()

@@ -1,0 +1,61 @@
+import json
+import time
+
+from blake3 import blake3
+
+from eventsink import Message, ToolCall
+
+
+def user(text="hi", **fields):
+    return Message(role="user", content=text, **fields)
+
+
+def assistant(text="hello", **fields):
+    return Message(role="assistant", content=text, **fields)
+
+
+def calling(*call_ids, name="search", **fields):
+    return assistant([ToolCall(id=call_id, name=name, arguments={"q": call_id}) for call_id in call_ids], **fields)
+
+
+def texts(events):
+    return [event.text for event in events]
+
+
+def log_path(store, session_id="s"):
+    return store.layout.folder(session_id).log
+
+
+def stored(store, session_id="s"):
+    """The log's records, read without eventsink."""
+    return [json.loads(line) for line in log_path(store, session_id).read_bytes().split(b"\n")[:-1]]
+
+
+def meta_file(store, session_id="s"):
+    return json.loads(store.layout.folder(session_id).meta.read_bytes())
+
+
+def chained(records):
+    """A log built from the format's description alone."""
+    previous, lines = "", []
+    for seq, record in enumerate(records, 1):
+        fields = {"seq": seq} | {name: value for name, value in record.items() if name not in ("seq", "hash")}
+        body = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()[:-1]
+        previous = blake3(previous.encode() + body).hexdigest()
+        lines.append(b'%b,"hash":"%b"}\n' % (body, previous.encode()))
+    return b"".join(lines)
+
+
+def rewrite(store, records, session_id="s"):
+    """Replace a log with a valid chain of other records, leaving no derived file to contradict it."""
+    folder = store.layout.folder(session_id)
+    folder.log.write_bytes(chained(records))
+    folder.meta.unlink(missing_ok=True)
+    folder.checkpoint.unlink(missing_ok=True)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
