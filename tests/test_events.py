@@ -100,7 +100,7 @@ def test_default_uuids_are_version_7_and_sort_by_time():
         (lambda: es.Usage(cost_usd="1e-999999"), "cost_usd"),
         (lambda: es.ContextSet(ranges=[(5, 2)]), "first <= last"),
         (lambda: es.parse_event({"type": "mesage"}), "Unknown event type 'mesage'"),
-        (lambda: to_draft(es.Event(type="usage")), "must be a Usage"),
+        (lambda: to_draft(es.Event(type="usage")), "instance of Usage"),
     ],
 )
 def test_an_invalid_event_names_the_cause_and_not_the_content(build, cause):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -20,14 +21,18 @@ Tags = dict[str, str]
 LOG_FIELDS = frozenset({"seq", "more", "hash"})
 STORED = "stored"  # the validation context of records, which may hold what a newer eventsink wrote
 
-_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+_UUID7_BITS = 0x7 << 76 | 0b10 << 62
+
+_random = random.Random()  # not the shared one, which programs seed
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
 
 
 def new_uuid() -> str:
     """A UUIDv7 whose twelve spare bits hold the fraction of the millisecond, so that later ones sort later."""
-    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
-    digits = (milliseconds << 16 | 0x7000 | nanoseconds * 4096 // 1_000_000).to_bytes(8).hex() + os.urandom(8).hex()
-    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{_VARIANT[digits[16]]}{digits[17:20]}-{digits[20:]}"
+    ticks = time.time_ns() * 4096 // 1_000_000
+    digits = (ticks >> 12 << 80 | (ticks & 0xFFF) << 64 | _UUID7_BITS | _random.getrandbits(62)).to_bytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
 now = partial(datetime.now, UTC)

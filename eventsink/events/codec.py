@@ -62,10 +62,8 @@ class Draft(NamedTuple):
 
 
 def to_draft(event: Event) -> Draft:
-    if not isinstance(event, Event):
-        raise InvalidEventError(f"Expected an event such as Message or Usage, not a {type(event).__name__}.")
-    if not isinstance(event, EVENT_CLASSES.get(event.type, Event)):
-        raise InvalidEventError(f"An event of type {event.type!r} must be a {EVENT_CLASSES[event.type].__name__}.")
+    if not isinstance(event, expected := EVENT_CLASSES.get(getattr(event, "type", ""), Event)):
+        raise InvalidEventError(f"This must be an instance of {expected.__name__}, not of {type(event).__name__}.")
     converter = Converter()
     fields = converter.fields(event)
     if not LOG_FIELDS.isdisjoint(fields):

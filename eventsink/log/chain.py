@@ -17,7 +17,7 @@ _HASH_KEY = b',"hash":"'
 _SUFFIX = len(_HASH_KEY) + 64 + len(b'"}')
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` is slow to build
 class Position:
     """The place just after a record: its `seq`, the offset of the next byte, and its hash."""
 
@@ -41,16 +41,16 @@ class Record(NamedTuple):
         return Position(self.fields["seq"], self.offset + len(self.line) + 1, self.fields["hash"])
 
 
-def encode_line(fields: Json, seq: int, previous_hash: str, more: bool) -> tuple[bytes, str]:
-    """The line, with its newline, and its hash."""
-    body = b'{"seq":%d,%b%b' % (seq, to_json(fields)[1:-1], b',"more":true' if more else b"")
+def encode_line(fields: Json, previous_hash: str) -> tuple[bytes, str]:
+    """The line, with its newline, and its hash. `fields` begin with `seq`, and end with `more` if they have it."""
+    body = to_json(fields)[:-1]
     if len(body) + _SUFFIX > MAX_RECORD_BYTES:
         raise RecordTooLargeError(
             f"A {fields['type']} record of {len(body) + _SUFFIX:,} bytes is over the limit of 64 MiB. "
             "Store the content elsewhere and record a reference to it, or split it."
         )
     digest = blake3(previous_hash.encode() + body).hexdigest()
-    return b'%b,"hash":"%b"}\n' % (body, digest.encode()), digest
+    return b"".join((body, _HASH_KEY, digest.encode(), b'"}\n')), digest
 
 
 def line_ending(record_hash: str) -> bytes:
@@ -74,7 +74,7 @@ def ends_batch(line: bytes) -> bool:
 def parse_line(line: bytes) -> Json | None:
     """The fields of a line that has the shape of a record."""
     try:
-        fields = from_json(line, allow_inf_nan=False, cache_strings="keys")
+        fields = from_json(line, cache_strings="keys")
         if type(fields["seq"]) is int and type(fields["type"]) is type(fields["uuid"]) is type(fields["hash"]) is str:
             return fields  # type: ignore[no-any-return]
     except (ValueError, KeyError, TypeError):

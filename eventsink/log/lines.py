@@ -8,7 +8,7 @@ from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.log.filesystem import File
 
 _FIRST_CHUNK = 32 * 1024
-_LARGEST_CHUNK = 1024 * 1024
+_LARGEST_CHUNK = 64 * 1024  # larger buffers come fresh from the OS each time, which costs more than the extra reads
 
 
 def chunks(file: File, start: int, stop: int) -> Iterator[bytes]:

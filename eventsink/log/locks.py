@@ -96,7 +96,7 @@ class SessionLock:
     def _wait(self, borrowed: bool, timeout: float, ask: bool) -> None:
         folder, started = self._folder, time.monotonic()
         with ExitStack() as stack:
-            signals = [_path(folder, "gate"), folder.root.locks / ".bell"] if ask else []
+            signals = [_path(folder, "gate"), folder.root.bell] if ask else []
             gate_and_bell = [stack.enter_context(closing(_LockFile(folder.fs, path))) for path in signals]
             while True:
                 if not ask or gate_and_bell[0].take():
@@ -126,15 +126,14 @@ def is_locked(folder: SessionFolder) -> bool:
 
 def is_bell_ringing(root: Root) -> bool:
     """Whether anyone is waiting for any session."""
-    return _is_held(root.fs, root.locks / ".bell")
+    return _is_held(root.fs, root.bell)
 
 
 def _is_held(fs: FileSystem, path: Path) -> bool:
-    try:
-        with closing(_LockFile(fs, path, "read")) as probe:
-            return not probe.take()
-    except FileNotFoundError:
+    if fs.stamp(path) is None:
         return False
+    with closing(_LockFile(fs, path, "read")) as probe:
+        return not probe.take()
 
 
 def _path(folder: SessionFolder, suffix: str) -> Path:

@@ -73,6 +73,10 @@ class Root:
         return self.path / "locks"
 
     @cached_property
+    def bell(self) -> Path:
+        return self.locks / ".bell"
+
+    @cached_property
     def prices(self) -> Path:
         return self.path / "prices.toml"
 

@@ -84,6 +84,10 @@ def without(ranges: Iterable[Range], holes: Sequence[Range]) -> list[Range]:
 
 def select_backward(ranges: Sequence[Range], newest_first: Iterator[Json]) -> Iterator[Json]:
     """The records that `ranges` choose, last first, taking no more from `newest_first` than are needed."""
+    if len(ranges) == 1:  # the usual case, which need not remember what it has passed
+        ((first, last),) = ranges
+        yield from (record for record in newest_first if first <= record["seq"] <= last)
+        return
     taken: list[Json] = []
     for first, last in reversed(ranges):
         index = bisect_left(taken, -last, key=lambda record: -record["seq"])

@@ -50,13 +50,14 @@ class SessionState:
     def lane(self, agent_id: str | None) -> Lane:
         return self.lanes.get(agent_id or _MAIN_LANE) or Lane(agent_id)
 
-    def apply(self, record: Json, end: Position, ends_batch: bool) -> None:
+    def apply(self, record: Json, end: Position) -> None:
         self.meta.apply(record, end)
-        self.uuids.apply(record["uuid"], end, ends_batch)
+        self.uuids.apply(record["uuid"], end, "more" not in record)
         kind = record["type"]
         if kind in MESSAGE_TYPES:
             self._lane_of(record, end).add_message(record, end.seq)
-            self.open_calls.apply(record, end.seq)
+            if kind == "tool_result" or not isinstance(record["content"], str):
+                self.open_calls.apply(record, end.seq)
             if kind == "tool_result":
                 self.awaiting_approval.pop(record["tool_call_id"], None)
         elif kind == "compaction_boundary":

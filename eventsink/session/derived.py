@@ -51,7 +51,7 @@ def empty_state(folder: SessionFolder) -> SessionState:
 def fold(log: Log, state: SessionState, records: Iterable[Record]) -> SessionState:
     for record in records:
         try:
-            state.apply(record.fields, record.end, "more" not in record.fields)
+            state.apply(record.fields, record.end)
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
             raise log.damage(record.offset, "the record's fields do not fit its type") from None
     return state

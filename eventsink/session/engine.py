@@ -169,12 +169,13 @@ class Engine:
         self._state = None  # until the batch is on disk
         lines, offsets, end = [], {}, head
         for number, event in enumerate(events, 1):
-            record, more = fill(event, state, find, self._prices), number < len(events)
-            line, digest = encode_line(record, end.seq + 1, end.hash, more)
+            record = fill(event, state, find, self._prices)
+            if number < len(events):
+                record["more"] = True
+            line, digest = encode_line(record, end.hash)
             offsets[record["uuid"]], batch[record["uuid"]] = end.offset, record
             end = Position(end.seq + 1, end.offset + len(line), digest)
-            record["seq"] = end.seq
-            state.apply(record, end, not more)
+            state.apply(record, end)
             lines.append(line)
         self.log.append(head.offset, b"".join(lines), sync)
         self._state = state
@@ -209,10 +210,10 @@ class Engine:
             log.synced = START
             if head.seq:
                 gap = Gap(start=head.offset, end=head.offset, line=loss.line, reason=loss.reason)
-                record = to_draft(Repair(gaps=[gap])).fields
-                line, digest = encode_line(record, head.seq + 1, head.hash, more=False)
+                record = {"seq": head.seq + 1} | to_draft(Repair(gaps=[gap])).fields
+                line, digest = encode_line(record, head.hash)
                 log.append(head.offset, line, sync=True)
-                state.apply(record, Position(head.seq + 1, head.offset + len(line), digest), True)
+                state.apply(record, Position(head.seq + 1, head.offset + len(line), digest))
             Snapshot.of(state).write(self.folder)
         return state
 

@@ -37,7 +37,7 @@ _DEFAULTED = {
 def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Json:
     """The record for an event. The event itself is left as it is, since a failed write may send it again."""
     kind = event["type"]
-    record = {"type": kind, "uuid": event["uuid"]}
+    record = {"seq": state.meta.head.seq + 1, "type": kind, "uuid": event["uuid"]}
     if kind in MESSAGE_TYPES:
         if parent := state.lane(event.get("agent_id")).last_uuid:
             record["parent_uuid"] = parent

@@ -1,0 +1,78 @@
+"""The manual's code runs, and its links and test names exist."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from eventsink.cli import app
+from eventsink.pricing.price_file import PriceFile
+
+PROJECT = Path(__file__).parent.parent
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(*command):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:python|console)")], ids=lambda page: page.name
+)
+def test_a_pages_code_runs(page):
+    if page.name in ("format.md", "trust.md"):  # these read a store that is already there
+        run("eventsink", "--root", "runs", "demo")
+    code = "\n".join(blocks(page, "python"))
+    output = run(sys.executable, "-c", code)
+    run(
+        "bash",
+        "-eo",
+        "pipefail",
+        "-c",
+        "\n".join(re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)),
+    )
+
+    assert set(re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)) <= set(output.splitlines())
+    assert all(PriceFile.parse(text.encode(), page).models for text in blocks(page, "toml"))
+
+
+EXAMPLE_OUTPUT = {
+    "record_and_resume.py": "read_file has no result; safe to repeat: True\n['message', 'message', 'tool_result']\n$0.00265\n",
+    "openai_agents_approval.py": "Your refund is on its way. $0.0053\n",
+}
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in (PROJECT / "examples").glob("*.py")))
+def test_an_example_runs(example):
+    assert run(sys.executable, PROJECT / "examples" / example) == EXAMPLE_OUTPUT[example]
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    tests = "".join(path.read_text() for path in (PROJECT / "tests").rglob("*.py"))
+    named = re.findall(r"`(test_\w+)`", (PROJECT / "docs" / "guarantees.md").read_text())
+
+    assert named
+    assert [name for name in named if f"def {name}(" not in tests] == []
+
+
+def test_every_command_is_in_the_manual():
+    manual = (PROJECT / "docs" / "cli.md").read_text()
+    names = [command.name or command.callback.__name__ for command in app.registered_commands]
+
+    assert [name for name in names if f"| `{name}" not in manual] == []
