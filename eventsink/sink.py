@@ -55,6 +55,7 @@ class SessionPersistenceSink:
     """
 
     _attached: dict[str, SessionWriter]
+    _unsynced: dict[str, EventSinkError]
 
     def __init__(
         self,
@@ -107,6 +108,10 @@ class SessionPersistenceSink:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+        with self._mutex:
+            self._unsynced[session_id] = error
+
     def before_exit(self) -> None:
         if not self._closed:
             self.flush()  # still connected, since a later exit handler may emit
@@ -117,6 +122,7 @@ class SessionPersistenceSink:
         self._attached = {}
         self._queues: dict[str, _Queue] = {}
         self._queued_bytes = self._dropped = 0
+        self._unsynced = {}
         self._last_error: Exception | None = None
         self._retrying = self._closed = False
 
@@ -142,7 +148,7 @@ class SessionPersistenceSink:
         if writer and not writer.closed:
             writer.write_drafts(drafts, self._sync)
         else:
-            self.store.writers.write(session_id, drafts, self._sync, timeout)
+            self.store.writers.write(session_id, drafts, self._sync, timeout, self)
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
         batch = _Batch(to_json(drafts), len(drafts))
@@ -196,22 +202,25 @@ class SessionPersistenceSink:
             for session_id in waiting:
                 self._drain(session_id, min(self._lock_timeout, RETRY_SECONDS))
 
-    def _settle(self, sync_borrowed: Callable[[], None]) -> None:
+    def _settle(self, sync_borrowed: Callable[[Self], None]) -> None:
         deadline = time.monotonic() + self._lock_timeout
         for session_id in list(self._queues):
             self._drain(session_id, max(deadline - time.monotonic(), 0), wait=True)
-        failure = None
-        for sync in (sync_borrowed, *(writer.flush for writer in list(self._attached.values()))):
+        sync_borrowed(self)
+        for session_id, writer in list(self._attached.items()):
             try:
-                sync()
+                writer.flush()
             except EventSinkError as error:
-                failure = failure or error
+                self.sync_failed(session_id, error)
         with self._mutex:
             dropped, self._dropped = self._dropped, 0
+            unsynced, self._unsynced = self._unsynced, {}
+        for session_id, failure in unsynced.items():
+            self._report(session_id, failure)
         if (waiting := self.backlog) or dropped:
-            raise EventsNotStoredError(waiting, dropped, self._last_error) from failure or self._last_error
-        if failure:
-            raise failure
+            raise EventsNotStoredError(waiting, dropped, self._last_error) from self._last_error
+        if unsynced:
+            raise next(iter(unsynced.values()))
 
     def _report(self, session_id: str, error: Exception, dropped: int = 0) -> None:
         # Only eventsink's own messages are known to hold no event content.

@@ -12,7 +12,6 @@ from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, 
 from eventsink.index.listing import SessionList, SkippedSession, has_tags, read_each
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root
-from eventsink.pricing.book import PriceBook
 from eventsink.projections.meta import UNFINISHED
 from eventsink.session.engine import Durability
 from eventsink.session.pool import WriterPool
@@ -29,8 +28,8 @@ class EventStore:
 
     def __init__(self, root: PathLike | None = None, *, fs: FileSystem | None = None) -> None:
         self.layout = Root.find(root, fs)
-        self.prices = PriceBook(self.layout)
-        self.writers = WriterPool(self.layout, self.prices)
+        self.writers = WriterPool.shared(self.layout)
+        self.prices = self.writers.prices
 
     def __repr__(self) -> str:
         return f"EventStore({str(self.root)!r})"

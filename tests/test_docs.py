@@ -47,7 +47,9 @@ def test_a_pages_code_runs(page):
 
 
 EXAMPLE_OUTPUT = {
-    "record_and_resume.py": "read_file has no result; safe to repeat: True\n['message', 'message', 'tool_result']\n$0.00265\n",
+    "record_and_resume.py": (
+        "read_file has no result; safe to repeat: True\n['message', 'message', 'tool_result']\n$0.00265\n"
+    ),
     "openai_agents_approval.py": "Your refund is on its way. $0.0053\n",
 }
 

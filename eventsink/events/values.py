@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
-from decimal import Decimal
+from decimal import Context, Decimal
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -22,6 +22,7 @@ from eventsink.events.base import Model
 
 Json = dict[str, Any]
 
+EXACT = Context(prec=120)  # wider than any amount of money, whatever precision the host program has set
 MAX_DEPTH = 128
 MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
 

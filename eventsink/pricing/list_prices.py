@@ -6,7 +6,8 @@ from decimal import Decimal
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from eventsink.pricing.rates import EXACT, UNITS, NoPriceError, Rates, Request
+from eventsink.events.values import EXACT
+from eventsink.pricing.rates import UNITS, NoPriceError, Rates, Request
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider

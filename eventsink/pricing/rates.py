@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from decimal import Context, Decimal, localcontext
+from decimal import Decimal, localcontext
 
-from eventsink.events.values import Json
+from eventsink.events.values import EXACT, Json
 
 Rates = Mapping[str, Decimal]
 
-EXACT = Context(prec=120)
 _MILLION, _THOUSAND = 1_000_000, 1_000
 
 # Each rate's count in a usage record, and how many of those the rate buys.

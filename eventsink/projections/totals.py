@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Annotated
 
 from pydantic import PlainSerializer
 
 from eventsink.events.usage import COUNTS
-from eventsink.events.values import Json, format_decimal
+from eventsink.events.values import EXACT, Json, format_decimal
 
 USAGE_TYPES = frozenset({"usage", "usage_correction"})
 UNKNOWN_MODEL = "unknown"
-
-_EXACT = Context(prec=120)  # wider than any amount, and free of whatever precision the host program has set
 
 
 @dataclass(slots=True)
@@ -55,7 +53,7 @@ class CostTotals:
         self.output_tokens += other.output_tokens
         self.reasoning_tokens += other.reasoning_tokens
         self.web_searches += other.web_searches
-        self.cost_usd = _EXACT.add(self.cost_usd, other.cost_usd)
+        self.cost_usd = Decimal(format_decimal(EXACT.add(self.cost_usd, other.cost_usd)))
 
     @property
     def prompt_tokens(self) -> int:

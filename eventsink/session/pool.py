@@ -7,10 +7,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, SessionLockedError, StorageError, storage_errors
 from eventsink.events.codec import Draft
+from eventsink.log.filesystem import LocalFileSystem
 from eventsink.log.locks import SessionLock, is_bell_ringing, read_holder
 from eventsink.log.paths import Root
 from eventsink.pricing.book import PriceBook
@@ -21,6 +25,13 @@ from eventsink.session.uuids import UuidIndex
 LOCK_TIMEOUT = 10.0
 IDLE_SECONDS = 60.0
 _PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
+
+_pools: WeakValueDictionary[tuple[Path, int | None], WriterPool] = WeakValueDictionary()
+
+
+class User(Protocol):
+    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+        """Events that were written may not be durable. Called on any thread, and must not write."""
 
 
 class _Slot:
@@ -33,22 +44,29 @@ class _Slot:
         self.uuids: UuidIndex | None = None  # outlives a handover, so that taking turns does not reread the log
         self.used_at = time.monotonic()
         self.wanted = False
+        self.users: set[User] = set()
 
 
 class WriterPool:
-    _failure: EventSinkError | None
+    """Use `shared`: two pools on one root would have to take each session from each other."""
 
-    def __init__(self, root: Root, prices: PriceBook, size: int | None = None) -> None:
-        self._root, self._prices = root, prices
-        self._size = size or _size_for_open_file_limit()
+    def __init__(self, root: Root) -> None:
+        self._root, self.prices = root, PriceBook(root)
+        self._size = _size_for_open_file_limit()
         self.after_fork()
         background.register(self)
 
-    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float = LOCK_TIMEOUT) -> None:
+    @classmethod
+    def shared(cls, root: Root) -> WriterPool:
+        key = root.path, None if type(root.fs) is LocalFileSystem else id(root.fs)
+        return _pools.get(key) or _pools.setdefault(key, cls(root))
+
+    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: User) -> None:
         """`borrow` and one write, without the cost of a context manager."""
         slot, engine = self._take(session_id, timeout)
         try:
             engine.write(drafts, sync)
+            slot.users.add(user)
         except StorageError:
             self._close(slot)
             raise
@@ -56,38 +74,37 @@ class WriterPool:
             self._give_back(slot)
 
     @contextmanager
-    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT) -> Iterator[Engine]:
+    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: User | None = None) -> Iterator[Engine]:
         """The session for this thread alone. An unknown one is created by its first write."""
         slot, engine = self._take(session_id, timeout)
         try:
             yield engine
+            if user:
+                slot.users.add(user)
         except StorageError:
             self._close(slot)
             raise
         finally:
             self._give_back(slot)
 
-    def flush(self) -> None:
-        """Sync every borrowed session. Raises the first failure since the last call, background ones included."""
-        for slot in list(self._slots.values()):
-            if engine := slot.engine:
-                try:
+    def flush(self, user: User) -> None:
+        """Sync the sessions that `user` has written. It hears of any failure."""
+        for slot in self._slots_of(user):
+            try:
+                if engine := slot.engine:
                     engine.flush()
-                except EventSinkError as error:
-                    self._failure = self._failure or error
-                    self.release(slot.session_id)
-        self._raise_failure()
+            except EventSinkError:
+                self.release(slot.session_id)
 
     def release(self, session_id: str) -> None:
         if slot := self._slots.get(session_id):
             with slot.mutex:
                 self._drop(slot)
 
-    def close(self) -> None:
-        """Release every session. The pool can still be used afterwards."""
-        for session_id in list(self._slots):
-            self.release(session_id)
-        self._raise_failure()
+    def close(self, user: User | None = None) -> None:
+        """Release the sessions that `user` has written, or all. The pool can still be used afterwards."""
+        for slot in self._slots_of(user):
+            self.release(slot.session_id)
 
     def before_exit(self) -> None:
         self.close()
@@ -96,7 +113,9 @@ class WriterPool:
         self._slots: dict[str, _Slot] = {}
         self._mutex = threading.Lock()
         self._watching = False
-        self._failure = None
+
+    def _slots_of(self, user: User | None) -> list[_Slot]:
+        return [slot for slot in self._slots.copy().values() if user is None or user in slot.users]
 
     def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
         while True:
@@ -144,7 +163,7 @@ class WriterPool:
         folder = self._root.folder(slot.session_id)
         with storage_errors("lock", folder.path):
             lock = SessionLock(folder, borrowed=True, timeout=timeout)
-        engine = Engine(folder, lock, self._prices, slot.uuids)
+        engine = Engine(folder, lock, self.prices, slot.uuids)
         slot.uuids = engine.uuids
         return engine
 
@@ -155,17 +174,14 @@ class WriterPool:
                 engine.close()
             except EventSinkError as error:
                 warn("a session could not be synced", session=slot.session_id, error=str(error))
-                self._failure = self._failure or error
+                for user in slot.users:
+                    user.sync_failed(slot.session_id, error)
+        slot.users = set()
 
     def _drop(self, slot: _Slot) -> None:
         self._close(slot)
         if self._slots.get(slot.session_id) is slot:
             del self._slots[slot.session_id]
-
-    def _raise_failure(self) -> None:
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
 
     def _watch(self) -> None:
         while True:
