@@ -85,6 +85,13 @@ class Engine:
     def has_open_calls(self) -> bool:
         return bool(self._state and self._state.open_calls.by_id)
 
+    @property
+    def is_empty(self) -> bool:
+        try:
+            return self.log.size == 0
+        except OSError:
+            return False
+
     def write(self, drafts: Sequence[Draft], sync: bool = False) -> None:
         """Append one batch, less the events that are stored already. An empty log gets its header first."""
         with self.mutex:
@@ -219,7 +226,7 @@ class Engine:
 
     def _remove_if_empty(self) -> None:
         """A session whose first event was refused leaves nothing behind."""
-        if self.log.size == 0:
+        if self.is_empty:
             with suppress(OSError):
                 self.folder.fs.remove(self.folder.log)
                 self.folder.fs.remove(self.folder.path)

@@ -67,8 +67,8 @@ class WriterPool:
         try:
             engine.write(drafts, sync)
             slot.users.add(user)
-        except StorageError:
-            self._close(slot)
+        except EventSinkError as error:
+            self._after_failure(slot, error)
             raise
         finally:
             self._give_back(slot)
@@ -81,8 +81,8 @@ class WriterPool:
             yield engine
             if user:
                 slot.users.add(user)
-        except StorageError:
-            self._close(slot)
+        except EventSinkError as error:
+            self._after_failure(slot, error)
             raise
         finally:
             self._give_back(slot)
@@ -145,6 +145,11 @@ class WriterPool:
                 self._drop(slot)
         finally:
             slot.mutex.release()
+
+    def _after_failure(self, slot: _Slot, error: EventSinkError) -> None:
+        """The next write starts afresh, and a session that never began leaves nothing behind."""
+        if isinstance(error, StorageError) or (slot.engine and slot.engine.is_empty):
+            self._close(slot)
 
     def _add_slot(self, session_id: str) -> _Slot:
         self._root.folder(session_id)  # refuses a bad id
