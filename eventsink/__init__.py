@@ -54,8 +54,10 @@ from eventsink.events import (
     Usage,
     UsageCorrection,
     hash_arguments,
+    map_text,
     new_uuid,
     parse_event,
+    redact_secrets,
 )
 from eventsink.index.costs import CostReport, CostRow
 from eventsink.index.listing import SessionList, SkippedSession
@@ -65,6 +67,7 @@ from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.projections.totals import CostTotals
 from eventsink.session.reader import LaneInfo, SessionReader
 from eventsink.session.resume import ResumedWriter
+from eventsink.session.seals import Seal, read_seals
 from eventsink.session.verify import Finding, Verification
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
@@ -105,6 +108,7 @@ __all__ = [
     "RecordTooLargeError",
     "Repair",
     "ResumedWriter",
+    "Seal",
     "SessionExistsError",
     "SessionFinished",
     "SessionList",
@@ -138,6 +142,9 @@ __all__ = [
     "Verification",
     "WriterClosedError",
     "hash_arguments",
+    "map_text",
     "new_uuid",
     "parse_event",
+    "read_seals",
+    "redact_secrets",
 ]

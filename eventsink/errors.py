@@ -72,7 +72,8 @@ class DamagedLogError(EventSinkError):
 
     def __init__(self, path: Path, line: int, offset: int, reason: str) -> None:
         super().__init__(
-            f"{path}, line {line}, offset {offset}: {reason}. Nothing was changed; `eventsink verify` has the details."
+            f"{path}, line {line}, offset {offset}: {reason}. "
+            "`eventsink verify` lists the damage, and `eventsink repair` steps over it."
         )
         self.path, self.line, self.offset, self.reason = path, line, offset, reason
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import NamedTuple, Self
 
 from pydantic_core import from_json, to_json
@@ -20,10 +21,13 @@ from eventsink.errors import (
     UnsupportedFormatError,
 )
 from eventsink.events import Event
-from eventsink.events.codec import Draft, to_draft
+from eventsink.events.base import now
+from eventsink.events.codec import Draft, Redact, to_draft
+from eventsink.log.locks import LOCK_TIMEOUT
 from eventsink.session import background
 from eventsink.session.engine import Durability, is_synced
-from eventsink.session.pool import LOCK_TIMEOUT
+from eventsink.session.reentry import is_catching_up, one_at_a_time
+from eventsink.session.tombstones import deleted_at
 from eventsink.session.writer import SessionWriter
 from eventsink.store import EventStore
 
@@ -38,6 +42,7 @@ class _Batch(NamedTuple):
 
     data: bytes
     events: int
+    queued_at: datetime
 
 
 class _Queue:
@@ -52,6 +57,8 @@ class SessionPersistenceSink:
     A failure does not reach the agent. It is logged and passed to `on_error(session_id, error)`; the events wait in
     a backlog of at most `backlog_bytes` and are retried in order; `flush` and `close` raise if any are not stored.
     With `strict=True` there is no backlog, and `emit` raises.
+
+    `redact` gets each event before it is hashed, and returns the one to store. See `redact_secrets`.
     """
 
     _attached: dict[str, SessionWriter]
@@ -65,6 +72,7 @@ class SessionPersistenceSink:
         durability: Durability = "written",
         strict: bool = False,
         on_error: ErrorCallback | None = None,
+        redact: Redact | None = None,
         lock_timeout: float = LOCK_TIMEOUT,
         backlog_bytes: int = 128 * 1024 * 1024,
     ) -> None:
@@ -73,6 +81,7 @@ class SessionPersistenceSink:
         self.store, self.bus = store, bus or EventBus()
         self._sync, self._strict, self._on_error = is_synced(durability), strict, on_error
         self._lock_timeout, self._backlog_limit = lock_timeout, backlog_bytes
+        self._redact = redact
         self.after_fork()
         background.register(self)
         self.bus.batch_signal.connect(self._receive, weak=False)
@@ -83,6 +92,10 @@ class SessionPersistenceSink:
         with self._mutex:
             return sum(batch.events for queue in self._queues.values() for batch in queue.batches)
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def attach(self, writer: SessionWriter) -> None:
         """Send the writer's session through it, until it is closed. The caller still owns it."""
         if writer.session_dir.resolve().parent != self.store.layout.sessions.resolve():
@@ -92,10 +105,12 @@ class SessionPersistenceSink:
             self._attached[writer.session_id] = writer
         self._drain(writer.session_id, timeout=0)
 
+    @one_at_a_time
     def flush(self) -> None:
         """Retry the backlog, sync all sessions, and raise if any event since the last flush is not safely stored."""
         self._settle(self.store.writers.flush)
 
+    @one_at_a_time
     def close(self) -> None:
         """Leave the bus, flush, and release the borrowed sessions. If this raises, `flush` can try again."""
         self.bus.batch_signal.disconnect(self._receive)
@@ -126,10 +141,11 @@ class SessionPersistenceSink:
         self._last_error: Exception | None = None
         self._retrying = self._closed = False
 
+    @one_at_a_time
     def _receive(self, session_id: str, events: Sequence[Event]) -> None:
         drafts = None
         try:
-            drafts = [to_draft(event) for event in events]
+            drafts = [to_draft(event, self._redact) for event in events]
             if session_id not in self._queues:
                 return self._write(session_id, drafts, self._lock_timeout)
         except Exception as error:
@@ -150,8 +166,25 @@ class SessionPersistenceSink:
         else:
             self.store.writers.write(session_id, drafts, self._sync, timeout, self)
 
+    def _write_queued(self, session_id: str, batch: _Batch, timeout: float) -> None:
+        def is_still_wanted() -> bool:
+            deleted = deleted_at(self.store.layout.folder(session_id))
+            if unwanted := deleted is not None and deleted >= batch.queued_at:
+                warn("waiting events were discarded, as their session was deleted", session=session_id)
+            return not unwanted
+
+        drafts = [Draft(*draft) for draft in from_json(batch.data)]
+        writer = self._attached.get(session_id)
+        if writer and not writer.closed:
+            if is_still_wanted():
+                writer.write_drafts(drafts, self._sync)
+            return
+        with self.store.writers.borrow(session_id, timeout, self) as engine:  # the lock keeps a deletion out
+            if is_still_wanted():
+                engine.write(drafts, self._sync)
+
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
-        batch = _Batch(to_json(drafts), len(drafts))
+        batch = _Batch(to_json(drafts), len(drafts), now())
         with self._mutex:
             if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
                 self._queued_bytes += len(batch.data)
@@ -170,7 +203,7 @@ class SessionPersistenceSink:
         try:
             while batch := self._next_batch(session_id, queue):
                 try:
-                    self._write(session_id, [Draft(*draft) for draft in from_json(batch.data)], timeout)
+                    self._write_queued(session_id, batch, timeout)
                 except Exception as error:
                     if _is_worth_retrying(error):
                         self._last_error = error
@@ -229,7 +262,7 @@ class SessionPersistenceSink:
             self._dropped += dropped
             self._last_error = safe
         warn("events were dropped" if dropped else "events could not be stored", session=session_id, error=str(safe))
-        if self._on_error:
+        if self._on_error and not is_catching_up():  # a failing emit from the callback must not call it again
             try:
                 self._on_error(session_id, error)
             except Exception as callback_error:

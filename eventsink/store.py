@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, tzinfo
+from datetime import date, timedelta, tzinfo
 from pathlib import Path
 from typing import Any
 
-from eventsink.errors import InvalidArgumentError, SessionNotFoundError
+from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
+from eventsink.events import Gap
+from eventsink.events.base import now
+from eventsink.events.codec import Redact
 from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
 from eventsink.index.listing import SessionList, SkippedSession, has_tags, read_each
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root
 from eventsink.projections.meta import UNFINISHED
+from eventsink.session.deletion import delete, delete_text
 from eventsink.session.engine import Durability
 from eventsink.session.pool import WriterPool
 from eventsink.session.reader import SessionReader
+from eventsink.session.repair import rebuild, repair
 from eventsink.session.resume import ResumedWriter
-from eventsink.session.verify import Verification, verify
+from eventsink.session.seals import Seal
+from eventsink.session.tombstones import deleted_at
+from eventsink.session.verify import Verification, seal, verify_all
 
 
 class EventStore:
@@ -48,7 +55,12 @@ class EventStore:
         return SessionReader(folder)
 
     def sessions(
-        self, *, tags: Mapping[str, str] | None = None, workspace: PathLike | None = None, status: str | None = None
+        self,
+        *,
+        tags: Mapping[str, str] | None = None,
+        workspace: PathLike | None = None,
+        status: str | None = None,
+        older_than: timedelta | None = None,
     ) -> SessionList:
         """Each session's meta, most recently updated first."""
         skipped: list[SkippedSession] = []
@@ -56,7 +68,10 @@ class EventStore:
         chosen = (
             meta
             for meta in read_each(self.layout.folders(), lambda _, meta: meta, skipped)
-            if has_tags(meta.tags, tags) and status in (None, meta.status) and (not places or meta.workspace in places)
+            if has_tags(meta.tags, tags)
+            and status in (None, meta.status)
+            and (not places or meta.workspace in places)
+            and (older_than is None or (meta.updated_at and now() - meta.updated_at > older_than))
         )
         return SessionList(chosen, skipped)
 
@@ -64,7 +79,9 @@ class EventStore:
         """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
         if name in self:
             return name
-        if name == "last":
+        if deleted_at(self.layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
+            matches = []
+        elif name == "last":
             matches = [meta.id for meta in self.sessions()[:1]]
         else:
             matches = [folder.session_id for folder in self.layout.folders() if folder.session_id.startswith(name)]
@@ -92,9 +109,53 @@ class EventStore:
             return query.run(self.layout.folders())
         return query.run(self.layout.folder(self.session(session_id).session_id) for session_id in set(sessions))
 
-    def verify(self) -> list[Verification]:
-        """Check every session."""
-        return [verify(folder) for folder in self.layout.folders()]
+    def verify(self, seals: Iterable[Seal] = ()) -> list[Verification]:
+        """Check every session, and that each sealed one still holds what it held."""
+        return list(verify_all(self.layout, seals))
+
+    def seal(self, session_id: str) -> Seal:
+        """The head of a verified session, to be kept where its writers cannot reach."""
+        return seal(self.layout.folder(session_id))
+
+    def repair(self, session_id: str, *, dry_run: bool = False) -> list[Gap]:
+        """Append a record that names the damage, so that readers step over it. Returns what it newly names."""
+        self.writers.release(session_id)
+        return repair(self.layout.folder(session_id), dry_run=dry_run)
+
+    def rebuild(self, session_id: str) -> None:
+        """Make a session's derived files again from its log."""
+        self.writers.release(session_id)
+        rebuild(self.layout.folder(session_id))
+
+    def delete(
+        self,
+        session_id: str | None = None,
+        *,
+        tags: Mapping[str, str] | None = None,
+        older_than: timedelta | None = None,
+        keep_usage: bool = False,
+        dry_run: bool = False,
+    ) -> list[str]:
+        """Delete one session, or all that have `tags` and were last updated over `older_than` ago. Returns their ids.
+
+        `keep_usage` removes only the text. If one session cannot be deleted, the rest still are, and then it raises.
+        """
+        if (session_id is None) == (not tags and older_than is None):
+            raise InvalidArgumentError("Say what to delete: either a session id, or tags, older_than or both.")
+        if session_id is None:
+            chosen = [meta.id for meta in self.sessions(tags=tags, older_than=older_than)]
+        else:
+            chosen = [self.session(session_id).session_id]
+        failures = []
+        for each in () if dry_run else chosen:
+            self.writers.release(each)
+            try:
+                (delete_text if keep_usage else delete)(self.layout.folder(each))
+            except EventSinkError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return chosen
 
     def resume(
         self,
@@ -105,6 +166,7 @@ class EventStore:
         close_orphans: bool = False,
         allow_tool_changes: bool = False,
         durability: Durability = "written",
+        redact: Redact | None = None,
     ) -> ResumedWriter:
         """Carry on a session: by default the latest unfinished one (in `workspace`) that nobody is writing.
 
@@ -114,7 +176,9 @@ class EventStore:
             session_id = self._latest_unfinished(workspace)
         self.writers.release(session_id)
         folder = self.layout.folder(session_id)
-        writer = ResumedWriter(folder, tools, allow_tool_changes=allow_tool_changes, durability=durability)
+        writer = ResumedWriter(
+            folder, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact
+        )
         if close_orphans:
             writer.close_orphans()
         return writer

@@ -154,18 +154,22 @@ def test_a_call_awaiting_approval_is_no_orphan_until_it_is_decided(store, emit):
     session = store.session("s")
 
     assert (session.orphaned_tool_calls(), len(session.calls_awaiting_approval())) == ([], 1)
-    assert (session.meta.status, session.interrupt().state) == ("interrupted", {"k": 1})
+    assert (session.meta.status, session.pending_interrupt().state) == ("interrupted", {"k": 1})
     emit("s", es.Approval(tool_call_id="c", decision="approved"), es.InterruptCleared())
-    assert (len(session.orphaned_tool_calls()), session.interrupt(), session.meta.status) == (1, None, "active")
+    assert (len(session.orphaned_tool_calls()), session.pending_interrupt(), session.meta.status) == (1, None, "active")
 
 
 def test_state_is_the_latest_value_under_a_key(store, emit):
     emit("s", es.StateSaved(key="k", value=1), es.StateSaved(key="k"), es.StateSaved(namespace="n", key="k", value=2))
     session = store.session("s")
 
-    assert (session.state("k").value, session.state("k", "n").value, session.state("other")) == (None, 2, None)
+    assert (session.saved_state("k").value, session.saved_state("k", "n").value, session.saved_state("other")) == (
+        None,
+        2,
+        None,
+    )
     emit("s", es.StateDeleted(key="k"))
-    assert session.state("k") is None
+    assert session.saved_state("k") is None
 
 
 def test_sessions_are_listed_newest_first_and_filtered(store, emit, tmp_path):

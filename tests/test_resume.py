@@ -104,3 +104,21 @@ def test_resuming_an_unknown_session_creates_nothing(store, root):
         store.resume("nope")
 
     assert not root.exists()
+
+
+def test_a_session_whose_tool_is_running_stays_live_through_a_handover(store, spawn):
+    child = spawn("""
+        bus = SessionPersistenceSink(store).bus
+        bus.emit("s", Message(role="assistant", content=[ToolCall(id="c", name="pay")]))
+        print("running"); time.sleep(60)
+    """)
+    child.stdout.readline()
+    with es.SessionPersistenceSink(store, strict=True) as sink:
+        sink.bus.emit("s", es.Label(text="from elsewhere"))
+
+    assert store.session("s").liveness() == "live"
+    with pytest.raises(es.SessionLockedError):
+        store.resume("s", close_orphans=True)
+    child.kill()
+    child.wait()
+    assert store.session("s").liveness() == "crashed"

@@ -1,11 +1,13 @@
 import asyncio
 import errno
+import functools
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import eventually, meta_file, texts, user
+from helpers import eventually, log_path, meta_file, texts, user
 
 import eventsink as es
 from eventsink.session import pool
@@ -228,3 +230,71 @@ writer.append(Message(role="user", content="hello"))
     assert done.stdout + done.stderr == b""
     assert (meta_file(store)["message_count"], meta_file(store, "w")["message_count"]) == (2, 1)
     assert store.session("s").liveness() == "idle"
+
+
+@pytest.mark.parametrize("through", ["writer", "sink"])
+def test_a_signal_handler_may_write_and_close_in_the_middle_of_a_write(through):
+    store, pending = es.EventStore("/root", fs=MemoryFileSystem()), ["signal"]
+    if through == "writer":
+        target = es.SessionWriter.create(".", "g", "m", "p", root=store.layout, session_id="s")
+        write = target.write
+    else:
+        target = es.SessionPersistenceSink(store, strict=True)
+        write = functools.partial(target.bus.emit, "s")
+
+    def handler(signal_number, frame):
+        write(user("from the handler"))
+        target.close()
+
+    store.layout.fs.before = lambda *at: (
+        at == ("write", log_path(store)) and pending and pending.pop() and signal.raise_signal(signal.SIGUSR1)
+    )
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        write(user("interrupted"))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+    assert contents(store) == ["interrupted", "from the handler"]
+    assert (store.session("s").verify().findings, store.session("s").liveness()) == ([], "idle")
+
+
+def test_ctrl_c_at_any_moment_leaves_a_sound_log_and_a_clean_exit(store, spawn):
+    child = spawn("""
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        bus = SessionPersistenceSink(store, strict=True).bus
+        bus.emit("s", Message(role="user", content="warm"))
+        for number in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002 + number * 1e-7)
+                while True:
+                    bus.emit("s", Message(role="user", content="x"))
+            except KeyboardInterrupt:
+                pass
+    """)
+
+    assert child.wait(120) == 0
+    assert (store.session("s").verify().ok, store.session("s").liveness()) == (True, "idle")
+
+
+def test_an_on_error_that_emits_does_not_loop(store):
+    calls = []
+    sink = es.SessionPersistenceSink(store, on_error=lambda *_: calls.append(sink.bus.emit("", user())))
+    sink.bus.emit("", user())
+
+    with pytest.raises(es.EventsNotStoredError, match="2 cannot"):
+        sink.close()
+    assert len(calls) == 1
+
+
+def test_a_multiprocessing_worker_flushes_when_it_ends(store, spawn):
+    child = spawn("""
+        import multiprocessing
+        bus = SessionPersistenceSink(store).bus
+        worker = multiprocessing.get_context("fork").Process(target=bus.emit, args=["s", Usage()])
+        worker.start(); worker.join()
+    """)
+
+    assert child.wait() == 0
+    assert (meta_file(store)["cost"]["requests"], store.session("s").liveness()) == (1, "idle")

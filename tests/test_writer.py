@@ -232,3 +232,26 @@ def test_starting_a_session_again_updates_it(store, emit):
         "active",
         "session_updated",
     )
+
+
+def test_a_retried_append_is_charged_once_and_a_status_is_checked(create):
+    with create() as writer:
+        for _ in range(2):
+            writer.append(assistant(uuid="m1"), usage=es.Usage(input_tokens=1))
+        with pytest.raises(es.InvalidArgumentError, match="not a status"):
+            writer.finish("complete")
+
+    assert writer.reader.meta.cost.requests == 1
+
+
+def test_only_a_declared_model_is_assumed(store, emit):
+    emit("s", es.Usage(model="gpt-4o-mini"), es.Usage())
+    emit(
+        "s",
+        es.SessionUpdated(model="claude-haiku-4-5", provider="anthropic"),
+        es.ModelChange(to_model="gpt-4o"),
+        es.Usage(),
+    )
+
+    usages = store.session("s").events(types=es.Usage)
+    assert [(usage.model, usage.provider) for usage in usages[1:]] == [(None, None), ("gpt-4o", "openai")]

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli import audit, browse, cost, demo, record
+from eventsink.cli import audit, browse, cost, demo, record, remove
 from eventsink.cli.common import WarningPrinter, complain
 from eventsink.errors import EventSinkError, InvalidArgumentError
 
@@ -23,7 +23,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (demo.demo, record.record, browse.ls, browse.show, cost.cost, audit.verify):
+for command in (
+    demo.demo,
+    record.record,
+    browse.ls,
+    browse.show,
+    cost.cost,
+    audit.verify,
+    audit.repair,
+    audit.seal,
+    audit.rebuild,
+    remove.rm,
+):
     app.command()(command)
 
 

@@ -1,27 +1,51 @@
-"""`verify`."""
+"""`verify`, `repair`, `seal` and `rebuild`."""
 
 from __future__ import annotations
 
+import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, exit_if, open_store, print_json, say
+from eventsink.cli.common import (
+    AsJson,
+    DryRun,
+    OptionalSession,
+    chosen_sessions,
+    exit_if,
+    for_each,
+    open_store,
+    print_json,
+    say,
+)
 from eventsink.render.text import one_line, plural
+from eventsink.session import verify as checks
+from eventsink.session.seals import read_seals
 
-OptionalSession = Annotated[str | None, typer.Argument(metavar="[SESSION]", help="Default: every session.")]
 
-
-def verify(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
+def verify(
+    context: typer.Context,
+    session: OptionalSession = None,
+    seal_file: Annotated[
+        Path | None,
+        typer.Option("--seal", metavar="FILE", exists=True, dir_okay=False, help="Also check against these seals."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check that logs are as they were written.
 
     \b
     Example:
-      eventsink verify last
+      eventsink verify --seal seals.jsonl
     """
-    store = open_store(context)
-    results = store.verify() if session is None else [store.session(store.resolve(session)).verify()]
-    damaged = [result for result in results if not result.ok]
+    store, seals = open_store(context), read_seals(seal_file) if seal_file else []
+    work = {folder.session_id: (folder, own) for folder, own in checks.sessions_to_verify(store.layout, seals).items()}
+    names = list(work) if session is None else [session if session in work else store.resolve(session)]
+    verified, failed = for_each(names, lambda name: checks.verify(*work[name]), "Verifying")
+    results = list(verified.values())
+    damaged = len(failed) + sum(not result.ok for result in results)
     if as_json:
         print_json({"ok": not damaged, "sessions": [result.to_json() for result in results]})
     else:
@@ -29,5 +53,66 @@ def verify(context: typer.Context, session: OptionalSession = None, as_json: AsJ
             for finding in result.findings:
                 say(one_line(f"{result.session_id}: {finding}"))
         checked = f"{plural(len(results), 'session')}, {plural(sum(result.records for result in results), 'record')}"
-        say(f"{checked}: {f'{len(damaged)} damaged' if damaged else 'ok'}")
+        sealed = f"; seals cover {plural(sum(result.sealed_records for result in results), 'record')}" if seals else ""
+        say(f"{checked}: {f'{damaged} damaged' if damaged else 'ok'}{sealed}")
     exit_if(damaged)
+
+
+def repair(
+    context: typer.Context, session: OptionalSession = None, dry_run: DryRun = False, as_json: AsJson = False
+) -> None:
+    """Make damaged sessions readable and writable again.
+
+    It appends a record that names the damaged bytes. They stay in the file, and `verify` goes on listing them.
+
+    \b
+    Example:
+      eventsink repair --dry-run
+    """
+    store = open_store(context)
+    results, failed = for_each(
+        chosen_sessions(store, session), lambda name: store.repair(name, dry_run=dry_run), "Repairing"
+    )
+    repaired = {name: gaps for name, gaps in results.items() if gaps}
+    if as_json:
+        sessions = [{"session_id": name, "gaps": [gap.model_dump() for gap in gaps]} for name, gaps in repaired.items()]
+        print_json({"dry_run": dry_run, "sessions": sessions, "failed": failed})
+    else:
+        for name, gaps in repaired.items():
+            for gap in gaps:
+                say(one_line(f"{name}: line {gap.line}, bytes {gap.start} to {gap.end}: {gap.reason}"))
+        say(f"{plural(len(repaired), 'session')} {'would be ' if dry_run else ''}repaired.")
+    exit_if(failed)
+
+
+def seal(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
+    """Print each session's head, to be kept where its writers cannot reach.
+
+    \b
+    Example:
+      eventsink seal >> seals.jsonl
+    """
+    store = open_store(context)
+    seals, failed = for_each(chosen_sessions(store, session), store.seal, "Sealing")
+    if as_json:
+        print_json([asdict(each) for each in seals.values()])
+    else:
+        for each in seals.values():
+            print(json.dumps(asdict(each)))
+    exit_if(failed)
+
+
+def rebuild(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
+    """Make every derived file again from the logs.
+
+    \b
+    Example:
+      eventsink rebuild
+    """
+    store = open_store(context)
+    rebuilt, failed = for_each(chosen_sessions(store, session), store.rebuild, "Rebuilding")
+    if as_json:
+        print_json({"rebuilt": list(rebuilt), "failed": failed})
+    else:
+        say(f"{plural(len(rebuilt), 'session')} rebuilt.")
+    exit_if(failed)

@@ -6,13 +6,15 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable
-from typing import Annotated, Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 
-from eventsink.errors import InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.log.chain import Record
 from eventsink.render.text import printable
 from eventsink.store import EventStore
@@ -20,6 +22,11 @@ from eventsink.store import EventStore
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id, a unique prefix of one, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to standard output.")]
 TagFilter = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only with this tag.")]
+Redacting = Annotated[bool, typer.Option("--redact", help="Mask API keys, tokens and private keys before storing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
+OptionalSession = Annotated[str | None, typer.Argument(metavar="[SESSION]", help="Default: every session.")]
+
+T = TypeVar("T")
 
 _UNWRAPPED = 100_000
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
@@ -32,6 +39,43 @@ class WarningPrinter(logging.Handler):
 
 def open_store(context: typer.Context) -> EventStore:
     return EventStore(context.obj)
+
+
+def chosen_sessions(store: EventStore, name: str | None) -> list[str]:
+    return [folder.session_id for folder in store.layout.folders()] if name is None else [store.resolve(name)]
+
+
+def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:
+    """The results, and the sessions that failed. Each of those is named, and the rest go on."""
+    results, failed = {}, []
+    with progress(verb) as report:
+        for done, session_id in enumerate(sessions):
+            report(done, len(sessions))
+            try:
+                results[session_id] = action(session_id)
+            except EventSinkError as error:
+                complain(f"{session_id}: {error}")
+                failed.append(session_id)
+    return results, failed
+
+
+@contextmanager
+def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives `report(done, total)`. A bar appears on a terminal once the work has taken half a second."""
+    started, bar = time.monotonic(), None
+    with ExitStack() as stack:
+
+        def report(done: int, total: int) -> None:
+            nonlocal bar
+            if bar is None and sys.stderr.isatty() and time.monotonic() - started > 0.5:
+                from rich.progress import Progress
+
+                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
+                bar.add_task(verb)
+            if bar:
+                bar.update(bar.task_ids[0], completed=done, total=total)
+
+        yield report
 
 
 def parse_tags(pairs: list[str] | None) -> dict[str, str]:

@@ -11,9 +11,9 @@ from typing import Annotated, BinaryIO, Literal
 
 import typer
 
-from eventsink.cli.common import AsJson, complain, exit_if, open_store, parse_tags, print_json
+from eventsink.cli.common import AsJson, Redacting, complain, exit_if, open_store, parse_tags, print_json
 from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
-from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event
+from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event, redact_secrets
 from eventsink.events.values import too_deep
 from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.render.text import plural
@@ -31,6 +31,7 @@ def record(
         Literal["written", "synced"], typer.Option(help="`synced` survives power loss line by line.")
     ] = "written",
     tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Tag the session.")] = None,
+    redact: Redacting = False,
     as_json: AsJson = False,
 ) -> None:
     """Store events given as JSON lines.
@@ -46,7 +47,8 @@ def record(
     accepted, bad_lines = 0, []
     with ExitStack() as stack:
         source = sys.stdin.buffer if file in (None, Path("-")) else stack.enter_context(Path(file or "").open("rb"))
-        bus = stack.enter_context(SessionPersistenceSink(store, durability=durability, strict=True)).bus
+        masking = redact_secrets if redact else None
+        bus = stack.enter_context(SessionPersistenceSink(store, durability=durability, strict=True, redact=masking)).bus
         if tags:
             bus.emit(session, tagging(tags=dict(tags)))
         for number, line in enumerate(_lines(source), 1):

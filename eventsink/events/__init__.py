@@ -23,6 +23,7 @@ from eventsink.events.notes import (
     ThinkingLevelChange,
     UnknownEvent,
 )
+from eventsink.events.redaction import map_text, redact_secrets
 from eventsink.events.tools import ToolSpec
 from eventsink.events.usage import Usage, UsageCorrection
 from eventsink.events.values import hash_arguments
@@ -61,6 +62,8 @@ __all__ = [
     "Usage",
     "UsageCorrection",
     "hash_arguments",
+    "map_text",
     "new_uuid",
     "parse_event",
+    "redact_secrets",
 ]

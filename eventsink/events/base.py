@@ -46,7 +46,7 @@ class Model(BaseModel):
     if not TYPE_CHECKING:
 
         def __init__(self, /, **fields: Any) -> None:
-            if not LOG_FIELDS.isdisjoint(fields):
+            if not LOG_FIELDS.isdisjoint(fields) and isinstance(self, Event):
                 raise InvalidEventError("An event cannot set seq, more or hash: the log assigns them. Leave them out.")
             try:
                 self.__pydantic_validator__.validate_python(fields, self_instance=self, extra="forbid")

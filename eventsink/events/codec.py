@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -54,6 +55,9 @@ EVENT_CLASSES: dict[str, type[Event]] = {
 }
 
 
+Redact = Callable[[Event], Event]
+
+
 class Draft(NamedTuple):
     """An event as JSON, before the writer has filled it in."""
 
@@ -61,7 +65,9 @@ class Draft(NamedTuple):
     ts_given: bool
 
 
-def to_draft(event: Event) -> Draft:
+def to_draft(event: Event, redact: Redact | None = None) -> Draft:
+    if redact:
+        return Draft(to_draft(redact(event)).fields, "ts" in event.__pydantic_fields_set__)
     if not isinstance(event, expected := EVENT_CLASSES.get(getattr(event, "type", ""), Event)):
         raise InvalidEventError(f"This must be an instance of {expected.__name__}, not of {type(event).__name__}.")
     converter = Converter()

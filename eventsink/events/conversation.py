@@ -138,6 +138,7 @@ class Interrupt(Event):
 
 class InterruptCleared(Event):
     type: Literal["interrupt_cleared"] = "interrupt_cleared"
+    by: str | None = None
 
 
 class Approval(Event):
@@ -146,6 +147,7 @@ class Approval(Event):
     type: Literal["approval"] = "approval"
     tool_call_id: Name
     decision: Literal["approved", "rejected"]
+    deferred: bool | None = Field(default=None, description="The call stays pending until the interrupt is cleared.")
     by: str | None = None
     reason: str | None = None
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from eventsink.events.base import Count, Event, Model, Name
 
 FORMAT = 1
+STATUS_SYNONYMS = {"success": "completed", "error": "failed", "incomplete": "crashed", "cancelled": "interrupted"}
 
 
 class SessionDetails(Event):
@@ -29,12 +30,21 @@ class SessionDetails(Event):
     tool_hashes: dict[str, str] | None = Field(default=None, description="By tool name, so that a change can be named.")
 
 
+class Head(Model):
+    """The last record of a log. Its hash stands for the whole log."""
+
+    log_id: str
+    seq: Count
+    hash: str
+
+
 class SessionStarted(SessionDetails):
     """Record 1 of every log. Sent to a session that exists, it is stored as a `SessionUpdated`."""
 
     type: Literal["session_started"] = "session_started"
     session_id: str | None = Field(default=None, description="Assigned by the writer.")
     format: int | None = Field(default=None, description="Assigned by the writer.")
+    replaces: list[Head] | None = Field(default=None, description="The logs whose text was deleted, oldest first.")
 
 
 class SessionUpdated(SessionDetails):

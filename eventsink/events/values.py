@@ -23,6 +23,7 @@ from eventsink.events.base import Model
 Json = dict[str, Any]
 
 EXACT = Context(prec=120)  # wider than any amount of money, whatever precision the host program has set
+_EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 MAX_DEPTH = 128
 MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
 
@@ -45,12 +46,11 @@ def is_encodable(text: str) -> bool:
 
 def format_time(moment: datetime) -> str:
     """UTC with six decimals."""
+    if not _EARLIEST <= moment < _LATEST:  # there, a change of zone would overflow
+        raise InvalidEventError("An event's time must lie in the years 2 to 9998. Correct it.")
     if moment.tzinfo is UTC and moment.microsecond:
         return to_json(moment)[1:-1].decode()  # the same text, three times as fast
-    try:
-        return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
-    except OverflowError:
-        raise InvalidEventError("An event's time lies outside the years 1 to 9999 in UTC. Correct it.") from None
+    return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
 
 
 def format_decimal(number: Decimal) -> str:

@@ -6,7 +6,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from eventsink.errors import StorageError, storage_error
-from eventsink.log.chain import Position
+from eventsink.events import Event, Gap, Repair, SessionStarted
+from eventsink.events.codec import to_draft
+from eventsink.events.lifecycle import FORMAT
+from eventsink.log.chain import START, Position, encode_line
 from eventsink.log.filesystem import make_dirs, write_all
 from eventsink.log.lines import chunks
 from eventsink.log.paths import SessionFolder
@@ -76,6 +79,23 @@ class WritableLog(Log):
         self.file.truncate(head.offset)
         self.sync()
         return path
+
+    def append_repair(self, last: Position, gaps: list[Gap]) -> None:
+        """End the log with a record that names `gaps`, chained to the last intact record."""
+        events: list[Event] = [Repair(gaps=gaps)]
+        if (size := self.size) == 0:
+            events.insert(0, SessionStarted(session_id=self.folder.session_id, format=FORMAT))
+        data = b"\n" if self.lacks_final_newline() else b""
+        previous = last.hash
+        for seq, event in enumerate(events, last.seq + 1):
+            line, previous = encode_line({"seq": seq} | to_draft(event).fields, previous)
+            data += line
+        self.append(size, data, sync=True)
+        self.synced = START
+        vars(self).pop("repaired_gaps", None)
+
+    def lacks_final_newline(self) -> bool:
+        return self.size > 0 and self.file.read(self.size - 1, 1) != b"\n"
 
     def rewrite_unsynced(self, head: Position) -> None:
         """Write the same bytes again. After a failed sync they may be in memory alone, yet no longer marked dirty."""

@@ -84,7 +84,12 @@ def parse_line(line: bytes) -> Json | None:
 
 def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
     """Whether a line is unchanged, and was written after the record with `previous_hash`."""
-    return bool(blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest() == fields["hash"])
+    return bool(chain_hash(line, previous_hash) == fields["hash"]) and line[-_SUFFIX:-66] == _HASH_KEY
+
+
+def chain_hash(line: bytes, previous_hash: str) -> str:
+    """The hash that a line should end with."""
+    return blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()
 
 
 def line_hash(line: bytes) -> str:

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -102,6 +103,7 @@ class LocalFile:
         self._file.close()
 
 
+@dataclass(frozen=True)
 class LocalFileSystem:
     """The real disk."""
 

@@ -1,6 +1,6 @@
 """One writer per session, across threads and processes.
 
-Three kinds of file in `locks/` take part. The writer holds `<session>.lock`. A waiter holds `<session>.gate`, which
+The writer holds `<session>.lock`. A waiter holds `<session>.gate`, which
 everyone must pass, so the last holder cannot cut in again. A waiter also holds `.bell`, so that a process with many
 borrowed sessions has one file to watch.
 """
@@ -11,15 +11,17 @@ import json
 import os
 import socket
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 from weakref import WeakSet
 
-from eventsink.errors import SessionLockedError
+from eventsink.errors import SessionLockedError, storage_errors
 from eventsink.log.filesystem import File, FileSystem, make_dirs, read_file, write_all
 from eventsink.log.paths import Root, SessionFolder
 
+LOCK_TIMEOUT = 10.0
 _POLL_SECONDS = 0.001
 _GRACE_SECONDS = 0.1  # outlasts a probe, and a new holder that has not yet written its note
 
@@ -32,7 +34,7 @@ class Holder(NamedTuple):
     borrowed: bool
 
 
-class _LockFile:
+class LockFile:
     def __init__(self, fs: FileSystem, path: Path, mode: Literal["read", "append"] = "append") -> None:
         self.file: File = fs.open(path, mode)
         self.held = False
@@ -51,7 +53,7 @@ class _LockFile:
             self.file.close()
 
 
-_open_lock_files: WeakSet[_LockFile] = WeakSet()
+_open_lock_files: WeakSet[LockFile] = WeakSet()
 
 
 def _forget_inherited_locks() -> None:
@@ -72,7 +74,7 @@ class SessionLock:
         """A borrower waits for any holder. Others wait only for a borrower, and only with `ask_borrower`."""
         self._folder = folder
         make_dirs(folder.fs, folder.root.locks)
-        self._lock = _LockFile(folder.fs, _path(folder, "lock"))
+        self._lock = LockFile(folder.fs, _path(folder, "lock"))
         try:
             if self.is_wanted() or not self._lock.take():
                 self._wait(borrowed, timeout if ask_borrower else min(timeout, _GRACE_SECONDS), ask_borrower)
@@ -97,7 +99,7 @@ class SessionLock:
         folder, started = self._folder, time.monotonic()
         with ExitStack() as stack:
             signals = [_path(folder, "gate"), folder.root.bell] if ask else []
-            gate_and_bell = [stack.enter_context(closing(_LockFile(folder.fs, path))) for path in signals]
+            gate_and_bell = [stack.enter_context(closing(LockFile(folder.fs, path))) for path in signals]
             while True:
                 if not ask or gate_and_bell[0].take():
                     if self._lock.take():
@@ -113,11 +115,45 @@ class SessionLock:
                 time.sleep(_POLL_SECONDS)
 
 
+def lock_alone(folder: SessionFolder, *, must_exist: bool, ask_borrower: bool = True) -> SessionLock:
+    """Take a session for one holder, who will not hand it over."""
+    if must_exist and not folder.exists():
+        raise folder.not_found()
+    with storage_errors("lock", folder.path):
+        lock = SessionLock(folder, borrowed=False, timeout=LOCK_TIMEOUT, ask_borrower=ask_borrower)
+    if must_exist and not folder.exists():  # deleted while this waited
+        lock.release(clean=True)
+        raise folder.not_found()
+    return lock
+
+
+@contextmanager
+def maintaining(folder: SessionFolder, action: str) -> Iterator[None]:
+    """Hold a session without running it, so that the mark of a crash stays."""
+    lock = lock_alone(folder, must_exist=True)
+    try:
+        with storage_errors(action, folder.path):
+            yield
+    finally:
+        lock.release(clean=not lock.left_unclean or not folder.exists())
+
+
 def read_holder(folder: SessionFolder) -> Holder | None:
     try:
         return Holder(*json.loads(read_file(folder.fs, _path(folder, "lock")) or b""))
     except (ValueError, TypeError, PermissionError):
         return None
+
+
+def show_presence(folder: SessionFolder) -> LockFile:
+    """Say, until the result is closed, that this process is still at work in a session that it has handed over."""
+    presence = LockFile(folder.fs, _path(folder, "busy"))
+    presence.take()  # if another process holds it, that says the same
+    return presence
+
+
+def has_presence(folder: SessionFolder) -> bool:
+    return _is_held(folder.fs, _path(folder, "busy"))
 
 
 def is_locked(folder: SessionFolder) -> bool:
@@ -132,7 +168,7 @@ def is_bell_ringing(root: Root) -> bool:
 def _is_held(fs: FileSystem, path: Path) -> bool:
     if fs.stamp(path) is None:
         return False
-    with closing(_LockFile(fs, path, "read")) as probe:
+    with closing(LockFile(fs, path, "read")) as probe:
         return not probe.take()
 
 

@@ -131,6 +131,10 @@ class SessionFolder:
     def checkpoint(self) -> Path:
         return self.path / ".checkpoint"
 
+    @property
+    def tombstones(self) -> Path:
+        return self.root.path / "deleted" / f"{self.name}.jsonl"
+
     def exists(self) -> bool:
         try:
             return self.fs.stamp(self.log) is not None or self.fs.stamp(self.meta) is not None

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from eventsink.errors import DamagedLogError, UnsupportedFormatError, storage_errors
-from eventsink.events.lifecycle import FORMAT
+from eventsink.events.lifecycle import FORMAT, Gap
 from eventsink.events.values import Json
 from eventsink.log.chain import (
     START,
@@ -28,6 +28,8 @@ from eventsink.log.filesystem import File, read_file
 from eventsink.log.lines import line_number, lines_backward, lines_forward
 from eventsink.log.paths import SessionFolder, folder_name
 
+CONVERTED_LINE_ENDS = "its lines end in CRLF, so a program has converted the file; change them back to LF"
+
 
 class Log:
     """An open log. `synced` is how far `meta.json` says that it had safely reached."""
@@ -38,6 +40,9 @@ class Log:
     @property
     def size(self) -> int:
         return self.file.stat()[0]
+
+    def close(self) -> None:
+        self.file.close()
 
     def reaches(self, position: Position) -> bool:
         """Whether the record before `position` is in place. Its hash stands for everything before it."""
@@ -99,36 +104,36 @@ class Log:
     def _forward(self, start: Position, stop: int) -> Iterator[Record]:
         seq, previous, end = start.seq, start.hash, start.offset
         batch: list[Record] = []
-        gap = None
-        for offset, line in lines_forward(self.file, start.offset, stop):
-            if gap and offset < gap["end"]:
-                continue
-            fields = parse_line(line)
-            if fields is None or fields["seq"] != seq + 1 or not follows(line, fields, previous):
-                if offset == 0:
-                    self._check_format(line)
-                if not (gap and offset == gap["end"]):
-                    gap = self.repaired_gaps.get(offset)
-                if gap and offset < gap["end"]:
+        restart = None  # the line after a repaired gap is checked by its own hash
+        while True:
+            for offset, line in lines_forward(self.file, end, stop):
+                fields = parse_line(line)
+                if fields is None or fields["seq"] != seq + 1 or not follows(line, fields, previous):
+                    if fields is None or restart != line_hash(line):
+                        break
+                elif offset == 0:
+                    self._check_header(line, fields)
+                seq, previous, end, restart = fields["seq"], fields["hash"], offset + len(line) + 1, None
+                if "more" in fields:
+                    batch.append(Record(fields, line, offset))
+                    continue
+                if batch:
                     yield from batch
                     batch = []
-                    continue
-                if fields is None or not gap or gap.get("next_line_hash") != line_hash(line):
-                    if self.is_unfinished_tail(offset, stop):
-                        return
-                    raise self.damage(offset, describe_damage(line, seq))
-            elif offset == 0:
-                self._check_header(line, fields)
-            seq, previous, end = fields["seq"], fields["hash"], offset + len(line) + 1
-            if "more" in fields:
-                batch.append(Record(fields, line, offset))
-                continue
-            if batch:
-                yield from batch
-                batch = []
-            yield Record(fields, line, offset)
-        if end < self.synced.offset <= stop and not self.repaired_gaps.get(end):
-            raise self.damage(end, "the last record has lost its end")
+                yield Record(fields, line, offset)
+            else:
+                if end < self.synced.offset <= stop:
+                    raise self.damage(end, "the last record has lost its end")
+                return
+            gap = None if restart else self.repaired_gaps.get(end)
+            if gap is None:
+                if end == 0:
+                    self._check_format(line)
+                if self.is_unfinished_tail(end, stop):
+                    return
+                raise self.damage(end, describe_damage(line, seq))
+            yield from batch  # what is left of a damaged batch is still worth having
+            batch, end, restart = [], gap["end"], gap.get("next_line_hash") or "none"
 
     def is_unfinished_tail(self, offset: int, stop: int) -> bool:
         """Bad bytes are a torn write only if they lie past what was synced and no batch ends after them."""
@@ -140,11 +145,18 @@ class Log:
         """The gaps that repair records name, by offset. Only a scan that meets damage needs them."""
         gaps: dict[int, Json] = {}
         for _, line in lines_forward(self.file, 0, self.size):
-            fields = parse_line(line) if b'"repair"' in line[:64] else None
+            fields = parse_line(line) if b'"type":"repair"' in line[:64] else None
             if fields and fields["type"] == "repair" and not fields.get("inherited"):
                 with suppress(KeyError, TypeError):
                     gaps |= {gap["start"]: gap for gap in fields["gaps"] if gap["start"] <= gap["end"]}
         return gaps
+
+    def has_repaired(self, gap: Gap) -> bool:
+        known = self.repaired_gaps.get(gap.start)
+        # A gap that was at the very end had no line after it.
+        return (
+            known is not None and known["end"] == gap.end and known.get("next_line_hash") in (None, gap.next_line_hash)
+        )
 
     def _check_header(self, line: bytes, header: Json) -> None:
         self._check_format(line)
@@ -156,7 +168,10 @@ class Log:
     def _check_format(self, line: bytes) -> None:
         """A newer format may hash differently, so it is recognised before its hash is judged."""
         version = _json_field(line, "format")
-        if isinstance(version, int) and version > FORMAT:
+        if not isinstance(version, int) or version <= FORMAT:
+            return
+        as_ours = line.replace(b'"format":%d' % version, b'"format":%d' % FORMAT)
+        if not follows(as_ours, {"hash": stated_hash(line)}, ""):  # else one damaged digit
             raise UnsupportedFormatError(
                 f"{self.folder.log} has format {version}, and this eventsink reads up to {FORMAT}. Upgrade eventsink."
             )
@@ -168,8 +183,8 @@ def describe_damage(line: bytes, last_seq: int) -> str:
         return "the line is not a record"
     if fields["seq"] != last_seq + 1:
         return f"record {fields['seq']} stands where record {last_seq + 1} should be"
-    if line.endswith(b"\r"):
-        return "the line ends in CRLF, so a program has converted the file; change its line ends back to LF"
+    if last_seq == 0 and line.endswith(b"\r"):
+        return CONVERTED_LINE_ENDS
     return f"record {fields['seq']} does not match its hash"
 
 

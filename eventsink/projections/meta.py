@@ -62,6 +62,7 @@ class SessionMeta:
     tool_registry_hash: str | None = None
     tool_hashes: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    text_deleted: bool = False
     log_id: str = ""
     head: Position = START
 
@@ -110,7 +111,9 @@ class SessionMeta:
 
     def _update(self, record: Json) -> None:
         if record["type"] == "session_started":
-            self.id = record["session_id"]
+            self.id, self.text_deleted = record["session_id"], "replaces" in record
+        if self.model and record.get("model", self.model) != self.model:
+            self.provider = None
         if "tool_registry_hash" in record:
             self.tool_hashes = {}
         for name in _DETAILS:
@@ -125,7 +128,7 @@ class SessionMeta:
         elif kind == "interrupt_cleared" and self.status == "interrupted":
             self.status = "active"
         elif kind == "model_change":
-            self.model, self.provider = record["to_model"], record.get("to_provider", self.provider)
+            self.model, self.provider = record["to_model"], record.get("to_provider")
 
 
 @cache

@@ -45,6 +45,8 @@ class SessionState:
     lanes: dict[str, Lane] = field(default_factory=dict)
     open_calls: OpenToolCalls = field(default_factory=OpenToolCalls)
     awaiting_approval: dict[str, str | None] = field(default_factory=dict)  # call id: lane of its interrupt
+    model_is_declared: bool = False  # else `meta.model` is only the first one seen
+    last_msg_id: str = "msg_000"  # not `message_count`, which a repair can lower
     uuids: UuidMarks = field(default_factory=UuidMarks)
 
     def lane(self, agent_id: str | None) -> Lane:
@@ -56,6 +58,7 @@ class SessionState:
         kind = record["type"]
         if kind in MESSAGE_TYPES:
             self._lane_of(record, end).add_message(record, end.seq)
+            self.last_msg_id = record.get("msg_id", self.last_msg_id)
             if kind == "tool_result" or not isinstance(record["content"], str):
                 self.open_calls.apply(record, end.seq)
             if kind == "tool_result":
@@ -64,8 +67,10 @@ class SessionState:
             self._lane_of(record, end).compact(record, end.seq)
         elif kind == "context_set":
             self._lane_of(record, end).set_context(record, end.seq)
-        elif kind == "approval":
+        elif kind == "approval" and not record.get("deferred"):
             self.awaiting_approval.pop(record["tool_call_id"], None)
+        elif kind == "model_change" or (kind in ("session_started", "session_updated") and "model" in record):
+            self.model_is_declared = self.model_is_declared or "agent_id" not in record
         elif kind == "interrupt":
             lane = self._lane_of(record, end)
             lane.interrupt_seq = end.seq

@@ -7,14 +7,17 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TypeVar
 
+from eventsink.errors import WriterClosedError
 from eventsink.events import Event
+from eventsink.log.paths import PathLike
 from eventsink.session.reader import SessionReader
+from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 
 T = TypeVar("T")
 
-Target = EventStore | SessionPersistenceSink | None
+Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
 
 
 def require(module: str, extra: str) -> None:
@@ -25,23 +28,38 @@ def require(module: str, extra: str) -> None:
 class Channel:
     """Given a sink, it emits on that sink's bus under its policy.
 
-    Given a store, failures raise: the runtime reads its history back, so it must not go on without it.
+    Given a store, a root or a writer, failures raise: the runtime reads its history back, so it must not go on without it.
     """
 
     def __init__(self, session_id: str, target: Target) -> None:
-        if not isinstance(target, SessionPersistenceSink):
-            target = SessionPersistenceSink(target or EventStore(), strict=True)
-        self.session_id, self.sink = session_id, target
-        self._folder = target.store.layout.folder(session_id)
+        self.session_id, self.sink = session_id, _as_sink(target)
+        self._folder = self.sink.store.layout.folder(session_id)
 
     @property
     def reader(self) -> SessionReader:
         return SessionReader(self._folder)
 
     async def emit(self, *events: Event) -> None:
+        if self.sink.closed:
+            raise WriterClosedError("The sink is closed, so this run would not be recorded. Close it after the run.")
         if events:
             await self.sink.bus.emit_async(self.session_id, *events)
 
     async def read(self, query: Callable[[SessionReader], T]) -> T | None:
         """Off the event loop. A session that has not been written yet gives None."""
-        return await asyncio.to_thread(lambda: query(self.reader) if self._folder.exists() else None)
+        return await asyncio.to_thread(self.read_now, query)
+
+    def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
+        if self.sink.backlog:  # the runtime must not be given a history with holes
+            self.sink.flush()
+        return query(self.reader) if self._folder.exists() else None
+
+
+def _as_sink(target: Target) -> SessionPersistenceSink:
+    if isinstance(target, SessionPersistenceSink):
+        return target
+    if isinstance(target, SessionWriter):
+        sink = SessionPersistenceSink(EventStore(target.session_dir.parent.parent), strict=True)
+        sink.attach(target)
+        return sink
+    return SessionPersistenceSink(target if isinstance(target, EventStore) else EventStore(target), strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class _Process:
         self.mutex = threading.Lock()
         self.flushing = False
         self.exiting = False
+        self.has_finalizer = False
 
 
 _process = _Process()
@@ -66,6 +68,9 @@ def is_exiting() -> bool:
 
 
 def start_thread(target: Callable[[], None], name: str) -> bool:
+    if not _process.has_finalizer and (workers := sys.modules.get("multiprocessing.util")):
+        _process.has_finalizer = True  # a multiprocessing worker skips atexit, but runs these
+        workers.Finalize(None, _before_exit, exitpriority=0)
     try:
         threading.Thread(target=target, name=name, daemon=True).start()
     except RuntimeError:  # the interpreter is shutting down

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -27,8 +29,8 @@ class Snapshot(NamedTuple):
     checkpoint: bytes
 
     @classmethod
-    def of(cls, state: SessionState) -> Snapshot:
-        body = _state_adapter().dump_json(state)
+    def of(cls, state: SessionState, folder: SessionFolder) -> Snapshot:
+        body = _checkpoint_adapter().dump_json((folder.fs.stamp(folder.log), state))
         meta = meta_adapter().dump_json(state.meta, indent=2) + b"\n"
         return cls(state.meta.head, meta, body)
 
@@ -40,8 +42,27 @@ class Snapshot(NamedTuple):
 
 def load_state(log: Log) -> SessionState:
     """The checkpoint, if it fits this log, with the records after it folded in."""
-    state = _read_checkpoint(log) or empty_state(log.folder)
+    return catch_up(log, read_checkpoint(log))
+
+
+def catch_up(log: Log, checkpoint: SessionState | None) -> SessionState:
+    state = checkpoint or empty_state(log.folder)
     return fold(log, state, log.forward(state.meta.head))
+
+
+def rebuild_derived(log: Log, state: SessionState | None = None) -> SessionState:
+    """Make both files again from the log alone. The caller holds the lock."""
+    state = state or catch_up(log, None)
+    log.file.sync()
+    Snapshot.of(state, log.folder).write(log.folder)
+    return state
+
+
+def remove_derived(folder: SessionFolder, *paths: Path) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            folder.fs.remove(path)
+    folder.fs.sync_dir(folder.path)
 
 
 def empty_state(folder: SessionFolder) -> SessionState:
@@ -57,12 +78,14 @@ def fold(log: Log, state: SessionState, records: Iterable[Record]) -> SessionSta
     return state
 
 
-def _read_checkpoint(log: Log) -> SessionState | None:
+def read_checkpoint(log: Log) -> SessionState | None:
     data = read_file(log.folder.fs, log.folder.checkpoint) or b""
     if data[:64] != _checksum(data[64:], log.folder.name):
         return None
-    state = _state_adapter().validate_json(data[64:])
-    return state if log.reaches(state.meta.head) else None
+    then, state = _checkpoint_adapter().validate_json(data[64:])
+    now = log.folder.fs.stamp(log.folder.log)
+    was_edited = then != now and (not then or not now or now[0] <= then[0])  # touched, yet no longer
+    return state if log.reaches(state.meta.head) and not was_edited else None
 
 
 def _checksum(body: bytes, folder_name: str) -> bytes:
@@ -71,5 +94,5 @@ def _checksum(body: bytes, folder_name: str) -> bytes:
 
 
 @cache
-def _state_adapter() -> TypeAdapter[SessionState]:
-    return TypeAdapter(SessionState)
+def _checkpoint_adapter() -> TypeAdapter[tuple[tuple[int, int] | None, SessionState]]:
+    return TypeAdapter(tuple[tuple[int, int] | None, SessionState])

@@ -17,8 +17,8 @@ from eventsink.errors import (
     storage_error,
     storage_errors,
 )
-from eventsink.events import Gap, Repair, new_uuid
-from eventsink.events.codec import Draft, to_draft
+from eventsink.events import Gap, new_uuid
+from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.log.append import WritableLog
 from eventsink.log.chain import START, Position, encode_line
@@ -27,7 +27,7 @@ from eventsink.log.paths import SessionFolder
 from eventsink.pricing.book import PriceBook
 from eventsink.projections.state import SessionState
 from eventsink.session import background
-from eventsink.session.derived import Snapshot, load_state
+from eventsink.session.derived import Snapshot, catch_up, read_checkpoint, rebuild_derived
 from eventsink.session.fill import fill, is_same_event
 from eventsink.session.uuids import UuidIndex
 
@@ -59,7 +59,6 @@ class Engine:
             undo.callback(self.log.file.close)
             self.uuids = uuids if uuids and uuids.fits(self.log) else UuidIndex()
             self._state: SessionState | None = None
-            self._flushed = self.log.synced
             head = self.state.meta.head
             if lock.left_unclean:
                 self.log.rewrite_unsynced(head)
@@ -124,7 +123,7 @@ class Engine:
                 self.log.check_in_place()
                 if not self.needs_flush:
                     return
-                snapshot = Snapshot.of(self.state)
+                snapshot = Snapshot.of(self.state, self.folder)
             self.log.sync()
             try:
                 snapshot.write(self.folder)
@@ -204,7 +203,9 @@ class Engine:
 
     def _recover(self) -> SessionState:
         log = self.log
-        state = load_state(log)
+        checkpoint = read_checkpoint(log)
+        self._flushed = log.synced if checkpoint else START
+        state = catch_up(log, checkpoint)
         head = state.meta.head
         loss = log.shortfall(head)
         if loss and not log.is_cut_mid_batch(head):
@@ -214,14 +215,8 @@ class Engine:
         if loss:
             # meta.json is the only evidence of the loss and is about to be replaced, so the log takes note of it.
             warn("synced records are missing", error=str(loss))
-            log.synced = START
-            if head.seq:
-                gap = Gap(start=head.offset, end=head.offset, line=loss.line, reason=loss.reason)
-                record = {"seq": head.seq + 1} | to_draft(Repair(gaps=[gap])).fields
-                line, digest = encode_line(record, head.hash)
-                log.append(head.offset, line, sync=True)
-                state.apply(record, Position(head.seq + 1, head.offset + len(line), digest))
-            Snapshot.of(state).write(self.folder)
+            log.append_repair(head, [Gap(start=head.offset, end=head.offset, line=loss.line, reason=loss.reason)])
+            state = rebuild_derived(log)
         return state
 
     def _remove_if_empty(self) -> None:

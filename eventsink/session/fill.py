@@ -23,7 +23,7 @@ _RANGE_FIELDS = ("ranges", "remove", "append")
 # Set by the writer whatever the event says.
 _ASSIGNED = frozenset(
     {"seq", "more", "hash", "msg_id", "inherited", "session_id", "format", "summary_seq", "kept_ranges"}
-    | {"last_covered_seq", "made_at", "price_note"}
+    | {"last_covered_seq", "made_at", "price_note", "replaces"}
 )
 # Set by the writer where the event leaves them out.
 _DEFAULTED = {
@@ -42,7 +42,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
         if parent := state.lane(event.get("agent_id")).last_uuid:
             record["parent_uuid"] = parent
         record |= event
-        record["msg_id"] = f"msg_{state.meta.message_count + 1:03}"
+        record["msg_id"] = f"msg_{int(state.last_msg_id[4:]) + 1:03}"
         if kind == "tool_result":
             _fill_tool_result(record, state)
         return record
@@ -57,6 +57,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
         record |= _resolved_ranges(record, find)
     elif kind == "session_started" and state.meta.head.seq == 0:
         record |= {"session_id": state.meta.id, "format": FORMAT}
+        record.pop("replaces", None)
     elif kind == "session_started":
         record = _as_update(record)
     elif kind == "repair":
@@ -94,7 +95,7 @@ def _fill_tool_result(record: Json, state: SessionState) -> None:
 
 def _fill_usage(record: Json, state: SessionState, prices: PriceBook) -> None:
     meta = state.meta
-    if meta.model and record.setdefault("model", meta.model) == meta.model and meta.provider:
+    if state.model_is_declared and record.setdefault("model", meta.model) == meta.model and meta.provider:
         record.setdefault("provider", meta.provider)
     if not (record.get("inherited") or "price_note" in record):  # a copy keeps its price, or its lack of one
         record |= prices.price(record)
@@ -133,7 +134,7 @@ def _resolved_ranges(event: Json, find: Find) -> Json:
 
 
 def _as_update(started: Json) -> Json:
-    details = {name: value for name, value in started.items() if name not in ("session_id", "format")}
+    details = {name: value for name, value in started.items() if name not in ("session_id", "format", "replaces")}
     return details | {"type": "session_updated", "status": "active"}
 
 

@@ -7,26 +7,23 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, SessionLockedError, StorageError, storage_errors
 from eventsink.events.codec import Draft
-from eventsink.log.filesystem import LocalFileSystem
-from eventsink.log.locks import SessionLock, is_bell_ringing, read_holder
+from eventsink.log.locks import LOCK_TIMEOUT, LockFile, SessionLock, is_bell_ringing, read_holder, show_presence
 from eventsink.log.paths import Root
 from eventsink.pricing.book import PriceBook
 from eventsink.session import background
 from eventsink.session.engine import Engine
 from eventsink.session.uuids import UuidIndex
 
-LOCK_TIMEOUT = 10.0
 IDLE_SECONDS = 60.0
 _PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
 
-_pools: WeakValueDictionary[tuple[Path, int | None], WriterPool] = WeakValueDictionary()
+_pools: WeakValueDictionary[Root, WriterPool] = WeakValueDictionary()
 
 
 class User(Protocol):
@@ -39,12 +36,23 @@ class _Slot:
 
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
-        self.mutex = threading.Lock()
+        self.mutex = threading.RLock()  # re-entrant, so that one left held by Ctrl-C cannot hang the exit
         self.engine: Engine | None = None
         self.uuids: UuidIndex | None = None  # outlives a handover, so that taking turns does not reread the log
         self.used_at = time.monotonic()
         self.wanted = False
         self.users: set[User] = set()
+        self.presence: LockFile | None = None
+
+    @property
+    def is_running_a_tool(self) -> bool:
+        engine = self.engine
+        return self.presence is not None or (engine is not None and engine.has_open_calls)
+
+    def withdraw(self) -> None:
+        presence, self.presence = self.presence, None
+        if presence:
+            presence.close()
 
 
 class WriterPool:
@@ -58,8 +66,7 @@ class WriterPool:
 
     @classmethod
     def shared(cls, root: Root) -> WriterPool:
-        key = root.path, None if type(root.fs) is LocalFileSystem else id(root.fs)
-        return _pools.get(key) or _pools.setdefault(key, cls(root))
+        return _pools.get(root) or _pools.setdefault(root, cls(root))
 
     def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: User) -> None:
         """`borrow` and one write, without the cost of a context manager."""
@@ -67,11 +74,12 @@ class WriterPool:
         try:
             engine.write(drafts, sync)
             slot.users.add(user)
+            self._give_back(slot)
         except EventSinkError as error:
             self._after_failure(slot, error)
             raise
         finally:
-            self._give_back(slot)
+            slot.mutex.release()
 
     @contextmanager
     def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: User | None = None) -> Iterator[Engine]:
@@ -79,13 +87,16 @@ class WriterPool:
         slot, engine = self._take(session_id, timeout)
         try:
             yield engine
-            if user:
+            if engine.is_empty:
+                self._close(slot)
+            elif user:
                 slot.users.add(user)
+            self._give_back(slot)
         except EventSinkError as error:
             self._after_failure(slot, error)
             raise
         finally:
-            self._give_back(slot)
+            slot.mutex.release()
 
     def flush(self, user: User) -> None:
         """Sync the sessions that `user` has written. It hears of any failure."""
@@ -118,33 +129,36 @@ class WriterPool:
         return [slot for slot in self._slots.copy().values() if user is None or user in slot.users]
 
     def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
+        """Returns with the slot's mutex held."""
         while True:
             slot = self._slots.get(session_id) or self._add_slot(session_id)
-            if not slot.mutex.acquire(blocking=False):
-                deadline = time.monotonic() + timeout
-                if not slot.mutex.acquire(timeout=max(timeout, _PROBE_SECONDS)):
-                    holder = read_holder(self._root.folder(session_id))
-                    raise SessionLockedError(session_id, holder and holder.pid, holder and holder.host)
-                timeout = max(deadline - time.monotonic(), 0)
             try:
+                if not slot.mutex.acquire(False):
+                    timeout = self._wait_for(slot, timeout)
                 if self._slots.get(session_id) is slot:
                     if slot.wanted:
-                        self._close(slot)
+                        self._hand_over(slot)
                     if slot.engine is None or slot.engine.closed:
                         slot.engine = self._open(slot, timeout)
                     return slot, slot.engine
-            except BaseException:
                 slot.mutex.release()
+            except BaseException:
+                with suppress(RuntimeError):  # it was not taken
+                    slot.mutex.release()
                 raise
-            slot.mutex.release()
+
+    def _wait_for(self, slot: _Slot, timeout: float) -> float:
+        """Returns what is left of `timeout`."""
+        deadline = time.monotonic() + timeout
+        if not slot.mutex.acquire(timeout=max(timeout, _PROBE_SECONDS)):
+            holder = read_holder(self._root.folder(slot.session_id))
+            raise SessionLockedError(slot.session_id, holder and holder.pid, holder and holder.host)
+        return max(deadline - time.monotonic(), 0)
 
     def _give_back(self, slot: _Slot) -> None:
-        try:
-            slot.used_at = time.monotonic()
-            if not self._watching or background.is_exiting():
-                self._drop(slot)
-        finally:
-            slot.mutex.release()
+        slot.used_at = time.monotonic()
+        if not self._watching or background.is_exiting():
+            self._drop(slot)
 
     def _after_failure(self, slot: _Slot, error: EventSinkError) -> None:
         """The next write starts afresh, and a session that never began leaves nothing behind."""
@@ -154,7 +168,7 @@ class WriterPool:
     def _add_slot(self, session_id: str) -> _Slot:
         self._root.folder(session_id)  # refuses a bad id
         if len(self._slots) >= self._size:
-            for oldest in sorted(self._slots.copy().values(), key=lambda slot: slot.used_at):
+            for oldest in sorted(self._slots.copy().values(), key=lambda slot: (slot.is_running_a_tool, slot.used_at)):
                 if len(self._slots) < self._size:
                     break
                 with _if_free(oldest) as free:
@@ -170,6 +184,7 @@ class WriterPool:
             lock = SessionLock(folder, borrowed=True, timeout=timeout)
         engine = Engine(folder, lock, self.prices, slot.uuids)
         slot.uuids = engine.uuids
+        slot.withdraw()
         return engine
 
     def _close(self, slot: _Slot) -> None:
@@ -183,8 +198,18 @@ class WriterPool:
                     user.sync_failed(slot.session_id, error)
         slot.users = set()
 
+    def _hand_over(self, slot: _Slot) -> None:
+        """A session whose tool is still running must not look crashed while another process writes to it."""
+        users = slot.users
+        if slot.engine and slot.engine.has_open_calls and slot.presence is None:
+            with suppress(OSError):
+                slot.presence = show_presence(slot.engine.folder)
+        self._close(slot)
+        slot.users = users
+
     def _drop(self, slot: _Slot) -> None:
         self._close(slot)
+        slot.withdraw()
         if self._slots.get(slot.session_id) is slot:
             del self._slots[slot.session_id]
 
@@ -198,9 +223,9 @@ class WriterPool:
             quiet_for = time.monotonic() - max(slot.used_at for slot in slots)
             time.sleep(_QUIET_PROBE_SECONDS if quiet_for > _QUIET_AFTER else _PROBE_SECONDS)
             with suppress(OSError):  # a probe that fails is tried again at the next tick
-                self._hand_over(slots)
+                self._let_go(slots)
 
-    def _hand_over(self, slots: list[_Slot]) -> None:
+    def _let_go(self, slots: list[_Slot]) -> None:
         ringing, idle_since = is_bell_ringing(self._root), time.monotonic() - IDLE_SECONDS
         for slot in slots:
             engine = slot.engine
@@ -209,8 +234,8 @@ class WriterPool:
             if slot.wanted or slot.used_at < idle_since:
                 with _if_free(slot) as free:
                     if free and slot.wanted:
-                        self._close(slot)
-                    elif free and not (slot.engine and slot.engine.has_open_calls):  # a running tool shows as live
+                        self._hand_over(slot)
+                    elif free and not slot.is_running_a_tool:
                         self._drop(slot)
 
 

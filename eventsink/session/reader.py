@@ -14,7 +14,7 @@ from eventsink.events import Event, Interrupt, Message, StateSaved, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.log.chain import START, Position, Record
-from eventsink.log.locks import is_locked, read_holder
+from eventsink.log.locks import has_presence, is_locked, read_holder
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log, open_log
 from eventsink.projections.context import select_backward
@@ -23,6 +23,7 @@ from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.session.derived import empty_state, fold, load_state
 from eventsink.session.orphans import unanswered_calls
+from eventsink.session.seals import Seal
 from eventsink.session.verify import Verification, verify
 
 E = TypeVar("E", bound=Event)
@@ -123,7 +124,7 @@ class SessionReader:
                 return None
             return _first(record for record in log.forward(start) if record.fields["uuid"] == uuid)
 
-    def interrupt(self, agent_id: str | None = None) -> Interrupt | None:
+    def pending_interrupt(self, agent_id: str | None = None) -> Interrupt | None:
         """The lane's latest interrupt, unless it has been cleared."""
         with open_log(self._folder) as log:
             state = _state(log)
@@ -132,7 +133,7 @@ class SessionReader:
             event = _first(record for record in log.backward(state.meta.head) if record.fields["seq"] == seq)
         return event if isinstance(event, Interrupt) else None
 
-    def state(self, key: str, namespace: str = "") -> StateSaved | None:
+    def saved_state(self, key: str, namespace: str = "") -> StateSaved | None:
         """The latest state saved under a key, unless it has been deleted."""
         wanted = {(kind, namespace, key) for kind in ("state_saved", "state_deleted")}
         with open_log(self._folder) as log:
@@ -151,15 +152,15 @@ class SessionReader:
         """`live` while a writer holds the session; `crashed` if an active one was dropped in mid-work."""
         with storage_errors("read the lock of", self._folder.path):
             holder = read_holder(self._folder)
-            if holder and is_locked(self._folder):
+            if (holder and is_locked(self._folder)) or (has_presence(self._folder) and self.orphaned_tool_calls()):
                 return "live"
             died = holder is not None and holder == read_holder(self._folder)  # it may just have let go
         status = self.meta.status
         crashed = status == "crashed" or (status == "active" and (died or self.orphaned_tool_calls()))
         return "crashed" if crashed else "idle"
 
-    def verify(self) -> Verification:
-        return verify(self._folder)
+    def verify(self, seals: Iterable[Seal] = ()) -> Verification:
+        return verify(self._folder, [seal for seal in seals if seal.session_id == self.session_id])
 
     def _unanswered_calls(self, *, awaiting_approval: bool) -> list[OpenToolCall]:
         with open_log(self._folder) as log:

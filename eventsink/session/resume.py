@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from eventsink.errors import ToolsChangedError, UncheckedToolsWarning
+from eventsink.errors import SessionLockedError, ToolsChangedError, UncheckedToolsWarning
 from eventsink.events import SessionUpdated, ToolSpec
+from eventsink.events.codec import Redact
 from eventsink.events.tools import tool_registry
 from eventsink.events.values import Json
+from eventsink.log.locks import has_presence
 from eventsink.log.paths import SessionFolder
 from eventsink.projections.meta import SessionMeta
 from eventsink.session.engine import Durability, is_synced
@@ -31,12 +33,13 @@ class ResumedWriter(SessionWriter):
         *,
         allow_tool_changes: bool,
         durability: Durability,
+        redact: Redact | None,
     ) -> None:
         is_synced(durability)
         specs = None if tools is None else [ToolSpec.of(tool) for tool in tools]
         # A borrower is a running agent, so it is not asked to hand the session over.
         engine = open_engine(folder, must_exist=True, ask_borrower=False)
-        super().__init__(engine, durability)
+        super().__init__(engine, durability, redact)
         try:
             meta = engine.state.meta
             effects = {spec.name: spec.side_effect for spec in specs or ()}
@@ -44,6 +47,8 @@ class ResumedWriter(SessionWriter):
                 replace(call, side_effect=call.side_effect or effects.get(call.tool_name) or "external")
                 for call in self.reader.orphaned_tool_calls()
             ]
+            if self.orphans and has_presence(folder):  # not orphans, but tools that are still running
+                raise SessionLockedError(meta.id, None, None)
             self.awaiting_approval = self.reader.calls_awaiting_approval()
             dropped = engine.lock.left_unclean or bool(self.orphans)
             self.crashed = meta.status == "crashed" or (meta.status == "active" and dropped)

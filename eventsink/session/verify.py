@@ -1,28 +1,34 @@
-"""Checks a session: the hash chain, the sequence, parent links, and `meta.json` against the log."""
+"""Checks a session: the hash chain, the sequence, parent links, `meta.json` against the log, and seals."""
 
 from __future__ import annotations
 
+import errno
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from eventsink.errors import DamagedLogError, StorageError, UnsupportedFormatError
-from eventsink.events.values import Json
+from eventsink.errors import DamagedLogError, SessionNotFoundError, StorageError, UnsupportedFormatError
+from eventsink.events.base import now
+from eventsink.events.values import Json, format_time
 from eventsink.log.chain import Record
 from eventsink.log.filesystem import read_file
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log, open_log
-from eventsink.projections.state import SessionState
-from eventsink.session.derived import empty_state, fold
+from eventsink.log.lines import line_number
+from eventsink.log.paths import Root, SessionFolder
+from eventsink.log.scan import CONVERTED_LINE_ENDS, Log, open_log
+from eventsink.log.survey import survey
+from eventsink.session.derived import catch_up, empty_state, fold
+from eventsink.session.seals import Seal
+from eventsink.session.tombstones import deleted_at
 
 Severity = Literal["damage", "loss", "note"]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`damage` fails a verification. A `loss` is damage that a repair has acknowledged. A `note` is harmless."""
+    """`damage` fails a verification. A `loss` was acknowledged by a repair or a deletion. A `note` is harmless."""
 
     severity: Severity
     message: str
@@ -37,10 +43,11 @@ class Finding:
 
 @dataclass(slots=True)
 class Verification:
-    """The outcome for one session. It is true if nothing is damaged."""
+    """The outcome for one session. It is true if nothing is damaged. `sealed_records` are those that a seal proves."""
 
     session_id: str
     records: int = 0
+    sealed_records: int = 0
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -53,86 +60,169 @@ class Verification:
     def to_json(self) -> Json:
         return {"session_id": self.session_id, "ok": self.ok} | asdict(self)
 
-    def add(
-        self, severity: Severity, message: str, file: Path, line: int | None = None, offset: int | None = None
-    ) -> None:
-        self.findings.append(Finding(severity, message, str(file), line, offset))
+    def add(self, severity: Severity, message: str, file: Path, *place: int) -> None:
+        self.findings.append(Finding(severity, message, str(file), *place))
 
 
-def verify(folder: SessionFolder) -> Verification:
+def verify(folder: SessionFolder, seals: Sequence[Seal] = ()) -> Verification:
     result = Verification(folder.session_id)
     try:
         with open_log(folder) as log:
-            _Check(log, result).run()
+            _Check(log, result, seals).run()
     except DamagedLogError as error:
         result.add("damage", error.reason, error.path, error.line, error.offset)
     except (StorageError, UnsupportedFormatError) as error:
         result.add("damage", str(error), folder.log)
+    except SessionNotFoundError:
+        for log_id in {each.log_id for each in seals}:
+            result.add("damage", f"the session was sealed, and {_fate(folder, log_id, 'is gone')}", folder.path)
     return result
 
 
+def verify_all(root: Root, seals: Iterable[Seal] = ()) -> Iterator[Verification]:
+    return (verify(folder, its_seals) for folder, its_seals in sessions_to_verify(root, seals).items())
+
+
+def sessions_to_verify(root: Root, seals: Iterable[Seal]) -> dict[SessionFolder, list[Seal]]:
+    """Those that exist and those that a seal says should."""
+    sessions: defaultdict[SessionFolder, list[Seal]] = defaultdict(list, {folder: [] for folder in root.folders()})
+    for each in seals:
+        sessions[root.folder(each.session_id)].append(each)
+    return sessions
+
+
+def seal(folder: SessionFolder) -> Seal:
+    """Checks the whole chain, and syncs what it seals: a power cut must not look like tampering."""
+    with open_log(folder) as log:
+        meta = catch_up(log, None).meta
+        if loss := log.shortfall(meta.head):
+            raise loss
+        if meta.head != log.synced:
+            try:
+                log.file.sync()
+                folder.fs.sync_dir(folder.path)
+                folder.fs.sync_dir(folder.root.sessions)
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EINVAL, errno.EBADF):  # read-only media have nothing to sync
+                    raise
+    return Seal(meta.id, meta.log_id, meta.head.seq, meta.head.hash, format_time(now()))
+
+
 class _Check:
-    def __init__(self, log: Log, result: Verification) -> None:
-        self.log, self.result = log, result
-        self.state: SessionState = empty_state(log.folder)
-        self.uuids: set[str] = set()
-        self.unseen_parents: dict[str, int] = {}
+    def __init__(self, log: Log, result: Verification, seals: Sequence[Seal]) -> None:
+        self.log, self.result, self.seals = log, result, [each for each in seals if each.seq]
+        self.state = empty_state(log.folder)
+        self.uuids: set[int] = set()  # hashes of them, to save memory
+        self.unseen_parents: dict[int, int] = {}
+        self.sealed: dict[int, Record] = {}
+        self.repairs: list[Json] = []
 
     def run(self) -> None:
         log, result = self.log, self.result
-        stored_meta = self._read_meta()
-        fold(log, self.state, self._checked(log.forward(), stored_meta))
-        head = self.state.meta.head
-        result.session_id = self.state.meta.id
-        if loss := log.shortfall(head):
-            raise loss
-        if log.size > head.offset:
-            self._note_at(head.offset, f"{log.size - head.offset} bytes of an unfinished write follow the last record")
-        if missing := [offset for parent, offset in self.unseen_parents.items() if parent not in self.uuids]:
-            self._note_at(missing[0], f"{len(missing)} parent link(s) point outside this session; this is the first")
-        for name in sorted(log.folder.fs.list_dir(log.folder.path)):
-            if name.startswith("unfinished-"):
-                result.add("note", "an unfinished write was set aside here", log.folder.path / name)
+        try:
+            fold(log, self.state, self._checked(log.forward()))
+        except DamagedLogError as error:
+            if error.reason == CONVERTED_LINE_ENDS:
+                raise
+            gaps = [gap for gap in survey(log).gaps if not log.has_repaired(gap)]
+            if not gaps or gaps[0].start != error.offset:
+                result.add("damage", error.reason, error.path, error.line, error.offset)
+            for gap in gaps:
+                result.add("damage", gap.reason, error.path, gap.line, gap.start)
+            return
+        finally:
+            result.records = sum(self.state.meta.event_counts.values())
+        self._check_the_end()
+        for each in self.seals:
+            self._check_seal(each)
 
-    def _checked(self, records: Iterator[Record], stored_meta: Json | None) -> Iterator[Record]:
-        uuids, meta_head = self.uuids, stored_meta and stored_meta["head"]["hash"]
+    def _checked(self, records: Iterator[Record]) -> Iterator[Record]:
+        uuids, stored_meta = self.uuids, self._read_meta()
+        watched = {1, self.log.synced.seq, *(each.seq for each in self.seals)}
         for record in records:
             fields = record.fields
-            if fields["uuid"] in uuids:
+            if (uuid := hash(fields["uuid"])) in uuids:
                 raise self.log.damage(record.offset, "an earlier record has the same uuid")
-            uuids.add(fields["uuid"])
-            if (parent := fields.get("parent_uuid")) and str(parent) not in uuids:
-                self.unseen_parents.setdefault(str(parent), record.offset)
+            uuids.add(uuid)
+            if "parent_uuid" in fields and (parent := hash(str(fields["parent_uuid"]))) not in uuids:
+                self.unseen_parents.setdefault(parent, record.offset)
             yield record
-            self.result.records += 1
             if fields["type"] == "repair" and not fields.get("inherited"):
                 self._list_losses(fields)
-            if fields["hash"] == meta_head and stored_meta:
-                self._compare_meta(stored_meta)
+            if fields["seq"] in watched:
+                self.sealed[fields["seq"]] = record
+                if stored_meta and record.end == self.log.synced:
+                    self._compare_meta(stored_meta)
+
+    def _check_the_end(self) -> None:
+        log, head = self.log, self.state.meta.head
+        if loss := log.shortfall(head):
+            self.result.add("damage", loss.reason, loss.path, loss.line, loss.offset)
+        if log.size > head.offset:
+            self._add_at("note", f"{log.size - head.offset} bytes of an unfinished write follow", head.offset)
+        if missing := [offset for parent, offset in self.unseen_parents.items() if parent not in self.uuids]:
+            self._add_at("note", f"{len(missing)} parent link(s) point outside the session, first here", missing[0])
+        if any(lane.awaited_summary for lane in self.state.lanes.values()):
+            self.result.add("note", "a compaction names a summary that is not in the session", log.folder.log)
+        for name in sorted(log.folder.fs.list_dir(log.folder.path)):
+            if name.startswith("unfinished-"):
+                self.result.add("note", "an unfinished write was set aside here", log.folder.path / name)
+
+    def _check_seal(self, seal: Seal) -> None:
+        meta, record = self.state.meta, self.sealed.get(seal.seq)
+        replaces = self.sealed[1].fields.get("replaces", []) if 1 in self.sealed else []
+        if record and record.fields["hash"] == seal.hash:
+            later = (gap for repair in self.repairs if repair["seq"] > seal.seq for gap in repair["gaps"])
+            if gap := next((gap for gap in later if gap["start"] <= record.offset), None):
+                self._add_at("damage", "sealed records here have been damaged since the seal", gap["start"])
+            else:
+                self.result.sealed_records = max(self.result.sealed_records, seal.seq)
+        elif old := next((head for head in replaces if head["log_id"] == seal.log_id), None):
+            if old["seq"] > seal.seq or old["hash"] == seal.hash:
+                named = "the sealed head" if old["hash"] == seal.hash else "a later head than the seal"
+                self._add_at("loss", f"the text was deleted and the usage kept; the log names {named}", 0)
+            else:
+                self._add_at("damage", "the text was deleted from a log that did not match the seal", 0)
+        elif meta.head.seq and meta.log_id != seal.log_id:
+            fate = _fate(self.log.folder, seal.log_id, "has been rewritten or replaced")
+            self._add_at("damage", f"this is not the log that was sealed, which {fate}", 0)
+        elif record:
+            self._add_at(
+                "damage", f"the log was rewritten at or before record {seal.seq}, the sealed one", record.offset
+            )
+        else:
+            self._add_at(
+                "damage", f"the sealed record {seal.seq} is gone; the log ends at {meta.head.seq}", meta.head.offset
+            )
 
     def _read_meta(self) -> Json | None:
         path = self.log.folder.meta
         data = read_file(self.log.folder.fs, path)
-        if data is None:
-            return None
-        try:
-            meta: Json = json.loads(data)
-            meta["head"]["hash"]
-        except (ValueError, KeyError, TypeError, RecursionError):
+        if data is not None and not self.log.synced.seq and self.log.size:
             self.result.add("note", "it is unreadable, and will be made again from the log", path)
+        try:
+            meta: Json = json.loads(data or b"")
+            return meta if meta["head"]["hash"] == self.log.synced.hash else None  # else a writer has moved on
+        except (ValueError, KeyError, TypeError, RecursionError):
             return None
-        return meta
 
     def _compare_meta(self, stored: Json) -> None:
         expected = self.state.meta.to_json()
         # An older eventsink wrote fewer fields, and a newer one may write more.
         if wrong := [name for name, value in expected.items() if stored.get(name, value) != value]:
-            self.result.add("damage", f"it disagrees with the log about {', '.join(wrong)}", self.log.folder.meta)
+            message = f"it disagrees with the log about {', '.join(wrong)}; `eventsink rebuild` makes it again"
+            self.result.add("damage", message, self.log.folder.meta)
 
     def _list_losses(self, repair: Json) -> None:
+        self.repairs.append(repair)
         for gap in repair["gaps"]:
-            size = f"{gap['end'] - gap['start']} bytes are stepped over" if gap["end"] > gap["start"] else "repaired"
+            size = f"{gap['end'] - gap['start']} bytes are stepped over" if gap["end"] > gap["start"] else "noted"
             self.result.add("loss", f"{gap['reason']} ({size})", self.log.folder.log, gap["line"], gap["start"])
 
-    def _note_at(self, offset: int, message: str) -> None:
-        self.result.add("note", message, self.log.folder.log, self.log.damage(offset, message).line, offset)
+    def _add_at(self, severity: Severity, message: str, offset: int) -> None:
+        self.result.add(severity, message, self.log.folder.log, line_number(self.log.file, offset), offset)
+
+
+def _fate(folder: SessionFolder, log_id: str, otherwise: str) -> str:
+    deleted = deleted_at(folder, log_id)
+    return f"was deleted through eventsink at {format_time(deleted)}" if deleted else otherwise

@@ -18,25 +18,26 @@ from eventsink.events import (
     ToolResult,
     Usage,
 )
-from eventsink.events.codec import Draft, to_draft
+from eventsink.events.codec import Draft, Redact, from_record, to_draft
+from eventsink.events.lifecycle import STATUS_SYNONYMS
 from eventsink.events.tools import tool_registry
-from eventsink.log.locks import SessionLock
+from eventsink.log.locks import lock_alone
 from eventsink.log.paths import PathLike, Root, SessionFolder, new_session_id
 from eventsink.pricing.book import PriceBook
 from eventsink.session.engine import Durability, Engine, is_synced
 from eventsink.session.orphans import INTERRUPTED, closing_events, unanswered_calls
-from eventsink.session.pool import LOCK_TIMEOUT
 from eventsink.session.reader import SessionReader
+from eventsink.session.reentry import one_at_a_time
 
-_STATUS_SYNONYMS = {"success": "completed", "incomplete": "crashed", "cancelled": "interrupted"}
+_STATUSES = ("completed", "failed", "crashed", "interrupted", "paused", "active")
 
 
 class SessionWriter:
     """Holds a session's lock until it is closed. Every call raises if it fails. Threads may share one."""
 
-    def __init__(self, engine: Engine, durability: Durability = "written") -> None:
+    def __init__(self, engine: Engine, durability: Durability = "written", redact: Redact | None = None) -> None:
         """Use `create`, `open_existing` or `EventStore.resume`."""
-        self._engine, self._sync = engine, is_synced(durability)
+        self._engine, self._sync, self._redact = engine, is_synced(durability), redact
 
     @classmethod
     def create(
@@ -50,10 +51,20 @@ class SessionWriter:
         session_id: str | None = None,
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
+        redact: Redact | None = None,
     ) -> Self:
         """Start a session. The workspace is recorded, not written into."""
         return cls.create_with_tools(
-            workspace, goal, model, provider, (), root=root, session_id=session_id, tags=tags, durability=durability
+            workspace,
+            goal,
+            model,
+            provider,
+            (),
+            root=root,
+            session_id=session_id,
+            tags=tags,
+            durability=durability,
+            redact=redact,
         )
 
     @classmethod
@@ -70,6 +81,7 @@ class SessionWriter:
         session_id: str | None = None,
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
+        redact: Redact | None = None,
     ) -> Self:
         """Start a session and store a hash of its tools, which `resume` checks. No tools, no hash."""
         is_synced(durability)
@@ -78,7 +90,7 @@ class SessionWriter:
         started = SessionStarted(**details, tags=tags, **(tool_registry(tools) if tools else {}))  # type: ignore[arg-type]
         root = root if isinstance(root, Root) else Root.find(root)
         folder = root.folder(new_session_id(path) if session_id is None else session_id)
-        writer = cls(open_engine(folder), durability)
+        writer = cls(open_engine(folder), durability, redact)
         try:
             if writer._engine.state.meta.head.seq:
                 raise SessionExistsError(f"Session {session_id!r} exists already. Resume it, or choose another id.")
@@ -90,14 +102,16 @@ class SessionWriter:
         return writer
 
     @classmethod
-    def open_existing(cls, session_dir: PathLike, *, durability: Durability = "written") -> Self:
+    def open_existing(
+        cls, session_dir: PathLike, *, durability: Durability = "written", redact: Redact | None = None
+    ) -> Self:
         """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools."""
         is_synced(durability)
         path = Path(session_dir).expanduser().resolve()
         folder = Root(path.parent.parent).folder_named(path.name)
         if path.parent.name != "sessions":
             raise InvalidArgumentError(f"{path} is not a session folder. Those are at <root>/sessions/<id>.")
-        writer = cls(open_engine(folder, must_exist=True), durability)
+        writer = cls(open_engine(folder, must_exist=True), durability, redact)
         writer._activate()
         return writer
 
@@ -129,12 +143,15 @@ class SessionWriter:
     def reader(self) -> SessionReader:
         return SessionReader(self._engine.folder)
 
+    @one_at_a_time
     def write(self, *events: Event) -> None:
         """Store events of any type, as one batch."""
-        self._engine.write([to_draft(event) for event in events], self._sync)
+        self._engine.write([to_draft(event, self._redact) for event in events], self._sync)
 
     def write_drafts(self, drafts: Sequence[Draft], sync: bool) -> None:
-        """For a sink that this writer is attached to. The stricter durability of the two applies."""
+        """For a sink that this writer is attached to. Both redactions and the stricter durability apply."""
+        if self._redact:
+            drafts = [Draft(to_draft(from_record(fields), self._redact).fields, given) for fields, given in drafts]
         self._engine.write(drafts, sync or self._sync)
 
     def append(
@@ -149,6 +166,8 @@ class SessionWriter:
             self.write(message)
         elif isinstance(usage, Usage):
             link = {"message_uuid": message.uuid, "agent_id": message.agent_id, "agent": message.agent}
+            if "uuid" in message.model_fields_set and "uuid" not in usage.model_fields_set:
+                usage = usage.replace(uuid=f"{message.uuid}:usage")  # so that a resent message is not charged again
             self.write(message, usage.replace(**{k: v for k, v in link.items() if getattr(usage, k) is None}))
         else:
             raise InvalidEventError(f"usage must be a Usage, not a {type(usage).__name__}. See its from_ constructors.")
@@ -205,13 +224,18 @@ class SessionWriter:
 
     def finish(self, status: str = "completed") -> None:
         """Store the status and flush. The writer stays open, and a later message makes the session active again."""
-        self.write(SessionFinished(status=_STATUS_SYNONYMS.get(status, status)))
+        status = STATUS_SYNONYMS.get(status, status)
+        if status not in _STATUSES:
+            raise InvalidArgumentError(f"{status!r} is not a status. Use one of: {', '.join(_STATUSES)}.")
+        self.write(SessionFinished(status=status))
         self.flush()
 
+    @one_at_a_time
     def flush(self) -> None:
         """Sync the log and bring `meta.json` up to date."""
         self._engine.flush()
 
+    @one_at_a_time
     def close(self) -> None:
         """Flush, and release the lock. A session that was not finished stays open to `resume`."""
         self._engine.close()
@@ -228,12 +252,4 @@ class SessionWriter:
 
 
 def open_engine(folder: SessionFolder, *, must_exist: bool = False, ask_borrower: bool = True) -> Engine:
-    """Take a session for one writer alone."""
-    if must_exist and not folder.exists():
-        raise folder.not_found()
-    with storage_errors("lock", folder.path):
-        lock = SessionLock(folder, borrowed=False, timeout=LOCK_TIMEOUT, ask_borrower=ask_borrower)
-    if must_exist and not folder.exists():  # deleted while this waited
-        lock.release(clean=True)
-        raise folder.not_found()
-    return Engine(folder, lock, PriceBook(folder.root))
+    return Engine(folder, lock_alone(folder, must_exist=must_exist, ask_borrower=ask_borrower), PriceBook(folder.root))

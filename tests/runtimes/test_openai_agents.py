@@ -54,10 +54,8 @@ def of_type(store, kind):
 
 
 async def streamed(session, agent, prompt):
-    result = Runner.run_streamed(agent, prompt, session=session, hooks=session.hooks)
-    async for _ in result.stream_events():
-        pass
-    await session.record_result(result)
+    async with session.run_streamed(agent, prompt) as result:
+        assert [event async for event in result.stream_events()]
     return result
 
 
@@ -213,6 +211,8 @@ def test_an_approval_is_stored_with_its_state_and_decisions(store, run, guardrai
         await deciding.approve(state, state.get_interruptions()[0], by="finance")
         await deciding.reject(state, state.get_interruptions()[1], reason="too much")
 
+        assert store.session("s").orphaned_tool_calls() == []
+
         resuming = EventSinkSession("s", store)
         await run(resuming, agent, await resuming.load_state(agent))
         with pytest.raises(es.EventSinkError, match="resumed already"):
@@ -232,7 +232,7 @@ def test_an_approval_is_stored_with_its_state_and_decisions(store, run, guardrai
         "no": "rejected",
     }
     assert (session.meta.message_count, len(session.context()), session.meta.cost.requests) == (8, 8, 2)
-    assert (session.meta.status, session.interrupt(), session.orphaned_tool_calls()) == ("active", None, [])
+    assert (session.meta.status, session.pending_interrupt(), session.orphaned_tool_calls()) == ("completed", None, [])
 
 
 @pytest.mark.parametrize("decision", ["approved", "rejected"])
@@ -251,7 +251,7 @@ def test_with_only_session_and_hooks_a_pause_and_its_decision_are_still_recorded
 
     assert [each.decision for each in of_type(store, es.Approval)] == [decision]
     meta = store.session("s").meta
-    assert (meta.message_count, meta.cost.requests, meta.status) == (4, 2, "active")
+    assert (meta.message_count, meta.cost.requests, meta.status) == (4, 2, "completed")
 
 
 @pytest.mark.parametrize("hooks", [subagent_hooks(), None], ids=["hooks", "no hooks"])
@@ -277,7 +277,7 @@ def test_an_approval_inside_a_subagent(store, hooks):
     asyncio.run(main())
 
     session = store.session("s")
-    assert (paid, session.orphaned_tool_calls(), session.interrupt()) == ([5], [], None)
+    assert (paid, session.orphaned_tool_calls(), session.pending_interrupt()) == ([5], [], None)
     assert {model: cost.requests for model, cost in session.meta.cost_by_model.items()} == {
         "gpt-4o": 2,
         "gpt-4o-mini": 2,
@@ -377,6 +377,57 @@ def test_the_run_configs_model_and_the_applications_hooks(store):
     assert (list(store.session("s").meta.cost_by_model), heard) == (["gpt-4o-mini"], ["a"])
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_paused_run_cannot_be_resumed_twice(store, at_once):
+    paid = []
+    agent = Agent(name="a", model=scripted([call("pay", "c", amount=1)], "done", "done"), tools=[paying(paid)])
+
+    async def main():
+        await EventSinkSession("s", store).run(agent, "go")
+        runs = []
+        for worker in (EventSinkSession("s", store), EventSinkSession("s", store)):
+            state = await worker.load_state(agent)
+            state.approve(state.get_interruptions()[0])
+            runs.append(worker.run(agent, state))
+        groups = [runs] if at_once else [runs[:1], runs[1:]]
+        return [outcome for group in groups for outcome in await asyncio.gather(*group, return_exceptions=True)]
+
+    assert sum("resumed already" in str(outcome) for outcome in asyncio.run(main())) == 1
+    assert (paid, len(of_type(store, es.ToolResult)), store.session("s").meta.status) == ([1], 1, "completed")
+
+
+def test_a_new_question_abandons_a_pause_and_new_tools_are_noted(store):
+    session, pay = EventSinkSession("s", store), paying([])
+    agent = Agent(name="a", model=scripted([call("pay", "c", amount=1)], "fine"), tools=[pay])
+    asyncio.run(session.run(agent, "go"))
+    asyncio.run(session.run(agent.clone(tools=[pay, wait]), "never mind"))
+
+    assert store.session("s").pending_interrupt() is None
+    store.resume("s", tools=[pay, wait]).close()
+
+
+def test_without_hooks_usage_is_still_counted_and_marked(store, root):
+    agent = Agent(name="a", model=scripted([call("wait", "c", seconds=0)], "done"), tools=[wait])
+    asyncio.run(Runner.run(agent, "go", session=EventSinkSession("s", root)))
+
+    cost = store.session("s").meta.cost
+    assert (cost.requests, cost.unpriced_requests, cost.input_tokens) == (2, 2, 2000)
+
+
+def test_the_run_configs_tier_is_priced(store):
+    config = agents.RunConfig(model_settings=agents.ModelSettings(extra_args={"service_tier": "priority"}))
+    asyncio.run(EventSinkSession("s", store).run(Agent(name="a", model=scripted("hi")), "go", run_config=config))
+
+    assert store.session("s").meta.cost.cost_usd == Decimal("0.00595")
+
+
+def test_a_closed_sink_is_not_written_to_in_silence(sink):
+    sink.close()
+
+    with pytest.raises(es.WriterClosedError):
+        asyncio.run(EventSinkSession("s", sink).run(Agent(name="a", model=scripted("hi")), "go"))
+
+
 AGENT = """
     import asyncio, json
     from agents import Agent, Runner, Usage as SdkUsage, function_tool
@@ -411,11 +462,10 @@ def test_a_run_killed_in_a_tool_is_found_resumed_finished_and_audited(store, spa
     first.wait()
 
     second = spawn(f"""{AGENT}
-    with store.resume(tools=[charge_card, check_stock]) as writer, SessionPersistenceSink(store) as sink:
+    with store.resume(tools=[charge_card, check_stock]) as writer:
         print(json.dumps([writer.crashed, [call.tool_name for call in writer.orphans]]))
         writer.close_orphans()
-        sink.attach(writer)
-        store = sink
+        store = writer
         print(json.dumps(run("carry on", [assistant_message("I will check the card first.")]).calls[0].input))
         writer.finish()
     """)

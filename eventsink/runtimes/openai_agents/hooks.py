@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Tool, TResponseInputItem
+from agents.tool_context import ToolContext
 
+from eventsink.diagnostics import warn
 from eventsink.events import Event
 from eventsink.runtimes.openai_agents.recorder import Recorder, find_run
 from eventsink.runtimes.openai_agents.run import Run
@@ -22,11 +24,15 @@ class RecordingHooks(RunHooks[Any]):
 
     async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
         if self._recorder:
-            await self._recorder.run_for(context.usage, agent)
+            await self._recorder.agent_start(context.usage, agent)
+        elif not find_run(context.usage):
+            warn(
+                "an agent with subagent_hooks ran outside a recorded run's tools, and is not recorded", agent=agent.name
+            )
         await self._then.on_agent_start(context, agent)
 
     async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        await self._record(context, lambda run: [], settle=True)
+        await self._record(context, lambda run: run.agent_end(run.lane_of(context, agent)), settle=True)
         await self._then.on_agent_end(context, agent, output)
 
     async def on_llm_start(
@@ -43,6 +49,8 @@ class RecordingHooks(RunHooks[Any]):
         await self._then.on_llm_end(context, agent, response)
 
     async def on_tool_start(self, context: Context, agent: Agent[Any], tool: Tool) -> None:
+        if isinstance(context, ToolContext) and (found := await self._find(context)):
+            await found[0].refuse_repeat(found[1], context.tool_call_id)
         await self._record(context, lambda run: run.tool_start(context, agent, tool))
         await self._then.on_tool_start(context, agent, tool)
 
@@ -55,16 +63,19 @@ class RecordingHooks(RunHooks[Any]):
         await self._then.on_handoff(context, from_agent, to_agent)
 
     async def _record(self, context: Context, step: Callable[[Run], list[Event]], settle: bool = False) -> None:
-        if found := find_run(context.usage):
-            recorder, run = found
-        elif self._recorder:
-            recorder, run = self._recorder, await self._recorder.run_for(context.usage, None)
-        else:
+        if (found := await self._find(context)) is None:
             return
+        recorder, run = found
+        run.has_hooks = True
         events = step(run)
         if settle and not run.is_running_a_tool:
             events = [*run.unannounced_usage(context.usage, recorder.compactions), *events]
-        await recorder.channel.emit(*events)
+        await recorder.emit(*events)
+
+    async def _find(self, context: Context) -> tuple[Recorder, Run] | None:
+        if (found := find_run(context.usage)) or self._recorder is None:
+            return found
+        return self._recorder, await self._recorder.run_for(context.usage)
 
 
 def subagent_hooks(then: RunHooks[Any] | None = None) -> RunHooks[Any]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from agents import Agent
+from agents import ModelSettings
 from agents.models import get_default_model
 
 from eventsink.events import Usage
@@ -78,8 +78,7 @@ def model_name(model: Any) -> str:
     return name.removeprefix("litellm/").removeprefix("any-llm/").removeprefix("openai/")
 
 
-def requested_tier(agent: Agent[Any]) -> str | None:
-    settings = agent.model_settings
+def requested_tier(settings: ModelSettings) -> str | None:
     extras = (extra for extra in (settings.extra_args, settings.extra_body) if isinstance(extra, dict))
     tier = next((extra["service_tier"] for extra in extras if extra.get("service_tier")), None)
     return None if tier in ("auto", "default") else tier

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from eventsink.events import Approval, Event, Interrupt, InterruptCleared, ToolCall
+from eventsink.events import Approval, Event, Interrupt, InterruptCleared, ToolCall, new_uuid
 from eventsink.runtimes.openai_agents.transcript import Unsaved
 from eventsink.session.reader import SessionReader
 
@@ -25,14 +25,16 @@ class Pause:
     recorded_usage: list[int] | None = None
     usage_entries: int = 0
     decisions: dict[str, Approval] = field(default_factory=dict)
+    interrupt_uuid: str = ""
     cleared: bool = False
 
     @classmethod
     def read(cls, session: SessionReader) -> Pause | None:
-        interrupt = session.interrupt()
+        interrupt = session.pending_interrupt()
         if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != _RUNTIME:
             return None
         pause = cls(**{name: interrupt.state[name] for name in _STORED if name in interrupt.state})
+        pause.interrupt_uuid = interrupt.uuid
         pause.unsaved = [Unsaved(**early) for early in interrupt.state.get("unsaved", ())]
         since = session.events(last=session.meta.head.seq - (interrupt.seq or 0))
         pause.decisions = {event.tool_call_id: event for event in since if isinstance(event, Approval)}
@@ -50,7 +52,9 @@ class Pause:
         lane = self.calls.pop(call_id)
         if call_id in self.asked and getattr(self.decisions.get(call_id), "decision", None) != decision:
             events.append(Approval(tool_call_id=call_id, decision=decision, agent_id=lane))
-        if not self.cleared:  # the state is spent: using it again would run the tool again
-            self.cleared = True
-            events.append(InterruptCleared())
-        return events
+        return events + self.clear()
+
+    def clear(self) -> list[Event]:
+        """Spend the run state. A second run that tries gets a uuid conflict, before it can run a tool again."""
+        was_cleared, self.cleared = self.cleared, True
+        return [] if was_cleared else [InterruptCleared(uuid=f"{self.interrupt_uuid}:cleared", by=f"run {new_uuid()}")]

@@ -10,8 +10,8 @@ from typing import Any
 
 from agents import Agent, RunResult, RunResultStreaming, RunState
 
-from eventsink.errors import InvalidArgumentError
-from eventsink.events import Event, SessionUpdated
+from eventsink.errors import EventSinkError, InvalidArgumentError, UuidConflictError
+from eventsink.events import Event, SessionUpdated, ToolResult
 from eventsink.events.tools import tool_registry
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
@@ -20,6 +20,7 @@ from eventsink.runtimes.openai_agents.ledger import Counts, Ledger
 from eventsink.runtimes.openai_agents.pause import Pause
 from eventsink.runtimes.openai_agents.run import Run, Settings
 from eventsink.runtimes.openai_agents.transcript import Item, Transcript
+from eventsink.session.reader import SessionReader
 
 # A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
 _runs: dict[int, tuple[Recorder, Run]] = {}
@@ -42,41 +43,58 @@ class Recorder:
     def running_total(self) -> Any:
         return self._running_total and self._running_total()
 
-    async def run_for(self, running_total: Any, agent: Agent[Any] | None) -> Run:
-        """The run that owns this usage object, started if it is new. `agent` is given only by a fresh run."""
+    async def run_for(self, running_total: Any, *, fresh: bool = False) -> Run:
+        """The run that owns this usage object, started if it is new. A `fresh` one abandons any paused run."""
         async with self._starting:
             if (found := find_run(running_total)) and found[1] is self.run:
                 return found[1]
-            stored = await self.channel.read(lambda session: (Pause.read(session), session.meta.tool_registry_hash))
-            pause, has_tools = stored or (None, None)
-            if agent is not None and not running_total.requests and not running_total.input_tokens:
-                pause = None  # a new question, not the paused run
+            pause, events = await self.channel.read(Pause.read), self.transcript.withheld()
+            if pause and fresh:
+                events, pause = events + pause.clear(), None
             ledger = Ledger(Counts.of(running_total), len(running_total.request_usage_entries))
             if pause and pause.recorded_usage:  # a subagent may have spent more before the first hook fired
                 ledger = Ledger(Counts(*pause.recorded_usage), pause.usage_entries)
-            events = self.transcript.withheld()
             self.transcript.start_run(pause.unsaved if pause else ())
             self.run = run = Run(self.settings, self.transcript, ledger, pause)
             self._running_total = weakref.ref(running_total)
             _runs[id(running_total)] = self, run
             weakref.finalize(running_total, _runs.pop, id(running_total), None)
-            if agent is not None and not has_tools:
-                with suppress(InvalidArgumentError):  # namespaced tools may share a name
-                    events.append(SessionUpdated(**tool_registry(agent.tools)))
             await self.channel.emit(*events)
             return run
+
+    async def agent_start(self, running_total: Any, agent: Agent[Any]) -> None:
+        """A run's first agent says which tools the session has now."""
+        is_first = not (running_total.requests or running_total.input_tokens)
+        run = await self.run_for(running_total, fresh=is_first)
+        if is_first and not run.has_hooks:
+            with suppress(InvalidArgumentError):  # namespaced tools may share a name
+                registry = tool_registry(agent.tools)
+                if await self.channel.read(lambda s: s.meta.tool_registry_hash) != registry["tool_registry_hash"]:
+                    await self.channel.emit(SessionUpdated(**registry))
+        run.has_hooks = True
+
+    async def refuse_repeat(self, run: Run, call_id: str) -> None:
+        """A call out of a saved run state may have been answered since that state was saved."""
+        if not run.knows(call_id) and await self.channel.read(lambda session: _is_answered(session, call_id)):
+            raise already_resumed(self.channel.session_id)
+
+    async def emit(self, *events: Event) -> None:
+        try:
+            await self.channel.emit(*events)
+        except UuidConflictError:
+            raise already_resumed(self.channel.session_id) from None
 
     async def expect(self, state: RunState[Any, Any]) -> None:
         """A resumed subagent's hooks fire before any of the main run's, and must find the run waiting."""
         if context := getattr(state, "_context", None):
-            await self.run_for(context.usage, None)
+            await self.run_for(context.usage)
 
     async def save(self, saved: Sequence[Json], running_total: Any) -> None:
         """The SDK is saving items."""
         run = self.run
         if running_total is not None and running_total is not self.running_total:
             # A run that resumes with only rejections saves them before any hook fires.
-            run = await self.run_for(running_total, None) if any(map(items.answered_call, saved)) else None
+            run = await self.run_for(running_total, fresh=not any(map(items.answered_call, saved)))
         decisions: list[Event] = []
 
         def convert(item: Json) -> Item:
@@ -91,7 +109,11 @@ class Recorder:
         if run and not self.will_see_result and any(call.call.id in calls for call in run.open_calls):
             # Only a pause makes the SDK save a call without its output.
             events.append(self._interrupt(run, None, [c.call.id for c in run.open_calls if not c.started_at]))
-        await self.channel.emit(*decisions, *events)
+        if run and not run.has_hooks:
+            events += self.unannounced_usage()
+        if run and run.has_answer:
+            events += run.finish("completed")
+        await self.emit(*decisions, *events)
 
     def unannounced_usage(self) -> list[Event]:
         if self.run is None or (running_total := self.running_total) is None:
@@ -99,7 +121,7 @@ class Recorder:
         return self.run.unannounced_usage(running_total, self.compactions)
 
     async def end(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
-        run = await self.run_for(result.context_wrapper.usage, None)
+        run = await self.run_for(result.context_wrapper.usage)
         events = run.unannounced_usage(result.context_wrapper.usage, self.compactions)
         if result.interruptions:
             asked = [
@@ -110,11 +132,16 @@ class Recorder:
                 run, result.to_state().to_string(**state_options), [call.id for call in asked], asked
             )
             events.append(interrupt.replace(agent=result.last_agent.name))
+        elif result.final_output is not None:
+            events += run.finish("completed")
         await self.channel.emit(*self.transcript.withheld(), *events)
 
     async def fail(self, error: BaseException) -> None:
-        unanswered = self.run.failed(error) if self.run else []
-        await self.channel.emit(*self.transcript.withheld(), *unanswered, *self.unannounced_usage())
+        if self.run and not _is_repeat(error):
+            events = [*self.transcript.withheld(), *self.run.failed(error), *self.unannounced_usage()]
+            await self.channel.emit(
+                *events, *self.run.finish("crashed" if isinstance(error, Exception) else "interrupted")
+            )
 
     def _interrupt(self, run: Run, run_state: str | None, asked_ids: list[str], asked: Sequence[Any] = ()) -> Event:
         pending = {call.call.id: call.call for call in run.open_calls} | {call.id: call for call in asked}
@@ -130,3 +157,28 @@ class Recorder:
             usage_entries=ledger.entries_seen,
         )
         return pause.to_interrupt(list(pending.values()), model=run.model, system_prompt=run.system_prompt)
+
+
+class AlreadyResumedError(EventSinkError):
+    """A paused run was resumed a second time, which would run its tools again."""
+
+
+def already_resumed(session_id: str) -> AlreadyResumedError:
+    return AlreadyResumedError(
+        f"The paused run of session {session_id!r} was resumed already, or has been abandoned. Start a new run."
+    )
+
+
+def _is_repeat(error: BaseException | None) -> bool:
+    """The SDK may wrap what a hook raises."""
+    return error is not None and (isinstance(error, AlreadyResumedError) or _is_repeat(error.__cause__))
+
+
+def _is_answered(session: SessionReader, call_id: str) -> bool:
+    for event in reversed(session.context()):
+        if isinstance(event, ToolResult):
+            if event.tool_call_id == call_id:
+                return True
+        elif any(call.id == call_id for call in event.tool_calls):
+            break
+    return False

@@ -12,7 +12,7 @@ from typing import Any
 from agents import Agent, ItemHelpers, ModelResponse, Tool, UserError, default_tool_error_function
 from agents.tool_context import ToolContext
 
-from eventsink.events import Audit, Custom, Event, Message, SideEffect, ToolCall, ToolResult
+from eventsink.events import Audit, Custom, Event, Message, SessionFinished, SideEffect, ToolCall, ToolResult
 from eventsink.events.base import now
 from eventsink.events.values import Json
 from eventsink.projections.totals import UNKNOWN_MODEL
@@ -32,6 +32,7 @@ class Settings:
     model: str | Mapping[str, str] | None = None
     provider: str | None = None
     side_effects: Mapping[str, SideEffect] = field(default_factory=dict)
+    tier: str | None = None
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class Run:
             for id_, lane in self.pause.calls.items()
         ]
         self._resumed_lanes = {call.lane: call.agent for call in self.open_calls if call.lane}
+        self.has_hooks = self.has_answer = self.is_finished = False
         self.model: str | None = None
         self.system_prompt: str | None = None
         self._lanes = set(self.pause.calls.values())
@@ -94,7 +96,7 @@ class Run:
             output,
             model=model,
             provider=self.settings.provider,
-            tier=requested_tier(agent),
+            tier=self.settings.tier or requested_tier(agent.model_settings),
             request_id=response.response_id,
             message_uuid=messages[-1].uuid if messages else None,
             agent_id=lane,
@@ -145,6 +147,18 @@ class Run:
         self.open_calls.remove(call)
         return [self._event(item, lane, call.agent)]
 
+    def agent_end(self, lane: str | None) -> list[Event]:
+        self.has_answer = self.has_answer or (lane is None and not self.is_running_a_tool)
+        return []
+
+    def finish(self, status: str) -> list[Event]:
+        was_finished, self.is_finished = self.is_finished, True
+        return [] if was_finished else [SessionFinished(status=status)]
+
+    def knows(self, call_id: str) -> bool:
+        """Whether this very run saw the model make the call."""
+        return call_id not in self.pause.calls and any(call.call.id == call_id for call in self.open_calls)
+
     def handoff(self, lane: str | None, source: Agent[Any], target: Agent[Any]) -> list[Event]:
         data = {"from": source.name, "to": target.name}
         return [Custom(name="handoff", data=data, agent_id=lane, agent=source.name)]
@@ -181,7 +195,7 @@ class Run:
                 recorded_elsewhere.remove(counts)
                 continue
             usage = counts.to_usage(
-                model=next(iter(models)) if len(models) == 1 else UNKNOWN_MODEL,
+                model=next(iter(models)) if len(models) == 1 else self._only_model(),
                 provider=self.settings.provider,
                 agent=next(iter(agents)) if len(agents) == 1 else None,
                 agent_id=next(iter(suspects)) if len(suspects) == 1 else None,
@@ -193,6 +207,9 @@ class Run:
     @property
     def is_running_a_tool(self) -> bool:
         return any(call.started_at and not call.finished_at for call in self.open_calls)
+
+    def _only_model(self) -> str:
+        return self.settings.model if isinstance(self.settings.model, str) else UNKNOWN_MODEL
 
     def _note_subagent(self, call: _Call, tool: Tool) -> None:
         if (child := getattr(tool, "_agent_instance", None)) is not None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, Literal, cast
 
 from agents import (
     Agent,
     OpenAIResponsesCompactionSession,
+    RunConfig,
     RunContextWrapper,
     RunHooks,
     Runner,
@@ -27,7 +29,7 @@ from eventsink.runtimes._channel import Channel, Target
 from eventsink.runtimes.openai_agents import items
 from eventsink.runtimes.openai_agents.compaction import BilledCompactionSession
 from eventsink.runtimes.openai_agents.hooks import RecordingHooks
-from eventsink.runtimes.openai_agents.ledger import model_name
+from eventsink.runtimes.openai_agents.ledger import model_name, requested_tier
 from eventsink.runtimes.openai_agents.pause import Pause
 from eventsink.runtimes.openai_agents.recorder import Recorder
 from eventsink.runtimes.openai_agents.run import Settings
@@ -73,23 +75,42 @@ class EventSinkSession:
 
     async def run(self, agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         """`Runner.run`, also recording what no hook announces: a pause with its run state, and a failure."""
-        recorder = self._recorder
-        config = options.get("run_config")
-        if model := (config.get("model") if isinstance(config, dict) else getattr(config, "model", None)):
-            recorder.settings = replace(self._settings, model=self._settings.model or model_name(model))
-        options = {"session": self} | options | {"hooks": self.hooks_with(options.get("hooks"))}
+        async with self._recording(input, options):
+            result = await Runner.run(agent, input, **options)
+        await self._recorder.end(result)
+        return result
+
+    @asynccontextmanager
+    async def run_streamed(self, agent: Agent[Any], input: Any, **options: Any) -> AsyncIterator[RunResultStreaming]:
+        """`Runner.run_streamed`, recorded like `run`. Read the result's events inside the `async with` block."""
+        async with self._recording(input, options):
+            result = Runner.run_streamed(agent, input, **options)
+            yield result
+            async for _ in result.stream_events():
+                pass
+        await self._recorder.end(result)
+
+    @asynccontextmanager
+    async def _recording(self, input: Any, options: dict[str, Any]) -> AsyncIterator[None]:
+        """Adds the session and hooks to `options`, and reads from them what hooks cannot see."""
+        recorder, config = self._recorder, options.get("run_config") or {}
+        config = RunConfig(**config) if isinstance(config, dict) else config
+        recorder.settings = replace(
+            self._settings,
+            model=self._settings.model or (model_name(config.model) if config.model else None),
+            tier=config.model_settings and requested_tier(config.model_settings),
+        )
+        options.update(session=options.get("session", self), hooks=self.hooks_with(options.get("hooks")))
         recorder.will_see_result, recorder.run = True, None
         try:
             if isinstance(input, RunState):
                 await recorder.expect(input)
-            result = await Runner.run(agent, input, **options)
+            yield
         except BaseException as error:
             await recorder.fail(error)
             raise
         finally:
             recorder.will_see_result, recorder.settings = False, self._settings
-        await recorder.end(result)
-        return result
 
     async def record_result(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
         """After a run of your own, streamed or not: store its run state if it paused. See `RunState.to_string`."""
@@ -100,7 +121,7 @@ class EventSinkSession:
         pause = await self._channel.read(Pause.read)
         if pause is None or pause.run_state is None:
             raise EventSinkError(
-                f"Session {self.session_id!r} holds no paused run: it was resumed already, or its state was not "
+                f"Session {self.session_id!r} holds no paused run: it was resumed already or abandoned, or its state was not "
                 "stored. Start runs with session.run, or call session.record_result after them."
             )
         state = await RunState.from_string(agent, pause.run_state, **options)
@@ -145,7 +166,8 @@ class EventSinkSession:
 
     async def clear_session(self, *, wrapper: Wrapper = None) -> None:
         if await self._channel.read(lambda session: session.context(last=1)):
-            await self._channel.emit(ContextSet(ranges=[], reason="clear"))
+            pause = await self._channel.read(Pause.read)
+            await self._channel.emit(ContextSet(ranges=[], reason="clear"), *(pause.clear() if pause else ()))
 
     async def _atomic_replace_items(self, replacement: list[TResponseInputItem]) -> bool:
         """The SDK's compacting session prefers this to clear and add, which a crash could split."""
@@ -167,7 +189,7 @@ class EventSinkSession:
     ) -> None:
         pause, call_id = await self._channel.read(Pause.read), item.call_id or ""
         lane = pause.calls.get(call_id) if pause else None
-        approval = Approval(tool_call_id=call_id, decision=decision, by=by, reason=reason, agent_id=lane)
+        approval = Approval(tool_call_id=call_id, decision=decision, by=by, reason=reason, agent_id=lane, deferred=True)
         await self._channel.emit(approval)
         if run := self._recorder.run:
             run.pause.decisions[call_id] = approval

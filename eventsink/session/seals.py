@@ -1,0 +1,55 @@
+"""Seals: heads of logs, kept out of their writers' reach."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from eventsink.errors import InvalidArgumentError, storage_errors
+from eventsink.log.paths import PathLike
+
+
+@dataclass(frozen=True, slots=True)
+class Seal:
+    """Record `seq` of this log had this hash, which stands for every record up to it."""
+
+    session_id: str
+    log_id: str
+    seq: int
+    hash: str
+    sealed_at: str = ""
+
+
+def read_seals(path: PathLike) -> list[Seal]:
+    """The output of one or more runs of `eventsink seal`."""
+    with storage_errors("read", Path(path)):
+        data = Path(path).read_bytes()
+    try:
+        documents = _documents(data.decode("utf-8-sig"))
+        entries = [entry for each in documents for entry in (each if isinstance(each, list) else [each])]
+        seals = TypeAdapter(list[Seal]).validate_python(entries)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        cause = f"seal {int(first['loc'][0]) + 1}: {' '.join(map(str, first['loc'][1:]))} {first['msg'].lower()}"
+    except (ValueError, RecursionError) as error:
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeDecodeError) else str(error)
+    else:
+        if seals:
+            return seals
+        cause = "it holds no seals"
+    raise InvalidArgumentError(f"Cannot use {path} as a seal file ({cause}). Make one with `eventsink seal > FILE`.")
+
+
+def _documents(text: str) -> Iterator[Any]:
+    decoder, position = json.JSONDecoder(), 0
+    while position < len(text):
+        if text[position].isspace():
+            position += 1
+        else:
+            document, position = decoder.raw_decode(text, position)
+            yield document
