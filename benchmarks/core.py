@@ -115,8 +115,24 @@ def growth(folder: Path) -> None:
         row(f"{name}, of 100,000", at_long, "the same, of 1,000", at_short, 2)
 
 
+def verify(folder: Path) -> None:
+    fill(folder, make_messages(50_000))
+    session = EventStore(folder).session("s")
+
+    def ours() -> None:
+        assert session.verify().ok
+
+    def parse() -> None:
+        with (session.session_dir / "events.jsonl").open("rb") as lines:
+            for line in lines:
+                json.loads(line)
+
+    mine, floor = race(ours, parse, rounds=9)
+    row("`verify` 50,000 messages", mine, "`json.loads` of each line", floor, 2)
+
+
 if __name__ == "__main__":
     heading()
-    for benchmark in (written, synced, load, growth):
+    for benchmark in (written, synced, load, growth, verify):
         with scratch() as path:
             benchmark(path)

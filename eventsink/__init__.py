@@ -1,150 +1,18 @@
 """eventsink: the flight recorder for AI agents."""
 
-from eventsink.bus import EventBus
-from eventsink.errors import (
-    DamagedLogError,
-    EventSinkError,
-    EventsNotStoredError,
-    InvalidArgumentError,
-    InvalidEventError,
-    InvalidSessionIdError,
-    PriceFileError,
-    RecordTooLargeError,
-    SessionExistsError,
-    SessionLockedError,
-    SessionNotFoundError,
-    StorageError,
-    ToolsChangedError,
-    UncheckedToolsWarning,
-    UnsupportedFormatError,
-    UuidConflictError,
-    WriterClosedError,
-)
-from eventsink.events import (
-    Approval,
-    Audit,
-    Block,
-    CompactionBoundary,
-    ContextSet,
-    Custom,
-    Event,
-    Extension,
-    Gap,
-    Image,
-    Interrupt,
-    InterruptCleared,
-    Label,
-    Message,
-    ModelChange,
-    Repair,
-    SessionFinished,
-    SessionStarted,
-    SessionUpdated,
-    SideEffect,
-    StateDeleted,
-    StateSaved,
-    Text,
-    Thinking,
-    ThinkingLevelChange,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    UnknownBlock,
-    UnknownEvent,
-    Usage,
-    UsageCorrection,
-    hash_arguments,
-    map_text,
-    new_uuid,
-    parse_event,
-    redact_secrets,
-)
-from eventsink.index.costs import CostReport, CostRow
-from eventsink.index.listing import SessionList, SkippedSession
-from eventsink.log.filesystem import FileSystem
-from eventsink.projections.meta import SessionMeta
-from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.projections.totals import CostTotals
-from eventsink.session.reader import LaneInfo, SessionReader
-from eventsink.session.resume import ResumedWriter
-from eventsink.session.seals import Seal, read_seals
-from eventsink.session.verify import Finding, Verification
-from eventsink.session.writer import SessionWriter
-from eventsink.sink import SessionPersistenceSink
-from eventsink.store import EventStore
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Approval",
-    "Audit",
-    "Block",
-    "CompactionBoundary",
-    "ContextSet",
-    "CostReport",
-    "CostRow",
-    "CostTotals",
-    "Custom",
-    "DamagedLogError",
-    "Event",
-    "EventBus",
-    "EventSinkError",
-    "EventStore",
-    "EventsNotStoredError",
-    "Extension",
-    "FileSystem",
-    "Finding",
-    "Gap",
-    "Image",
-    "Interrupt",
-    "InterruptCleared",
-    "InvalidArgumentError",
-    "InvalidEventError",
-    "InvalidSessionIdError",
-    "Label",
-    "LaneInfo",
-    "Message",
-    "ModelChange",
-    "OpenToolCall",
-    "PriceFileError",
-    "RecordTooLargeError",
-    "Repair",
-    "ResumedWriter",
-    "Seal",
-    "SessionExistsError",
-    "SessionFinished",
-    "SessionList",
-    "SessionLockedError",
-    "SessionMeta",
-    "SessionNotFoundError",
-    "SessionPersistenceSink",
-    "SessionReader",
-    "SessionStarted",
-    "SessionUpdated",
-    "SessionWriter",
-    "SideEffect",
-    "SkippedSession",
-    "StateDeleted",
-    "StateSaved",
-    "StorageError",
-    "Text",
-    "Thinking",
-    "ThinkingLevelChange",
-    "ToolCall",
-    "ToolResult",
-    "ToolSpec",
-    "ToolsChangedError",
-    "UncheckedToolsWarning",
-    "UnknownBlock",
-    "UnknownEvent",
-    "UnsupportedFormatError",
-    "Usage",
-    "UsageCorrection",
-    "UuidConflictError",
-    "Verification",
-    "WriterClosedError",
-    "hash_arguments",
-    "map_text",
-    "new_uuid",
-    "parse_event",
-    "read_seals",
-    "redact_secrets",
-]
+if TYPE_CHECKING:
+    from eventsink._api import *  # noqa: F403
+else:
+    # Loaded on first use, so that the command line pays only for what a command needs.
+    def __getattr__(name):
+        api = import_module("eventsink._api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module 'eventsink' has no attribute {name!r}")
+        globals()[name] = value = getattr(api, name)
+        return value
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -30,8 +30,8 @@ def contents(store, session_id="s"):
     return texts(store.session(session_id).context())
 
 
-def test_many_threads_write_many_sessions_in_order(store, emit):
-    store.writers._size = 3
+def test_many_threads_write_many_sessions_in_order(store, emit, monkeypatch):
+    monkeypatch.setattr("eventsink.session.pool._size_for_open_file_limit", lambda: 3)
 
     def work(thread):
         for number in range(60):

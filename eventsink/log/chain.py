@@ -84,7 +84,8 @@ def parse_line(line: bytes) -> Json | None:
 
 def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
     """Whether a line is unchanged, and was written after the record with `previous_hash`."""
-    return bool(chain_hash(line, previous_hash) == fields["hash"]) and line[-_SUFFIX:-66] == _HASH_KEY
+    digest = blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()  # `chain_hash`, less a call for each record
+    return digest == fields["hash"] and line[-_SUFFIX:-66] == _HASH_KEY
 
 
 def chain_hash(line: bytes, previous_hash: str) -> str:

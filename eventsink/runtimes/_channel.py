@@ -28,7 +28,7 @@ def require(module: str, extra: str) -> None:
 class Channel:
     """Given a sink, it emits on that sink's bus under its policy.
 
-    Given a store, a root or a writer, failures raise: the runtime reads its history back, so it must not go on without it.
+    Given a store, a root or a writer, failures raise: the runtime reads its history back and must not lose it.
     """
 
     def __init__(self, session_id: str, target: Target) -> None:

@@ -60,7 +60,6 @@ class WriterPool:
 
     def __init__(self, root: Root) -> None:
         self._root, self.prices = root, PriceBook(root)
-        self._size = _size_for_open_file_limit()
         self.after_fork()
         background.register(self)
 
@@ -167,9 +166,10 @@ class WriterPool:
 
     def _add_slot(self, session_id: str) -> _Slot:
         self._root.folder(session_id)  # refuses a bad id
-        if len(self._slots) >= self._size:
+        size = _size_for_open_file_limit()
+        if len(self._slots) >= size:
             for oldest in sorted(self._slots.copy().values(), key=lambda slot: (slot.is_running_a_tool, slot.used_at)):
-                if len(self._slots) < self._size:
+                if len(self._slots) < size:
                     break
                 with _if_free(oldest) as free:
                     if free:

@@ -98,7 +98,7 @@ class EventSinkSession:
         recorder.settings = replace(
             self._settings,
             model=self._settings.model or (model_name(config.model) if config.model else None),
-            tier=config.model_settings and requested_tier(config.model_settings),
+            tier=requested_tier(config.model_settings) if config.model_settings else None,
         )
         options.update(session=options.get("session", self), hooks=self.hooks_with(options.get("hooks")))
         recorder.will_see_result, recorder.run = True, None
@@ -121,8 +121,8 @@ class EventSinkSession:
         pause = await self._channel.read(Pause.read)
         if pause is None or pause.run_state is None:
             raise EventSinkError(
-                f"Session {self.session_id!r} holds no paused run: it was resumed already or abandoned, or its state was not "
-                "stored. Start runs with session.run, or call session.record_result after them."
+                f"Session {self.session_id!r} holds no paused run: it was resumed already or abandoned, or its state "
+                "was not stored. Start runs with session.run, or call session.record_result after them."
             )
         state = await RunState.from_string(agent, pause.run_state, **options)
         for item in state.get_interruptions():

@@ -1,0 +1,1 @@
+"""Whole-transcript and keyed-chat stores, on the same log."""

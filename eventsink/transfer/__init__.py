@@ -1,0 +1,1 @@
+"""Running imports and exports."""
