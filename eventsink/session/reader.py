@@ -12,15 +12,14 @@ from eventsink.diagnostics import warn
 from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events import Event, Interrupt, Message, StateSaved, ToolResult
 from eventsink.events.codec import from_record
-from eventsink.events.values import Json
 from eventsink.log.chain import START, Position, Record
 from eventsink.log.locks import has_presence, is_locked, read_holder
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log, open_log
-from eventsink.projections.context import select_backward
-from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
+from eventsink.projections.meta import SessionMeta
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall
+from eventsink.session.context import context_backward
 from eventsink.session.derived import empty_state, fold, load_state
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.seals import Seal
@@ -101,9 +100,7 @@ class SessionReader:
             else:
                 earlier = takewhile(lambda record: record.fields["seq"] <= at, log.forward())
                 state = fold(log, empty_state(self._folder), earlier)
-            ranges = state.lane(agent_id).ranges(state.meta.head.seq)
-            messages = _lane_messages(log.backward(state.meta.head), agent_id, min(ranges, default=(0, 0))[0])
-            chosen = islice(select_backward(ranges, messages), None if last is None else _limit(last))
+            chosen = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
             return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
 
     def lanes(self) -> list[LaneInfo]:
@@ -183,14 +180,6 @@ def _report_shortfall(log: Log, head: Position) -> None:
 
 def _backward(log: Log) -> Iterator[Record]:
     return log.backward(_state(log).meta.head)
-
-
-def _lane_messages(newest_first: Iterable[Record], agent_id: str | None, down_to: int) -> Iterator[Json]:
-    for fields, _, _ in newest_first:
-        if fields["type"] in MESSAGE_TYPES and fields.get("agent_id") == agent_id:
-            yield fields
-        if fields["seq"] <= down_to:
-            return
 
 
 def _first(records: Iterable[Record]) -> Event | None:

@@ -1,0 +1,56 @@
+"""What a format must provide."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from eventsink.events import Event, Message, ToolResult
+from eventsink.events.codec import Draft
+from eventsink.formats._reading import Candidate, Reading
+from eventsink.projections.meta import SessionMeta
+
+
+@dataclass(frozen=True)
+class Source:
+    """One session of another program. It is read from `files`: the main one, then others that may be absent."""
+
+    format: str
+    session_id: str
+    files: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A session to be exported. `context` is the main lane's, and `chosen` adds the notes that stand within it."""
+
+    meta: SessionMeta
+    history: list[Event]
+    context: list[Message | ToolResult]
+    chosen: list[Event]
+
+
+@dataclass
+class Export:
+    """Files by their path under the program's sessions folder, the main one first, and what they have no room for."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Format:
+    """`read` yields a session's events, a `SessionStarted` first.
+
+    Their uuids must be the same on every reading, for that is how an import knows what is new. An event that is given
+    no time takes that of the one before it.
+    """
+
+    name: str
+    recognise: Callable[[Candidate], Source | None]
+    read: Callable[[Source, Reading], Iterable[Draft]]
+    write: Callable[[Transcript], Export] | None = None
+    usual_folder: Callable[[], Path] | None = None
+    rewrites_files: bool = False  # then a message that has left the file leaves the context too

@@ -1,0 +1,183 @@
+"""Reading foreign files: a bad line costs only that line."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from datetime import datetime, tzinfo
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+from pydantic_core import to_json
+
+from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
+from eventsink.events import Event
+from eventsink.events.codec import Draft, to_draft
+from eventsink.events.values import Json, canonical_json
+from eventsink.log.chain import MAX_RECORD_BYTES
+from eventsink.log.filesystem import File, FileSystem, LocalFileSystem
+from eventsink.log.lines import lines_forward
+
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, ArithmeticError)
+
+_HEAD_LINES = 20
+_HEAD_BYTES = 64 * 1024
+_ROOM_FOR_FIELDS = 64 * 1024  # what the writer adds to a record
+
+
+class UnreadableSourceError(EventSinkError):
+    """Another program's session cannot be read at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    """`unfinished` marks a last line without its end, which a running program may yet complete."""
+
+    file: str
+    line: int
+    reason: str
+    unfinished: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: {self.reason}"
+
+
+class Line(NamedTuple):
+    """A JSON object, and where it stands."""
+
+    value: Json
+    path: Path
+    number: int
+    size: int
+
+
+@dataclass
+class Reading:
+    """One pass over a source. `zone` is assumed for times that have none; by default it is this machine's."""
+
+    fs: FileSystem = field(default_factory=LocalFileSystem)
+    zone: tzinfo | None = None
+    bad_lines: list[BadLine] = field(default_factory=list)
+    _seen: Counter[str] = field(default_factory=Counter)
+
+    def lines(self, path: Path) -> Iterator[Line]:
+        """The objects of a JSON Lines file. Blank lines are passed over, and bad ones noted."""
+        for number, (data, is_whole) in enumerate(_raw_lines(self.fs, path), 1):
+            if data is None:
+                self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
+            elif isinstance(value := _parse(data), dict):
+                yield Line(value, path, number, len(data))
+            elif data.removeprefix(b"\xef\xbb\xbf").strip():
+                reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
+                self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
+
+    def document(self, path: Path) -> Line | None:
+        """A file that holds one JSON object. None if it is absent, or bad, which is noted."""
+        if (stamp := self.fs.stamp(path)) is None:
+            return None
+        if stamp[0] > MAX_RECORD_BYTES:
+            self.bad_lines.append(BadLine(str(path), 1, "the file is larger than the limit of 64 MiB"))
+            return None
+        with closing(self.fs.open(path, "read")) as file:
+            value = _parse(file.read(0, stamp[0]))
+        if isinstance(value, dict):
+            return Line(value, path, 1, stamp[0])
+        self.bad_lines.append(BadLine(str(path), 1, "the file is not a JSON object in UTF-8"))
+        return None
+
+    def convert(self, line: Line, to_events: Callable[[Json], Iterable[Event]]) -> list[Draft]:
+        """All of a line's events, or none if `to_events` finds it malformed."""
+        try:
+            drafts = [to_draft(event) for event in to_events(line.value)]
+            return drafts if line.size < MAX_RECORD_BYTES // 16 else [_within_limit(draft) for draft in drafts]
+        except MALFORMED as error:
+            self.reject(line, describe(error))
+            return []
+
+    def reject(self, line: Line, reason: str) -> None:
+        self.bad_lines.append(BadLine(str(line.path), line.number, reason))
+
+    def uuid(self, *content: Any) -> str:
+        """A stable uuid for something that has no id: from its content, and how often that has come before."""
+        digest = derived_uuid(*content)
+        self._seen[digest] += 1
+        return digest if self._seen[digest] == 1 else derived_uuid(digest, self._seen[digest])
+
+    def time(self, text: str) -> datetime:
+        moment = datetime.fromisoformat(text)
+        if moment.tzinfo is None:
+            return moment.replace(tzinfo=self.zone) if self.zone else moment.astimezone()
+        return moment
+
+
+@dataclass
+class Candidate:
+    """A file that may belong to some format."""
+
+    path: Path
+    fs: FileSystem = field(default_factory=LocalFileSystem)
+
+    @cached_property
+    def first_lines(self) -> list[Json]:
+        """The objects on its first few lines, so that one bad line does not hide a file."""
+        values = (_parse(data) for data, _ in islice(_raw_lines(self.fs, self.path), _HEAD_LINES) if data)
+        return list(islice((value for value in values if isinstance(value, dict)), 5))
+
+    @cached_property
+    def first_bytes(self) -> bytes:
+        with closing(self.fs.open(self.path, "read")) as file:
+            return file.read(0, _HEAD_BYTES)
+
+
+def derived_uuid(*parts: Any) -> str:
+    """A UUIDv8 that is the same for the same parts."""
+    digits = blake3(canonical_json(parts).encode()).hexdigest(16)
+    return f"{digits[:8]}-{digits[8:12]}-8{digits[13:16]}-8{digits[17:20]}-{digits[20:]}"
+
+
+def describe(error: Exception) -> str:
+    """What is wrong with a line, without quoting it."""
+    if isinstance(error, InvalidEventError):
+        return str(error).split(". ")[0]
+    if isinstance(error, KeyError):
+        return "a field is missing or has an unknown value"
+    return "a field has a value of the wrong kind"
+
+
+def _parse(data: bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)
+    return None
+
+
+def _raw_lines(fs: FileSystem, path: Path) -> Iterator[tuple[bytes | None, bool]]:
+    """Each line, or None for one past the limit, and whether it has its newline."""
+    with closing(fs.open(path, "read")) as file:
+        size, end = file.stat()[0], 0
+        for start, data in lines_forward(file, 0, size):
+            is_too_long = not data and file.read(start, 1) != b"\n"
+            yield None if is_too_long else data, True
+            end = _after_newline(file, start) if is_too_long else start + len(data) + 1
+        if end < size:
+            yield file.read(end, size - end) if size - end <= MAX_RECORD_BYTES else None, False
+
+
+def _after_newline(file: File, offset: int) -> int:
+    while (chunk := file.read(offset, _HEAD_BYTES)) and b"\n" not in chunk:
+        offset += len(chunk)
+    return offset + chunk.find(b"\n") + 1
+
+
+def _within_limit(draft: Draft) -> Draft:
+    """A huge line is kept as an event, without its second copy in `native`."""
+    lighter = {name: value for name, value in draft.fields.items() if name not in ("native", "native_encoded")}
+    for fields in (draft.fields, lighter | {"altered": True}):
+        if len(to_json(fields)) < MAX_RECORD_BYTES - _ROOM_FOR_FIELDS:
+            return draft._replace(fields=fields)
+    raise RecordTooLargeError("It is larger than the limit of 64 MiB. Split it.")
