@@ -56,6 +56,17 @@ class SessionLockedError(EventSinkError):
         self.session_id, self.pid, self.host = session_id, pid, host
 
 
+class SequenceConflictError(EventSinkError):
+    """A session was saved by someone else since the caller loaded it."""
+
+    def __init__(self, session_id: str, expected: int, stored: int) -> None:
+        super().__init__(
+            f"Session {session_id!r} is at sequence {stored}, not {expected}: it was written since you loaded it. "
+            "Load it again, or use the meta that the last write returned."
+        )
+        self.session_id, self.expected, self.stored = session_id, expected, stored
+
+
 class WriterClosedError(EventSinkError):
     """The writer was closed, or was inherited through a fork."""
 
