@@ -73,6 +73,8 @@ from eventsink.session.verify import Finding, Verification
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
+from eventsink.transfer.exporting import ExportReport, export_session
+from eventsink.transfer.importing import ImportReport, NothingToImportError, import_sessions
 
 __all__ = [
     "Approval",
@@ -90,11 +92,13 @@ __all__ = [
     "EventSinkError",
     "EventStore",
     "EventsNotStoredError",
+    "ExportReport",
     "Extension",
     "FileSystem",
     "Finding",
     "Gap",
     "Image",
+    "ImportReport",
     "Interrupt",
     "InterruptCleared",
     "InvalidArgumentError",
@@ -104,6 +108,7 @@ __all__ = [
     "LaneInfo",
     "Message",
     "ModelChange",
+    "NothingToImportError",
     "OpenToolCall",
     "PriceFileError",
     "RecordTooLargeError",
@@ -143,7 +148,9 @@ __all__ = [
     "UuidConflictError",
     "Verification",
     "WriterClosedError",
+    "export_session",
     "hash_arguments",
+    "import_sessions",
     "map_text",
     "new_uuid",
     "parse_event",

@@ -1,9 +1,18 @@
 import json
 import time
+from pathlib import Path
 
+import pytest
 from blake3 import blake3
 
 from eventsink import Message, ToolCall
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the public samples are not beside this checkout")
+
+
+def jsonl(*objects):
+    return "".join(json.dumps(each) + "\n" for each in objects).encode()
 
 
 def user(text="hi", **fields):

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli import audit, browse, cost, demo, record, remove
+from eventsink.cli import audit, browse, cost, demo, record, remove, search, transfer
 from eventsink.cli.common import WarningPrinter, complain
 from eventsink.errors import EventSinkError, InvalidArgumentError
 
@@ -28,14 +28,17 @@ for command in (
     record.record,
     browse.ls,
     browse.show,
+    search.search,
     cost.cost,
+    transfer.import_,
+    transfer.export,
     audit.verify,
     audit.repair,
     audit.seal,
     audit.rebuild,
     remove.rm,
 ):
-    app.command()(command)
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _print_version(wanted: bool) -> None:

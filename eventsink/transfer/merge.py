@@ -15,11 +15,16 @@ from eventsink.formats import format_named
 from eventsink.formats._format import Source
 from eventsink.formats._reading import BadLine, Reading
 from eventsink.log.filesystem import FileSystem, LocalFileSystem
+from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.context import context_backward
 from eventsink.session.engine import Engine
 from eventsink.session.tombstones import deleted_at
 
 _BATCH = 500
+_LATEST_WINS = frozenset(
+    {"session_updated", "session_finished", "state_saved", "state_deleted", "interrupt", "interrupt_cleared"}
+    | {"compaction_boundary", "context_set"}
+)
 _HEADER_WITHOUT_TEXT = ("type", "uuid", "workspace", "model", "provider", "parent_session_id", "tags")
 
 
@@ -38,6 +43,9 @@ class Merged:
     added: int = 0
     withheld: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)
+
+    def __add__(self, other: Merged) -> Merged:
+        return Merged(self.added + other.added, self.withheld + other.withheld, self.bad_lines + other.bad_lines)
 
 
 def merge(engine: Engine, source: Source, options: ImportOptions) -> Merged:
@@ -99,18 +107,22 @@ def _unseen(drafts: Iterable[Draft], stored: set[str]) -> Iterator[Draft]:
 
 
 def _snapshot(drafts: list[Draft], stored: set[str], engine: Engine, source: Source) -> list[Draft]:
-    """What is new, and the removal from the context of what the program has dropped, unless this is an older copy."""
+    """What is new. The context follows the newest copy of the file, and an older copy adds only to the history."""
     new = list(_unseen(drafts, stored))
     if not new or engine.is_empty:
         return new
-    in_file = {draft.fields["uuid"] for draft in drafts}
-    imported = [r for r in context_backward(engine.log, engine.state) if r.get("native_format") == source.format]
-    gone = [record for record in reversed(imported) if record["uuid"] not in in_file]
     newest = max(draft.fields["ts"] for draft in drafts)
-    if gone and newest >= max(record["ts"] for record in gone):
-        remove = [(record["seq"], record["seq"]) for record in gone]
-        moment = datetime.fromisoformat(newest)
-        new.append(to_draft(ContextSet(remove=list(remove), reason="no longer in the imported file", ts=moment)))
+    imported = (r.fields for r in engine.log.forward() if r.fields.get("native_format") == source.format)
+    if any(record["ts"] > newest for record in imported):
+        new = [draft for draft in new if draft.fields["type"] not in _LATEST_WINS]
+        gone = [draft.fields["uuid"] for draft in new if draft.fields["type"] in MESSAGE_TYPES]
+    else:
+        in_file = {draft.fields["uuid"] for draft in drafts}
+        context = (r for r in context_backward(engine.log, engine.state) if r.get("native_format") == source.format)
+        gone = [record["uuid"] for record in context if record["uuid"] not in in_file][::-1]
+    if gone:
+        removal = ContextSet(remove=gone, reason="not in the newest imported file", ts=datetime.fromisoformat(newest))
+        new.append(to_draft(removal))
     return new
 
 

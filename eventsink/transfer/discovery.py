@@ -1,0 +1,61 @@
+"""Finding other programs' sessions under the paths that a person names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from eventsink.errors import InvalidArgumentError
+from eventsink.formats._format import Format, Source
+from eventsink.formats._reading import Candidate
+
+_SUFFIXES = (".jsonl", ".json")
+
+
+def find_sources(paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError]) -> list[Source]:
+    """Each session once, in the order of its path. What cannot be read goes into `failures`."""
+    sources: dict[Source, None] = {}
+    claimed: set[Path] = set()
+    for path in paths:
+        for file in _files(path, failures):
+            if file not in claimed and (source := _recognise(Candidate(file), formats, failures)):
+                sources[source] = None
+                claimed.update(source.files)
+    return list(sources)
+
+
+def _recognise(file: Candidate, formats: Sequence[Format], failures: list[OSError]) -> Source | None:
+    try:
+        return next(filter(None, (each.recognise(file) for each in formats)), None)
+    except FileNotFoundError:  # cleaned up since it was listed
+        return None
+    except OSError as error:
+        failures.append(error)
+        return None
+
+
+def _files(path: Path, failures: list[OSError]) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        seen: set[tuple[int, int]] = set()
+        for folder, subfolders, names in os.walk(path, onerror=failures.append, followlinks=True):
+            if not _is_first_visit(folder, seen):  # links can go round in a circle
+                subfolders.clear()
+                continue
+            subfolders.sort()
+            files = (Path(folder, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES))
+            yield from filter(Path.is_file, files)  # reading a pipe would hang
+    else:
+        raise InvalidArgumentError(f"{path} is not a file or a folder. Check the path.")
+
+
+def _is_first_visit(folder: str, seen: set[tuple[int, int]]) -> bool:
+    with suppress(OSError):
+        status = Path(folder).stat()
+        if (identity := (status.st_dev, status.st_ino)) not in seen:
+            seen.add(identity)
+            return True
+    return False

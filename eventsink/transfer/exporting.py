@@ -1,0 +1,79 @@
+"""Exporting a session as the files that another program reads."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from eventsink.errors import EventSinkError, InvalidArgumentError, storage_errors
+from eventsink.events import Message, ToolResult
+from eventsink.events.codec import from_record
+from eventsink.events.values import Json
+from eventsink.formats import formats
+from eventsink.formats._format import Transcript
+from eventsink.log.filesystem import LocalFileSystem, make_dirs, replace_file
+from eventsink.log.paths import PathLike, SessionFolder
+from eventsink.log.scan import open_log
+from eventsink.projections.context import select_backward
+from eventsink.session.derived import empty_state, fold
+from eventsink.store import EventStore
+
+
+@dataclass(frozen=True, slots=True)
+class ExportReport:
+    """`left_out` counts what the format has no room for."""
+
+    files: list[str]
+    left_out: dict[str, int]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+def export_session(
+    store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
+) -> ExportReport:
+    """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
+    writers = {name: each.write for name, each in formats().items() if each.write}
+    if format not in writers:
+        raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {', '.join(writers)}.")
+    export = writers[format](read_transcript(store.layout.folder(session_id)))
+    files = dict(
+        zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
+    )
+    write_files(files, overwrite)
+    return ExportReport(list(map(str, files)), dict(+export.left_out))
+
+
+def read_transcript(folder: SessionFolder) -> Transcript:
+    with open_log(folder) as log:
+        records = list(log.forward())
+        state = fold(log, empty_state(folder), records)
+        if loss := log.shortfall(state.meta.head):
+            raise loss
+    events = {record.fields["seq"]: from_record(record.fields) for record in records}
+    main_lane = (record.fields for record in reversed(records) if "agent_id" not in record.fields)
+    ranges = state.lane(None).ranges(state.meta.head.seq)
+    chosen = [events[fields["seq"]] for fields in select_backward(ranges, main_lane)][::-1]
+    context = [event for event in chosen if isinstance(event, Message | ToolResult)]
+    return Transcript(state.meta, list(events.values()), context, chosen)
+
+
+def write_files(files: dict[Path, bytes], overwrite: bool) -> None:
+    """They are as private as the log that they come from."""
+    fs = LocalFileSystem()
+    if not overwrite and (taken := next(filter(Path.exists, files), None)):
+        raise EventSinkError(f"{taken} exists already. Choose another place, or allow it to be overwritten (--force).")
+    for path, data in files.items():
+        with storage_errors("write", path):
+            make_dirs(fs, path.parent)
+            replace_file(fs, path, data)
+
+
+def _places(names: list[str], target: Path) -> list[Path]:
+    main = Path(names[0])
+    if target.suffix != main.suffix or target.is_dir():
+        return [target / name for name in names]
+    if len(main.parts) > 1:
+        raise InvalidArgumentError(f"This format is a folder of several files, not {target.name}. Name a folder.")
+    return [target.with_name(target.stem + name.removeprefix(main.stem)) for name in names]
