@@ -13,6 +13,9 @@ from eventsink.events.base import now
 from eventsink.events.codec import Redact
 from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
 from eventsink.index.listing import SessionList, SkippedSession, has_tags, read_each
+from eventsink.index.search.hits import SearchResults
+from eventsink.index.search.query import Moment, Names, Progress, SearchQuery
+from eventsink.index.search.searcher import Searcher
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root
 from eventsink.projections.meta import UNFINISHED
@@ -37,6 +40,7 @@ class EventStore:
         self.layout = Root.find(root, fs)
         self.writers = WriterPool.shared(self.layout)
         self.prices = self.writers.prices
+        self._searcher = Searcher(self.layout)
 
     def __repr__(self) -> str:
         return f"EventStore({str(self.root)!r})"
@@ -109,6 +113,33 @@ class EventStore:
             return query.run(self.layout.folders())
         return query.run(self.layout.folder(self.session(session_id).session_id) for session_id in set(sessions))
 
+    def search(
+        self,
+        query: str,
+        *,
+        sessions: Names = None,
+        types: Names = None,
+        roles: Names = None,
+        tools: Names = None,
+        workspace: PathLike | None = None,
+        tags: Mapping[str, str] | None = None,
+        since: Moment = None,
+        until: Moment = None,
+        limit: int = 50,
+        progress: Progress | None = None,
+    ) -> SearchResults:
+        """The records that hold every word of `query`, best first. Quotes make a phrase; times are inclusive."""
+        parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
+        return self._searcher.search(parsed, sessions, progress)
+
+    def open_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
+        """Bring the index up to date now, or raise if it cannot be kept. Returns the sessions that it had to skip."""
+        return self._searcher.catch_up(progress)
+
+    def rebuild_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
+        """`open_search_index`, starting from nothing."""
+        return self._searcher.rebuild(progress)
+
     def verify(self, seals: Iterable[Seal] = ()) -> list[Verification]:
         """Check every session, and that each sealed one still holds what it held."""
         return list(verify_all(self.layout, seals))
@@ -146,13 +177,16 @@ class EventStore:
             chosen = [meta.id for meta in self.sessions(tags=tags, older_than=older_than)]
         else:
             chosen = [self.session(session_id).session_id]
+        if dry_run or not chosen:
+            return chosen
         failures = []
-        for each in () if dry_run else chosen:
-            self.writers.release(each)
-            try:
-                (delete_text if keep_usage else delete)(self.layout.folder(each))
-            except EventSinkError as error:
-                failures.append(error)
+        with self._searcher.without_index():
+            for each in chosen:
+                self.writers.release(each)
+                try:
+                    (delete_text if keep_usage else delete)(self.layout.folder(each))
+                except EventSinkError as error:
+                    failures.append(error)
         if failures:
             raise failures[0]
         return chosen

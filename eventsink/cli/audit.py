@@ -18,6 +18,7 @@ from eventsink.cli.common import (
     for_each,
     open_store,
     print_json,
+    progress,
     say,
 )
 from eventsink.render.text import one_line, plural
@@ -105,12 +106,18 @@ def seal(context: typer.Context, session: OptionalSession = None, as_json: AsJso
 def rebuild(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
     """Make every derived file again from the logs.
 
+    Without a SESSION, that includes the search index.
+
     \b
     Example:
       eventsink rebuild
     """
     store = open_store(context)
     rebuilt, failed = for_each(chosen_sessions(store, session), store.rebuild, "Rebuilding")
+    if session is None and store.layout.sessions.exists():
+        with progress("Indexing") as report:
+            unread = store.rebuild_search_index(progress=report)
+        failed += [each.session_id for each in unread if each.session_id not in failed]
     if as_json:
         print_json({"rebuilt": list(rebuilt), "failed": failed})
     else:

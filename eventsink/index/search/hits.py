@@ -1,0 +1,109 @@
+"""What a search returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import takewhile
+
+from eventsink.events import Event
+from eventsink.events.codec import from_record
+from eventsink.events.values import Json, format_time
+from eventsink.index.listing import SkippedSession
+from eventsink.index.search.documents import Document
+from eventsink.index.search.query import SearchQuery, satisfies
+from eventsink.index.search.words import fold, unfold
+
+Span = tuple[int, int]
+
+_WIDTH, _LEAD = 200, 60  # a snippet's characters, and how many of them come before the match
+_SLACK = 15  # how far a cut may move to fall between words
+_PLACES_TRIED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class SearchHit:
+    """A record that matched. Each of `highlights` is the start and end of a match in `snippet`."""
+
+    session_id: str
+    uuid: str
+    seq: int
+    type: str
+    ts: datetime
+    role: str | None
+    tool: str | None
+    agent_id: str | None
+    score: float
+    snippet: str
+    highlights: list[Span]
+    _fields: Json = field(repr=False, compare=False)
+
+    @property
+    def event(self) -> Event:
+        """The whole event. It has been read already."""
+        return from_record(self._fields)
+
+    def to_json(self) -> Json:
+        plain = {name: getattr(self, name) for name in self.__slots__ if name != "_fields"}
+        return plain | {"ts": format_time(self.ts), "highlights": [list(span) for span in self.highlights]}
+
+
+class SearchResults(list[SearchHit]):
+    """Hits, best first, and in `skipped` the sessions that could not be read."""
+
+    def __init__(self, hits: Iterable[SearchHit], skipped: list[SkippedSession]) -> None:
+        super().__init__(sorted(hits, key=lambda hit: (hit.score, hit.ts, hit.seq, hit.session_id), reverse=True))
+        self.skipped = skipped
+
+
+def make_hit(session_id: str, document: Document, score: float, query: SearchQuery) -> SearchHit:
+    fields, tools = document.fields, document.tools
+    tool_filter = [choice for choice in query.of_record if any(facet.startswith("tool:") for facet in choice)]
+    tool = next((name for name in tools if satisfies({f"tool:{name}"}, tool_filter)), None)
+    identity = session_id, fields["uuid"], fields["seq"], fields["type"], document.ts
+    snippet, highlights = _excerpt(document.text, query)
+    return SearchHit(*identity, document.role, tool, fields.get("agent_id"), score, snippet, highlights, fields)
+
+
+def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[Span]]:
+    spans = _best_matches(text, query)
+    first = spans[0][0] if spans else 0
+    start = max(0, min(first - _LEAD, len(text) - _WIDTH))
+    end = min(len(text), start + _WIDTH)
+    if start:
+        start = text.find(" ", start, min(first, start + _SLACK)) + 1 or start
+    if end < len(text) and (space := text.rfind(" ", end - _SLACK, end)) > first:
+        end = space
+    before, after = "…" if start else "", "…" if end < len(text) else ""
+    shift = len(before) - start
+    return before + text[start:end] + after, [(a + shift, min(b, end) + shift) for a, b in spans if a < end]
+
+
+def _best_matches(text: str, query: SearchQuery) -> list[Span]:
+    """The matches in the stretch of `text` that holds the most of the query, in order and apart."""
+    words, reach = f" {fold(text)} ", _WIDTH - _LEAD - _SLACK
+    places = [
+        match.start()
+        for pattern in query.patterns[:_PLACES_TRIED]
+        for match, _ in zip(pattern.finditer(words), range(_PLACES_TRIED), strict=False)
+    ]
+    start = max(
+        sorted(places),
+        key=lambda at: sum(bool(pattern.search(words, at, at + reach)) for pattern in query.patterns),
+        default=0,
+    )
+    stop = start + 3 * _WIDTH  # folding can make three characters of one
+    found = sorted(
+        (match.start(), match.end() - 2)  # its first and last character, less the added space
+        for pattern in query.patterns
+        for match in takewhile(lambda match: match.start() < stop, pattern.finditer(words, start))
+    )
+    edges: list[int] = []
+    for first, last in found:
+        if edges and first <= edges[-1]:
+            edges[-1] = max(edges[-1], last)
+        else:
+            edges += first, last
+    origins = unfold(text, edges)
+    return [(first, last + 1) for first, last in zip(origins, origins, strict=True)]
