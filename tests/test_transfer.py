@@ -97,10 +97,10 @@ def test_a_bad_line_costs_only_itself(cli, store, source, bad):
     transcript = source / "transcript.jsonl"
     transcript.write_bytes(data := bad + b"\n" + jsonl(FIRST[0]) + bad + b"\n" + jsonl(FIRST[1]))
 
-    out = cli("import", source, status=1).stdout
+    done = cli("import", source, status=1)
 
-    assert f"{transcript}, line 3: " in out
-    assert "2 bad lines" in out
+    assert f"{transcript}, line 3: " in done.stderr
+    assert "2 bad lines" in done.stdout
     assert context(store) == ["héllo", "hi"]
     assert transcript.read_bytes() == data
 

@@ -67,9 +67,9 @@ def _print_import(report: ImportReport) -> None:
     for failure in report.failed:
         complain(f"{failure.file}: {failure.error}")
     for line in report.bad_lines[:_MOST_LINES_SHOWN]:
-        say(str(line))
+        complain(str(line))
     if len(report.bad_lines) > _MOST_LINES_SHOWN:
-        say(f"... and {len(report.bad_lines) - _MOST_LINES_SHOWN:,} more, which --json lists.")
+        complain(f"... and {len(report.bad_lines) - _MOST_LINES_SHOWN:,} more, which --json lists.")
     rest = [
         (report.unchanged, f"{plural(len(report.unchanged), 'session')} had nothing new"),
         (report.withheld, f"{plural(len(report.withheld), 'deleted session')} stayed deleted"),

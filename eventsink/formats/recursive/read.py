@@ -37,7 +37,7 @@ def recognise(file: Candidate) -> Source | None:
         return Source(NAME, str(session_id), (transcript, path.with_name(META), path.with_name(COST)))
     if path.suffix != ".jsonl" and b'"goal"' in file.first_bytes and (document := reading.document(path)):
         keys = document.value.keys()
-        if {"session_id", "messages", "message_count"} <= keys or {"transcript", "steps_consumed"} <= keys:
+        if {"session_id", "messages", "goal"} <= keys or {"transcript", "steps_consumed"} <= keys:
             return Source(NAME, str(document.value.get("session_id", path.stem)), (path,))
     return None
 
@@ -51,7 +51,7 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         lines = list(reading.lines(transcript))
     meta = meta or Line({}, source.files[0], 1, 0)
     if meta.value.get("schema_version", meta.value.get("version", 1)) != 1:
-        raise UnreadableSourceError(f"{meta.path} was written by a newer Recursive. Upgrade eventsink.")
+        raise UnreadableSourceError("It was written by a newer Recursive. Upgrade eventsink.")
     session = _Session(source, reading, meta.value, cost.value if cost else {})
     yield from reading.convert(meta, lambda _: [session.started(lines)])
     for line in lines:
@@ -129,7 +129,7 @@ def _lines_of_document(document: Line) -> list[Line]:
             boundary = {"subtype": "compact_boundary", "turn": mark["turn"], "compacted_count": mark["removed"]}
             entries.insert(mark["message_index"], boundary | {"timestamp": mark.get("timestamp")})
     except MALFORMED:
-        raise UnreadableSourceError(f"{document.path} has no list of messages. Export it again.") from None
+        raise UnreadableSourceError("Its messages or boundaries are malformed. Export it again.") from None
     return [document._replace(value=entry, number=number) for number, entry in enumerate(entries, 1)]
 
 
