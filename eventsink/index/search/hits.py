@@ -90,7 +90,7 @@ def _best_matches(text: str, query: SearchQuery) -> list[Span]:
     ]
     start = max(
         sorted(places),
-        key=lambda at: sum(bool(pattern.search(words, at, at + reach)) for pattern in query.patterns),
+        key=lambda at: sum(bool(pattern.search(words, at, at + reach)) for pattern in query.patterns[:_PLACES_TRIED]),
         default=0,
     )
     stop = start + 3 * _WIDTH  # folding can make three characters of one

@@ -14,7 +14,7 @@ from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchHit, SearchResults, make_hit
 from eventsink.index.search.query import Progress, SearchQuery
 from eventsink.index.search.schema import Place
-from eventsink.index.search.update import Update, log_stamps
+from eventsink.index.search.update import Update, log_path, log_stamps
 from eventsink.index.search.view import View
 from eventsink.log.chain import parse_line
 
@@ -65,15 +65,15 @@ class SearchIndex:
 
     def _read_hit(self, place: Place, score: float, query: SearchQuery) -> SearchHit | None:
         """None if the record is no longer what was indexed."""
-        folder = self._root.folder_named(place.name)
         try:
-            with closing(folder.fs.open(folder.log, "read")) as file:
-                line = file.read(place.offset, place.length)
+            with open(log_path(self._root, place.name), "rb", buffering=0) as file:  # noqa: PTH123
+                file.seek(place.offset)
+                line = file.read(place.length)
         except OSError:
             return None
         fields = parse_line(line) if place.holds(line) else None
         document = Document.of(fields) if fields else None
-        return make_hit(folder.session_id, document, score, query) if document else None
+        return make_hit(self._root.folder_named(place.name).session_id, document, score, query) if document else None
 
     def _current(
         self, names: Collection[str] | None, suspects: set[str], progress: Progress

@@ -59,7 +59,7 @@ def fold(text: str) -> str:
 
 def unfold(text: str, offsets: Iterable[int]) -> Iterator[int]:
     """For ascending offsets into `fold(text)`, the offset of the character that each came from."""
-    others = (at for run in _NON_ASCII.finditer(text) for at in range(*run.span()))
+    others = (at for run in _NON_ASCII.finditer("" if text.isascii() else text) for at in range(*run.span()))
     other, growth = next(others, None), 0
     for offset in offsets:
         while other is not None and offset >= other + growth + (width := len(_FOLDING[ord(text[other])])):
