@@ -1,0 +1,127 @@
+"""The layout that clawft and nanobot share: a header line, then a chat dict on each line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from eventsink.events import Custom, Event, Message, SessionStarted, SessionUpdated, StateSaved, ToolResult
+from eventsink.events.codec import Draft, to_draft
+from eventsink.events.values import Json, format_time
+from eventsink.formats._chat_names import SUFFIX, key_of
+from eventsink.formats._format import Source
+from eventsink.formats._openai_chat import from_chat, plain_event, to_chat
+from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, UnreadableSourceError, derived_uuid
+
+CLAWFT, NANOBOT = "clawft", "nanobot"
+CONSOLIDATED: Json = {"namespace": "chat", "key": "last_consolidated"}  # where `StateSaved` keeps that number
+
+_OTHER_PROGRAMS_KEYS = frozenset({"id", "uuid", "type", "title"})
+
+
+def recognise(candidate: Candidate) -> Source | None:
+    """The file as clawft's or as nanobot's, which names its key or leaves the zone off its times."""
+    path = candidate.path
+    if path.suffix != SUFFIX or path.name.startswith("."):
+        return None
+    header = header_of(candidate)
+    first = header or next((line for line in candidate.first_lines if "_type" not in line), {})
+    is_message = "role" in first and isinstance(first.get("timestamp"), str) and _OTHER_PROGRAMS_KEYS.isdisjoint(first)
+    if not header and not is_message:
+        return None
+    found = key_of(path.stem, header)
+    key = found.key if found else path.stem.encode(errors="backslashreplace").decode()
+    if "key" in header or "last_archived" in header or _is_zoneless(first.get("created_at", first.get("timestamp"))):
+        return Source(NANOBOT, key, (path, path.with_suffix(".checkpoint.json")))
+    return Source(CLAWFT, key, (path,))
+
+
+def header_of(candidate: Candidate) -> Json:
+    return next(filter(_is_header, candidate.first_lines), {})
+
+
+def read(source: Source, reading: Reading) -> Iterator[Draft]:
+    """No uuid depends on the format, since clawft carries on nanobot's files."""
+    lines = list(reading.lines(source.files[0]))
+    if not lines:
+        raise UnreadableSourceError(f"{source.files[0]} has no readable line. Restore it from a copy, or remove it.")
+    header = next((line for line in reversed(lines) if _is_header(line.value)), None)
+    times = [header.value.get("created_at") if header else None, *(line.value.get("timestamp") for line in lines)]
+    started = next(filter(None, (_timed(time, reading) for time in times)), {})
+    yield to_draft(SessionStarted(uuid=derived_uuid("chat", source.session_id), **started))
+    for line in lines:
+        if line is not header:
+            yield from reading.convert(line, lambda value: [_line_event(value, source, reading)])
+    if header:
+        count = sum(_is_message(line.value) for line in lines)
+        yield from reading.convert(header, lambda value: _header_events(value, count, source, reading))
+
+
+def note(line: Line, name: str, source: Source, reading: Reading) -> list[Draft]:
+    """Keeps something that is not a message."""
+    return reading.convert(line, lambda value: [_note(value, name, source, reading)])
+
+
+def from_line(message: Json) -> Message | ToolResult:
+    """The event for a message that a program hands over. Unlike an imported one, it holds its text only once."""
+    timed = _timed(message.get("timestamp"), Reading())
+    return from_chat(message, {"timestamp": time_text(timed["ts"]) if timed else ...}, **timed)
+
+
+def to_line(event: Message | ToolResult) -> Json:
+    if event.native_format in (CLAWFT, NANOBOT) and isinstance(event.native, dict):
+        return event.native
+    return to_chat(event, {"timestamp": time_text(event.ts)})
+
+
+def time_text(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat()
+
+
+def _is_header(line: Json) -> bool:
+    if "_type" in line:
+        return bool(line["_type"] == "metadata")
+    return "role" not in line and {"created_at", "metadata"} <= line.keys() and _OTHER_PROGRAMS_KEYS.isdisjoint(line)
+
+
+def _is_message(line: Json) -> bool:
+    return not _is_header(line) and ("_type" not in line or "role" in line)
+
+
+def _is_zoneless(text: Any) -> bool:
+    with suppress(*MALFORMED):
+        return datetime.fromisoformat(text).tzinfo is None
+    return False
+
+
+def _timed(text: Any, reading: Reading) -> Json:
+    """An event's `ts` field. Neither program refuses a line for its time, so an unusable one is only left out."""
+    with suppress(*MALFORMED, OSError):
+        format_time(moment := reading.time(text))
+        return {"ts": moment}
+    return {}
+
+
+def _line_event(value: Json, source: Source, reading: Reading) -> Event:
+    if not _is_message(value):
+        return _note(value, str(value.get("_type", "metadata")), source, reading)
+    fields = {"uuid": reading.uuid(value), "native": value, "native_format": source.format}
+    event = plain_event(value, **fields, **_timed(value.get("timestamp"), reading))
+    return event.replace(synthetic=True) if value.get("_hidden_history") and isinstance(event, Message) else event
+
+
+def _note(value: Json, name: str, source: Source, reading: Reading) -> Custom:
+    uuid = reading.uuid(name, value)
+    return Custom(uuid=uuid, name=f"{source.format}.{name}", data=value, native=value, native_format=source.format)
+
+
+def _header_events(header: Json, message_count: int, source: Source, reading: Reading) -> Iterator[Event]:
+    shared: Json = {"native_format": source.format} | _timed(header.get("updated_at"), reading)
+    metadata = header["metadata"] if isinstance(header.get("metadata"), dict) else {}
+    count = header.get("last_archived", header.get("last_consolidated"))
+    if type(count) is not int or count < 0 or ("last_archived" in header and count > message_count):
+        count = 0
+    yield SessionUpdated(uuid=derived_uuid("header", header), metadata=metadata, native=header, **shared)
+    yield StateSaved(uuid=derived_uuid("consolidated", header), value=count, **CONSOLIDATED, **shared)

@@ -1,0 +1,83 @@
+"""Chat keys, and the file names that clawft and nanobot make of them."""
+
+from __future__ import annotations
+
+import re
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from blake3 import blake3
+
+from eventsink.errors import InvalidSessionIdError
+from eventsink.events.values import Json, is_encodable
+
+SUFFIX = ".jsonl"
+
+_MOST_KEY_BYTES = 256
+_LONGEST_STEM = 240  # a name has 255 bytes, and a temporary file's is longer than the final one
+_FORBIDDEN = re.compile(r"\.\.|[/\\\x00-\x08\x0a-\x1f]")
+_ESCAPE = re.compile("%[0-9A-Fa-f]{2}")
+
+
+class FileKey(NamedTuple):
+    """Whose session a file holds. An underscore name allows only a guess."""
+
+    key: str
+    is_guess: bool = False
+
+
+def is_valid_key(key: object) -> bool:
+    if not isinstance(key, str) or not is_encodable(key):
+        return False
+    return 0 < len(key.encode()) <= _MOST_KEY_BYTES and not _FORBIDDEN.search(key)
+
+
+def check_key(key: str) -> None:
+    if not is_valid_key(key):
+        raise InvalidSessionIdError(
+            f"A chat key must be text of 1 to {_MOST_KEY_BYTES} UTF-8 bytes, without '..', '/', '\\' or a control "
+            "character other than tab. Use one such as 'telegram:42'."
+        )
+
+
+def percent_stem(key: str) -> str:
+    return "".join(chr(byte) if bytes([byte]).isalnum() else f"%{byte:02X}" for byte in key.encode())
+
+
+def base64_stem(key: str) -> str:
+    return urlsafe_b64encode(key.encode()).decode().rstrip("=")
+
+
+def underscore_stem(key: str) -> str:
+    return re.sub(r'[<>:"/\\|?*]', "_", key).strip()
+
+
+def clawft_name(session_id: str) -> str:
+    """An id that clawft would refuse, or could not write, gets a key that is like it and still its own."""
+    if is_valid_key(session_id) and len(stem := percent_stem(session_id)) <= _LONGEST_STEM:
+        return stem + SUFFIX
+    key, mark = _FORBIDDEN.sub("_", session_id)[:_LONGEST_STEM], "-" + blake3(session_id.encode()).hexdigest(4)
+    while len(stem := percent_stem(key + mark)) > _LONGEST_STEM:
+        key = key[:-1]
+    return stem + SUFFIX
+
+
+def key_of(stem: str, header: Json) -> FileKey | None:
+    """None if the name does not decode to text. clawft's own name beats the header, which it may have copied."""
+    if _ESCAPE.search(stem) and is_encodable(stem):
+        with suppress(UnicodeError):
+            key = unquote(stem, errors="strict")
+            if "key" not in header or percent_stem(key) == stem:
+                return FileKey(key)
+    if (stated := header.get("key")) and isinstance(stated, str):
+        return FileKey(stated)
+    if _ESCAPE.search(stem) or not is_encodable(stem):
+        return None
+    with suppress(ValueError):
+        if ":" in (key := urlsafe_b64decode(stem + "==").decode()) and key.isprintable() and base64_stem(key) == stem:
+            return FileKey(key)
+    if "_" in stem:
+        return FileKey(stem if ":" in stem else stem.replace("_", ":", 1), is_guess=True)
+    return FileKey(stem)

@@ -1,0 +1,103 @@
+"""clawft's session files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from eventsink.events import Event, Image, Message, SessionUpdated, StateSaved, Text, Thinking, ToolCall, ToolResult
+from eventsink.events.base import now
+from eventsink.events.values import Json, canonical_json
+from eventsink.formats import _chat
+from eventsink.formats._chat import CLAWFT, CONSOLIDATED, time_text, to_line
+from eventsink.formats._chat_names import clawft_name
+from eventsink.formats._format import Export, Format, Source, Transcript
+from eventsink.formats._openai_chat import blocks_of
+from eventsink.formats._reading import Candidate
+
+# These only shape what the file does hold.
+_REFLECTED = frozenset({"session_started", "session_updated", "context_set", "repair"})
+_PLURALS = {
+    "usage": "usage records",
+    "compaction_boundary": "compaction boundaries",
+    "interrupt_cleared": "interrupt clearings",
+    "session_finished": "final statuses",
+    "state_saved": "saved states",
+    "state_deleted": "state deletions",
+    "custom": "custom records",
+}
+_DETAILS = ("goal", "workspace", "model", "provider", "preset", "parent_session_id", "tool_registry_hash")
+
+
+def recognise(candidate: Candidate) -> Source | None:
+    source = _chat.recognise(candidate)
+    return source if source and source.format == CLAWFT else None
+
+
+def write(transcript: Transcript) -> Export:
+    lines = [_header(transcript), *map(_line, transcript.context)]
+    data = "".join(canonical_json(line) + "\n" for line in lines).encode()
+    return Export({clawft_name(transcript.meta.id): data}, Counter(_left_out(transcript)))
+
+
+def _header(transcript: Transcript) -> Json:
+    meta = transcript.meta
+    created, updated = (time_text(moment or now()) for moment in (meta.created_at, meta.updated_at))
+    header: Json = {"created_at": created, "updated_at": updated, "last_consolidated": 0}
+    for event in transcript.history:
+        if isinstance(event, SessionUpdated) and event.native_format == CLAWFT and isinstance(event.native, dict):
+            header |= event.native  # its times have nanoseconds
+        elif event.native_format != CLAWFT:
+            header["updated_at"] = updated
+        if isinstance(event, StateSaved) and _is_consolidation(event):
+            header["last_consolidated"] = event.value
+    return header | {"_type": "metadata", "metadata": meta.metadata}
+
+
+def _line(event: Message | ToolResult) -> Json:
+    """clawft replays content only if it is a string."""
+    line = to_line(event)
+    if event.native_format == CLAWFT:
+        return line
+    role = event.role if isinstance(event, Message) else "tool"
+    return line | {"role": role, "content": event.text, "timestamp": time_text(event.ts)}
+
+
+def _left_out(transcript: Transcript) -> Iterator[str]:
+    meta, in_context = transcript.meta, {event.uuid for event in transcript.context}
+    yield from ["tags"] * len(meta.tags)
+    yield from ("session details" for name in _DETAILS if getattr(meta, name))
+    if meta.name and not (meta.first_prompt or "").startswith(meta.name):
+        yield "session details"
+    for event in transcript.history:
+        if not isinstance(event, Message | ToolResult):
+            if event.type not in _REFLECTED and not _is_consolidation(event):
+                yield _PLURALS.get(event.type, event.type.replace("_", " ") + "s")
+        elif event.uuid not in in_context:
+            yield "subagent messages" if event.agent_id else "messages outside the context"
+        elif event.native_format != CLAWFT:
+            yield from _left_out_of(event)
+
+
+def _left_out_of(event: Message | ToolResult) -> Iterator[str]:
+    for block in blocks_of(event):
+        if isinstance(block, Thinking):
+            yield from ["thinking signatures"] * bool(block.signature)
+        elif not isinstance(block, Text | ToolCall):
+            yield "images" if isinstance(block, Image) else "other content blocks"
+    if isinstance(event, ToolResult):
+        yield from ["tool audits"] * bool(event.audit) + ["error marks on tool results"] * event.is_error
+    else:
+        yield from ["models and stop reasons of messages"] * bool(event.model or event.stop_reason)
+
+
+def _is_consolidation(event: Event) -> bool:
+    return isinstance(event, StateSaved) and {"namespace": event.namespace, "key": event.key} == CONSOLIDATED
+
+
+def _usual_folder() -> Path:
+    return Path.home() / ".clawft" / "workspace" / "sessions"
+
+
+FORMAT = Format(CLAWFT, recognise, _chat.read, write, _usual_folder, rewrites_files=True)
