@@ -250,7 +250,7 @@ def test_deleting_leaves_the_text_in_no_file(store, root, cache, keep_usage):
 
     es.EventStore(root).delete("s", keep_usage=keep_usage)
     assert not any(SECRET.encode() in data or dictionary in data for data in contents(root))
-    assert contents(cache) == []
+    assert not any(contents(cache))  # an open reader may put back an empty lock file
     assert snippets(store) == ["word kept"]
     assert tantivy.Index.open(str(cache)).searcher().doc_freq("text", SECRET) == 0  # it counts deleted documents too
 
