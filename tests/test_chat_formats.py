@@ -167,6 +167,7 @@ def test_a_chat_dict_becomes_ordinary_blocks_and_is_not_stored_twice():
         ("irc%3A1.jsonl", header(zone="", key="irc_1"), ("nanobot", "irc:1")),
         ("aXJjOjE.jsonl", header(zone="", key="irc:1", last_archived=0), ("nanobot", "irc:1")),
         ("aXJjOjE.jsonl", "{damaged header", ("clawft", "irc:1")),
+        ("a.JSONL", header(), ("clawft", "a")),
         ("%FF.jsonl", header(), ("clawft", "%FF")),
         (".irc_1.jsonl", header(), None),
     ],
@@ -224,7 +225,7 @@ def test_an_archive_mark_past_the_end_is_reset(store):
     assert consolidated(store.session("a")) == 0
 
 
-def test_a_bad_line_costs_only_itself_and_odd_values_cost_nothing(store):
+def test_a_bad_line_costs_only_itself_and_odd_values_cost_nothing(store, caplog):
     odd = [{"content": 7, "timestamp": "yesterday"}, said("x", 3, role="tool") | {"timestamp": "0001-01-01T00:00:00"}]
     path = write("a.jsonl", header(metadata=3, last_consolidated="x"), '{"content":"cut', "", "[1]", *odd)
     path.write_bytes(before := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
@@ -234,6 +235,8 @@ def test_a_bad_line_costs_only_itself_and_odd_values_cost_nothing(store):
     assert [(Path(bad.file).name, bad.line) for bad in report.bad_lines] == [("a.jsonl", 2), ("a.jsonl", 4)]
     assert [event.native for event in store.session("a").context()] == odd
     assert path.read_bytes() == before
+    assert "ISO 8601" in caplog.text
+    assert "last_consolidated" in caplog.text
 
 
 def test_an_imported_clawft_file_is_exported_byte_for_byte(store):

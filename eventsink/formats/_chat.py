@@ -7,10 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from eventsink.diagnostics import warn
 from eventsink.events import Custom, Event, Message, SessionStarted, SessionUpdated, StateSaved, ToolResult
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
-from eventsink.formats._chat_names import SUFFIX, key_of
+from eventsink.formats._chat_names import is_session_file, key_of
 from eventsink.formats._format import Source
 from eventsink.formats._openai_chat import from_chat, plain_event, to_chat
 from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, UnreadableSourceError, derived_uuid
@@ -24,7 +25,7 @@ _OTHER_PROGRAMS_KEYS = frozenset({"id", "uuid", "type", "title"})
 def recognise(candidate: Candidate) -> Source | None:
     """The file as clawft's or as nanobot's, which names its key or leaves the zone off its times."""
     path = candidate.path
-    if path.suffix != SUFFIX or path.name.startswith("."):
+    if not is_session_file(path.name):
         return None
     header = header_of(candidate)
     first = header or next((line for line in candidate.first_lines if "_type" not in line), {})
@@ -49,7 +50,10 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         raise UnreadableSourceError(f"{source.files[0]} has no readable line. Restore it from a copy, or remove it.")
     header = next((line for line in reversed(lines) if _is_header(line.value)), None)
     times = [header.value.get("created_at") if header else None, *(line.value.get("timestamp") for line in lines)]
-    started = next(filter(None, (_timed(time, reading) for time in times)), {})
+    moments = [_timed(time, reading) for time in times if time is not None]
+    if not all(moments):
+        warn("times not in ISO 8601 were replaced by earlier ones", file=str(source.files[0]), count=moments.count({}))
+    started = next(filter(None, moments), {})
     yield to_draft(SessionStarted(uuid=derived_uuid("chat", source.session_id), **started))
     for line in lines:
         if line is not header:
@@ -120,8 +124,9 @@ def _note(value: Json, name: str, source: Source, reading: Reading) -> Custom:
 def _header_events(header: Json, message_count: int, source: Source, reading: Reading) -> Iterator[Event]:
     shared: Json = {"native_format": source.format} | _timed(header.get("updated_at"), reading)
     metadata = header["metadata"] if isinstance(header.get("metadata"), dict) else {}
-    count = header.get("last_archived", header.get("last_consolidated"))
+    count = header.get("last_archived", header.get("last_consolidated", 0))
     if type(count) is not int or count < 0 or ("last_archived" in header and count > message_count):
+        warn("last_consolidated does not count messages, so 0 was taken", file=str(source.files[0]))
         count = 0
     yield SessionUpdated(uuid=derived_uuid("header", header), metadata=metadata, native=header, **shared)
     yield StateSaved(uuid=derived_uuid("consolidated", header), value=count, **CONSOLIDATED, **shared)

@@ -42,6 +42,10 @@ def check_key(key: str) -> None:
         )
 
 
+def is_session_file(name: str) -> bool:
+    return name.lower().endswith(SUFFIX) and not name.startswith(".")
+
+
 def percent_stem(key: str) -> str:
     return "".join(chr(byte) if bytes([byte]).isalnum() else f"%{byte:02X}" for byte in key.encode())
 

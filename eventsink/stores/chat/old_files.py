@@ -16,6 +16,7 @@ from eventsink.formats._chat_names import (
     SUFFIX,
     FileKey,
     base64_stem,
+    is_session_file,
     is_valid_key,
     key_of,
     percent_stem,
@@ -67,7 +68,7 @@ class OldFiles:
         return replace(source, session_id=key)
 
     def _files(self) -> dict[str, FileKey]:
-        names = [name for name in _names_in(self._root.fs, self._root.path) if _is_flat_file(name)]
+        names = [name for name in _names_in(self._root.fs, self._root.path) if is_session_file(name)]
         found = {name: self._known[name] if name in self._known else self._examine(name) for name in names}
         return {name: file for name, file in found.items() if file}
 
@@ -117,10 +118,6 @@ def _only_workspace(folder: Path, names: Iterable[str]) -> Path:
     if len(workspaces) > 1:
         raise EventSinkError(f"{folder} has {len(workspaces)} workspaces. Choose one with SessionManager.with_dir.")
     return workspaces[0] if workspaces else folder
-
-
-def _is_flat_file(name: str) -> bool:
-    return name.endswith(SUFFIX) and not name.startswith(".")
 
 
 def _names_in(fs: FileSystem, folder: Path) -> list[str]:
