@@ -28,6 +28,7 @@ schemas: .venv/core
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/core.py
+	$(BIN)/python benchmarks/search.py
 
 # Pins what is installed now.
 constraints:

@@ -8,6 +8,7 @@ from eventsink.errors import (
     InvalidArgumentError,
     InvalidEventError,
     InvalidSessionIdError,
+    NothingToImportError,
     PriceFileError,
     RecordTooLargeError,
     SequenceConflictError,
@@ -17,6 +18,7 @@ from eventsink.errors import (
     StorageError,
     ToolsChangedError,
     UncheckedToolsWarning,
+    UnreadableSourceError,
     UnsupportedFormatError,
     UuidConflictError,
     WriterClosedError,
@@ -62,6 +64,7 @@ from eventsink.events import (
 )
 from eventsink.index.costs import CostReport, CostRow
 from eventsink.index.listing import SessionList, SkippedSession
+from eventsink.index.search.hits import SearchHit, SearchResults
 from eventsink.log.filesystem import FileSystem
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall
@@ -73,19 +76,35 @@ from eventsink.session.verify import Finding, Verification
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
+from eventsink.stores.chat import ChatSession, SessionManager
+from eventsink.stores.transcripts import (
+    CompactionNote,
+    CustomMessage,
+    CustomMessageRegistry,
+    JsonlSessionStore,
+    MigrationError,
+    SessionHit,
+    SessionMigrator,
+    SessionStore,
+    TranscriptMeta,
+)
 from eventsink.transfer.exporting import ExportReport, export_session
-from eventsink.transfer.importing import ImportReport, NothingToImportError, import_sessions
+from eventsink.transfer.importing import ImportReport, import_sessions
 
 __all__ = [
     "Approval",
     "Audit",
     "Block",
+    "ChatSession",
     "CompactionBoundary",
+    "CompactionNote",
     "ContextSet",
     "CostReport",
     "CostRow",
     "CostTotals",
     "Custom",
+    "CustomMessage",
+    "CustomMessageRegistry",
     "DamagedLogError",
     "Event",
     "EventBus",
@@ -104,9 +123,11 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidEventError",
     "InvalidSessionIdError",
+    "JsonlSessionStore",
     "Label",
     "LaneInfo",
     "Message",
+    "MigrationError",
     "ModelChange",
     "NothingToImportError",
     "OpenToolCall",
@@ -115,16 +136,22 @@ __all__ = [
     "Repair",
     "ResumedWriter",
     "Seal",
+    "SearchHit",
+    "SearchResults",
     "SequenceConflictError",
     "SessionExistsError",
     "SessionFinished",
+    "SessionHit",
     "SessionList",
     "SessionLockedError",
+    "SessionManager",
     "SessionMeta",
+    "SessionMigrator",
     "SessionNotFoundError",
     "SessionPersistenceSink",
     "SessionReader",
     "SessionStarted",
+    "SessionStore",
     "SessionUpdated",
     "SessionWriter",
     "SideEffect",
@@ -139,9 +166,11 @@ __all__ = [
     "ToolResult",
     "ToolSpec",
     "ToolsChangedError",
+    "TranscriptMeta",
     "UncheckedToolsWarning",
     "UnknownBlock",
     "UnknownEvent",
+    "UnreadableSourceError",
     "UnsupportedFormatError",
     "Usage",
     "UsageCorrection",

@@ -93,6 +93,14 @@ class UnsupportedFormatError(EventSinkError):
     """A session was written by a newer eventsink."""
 
 
+class NothingToImportError(EventSinkError):
+    """No file under the given paths is a transcript."""
+
+
+class UnreadableSourceError(EventSinkError):
+    """Another program's session cannot be read at all."""
+
+
 class PriceFileError(EventSinkError):
     """`prices.toml` cannot be used."""
 

@@ -200,6 +200,22 @@ def test_importing_a_grown_rewritten_or_cleared_file_adds_only_what_is_new(store
     assert (session.meta.message_count, session.meta.metadata, consolidated(session)) == (4, {}, 0)
 
 
+def test_a_message_inserted_in_the_middle_of_a_file_takes_its_place(store):
+    first, last = said("first", 1), said("last", 3)
+    import_sessions(store, write("a.jsonl", header(), first, last))
+    import_sessions(store, write("a.jsonl", header(second=45), first, said("between", 2), last))
+
+    assert [message.text for message in store.session("a").context()] == ["first", "between", "last"]
+
+
+def test_a_nanobot_file_that_clawft_has_carried_on_is_still_one_file(store):
+    kept = said("kept", 2)
+    import_sessions(store, write("a.jsonl", header(key="a"), said("dropped", 1), kept))
+    import_sessions(store, write("a.jsonl", header(second=45), kept, said("new", 3)))
+
+    assert [message.text for message in store.session("a").context()] == ["kept", "new"]
+
+
 def test_nanobots_later_additions_are_kept_and_are_not_messages(store):
     state, turn = {"_type": "provider_state", "state": {"cursor": 7}}, {"version": 1, "checkpoint": {"phase": "tools"}}
     hidden = said("Carry on.", 2, zone="", _hidden_history=True)

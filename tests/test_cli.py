@@ -153,6 +153,6 @@ def test_the_demo_shows_all_five_kinds_in_a_scratch_root(tmp_path):
 
 def test_every_command_has_an_example():
     assert all(
-        f"eventsink {command.callback.__name__}" in command.callback.__doc__.replace("--root runs ", "")
+        f"eventsink {command.name}" in command.callback.__doc__.replace("--root runs ", "")
         for command in app.registered_commands
     )

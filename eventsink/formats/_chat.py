@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from eventsink.diagnostics import warn
+from eventsink.errors import UnreadableSourceError
 from eventsink.events import Custom, Event, Message, SessionStarted, SessionUpdated, StateSaved, ToolResult
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
 from eventsink.formats._chat_names import is_session_file, key_of
 from eventsink.formats._format import Source
 from eventsink.formats._openai_chat import from_chat, plain_event, to_chat
-from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, UnreadableSourceError, derived_uuid
+from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, derived_uuid
 
 CLAWFT, NANOBOT = "clawft", "nanobot"
 CONSOLIDATED: Json = {"namespace": "chat", "key": "last_consolidated"}  # where `StateSaved` keeps that number

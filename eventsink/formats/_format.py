@@ -54,3 +54,4 @@ class Format:
     write: Callable[[Transcript], Export] | None = None
     usual_folder: Callable[[], Path] | None = None
     rewrites_files: bool = False  # then a message that has left the file leaves the context too
+    kin: tuple[str, ...] = ()  # the formats of programs that carry on the same files

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 from pydantic_core import to_json
 
-from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
+from eventsink.errors import InvalidEventError, RecordTooLargeError
 from eventsink.events import Event
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, canonical_json
@@ -29,10 +29,6 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, Arithm
 _HEAD_LINES = 20
 _HEAD_BYTES = 64 * 1024
 _ROOM_FOR_FIELDS = 64 * 1024  # what the writer adds to a record
-
-
-class UnreadableSourceError(EventSinkError):
-    """Another program's session cannot be read at all."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,4 +100,4 @@ def _usual_folder() -> Path:
     return Path.home() / ".clawft" / "workspace" / "sessions"
 
 
-FORMAT = Format(CLAWFT, recognise, _chat.read, write, _usual_folder, rewrites_files=True)
+FORMAT = Format(CLAWFT, recognise, _chat.read, write, _usual_folder, rewrites_files=True, kin=(_chat.NANOBOT,))

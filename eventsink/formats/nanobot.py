@@ -23,4 +23,11 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         yield from _chat.note(checkpoint, "checkpoint", source, reading)
 
 
-FORMAT = Format(_chat.NANOBOT, recognise, read, usual_folder=lambda: Path.home() / ".nanobot", rewrites_files=True)
+FORMAT = Format(
+    _chat.NANOBOT,
+    recognise,
+    read,
+    usual_folder=lambda: Path.home() / ".nanobot",
+    rewrites_files=True,
+    kin=(_chat.CLAWFT,),
+)

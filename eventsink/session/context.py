@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
+
+from pydantic_core import to_json
 
 from eventsink.events import ContextSet, new_uuid
 from eventsink.events.codec import Draft, to_draft
-from eventsink.events.values import Json, canonical_json
+from eventsink.events.values import Json
 from eventsink.log.scan import Log
 from eventsink.projections.context import Range, select_backward
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.state import SessionState
 from eventsink.session.fill import Find, is_same_event
+
+Placed = Json | Draft  # a record that is stored already, or an event to be written
 
 _TELLING_FIELDS = ("type", "role", "content", "tool_call_id", "name", "data", "text")
 
@@ -23,7 +28,7 @@ def context_backward(
     log: Log, state: SessionState, agent_id: str | None = None, types: Container[str] = MESSAGE_TYPES
 ) -> Iterator[Json]:
     """A lane's context, last first. With more `types`, also the notes that stand among its messages."""
-    ranges = state.lane(agent_id).ranges(state.meta.head.seq)
+    ranges = _ranges(state, agent_id)
 
     def candidates(down_to: int) -> Iterator[Json]:
         for fields, _, _ in log.backward(state.meta.head):
@@ -35,71 +40,143 @@ def context_backward(
     return select_backward(ranges, candidates(min(ranges, default=(0, 0))[0]))
 
 
+def is_in_context(record: Json, state: SessionState) -> bool:
+    return any(first <= record["seq"] <= last for first, last in _ranges(state, record.get("agent_id")))
+
+
 def difference(
     current: Sequence[Json], wanted: Sequence[Draft], state: SessionState, find: Find, agent_id: str | None = None
 ) -> list[Draft]:
-    """The batch that turns a lane's `current` records into `wanted`: what is new, and a `ContextSet` if needed.
+    """The batch that turns a lane's `current` records into `wanted`: what is new, and a `ContextSet` if needed."""
+    return rearrange(current, place(current, wanted, find), state, agent_id)
 
-    An event is known by what it says, whatever its uuid, since callers rebuild their lists.
+
+def place(current: Sequence[Json], wanted: Sequence[Draft], find: Find) -> list[Placed]:
+    """For each draft, a stored record that says the same, or else the draft under a uuid that is free.
+
+    An event is known by its uuid, and else by what it says, since callers rebuild their lists.
     """
-    match = _matcher(current, find)
-    places = [match(draft) for draft in wanted]
-    new: dict[int, Draft] = {}
+    placed: list[Placed] = []
     uuids: set[str] = set()
-    for index, (draft, place) in enumerate(zip(wanted, places, strict=True)):
-        if place is None:
-            is_taken = draft.fields["uuid"] in uuids or find(draft.fields["uuid"])  # an edited or a repeated event
-            new[index] = draft._replace(fields=draft.fields | {"uuid": new_uuid()}) if is_taken else draft
-            uuids.add(new[index].fields["uuid"])
-    if places == [record["seq"] for record in current] + [None] * len(new):
-        return list(new.values())
-    follows = _neighbours(current, state.lane(agent_id).ranges(state.meta.head.seq))
-    entries: list[Range | str] = []
-    for index, seq in enumerate(places):
-        last = entries[-1] if entries else None
-        if seq is None:
-            entries.append(new[index].fields["uuid"])
-        elif isinstance(last, tuple) and follows.get(last[1]) == seq:
-            entries[-1] = last[0], seq
-        else:
-            entries.append((seq, seq))
-    return [*new.values(), to_draft(ContextSet(ranges=entries, agent_id=agent_id, reason="replaced"))]
+    for draft, record in zip(wanted, _Matcher(current, find).match(wanted), strict=True):
+        if record is None:
+            if draft.fields["uuid"] in uuids or find(draft.fields["uuid"]):  # an edited or a repeated event
+                draft = draft._replace(fields=draft.fields | {"uuid": new_uuid()})
+            uuids.add(draft.fields["uuid"])
+        placed.append(record or draft)
+    return placed
 
 
-def _matcher(current: Sequence[Json], find: Find) -> Callable[[Draft], int | None]:
-    """Gives the `seq` of a stored record that says the same as a draft, and gives each only once."""
-    by_uuid = {record["uuid"]: record for record in current}
-    alike: defaultdict[int, deque[Json]] = defaultdict(deque)
-    used: set[int] = set()
+def rearrange(
+    current: Sequence[Json], placed: Sequence[Placed], state: SessionState, agent_id: str | None = None
+) -> list[Draft]:
+    """The new events, and the shorter of the two ways to say where everything now stands."""
+    new = [each for each in placed if isinstance(each, Draft)]
+    before = [record["seq"] for record in current]
+    after = [each.fields["uuid"] if isinstance(each, Draft) else each["seq"] for each in placed]
+    unarranged = before + [draft.fields["uuid"] for draft in new]
+    if after == unarranged:
+        return new
+    follows = _neighbours(before, _ranges(state, agent_id))
+    rest, kept = iter(unarranged), set(after)
+    in_order = next((index for index, each in enumerate(after) if each not in rest), len(after))
+    whole = _entries(after, follows)
+    remove = _entries([seq for seq in before if seq not in kept], follows)
+    append = _entries(after[in_order:], follows)
+    if len(whole) < len(remove) + len(append) or not _was_reshaped(state):
+        change = ContextSet(ranges=whole, agent_id=agent_id, reason="replaced")
+    else:
+        change = ContextSet(remove=remove or None, append=append or None, agent_id=agent_id, reason="replaced")
+    return [*new, to_draft(change)]
 
-    def candidates(fields: Json) -> Iterator[Json]:
-        if record := by_uuid.get(fields["uuid"]) or find(fields["uuid"]):
-            yield record
-        if current and not alike:  # seldom needed when the caller keeps its events
-            for record in current:
-                alike[_likeness(record)].append(record)
-        others = alike.get(_likeness(fields), deque())
-        while others and others[0]["seq"] in used:
-            others.popleft()
-        yield from others
 
-    def match(draft: Draft) -> int | None:
-        for record in candidates(draft.fields):
-            renamed = draft._replace(fields=draft.fields | {"uuid": record["uuid"]})
-            if record["seq"] not in used and is_same_event(renamed, record, find):
-                used.add(record["seq"])
-                return int(record["seq"])
+def fields_of(placed: Placed) -> Json:
+    return placed.fields if isinstance(placed, Draft) else placed
+
+
+def likeness(fields: Json) -> int:
+    """Equal for events that say the same. It goes by their JSON, because to Python 1, 1.0 and True are equal."""
+    return hash(to_json([fields.get(name) for name in _TELLING_FIELDS]))
+
+
+def says_the_same(draft: Draft, record: Json, find: Find) -> bool:
+    """Whatever their uuids."""
+    renamed = Draft(draft.fields | {"uuid": record["uuid"]}, draft.ts_given)
+    return is_same_event(renamed, record, find) and likeness(draft.fields) == likeness(record)
+
+
+class _Matcher:
+    """Gives each stored record to one draft at most."""
+
+    def __init__(self, current: Sequence[Json], find: Find) -> None:
+        self._current, self._find = current, find
+        self._index = {record["uuid"]: index for index, record in enumerate(current)}
+        self._used: set[str] = set()
+
+    def match(self, wanted: Sequence[Draft]) -> list[Json | None]:
+        matches = [self._by_uuid(draft) for draft in wanted]
+        start = last_in_order = 0
+        for number, draft in enumerate(wanted):
+            record = matches[number] = matches[number] or self._by_content(draft, start)
+            if record and record["uuid"] in self._index:
+                start, last_in_order = self._index[record["uuid"]] + 1, number
+        # What follows the last of those is new: one more "ok", and not the one that a window has just dropped.
+        for number in range(last_in_order):
+            matches[number] = matches[number] or self._by_content(wanted[number], 0)
+        return matches
+
+    @cached_property
+    def _alike(self) -> defaultdict[int, list[int]]:
+        alike = defaultdict(list)
+        for index, record in enumerate(self._current):
+            if record["uuid"] not in self._used:
+                alike[likeness(record)].append(index)
+        return alike
+
+    def _by_uuid(self, draft: Draft) -> Json | None:
+        uuid = draft.fields["uuid"]
+        record = self._current[self._index[uuid]] if uuid in self._index else self._find(uuid)
+        return record if record and self._take(draft, record) else None
+
+    def _by_content(self, draft: Draft, start: int) -> Json | None:
+        indexes = self._alike[likeness(draft.fields)]
+        for at in range(bisect_left(indexes, start), len(indexes)):
+            if self._take(draft, self._current[indexes[at]]):
+                return self._current[indexes.pop(at)]
         return None
 
-    return match
+    def _take(self, draft: Draft, record: Json) -> bool:
+        if record["uuid"] in self._used or not says_the_same(draft, record, self._find):
+            return False
+        self._used.add(record["uuid"])
+        return True
 
 
-def _likeness(fields: Json) -> int:
-    return hash(canonical_json([fields.get(name) for name in _TELLING_FIELDS]))
+def _ranges(state: SessionState, agent_id: str | None) -> list[Range]:
+    """A lane opens at its first message, but notes may stand before that."""
+    head = state.meta.head.seq
+    return state.lane(agent_id).ranges(head) if _was_reshaped(state) else [(1, head)]
 
 
-def _neighbours(current: Sequence[Json], ranges: Sequence[Range]) -> dict[int, int]:
+def _was_reshaped(state: SessionState) -> bool:
+    return not state.meta.event_counts.keys().isdisjoint(("context_set", "compaction_boundary"))
+
+
+def _entries(events: Sequence[int | str], follows: dict[int, int]) -> list[Range | str]:
+    """Stored records as the fewest ranges, and new events by uuid."""
+    entries: list[Range | str] = []
+    for event in events:
+        last = entries[-1] if entries else None
+        if isinstance(event, str):
+            entries.append(event)
+        elif isinstance(last, tuple) and follows.get(last[1]) == event:
+            entries[-1] = last[0], event
+        else:
+            entries.append((event, event))
+    return entries
+
+
+def _neighbours(seqs: Sequence[int], ranges: Sequence[Range]) -> dict[int, int]:
     """For each record, the next one, if a single range can name both without taking in one that was left out."""
     starts = sorted(first for first, _ in ranges)
-    pairs = pairwise(record["seq"] for record in current)
-    return {a: b for a, b in pairs if a < b and bisect_right(starts, a) == bisect_right(starts, b)}
+    return {a: b for a, b in pairwise(seqs) if a < b and bisect_right(starts, a) == bisect_right(starts, b)}

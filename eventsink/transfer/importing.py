@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 
-from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named, formats
@@ -21,10 +21,6 @@ from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
 from eventsink.transfer.ledger import Ledger
 from eventsink.transfer.merge import ImportOptions, Merged, merge
-
-
-class NothingToImportError(EventSinkError):
-    """No file under the given paths is a transcript."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
-from itertools import islice
+from itertools import dropwhile, islice
 
 from eventsink.errors import storage_errors
 from eventsink.events import ContextSet, SessionUpdated
 from eventsink.events.codec import Draft, Redact, from_record, to_draft
 from eventsink.events.values import Json, format_time
 from eventsink.formats import format_named
-from eventsink.formats._format import Source
+from eventsink.formats._format import Format, Source
 from eventsink.formats._reading import BadLine, Reading
 from eventsink.log.filesystem import FileSystem, LocalFileSystem
 from eventsink.projections.meta import MESSAGE_TYPES
@@ -56,7 +56,7 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> Merged:
         stored = {record.fields["uuid"] for record in engine.log.forward()}
         drafts = _survivors(_timed(format.read(source, reading), source, options.fs), engine, result)
         if format.rewrites_files:
-            batches: Iterable[list[Draft]] = [_snapshot(list(drafts), stored, engine, source)]
+            batches: Iterable[list[Draft]] = [_snapshot(list(drafts), stored, engine, format)]
         else:
             batches = _batches(_unseen(drafts, stored))
         for batch in batches:
@@ -106,24 +106,36 @@ def _unseen(drafts: Iterable[Draft], stored: set[str]) -> Iterator[Draft]:
             yield draft
 
 
-def _snapshot(drafts: list[Draft], stored: set[str], engine: Engine, source: Source) -> list[Draft]:
+def _snapshot(drafts: list[Draft], stored: set[str], engine: Engine, format: Format) -> list[Draft]:
     """What is new. The context follows the newest copy of the file, and an older copy adds only to the history."""
     new = list(_unseen(drafts, stored))
     if not new or engine.is_empty:
         return new
-    newest = max(draft.fields["ts"] for draft in drafts)
-    imported = (r.fields for r in engine.log.forward() if r.fields.get("native_format") == source.format)
+    newest, family = max(draft.fields["ts"] for draft in drafts), (format.name, *format.kin)
+    imported = (r.fields for r in engine.log.forward() if r.fields.get("native_format") in family)
+    moved: list[str] = []
     if any(record["ts"] > newest for record in imported):
         new = [draft for draft in new if draft.fields["type"] not in _LATEST_WINS]
-        gone = [draft.fields["uuid"] for draft in new if draft.fields["type"] in MESSAGE_TYPES]
+        gone = _messages(new)
     else:
-        in_file = {draft.fields["uuid"] for draft in drafts}
-        context = (r for r in context_backward(engine.log, engine.state) if r.get("native_format") == source.format)
-        gone = [record["uuid"] for record in context if record["uuid"] not in in_file][::-1]
-    if gone:
-        removal = ContextSet(remove=gone, reason="not in the newest imported file", ts=datetime.fromisoformat(newest))
-        new.append(to_draft(removal))
+        context = context_backward(engine.log, engine.state)
+        present = [record["uuid"] for record in context if record.get("native_format") in family][::-1]
+        gone, moved = _rearrangement(present + _messages(new), _messages(drafts))
+    if gone or moved:
+        moment, reason = datetime.fromisoformat(newest), "as in the newest imported file"
+        new.append(to_draft(ContextSet(remove=[*gone] or None, append=[*moved] or None, reason=reason, ts=moment)))
     return new
+
+
+def _messages(drafts: Iterable[Draft]) -> list[str]:
+    return [draft.fields["uuid"] for draft in drafts if draft.fields["type"] in MESSAGE_TYPES]
+
+
+def _rearrangement(present: list[str], in_file: list[str]) -> tuple[list[str], list[str]]:
+    """What must leave, and what must move to the end, for `present` to stand in the file's order."""
+    kept = set(present) & set(in_file)
+    wanted, rest = [uuid for uuid in dict.fromkeys(in_file) if uuid in kept], iter(present)
+    return [uuid for uuid in present if uuid not in kept], list(dropwhile(lambda uuid: uuid in rest, wanted))
 
 
 def _batches(drafts: Iterator[Draft]) -> Iterator[list[Draft]]:

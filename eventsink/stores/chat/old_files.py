@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, storage_errors
+from eventsink.errors import EventSinkError, UnreadableSourceError, storage_errors
 from eventsink.formats._chat import header_of, recognise
 from eventsink.formats._chat_names import (
     SUFFIX,
@@ -23,7 +23,7 @@ from eventsink.formats._chat_names import (
     underscore_stem,
 )
 from eventsink.formats._format import Source
-from eventsink.formats._reading import Candidate, UnreadableSourceError
+from eventsink.formats._reading import Candidate
 from eventsink.log.filesystem import FileSystem, make_dirs
 from eventsink.log.paths import Root
 from eventsink.session.tombstones import deleted_at

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, SessionNotFoundError, storage_errors
 from eventsink.events import Event
 from eventsink.events.base import now
@@ -14,7 +13,6 @@ from eventsink.events.codec import Redact, to_draft
 from eventsink.events.values import Json
 from eventsink.formats._chat import from_line
 from eventsink.formats._chat_names import is_valid_key
-from eventsink.formats._format import Source
 from eventsink.session.engine import Engine
 from eventsink.session.tombstones import deleted_at, write_tombstone
 from eventsink.store import EventStore
@@ -22,7 +20,6 @@ from eventsink.stores.chat.changes import changes
 from eventsink.stores.chat.old_files import OldFiles
 from eventsink.stores.chat.session import ChatSession, Version
 from eventsink.stores.chat.view import View
-from eventsink.transfer.merge import ImportOptions, merge
 from eventsink.transfer.takeover import take_over
 
 
@@ -123,19 +120,9 @@ class ChatStorage:
             if engine.state.meta.head.seq or (source := self._old_files.source(key)) is None:
                 yield engine
                 return
-        self._take_over(source)
+        take_over(self.store, source, self._redact)
         with self.store.writers.borrow(key, user=self) as engine:
             yield engine
-
-    def _take_over(self, source: Source) -> None:
-        if self._redact is None:
-            take_over(self.store, source)
-            return
-        with self.store.writers.borrow(source.session_id) as engine:  # `take_over` does not redact
-            if engine.state.meta.head.seq == 0 and deleted_at(engine.folder) is None:
-                for bad in merge(engine, source, ImportOptions(redact=self._redact, fs=engine.folder.fs)).bad_lines:
-                    warn("a line was not taken over", file=bad.file, line=bad.line, reason=bad.reason)
-                engine.flush()
 
     def _write(self, engine: Engine, events: Sequence[Event]) -> None:
         engine.write([to_draft(event, self._redact) for event in events], self._sync)

@@ -1,0 +1,18 @@
+"""Swink's sessions: `<id>.jsonl`, and `<id>.interrupt.json` while one is interrupted."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from eventsink.formats._format import Format
+from eventsink.formats.swink.reader import read, recognise
+from eventsink.formats.swink.writer import write
+
+
+def _usual_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_config_path("swink-agent", appauthor=False, roaming=True) / "sessions"
+
+
+FORMAT = Format("swink", recognise, read, write, _usual_folder, rewrites_files=True)

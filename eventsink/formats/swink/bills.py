@@ -1,0 +1,75 @@
+"""Usage records gathered onto the assistant messages that carry them in a Swink file."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from eventsink.events import Event, Message, Usage, UsageCorrection
+from eventsink.events.codec import to_draft
+from eventsink.events.values import Json
+from eventsink.formats.swink.entries import COUNTS, NAME
+from eventsink.pricing.rates import UNITS
+from eventsink.projections.totals import CostTotals
+
+
+@dataclass
+class Bill:
+    """What one message cost. `parts` is known only where its rates are."""
+
+    model: str | None = None
+    provider: str | None = None
+    totals: CostTotals = field(default_factory=CostTotals)
+    parts: defaultdict[str, Decimal] = field(default_factory=lambda: defaultdict(Decimal))
+    is_as_imported: bool = True
+
+    def add(self, event: Usage | UsageCorrection, rates: dict[str, str] | None) -> None:
+        record = to_draft(event).fields
+        self.model, self.provider = self.model or event.model, self.provider or event.provider
+        self.totals.add(CostTotals.of(record))
+        self.is_as_imported = self.is_as_imported and event.native_format == NAME
+        for name, rate in (rates or {}).items():
+            if (part := name.removesuffix("_1h")) in COUNTS:
+                count, per = UNITS[name]
+                self.parts[part] += Decimal(rate) * record.get(count, 0) / per
+
+    def figures(self, kept: Json) -> Json:
+        """`usage` and `cost`: the imported message's own, unless they have been corrected since."""
+        usage = {theirs: max(getattr(self.totals, ours), 0) for theirs, ours in COUNTS.items()}
+        usage["cache_write"] += self.totals.cache_write_1h_tokens
+        usage["total"] = sum(usage.values())
+        cost = {name: float(self.parts[name]) for name in COUNTS} | {"total": float(self.totals.cost_usd)}
+        if self.is_as_imported:
+            usage, cost = usage | (kept.get("usage") or {}), cost | (kept.get("cost") or {})
+        return {"usage": usage, "cost": cost}
+
+
+class Bills:
+    """A usage that names no message belongs to the last assistant message of its lane."""
+
+    def __init__(self, history: Sequence[Event]) -> None:
+        self._bills: defaultdict[str | None, Bill] = defaultdict(Bill)
+        self._responses = {event.uuid for event in history if isinstance(event, Message) and event.role == "assistant"}
+        latest: dict[str | None, str] = {}
+        owners: dict[str, tuple[str | None, dict[str, str] | None]] = {}  # each usage's message and rates
+        for event in history:
+            if event.uuid in self._responses:
+                latest[event.agent_id] = event.uuid
+            elif isinstance(event, Usage):
+                owner, rates = owners[event.uuid] = event.message_uuid or latest.get(event.agent_id), event.rates
+                self._bills[owner].add(event, rates)
+            elif isinstance(event, UsageCorrection):
+                owner, rates = owners.get(event.usage_uuid, (None, None))
+                self._bills[owner].add(event, rates)
+
+    def of(self, message_uuid: str) -> Bill:
+        return self._bills.get(message_uuid) or Bill()
+
+    def losses(self, written: Container[str | None]) -> Iterator[str]:
+        for owner, bill in self._bills.items():
+            if owner not in written or owner not in self._responses:
+                yield from ["usage records without an exported reply"] * bill.totals.requests
+            elif not bill.is_as_imported:
+                yield from ["marks that a cost is unknown (it is written as 0)"] * bill.totals.unpriced_requests

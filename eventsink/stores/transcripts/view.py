@@ -1,0 +1,54 @@
+"""A transcript as of one point in its log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from eventsink.diagnostics import warn
+from eventsink.events.values import Json
+from eventsink.formats._transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, TranscriptMeta, transcript_meta
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import Log, open_log
+from eventsink.projections.state import SessionState
+from eventsink.session.context import context_backward
+from eventsink.session.derived import load_state
+
+
+class View(NamedTuple):
+    log: Log
+    state: SessionState
+
+    @property
+    def meta(self) -> TranscriptMeta:
+        return transcript_meta(self.state.meta)
+
+    def backward(self) -> Iterator[Json]:
+        """Messages, custom messages and other entries, last first."""
+        return context_backward(self.log, self.state, types=TRANSCRIPT_TYPES)
+
+    def records(self) -> list[Json]:
+        return list(self.backward())[::-1]
+
+    def history_backward(self) -> Iterator[Json]:
+        return (record.fields for record in self.log.backward(self.state.meta.head))
+
+    def saved_state(self) -> Json | None:
+        if "state_saved" in self.state.meta.event_counts:
+            for record in self.history_backward():
+                is_state = record["type"] in ("state_saved", "state_deleted")
+                if is_state and (record.get("namespace"), record["key"]) == (STATE_NAMESPACE, STATE_KEY):
+                    return record if record["type"] == "state_saved" else None
+        return None
+
+
+@contextmanager
+def open_view(folder: SessionFolder) -> Iterator[View]:
+    with open_log(folder) as log:
+        state = load_state(log)
+        if loss := log.shortfall(state.meta.head):
+            warn("records may be missing", error=str(loss))
+        if state.meta.head.seq == 0:  # its first write is still under way
+            raise folder.not_found()
+        yield View(log, state)
