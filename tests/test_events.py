@@ -33,6 +33,7 @@ def one_of_each():
         message,
         usage,
         es.UsageCorrection(usage_uuid=usage.uuid, output_tokens=3),
+        es.RunningTotal(by_model={"m": es.ModelTotal(output_tokens=3, cost_usd="0.5")}),
         es.Interrupt(reason="approval", pending_tool_calls=message.tool_calls, state={"a": 1}),
         es.Approval(tool_call_id="c1", decision="approved", by="ops"),
         es.InterruptCleared(),

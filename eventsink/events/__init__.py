@@ -25,7 +25,7 @@ from eventsink.events.notes import (
 )
 from eventsink.events.redaction import map_text, redact_secrets
 from eventsink.events.tools import ToolSpec
-from eventsink.events.usage import Usage, UsageCorrection
+from eventsink.events.usage import ModelTotal, RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import hash_arguments
 
 __all__ = [
@@ -44,7 +44,9 @@ __all__ = [
     "Label",
     "Message",
     "ModelChange",
+    "ModelTotal",
     "Repair",
+    "RunningTotal",
     "SessionFinished",
     "SessionStarted",
     "SessionUpdated",

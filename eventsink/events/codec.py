@@ -29,7 +29,7 @@ from eventsink.events.notes import (
     ThinkingLevelChange,
     UnknownEvent,
 )
-from eventsink.events.usage import Usage, UsageCorrection
+from eventsink.events.usage import RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import Converter, Json
 
 EVENT_CLASSES: dict[str, type[Event]] = {
@@ -47,6 +47,7 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "state_deleted": StateDeleted,
     "context_set": ContextSet,
     "usage_correction": UsageCorrection,
+    "running_total": RunningTotal,
     "repair": Repair,
     "model_change": ModelChange,
     "thinking_level_change": ThinkingLevelChange,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AwareDatetime, Field, model_validator
 
 from eventsink.events import provider_usage
-from eventsink.events.base import Count, Event, Name, Tags, now
+from eventsink.events.base import Count, Event, Model, Name, Tags, now
 
 COUNTS = (
     "input_tokens",
@@ -127,3 +127,21 @@ class UsageCorrection(Event):
     cost_usd: Dollars | None = Field(default=None, description="The counts at the response's own rates, when left out.")
     priced_by: str | None = None
     rates: dict[str, str] | None = None
+
+
+class ModelTotal(Model):
+    """One model's share of a `RunningTotal`. `cache_write_tokens` is of any lifetime."""
+
+    input_tokens: Count = 0
+    cache_read_tokens: Count = 0
+    cache_write_tokens: Count = 0
+    output_tokens: Count = 0
+    web_searches: Count = 0
+    cost_usd: Dollars | None = None
+
+
+class RunningTotal(Event):
+    """The agent's own count of all that it has spent so far. It adds nothing; reports check the usage against it."""
+
+    type: Literal["running_total"] = "running_total"
+    by_model: dict[str, ModelTotal]

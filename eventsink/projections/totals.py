@@ -12,6 +12,7 @@ from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json, format_decimal
 
 USAGE_TYPES = frozenset({"usage", "usage_correction"})
+BILL_TYPES = USAGE_TYPES | {"running_total"}
 UNKNOWN_MODEL = "unknown"
 
 

@@ -19,12 +19,12 @@ from eventsink.log.locks import maintaining
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log, open_log
 from eventsink.projections.meta import SessionMeta
-from eventsink.projections.totals import USAGE_TYPES
+from eventsink.projections.totals import BILL_TYPES
 from eventsink.session.derived import catch_up, rebuild_derived, remove_derived
 from eventsink.session.tombstones import write_tombstone
 
 _FREE_TEXT = {"native", "native_format", "note", "reason", "altered"}
-_BILL_FIELDS = (Usage.model_fields.keys() | UsageCorrection.model_fields.keys()) - _FREE_TEXT - {"seq", "hash"}
+_BILL_FIELDS = {*Usage.model_fields, *UsageCorrection.model_fields, "by_model"} - _FREE_TEXT - {"seq", "hash"}
 
 
 def delete(folder: SessionFolder) -> None:
@@ -62,6 +62,11 @@ def delete_text(folder: SessionFolder) -> None:
             rebuild_derived(log)
 
 
+def without_text(billed: Json) -> Json:
+    """A usage, a correction or a running total, less all that could hold words."""
+    return {name: value for name, value in billed.items() if name in _BILL_FIELDS}
+
+
 def _bill(log: Log, meta: SessionMeta) -> Iterator[Json]:
     earlier: list[Any] = next((record.fields.get("replaces", []) for record in log.forward()), [])
     times: list[Json] = [{"ts": moment} if moment else {} for moment in (meta.created_at, meta.updated_at)]
@@ -70,8 +75,8 @@ def _bill(log: Log, meta: SessionMeta) -> Iterator[Json]:
     header = SessionStarted(session_id=meta.id, format=FORMAT, replaces=[*earlier, head], **details | times[0])
     yield to_draft(header).fields
     for fields, _, _ in log.forward():
-        if fields["type"] in USAGE_TYPES:
-            yield {name: value for name, value in fields.items() if name in _BILL_FIELDS}
+        if fields["type"] in BILL_TYPES:
+            yield without_text(fields)
     yield to_draft(SessionUpdated.model_validate({"status": meta.status} | times[1])).fields
 
 

@@ -97,7 +97,7 @@ def _fill_usage(record: Json, state: SessionState, prices: PriceBook) -> None:
     meta = state.meta
     if state.model_is_declared and record.setdefault("model", meta.model) == meta.model and meta.provider:
         record.setdefault("provider", meta.provider)
-    if not (record.get("inherited") or "price_note" in record):  # a copy keeps its price, or its lack of one
+    if "price_note" not in record:  # a copy keeps its price, or its lack of one
         record |= prices.price(record)
 
 

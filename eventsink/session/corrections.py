@@ -1,0 +1,32 @@
+"""Corrections, worked out from what a response should have been."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from eventsink.events import UsageCorrection
+from eventsink.events.values import EXACT, Json
+from eventsink.pricing.book import PRICE_FIELDS, PriceBook
+from eventsink.projections.bill import Response
+from eventsink.projections.totals import CostTotals
+
+
+def priced_afresh(usage: Json, prices: PriceBook) -> Json:
+    """At today's rates for its time. More tokens can move a whole response into a dearer band."""
+    bare = {name: value for name, value in usage.items() if name not in PRICE_FIELDS}
+    return bare | prices.price(bare)
+
+
+def correction_to(response: Response, wanted: Json | None, reason: str) -> UsageCorrection | None:
+    """What makes `response` add up as the priced usage `wanted` does, or to nothing. None if it does already."""
+    now, target = response.totals, CostTotals.of(wanted) if wanted else CostTotals()
+    if now == target:
+        return None
+    counts = (field.name for field in fields(CostTotals) if field.name != "cost_usd")
+    return UsageCorrection(
+        usage_uuid=response.usage["uuid"],
+        reason=reason,
+        cost_usd=EXACT.subtract(target.cost_usd, now.cost_usd),
+        **{name: getattr(target, name) - getattr(now, name) for name in counts},
+        **{name: wanted[name] for name in ("priced_by", "rates") if wanted and name in wanted},
+    )
