@@ -9,7 +9,7 @@ import pytest
 from helpers import calling, log_path, stored, texts, user
 
 import eventsink as es
-from eventsink.cli import app
+from eventsink.cli import COMMANDS
 
 HI = '{"type":"message","role":"user","content":"hé"}'
 USAGE = '{"type":"usage","model":"gpt-4o","input_tokens":900,"output_tokens":40,"ts":"2026-12-25T10:00:00Z"}'
@@ -153,6 +153,5 @@ def test_the_demo_shows_all_five_kinds_in_a_scratch_root(tmp_path):
 
 def test_every_command_has_an_example():
     assert all(
-        f"eventsink {command.name}" in command.callback.__doc__.replace("--root runs ", "")
-        for command in app.registered_commands
+        f"eventsink {name}" in command.load().__doc__.replace("--root runs ", "") for name, command in COMMANDS.items()
     )

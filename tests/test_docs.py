@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from eventsink.cli import app
+from eventsink.cli import COMMANDS
 from eventsink.pricing.price_file import PriceFile
 
 PROJECT = Path(__file__).parent.parent
@@ -75,6 +75,5 @@ def test_each_guarantee_names_a_test_that_exists():
 
 def test_every_command_is_in_the_manual():
     manual = (PROJECT / "docs" / "cli.md").read_text()
-    names = [command.name or command.callback.__name__ for command in app.registered_commands]
 
-    assert [name for name in names if f"| `{name}" not in manual] == []
+    assert [name for name in COMMANDS if f"| `{name}" not in manual] == []

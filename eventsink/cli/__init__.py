@@ -3,46 +3,74 @@
 from __future__ import annotations
 
 import io
-import logging
 import sys
-from importlib import metadata
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from eventsink.cli import audit, browse, cost, demo, record, remove, search, transfer
-from eventsink.cli.common import WarningPrinter, complain
 from eventsink.errors import EventSinkError, InvalidArgumentError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
-for command in (
-    demo.demo,
-    record.record,
-    browse.ls,
-    browse.show,
-    search.search,
-    cost.cost,
-    transfer.import_,
-    transfer.export,
-    audit.verify,
-    audit.repair,
-    audit.seal,
-    audit.rebuild,
-    remove.rm,
-):
-    app.command(command.__name__.rstrip("_"))(command)
+class Command(NamedTuple):
+    """Where a command is. Its module is imported only to run it, so the list in `--help` needs a `summary`."""
+
+    module: str
+    function: str
+    summary: str
+
+    def load(self) -> Callable[..., None]:
+        return getattr(import_module(f"eventsink.cli.{self.module}"), self.function)  # type: ignore[no-any-return]
+
+
+COMMANDS = {
+    "demo": Command("demo", "demo", "Record a small scripted agent, and show it."),
+    "record": Command("record", "record", "Store events given as JSON lines."),
+    "ls": Command("browse", "ls", "List sessions, newest first."),
+    "show": Command("browse", "show", "Print a session's transcript."),
+    "search": Command("search", "search", "Find text in every session's history."),
+    "cost": Command("cost", "cost", "Add up tokens and dollars."),
+    "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
+    "tools": Command("tools", "tools", "Count and time tool calls."),
+    "import": Command("transfer", "import_", "Import other programs' transcripts."),
+    "export": Command("transfer", "export", "Write sessions in another format."),
+    "verify": Command("audit", "verify", "Check that logs are as they were written."),
+    "repair": Command("audit", "repair", "Make damaged sessions readable and writable again."),
+    "seal": Command("audit", "seal", "Print each session's head, to be kept elsewhere."),
+    "rebuild": Command("audit", "rebuild", "Make every derived file again from the logs."),
+    "rm": Command("remove", "rm", "Delete sessions, or only their text."),
+}
+
+_SETTINGS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+class _LazyGroup(TyperGroup):
+    """Lists placeholders, and swaps in the real command when one is chosen."""
+
+    def __init__(self, **settings: Any) -> None:
+        listed = {name: TyperCommand(name, short_help=command.summary) for name, command in COMMANDS.items()}
+        super().__init__(**settings | {"commands": listed})
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if command := COMMANDS.get(args[0]):
+            alone = typer.Typer(**_SETTINGS)
+            alone.command(args[0])(command.load())
+            self.add_command(typer.main.get_command(alone))
+        return super().resolve_command(ctx, args)
+
+
+app = typer.Typer(
+    cls=_LazyGroup, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS
+)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"eventsink {metadata.version('eventsink')}")
         raise typer.Exit
 
@@ -65,15 +93,19 @@ def eventsink(
     A SESSION is its id, any unique prefix of it, or `last`.
     The exit status is 0 for success, 1 for a finding or a failure, and 2 for a wrong call.
     """
+    from eventsink.cli.common import print_warnings
+
+    print_warnings()
     context.obj = root
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("eventsink").addHandler(WarningPrinter())
     try:
         app(prog_name="eventsink")
     except (EventSinkError, OSError) as error:
+        from eventsink.cli.common import complain
+
         complain(str(error))
         sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)

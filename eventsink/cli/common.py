@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import logging
 import re
@@ -9,18 +10,23 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Annotated, Any, TypeVar
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console
 
 from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.events.values import format_decimal
 from eventsink.log.chain import Record
-from eventsink.render.text import printable
+from eventsink.render.text import one_line, printable
 from eventsink.store import EventStore
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id, a unique prefix of one, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to standard output.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Write CSV, and nothing else, to standard output.")]
 TagFilter = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only with this tag.")]
 Redacting = Annotated[bool, typer.Option("--redact", help="Mask API keys, tokens and private keys before storing.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
@@ -29,12 +35,17 @@ OptionalSession = Annotated[str | None, typer.Argument(metavar="[SESSION]", help
 T = TypeVar("T")
 
 _UNWRAPPED = 100_000
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # some spreadsheets take the full-width signs too
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
 
-class WarningPrinter(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         complain(record.getMessage())
+
+
+def print_warnings() -> None:
+    logging.getLogger("eventsink").handlers = [_WarningPrinter()]
 
 
 def open_store(context: typer.Context) -> EventStore:
@@ -68,6 +79,7 @@ def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
         def report(done: int, total: int) -> None:
             nonlocal bar
             if bar is None and sys.stderr.isatty() and time.monotonic() - started > 0.5:
+                from rich.console import Console
                 from rich.progress import Progress
 
                 bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
@@ -87,6 +99,8 @@ def parse_tags(pairs: list[str] | None) -> dict[str, str]:
 
 def console() -> Console:
     """Markup is off, and piped output is not wrapped."""
+    from rich.console import Console  # slow to import, and JSON needs none of it
+
     width = None if sys.stdout.isatty() else _UNWRAPPED
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
@@ -101,6 +115,20 @@ def complain(message: str) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Pass numbers as numbers: text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_csv_cell, header))
+    writer.writerows(map(_csv_cell, row) for row in rows)
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, str):
+        text = one_line(value)
+        return f"'{text}" if _FORMULA.match(text) else text
+    return format_decimal(value) if isinstance(value, Decimal) else value
 
 
 def print_records(records: Iterable[Record]) -> None:
