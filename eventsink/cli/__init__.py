@@ -51,8 +51,8 @@ class _LazyGroup(TyperGroup):
     """Lists placeholders, and swaps in the real command when one is chosen."""
 
     def __init__(self, **settings: Any) -> None:
-        listed = {name: TyperCommand(name, short_help=command.summary) for name, command in COMMANDS.items()}
-        super().__init__(**settings | {"commands": listed})
+        settings["commands"] = {name: TyperCommand(name, short_help=each.summary) for name, each in COMMANDS.items()}
+        super().__init__(**settings)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if command := COMMANDS.get(args[0]):
