@@ -36,7 +36,7 @@ COMMANDS = {
     "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
     "tools": Command("tools", "tools", "Count and time tool calls."),
     "import": Command("transfer", "import_", "Import other programs' transcripts."),
-    "export": Command("transfer", "export", "Write sessions in another format."),
+    "export": Command("export", "export", "Write sessions in another format."),
     "verify": Command("audit", "verify", "Check that logs are as they were written."),
     "repair": Command("audit", "repair", "Make damaged sessions readable and writable again."),
     "seal": Command("audit", "seal", "Print each session's head, to be kept elsewhere."),

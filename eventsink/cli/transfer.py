@@ -1,4 +1,4 @@
-"""`import` and `export`."""
+"""`import`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import typer
 from eventsink.cli.common import (
     AsJson,
     Redacting,
-    SessionName,
     complain,
     exit_if,
     open_store,
@@ -21,7 +20,6 @@ from eventsink.cli.common import (
 )
 from eventsink.events import redact_secrets
 from eventsink.render.text import plural
-from eventsink.transfer.exporting import export_session
 from eventsink.transfer.importing import ImportReport, import_sessions
 
 _MOST_LINES_SHOWN = 20
@@ -78,30 +76,3 @@ def _print_import(report: ImportReport) -> None:
     ]
     imported = f"Imported {plural(report.events, 'event')} into {plural(len(report.imported), 'session')}"
     say("; ".join([imported, *(text for found, text in rest if found)]) + ".")
-
-
-def export(
-    context: typer.Context,
-    session: SessionName,
-    format: Annotated[str, typer.Option(metavar="NAME", help="recursive, swink or clawft.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="The program's sessions folder, or a file.")
-    ],
-    force: Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write a session in another format, and say what that has no room for.
-
-    \b
-    Example:
-      eventsink export last --format swink -o sessions
-    """
-    store = open_store(context)
-    report = export_session(store, store.resolve(session), format, output, overwrite=force)
-    if as_json:
-        print_json(report.to_json())
-        return
-    for file in report.files:
-        say(f"Wrote {file}")
-    if report.left_out:
-        say(f"The format has no room for: {', '.join(f'{what} ({n:,})' for what, n in report.left_out.items())}.")
