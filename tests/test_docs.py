@@ -50,6 +50,7 @@ EXAMPLE_OUTPUT = {
     "record_and_resume.py": (
         "read_file has no result; safe to repeat: True\n['message', 'message', 'tool_result']\n$0.00265\n"
     ),
+    "budget.py": "Over budget: $0.105 of $0.10\nStopped after 3 steps\n",
     "openai_agents_approval.py": "Your refund is on its way. $0.0053\n",
 }
 

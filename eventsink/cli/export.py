@@ -7,32 +7,52 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, SessionName, open_store, print_json, say
-from eventsink.transfer.exporting import export_session
+from eventsink.cli.common import AsJson, exit_if, open_store, print_json, progress, say
+from eventsink.errors import InvalidArgumentError
+from eventsink.render.text import plural
+from eventsink.transfer.exporting import ExportReport, export_session
+from eventsink.transfer.parquet import export_parquet
 
 
 def export(
     context: typer.Context,
-    session: SessionName,
-    format: Annotated[str, typer.Option(metavar="NAME", help="recursive, swink or clawft.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help="recursive, swink, clawft or parquet.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="The program's sessions folder, or a file.")
+        Path,
+        typer.Option("--output", "-o", metavar="PATH", help="A folder, such as the program's own, or else a file."),
     ],
+    session: Annotated[
+        str | None, typer.Argument(metavar="[SESSION]", help="For parquet, the default is every session.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a session in another format, and say what that has no room for.
+    """Write sessions in another format, and say what that has no room for.
 
     \b
-    Example:
+    Examples:
       eventsink export last --format swink -o sessions
+      eventsink export --format parquet -o tables
     """
     store = open_store(context)
-    report = export_session(store, store.resolve(session), format, output, overwrite=force)
+    session_id = None if session is None else store.resolve(session)
+    if format == "parquet":
+        with progress("Exporting") as report_progress:
+            tables = export_parquet(store, output, session_id, overwrite=force, progress=report_progress)
+        _print(tables, as_json, [f" ({plural(count, 'row')})" for count in tables.rows.values()])
+        exit_if(tables.skipped_sessions)
+    elif session_id is None:
+        raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
+    else:
+        report = export_session(store, session_id, format, output, overwrite=force)
+        _print(report, as_json, [""] * len(report.files))
+
+
+def _print(report: ExportReport, as_json: bool, sizes: list[str]) -> None:
     if as_json:
         print_json(report.to_json())
         return
-    for file in report.files:
-        say(f"Wrote {file}")
+    for file, size in zip(report.files, sizes, strict=True):
+        say(f"Wrote {file}{size}")
     if report.left_out:
         say(f"The format has no room for: {', '.join(f'{what} ({n:,})' for what, n in report.left_out.items())}.")

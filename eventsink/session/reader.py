@@ -16,6 +16,7 @@ from eventsink.log.chain import START, Position, Record
 from eventsink.log.locks import has_presence, is_locked, read_holder
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log, open_log
+from eventsink.projections.explanation import CostExplanation
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall
@@ -24,6 +25,7 @@ from eventsink.session.derived import empty_state, fold, load_state
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.seals import Seal
 from eventsink.session.verify import Verification, verify
+from eventsink.session.whole import read_bill
 
 E = TypeVar("E", bound=Event)
 Liveness = Literal["live", "crashed", "idle"]
@@ -144,6 +146,12 @@ class SessionReader:
 
     def calls_awaiting_approval(self) -> list[OpenToolCall]:
         return self._unanswered_calls(awaiting_approval=True)
+
+    def explain_cost(self) -> CostExplanation:
+        """Each response with its rates, price source and corrections. Raises unless the whole log can be read."""
+        with open_log(self._folder) as log:
+            bill, _ = read_bill(log)
+        return CostExplanation.of(self.session_id, bill)
 
     def liveness(self) -> Liveness:
         """`live` while a writer holds the session; `crashed` if an active one was dropped in mid-work."""

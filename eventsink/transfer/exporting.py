@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -34,9 +35,13 @@ def export_session(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
+    if format == "parquet":
+        from eventsink.transfer.parquet import export_parquet  # which imports this module
+
+        return export_parquet(store, path, session_id, overwrite=overwrite)
     writers = {name: each.write for name, each in formats().items() if each.write}
     if format not in writers:
-        raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {', '.join(writers)}.")
+        raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {', '.join(writers)}, parquet.")
     export = writers[format](read_transcript(store.layout.folder(session_id)))
     files = dict(
         zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
@@ -62,12 +67,17 @@ def read_transcript(folder: SessionFolder) -> Transcript:
 def write_files(files: dict[Path, bytes], overwrite: bool) -> None:
     """They are as private as the log that they come from."""
     fs = LocalFileSystem()
-    if not overwrite and (taken := next(filter(Path.exists, files), None)):
-        raise EventSinkError(f"{taken} exists already. Choose another place, or allow it to be overwritten (--force).")
+    if not overwrite:
+        refuse_existing(files)
     for path, data in files.items():
         with storage_errors("write", path):
             make_dirs(fs, path.parent)
             replace_file(fs, path, data)
+
+
+def refuse_existing(paths: Iterable[Path]) -> None:
+    if taken := next(filter(Path.exists, paths), None):
+        raise EventSinkError(f"{taken} exists already. Choose another place, or allow it to be overwritten (--force).")
 
 
 def _places(names: list[str], target: Path) -> list[Path]:

@@ -1,0 +1,1 @@
+"""Watching and checking what agents spend and do: budgets, repricing and tool calls."""

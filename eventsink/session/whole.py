@@ -1,0 +1,46 @@
+"""Reading a whole log for an audit, where a part must never pass for all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from eventsink.log.chain import START, Position, Record
+from eventsink.log.scan import Log
+from eventsink.projections.bill import Bill
+from eventsink.projections.totals import USAGE_TYPES, CostTotals
+
+_MISFITS = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError)
+
+
+def read_whole(log: Log, take: Callable[[Record], object]) -> Position:
+    """Give `take` every record, and return the head. Raises if the log is damaged or has lost its end."""
+    record = None
+    for record in log.forward():
+        try:
+            take(record)
+        except _MISFITS:
+            raise log.damage(record.offset, "the record's fields do not fit its type") from None
+    head = record.end if record else START
+    if loss := log.shortfall(head):
+        raise loss
+    return head
+
+
+def read_bill(log: Log) -> tuple[Bill, Position]:
+    """Every response, without its raw usage, and the head that the bill covers."""
+    bill, corrections = Bill(), []
+
+    def take(record: Record) -> None:
+        fields = record.fields
+        if fields["type"] in USAGE_TYPES:
+            CostTotals.of(fields)  # one that cannot be counted is damage, named at its line
+            fields.pop("native", None)
+            if fields["type"] == "usage":
+                bill.apply(fields)
+            else:
+                corrections.append(fields)
+
+    head = read_whole(log, take)
+    for correction in corrections:  # last, as a usage that was lost and sent again follows its corrections
+        bill.apply(correction)
+    return bill, head
