@@ -1,0 +1,18 @@
+"""Codex's rollouts: `sessions/YYYY/MM/DD/rollout-<time>-<thread id>.jsonl` under its home folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from eventsink.formats._format import Format
+from eventsink.formats.codex.entries import NAME
+from eventsink.formats.codex.files import recognise
+from eventsink.formats.codex.reader import read
+
+
+def _usual_folder() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
+
+
+FORMAT = Format(NAME, recognise, read, usual_folder=_usual_folder)

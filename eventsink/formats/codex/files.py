@@ -1,0 +1,169 @@
+"""Which files are rollouts, whose they are, and where their parents lie."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eventsink.events.values import Json
+from eventsink.formats._format import Source
+from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading
+from eventsink.formats.codex.entries import NAME, born, dig, parse
+from eventsink.log.filesystem import FileSystem
+
+COMPRESSED = ".zst"
+
+_UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# A thread that has been reverted goes on in a new file, which has an id of its own.
+_FILE_NAME = re.compile(rf"rollout-.*?(?P<thread>{_UUID})(?:_(?P<rollout>{_UUID}))?.*\.jsonl(?:\.zst)?", re.IGNORECASE)
+_RECORD_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted", "token_usage_record")
+_LIVE, _ARCHIVED = "sessions", "archived_sessions"
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says of itself. `meta` is empty if its first line is damaged or not yet written."""
+
+    path: Path
+    thread_id: str
+    rollout_id: str
+    meta: Json = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path, fs: FileSystem) -> Header:
+        reading, name = Reading(fs), _FILE_NAME.fullmatch(path.name)
+        meta: Json = {}
+        with suppress(StopIteration, *MALFORMED):
+            first = parse(next(reading.lines(path)), reading)
+            meta = first.payload if first.kind == "session_meta" and _named(first.payload["id"]) else {}
+        if name and reading.bad_lines and meta.get("id") != name["thread"]:
+            meta = {}  # what follows a lost header is an ancestor's
+        thread_id = meta.get("id") or (name["thread"] if name else path.stem)
+        return cls(path, thread_id, (name and name["rollout"]) or thread_id, meta)
+
+    def detail(self, *keys: str) -> str | None:
+        return _named(dig(self.meta, *keys))
+
+    @property
+    def parent_id(self) -> str | None:
+        named = (
+            self.detail("source", "subagent", "thread_spawn", "parent_thread_id"),
+            self.detail("parent_thread_id"),
+            self.detail("forked_from_id"),
+            self.detail("session_id") if self.agent else None,
+            self.base_id if self.rollout_id == self.thread_id else None,
+        )
+        return next((parent for parent in named if parent and parent != self.thread_id), None)
+
+    @property
+    def base_id(self) -> str | None:
+        """The rollout that holds the history before this file's first line."""
+        return self.detail("history_base", "thread_id")
+
+    @property
+    def agent(self) -> str | None:
+        """A subagent's name. Those that Codex starts for itself, such as `review`, have only their kind."""
+        spawn = ("source", "subagent", "thread_spawn")
+        places = (("agent_nickname",), (*spawn, "agent_nickname"), ("agent_role",), (*spawn, "agent_role"))
+        named = (self.detail(*keys) for keys in (*places, ("source", "subagent"), ("source", "subagent", "other")))
+        return next(filter(None, named), "subagent" if dig(self.meta, "source", "subagent") else None)
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d{1,9}", self.detail("cli_version") or "")))
+
+
+class Base(NamedTuple):
+    """A file whose lines before the ordinal `end` are the start of another's history."""
+
+    header: Header
+    end: int
+
+
+def recognise(candidate: Candidate) -> Source | None:
+    path, fs = candidate.path, candidate.fs
+    name = _FILE_NAME.fullmatch(path.name)
+    if path.suffix.lower() == COMPRESSED:
+        return Source(NAME, name["thread"], (path,)) if name and not fs.stamp(path.with_suffix("")) else None
+    if not name and not any(map(_is_rollout_line, candidate.first_lines)):
+        return None
+    header = Header.read(path, fs)
+    # Spelt by a detour, since each is also a session of its own and must not be taken for a side file of this one.
+    earlier = (base.header.path for base in bases(header, fs))
+    return Source(NAME, header.thread_id, (path, *(p.parent / ".." / p.parent.name / p.name for p in earlier)))
+
+
+def bases(header: Header, fs: FileSystem) -> list[Base]:
+    """The files that this one continues, oldest first, back to the first that is missing or cut short."""
+    found: list[Base] = []
+    visited = {header.rollout_id}
+    while (base_id := header.base_id) and base_id not in visited:
+        visited.add(base_id)
+        end, size = (dig(header.meta, "history_base", key) for key in ("end_ordinal_exclusive", "end_byte_offset"))
+        try:
+            path = find_rollout(base_id, header.path, fs)
+            if path is None or not isinstance(end, int) or not _reaches(path, end, size, fs):
+                break
+            header = Header.read(path, fs)
+        except OSError:
+            break
+        found.append(Base(header, min(end, found[-1].end) if found else end))
+    return found[::-1]
+
+
+def find_rollout(rollout_id: str, beside: Path, fs: FileSystem) -> Path | None:
+    endings = (f"-{rollout_id}.jsonl", f"_{rollout_id}.jsonl")
+    for folder in _folders(rollout_id, beside, fs):
+        for name in _names(folder, fs):
+            if name.endswith(endings):
+                return folder / name
+    return None
+
+
+def ordinal(line: Line) -> int:
+    number = line.value.get("ordinal")
+    return number if isinstance(number, int) else line.number - 1
+
+
+def _folders(rollout_id: str, beside: Path, fs: FileSystem) -> Iterator[Path]:
+    """Where a rollout may lie, the likeliest first. Folders are named by local date, so the id is up to a day out."""
+    yield beside.parent
+    home = next((folder.parent for folder in beside.parents[:4] if folder.name in (_LIVE, _ARCHIVED)), None)
+    if home is None:
+        return
+    with suppress(OverflowError):
+        made = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=born(rollout_id) or 0)
+        yield from (home / _LIVE / f"{made + timedelta(days):%Y/%m/%d}" for days in (0, -1, 1))
+    for top in (home / _ARCHIVED, home / _LIVE):
+        level = [top]
+        while level and len(level[0].parts) <= len(top.parts) + 3:
+            yield from level
+            level = [folder / name for folder in level for name in _names(folder, fs) if name.isdigit()]
+
+
+def _names(folder: Path, fs: FileSystem) -> list[str]:
+    try:
+        return fs.list_dir(folder)
+    except OSError:
+        return []
+
+
+def _reaches(path: Path, end: int, size: Any, fs: FileSystem) -> bool:
+    if isinstance(size, int) and 0 < size <= (fs.stamp(path) or (0, 0))[0]:
+        return True
+    return any(ordinal(line) >= end - 1 for line in Reading(fs).lines(path))
+
+
+def _is_rollout_line(line: Json) -> bool:
+    if "payload" in line:
+        return line.get("type") in _RECORD_TYPES and isinstance(line["payload"], dict)
+    return line.get("record_type") == "state" or line.keys() - {"git"} == {"id", "timestamp", "instructions"}
+
+
+def _named(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None

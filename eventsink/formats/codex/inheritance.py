@@ -1,0 +1,75 @@
+"""Which of a file's lines were copied from its parent. Copies get fresh times, so times tell nothing."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+
+from eventsink.formats._reading import Reading
+from eventsink.formats.codex.entries import Entries, Entry, born, dig, digest
+from eventsink.formats.codex.files import Header, find_rollout
+from eventsink.log.filesystem import FileSystem
+
+_ALWAYS_NAMES_TURNS = (0, 135)
+
+
+class Inheritance:
+    """A turn that is older than the thread is inherited. Where turns have no ids, the parent's file decides."""
+
+    def __init__(self, header: Header, fs: FileSystem) -> None:
+        self._header, self._fs, self._born = header, fs, born(header.thread_id)
+        self.parent_id = header.parent_id
+        self._may_hold_copies = bool(header.parent_id) or not header.meta
+        self._is_copying = bool(header.detail("forked_from_id")) and not header.base_id
+        self._needs_parent = header.version < _ALWAYS_NAMES_TURNS
+        self._has_begun = False  # its own first turn
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether copies may be passing for the file's own lines."""
+        return self._is_matching and not self._parents_lines
+
+    def is_copy(self, entry: Entry) -> bool:
+        """Take each entry in turn."""
+        kind, payload = entry.kind, entry.payload
+        if kind == "token_usage_record" and payload.get("thread_id"):
+            return bool(payload["thread_id"] != self._header.thread_id)
+        if self._has_begun:
+            return False
+        if kind == "session_meta":
+            if payload.get("id") == self._header.thread_id or not isinstance(payload.get("id"), str):
+                return False
+            self.parent_id = self.parent_id or payload["id"]
+            self._may_hold_copies = self._is_copying = True
+        elif kind in ("task_started", "turn_context") and (turn_born := born(payload.get("turn_id"))):
+            self._is_copying = self._may_hold_copies and turn_born < (self._born or 0)
+            self._has_begun, self._needs_parent = not self._is_copying, False
+        elif kind == "thread_settings_applied" and payload.get("thread_id") == self._header.thread_id:
+            self._is_copying = False
+        elif self._is_matching and (entry.is_item or _total(entry)):
+            is_parents = _fingerprint(entry) in self._parents_lines
+            self._is_copying = is_parents and (self._is_copying or not entry.is_item)
+        return self._is_copying
+
+    @property
+    def _is_matching(self) -> bool:
+        return self._needs_parent and bool(self.parent_id) and not self._header.base_id
+
+    @cached_property
+    def _parents_lines(self) -> set[str]:
+        with suppress(OSError):
+            if path := find_rollout(self.parent_id or "", self._header.path, self._fs):
+                entries = Entries(path, "", Reading(self._fs))
+                return {_fingerprint(entry) for entry in entries if entry.is_item or _total(entry)}
+        return set()
+
+
+def _total(entry: Entry) -> object:
+    return dig(entry.payload, "info", "total_token_usage", "total_tokens") if entry.kind == "token_count" else None
+
+
+def _fingerprint(entry: Entry) -> str:
+    if entry.is_item:
+        return entry.essence
+    totals = entry.payload["info"]["total_token_usage"]
+    return digest(*map(totals.get, ("input_tokens", "cached_input_tokens", "output_tokens")))

@@ -1,0 +1,260 @@
+"""Finding each response's usage once, among Codex's records, running totals, repeats and estimates."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import takewhile
+from typing import NamedTuple
+
+from eventsink.events import Event, ModelTotal, RunningTotal, Usage
+from eventsink.events.provider_usage import openai_responses
+from eventsink.events.values import Json
+from eventsink.formats.codex import tools
+from eventsink.formats.codex.entries import Entries, Entry, dig, digest, is_unique, text
+from eventsink.formats.codex.files import Header
+from eventsink.projections.bill import SHARED_PREFIX
+from eventsink.projections.totals import UNKNOWN_MODEL
+
+PROVIDER = "openai"
+
+_TIERS = {"fast": "priority", "default": None, "auto": None}
+_TOTALLED = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+_AFTER_A_RESPONSE = ("compacted", "token_usage_record", "turn_context", "task_started", "task_complete", "turn_aborted")
+_UNKNOWN_TIER = "tier unknown: it was not recorded, and standard is assumed"
+_UNKNOWN_COMPACTOR = "a compaction, which may have been sent to the model before this one"
+_CUT_OFF = "the response was cut off after searching, and its tokens were not recorded"
+
+
+class UndecidedError(Exception):
+    """A line cannot be read until those after it are written."""
+
+
+class Counts(NamedTuple):
+    """Input includes the cache, and output includes reasoning."""
+
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    cache_write_input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_output_tokens: int = 0
+
+    @classmethod
+    def of(cls, usage: Json) -> Counts:
+        counts = [usage.get(name) or 0 for name in cls._fields]
+        if not all(type(count) is int and count >= 0 for count in counts):
+            raise TypeError
+        return cls(*counts)
+
+    def less(self, other: Counts) -> Counts:
+        return Counts(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def disjoint(self) -> Json:
+        usage = {
+            "input_tokens": self.input_tokens,
+            "input_tokens_details": {
+                "cached_tokens": self.cached_input_tokens,
+                "cache_write_tokens": self.cache_write_input_tokens,
+            },
+            "output_tokens": self.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_output_tokens},
+        }
+        fields = openai_responses(usage)
+        return {name: fields[name] for name in (*_TOTALLED, "reasoning_tokens")}
+
+
+class Standing(NamedTuple):
+    """What a fork takes over. `recorded` are the responses that the running total has yet to show."""
+
+    model: str | None = None
+    total: Counts | None = None
+    recorded: tuple[Counts, ...] = ()
+
+
+@dataclass(slots=True)
+class _Response:
+    """What has been written of the response whose usage is still to come."""
+
+    message_uuid: str | None = None
+    started_at: datetime | None = None
+    searches: int = 0
+    is_summary: bool = False
+
+
+class Meter:
+    """Follows one file. `origin` is the thread that its history began in."""
+
+    def __init__(self, header: Header, entries: Entries, standing: Standing) -> None:
+        self.model, self._total, self._recorded = standing
+        self.origin = header.thread_id
+        self.turn_id: str | None = None
+        self.prompt_tokens: int | None = None
+        self._header, self._entries = header, entries
+        self._settings: Json | None = None
+        self._response = _Response()
+        self._has_turn_context = False
+        self._searches_counted_early = 0
+        self._identities: Counter[str] = Counter()
+        self._spent: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._has_gaps = False
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.model, self._total, self._recorded)
+
+    def apply_settings(self, settings: Json) -> None:
+        tier = text(settings, "service_tier") or "default"
+        self._settings = {"tier": _TIERS.get(tier, tier), "model": text(settings, "model")}
+
+    def apply_turn_context(self, context: Json) -> None:
+        self.model = text(context, "model") or self.model
+        if "service_tier" in context:
+            self.apply_settings(context)
+        self._response, self._has_turn_context = _Response(searches=self._response.searches), True
+
+    def apply_output(self, entry: Entry) -> None:
+        """Take an item that the model wrote."""
+        response = self._response
+        if response.message_uuid is None:
+            response.message_uuid, response.started_at = entry.uuid, entry.ts
+        response.is_summary = is_summary(entry)
+        if _is_search(entry) and self._searches_counted_early:
+            self._searches_counted_early -= 1
+        elif _is_search(entry):
+            response.searches += 1
+
+    def close_turn(self, entry: Entry, *, inherited: bool) -> list[Event]:
+        """Searches are billed even if their response never finished."""
+        response, self._response, self._has_turn_context = self._response, _Response(), False
+        if not response.searches:
+            return []
+        fields = entry.further("searches") | {"inherited": inherited or None, "lower_bound": True, "note": _CUT_OFF}
+        fields["uuid"] = SHARED_PREFIX + self._numbered(f"{self.turn_id or self.origin}:searches")
+        return [self._usage(Counts(), self.model, response, fields)]
+
+    def record(self, entry: Entry) -> list[Event]:
+        """A `token_usage_record`: one response, by its id."""
+        record = entry.payload
+        counts, response_id = Counts.of(record["usage"]), text(record, "response_id")
+        exactly = f"{response_id}:{digest(record.get('turn_id'), counts, record.get('thread_token_usage'))}"
+        if exactly in self._identities:
+            return []
+        identity = str(response_id) if is_unique(response_id) and response_id not in self._identities else exactly
+        try:
+            model, doubts = self._model_asked(record)
+        except UndecidedError:
+            self._recorded += (counts,)
+            raise
+        fields = entry.main(SHARED_PREFIX + identity) | {"request_id": response_id} | doubts
+        usage = self._usage(counts, model, self._response, fields)
+        self._identities.update({identity, exactly})
+        self._response, self._recorded = _Response(), (*self._recorded[-100:], counts)
+        return [usage]
+
+    def count(self, entry: Entry) -> list[Event]:
+        """A `token_count`: a response only if the running total has moved, and no record has told of it."""
+        if not (info := entry.payload.get("info")):
+            return []
+        total, previous = Counts.of(info["total_token_usage"]), self._total
+        if total == previous:
+            return []
+        last = Counts.of(delta) if (delta := info.get("last_token_usage")) else total.less(previous or Counts())
+        if last in self._recorded:
+            self._total, self._recorded = total, self._recorded[self._recorded.index(last) + 1 :]
+            return []
+        if not any(last) or self._repeats_parent(entry, total, last):
+            self._total = total
+            return []
+        response = self._response
+        if response.message_uuid is None:
+            self._searches_counted_early = sum(map(_is_search, takewhile(_is_of_one_response, self._entries.ahead())))
+            response = _Response(searches=response.searches + self._searches_counted_early)
+        identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
+        model = self.model or dig(self._settings, "model")
+        usage = self._usage(last, model, response, entry.main(SHARED_PREFIX + identity))
+        if not entry.inherited and not self._recorded and (previous or not self._has_parent):
+            self._add_gap(total.less(previous or Counts()).less(last), model)
+        self._total, self._response = total, _Response()
+        return [usage]
+
+    def running_total(self, last: Entry) -> list[Event]:
+        """This file's own spend, if Codex's total shows more of it than the file itemises."""
+        if not self._has_gaps:
+            return []
+        by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in self._spent.items()}
+        return [RunningTotal(by_model=by_model, **last.further("total"))]
+
+    @property
+    def _has_parent(self) -> bool:
+        return bool(self._header.parent_id or self._header.base_id)
+
+    def _repeats_parent(self, entry: Entry, total: Counts, last: Counts) -> bool:
+        """A fork may open with its parent's total. It comes before the model has written anything."""
+        if self._total or entry.inherited or self._response.message_uuid:
+            return False
+        return bool(self._header.base_id) or (self._has_parent and total != last)
+
+    def _model_asked(self, record: Json) -> tuple[str | None, Json]:
+        """On a change of model, Codex compacts with the old one but records the new."""
+        named, response = text(record, "model"), self._response
+        if named in (None, self.model) or not (self.model or self._header.base_id):
+            return named or self.model or dig(self._settings, "model"), {}
+        sequel = next((entry.payload for entry in self._entries.ahead() if entry.kind in _AFTER_A_RESPONSE), None)
+        if sequel is None:  # only a compaction is sent before its turn has a context
+            is_compaction = not self._has_turn_context and response.message_uuid is None
+        else:
+            is_compaction = sequel.get("compaction_response_id", False) == record.get("response_id")
+        if not is_compaction and not response.is_summary:
+            return named, {}
+        if earlier := self.model or dig(sequel, "resume_metadata", "previous_turn_settings", "model"):
+            return earlier, {}
+        if sequel is None:
+            raise UndecidedError("it is a compaction whose model is named on a line that is not yet written")
+        return named, {"lower_bound": True, "note": _UNKNOWN_COMPACTOR}
+
+    def _usage(self, counts: Counts, model: str | None, response: _Response, fields: Json) -> Usage:
+        notes = (fields.get("note"), None if self._settings else _UNKNOWN_TIER)
+        fields = fields | counts.disjoint() | {"note": "; ".join(filter(None, notes)) or None}
+        if response.started_at:
+            fields["ts"] = response.started_at
+        usage = Usage(
+            model=model,
+            provider=PROVIDER,
+            tier=dig(self._settings, "tier"),
+            message_uuid=response.message_uuid,
+            web_searches=response.searches,
+            **fields,
+        )
+        if not usage.inherited:
+            self._spent[model or UNKNOWN_MODEL].update({name: fields[name] for name in _TOTALLED})
+        self.prompt_tokens = counts.input_tokens or self.prompt_tokens
+        return usage
+
+    def _add_gap(self, gap: Counts, model: str | None) -> None:
+        if any(gap) and min(gap) >= 0 and gap.cached_input_tokens + gap.cache_write_input_tokens <= gap.input_tokens:
+            counts, self._has_gaps = gap.disjoint(), True
+            self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in _TOTALLED})
+
+    def _numbered(self, identity: str) -> str:
+        """Old releases start the total again on a resume, so it can come twice."""
+        self._identities[identity] += 1
+        return identity if (times := self._identities[identity]) == 1 else f"{identity}:{times}"
+
+
+def is_summary(entry: Entry) -> bool:
+    return dig(entry.line.value, "metadata", "compaction_output") is True
+
+
+def is_output(entry: Entry) -> bool:
+    return entry.kind == "reasoning" or entry.kind in tools.CALLS or entry.payload.get("role") == "assistant"
+
+
+def _is_of_one_response(entry: Entry) -> bool:
+    """Early releases write the count first, then the response's items with their results."""
+    return entry.is_item and (is_output(entry) or entry.kind in tools.RESULTS)
+
+
+def _is_search(entry: Entry) -> bool:
+    """Opening a page, or looking within one, is the same kind of item but is not charged."""
+    return entry.kind == "web_search_call" and dig(entry.payload, "action", "type") in (None, "search")

@@ -1,0 +1,217 @@
+"""One file's lines into events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from eventsink.events import (
+    Custom,
+    Event,
+    Interrupt,
+    InterruptCleared,
+    ModelChange,
+    SessionUpdated,
+    ThinkingLevelChange,
+)
+from eventsink.events.codec import Draft
+from eventsink.formats._reading import BadLine, Reading
+from eventsink.formats.codex import items, tools
+from eventsink.formats.codex.context import Context, Place
+from eventsink.formats.codex.entries import NAME, Entries, Entry, born, text
+from eventsink.formats.codex.files import Header, ordinal
+from eventsink.formats.codex.inheritance import Inheritance
+from eventsink.formats.codex.meter import PROVIDER, Meter, Standing, UndecidedError, is_output, is_summary
+from eventsink.projections.meta import MESSAGE_TYPES
+
+_MAY_BE_COPIED = "it may be the parent's: this release names no turns, and the parent's file was not found"
+
+
+class Handover(NamedTuple):
+    """Where a file leaves off, for one that continues it."""
+
+    places: tuple[Place, ...] = ()
+    standing: Standing = Standing()
+    is_interrupted: bool = False
+
+
+class Rollout:
+    """Inherited lines give history and usage, but never change the session's model, name or status."""
+
+    def __init__(self, header: Header, reading: Reading, start: Handover, *, is_inherited: bool = False) -> None:
+        self.entries = Entries(header.path, header.thread_id, reading)
+        self.context = Context(header.rollout_id, start.places)
+        self.meter = Meter(header, self.entries, start.standing)
+        self.outcome: str | None = None  # of the last turn, if it has ended
+        self.last: Entry | None = None
+        self.handover = start
+        self._header, self._reading, self._agent, self._is_inherited = header, reading, header.agent, is_inherited
+        self._inheritance, self._tools = Inheritance(header, reading.fs), tools.Tools()
+        self._model: str | None = None
+        self._effort: str | None = None
+        self._marks_turns = self._is_in_turn = self._is_turn_inherited = False
+        self._is_interrupted = start.is_interrupted
+        self._reshaped: list[Place] | None = None
+        self._handlers: dict[str, Callable[[Entry], list[Event]]] = {
+            "session_meta": self._session_meta,
+            "turn_context": self._turn_context,
+            "thread_settings_applied": self._settings,
+            "thread_name_updated": self._rename,
+            "task_started": self._start_turn,
+            "task_complete": self._complete_turn,
+            "turn_aborted": self._abort_turn,
+            "token_usage_record": self.meter.record,
+            "token_count": self._count,
+            "compacted": self._compact,
+            "thread_rolled_back": self._roll_back,
+            "inter_agent_communication": self._letter,
+            "guardian_assessment": self._tools.review,
+            **dict.fromkeys(tools.REPORTS, self._tools.report),
+        }
+
+    def drafts(self, end: int | None = None) -> Iterator[Draft]:
+        """`handover` is then as at the ordinal `end`. Later lines are read only if they are this session's own."""
+        handover = None
+        for entry in self.entries:
+            if handover is None and end is not None and ordinal(entry.line) >= end:
+                handover = self._handover()
+                if self._is_inherited:
+                    break
+            yield from self._convert(entry)
+        self.handover = (handover or self._handover())._replace(is_interrupted=self._is_interrupted)
+
+    def _handover(self) -> Handover:
+        return Handover(tuple(self.context.places), self.meter.standing)
+
+    def _convert(self, entry: Entry) -> list[Draft]:
+        self._reshaped = None
+        try:
+            drafts = self._reading.convert(entry.line, lambda _: self._events(entry))
+        except UndecidedError as reason:
+            self._reading.bad_lines.append(BadLine(str(entry.line.path), entry.line.number, str(reason), True))
+            return []
+        if not drafts:
+            return drafts
+        self.last = entry
+        if self._reshaped is not None:
+            self.context.places = self._reshaped
+            return drafts
+        for draft in drafts:
+            if draft.fields["type"] in MESSAGE_TYPES:
+                self.context.add(entry.payload, draft.fields["uuid"])
+        return drafts
+
+    def _events(self, entry: Entry) -> list[Event]:
+        is_copy = self._inheritance.is_copy(entry)
+        entry.inherited, entry.agent = is_copy or self._is_inherited, None if is_copy else self._agent
+        handler = self._item if entry.is_item else self._handlers.get(entry.kind)
+        events = handler(entry) if handler else []
+        if any(event.native is not None for event in events):
+            return events
+        return [Custom(name=f"{NAME}.{entry.kind}", **entry.main()), *events]
+
+    def _item(self, entry: Entry) -> list[Event]:
+        item, model = entry.payload, self.meter.model
+        events: list[Event]
+        if entry.kind in tools.CALLS:
+            events = self._tools.call(entry, model)
+        elif entry.kind in tools.RESULTS:
+            events = self._tools.result(entry)
+        elif entry.kind in items.MESSAGES:
+            events = [items.message(item, model, entry.main() | ({"synthetic": True} if is_summary(entry) else {}))]
+        else:
+            return []
+        if is_output(entry):
+            self.meter.apply_output(entry)
+        if self._marks_turns or entry.inherited:
+            return events
+        # Without marks, a turn starts with a prompt and ends with an answer.
+        if items.is_prompt(item):
+            self.outcome = None
+            return [*self._resume(entry), *events]
+        if is_output(entry):
+            self.outcome = "completed" if entry.kind == "message" and item.get("phase") != "commentary" else None
+        return events
+
+    def _letter(self, entry: Entry) -> list[Event]:
+        entry.payload = entry.payload | {"type": entry.kind}
+        return [items.message(entry.payload, None, entry.main())]
+
+    def _session_meta(self, entry: Entry) -> list[Event]:
+        """Only the first identifies the file. Copies of its ancestors' follow, the oldest last."""
+        if (thread_id := text(entry.payload, "id")) in (None, self._header.thread_id):
+            return []
+        self.meter.origin = thread_id or self.meter.origin
+        if self._is_inherited or self._header.parent_id or thread_id != self._inheritance.parent_id:
+            return []
+        return [SessionUpdated(parent_session_id=thread_id, **entry.further("parent"))]
+
+    def _turn_context(self, entry: Entry) -> list[Event]:
+        context = entry.payload
+        model, effort = text(context, "model"), text(context, "effort")
+        self.meter.apply_turn_context(context)
+        if born(context.get("turn_id")):
+            self.meter.turn_id = context["turn_id"]
+        if entry.inherited:
+            return []
+        events: list[Event] = []
+        if model and model != self._model:
+            if self._model:
+                events.append(ModelChange(from_model=self._model, to_model=model, to_provider=PROVIDER, **entry.main()))
+            workspace = None if self._header.detail("cwd") else text(context, "cwd")
+            events.append(SessionUpdated(model=model, provider=PROVIDER, workspace=workspace, **entry.further("model")))
+        if effort and effort != self._effort:
+            events.append(ThinkingLevelChange(from_level=self._effort, to_level=effort, **entry.further("effort")))
+        self._model, self._effort = model or self._model, effort or self._effort
+        return events
+
+    def _settings(self, entry: Entry) -> list[Event]:
+        self.meter.apply_settings(entry.payload["thread_settings"])
+        return []
+
+    def _rename(self, entry: Entry) -> list[Event]:
+        name = text(entry.payload, "thread_name")
+        return [SessionUpdated(name=name, **entry.further("name"))] if name and not entry.inherited else []
+
+    def _start_turn(self, entry: Entry) -> list[Event]:
+        events = self.meter.close_turn(entry, inherited=self._is_turn_inherited)
+        if self._is_in_turn and not self._is_turn_inherited:
+            events.append(Interrupt(reason="Codex stopped in the middle of a turn", **entry.further("stopped")))
+            self._is_interrupted = True
+        self.meter.turn_id = entry.payload["turn_id"] if born(entry.payload.get("turn_id")) else None
+        self._marks_turns = self._is_in_turn = True
+        self._is_turn_inherited, self.outcome = entry.inherited, None
+        return events if entry.inherited else events + self._resume(entry)
+
+    def _complete_turn(self, entry: Entry) -> list[Event]:
+        return self._end_turn(entry, "failed" if entry.payload.get("error") else "completed")
+
+    def _abort_turn(self, entry: Entry) -> list[Event]:
+        reason = text(entry.payload, "reason") or "interrupted"
+        events = self._end_turn(entry, "interrupted")
+        if entry.inherited:
+            return events
+        self._is_interrupted = True
+        return [*events, Interrupt(reason=reason, model=self._model, **entry.main())]
+
+    def _end_turn(self, entry: Entry, outcome: str) -> list[Event]:
+        self._is_in_turn, self.outcome = False, None if entry.inherited else outcome
+        return self.meter.close_turn(entry, inherited=entry.inherited)
+
+    def _resume(self, entry: Entry) -> list[Event]:
+        was_interrupted, self._is_interrupted = self._is_interrupted, False
+        return [InterruptCleared(**entry.further("resumed"))] if was_interrupted else []
+
+    def _count(self, entry: Entry) -> list[Event]:
+        events = self.meter.count(entry)
+        if events and self._inheritance.is_in_doubt:
+            return [events[0].replace(note="; ".join(filter(None, (_MAY_BE_COPIED, getattr(events[0], "note", None)))))]
+        return events
+
+    def _compact(self, entry: Entry) -> list[Event]:
+        events, self._reshaped = self.context.compact(entry, self.meter.prompt_tokens)
+        return events
+
+    def _roll_back(self, entry: Entry) -> list[Event]:
+        events, self._reshaped = self.context.roll_back(entry)
+        return events

@@ -1,0 +1,176 @@
+"""Tool calls, their results, and how each went."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+from eventsink.events import Approval, Audit, Event, Image, Message, SideEffect, ToolCall, ToolResult
+from eventsink.events.values import Json
+from eventsink.formats.codex import items
+from eventsink.formats.codex.entries import Entry, dig, text
+
+Status = Literal["ok", "error", "interrupted", "rejected"]
+
+HOSTED = ("web_search_call", "image_generation_call")  # run by the provider, so one item is both call and result
+CALLS = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call", *HOSTED})
+RESULTS = frozenset({"function_call_output", "custom_tool_call_output", "tool_search_output"})
+REPORTS = ("item_completed", "exec_command_end", "patch_apply_end", "mcp_tool_call_end", "dynamic_tool_call_response")
+
+_READERS = ("web_search", "tool_search", "view_image", "read_file", "list_dir", "grep_files")
+_SIDE_EFFECTS: dict[str, SideEffect] = {"apply_patch": "mutating", **dict.fromkeys(_READERS, "read_only")}
+_STATUSES: dict[str, Status] = {"failed": "error", "incomplete": "interrupted", "declined": "rejected"}
+
+# A result says how it went only in words. These are Codex's own, which come before the tool's output.
+_PREAMBLE_LENGTH = 2000
+_EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d{1,12})$", re.MULTILINE)
+_WALL_TIME = re.compile(r"^Wall time:? (\d{1,9}(?:\.\d+)?) seconds$", re.MULTILINE)
+_HAS_PREAMBLE = ("Chunk ID: ", "Exit code: ", "Wall time", "Command: ", "Script ")
+_REFUSED = re.compile(r"(?:exec command |patch |exec_command failed.*)?rejected by user|user rejected MCP tool call")
+_ABORTED = re.compile(r"aborted$|(?:Wall time: .*\n)?aborted by user|user cancelled MCP tool call")
+_FAILED = re.compile(
+    r"(?:exec_command|write_stdin|apply_patch verification) failed|failed to parse function arguments|failed in sandbox"
+    r"|execution error: |unsupported (?:custom tool )?call: |tool call error: |patch rejected: |Script failed\n"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """What is known of a call so far."""
+
+    called_at: datetime | None = None
+    status: Status = "ok"
+    exit_code: int | None = None
+    duration: timedelta | None = None
+    finished_at: datetime | None = None
+
+
+class Tools:
+    """Remembers the calls that await their results."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, _Run] = {}
+        self._latest_call: str | None = None
+
+    def call(self, entry: Entry, model: str | None) -> list[Event]:
+        item, call = entry.payload, tool_call(entry.payload, entry.uuid)
+        events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main())]
+        if entry.kind not in HOSTED:
+            self._open[call.id], self._latest_call = _Run(entry.ts), call.id
+            return events
+        picture = [Image(media_type="image/png", data=item["result"])] if item.get("result") else None
+        run = _Run(status=_STATUSES.get(item.get("status") or "", "ok"))
+        return [*events, _result(call.id, picture, run, entry.further("result"))]
+
+    def report(self, entry: Entry) -> list[Event]:
+        """Take the status and timing from the note that Codex wrote for its display."""
+        note = entry.payload
+        item = note["item"] if entry.kind == "item_completed" else note
+        call_id = text(item, "call_id") or text(item, "id")
+        if call_id is None or call_id not in self._open:
+            return []
+        has_failed = item.get("success") is False or dig(item, "result", "Err") or dig(item, "result", "Ok", "isError")
+        started, finished = note.get("started_at_ms"), note.get("completed_at_ms")
+        duration = timedelta(milliseconds=finished - started) if started and finished else None
+        if measured := item.get("duration"):
+            duration = timedelta(seconds=measured["secs"], microseconds=measured["nanos"] / 1000)
+        self._open[call_id] = replace(
+            self._open[call_id],
+            status=_STATUSES.get(item.get("status") or "", "error" if has_failed else "ok"),
+            exit_code=item.get("exit_code"),
+            duration=duration,
+            finished_at=datetime.fromtimestamp(finished / 1000, UTC) if finished else entry.ts,
+        )
+        return []
+
+    def result(self, entry: Entry) -> list[Event]:
+        item = entry.payload
+        call_id = text(item, "call_id") or (self._latest_call if entry.kind == "tool_search_output" else None)
+        output = output_of(item)
+        if call_id is None:  # sent to the model unasked
+            return [Message(role="user", content=output, synthetic=True, **entry.main())]
+        first_block = output[0] if isinstance(output, list) and output else None
+        words = output if isinstance(output, str) else getattr(first_block, "text", "")
+        run = _as_told(self._open.pop(call_id, _Run()), words)
+        if dig(item, "output", "success") is False and run.status == "ok":
+            run = replace(run, status="error")
+        result = _result(call_id, output, replace(run, finished_at=run.finished_at or entry.ts), entry.main())
+        if _REFUSED.match(words[:_PREAMBLE_LENGTH]):
+            return [Approval(tool_call_id=call_id, decision="rejected", by="user", **entry.further("approval")), result]
+        return [result]
+
+    def review(self, entry: Entry) -> list[Event]:
+        """The verdict of Codex's automatic reviewer."""
+        verdict = entry.payload
+        if verdict.get("status") not in ("approved", "denied", "timed_out"):
+            return []
+        call_id, is_approved = verdict.get("target_item_id") or verdict["id"], verdict["status"] == "approved"
+        if not is_approved and call_id in self._open:
+            self._open[call_id] = replace(self._open[call_id], status="rejected")
+        fields = {"tool_call_id": call_id, "by": "guardian", "reason": verdict.get("rationale"), **entry.main()}
+        return [Approval(decision="approved" if is_approved else "rejected", **fields)]
+
+
+def tool_call(item: Json, spare_id: str) -> ToolCall:
+    name = item.get("name") or item["type"].removesuffix("_call")
+    if (namespace := item.get("namespace") or "").startswith("mcp__"):
+        name = f"{namespace.rstrip('_')}__{name.lstrip('_')}"
+    arguments = next((item[key] for key in ("arguments", "input", "action", "revised_prompt") if key in item), None)
+    if item["type"] == "function_call" and isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):  # models do write broken JSON
+            arguments = json.loads(arguments)
+    call_id = item.get("call_id") or item.get("id") or spare_id
+    return ToolCall(id=call_id, name=name, arguments=arguments, side_effect=_SIDE_EFFECTS.get(name))
+
+
+def output_of(item: Json) -> Any:
+    if item["type"] == "tool_search_output":
+        return {"tools": item.get("tools")}
+    output = item["output"]
+    return items.content(output["content"] if isinstance(output, dict) else output)
+
+
+def _as_told(run: _Run, words: str) -> _Run:
+    """Add what the text of the result says."""
+    opening = words[:_PREAMBLE_LENGTH]
+    code, seconds = _measurements(words)
+    status = run.status
+    if _REFUSED.match(opening):
+        status = "rejected"
+    elif _ABORTED.match(opening):
+        status = "interrupted"
+    elif status == "ok" and (code or run.exit_code or _FAILED.match(opening)):
+        status = "error"
+    duration = timedelta(seconds=seconds) if run.duration is None and seconds is not None else run.duration
+    return _Run(run.called_at, status, run.exit_code or code, duration, run.finished_at)
+
+
+def _measurements(words: str) -> tuple[int | None, float | None]:
+    """A command's exit code and running time."""
+    if words.startswith(_HAS_PREAMBLE):
+        preamble = words[:_PREAMBLE_LENGTH].partition("Output:")[0]
+        code, wall = _EXIT_CODE.search(preamble), _WALL_TIME.search(preamble)
+        return int(code[1]) if code else None, float(wall[1]) if wall else None
+    if words.startswith("{") and '"exit_code"' in words:
+        with suppress(ValueError, RecursionError):
+            match json.loads(words):
+                case {"output": _, "metadata": {"exit_code": int(status), **rest}}:
+                    seconds = rest.get("duration_seconds")
+                    return status, seconds if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
+    return None, None
+
+
+def _result(call_id: str, content: Any, run: _Run, fields: Json) -> ToolResult:
+    started_at = run.called_at if run.duration is None or run.finished_at is None else run.finished_at - run.duration
+    audit = Audit(
+        step_id=fields["uuid"],
+        started_at=started_at,
+        finished_at=run.finished_at,
+        exit_status=run.status,
+        error=f"exit code {run.exit_code}" if run.status == "error" and run.exit_code else None,
+    )
+    return ToolResult(tool_call_id=call_id, content=content, is_error=run.status != "ok", audit=audit, **fields)
