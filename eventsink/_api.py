@@ -1,5 +1,8 @@
 """The public names. `eventsink` hands them out on first use."""
 
+from eventsink.audit.budget import Budget, BudgetStatus
+from eventsink.audit.repricing import RepriceReport, reprice
+from eventsink.audit.tools import AuditedCall, ToolAudit, ToolReport
 from eventsink.bus import EventBus
 from eventsink.errors import (
     DamagedLogError,
@@ -64,10 +67,12 @@ from eventsink.events import (
     parse_event,
     redact_secrets,
 )
-from eventsink.index.costs import CostReport, CostRow
+from eventsink.index.catalog.unitemised import UnitemisedSpend
+from eventsink.index.costs import CacheUse, CostReport, CostRow
 from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.index.search.hits import SearchHit, SearchResults
 from eventsink.log.filesystem import FileSystem
+from eventsink.projections.explanation import CostExplanation
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.projections.totals import CostTotals
@@ -92,15 +97,21 @@ from eventsink.stores.transcripts import (
 )
 from eventsink.transfer.exporting import ExportReport, export_session
 from eventsink.transfer.importing import ImportReport, import_sessions
+from eventsink.transfer.parquet import ParquetReport, export_parquet
 
 __all__ = [
     "Approval",
     "Audit",
+    "AuditedCall",
     "Block",
+    "Budget",
+    "BudgetStatus",
+    "CacheUse",
     "ChatSession",
     "CompactionBoundary",
     "CompactionNote",
     "ContextSet",
+    "CostExplanation",
     "CostReport",
     "CostRow",
     "CostTotals",
@@ -134,9 +145,11 @@ __all__ = [
     "ModelTotal",
     "NothingToImportError",
     "OpenToolCall",
+    "ParquetReport",
     "PriceFileError",
     "RecordTooLargeError",
     "Repair",
+    "RepriceReport",
     "ResumedWriter",
     "RunningTotal",
     "Seal",
@@ -166,12 +179,15 @@ __all__ = [
     "Text",
     "Thinking",
     "ThinkingLevelChange",
+    "ToolAudit",
     "ToolCall",
+    "ToolReport",
     "ToolResult",
     "ToolSpec",
     "ToolsChangedError",
     "TranscriptMeta",
     "UncheckedToolsWarning",
+    "UnitemisedSpend",
     "UnknownBlock",
     "UnknownEvent",
     "UnreadableSourceError",
@@ -181,6 +197,7 @@ __all__ = [
     "UuidConflictError",
     "Verification",
     "WriterClosedError",
+    "export_parquet",
     "export_session",
     "hash_arguments",
     "import_sessions",
@@ -189,4 +206,5 @@ __all__ = [
     "parse_event",
     "read_seals",
     "redact_secrets",
+    "reprice",
 ]

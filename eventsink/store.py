@@ -11,10 +11,13 @@ from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFou
 from eventsink.events import Gap
 from eventsink.events.base import now
 from eventsink.events.codec import Redact
+from eventsink.index.catalog.brief import SessionFilter, microseconds, spellings
+from eventsink.index.catalog.catalog import Catalog
+from eventsink.index.catalog.spending import cost_report
 from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
-from eventsink.index.listing import SessionList, SkippedSession, has_tags, read_each
+from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.index.search.hits import SearchResults
-from eventsink.index.search.query import Moment, Names, Progress, SearchQuery
+from eventsink.index.search.query import Moment, Names, Progress, SearchQuery, as_set
 from eventsink.index.search.searcher import Searcher
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root
@@ -40,6 +43,7 @@ class EventStore:
         self.layout = Root.find(root, fs)
         self.writers = WriterPool.shared(self.layout)
         self.prices = self.writers.prices
+        self.catalog = Catalog(self.layout)
         self._searcher = Searcher(self.layout)
 
     def __repr__(self) -> str:
@@ -65,19 +69,14 @@ class EventStore:
         workspace: PathLike | None = None,
         status: str | None = None,
         older_than: timedelta | None = None,
+        limit: int | None = None,
+        progress: Progress | None = None,
     ) -> SessionList:
         """Each session's meta, most recently updated first."""
-        skipped: list[SkippedSession] = []
-        places = workspace and {str(workspace), str(Path(workspace).expanduser().resolve())}
-        chosen = (
-            meta
-            for meta in read_each(self.layout.folders(), lambda _, meta: meta, skipped)
-            if has_tags(meta.tags, tags)
-            and status in (None, meta.status)
-            and (not places or meta.workspace in places)
-            and (older_than is None or (meta.updated_at and now() - meta.updated_at > older_than))
-        )
-        return SessionList(chosen, skipped)
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
+        before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
+        return self.catalog.sessions(SessionFilter(tags, spellings(workspace), status, before), limit, progress)
 
     def resolve(self, name: str) -> str:
         """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
@@ -86,9 +85,10 @@ class EventStore:
         if deleted_at(self.layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
         elif name == "last":
-            matches = [meta.id for meta in self.sessions()[:1]]
+            matches = [meta.id for meta in self.sessions(limit=1)]
         else:
-            matches = [folder.session_id for folder in self.layout.folders() if folder.session_id.startswith(name)]
+            folders = map(self.layout.folder_named, self.layout.folder_names())
+            matches = [each.session_id for each in folders if each.session_id.startswith(name) and each.exists()]
         if len(matches) > 1:
             shown = ", ".join(map(repr, matches[:5])) + (", ..." if len(matches) > 5 else "")
             raise InvalidArgumentError(f"{len(matches)} sessions begin with {name!r}: {shown}. Give more of the id.")
@@ -104,14 +104,20 @@ class EventStore:
         until: date | str | None = None,
         tz: str | tzinfo = "UTC",
         tags: Mapping[str, str] | None = None,
-        sessions: Iterable[str] | None = None,
+        sessions: Names = None,
+        workspace: PathLike | None = None,
+        models: Names = None,
+        progress: Progress | None = None,
     ) -> CostReport:
-        """Totals by session, day, week, month, model, provider, workspace, agent or `tag:KEY`. Dates are inclusive."""
+        """Totals by session, day, week, month, model, provider, workspace, agent or `tag:KEY`.
+
+        Dates are inclusive, and `models` may be patterns such as `claude-*`.
+        """
         days = parse_day(since, date.min), parse_day(until, date.max)
-        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {})
-        if sessions is None:
-            return query.run(self.layout.folders())
-        return query.run(self.layout.folder(self.session(session_id).session_id) for session_id in set(sessions))
+        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_set(models))
+        ids = as_set(sessions)
+        chosen = None if ids is None else [self.session(session_id).session_id for session_id in ids]
+        return cost_report(self.layout, query, chosen, progress)
 
     def search(
         self,
@@ -156,6 +162,7 @@ class EventStore:
     def rebuild(self, session_id: str) -> None:
         """Make a session's derived files again from its log."""
         self.writers.release(session_id)
+        self.catalog.forget(session_id)
         rebuild(self.layout.folder(session_id))
 
     def delete(
@@ -185,6 +192,7 @@ class EventStore:
                 self.writers.release(each)
                 try:
                     (delete_text if keep_usage else delete)(self.layout.folder(each))
+                    self.catalog.forget(each)
                 except EventSinkError as error:
                     failures.append(error)
         if failures:

@@ -27,6 +27,11 @@ def test_record_then_ls_show_cost_and_verify(cli, store):
         "total": meta["cost"] | {"cost_usd": "0.00265"},
         "complete": True,
         "skipped_sessions": [],
+        "cache": {"hit_rate": "0", "saved_usd": "0", "requests_without_rates": 0},
+        "unpriced_models": {},
+        "unitemised": [],
+        "unitemised_usd": "0",
+        "inherited": es.CostTotals().to_json(),
     }
     assert "1 session, 4 records: ok" in cli("verify").stdout
 

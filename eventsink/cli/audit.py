@@ -106,7 +106,7 @@ def seal(context: typer.Context, session: OptionalSession = None, as_json: AsJso
 def rebuild(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
     """Make every derived file again from the logs.
 
-    Without a SESSION, that includes the search index.
+    Without a SESSION, that includes the catalog and the search index.
 
     \b
     Example:
@@ -115,9 +115,11 @@ def rebuild(context: typer.Context, session: OptionalSession = None, as_json: As
     store = open_store(context)
     rebuilt, failed = for_each(chosen_sessions(store, session), store.rebuild, "Rebuilding")
     if session is None and store.layout.sessions.exists():
+        with progress("Cataloguing") as report:
+            unread = store.catalog.rebuild(progress=report)
         with progress("Indexing") as report:
-            unread = store.rebuild_search_index(progress=report)
-        failed += [each.session_id for each in unread if each.session_id not in failed]
+            unread += store.rebuild_search_index(progress=report)
+        failed = list(dict.fromkeys([*failed, *(each.session_id for each in unread)]))
     if as_json:
         print_json({"rebuilt": list(rebuilt), "failed": failed})
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -14,11 +15,13 @@ from eventsink.cli.common import (
     exit_if,
     open_store,
     parse_tags,
-    print_json,
+    print_lines,
     print_records,
+    progress,
     say,
+    terminal_width,
 )
-from eventsink.render import terminal
+from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
 from eventsink.session.reader import SessionReader
 
@@ -28,24 +31,36 @@ def ls(
     tag: TagFilter = None,
     workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only in this workspace.")] = None,
     status: Annotated[str | None, typer.Option(help="Only with this status, such as active or completed.")] = None,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the N newest.")] = None,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, metavar="N", help="Only the N newest.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first.
 
     \b
     Example:
-      eventsink ls --tag customer=acme
+      eventsink ls --tag customer=acme --status active -n 20
     """
     store = open_store(context)
-    sessions = store.sessions(tags=parse_tags(tag), workspace=workspace, status=status)
+    with progress("Reading sessions") as report:
+        sessions = store.sessions(
+            tags=parse_tags(tag), workspace=workspace, status=status, limit=limit, progress=report
+        )
     if as_json:
-        print_json([meta.to_json() for meta in sessions[:limit]])
-    elif sessions:
-        console().print(sessions_table(sessions[:limit]))
+        print_lines(_json_lines(sessions))
+    elif sessions or limit == 0:
+        print_lines(sessions_table(sessions, terminal_width()))
     else:
         say(f"No {'matching ' if tag or workspace or status else ''}sessions in {store.root}.")
     exit_if(sessions.skipped)
+
+
+def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:
+    """An array, a session at a time: `print_json` is several times as slow, and holds it all."""
+    yield "["
+    for number, meta in enumerate(sessions, 1):
+        text = meta_adapter().dump_json(meta, indent=2, ensure_ascii=True).decode()
+        yield "  " + text.replace("\n", "\n  ") + ("," if number < len(sessions) else "")
+    yield "]"
 
 
 def show(
@@ -70,6 +85,8 @@ def show(
 
 
 def print_transcript(reader: SessionReader, last: int | None = None, full: bool = False) -> None:
+    from eventsink.render import terminal  # loads rich
+
     out = console()
     out.print(terminal.heading(reader.meta))
     for line in terminal.transcript(reader if last is None else reader.events(last), full=full):

@@ -6,7 +6,9 @@ import csv
 import json
 import logging
 import re
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -107,6 +109,19 @@ def console() -> Console:
 
 def say(message: str) -> None:
     print(printable(message))
+
+
+def say_wrapped(message: str) -> None:
+    say(textwrap.fill(message, terminal_width() or _UNWRAPPED, subsequent_indent="  ", break_on_hyphens=False))
+
+
+def terminal_width() -> int | None:
+    """None when the output is piped."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    sys.stdout.writelines(f"{line}\n" for line in lines)
 
 
 def complain(message: str) -> None:

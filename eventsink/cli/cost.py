@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import sys
+from dataclasses import fields
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsCsv, AsJson, TagFilter, console, exit_if, open_store, parse_tags, print_json, say
-from eventsink.index.costs import GROUP_KEYS, CostReport
-from eventsink.render.tables import cost_caveats, cost_table
+from eventsink.cli.common import (
+    AsCsv,
+    AsJson,
+    TagFilter,
+    complain,
+    exit_if,
+    open_store,
+    parse_tags,
+    print_csv,
+    print_json,
+    print_lines,
+    progress,
+    say_wrapped,
+    terminal_width,
+)
+from eventsink.errors import InvalidArgumentError
+from eventsink.events.values import format_decimal
+from eventsink.index.costs import GROUP_KEYS, CostReport, parse_dollars
+from eventsink.projections.totals import CostTotals
+from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 
 
 def cost(
@@ -21,7 +40,14 @@ def cost(
     until: Annotated[str | None, typer.Option(metavar="DATE", help="Up to and including this day.")] = None,
     tz: Annotated[str, typer.Option(metavar="ZONE", help="The IANA time zone that days are counted in.")] = "UTC",
     session: Annotated[list[str] | None, typer.Option("--session", metavar="SESSION", help="Only this one.")] = None,
+    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only in this workspace.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model, or a pattern: 'claude-*'.")
+    ] = None,
     tag: TagFilter = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="USD", help="Exit 1 if the total is over this, or might be.")
+    ] = None,
     explain: Annotated[
         str | None, typer.Option(metavar="SESSION", help="List this session's responses with their rates instead.")
     ] = None,
@@ -30,26 +56,64 @@ def cost(
 ) -> None:
     """Add up tokens and dollars.
 
+    Each response is filtered and grouped by its own time, model and tags. --session, --model and --tag can be repeated.
+
     \b
-    Example:
+    Examples:
       eventsink cost --by day,model --since 2026-12-01 --tz Europe/Paris
+      eventsink cost --by tag:customer --csv
+      eventsink cost --since 2026-12-01 --budget 500
+      eventsink cost --explain last
     """
     store = open_store(context)
+    if as_json and as_csv:
+        raise InvalidArgumentError("Choose one of --json and --csv.")
     if explain is not None:
+        if any((by, since, until, tz != "UTC", session, workspace, model, tag, budget)):
+            raise InvalidArgumentError("--explain lists one whole session. It goes only with --json or --csv.")
         from eventsink.cli.explain import print_explanation
 
         print_explanation(store, store.resolve(explain), as_json=as_json, as_csv=as_csv)
         return
-    sessions = [store.resolve(name) for name in session] if session else None
-    report = store.costs(by or "session", since=since, until=until, tz=tz, tags=parse_tags(tag), sessions=sessions)
+    limit = None if budget is None else parse_dollars(budget)
+    with progress("Reading sessions") as report_progress:
+        report = store.costs(
+            by or "session",
+            since=since,
+            until=until,
+            tz=tz,
+            tags=parse_tags(tag),
+            sessions=[store.resolve(name) for name in session] if session else None,
+            workspace=workspace,
+            models=model or None,
+            progress=report_progress,
+        )
+    verdict = None if limit is None else report.against_budget(limit)
     if as_json:
-        print_json(report.to_json())
+        outcome = {} if limit is None else {"budget": {"limit_usd": format_decimal(limit), "verdict": verdict}}
+        print_json(report.to_json() | outcome)
+    elif as_csv:
+        _print_csv(report)
     else:
         print_report(report)
-    exit_if(report.skipped_sessions)
+    if limit is not None:
+        (complain if as_json or as_csv else say_wrapped)(budget_line(report, limit))
+    exit_if(report.skipped_sessions or verdict in ("over", "undecided"))
 
 
 def print_report(report: CostReport) -> None:
-    console().print(cost_table(report))
+    print_lines(cost_table(report, terminal_width(), blocks=sys.stdout.encoding.lower().startswith("utf")))
+    for note in (*cache_summary(report), *cost_caveats(report)):
+        say_wrapped(note)
+
+
+def _print_csv(report: CostReport) -> None:
+    """There is no total row, so that a column can be summed. What is outside the total goes to standard error."""
+    figures = [field.name for field in fields(CostTotals)]
+    rows = (
+        [*row.keys.values(), *(getattr(row.cost, name) for name in figures), row.cache.hit_rate, row.cache.saved_usd]
+        for row in report.rows
+    )
+    print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], rows)
     for caveat in cost_caveats(report):
-        say(caveat)
+        complain(caveat)

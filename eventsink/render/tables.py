@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from eventsink.index.costs import CostReport
+from eventsink.index.costs import CacheUse, CostReport, CostRow
 from eventsink.projections.meta import SessionMeta
-from eventsink.projections.totals import CostTotals
-from eventsink.render.text import cost_label, one_line, plural
+from eventsink.render.columns import Column, table_lines
+from eventsink.render.text import cost_label, dollars, one_line, plural
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_BAR_CELLS = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_MOST_NAMED = 5
 
 
 def table(text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Table:
+    from rich import box  # slow to import, and `ls` and `cost` do without it
+    from rich.table import Table
+    from rich.text import Text
+
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in text_columns:
         result.add_column(Text(one_line(name)), overflow="fold")
@@ -24,39 +33,120 @@ def table(text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Ta
 
 
 def add_row(to: Table, *cells: str | None, style: str | None = None) -> None:
+    from rich.text import Text
+
     to.add_row(*(Text(one_line(cell)) for cell in cells), style=style)
 
 
-def sessions_table(sessions: Iterable[SessionMeta]) -> Table:
-    result = table(["session", "updated (UTC)", "status", "name"], ["messages", "cost"])
-    for meta in sessions:
-        updated = f"{meta.updated_at:%Y-%m-%d %H:%M}" if meta.updated_at else None
-        name = one_line(meta.name or meta.goal, 40)
-        add_row(result, meta.id, updated, meta.status, name, f"{meta.message_count:,}", cost_label(meta.cost))
-    return result
+def sessions_table(sessions: Sequence[SessionMeta], room: int | None) -> Iterator[str]:
+    updated = [f"{meta.updated_at:%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
+    columns = [
+        Column("session", [one_line(meta.id) for meta in sessions], "text"),
+        Column("updated (UTC)", updated, "label", 2),
+        Column("status", [one_line(meta.status, 16) for meta in sessions], "label", 3),
+        Column("name", [one_line(meta.name or meta.goal, 40) for meta in sessions], "note", 1),
+        Column("messages", [f"{meta.message_count:,}" for meta in sessions], expendable=4),
+        Column("cost", [cost_label(meta.cost) for meta in sessions]),
+    ]
+    return table_lines(columns, room)
 
 
-def cost_table(report: CostReport) -> Table:
-    result = table(report.by or [""], ["requests", "input", "cache read", "cache write", "output", "cost"])
-    for row in report.rows if report.by else ():
-        add_row(result, *(value or "(none)" for value in row.keys.values()), *_figures(row.cost))
-    add_row(result, "total", *[""] * (len(report.by) - 1), *_figures(report.total), style="bold")
-    return result
+def cost_table(report: CostReport, room: int | None, *, blocks: bool) -> Iterator[str]:
+    """`blocks` says that the output can carry block characters."""
+    groups = report.rows if report.by else []
+    rows = [*groups, CostRow({}, report.total, report.cache)]
+    costs = [row.cost for row in rows]
+    dearest = max((row.cost.cost_usd for row in groups), default=Decimal(0))
+    keys = [
+        Column(one_line(key), [one_line(row.keys.get(key) or "(none)") for row in groups] + [last], "text")
+        for key, last in zip(report.by or [""], ["total", *[""] * len(report.by)], strict=False)
+    ]
+    figures = [
+        Column("requests", [f"{cost.requests:,}" for cost in costs], expendable=2),
+        Column("input", [f"{cost.input_tokens:,}" for cost in costs], expendable=5),
+        Column("cache read", [f"{cost.cache_read_tokens:,}" for cost in costs], expendable=6),
+        Column("cache write", [f"{c.cache_write_tokens + c.cache_write_1h_tokens:,}" for c in costs], expendable=7),
+        Column("output", [f"{cost.output_tokens:,}" for cost in costs], expendable=4),
+        Column("cached", [_percent(row.cache) for row in rows], expendable=3),
+        Column("cost", list(map(cost_label, costs))),
+    ]
+    if len(groups) > 1 and dearest > 0:
+        figures.append(Column("", [_bar(row.cost.cost_usd / dearest, blocks) for row in groups] + [""], "label", 1))
+    return table_lines([*keys, *figures], room, has_total=True)
+
+
+def cache_summary(report: CostReport) -> list[str]:
+    total, cache = report.total, report.cache
+    if total.prompt_tokens == total.input_tokens:
+        return []
+    summary = f"Cache: {_percent(cache)} of input was read from it."
+    if cache.saved_usd > 0:
+        summary += f" Caching saved {dollars(cache.saved_usd)}."
+    elif cache.saved_usd < 0:
+        summary += f" Caching cost {dollars(-cache.saved_usd)} more than it saved."
+    if cache.requests_without_rates:
+        summary += f" The saving is unknown for {plural(cache.requests_without_rates, 'request')} without rates."
+    return [summary]
 
 
 def cost_caveats(report: CostReport) -> list[str]:
     total, caveats = report.total, []
-    if total.unpriced_requests:
-        count = plural(total.unpriced_requests, "request")
-        caveats.append(f"Not in the total: {count} without a price. Rates for more models go in prices.toml.")
     if total.lower_bound_requests:
         caveats.append(f"{plural(total.lower_bound_requests, 'request')} may have cost more than is recorded.")
-    if report.skipped_sessions:
-        caveats.append(f"Not in the total: {plural(len(report.skipped_sessions), 'session')} that could not be read.")
+    if total.unpriced_requests:
+        models = _some([f"{one_line(model)}: {count:,}" for model, count in report.unpriced_models.items()])
+        count = plural(total.unpriced_requests, "request")
+        caveats.append(
+            f"Not in the total: {count} without a price ({models}). Rates for more models go in prices.toml."
+        )
+    if report.unitemised:
+        caveats.append(f"Not in the total: {_unitemised(report)}.")
+    if inherited := report.inherited.requests:
+        what = f"{plural(inherited, 'request')} ({cost_label(report.inherited)})"
+        caveats.append(f"Not in the total: {what} that forks inherited from sessions that are not here.")
+    if skipped := report.skipped_sessions:
+        names = _some([one_line(each.session_id) for each in skipped])
+        caveats.append(f"Not in the total: {plural(len(skipped), 'session')} that could not be read ({names}).")
     return caveats
 
 
-def _figures(cost: CostTotals) -> list[str]:
-    written = cost.cache_write_tokens + cost.cache_write_1h_tokens
-    counts = (cost.requests, cost.input_tokens, cost.cache_read_tokens, written, cost.output_tokens)
-    return [*(f"{count:,}" for count in counts), cost_label(cost)]
+def budget_line(report: CostReport, limit: Decimal) -> str:
+    verdict, spent = report.against_budget(limit), report.total.cost_usd
+    if verdict == "over":
+        return f"Over budget: {cost_label(report.total)} is {dollars(spent - limit)} more than {dollars(limit)}."
+    if verdict == "within":
+        return f"Within budget: {cost_label(report.total)} of {dollars(limit)}."
+    unpriced, skipped = report.total.unpriced_requests, len(report.skipped_sessions)
+    doubts = [(unpriced, plural(unpriced, "unpriced request")), (skipped, plural(skipped, "skipped session"))]
+    causes = " and ".join(text for count, text in doubts if count)
+    return f"Budget undecided: {causes} could take it past {dollars(limit)}."
+
+
+def _unitemised(report: CostReport) -> str:
+    spends = report.unitemised
+    tokens = sum(
+        each.input_tokens + each.cache_read_tokens + each.cache_write_tokens + each.output_tokens for each in spends
+    )
+    what = plural(tokens, "token")
+    if searches := sum(each.web_searches for each in spends):
+        what += f" and {searches:,} web {'search' if searches == 1 else 'searches'}"
+    if report.unitemised_usd:
+        what += f" ({dollars(report.unitemised_usd)}{'+' * any(each.cost_usd is None for each in spends)})"
+    sessions = plural(len({each.session_id for each in spends}), "session")
+    return f"{what} that the agent's own running total shows but does not itemise, in {sessions}"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _percent(cache: CacheUse) -> str:
+    return "" if cache.hit_rate is None else f"{cache.hit_rate:.1%}"
+
+
+def _bar(share: Decimal, blocks: bool) -> str:
+    if share <= 0:
+        return ""
+    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), 1), 8)
+    return ("█" * whole + _EIGHTHS[eighths]).rstrip() if blocks else "#" * max(whole, 1)

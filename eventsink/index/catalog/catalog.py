@@ -1,0 +1,80 @@
+"""`store.catalog`."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from eventsink.index.catalog.brief import Brief, SessionFilter, digest
+from eventsink.index.catalog.database import Database
+from eventsink.index.catalog.reading import Progress, Reading
+from eventsink.index.listing import SessionList, SkippedSession
+from eventsink.log.paths import Root, folder_name
+from eventsink.projections.bill import SHARED_PREFIX
+from eventsink.projections.meta import SessionMeta, meta_adapter
+
+
+class Holder(NamedTuple):
+    """A session that has a copy of a response. `requests` is after corrections: 0 once it has been voided."""
+
+    session_id: str
+    inherited: bool
+    requests: int
+
+
+class Catalog:
+    """It keeps nothing open between calls, and is safe across threads, processes and `fork`."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+
+    def catch_up(
+        self, session_ids: Iterable[str] | None = None, progress: Progress | None = None
+    ) -> list[SkippedSession]:
+        """Do now what the next query would, for these sessions or all. Returns those that it had to skip."""
+        reading = Reading(self._root, progress)
+        deque(reading.parts(["brief"], None if session_ids is None else map(folder_name, session_ids)), maxlen=0)
+        return reading.skipped
+
+    def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
+        """`catch_up`, starting from nothing."""
+        Database(self._root).remove()
+        return self.catch_up(progress=progress)
+
+    def forget(self, session_id: str) -> None:
+        """Drop what is known of a session. If it still exists, the next query reads it from its first record."""
+        Database(self._root).forget(folder_name(session_id))
+
+    def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
+        reading = Reading(self._root, progress)
+        briefs = filter(wanted.accepts, (Brief(*brief) for _, (brief,) in reading.parts(["brief"])))
+        chosen = list(briefs) if limit is None else heapq.nlargest(limit, briefs, key=Brief.recency)
+        metas = [meta for brief in chosen if (meta := self._meta(brief, wanted, reading))]
+        return SessionList(metas, reading.skipped)
+
+    def shared_responses(self) -> dict[str, list[Holder]]:
+        """By uuid, each response that two or more sessions hold under `SHARED_PREFIX`. Holders are in order of id."""
+        sessions = [(brief[0], *held) for _, (brief, held) in Reading(self._root).parts(["brief", "held"])]
+        seen: set[str] = set()
+        repeated: set[str] = set()
+        for _, uuids, _ in sessions:
+            repeated |= seen.intersection(uuids)
+            seen.update(uuids)
+        repeated = {uuid for uuid in repeated if uuid.startswith(SHARED_PREFIX)}
+        holders = defaultdict(list)
+        for session_id, uuids, unusual in sorted(sessions, key=lambda session: session[0]) if repeated else ():
+            for uuid in repeated.intersection(uuids):
+                holders[uuid].append(Holder(session_id, *unusual.get(uuid, (False, 1))))
+        return dict(sorted(holders.items()))
+
+    def _meta(self, brief: Brief, wanted: SessionFilter, reading: Reading) -> SessionMeta | None:
+        """From `meta.json` if that is current, else from the checkpoint and the log."""
+        folder = self._root.folder(brief.id)
+        with suppress(OSError, ValueError), closing(folder.fs.open(folder.meta, "read")) as file:
+            if digest(data := file.read(0, file.stat()[0])) == brief.meta_digest:
+                return meta_adapter().validate_json(data)
+        meta: SessionMeta | None = reading.read_log(folder, lambda _, meta: meta)
+        return meta if meta and wanted.accepts(Brief.of(meta)) else None

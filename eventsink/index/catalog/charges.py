@@ -1,0 +1,89 @@
+"""What reports add up: the spend of a quarter of an hour, by one model and agent, under one set of tags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal, localcontext
+from functools import lru_cache
+from typing import Any
+
+from eventsink.events.values import EXACT, Json, format_decimal
+from eventsink.pricing.rates import UNITS
+from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals
+
+SLOT_SECONDS = 900  # every zone in use is a whole number of these from UTC
+EPOCH, SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
+
+# When its slot begins, in seconds; model; provider; agent; and the response's own tags, as pairs.
+Key = tuple[int, str, str | None, str | None, tuple[tuple[str, str], ...]]
+# The counts of `CostTotals`; how many cached responses have no rates; dollars spent; dollars that caching saved.
+Amounts = Sequence[Any]
+Charge = tuple[Key, Amounts]
+
+COUNTED = len(fields(CostTotals)) - 1
+WITHOUT_RATES, COST, SAVED = range(COUNTED, COUNTED + 3)
+_ZERO = Decimal(0)
+_CACHE_RATES = ("cache_read", "cache_write", "cache_write_1h")
+
+
+def seconds(ts: str) -> int:
+    return (datetime.fromisoformat(ts) - EPOCH) // SECOND
+
+
+def key_of(record: Json, slot_seconds: int) -> Key:
+    get, moment = record.get, seconds(record["ts"])
+    tags = tuple(sorted(record["tags"].items())) if get("tags") else ()
+    return moment - moment % slot_seconds, get("model") or UNKNOWN_MODEL, get("provider"), get("agent"), tags
+
+
+def amounts_of(record: Json, saving: tuple[int, Decimal]) -> Amounts:
+    cost = CostTotals.of(record)
+    return (
+        cost.requests,
+        cost.unpriced_requests,
+        cost.lower_bound_requests,
+        cost.input_tokens,
+        cost.cache_read_tokens,
+        cost.cache_write_tokens,
+        cost.cache_write_1h_tokens,
+        cost.output_tokens,
+        cost.reasoning_tokens,
+        cost.web_searches,
+        saving[0],
+        cost.cost_usd,
+        saving[1],
+    )
+
+
+def cache_saving(usage: Json) -> tuple[int, Decimal]:
+    """1 if its rates do not tell, else 0; and what its cached tokens would have cost as input, less what they did."""
+    saved, rates = _ZERO, usage.get("rates") or {}
+    for rate in _CACHE_RATES:
+        count, unit = UNITS[rate]
+        if tokens := usage.get(count):
+            if rate not in rates or "input" not in rates:
+                return 1, _ZERO
+            saved = EXACT.fma(_discount(rates["input"], rates[rate], unit), tokens, saved)
+    return 0, saved
+
+
+@lru_cache(maxsize=1024)
+def _discount(full: str, cached: str, unit: int) -> Decimal:
+    return EXACT.divide(EXACT.subtract(Decimal(full), Decimal(cached)), unit)
+
+
+def add_up(rows: Iterable[Amounts]) -> Amounts:
+    """Dollars may be given as text, which is how they are stored."""
+    columns = list(zip(*rows, strict=True)) or [()] * (SAVED + 1)
+    with localcontext(EXACT):
+        return *map(sum, columns[:COST]), *(sum(map(Decimal, column), _ZERO) for column in columns[COST:])
+
+
+def totals_of(amounts: Amounts) -> CostTotals:
+    return CostTotals(*amounts[:COUNTED], cost_usd=plain(amounts[COST]))  # type: ignore[misc]
+
+
+def plain(dollars: Decimal | str) -> Decimal:
+    return Decimal(format_decimal(Decimal(dollars)))

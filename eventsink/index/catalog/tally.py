@@ -1,0 +1,156 @@
+"""A session's bill, folded into the catalog's parts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from eventsink.events.values import EXACT, Json
+from eventsink.index.catalog.charges import (
+    SLOT_SECONDS,
+    Amounts,
+    Charge,
+    Key,
+    add_up,
+    amounts_of,
+    cache_saving,
+    key_of,
+)
+from eventsink.index.catalog.database import Part
+from eventsink.index.catalog.skim import skim
+from eventsink.index.catalog.unitemised import RunningTotal, gap_over, running_total_of
+from eventsink.log.chain import START, Position
+from eventsink.log.scan import Log
+from eventsink.projections.bill import SHARED_PREFIX, Response
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.totals import BILL_TYPES
+
+_MOST_UNSUMMED = 256
+
+
+class _Charges:
+    """Amounts by key. They are added up in bulk, which is several times as fast as one by one."""
+
+    def __init__(self, charges: Iterable[Any] = ()) -> None:
+        self._rows: defaultdict[Key, list[Amounts]] = defaultdict(list)
+        for (start, model, provider, agent, tags), amounts in charges:
+            self.add((start, model, provider, agent, tuple(map(tuple, tags))), amounts)
+
+    def add(self, key: Key, amounts: Amounts) -> None:
+        rows = self._rows[key]
+        rows.append(amounts)
+        if len(rows) > _MOST_UNSUMMED:
+            rows[:] = [add_up(rows)]
+
+    def take(self, other: _Charges) -> None:
+        for key, rows in other._rows.items():
+            self.add(key, add_up(rows))
+        other._rows.clear()
+
+    def __iter__(self) -> Iterator[Charge]:
+        return ((key, add_up(rows)) for key, rows in self._rows.items())
+
+
+class Tally:
+    """The fold of a log up to `head`. `parts` saves it, and `resume` carries on from those."""
+
+    def __init__(self, slot_seconds: int = SLOT_SECONDS) -> None:
+        self.head, self._slot_seconds = START, slot_seconds
+        self._covered, self._later = _Charges(), _Charges()  # responses before the last running total, and after it
+        self._covered_offset = 0
+        self._running: list[RunningTotal] = []
+        self._began: str | None = None  # when the session first did something of its own
+        self._is_fork = False
+        self._offsets: dict[str, int] = {}  # of each usage, by uuid
+        self._corrections: dict[str, list[int]] = {}
+        self._unusual: dict[str, tuple[bool, int]] = {}  # `inherited` and `requests`, unless False and 1
+        self._inherited: dict[str, Charge] = {}
+
+    @classmethod
+    def resume(cls, parts: Mapping[Part, Any]) -> Tally:
+        tally = cls()
+        head, offsets, tally._corrections, tally._covered_offset, covered, *flags = parts["resume"]
+        tally._began, tally._is_fork = flags
+        (uuids, tally._unusual), charges = parts["held"], parts["spend"][0]
+        tally.head, tally._offsets = Position(*head), dict(zip(uuids, offsets, strict=True))
+        tally._covered, tally._later = _Charges(charges[:covered]), _Charges(charges[covered:])
+        tally._running, tally._inherited = parts["running"], parts["inherited"]
+        return tally
+
+    def parts(self) -> dict[Part, Any]:
+        covered, head = list(self._covered), self.head
+        # Where a copied response was voided, the agent's count may or may not include it.
+        has_voided = any(
+            not inherited and not requests and uuid.startswith(SHARED_PREFIX)
+            for uuid, (inherited, requests) in self._unusual.items()
+        )
+        gap = gap_over(self._running[-1], covered) if self._running and not has_voided else None
+        place = (head.seq, head.offset, head.hash), list(self._offsets.values()), self._corrections
+        return {
+            "spend": ([*covered, *self._later], bool(self._inherited), gap, self._began if self._is_fork else None),
+            "held": (list(self._offsets), self._unusual),
+            "inherited": self._inherited,
+            "running": self._running,
+            "resume": (*place, self._covered_offset, len(covered), self._began, self._is_fork),
+        }
+
+    def read(self, log: Log, head: Position, reached: Callable[[int], None] | None = None) -> bool:
+        """Fold the records up to `head`. False at a repair, which may have made earlier ones unreadable."""
+        types = {*BILL_TYPES, "repair", *(() if self._began else MESSAGE_TYPES)}
+        for record, _, offset in skim(log, self.head, head, types):
+            if record["type"] == "repair":
+                if self.head != START:
+                    return False
+                continue
+            try:
+                self._apply(record, offset, log)
+            except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
+                raise log.damage(offset, "the record's fields do not fit its type") from None
+            if not self._began and not record.get("inherited"):
+                self._began = record["ts"]
+                types -= MESSAGE_TYPES
+            if reached:
+                reached(offset)
+        self.head = head
+        return True
+
+    def _apply(self, record: Json, offset: int, log: Log) -> None:
+        kind, inherited = record["type"], record.get("inherited")
+        if inherited:
+            self._is_fork = True
+        if kind == "usage":
+            uuid, key = record["uuid"], key_of(record, self._slot_seconds)
+            amounts, self._offsets[uuid] = amounts_of(record, cache_saving(record)), offset
+            if inherited:
+                self._unusual[uuid], self._inherited[uuid] = (True, 1), (key, add_up([amounts]))
+            else:
+                self._later.add(key, amounts)
+        elif kind == "usage_correction":
+            self._correct(record, offset, log)
+        elif kind == "running_total" and not inherited:
+            self._running.append(running_total_of(record))
+            self._covered.take(self._later)
+            self._covered_offset = offset
+
+    def _correct(self, correction: Json, offset: int, log: Log) -> None:
+        uuid = correction["usage_uuid"]
+        saving = cache_saving({})
+        if uuid in self._offsets:  # else the usage lies in a repaired gap, and its correction still counts
+            earlier = self._corrections.setdefault(uuid, [])
+            response = Response(log.record_at(self._offsets[uuid]), list(map(log.record_at, earlier)))
+            then = cache_saving(response.corrected())
+            response.corrections.append(correction)
+            earlier.append(offset)
+            now = cache_saving(response.corrected())
+            saving = now[0] - then[0], EXACT.subtract(now[1], then[1])
+            self._unusual[uuid] = standing = uuid in self._inherited, response.totals.requests
+            if standing == (False, 1):
+                del self._unusual[uuid]
+        amounts = amounts_of(correction, saving)
+        if not correction.get("inherited"):
+            charges = self._covered if self._offsets.get(uuid, offset) < self._covered_offset else self._later
+            charges.add(key_of(correction, self._slot_seconds), amounts)
+        elif uuid in self._inherited:
+            key, before = self._inherited[uuid]
+            self._inherited[uuid] = key, add_up([before, amounts])

@@ -1,0 +1,83 @@
+"""Plain-text tables that fit a terminal. rich's take a millisecond a row, and listings can be very long."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal
+
+_GAP = "  "
+_NARROWEST_TEXT = 8
+_COMFORTABLE_TEXT = 20
+
+
+@dataclass
+class Column:
+    """Its cells are printable already. The most `expendable` is dropped first, and one with 0 never is.
+
+    Where room is short, `text` is folded over several lines, a `note` is cut, and the others stay whole.
+    """
+
+    title: str
+    cells: list[str]
+    kind: Literal["text", "note", "label", "number"] = "number"
+    expendable: int = 0
+
+
+def table_lines(columns: Sequence[Column], room: int | None, *, has_total: bool = False) -> Iterator[str]:
+    """With `has_total`, the last row is set apart."""
+    fitted = _fit(columns, room)
+    rule = _GAP.join("-" * width for _, width in fitted)
+    rows = zip(*([column.title, *column.cells] for column, _ in fitted), strict=True)
+    last = len(columns[0].cells)
+    for number, row in enumerate(rows):
+        if number == 1 or (has_total and number == last):
+            yield rule
+        folded = (_lines(cell, column, width) for cell, (column, width) in zip(row, fitted, strict=True))
+        for pieces in zip_longest(*folded, fillvalue=""):
+            yield _GAP.join(_pad(piece, *place) for piece, place in zip(pieces, fitted, strict=True)).rstrip()
+
+
+def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]]:
+    kept = [(column, max(map(_width, [column.title, *column.cells]))) for column in columns]
+    if room is None:
+        return kept
+
+    def capped(text: int, note: int) -> list[tuple[Column, int]]:
+        caps = {"text": text, "note": note}
+        return [(column, min(width, caps.get(column.kind, width))) for column, width in kept]
+
+    def fits(fitted: list[tuple[Column, int]]) -> bool:
+        return sum(width for _, width in fitted) + len(_GAP) * (len(fitted) - 1) <= room
+
+    # Text stays whole at the price of other columns, unless it is very long.
+    while not fits(capped(2 * _COMFORTABLE_TEXT, _COMFORTABLE_TEXT)):
+        dropped = max(kept, key=lambda each: each[0].expendable)
+        if not dropped[0].expendable:
+            break
+        kept.remove(dropped)
+    choices = [(room, note) for note in range(room, _COMFORTABLE_TEXT, -1)]
+    choices += [(text, _COMFORTABLE_TEXT) for text in range(room, _NARROWEST_TEXT, -1)]
+    return next(filter(fits, (capped(*each) for each in choices)), capped(_NARROWEST_TEXT, _NARROWEST_TEXT))
+
+
+def _lines(cell: str, column: Column, width: int) -> list[str]:
+    if _width(cell) <= width:
+        return [cell]
+    from rich.cells import chop_cells
+
+    return [chop_cells(cell, width - 1)[0] + "…"] if column.kind == "note" else chop_cells(cell, width)
+
+
+def _pad(text: str, column: Column, width: int) -> str:
+    spaces = " " * (width - _width(text))
+    return spaces + text if column.kind == "number" else text + spaces
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
