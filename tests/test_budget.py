@@ -86,6 +86,15 @@ def test_an_unpriced_request_leaves_it_undecided_until_it_is_priced_or_over(stor
     assert alerts[1:] == [("s", "over", "11")]
 
 
+def test_a_crossing_after_a_refund_from_elsewhere_is_told(store, budget, emit, alerts):
+    emit("s", spend(11, uuid="u"))
+    with store.resume("s") as writer:
+        writer.write(es.UsageCorrection(usage_uuid="u", cost_usd="-5"))
+    emit("s", spend(6))
+
+    assert alerts == [("s", "over", "11"), ("s", "over", "12")]
+
+
 def test_what_another_process_spends_counts(budget, emit, spawn, alerts):
     emit("s", spend(4))
     assert spawn("SessionPersistenceSink(store).bus.emit('s', Usage(cost_usd='4'))").wait() == 0
@@ -207,7 +216,7 @@ def test_memory_stays_bounded(store, monkeypatch):
 
 @pytest.mark.parametrize("limit", ["-1", "ten", "NaN", float("inf"), None, True])
 def test_a_limit_is_an_amount(store, limit):
-    with pytest.raises(es.InvalidArgumentError, match="number of dollars"):
+    with pytest.raises(es.InvalidArgumentError, match="amount of dollars"):
         es.Budget(store, es.EventBus(), limit)
 
 

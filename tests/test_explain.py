@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from helpers import log_path, meta_file, stored, user
+from helpers import SAMPLES, log_path, meta_file, needs_samples, stored, user
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -146,3 +146,13 @@ def test_the_responses_add_up_to_the_meta(responses):
         total.add(response.charged)
 
     assert total == explanation.total == store.session("s").meta.cost
+
+
+@needs_samples
+def test_every_sample_session_adds_up_and_needs_no_repricing(store):
+    es.import_sessions(store, [SAMPLES / "claude-code", SAMPLES / "codex"])
+    costs = {meta.id: meta.cost for meta in store.sessions()}
+
+    assert len(costs) > 30
+    assert {name: store.session(name).explain_cost().total for name in costs} == costs
+    assert es.reprice(store).changes == []

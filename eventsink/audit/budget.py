@@ -6,19 +6,18 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from decimal import Context, Decimal
-from typing import Literal, Self
+from decimal import Decimal
+from typing import Self
 
 from eventsink.audit.spending import Spending
 from eventsink.bus import EventBus
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Usage, UsageCorrection
 from eventsink.events.values import EXACT
+from eventsink.index.costs import Verdict, parse_dollars
 from eventsink.projections.totals import USAGE_TYPES, CostTotals
 from eventsink.session import background
 from eventsink.store import EventStore
-
-Verdict = Literal["within", "over", "undecided"]
 
 MOST_SESSIONS, MOST_FOLLOWED = 10_000, 512
 
@@ -71,7 +70,8 @@ class Budget:
     ) -> None:
         if not isinstance(store, EventStore) or not isinstance(bus, EventBus):
             raise InvalidArgumentError("A budget takes an EventStore, an EventBus and a limit, in that order.")
-        self._store, self._limit, self._on_alert = store, _dollars(limit_usd), on_alert
+        self._store, self._on_alert = store, on_alert
+        self._limit = parse_dollars(Decimal(str(limit_usd)) if isinstance(limit_usd, float) else limit_usd)
         self.after_fork()
         background.register(self)
         self._leave = bus.subscribe(self._receive, session_id=session_id)
@@ -80,7 +80,7 @@ class Budget:
         """The session as it is now, with what other processes have written. It never calls `on_alert`."""
         account = self._account(session_id)
         with account.mutex:
-            return self._update(session_id, account.spending, None)
+            return self._update(session_id, account, None)
 
     def close(self) -> None:
         """Leave the bus. `status` still works."""
@@ -109,7 +109,7 @@ class Budget:
             return None  # a session's first event is checked too, as it may be over before it spends anything
         account = self._account(session_id)
         with account.mutex:
-            status = self._update(session_id, account.spending, heard)
+            status = self._update(session_id, account, heard)
             was_replaced = account.told_of_log not in ("", account.spending.log_id)
             is_news = status.verdict != account.told or was_replaced
             account.told, account.told_of_log = status.verdict, account.spending.log_id
@@ -117,8 +117,15 @@ class Budget:
             return self._on_alert(status)  # outside the lock, as it may emit; the bus awaits what it returns
         return None
 
-    def _update(self, session_id: str, spending: Spending, heard: Usage | UsageCorrection | None) -> BudgetStatus:
+    def _update(self, session_id: str, account: _Account, heard: Usage | UsageCorrection | None) -> BudgetStatus:
+        spending = account.spending
         spending.update(heard)
+        if (
+            spending.lowest
+            and account.told
+            and BudgetStatus(session_id, self._limit, spending.lowest).verdict == "within"
+        ):
+            account.told = "within"  # by a correction that may not have come over this bus
         return BudgetStatus(session_id, self._limit, spending.total, spending.error)
 
     def _account(self, session_id: str) -> _Account:
@@ -137,10 +144,3 @@ class Budget:
             with idle.mutex:
                 idle.spending.forget_log()
         return account
-
-
-def _dollars(limit: Decimal | str | float) -> Decimal:
-    amount = Context(prec=EXACT.prec, traps=[]).create_decimal(str(limit).strip())
-    if not amount.is_finite() or amount < 0:
-        raise InvalidArgumentError(f"A budget is a number of dollars, 0 or more, such as '2.50', not {limit!r}.")
-    return amount

@@ -33,6 +33,7 @@ class Spending:
         self._unstored_total = CostTotals()
         self.log_id = ""
         self.error: str | None = None
+        self.lowest: CostTotals | None = None  # the least that a correction brought it to in the last update
         self.forget_log()
 
     @property
@@ -50,7 +51,7 @@ class Spending:
 
     def update(self, heard: Usage | UsageCorrection | None = None) -> None:
         """Read what is new in the log, and count `heard` unless it is there."""
-        was_unreadable, self.error = self.error is not None, None
+        was_unreadable, self.error, self.lowest = self.error is not None, None, None
         try:
             with open_log(self._folder) as log:
                 self._catch_up(log, afresh=was_unreadable)
@@ -71,6 +72,9 @@ class Spending:
                 fold(log, self._state, (record,))
                 if record.fields["type"] in USAGE_TYPES:
                     self._was_stored(record.fields["uuid"])
+                if record.fields["type"] == "usage_correction":
+                    passed = self.total, self.lowest or self.total
+                    self.lowest = min(passed, key=lambda total: (total.unpriced_requests, total.cost_usd))
         else:
             state = load_state(log)
             self.forget_log()

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import date, datetime, timedelta, tzinfo
-from pathlib import Path
 from typing import Any, get_args
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_time
+from eventsink.index.catalog.brief import spellings
 from eventsink.index.listing import SkippedSession, has_tags
 from eventsink.index.scope import Days, Names, Patterns, Progress, as_list, chosen_folders, from_each
 from eventsink.log.paths import PathLike, SessionFolder
@@ -116,7 +116,7 @@ class ToolAudit:
     ) -> None:
         self._store, self._sessions = store, None if sessions is None else as_list(sessions)
         self._tools, self._days, self._tags = Patterns(tools), Days(since, until, tz), tags
-        self._places = workspace and {str(workspace), str(Path(workspace).expanduser().resolve())}
+        self._places = spellings(workspace)
         self._outcomes = OUTCOMES if outcomes is None else as_list(outcomes)
         if wrong := [outcome for outcome in self._outcomes if outcome not in OUTCOMES]:
             raise InvalidArgumentError(f"{wrong[0]!r} is not an outcome. Use one of: {', '.join(OUTCOMES)}.")

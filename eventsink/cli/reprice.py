@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from decimal import Decimal
 from typing import Annotated
 
 import typer
-from rich.table import Table
 
 from eventsink.audit import repricing
-from eventsink.audit.repricing import RepriceReport
 from eventsink.cli.common import (
     AsJson,
     DryRun,
     OptionalSession,
-    console,
     exit_if,
     open_store,
     print_json,
+    print_lines,
     progress,
-    say,
+    say_wrapped,
+    terminal_width,
 )
-from eventsink.render.explanation import exact_dollars
-from eventsink.render.tables import add_row, table
-from eventsink.render.text import dollars, one_line, plural
+from eventsink.render.repricing import changes_table, reprice_summary
 
 
 def reprice(
@@ -64,40 +59,7 @@ def reprice(
         print_json(report.to_json())
     else:
         if report.changes:
-            console().print(_changes_by_model(report))
-        for line in _summary(report):
-            say(one_line(line))
+            print_lines(changes_table(report, terminal_width()))
+        for line in reprice_summary(report):
+            say_wrapped(line)
     exit_if(report.skipped_sessions)
-
-
-def _changes_by_model(report: RepriceReport) -> Table:
-    result = table(["model"], ["sessions", "responses", "newly priced", "before", "after"])
-    by_model: dict[str, list[repricing.PriceChange]] = {}
-    for change in report.changes:
-        by_model.setdefault(change.model + " (inherited)" * change.inherited, []).append(change)
-    for model, changes in sorted(by_model.items()):
-        responses = sum(change.responses for change in changes)
-        newly_priced = sum(change.newly_priced for change in changes)
-        before = sum((change.before_usd for change in changes), Decimal(0))
-        after = sum((change.after_usd for change in changes), Decimal(0))
-        was = "unpriced" if newly_priced == responses else dollars(before) + "+" * bool(newly_priced)
-        add_row(result, model, f"{len(changes):,}", f"{responses:,}", f"{newly_priced:,}", was, dollars(after))
-    return result
-
-
-def _summary(report: RepriceReport) -> Iterator[str]:
-    if report.changes:
-        sessions = plural(len({change.session_id for change in report.changes}), "session")
-        verb, effect = ("Would append", "would change") if report.dry_run else ("Appended", "changed")
-        difference = exact_dollars(report.difference_usd, signed=True)
-        yield f"{verb} {plural(report.corrections, 'correction')} to {sessions}. The total {effect} by {difference}."
-    else:
-        yield "Nothing to correct."
-    left = {"already right": report.unchanged, "with a reported cost": report.reported, "voided": report.voided}
-    if any(left.values()):
-        yield f"Responses left alone: {', '.join(f'{count:,} {why}' for why, count in left.items() if count)}."
-    for gap in report.missing_prices:
-        state = "Kept the old price of" if gap.kept_old_price else "Still no price for"
-        yield f"{state} {plural(gap.responses, 'response')} of {gap.model}: {gap.reason}."
-    if report.skipped_sessions:
-        yield f"{plural(len(report.skipped_sessions), 'session')} could not be repriced. Run this again once fixed."

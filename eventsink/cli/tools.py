@@ -16,14 +16,15 @@ from eventsink.cli.common import (
     AsJson,
     OptionalSession,
     TagFilter,
-    console,
     exit_if,
     open_store,
     parse_tags,
     print_csv,
     print_json,
+    print_lines,
     progress,
-    say,
+    say_wrapped,
+    terminal_width,
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
@@ -93,9 +94,9 @@ def _print_report(report: ToolReport, as_json: bool, as_csv: bool) -> None:
         header = ["tool", *(field.name for field in fields(ToolStats))]
         print_csv(header, (row.values() for row in report.to_json()["rows"]))
     else:
-        console().print(tools_table(report) if report.by_tool else _NOTHING)
+        print_lines(tools_table(report, terminal_width()) if report.by_tool else [_NOTHING])
         for caveat in tools_caveats(report):
-            say(caveat)
+            say_wrapped(caveat)
 
 
 def _print_calls(calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv: bool) -> None:
@@ -110,5 +111,4 @@ def _print_calls(calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv
     else:
         lines = call_lines(calls, full=full)
         print(next(lines, _NOTHING))
-        for line in lines:
-            print(line)
+        print_lines(lines)

@@ -6,31 +6,26 @@ import json
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
-from rich.table import Table
-
-from eventsink.audit.tools import AuditedCall, ToolReport, ToolStats
-from eventsink.render.tables import add_row, table
+from eventsink.audit.tools import AuditedCall, ToolReport
+from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import duration, one_line, plural
 
 _ALWAYS = {"calls": "calls", "failures": "failed", "unanswered": "unanswered"}
-_IF_ANY = {"rejected": "rejected", "interrupted": "interrupted", "awaiting_approval": "waiting"}
-_TIMES = {"p50_ms": "p50", "p95_ms": "p95", "p99_ms": "p99", "max_ms": "max"}
+_COUNTS = _ALWAYS | {"rejected": "rejected", "interrupted": "interrupted", "awaiting_approval": "waiting"}
+_TIMES = {"p50": 0, "p95": 1, "p99": 3, "max": 2}  # the highest goes first on a narrow terminal
 _ARGUMENTS_WIDTH = 200
 
 
-def tools_table(report: ToolReport) -> Table:
-    counts = _ALWAYS | {name: label for name, label in _IF_ANY.items() if getattr(report.total, name)}
-
-    def cells(stats: ToolStats) -> list[str]:
-        times = (_time(getattr(stats, name), bool(stats.estimated)) for name in _TIMES)
-        return [*(f"{getattr(stats, name):,}" for name in counts), *times]
-
-    result = table(["tool"], [*counts.values(), *_TIMES.values()])
-    result.columns[0].min_width = 10
-    for tool, stats in report.by_tool.items():
-        add_row(result, tool, *cells(stats))
-    add_row(result, "total", *cells(report.total), style="bold")
-    return result
+def tools_table(report: ToolReport, room: int | None) -> Iterator[str]:
+    rows = [*report.by_tool.values(), report.total]
+    columns = [Column("tool", [*map(one_line, report.by_tool), "total"], "text")]
+    for name, title in _COUNTS.items():
+        if name in _ALWAYS or getattr(report.total, name):
+            columns.append(Column(title, [f"{getattr(stats, name):,}" for stats in rows]))
+    for title, expendable in _TIMES.items():
+        times = [_time(getattr(stats, f"{title}_ms"), bool(stats.estimated)) for stats in rows]
+        columns.append(Column(title, times, expendable=expendable))
+    return table_lines(columns, room, has_total=True)
 
 
 def tools_caveats(report: ToolReport) -> Iterator[str]:
