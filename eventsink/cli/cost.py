@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Annotated
 
 import typer
@@ -25,7 +25,7 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import format_decimal
-from eventsink.index.costs import GROUP_KEYS, CostReport, parse_dollars
+from eventsink.index.costs import GROUP_KEYS, CostReport, CostRow, parse_dollars
 from eventsink.projections.totals import CostTotals
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 
@@ -102,7 +102,10 @@ def cost(
 
 
 def print_report(report: CostReport) -> None:
-    print_lines(cost_table(report, terminal_width(), blocks=sys.stdout.encoding.lower().startswith("utf")))
+    if report.rows:
+        print_lines(cost_table(report, terminal_width(), blocks=sys.stdout.encoding.lower().startswith("utf")))
+    else:
+        say_wrapped("No responses to add up.")
     for note in (*cache_summary(report), *cost_caveats(report)):
         say_wrapped(note)
 
@@ -110,10 +113,19 @@ def print_report(report: CostReport) -> None:
 def _print_csv(report: CostReport) -> None:
     """There is no total row, so that a column can be summed. What is outside the total goes to standard error."""
     figures = [field.name for field in fields(CostTotals)]
-    rows = (
-        [*row.keys.values(), *(getattr(row.cost, name) for name in figures), row.cache.hit_rate, row.cache.saved_usd]
-        for row in report.rows
-    )
-    print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], rows)
+    print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], map(_csv_row, report.rows))
     for caveat in cost_caveats(report):
         complain(caveat)
+
+
+def _csv_row(row: CostRow) -> list[object]:
+    """Dollars that are wholly unknown are an empty cell, not a zero."""
+    *counts, spent = astuple(row.cost)
+    saved = row.cache.saved_usd
+    return [
+        *row.keys.values(),
+        *counts,
+        None if row.cost.unpriced_requests and not spent else spent,
+        row.cache.hit_rate,
+        None if row.cache.requests_without_rates and not saved else saved,
+    ]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Literal
 
@@ -16,13 +16,14 @@ _COMFORTABLE_TEXT = 20
 class Column:
     """Its cells are printable already. The most `expendable` is dropped first, and one with 0 never is.
 
-    Where room is short, `text` is folded over several lines, a `note` is cut, and the others stay whole.
+    Where room is short, cells are first passed through `abridge`. Then `text` is folded and a `note` is cut.
     """
 
     title: str
     cells: list[str]
     kind: Literal["text", "note", "label", "number"] = "number"
     expendable: int = 0
+    abridge: Callable[[str], str] = str
 
 
 def table_lines(columns: Sequence[Column], room: int | None, *, has_total: bool = False) -> Iterator[str]:
@@ -40,7 +41,7 @@ def table_lines(columns: Sequence[Column], room: int | None, *, has_total: bool 
 
 
 def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]]:
-    kept = [(column, max(map(_width, [column.title, *column.cells]))) for column in columns]
+    kept = list(map(_measured, columns))
     if room is None:
         return kept
 
@@ -51,6 +52,9 @@ def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]
     def fits(fitted: list[tuple[Column, int]]) -> bool:
         return sum(width for _, width in fitted) + len(_GAP) * (len(fitted) - 1) <= room
 
+    if fits(kept):
+        return kept
+    kept = [_measured(replace(column, cells=list(map(column.abridge, column.cells)))) for column in columns]
     # Text stays whole at the price of other columns, unless it is very long.
     while not fits(capped(2 * _COMFORTABLE_TEXT, _COMFORTABLE_TEXT)):
         dropped = max(kept, key=lambda each: each[0].expendable)
@@ -60,6 +64,10 @@ def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]
     choices = [(room, note) for note in range(room, _COMFORTABLE_TEXT, -1)]
     choices += [(text, _COMFORTABLE_TEXT) for text in range(room, _NARROWEST_TEXT, -1)]
     return next(filter(fits, (capped(*each) for each in choices)), capped(_NARROWEST_TEXT, _NARROWEST_TEXT))
+
+
+def _measured(column: Column) -> tuple[Column, int]:
+    return column, max(map(_width, [column.title, *column.cells]))
 
 
 def _lines(cell: str, column: Column, width: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _BAR_CELLS = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _MOST_NAMED = 5
+_UUID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){2})-[0-9a-f]{4}-[0-9a-f]{12}")
 
 
 def table(text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Table:
@@ -41,7 +43,7 @@ def add_row(to: Table, *cells: str | None, style: str | None = None) -> None:
 def sessions_table(sessions: Sequence[SessionMeta], room: int | None) -> Iterator[str]:
     updated = [f"{meta.updated_at:%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
     columns = [
-        Column("session", [one_line(meta.id) for meta in sessions], "text"),
+        Column("session", [one_line(meta.id) for meta in sessions], "text", abridge=_short_id),
         Column("updated (UTC)", updated, "label", 2),
         Column("status", [one_line(meta.status, 16) for meta in sessions], "label", 3),
         Column("name", [one_line(meta.name or meta.goal, 40) for meta in sessions], "note", 1),
@@ -61,6 +63,8 @@ def cost_table(report: CostReport, room: int | None, *, blocks: bool) -> Iterato
         Column(one_line(key), [one_line(row.keys.get(key) or "(none)") for row in groups] + [last], "text")
         for key, last in zip(report.by or [""], ["total", *[""] * len(report.by)], strict=False)
     ]
+    if "session" in report.by:
+        keys[report.by.index("session")].abridge = _short_id
     figures = [
         Column("requests", [f"{cost.requests:,}" for cost in costs], expendable=2),
         Column("input", [f"{cost.input_tokens:,}" for cost in costs], expendable=5),
@@ -134,6 +138,11 @@ def _unitemised(report: CostReport) -> str:
         what += f" ({dollars(report.unitemised_usd)}{'+' * any(each.cost_usd is None for each in spends)})"
     sessions = plural(len({each.session_id for each in spends}), "session")
     return f"{what} that the agent's own running total shows but does not itemise, in {sessions}"
+
+
+def _short_id(session_id: str) -> str:
+    """Half of a UUID still names its session, as a prefix."""
+    return match[1] if (match := _UUID.fullmatch(session_id)) else session_id
 
 
 def _some(names: list[str]) -> str:
