@@ -151,7 +151,7 @@ def test_a_broken_price_file_is_refused(store, emit, cli):
     emit("s", usage())
     set_prices(store, '[models."gpt-4o"]\ninptu = 1\n')
 
-    assert "unknown key models.gpt-4o.inptu" in cli("reprice", status=1).stderr
+    assert cli("reprice", status=1).stderr.count("unknown key models.gpt-4o.inptu") == 1
     assert len(stored(store)) == 2
 
 

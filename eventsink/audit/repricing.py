@@ -15,9 +15,11 @@ from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SkippedSession
 from eventsink.index.scope import Days, Names, Patterns, Progress, chosen_folders, from_each
 from eventsink.log.chain import Position
+from eventsink.log.filesystem import read_file
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log, open_log
 from eventsink.pricing.book import PriceBook
+from eventsink.pricing.price_file import PriceFile
 from eventsink.projections.bill import Response
 from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.session.corrections import correction_to, priced_afresh
@@ -108,7 +110,8 @@ def reprice(
     A reported cost stays, and so does a price that nothing would replace. Raises if `prices.toml` cannot be used.
     """
     repricer = _Repricer(store, Patterns(models), Days(since, until, tz), dry_run)
-    store.prices.check()
+    with storage_errors("read", price_file := store.layout.prices):  # `PriceBook.check` would log it as well
+        PriceFile.parse(read_file(store.layout.fs, price_file) or b"", price_file)
     skipped: list[SkippedSession] = []
     changes: list[PriceChange] = []
     missing: Counter[tuple[str, str, bool]] = Counter()
