@@ -78,14 +78,14 @@ class EventStore:
         before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
         return self.catalog.sessions(SessionFilter(tags, spellings(workspace), status, before), limit, progress)
 
-    def resolve(self, name: str) -> str:
+    def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
         if name in self:
             return name
         if deleted_at(self.layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
         elif name == "last":
-            matches = [meta.id for meta in self.sessions(limit=1)]
+            matches = [meta.id for meta in self.sessions(limit=1, progress=progress)]
         else:
             folders = map(self.layout.folder_named, self.layout.folder_names())
             matches = [each.session_id for each in folders if each.session_id.startswith(name) and each.exists()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -95,6 +96,8 @@ def eventsink(
     """
     from eventsink.cli.common import print_warnings
 
+    gc.freeze()  # what has been imported lasts until exit: looking through it for garbage only takes time
+    gc.enable()
     print_warnings()
     context.obj = root
 
@@ -102,6 +105,7 @@ def eventsink(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.disable()  # until the command is loaded
     try:
         app(prog_name="eventsink")
     except (EventSinkError, OSError) as error:

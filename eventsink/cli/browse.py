@@ -18,6 +18,7 @@ from eventsink.cli.common import (
     print_lines,
     print_records,
     progress,
+    resolve,
     say,
     terminal_width,
 )
@@ -77,7 +78,7 @@ def show(
       eventsink show last --last 20
     """
     store = open_store(context)
-    reader = store.session(store.resolve(session))
+    reader = store.session(resolve(store, session))
     if as_json:
         print_records(reader.records(last))
     else:

@@ -54,8 +54,13 @@ def open_store(context: typer.Context) -> EventStore:
     return EventStore(context.obj)
 
 
+def resolve(store: EventStore, name: str) -> str:
+    with progress("Reading sessions") as report:
+        return store.resolve(name, progress=report)
+
+
 def chosen_sessions(store: EventStore, name: str | None) -> list[str]:
-    return [folder.session_id for folder in store.layout.folders()] if name is None else [store.resolve(name)]
+    return [folder.session_id for folder in store.layout.folders()] if name is None else [resolve(store, name)]
 
 
 def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:

@@ -20,6 +20,7 @@ from eventsink.cli.common import (
     print_json,
     print_lines,
     progress,
+    resolve,
     say_wrapped,
     terminal_width,
 )
@@ -73,7 +74,7 @@ def cost(
             raise InvalidArgumentError("--explain lists one whole session. It goes only with --json or --csv.")
         from eventsink.cli.explain import print_explanation
 
-        print_explanation(store, store.resolve(explain), as_json=as_json, as_csv=as_csv)
+        print_explanation(store, resolve(store, explain), as_json=as_json, as_csv=as_csv)
         return
     limit = None if budget is None else parse_dollars(budget)
     with progress("Reading sessions") as report_progress:
@@ -83,7 +84,7 @@ def cost(
             until=until,
             tz=tz,
             tags=parse_tags(tag),
-            sessions=[store.resolve(name) for name in session] if session else None,
+            sessions=[store.resolve(name, progress=report_progress) for name in session] if session else None,
             workspace=workspace,
             models=model or None,
             progress=report_progress,

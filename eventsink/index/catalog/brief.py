@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -58,7 +59,8 @@ def spellings(workspace: PathLike | None) -> frozenset[str] | None:
     """As it was given, since it may be another machine's, and as this machine resolves it."""
     if not workspace:
         return None
-    return frozenset({str(workspace), str(Path(workspace)), str(Path(workspace).expanduser().resolve())})
+    resolved = os.path.realpath(os.path.expanduser(workspace))  # noqa: PTH111 - Path's raises for an unknown user
+    return frozenset({str(workspace), str(Path(workspace)), resolved})
 
 
 def microseconds(moment: datetime) -> int:

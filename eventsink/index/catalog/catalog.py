@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from eventsink.index.catalog.brief import Brief, SessionFilter, digest
 from eventsink.index.catalog.database import Database
@@ -15,6 +15,8 @@ from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.log.paths import Root, folder_name
 from eventsink.projections.bill import SHARED_PREFIX
 from eventsink.projections.meta import SessionMeta, meta_adapter
+
+T = TypeVar("T")
 
 
 class Holder(NamedTuple):
@@ -57,18 +59,17 @@ class Catalog:
 
     def shared_responses(self) -> dict[str, list[Holder]]:
         """By uuid, each response that two or more sessions hold under `SHARED_PREFIX`. Holders are in order of id."""
-        sessions = [(brief[0], *held) for _, (brief, held) in Reading(self._root).parts(["brief", "held"])]
-        seen: set[str] = set()
-        repeated: set[str] = set()
-        for _, uuids, _ in sessions:
-            repeated |= seen.intersection(uuids)
-            seen.update(uuids)
-        repeated = {uuid for uuid in repeated if uuid.startswith(SHARED_PREFIX)}
-        holders = defaultdict(list)
-        for session_id, uuids, unusual in sorted(sessions, key=lambda session: session[0]) if repeated else ():
-            for uuid in repeated.intersection(uuids):
+        reading = Reading(self._root)
+        marks = {name: each for name, (each,) in reading.parts(["fingerprints"])}
+        repeated = _repeated(marks.values())
+        suspects = [name for name, each in marks.items() if repeated and not repeated.isdisjoint(each)]
+        held = {brief[0]: each for _, (brief, each) in reading.parts(["brief", "held"], suspects)}
+        shared = {uuid for uuid in _repeated(uuids for uuids, _ in held.values()) if uuid.startswith(SHARED_PREFIX)}
+        holders: dict[str, list[Holder]] = {uuid: [] for uuid in sorted(shared)}
+        for session_id, (uuids, unusual) in sorted(held.items()):
+            for uuid in shared.intersection(uuids):
                 holders[uuid].append(Holder(session_id, *unusual.get(uuid, (False, 1))))
-        return dict(sorted(holders.items()))
+        return holders
 
     def _meta(self, brief: Brief, wanted: SessionFilter, reading: Reading) -> SessionMeta | None:
         """From `meta.json` if that is current, else from the checkpoint and the log."""
@@ -78,3 +79,12 @@ class Catalog:
                 return meta_adapter().validate_json(data)
         meta: SessionMeta | None = reading.read_log(folder, lambda _, meta: meta)
         return meta if meta and wanted.accepts(Brief.of(meta)) else None
+
+
+def _repeated(groups: Iterable[list[T]]) -> set[T]:
+    seen: set[T] = set()
+    repeated: set[T] = set()
+    for group in groups:
+        repeated |= seen.intersection(group)
+        seen.update(group)
+    return repeated

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, fields
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal, localcontext
 from functools import lru_cache
-from typing import Any
+from itertools import repeat
+from typing import Any, Generic, TypeVar
 
+from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.pricing.rates import UNITS
 from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals
@@ -21,9 +24,12 @@ Key = tuple[int, str, str | None, str | None, tuple[tuple[str, str], ...]]
 # The counts of `CostTotals`; how many cached responses have no rates; dollars spent; dollars that caching saved.
 Amounts = Sequence[Any]
 Charge = tuple[Key, Amounts]
+K = TypeVar("K")
 
 COUNTED = len(fields(CostTotals)) - 1
+UNPRICED = 1
 WITHOUT_RATES, COST, SAVED = range(COUNTED, COUNTED + 3)
+_MOST_UNSUMMED = 256
 _ZERO = Decimal(0)
 _CACHE_RATES = ("cache_read", "cache_write", "cache_write_1h")
 
@@ -39,22 +45,12 @@ def key_of(record: Json, slot_seconds: int) -> Key:
 
 
 def amounts_of(record: Json, saving: tuple[int, Decimal]) -> Amounts:
-    cost = CostTotals.of(record)
-    return (
-        cost.requests,
-        cost.unpriced_requests,
-        cost.lower_bound_requests,
-        cost.input_tokens,
-        cost.cache_read_tokens,
-        cost.cache_write_tokens,
-        cost.cache_write_1h_tokens,
-        cost.output_tokens,
-        cost.reasoning_tokens,
-        cost.web_searches,
-        saving[0],
-        cost.cost_usd,
-        saving[1],
-    )
+    if record["type"] == "usage":  # `CostTotals.of`, in a third of the time
+        get, spent = record.get, record.get("cost_usd")
+        marks = int(spent is None), int(get("lower_bound", False))
+        return 1, *marks, *map(get, COUNTS, repeat(0)), saving[0], Decimal(spent or 0), saving[1]
+    *counts, spent = astuple(CostTotals.of(record))
+    return *counts, saving[0], spent, saving[1]
 
 
 def cache_saving(usage: Json) -> tuple[int, Decimal]:
@@ -79,6 +75,22 @@ def add_up(rows: Iterable[Amounts]) -> Amounts:
     columns = list(zip(*rows, strict=True)) or [()] * (SAVED + 1)
     with localcontext(EXACT):
         return *map(sum, columns[:COST]), *(sum(map(Decimal, column), _ZERO) for column in columns[COST:])
+
+
+class Sums(Generic[K]):
+    """Amounts by key. They are added up in bulk, which is several times as fast as one by one."""
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[K, list[Amounts]] = defaultdict(list)
+
+    def add(self, key: K, amounts: Amounts) -> None:
+        rows = self._rows[key]
+        rows.append(amounts)
+        if len(rows) > _MOST_UNSUMMED:
+            rows[:] = [add_up(rows)]
+
+    def __iter__(self) -> Iterator[tuple[K, Amounts]]:
+        return ((key, add_up(rows)) for key, rows in self._rows.items())
 
 
 def totals_of(amounts: Amounts) -> CostTotals:

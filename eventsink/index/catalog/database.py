@@ -25,7 +25,7 @@ VERSION = 1  # raise it when a part or a fold changes: a catalog of any other ve
 PATIENCE_SECONDS = 5.0
 
 # The most read come first, since SQLite walks through a row to reach a later column.
-Part = Literal["brief", "spend", "held", "inherited", "running", "resume"]
+Part = Literal["brief", "spend", "fingerprints", "held", "inherited", "running", "resume"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Row = tuple[str, str, list[bytes] | None]  # a folder's name, its stamp, and the parts if they are intact
 

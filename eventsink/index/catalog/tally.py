@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from eventsink.events.values import EXACT, Json
 from eventsink.index.catalog.charges import (
     SLOT_SECONDS,
-    Amounts,
     Charge,
     Key,
+    Sums,
     add_up,
     amounts_of,
     cache_saving,
@@ -26,45 +26,41 @@ from eventsink.projections.bill import SHARED_PREFIX, Response
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.totals import BILL_TYPES
 
-_MOST_UNSUMMED = 256
+
+def fingerprints(uuids: Iterable[str]) -> list[int]:
+    """Much quicker to load and compare than uuids. A match is only a reason to look at those."""
+    return list(map(zlib.crc32, map(str.encode, uuids)))
 
 
-class _Charges:
-    """Amounts by key. They are added up in bulk, which is several times as fast as one by one."""
-
-    def __init__(self, charges: Iterable[Any] = ()) -> None:
-        self._rows: defaultdict[Key, list[Amounts]] = defaultdict(list)
-        for (start, model, provider, agent, tags), amounts in charges:
-            self.add((start, model, provider, agent, tuple(map(tuple, tags))), amounts)
-
-    def add(self, key: Key, amounts: Amounts) -> None:
-        rows = self._rows[key]
-        rows.append(amounts)
-        if len(rows) > _MOST_UNSUMMED:
-            rows[:] = [add_up(rows)]
-
-    def take(self, other: _Charges) -> None:
-        for key, rows in other._rows.items():
-            self.add(key, add_up(rows))
-        other._rows.clear()
-
-    def __iter__(self) -> Iterator[Charge]:
-        return ((key, add_up(rows)) for key, rows in self._rows.items())
+def _restored(charges: Iterable[Any]) -> Sums[Key]:
+    sums: Sums[Key] = Sums()
+    for (start, model, provider, agent, tags), amounts in charges:
+        sums.add((start, model, provider, agent, tuple(map(tuple, tags))), amounts)
+    return sums
 
 
 class Tally:
-    """The fold of a log up to `head`. `parts` saves it, and `resume` carries on from those."""
+    """The fold of a log up to `head`. `parts` saves it, and `resume` carries on from those.
+
+    spend         the charges; whether any response is inherited; the gap to its running total; when a fork began
+    fingerprints  of the uuids in `held`
+    held          each response's uuid; and by uuid, `inherited` and `requests` unless they are False and 1
+    inherited     each inherited response as a charge, by uuid
+    running       every running total of its own
+    resume        all else that carrying on needs
+    """
 
     def __init__(self, slot_seconds: int = SLOT_SECONDS) -> None:
         self.head, self._slot_seconds = START, slot_seconds
-        self._covered, self._later = _Charges(), _Charges()  # responses before the last running total, and after it
+        self._covered: Sums[Key] = Sums()  # the responses before the last running total
+        self._later: Sums[Key] = Sums()
         self._covered_offset = 0
         self._running: list[RunningTotal] = []
         self._began: str | None = None  # when the session first did something of its own
         self._is_fork = False
         self._offsets: dict[str, int] = {}  # of each usage, by uuid
         self._corrections: dict[str, list[int]] = {}
-        self._unusual: dict[str, tuple[bool, int]] = {}  # `inherited` and `requests`, unless False and 1
+        self._unusual: dict[str, tuple[bool, int]] = {}
         self._inherited: dict[str, Charge] = {}
 
     @classmethod
@@ -74,7 +70,7 @@ class Tally:
         tally._began, tally._is_fork = flags
         (uuids, tally._unusual), charges = parts["held"], parts["spend"][0]
         tally.head, tally._offsets = Position(*head), dict(zip(uuids, offsets, strict=True))
-        tally._covered, tally._later = _Charges(charges[:covered]), _Charges(charges[covered:])
+        tally._covered, tally._later = _restored(charges[:covered]), _restored(charges[covered:])
         tally._running, tally._inherited = parts["running"], parts["inherited"]
         return tally
 
@@ -89,6 +85,7 @@ class Tally:
         place = (head.seq, head.offset, head.hash), list(self._offsets.values()), self._corrections
         return {
             "spend": ([*covered, *self._later], bool(self._inherited), gap, self._began if self._is_fork else None),
+            "fingerprints": fingerprints(self._offsets),
             "held": (list(self._offsets), self._unusual),
             "inherited": self._inherited,
             "running": self._running,
@@ -130,8 +127,9 @@ class Tally:
             self._correct(record, offset, log)
         elif kind == "running_total" and not inherited:
             self._running.append(running_total_of(record))
-            self._covered.take(self._later)
-            self._covered_offset = offset
+            for key, amounts in self._later:
+                self._covered.add(key, amounts)
+            self._later, self._covered_offset = Sums(), offset
 
     def _correct(self, correction: Json, offset: int, log: Log) -> None:
         uuid = correction["usage_uuid"]
