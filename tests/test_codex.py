@@ -317,7 +317,11 @@ def test_display_events_give_status_timing_and_approvals(home, imported):
     times = {"started_at_ms": 1_798_192_800_000, "completed_at_ms": 1_798_192_800_250}
     thread.event("guardian_assessment", id="r1", target_item_id="a", status="in_progress")
     thread.event("guardian_assessment", id="r1", target_item_id="a", status="approved")
-    thread.event("item_completed", item={"id": "a", "status": "failed", "exit_code": 3}, **times)
+    thread.event(
+        "item_completed",
+        item={"id": "a", "status": "failed", "exit_code": 3, "duration": {"secs": 0, "nanos": 7}},
+        **times,
+    )
     thread.event("mcp_tool_call_end", call_id="b", result={"Err": "down"}, duration={"secs": 2, "nanos": 5_000_000})
     thread.event("guardian_assessment", id="r2", target_item_id="c", status="denied", rationale="Risky")
 
@@ -645,8 +649,34 @@ def test_importing_every_prefix_equals_importing_once(home, store, tmp_path, ver
     assert texts(store.session(fork.id).context())[-5:] == ["Summary", "Two", "2", "Three", "3"]
 
 
-def drafts_of(path, reading=None):
-    return CODEX.read(CODEX.recognise(Candidate(path)), reading or Reading())
+@pytest.mark.parametrize("version", [NEW, OLD])
+def test_a_full_import_may_follow_one_of_usage_alone(home, store, tmp_path, version):
+    parent, fork = family(home, version)
+    import_sessions(once := EventStore(tmp_path / "once"), [parent.save(), fork.save()])
+
+    import_sessions(store, home.path, usage_only=True)
+    meta = store.session(fork.id).meta
+    assert (meta.message_count, meta.workspace, meta.parent_session_id) == (0, "/srv/app", parent.id)
+    assert (meta.cost_by_model, meta.status, meta.model) == outcome(once, fork)[:3]
+
+    import_sessions(store, home.path)
+    assert outcome(store, fork)[:4] == outcome(once, fork)[:4]
+
+
+def test_a_deleted_thread_may_go_on_and_be_compacted(home, imported, store):
+    home.ticks = (datetime.now(UTC) - timedelta(hours=1) - START) // timedelta(milliseconds=10)
+    thread = Thread(home).turn("Secret", "1", 100)
+    imported(thread)
+    store.delete(thread.id)
+    home.ticks += 720_000
+
+    session = imported(thread.turn("Two", "2", 200).compact("Secret", "Two"))
+
+    assert (texts(session.context()), charges(session)) == (["Two", "Summary"], [(200, 0)])
+
+
+def drafts_of(path):
+    return CODEX.read(CODEX.recognise(Candidate(path)), Reading())
 
 
 def test_memory_does_not_follow_the_size_of_the_text(home):

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, deque
+import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from blake3 import blake3
-
-from eventsink.events.values import Json
-from eventsink.formats._reading import MALFORMED, Line, Reading, describe
+from eventsink.events.values import Json, format_time
+from eventsink.formats._reading import MALFORMED, Line, Reading, describe, uuid_of
+from eventsink.log.chain import MAX_RECORD_BYTES
 
 NAME = "codex"
 
 _SHORTEST_UNIQUE_ID, _LONGEST_ID = 24, 200  # gateways and test servers hand out ids such as `msg_1`
 _CONTENT = ("call_id", "role", "content", "summary", "message", "action")
+_UUID7 = re.compile("([0-9a-f]{8})-([0-9a-f]{4})-7[0-9a-f-]{21}", re.IGNORECASE)
 _RENAMED = {"turn_started": "task_started", "turn_complete": "task_complete"}
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -33,24 +34,31 @@ class Entry:
     is_item: bool
     payload: Json
     ts: datetime | None
+    ts_text: str | None
     uuid: str = ""
     agent: str | None = None
     inherited: bool = False
 
     def main(self, uuid: str | None = None) -> Json:
-        """The common fields of the one event that keeps this line."""
-        return self._fields(uuid or self.uuid) | {"native": self.line.value, "native_format": NAME}
+        """The common fields of the one event that keeps this line. A plain line is added later, which is faster."""
+        fields = self._fields(uuid or self.uuid) | {"native_format": NAME}
+        return fields if self.is_plain else fields | {"native": self.line.value}
 
     def further(self, part: object) -> Json:
         """The common fields of another event from this line."""
         return self._fields(digest(self.uuid, part))
 
     @property
-    def essence(self) -> str:
-        """A digest of what the line says. It outlasts copying, and Codex's migration of a file to a newer layout."""
+    def is_plain(self) -> bool:
+        """Whether a record can hold the line as it is."""
+        return self.line.is_plain and self.line.size < MAX_RECORD_BYTES // 16
+
+    @property
+    def essence(self) -> list[Any]:
+        """What the line says. It outlasts copying, and Codex's migration of a file to a newer layout."""
         if self.is_item or self.kind == "compacted":
-            return digest(self.kind, *map(self.payload.get, _CONTENT))
-        return digest(self.kind, self.payload)
+            return [self.kind, *map(self.payload.get, _CONTENT)]
+        return [self.kind, self.payload]
 
     def _fields(self, uuid: str) -> Json:
         fields: Json = {"uuid": uuid}
@@ -84,19 +92,9 @@ class Entries:
 
 
 def parse(line: Line, reading: Reading) -> Entry:
-    """The first releases wrote a bare header and bare items, with no time on the items."""
     value = line.value
     ts = reading.time(value["timestamp"]) if "timestamp" in value else None
-    kind, payload = text(value, "type"), value.get("payload")
-    if kind in ("response_item", "event_msg"):
-        inner = text(value["payload"], "type") or kind
-        return Entry(line, _RENAMED.get(inner, inner), kind == "response_item", value["payload"], ts)
-    if kind is None:
-        is_header = "id" in value and ts is not None
-        return Entry(line, "session_meta" if is_header else text(value, "record_type") or "unknown", False, value, ts)
-    if "payload" not in value:
-        return Entry(line, kind, ts is None, value, ts)
-    return Entry(line, kind, False, payload if isinstance(payload, dict) else {}, ts)
+    return Entry(line, *_unwrapped(value), ts, format_time(ts) if ts else None)
 
 
 def text(value: Json, key: str) -> str | None:
@@ -115,28 +113,40 @@ def dig(value: Any, *keys: str) -> Any:
 
 def digest(*parts: Any) -> str:
     """A UUIDv8 for parts that JSON can carry. Every line needs one, and `derived_uuid` takes several times as long."""
-    digits = blake3(_encode(parts).encode()).hexdigest(16)
-    return f"{digits[:8]}-{digits[8:12]}-8{digits[13:16]}-8{digits[17:20]}-{digits[20:]}"
+    return uuid_of(_encode(parts).encode())
 
 
 def is_unique(identifier: object) -> bool:
     """Whether an id can be taken to name one thing in the world."""
-    return isinstance(identifier, str) and _SHORTEST_UNIQUE_ID <= len(identifier) <= _LONGEST_ID
+    return (
+        isinstance(identifier, str) and identifier.isascii() and _SHORTEST_UNIQUE_ID <= len(identifier) <= _LONGEST_ID
+    )
 
 
 def born(identifier: object) -> int | None:
     """When a UUIDv7 was made, in milliseconds."""
-    if isinstance(identifier, str) and len(identifier) == 36 and identifier[14] == "7":
-        try:
-            return int(identifier[:8] + identifier[9:13], 16)
-        except ValueError:
-            return None
-    return None
+    match = _UUID7.fullmatch(identifier) if isinstance(identifier, str) else None
+    return int(match[1] + match[2], 16) if match else None
+
+
+def _unwrapped(value: Json) -> tuple[str, bool, Json]:
+    """The first releases wrote a bare header and bare items, with no time on the items."""
+    kind, payload = text(value, "type"), value.get("payload")
+    if kind in ("response_item", "event_msg"):
+        inner = text(value["payload"], "type") or kind
+        return _RENAMED.get(inner, inner), kind == "response_item", value["payload"]
+    if kind is None:
+        is_header = "id" in value and "timestamp" in value
+        return "session_meta" if is_header else text(value, "record_type") or "unknown", False, value
+    if "payload" not in value:
+        return kind, "timestamp" not in value, value
+    return kind, False, payload if isinstance(payload, dict) else {}
 
 
 def _entries(path: Path, thread_id: str, reading: Reading) -> Iterator[Entry]:
     item_ids: set[str] = set()
-    moment, alike = None, Counter[str]()  # lines that say the same at the same moment
+    moment = None
+    alike: dict[str, int] = {}  # lines that say the same at the same moment
     for line in reading.lines(path):
         try:
             entry = parse(line, reading)
@@ -145,11 +155,11 @@ def _entries(path: Path, thread_id: str, reading: Reading) -> Iterator[Entry]:
                 item_ids.add(item_id)
                 entry.uuid = item_id
             else:
-                if (stamp := line.value.get("timestamp")) != moment:
-                    moment, alike = stamp, Counter()
-                essence = entry.essence
-                alike[essence] += 1
-                entry.uuid = digest(thread_id, moment, essence, alike[essence])
+                if entry.ts_text != moment:
+                    moment, alike = entry.ts_text, {}
+                uuid = digest(thread_id, moment, entry.essence)
+                alike[uuid] = times = alike.get(uuid, 0) + 1
+                entry.uuid = uuid if times == 1 else digest(uuid, "again", times)
         except (*MALFORMED, RecursionError) as error:
             reading.reject(line, describe(error))
         else:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eventsink.events.values import Json
+from eventsink.events.values import Json, is_encodable
 from eventsink.formats._format import Source
 from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading
 from eventsink.formats.codex.entries import NAME, born, dig, parse
@@ -166,4 +166,4 @@ def _is_rollout_line(line: Json) -> bool:
 
 
 def _named(value: Any) -> str | None:
-    return value if isinstance(value, str) and value else None
+    return value if isinstance(value, str) and value and is_encodable(value) else None

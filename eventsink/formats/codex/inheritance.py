@@ -19,8 +19,8 @@ class Inheritance:
     def __init__(self, header: Header, fs: FileSystem) -> None:
         self._header, self._fs, self._born = header, fs, born(header.thread_id)
         self.parent_id = header.parent_id
-        self._may_hold_copies = bool(header.parent_id) or not header.meta
-        self._is_copying = bool(header.detail("forked_from_id")) and not header.base_id
+        self._may_have_parent = bool(header.parent_id) or not header.meta
+        self._holds_copies = self._is_copying = bool(header.detail("forked_from_id")) and not header.base_id
         self._needs_parent = header.version < _ALWAYS_NAMES_TURNS
         self._has_begun = False  # its own first turn
 
@@ -40,9 +40,9 @@ class Inheritance:
             if payload.get("id") == self._header.thread_id or not isinstance(payload.get("id"), str):
                 return False
             self.parent_id = self.parent_id or payload["id"]
-            self._may_hold_copies = self._is_copying = True
+            self._may_have_parent = self._holds_copies = self._is_copying = True
         elif kind in ("task_started", "turn_context") and (turn_born := born(payload.get("turn_id"))):
-            self._is_copying = self._may_hold_copies and turn_born < (self._born or 0)
+            self._is_copying = self._may_have_parent and turn_born < (self._born or 0)
             self._has_begun, self._needs_parent = not self._is_copying, False
         elif kind == "thread_settings_applied" and payload.get("thread_id") == self._header.thread_id:
             self._is_copying = False
@@ -53,7 +53,7 @@ class Inheritance:
 
     @property
     def _is_matching(self) -> bool:
-        return self._needs_parent and bool(self.parent_id) and not self._header.base_id
+        return self._needs_parent and self._holds_copies
 
     @cached_property
     def _parents_lines(self) -> set[str]:
@@ -70,6 +70,6 @@ def _total(entry: Entry) -> object:
 
 def _fingerprint(entry: Entry) -> str:
     if entry.is_item:
-        return entry.essence
+        return digest(entry.essence)
     totals = entry.payload["info"]["total_token_usage"]
     return digest(*map(totals.get, ("input_tokens", "cached_input_tokens", "output_tokens")))

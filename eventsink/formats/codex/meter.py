@@ -19,6 +19,7 @@ from eventsink.projections.totals import UNKNOWN_MODEL
 
 PROVIDER = "openai"
 
+_MOST_TOKENS = 10**13
 _TIERS = {"fast": "priority", "default": None, "auto": None}
 _TOTALLED = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _AFTER_A_RESPONSE = ("compacted", "token_usage_record", "turn_context", "task_started", "task_complete", "turn_aborted")
@@ -43,7 +44,7 @@ class Counts(NamedTuple):
     @classmethod
     def of(cls, usage: Json) -> Counts:
         counts = [usage.get(name) or 0 for name in cls._fields]
-        if not all(type(count) is int and count >= 0 for count in counts):
+        if not all(type(count) is int and 0 <= count < _MOST_TOKENS for count in counts):
             raise TypeError
         return cls(*counts)
 
@@ -127,9 +128,9 @@ class Meter:
     def close_turn(self, entry: Entry, *, inherited: bool) -> list[Event]:
         """Searches are billed even if their response never finished."""
         response, self._response, self._has_turn_context = self._response, _Response(), False
-        if not response.searches:
+        if inherited or not response.searches:  # a copy may stop short of the usage that its parent has
             return []
-        fields = entry.further("searches") | {"inherited": inherited or None, "lower_bound": True, "note": _CUT_OFF}
+        fields = entry.further("searches") | {"lower_bound": True, "note": _CUT_OFF}
         fields["uuid"] = SHARED_PREFIX + self._numbered(f"{self.turn_id or self.origin}:searches")
         return [self._usage(Counts(), self.model, response, fields)]
 
@@ -152,7 +153,7 @@ class Meter:
         self._response, self._recorded = _Response(), (*self._recorded[-100:], counts)
         return [usage]
 
-    def count(self, entry: Entry) -> list[Event]:
+    def count(self, entry: Entry, note: str | None) -> list[Event]:
         """A `token_count`: a response only if the running total has moved, and no record has told of it."""
         if not (info := entry.payload.get("info")):
             return []
@@ -172,7 +173,7 @@ class Meter:
             response = _Response(searches=response.searches + self._searches_counted_early)
         identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
         model = self.model or dig(self._settings, "model")
-        usage = self._usage(last, model, response, entry.main(SHARED_PREFIX + identity))
+        usage = self._usage(last, model, response, entry.main(SHARED_PREFIX + identity) | {"note": note})
         if not entry.inherited and not self._recorded and (previous or not self._has_parent):
             self._add_gap(total.less(previous or Counts()).less(last), model)
         self._total, self._response = total, _Response()
@@ -207,7 +208,8 @@ class Meter:
             is_compaction = sequel.get("compaction_response_id", False) == record.get("response_id")
         if not is_compaction and not response.is_summary:
             return named, {}
-        if earlier := self.model or dig(sequel, "resume_metadata", "previous_turn_settings", "model"):
+        earlier = self.model or dig(sequel, "resume_metadata", "previous_turn_settings", "model")
+        if isinstance(earlier, str):
             return earlier, {}
         if sequel is None:
             raise UndecidedError("it is a compaction whose model is named on a line that is not yet written")

@@ -15,10 +15,10 @@ from eventsink.events import (
     ThinkingLevelChange,
 )
 from eventsink.events.codec import Draft
-from eventsink.formats._reading import BadLine, Reading
+from eventsink.formats._reading import MALFORMED, BadLine, Reading, describe
 from eventsink.formats.codex import items, tools
 from eventsink.formats.codex.context import Context, Place
-from eventsink.formats.codex.entries import NAME, Entries, Entry, born, text
+from eventsink.formats.codex.entries import NAME, Entries, Entry, born, is_unique, text
 from eventsink.formats.codex.files import Header, ordinal
 from eventsink.formats.codex.inheritance import Inheritance
 from eventsink.formats.codex.meter import PROVIDER, Meter, Standing, UndecidedError, is_output, is_summary
@@ -86,7 +86,7 @@ class Rollout:
     def _convert(self, entry: Entry) -> list[Draft]:
         self._reshaped = None
         try:
-            drafts = self._reading.convert(entry.line, lambda _: self._events(entry))
+            drafts = self._drafts(entry)
         except UndecidedError as reason:
             self._reading.bad_lines.append(BadLine(str(entry.line.path), entry.line.number, str(reason), True))
             return []
@@ -101,14 +101,30 @@ class Rollout:
                 self.context.add(entry.payload, draft.fields["uuid"])
         return drafts
 
+    def _drafts(self, entry: Entry) -> list[Draft]:
+        """Exactly one of them keeps the line: a `Custom` event, if no other does. There are none if it is bad."""
+        try:
+            events = self._events(entry)
+        except MALFORMED as error:
+            self._reading.reject(entry.line, describe(error))
+            return []
+        name = f"{NAME}.{entry.kind}"
+        if not events and entry.is_plain and entry.ts_text:  # half of all lines, and nothing in them to check
+            drafts = [Draft({"type": "custom", **entry.main(), "ts": entry.ts_text, "name": name}, True)]
+        else:
+            if not any(event.native_format for event in events):
+                events.insert(0, Custom(name=name, **entry.main()))
+            drafts = self._reading.convert(entry.line, lambda _: events)
+        for draft in drafts:
+            if entry.is_plain and "native_format" in draft.fields:
+                draft.fields["native"] = entry.line.value
+        return drafts
+
     def _events(self, entry: Entry) -> list[Event]:
         is_copy = self._inheritance.is_copy(entry)
         entry.inherited, entry.agent = is_copy or self._is_inherited, None if is_copy else self._agent
         handler = self._item if entry.is_item else self._handlers.get(entry.kind)
-        events = handler(entry) if handler else []
-        if any(event.native is not None for event in events):
-            return events
-        return [Custom(name=f"{NAME}.{entry.kind}", **entry.main()), *events]
+        return handler(entry) if handler else []
 
     def _item(self, entry: Entry) -> list[Event]:
         item, model = entry.payload, self.meter.model
@@ -141,7 +157,8 @@ class Rollout:
         """Only the first identifies the file. Copies of its ancestors' follow, the oldest last."""
         if (thread_id := text(entry.payload, "id")) in (None, self._header.thread_id):
             return []
-        self.meter.origin = thread_id or self.meter.origin
+        if thread_id and is_unique(thread_id):
+            self.meter.origin = thread_id
         if self._is_inherited or self._header.parent_id or thread_id != self._inheritance.parent_id:
             return []
         return [SessionUpdated(parent_session_id=thread_id, **entry.further("parent"))]
@@ -203,10 +220,7 @@ class Rollout:
         return [InterruptCleared(**entry.further("resumed"))] if was_interrupted else []
 
     def _count(self, entry: Entry) -> list[Event]:
-        events = self.meter.count(entry)
-        if events and self._inheritance.is_in_doubt:
-            return [events[0].replace(note="; ".join(filter(None, (_MAY_BE_COPIED, getattr(events[0], "note", None)))))]
-        return events
+        return self.meter.count(entry, _MAY_BE_COPIED if self._inheritance.is_in_doubt else None)
 
     def _compact(self, entry: Entry) -> list[Event]:
         events, self._reshaped = self.context.compact(entry, self.meter.prompt_tokens)

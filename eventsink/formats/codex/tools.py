@@ -76,8 +76,9 @@ class Tools:
         has_failed = item.get("success") is False or dig(item, "result", "Err") or dig(item, "result", "Ok", "isError")
         started, finished = note.get("started_at_ms"), note.get("completed_at_ms")
         duration = timedelta(milliseconds=finished - started) if started and finished else None
-        if measured := item.get("duration"):
-            duration = timedelta(seconds=measured["secs"], microseconds=measured["nanos"] / 1000)
+        if measured := item.get("duration"):  # either figure can leave out part of the run
+            running = timedelta(seconds=measured["secs"], microseconds=measured["nanos"] / 1000)
+            duration = max(duration or running, running)
         self._open[call_id] = replace(
             self._open[call_id],
             status=_STATUSES.get(item.get("status") or "", "error" if has_failed else "ok"),
