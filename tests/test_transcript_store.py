@@ -32,6 +32,7 @@ from eventsink.errors import (
     SessionNotFoundError,
     UuidConflictError,
 )
+from eventsink.index.catalog import tally
 from eventsink.log.scan import Log
 from eventsink.stores.transcripts import (
     CompactionNote,
@@ -212,12 +213,16 @@ def test_times_are_the_callers_when_set_and_else_now(transcripts):
 def test_appending_and_listing_do_not_read_the_log(transcripts, store, monkeypatch):
     transcripts.save("s", NEW, [user(str(number)) for number in range(300)])
     store.writers.close()
+    store.catalog.catch_up()
     read, forward = [], Log.forward
     monkeypatch.setattr(Log, "forward", lambda *a, **k: (read.append(each) or each for each in forward(*a, **k)))
     monkeypatch.delattr(Log, "backward")
+    starts, skim = [], tally.skim
+    monkeypatch.setattr(tally, "skim", lambda log, start, *rest: starts.append(start) or skim(log, start, *rest))
 
     assert transcripts.append("s", [user()]).sequence == transcripts.list()[0].sequence == 2
-    assert len(read) <= 2
+    assert len({record.offset for record in read}) <= 2
+    assert [start.seq > 300 for start in starts] == [True]
 
 
 def test_appending_an_event_twice_stores_it_once_unless_it_had_left(transcripts):
