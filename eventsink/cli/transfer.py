@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,47 +25,94 @@ from eventsink.cli.common import (
     progress,
     say,
 )
+from eventsink.errors import NothingToImportError
 from eventsink.events import redact_secrets
 from eventsink.render.text import plural
 from eventsink.transfer.importing import ImportReport, import_sessions
 
 _MOST_LINES_SHOWN = 20
+_MOST_PROCESSES = 8
+_WATCH_SECONDS = 1
 
 
 def import_(
     context: typer.Context,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or folders to look through.")],
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Files, or folders to look through.")
+    ] = None,
     format: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only recursive, swink, clawft or nanobot. Default: detect.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Only claude-code, codex, eventsink, recursive, swink, clawft or nanobot. Default: detect. "
+            "With no path, that program's usual folder.",
+        ),
     ] = None,
     tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Label what is imported.")] = None,
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="The zone of times that have none. Default: this machine's.")
     ] = None,
+    usage_only: Annotated[bool, typer.Option("--usage-only", help="Leave the text behind.")] = False,
     redact: Redacting = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep importing what is added, until Ctrl-C.")] = False,
+    processes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For large imports. Default: one for each core, up to 8.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Import other programs' transcripts. Importing again adds only what is new.
+    """Import other programs' transcripts, or another root. Importing again adds only what is new.
 
     \b
     Example:
-      eventsink import ~/.recursive --tag team=search
+      eventsink import --format claude-code --tag team=search
     """
-    with progress("Importing") as report_progress:
-        report = import_sessions(
-            open_store(context),
-            paths,
-            format=format,
-            tags=parse_tags(tag),
-            redact=redact_secrets if redact else None,
-            tz=tz,
-            progress=report_progress,
-        )
+    store = open_store(context)
+
+    def import_once() -> ImportReport:
+        with progress("Importing") as report_progress:
+            return import_sessions(
+                store,
+                paths or (),
+                format=format,
+                tags=parse_tags(tag),
+                usage_only=usage_only,
+                redact=redact_secrets if redact else None,
+                tz=tz,
+                processes=processes or min(os.cpu_count() or 1, _MOST_PROCESSES),
+                progress=report_progress,
+            )
+
+    if watch:
+        _watch(import_once, as_json)
+        return
+    report = import_once()
     if as_json:
         print_json(report.to_json())
     else:
         _print_import(report)
     exit_if(not report.ok)
+
+
+def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
+    """Each problem is told once. It rests longer after more work."""
+    told: set[object] = set()
+    with suppress(KeyboardInterrupt):
+        while True:
+            started = time.monotonic()
+            try:
+                report = import_once()
+            except NothingToImportError as error:
+                if str(error) not in told:
+                    complain(f"{error} Waiting for some.")
+                told.add(str(error))
+            else:
+                bad_lines = [line for line in report.bad_lines if line not in told and not line.unfinished]
+                report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in told])
+                if report.events or not report.ok or not told:
+                    print(json.dumps(report.to_json())) if as_json else _print_import(report)
+                    sys.stdout.flush()
+                told.update(bad_lines, report.failed, ["the first round"])
+            time.sleep(max(_WATCH_SECONDS, min(time.monotonic() - started, 10 * _WATCH_SECONDS)))
 
 
 def _print_import(report: ImportReport) -> None:

@@ -17,7 +17,7 @@ _MEDIA = {"lower_bound": True, "note": "audio or generated images are priced as 
 def anthropic(response: Any) -> Json:
     """Cached tokens come on top of `input_tokens`."""
     body, usage = _split(response, "anthropic", "input_tokens", alien="input_tokens_details")
-    return _describe("anthropic", body, usage, "anthropic-messages") | _anthropic_counts(usage)
+    return _describe("anthropic", body, usage, "anthropic-messages") | anthropic_counts(usage)
 
 
 def anthropic_advisors(response: Any) -> list[Json]:
@@ -25,7 +25,7 @@ def anthropic_advisors(response: Any) -> list[Json]:
     steps = [step for step in usage.get("iterations") or () if step.get("type") == "advisor_message"]
     return [
         _describe("anthropic", {**body, "model": step.get("model")}, step, "anthropic-messages")
-        | _anthropic_counts(step)
+        | anthropic_counts(step)
         for step in steps
     ]
 
@@ -88,7 +88,7 @@ def bedrock(response: Any) -> Json:
     }
 
 
-def _anthropic_counts(usage: Json) -> Json:
+def anthropic_counts(usage: Json) -> Json:
     for_an_hour = _count(usage, "cache_creation", "ephemeral_1h_input_tokens")
     itemised = for_an_hour + _count(usage, "cache_creation", "ephemeral_5m_input_tokens")
     written = max(_count(usage, "cache_creation_input_tokens"), itemised)

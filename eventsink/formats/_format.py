@@ -45,7 +45,8 @@ class Format:
     """`read` yields a session's events, a `SessionStarted` first.
 
     Their uuids must be the same on every reading, for that is how an import knows what is new. An event that is given
-    no time takes that of the one before it.
+    no time takes that of the one before it. A usage with a `SHARED_PREFIX` may come again with higher counts, which
+    corrects it.
     """
 
     name: str

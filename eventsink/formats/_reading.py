@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -14,12 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blake3 import blake3
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from eventsink.errors import InvalidEventError, RecordTooLargeError
 from eventsink.events import Event
-from eventsink.events.codec import Draft, to_draft
-from eventsink.events.values import Json, canonical_json
+from eventsink.events.codec import Draft, from_record, to_draft
+from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
 from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.log.filesystem import File, FileSystem, LocalFileSystem
 from eventsink.log.lines import lines_forward
@@ -28,6 +29,7 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, Arithm
 
 _HEAD_LINES = 20
 _HEAD_BYTES = 64 * 1024
+_ROOM_FOR_NESTING = 8  # what an event puts around a part of its line
 _ROOM_FOR_FIELDS = 64 * 1024  # what the writer adds to a record
 
 
@@ -45,12 +47,13 @@ class BadLine:
 
 
 class Line(NamedTuple):
-    """A JSON object, and where it stands."""
+    """A JSON object, and where it stands. A plain one holds nothing that a record would need a substitute for."""
 
     value: Json
     path: Path
     number: int
     size: int
+    is_plain: bool = False
 
 
 @dataclass
@@ -60,6 +63,7 @@ class Reading:
     fs: FileSystem = field(default_factory=LocalFileSystem)
     zone: tzinfo | None = None
     bad_lines: list[BadLine] = field(default_factory=list)
+    bytes_read: int = 0
     _seen: Counter[str] = field(default_factory=Counter)
 
     def lines(self, path: Path) -> Iterator[Line]:
@@ -67,8 +71,11 @@ class Reading:
         for number, (data, is_whole) in enumerate(_raw_lines(self.fs, path), 1):
             if data is None:
                 self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
-            elif isinstance(value := _parse(data), dict):
-                yield Line(value, path, number, len(data))
+                continue
+            self.bytes_read += len(data)
+            value, is_plain = _parse(data)
+            if isinstance(value, dict):
+                yield Line(value, path, number, len(data), is_plain)
             elif data.removeprefix(b"\xef\xbb\xbf").strip():
                 reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
                 self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
@@ -81,7 +88,7 @@ class Reading:
             self.bad_lines.append(BadLine(str(path), 1, "the file is larger than the limit of 64 MiB"))
             return None
         with closing(self.fs.open(path, "read")) as file:
-            value = _parse(file.read(0, stamp[0]))
+            value, _ = _parse(file.read(0, stamp[0]))
         if isinstance(value, dict):
             return Line(value, path, 1, stamp[0])
         self.bad_lines.append(BadLine(str(path), 1, "the file is not a JSON object in UTF-8"))
@@ -92,6 +99,17 @@ class Reading:
         try:
             drafts = [to_draft(event) for event in to_events(line.value)]
             return drafts if line.size < MAX_RECORD_BYTES // 16 else [_within_limit(draft) for draft in drafts]
+        except MALFORMED as error:
+            self.reject(line, describe(error))
+            return []
+
+    def convert_fields(self, line: Line, to_fields: Callable[[Json], Iterable[Json]]) -> list[Draft]:
+        """`convert` for a format in a hurry, which checks its own fields and so needs no models for a plain line."""
+        try:
+            if not line.is_plain or line.size >= MAX_RECORD_BYTES // 16:
+                Converter().convert(line.value, _ROOM_FOR_NESTING)  # too deep a line must not reach `to_fields`
+                return self.convert(line, lambda value: map(from_record, to_fields(value)))
+            return [Draft(fields, "ts" in fields) for fields in to_fields(line.value)]
         except MALFORMED as error:
             self.reject(line, describe(error))
             return []
@@ -122,7 +140,7 @@ class Candidate:
     @cached_property
     def first_lines(self) -> list[Json]:
         """The objects on its first few lines, so that one bad line does not hide a file."""
-        values = (_parse(data) for data, _ in islice(_raw_lines(self.fs, self.path), _HEAD_LINES) if data)
+        values = (_parse(data)[0] for data, _ in islice(_raw_lines(self.fs, self.path), _HEAD_LINES) if data)
         return list(islice((value for value in values if isinstance(value, dict)), 5))
 
     @cached_property
@@ -133,7 +151,11 @@ class Candidate:
 
 def derived_uuid(*parts: Any) -> str:
     """A UUIDv8 that is the same for the same parts."""
-    digits = blake3(canonical_json(parts).encode()).hexdigest(16)
+    return uuid_of(canonical_json(parts).encode())
+
+
+def uuid_of(data: bytes) -> str:
+    digits = blake3(data).hexdigest(16)
     return f"{digits[:8]}-{digits[8:12]}-8{digits[13:16]}-8{digits[17:20]}-{digits[20:]}"
 
 
@@ -146,10 +168,28 @@ def describe(error: Exception) -> str:
     return "a field has a value of the wrong kind"
 
 
-def _parse(data: bytes) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(data)
-    return None
+def _parse(data: bytes) -> tuple[Any, bool]:
+    """The value, and whether it is plain. The strict parser is the faster one, and refuses most of what is not."""
+    try:
+        value = from_json(data, allow_inf_nan=False, cache_strings="keys")
+        return value, type(value) is dict and _is_plain(value.values(), _ROOM_FOR_NESTING)
+    except ValueError:
+        with suppress(ValueError, RecursionError):
+            return json.loads(data), False
+    return None, False
+
+
+def _is_plain(values: Iterable[Any], depth: int) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is str:
+            continue
+        if kind is dict or kind is list:
+            if depth > MAX_DEPTH or not _is_plain(value.values() if kind is dict else value, depth + 1):
+                return False
+        elif kind is float and math.isinf(value):
+            return False
+    return True
 
 
 def _raw_lines(fs: FileSystem, path: Path) -> Iterator[tuple[bytes | None, bool]]:

@@ -111,6 +111,13 @@ class SessionFolder:
     name: str
     session_id: str
 
+    @classmethod
+    def around(cls, log: Path, session_id: str, fs: FileSystem) -> SessionFolder:
+        """For reading a log that may stand anywhere, under any name."""
+        folder = Root(log.parent, fs).folder(session_id)
+        vars(folder).update(path=log.parent, log=log)
+        return folder
+
     @property
     def fs(self) -> FileSystem:
         return self.root.fs

@@ -112,7 +112,7 @@ class Log:
                     if fields is None or restart != line_hash(line):
                         break
                 elif offset == 0:
-                    self._check_header(line, fields)
+                    self.check_header(line, fields)
                 seq, previous, end, restart = fields["seq"], fields["hash"], offset + len(line) + 1, None
                 if "more" in fields:
                     batch.append(Record(fields, line, offset))
@@ -158,7 +158,7 @@ class Log:
             known is not None and known["end"] == gap.end and known.get("next_line_hash") in (None, gap.next_line_hash)
         )
 
-    def _check_header(self, line: bytes, header: Json) -> None:
+    def check_header(self, line: bytes, header: Json) -> None:
         self._check_format(line)
         if header["type"] != "session_started" or not isinstance(session_id := header.get("session_id"), str):
             raise self.damage(0, "the log does not begin with session_started")

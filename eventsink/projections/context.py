@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from eventsink.events.values import Json
 
 Range = tuple[int, int]
+RANGE_FIELDS = ("ranges", "remove", "append")  # of a context_set
 
 
 @dataclass(slots=True)

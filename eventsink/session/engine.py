@@ -21,13 +21,13 @@ from eventsink.events import Gap, new_uuid
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.log.append import WritableLog
-from eventsink.log.chain import START, Position, encode_line
+from eventsink.log.chain import START, Position, Record, encode_line, follows
 from eventsink.log.locks import SessionLock
 from eventsink.log.paths import SessionFolder
 from eventsink.pricing.book import PriceBook
 from eventsink.projections.state import SessionState
 from eventsink.session import background
-from eventsink.session.derived import Snapshot, catch_up, read_checkpoint, rebuild_derived
+from eventsink.session.derived import Snapshot, catch_up, fold, read_checkpoint, rebuild_derived
 from eventsink.session.fill import fill, is_same_event
 from eventsink.session.uuids import UuidIndex
 
@@ -50,7 +50,7 @@ class Engine:
         self, folder: SessionFolder, lock: SessionLock, prices: PriceBook, uuids: UuidIndex | None = None
     ) -> None:
         self.closed = True
-        self.folder, self.lock, self._prices = folder, lock, prices
+        self.folder, self.lock, self.prices = folder, lock, prices
         self.mutex = threading.RLock()
         self._flush_mutex = threading.RLock()  # taken before `mutex`, so that appends need not wait for a sync
         with ExitStack() as undo, storage_errors("open", folder.log):
@@ -95,16 +95,31 @@ class Engine:
         """Append one batch, less the events that are stored already. An empty log gets its header first."""
         with self.mutex:
             if self.closed:
-                raise WriterClosedError(
-                    f"The writer of session {self.folder.session_id!r} is closed, or belongs to the process that "
-                    "this one was forked from. Open the session again."
-                )
+                raise self._closed()
             try:
                 self._write(drafts, sync)
             except StorageError:
                 raise
             except OSError as error:
                 raise storage_error("write", self.folder.log, error) from error
+
+    def copy(self, records: Sequence[Record], sync: bool = False) -> None:
+        """Append, byte for byte, the whole batches that follow this log's head in another copy of it."""
+        with self.mutex, storage_errors("write", self.folder.log):
+            if self.closed:
+                raise self._closed()
+            state = self.state
+            head = end = state.meta.head
+            for fields, line, offset in records:
+                if (fields["seq"], offset) != (end.seq + 1, end.offset) or not follows(line, fields, end.hash):
+                    raise self.log.damage(head.offset, f"record {fields['seq']} of the other copy does not follow")
+                if offset == 0:
+                    self.log.check_header(line, fields)
+                end = Position(fields["seq"], offset + len(line) + 1, fields["hash"])
+            self._state = None  # until the records are on disk
+            fold(self.log, state, records)
+            self.log.append(head.offset, b"".join(record.line + b"\n" for record in records), sync)
+            self._state = state
 
     def find(self, uuid: str) -> Json | None:
         with self.mutex, storage_errors("read", self.folder.log):
@@ -157,6 +172,12 @@ class Engine:
         with suppress(EventSinkError):
             self.close()
 
+    def _closed(self) -> WriterClosedError:
+        return WriterClosedError(
+            f"The writer of session {self.folder.session_id!r} is closed, or belongs to the process that "
+            "this one was forked from. Open the session again."
+        )
+
     def _write(self, drafts: Sequence[Draft], sync: bool) -> None:
         state = self.state
         head = state.meta.head
@@ -175,7 +196,7 @@ class Engine:
         self._state = None  # until the batch is on disk
         lines, offsets, end = [], {}, head
         for number, event in enumerate(events, 1):
-            record = fill(event, state, find, self._prices)
+            record = fill(event, state, find, self.prices)
             if number < len(events):
                 record["more"] = True
             line, digest = encode_line(record, end.hash)

@@ -11,14 +11,13 @@ from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json
 from eventsink.pricing.book import PRICE_FIELDS, PriceBook, price_difference
 from eventsink.pricing.rates import NoPriceError
-from eventsink.projections.context import Range, joined
+from eventsink.projections.context import RANGE_FIELDS, Range, joined
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.state import SessionState
 
 Find = Callable[[str], Json | None]
 
 _CORRECTED = ("model", "provider", "agent", "agent_id", "tags")
-_RANGE_FIELDS = ("ranges", "remove", "append")
 
 # Set by the writer whatever the event says.
 _ASSIGNED = frozenset(
@@ -129,7 +128,7 @@ def _resolved_ranges(event: Json, find: Find) -> Json:
     def resolve(entry: Any) -> Range:
         return (_find(find, entry)["seq"],) * 2 if isinstance(entry, str) else (entry[0], entry[1])
 
-    names = (name for name in _RANGE_FIELDS if name in event)
+    names = (name for name in RANGE_FIELDS if name in event)
     return {name: [list(seqs) for seqs in joined(map(resolve, event[name]))] for name in names}
 
 

@@ -11,15 +11,17 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.formats._format import Format, Source
 from eventsink.formats._reading import Candidate
 
-_SUFFIXES = (".jsonl", ".json")
+_SUFFIXES = (".jsonl", ".json", ".jsonl.record", ".jsonl.zst")
 
 
-def find_sources(paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError]) -> list[Source]:
+def find_sources(
+    paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError], leave_out: Path
+) -> list[Source]:
     """Each session once, in the order of its path. What cannot be read goes into `failures`."""
     sources: dict[Source, None] = {}
     claimed: set[Path] = set()
     for path in paths:
-        for file in _files(path, failures):
+        for file in _files(path, failures, leave_out):
             if file not in claimed and (source := _recognise(Candidate(file), formats, failures)):
                 sources[source] = None
                 claimed.update(source.files)
@@ -36,11 +38,12 @@ def _recognise(file: Candidate, formats: Sequence[Format], failures: list[OSErro
         return None
 
 
-def _files(path: Path, failures: list[OSError]) -> Iterator[Path]:
+def _files(path: Path, failures: list[OSError], leave_out: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
         seen: set[tuple[int, int]] = set()
+        _is_first_visit(str(leave_out), seen)
         for folder, subfolders, names in os.walk(path, onerror=failures.append, followlinks=True):
             if not _is_first_visit(folder, seen):  # links can go round in a circle
                 subfolders.clear()

@@ -5,22 +5,28 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 
-from eventsink.errors import EventSinkError, InvalidArgumentError, NothingToImportError
+from eventsink.errors import InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named, formats
 from eventsink.formats._format import Source
 from eventsink.formats._reading import BadLine
 from eventsink.index.costs import parse_zone
+from eventsink.log.filesystem import LocalFileSystem
 from eventsink.log.paths import PathLike
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
 from eventsink.transfer.ledger import Ledger
-from eventsink.transfer.merge import ImportOptions, Merged, merge
+from eventsink.transfer.options import ImportOptions, Merged
+from eventsink.transfer.settling import Settlement
+from eventsink.transfer.workers import Job, run_here, run_in_processes
+
+_BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,56 +62,84 @@ class ImportReport:
 
 def import_sessions(
     store: EventStore,
-    paths: PathLike | Iterable[PathLike],
+    paths: PathLike | Iterable[PathLike] = (),
     *,
     format: str | None = None,
     tags: Mapping[str, str] | None = None,
+    usage_only: bool = False,
     redact: Redact | None = None,
     tz: str | tzinfo | None = None,
+    processes: int = 1,
     progress: Callable[[int, int], None] | None = None,
 ) -> ImportReport:
-    """Add whatever is new in the transcripts at or under `paths`, which are only read.
+    """Add whatever is new in the transcripts at or under `paths`, or else in the usual folder of `format`.
 
-    `tz` is assumed for times that have no zone; by default it is this machine's. `progress` counts bytes.
+    Sources are only read. `tz` is assumed for times that have no zone; by default it is this machine's. `progress`
+    counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
     """
-    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None)
+    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
     report, ledger = ImportReport(), Ledger(store.layout, options)
-    work = []
-    for sources in _find(paths, format, report):
-        fingerprint, size = ledger.measure(sources)
-        if ledger.has(sources, fingerprint):
+    jobs = []
+    for sources in _find(store, _places(paths, format), format, report):
+        job = Job(sources, *ledger.measure(sources))
+        if ledger.has(sources, job.fingerprint):
             report.unchanged.append(sources[0].session_id)
         else:
-            work.append((sources, fingerprint, size))
-    done, total = 0, sum(size for _, _, size in work)
-    try:
-        for sources, fingerprint, size in work:
-            try:
-                merged = _import_one(store, sources, options)
-            except EventSinkError as error:
-                report.failed.append(FailedImport(str(sources[0].files[0]), str(error)))
+            jobs.append(job)
+    if jobs or (report.unchanged and not ledger.is_settled):
+        ledger.is_settled = False
+        try:
+            _run(store, jobs, options, processes, report, ledger, progress)
+            unsettled = [FailedImport(str(store.layout.folder(id).log), str(e)) for id, e in Settlement(store).run()]
+            report.failed += unsettled
+            ledger.is_settled = not unsettled
+        finally:
+            ledger.save()
+    return report
+
+
+def _run(
+    store: EventStore,
+    jobs: Sequence[Job],
+    options: ImportOptions,
+    processes: int,
+    report: ImportReport,
+    ledger: Ledger,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    done, total = 0, sum(job.size for job in jobs)
+    count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
+    in_processes = count > 1 and isinstance(store.layout.fs, LocalFileSystem)
+    outcomes = run_in_processes(store.root, jobs, options, count) if in_processes else run_here(store, jobs, options)
+    with closing(outcomes):
+        for (sources, fingerprint, size), outcome in outcomes:
+            if isinstance(outcome, str):
+                report.failed.append(FailedImport(str(sources[0].files[0]), outcome))
             else:
-                report.add(sources[0].session_id, merged)
+                report.add(sources[0].session_id, outcome)
                 ledger.add(sources, fingerprint)
             done += size
             if progress:
                 progress(done, total)
-    finally:
-        ledger.save()
-    return report
 
 
-def _find(paths: PathLike | Iterable[PathLike], format: str | None, report: ImportReport) -> list[list[Source]]:
+def _places(paths: PathLike | Iterable[PathLike], format: str | None) -> list[Path]:
+    places = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not places:
+        if not (format and (usual_folder := format_named(format).usual_folder)):
+            known = ", ".join(each.name for each in formats().values() if each.usual_folder)
+            raise InvalidArgumentError(f"Say what to import: a path, or a format that has a usual folder ({known}).")
+        if not (places := [usual_folder()])[0].is_dir():
+            raise NothingToImportError(f"There is no {places[0]}, where {format} usually keeps its transcripts.")
+    return [place.expanduser().resolve() for place in places]
+
+
+def _find(store: EventStore, places: list[Path], format: str | None, report: ImportReport) -> list[list[Source]]:
     """The sources of each session."""
     wanted = [format_named(format)] if format else list(formats().values())
-    places = [
-        Path(path).expanduser().resolve() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
-    if not places:
-        raise InvalidArgumentError("Say what to import: a file or a folder.")
     failures: list[OSError] = []
     sessions: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in find_sources(places, wanted, failures):
+    for source in find_sources(places, wanted, failures, leave_out=store.layout.sessions.resolve()):
         sessions[source.session_id].append(source)
     report.failed += [FailedImport(str(error.filename), f"It cannot be read: {error.strerror}.") for error in failures]
     if not sessions and not failures:
@@ -114,15 +148,3 @@ def _find(paths: PathLike | Iterable[PathLike], format: str | None, report: Impo
             f"for these formats: {', '.join(each.name for each in wanted)}."
         )
     return list(sessions.values())
-
-
-def _import_one(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged:
-    session_id, total = sources[0].session_id, Merged()
-    try:
-        with store.writers.borrow(session_id) as engine:
-            for source in sources:
-                total += merge(engine, source, options)
-            engine.flush()
-    finally:
-        store.writers.release(session_id)
-    return total

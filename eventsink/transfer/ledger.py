@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,9 +13,10 @@ from blake3 import blake3
 from eventsink.formats._format import Source
 from eventsink.log.filesystem import make_dirs, read_file, replace_file
 from eventsink.log.paths import Root
-from eventsink.transfer.merge import ImportOptions
+from eventsink.transfer.options import ImportOptions
 
 _VERSION = 1  # raise it when a format learns to read more: every file is then read again
+_SAVE_EVERY_SECONDS = 5
 
 
 class Ledger:
@@ -22,15 +24,18 @@ class Ledger:
 
     def __init__(self, root: Root, options: ImportOptions) -> None:
         self._root, self._options, self._path = root, options, root.path / "cache" / "imports.json"
+        self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only)
         self._entries: dict[str, list[str | int]] = {}
-        self._is_changed = False
-        with suppress(OSError, ValueError, TypeError):
-            self._entries = dict(json.loads(read_file(root.fs, self._path) or b"{}"))
+        self._saved_at = time.monotonic()
+        self.is_settled = False
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            saved = json.loads(read_file(root.fs, self._path) or b"{}")
+            self._entries, self.is_settled = dict(saved["files"]), saved["settled"] is True
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
         """A fingerprint of a session's files as they are now, and their size."""
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files]
-        state = repr((_VERSION, sources[0].session_id, stamps, sorted(self._options.tags.items())))
+        state = repr((self._settings, sources[0].session_id, stamps))
         return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp)
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
@@ -41,17 +46,18 @@ class Ledger:
 
     def add(self, sources: Sequence[Source], fingerprint: str) -> None:
         self._entries[str(sources[0].files[0])] = [fingerprint, self._log_size(sources[0])]
-        self._is_changed = True
+        if time.monotonic() > self._saved_at + _SAVE_EVERY_SECONDS:
+            self.save()
 
     def save(self) -> None:
         """Imports may run side by side, so each writes a file of its own first."""
         fs, own = self._root.fs, self._path.with_suffix(f".{os.getpid()}")
-        if self._is_changed:
-            with suppress(OSError):
-                make_dirs(fs, own.parent)
-                replace_file(fs, own, json.dumps(self._entries).encode(), durable=False)
-                fs.replace(own, self._path)
-            self._is_changed = False
+        with suppress(OSError):
+            make_dirs(fs, own.parent)
+            saved = {"settled": self.is_settled, "files": self._entries}
+            replace_file(fs, own, json.dumps(saved).encode(), durable=False)
+            fs.replace(own, self._path)
+        self._saved_at = time.monotonic()
 
     def _log_size(self, source: Source) -> int:
         return (self._root.fs.stamp(self._root.folder(source.session_id).log) or (0, 0))[0]

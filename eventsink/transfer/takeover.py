@@ -7,7 +7,8 @@ from eventsink.events.codec import Redact
 from eventsink.formats._format import Source
 from eventsink.session.tombstones import deleted_at
 from eventsink.store import EventStore
-from eventsink.transfer.merge import ImportOptions, merge
+from eventsink.transfer.merge import merge
+from eventsink.transfer.options import ImportOptions
 
 
 def take_over(store: EventStore, source: Source, redact: Redact | None) -> None:

@@ -1,0 +1,85 @@
+"""The lines of a session's files as one stream, each with its time and its lane."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eventsink.events.values import Json, format_time
+from eventsink.formats._fields import name_or_none
+from eventsink.formats._reading import MALFORMED, Line, Reading
+
+
+class Entry(NamedTuple):
+    """`shared` holds the fields that all of the line's events get."""
+
+    line: Line
+    shared: Json
+
+
+def time_of(text: Any, reading: Reading) -> str | None:
+    """A line that has no usable time is still worth its words and its tokens."""
+    with suppress(*MALFORMED, OSError):
+        if len(text) == 24 and text[10::13] == "TZ" and text[19] == "." and datetime.fromisoformat(text).year > 1969:
+            return f"{text[:23]}000Z" if text < "9999" else None
+        return format_time(reading.time(text))
+    return None
+
+
+def main_entries(path: Path, reading: Reading) -> Iterator[Entry]:
+    """Version 1.0 writes its subagents here too, each as a chain of its own."""
+    lanes: dict[Any, str | None] = {}
+    for line in reading.lines(path):
+        value, shared = line.value, _timed(line, reading)
+        if value.get("isSidechain"):
+            uuid, parent = name_or_none(value.get("uuid")), name_or_none(value.get("parentUuid"))
+            lanes[uuid] = name_or_none(value.get("agentId")) or (parent and lanes.get(parent)) or uuid
+            shared["agent_id"] = lanes[uuid] or "sidechain"
+        yield Entry(line, shared)
+
+
+def subagent_entries(path: Path, reading: Reading) -> Iterator[Entry]:
+    stem = path.name.split(".")[0]
+    lane: Json = {"agent_id": stem.removeprefix("agent-") or stem}
+    about = reading.document(path.with_name(f"{stem}.meta.json"))
+    if about and (agent := name_or_none(about.value.get("agentType"))):
+        lane["agent"] = agent
+    for line in reading.lines(path):
+        shared = _timed(line, reading) | lane
+        if agent_id := name_or_none(line.value.get("agentId")):
+            shared["agent_id"] = agent_id
+        if about:
+            yield Entry(about._replace(value={"type": "agent-meta"} | about.value), shared.copy())
+            about = None
+        yield Entry(line, shared)
+
+
+def interleaved(main: Iterator[Entry], subagents: Sequence[Path], reading: Reading) -> Iterator[Entry]:
+    """By time, keeping each file's own order. A file is open only from its first line to its last."""
+    if not subagents:
+        yield from main
+        return
+    queue: list[tuple[str, int, Entry | None, Iterator[Entry]]] = [("", 0, None, main)]
+    for number, path in enumerate(subagents, 1):
+        queue.append((_first_time(path, reading), number, None, subagent_entries(path, reading)))
+    heapq.heapify(queue)
+    while queue:
+        ts, number, entry, rest = heapq.heappop(queue)
+        if entry:
+            yield entry
+        if entry := next(rest, None):
+            heapq.heappush(queue, (entry.shared.get("ts", ts), number, entry, rest))
+
+
+def _timed(line: Line, reading: Reading) -> Json:
+    ts = time_of(line.value.get("timestamp"), reading)
+    return {"ts": ts} if ts else {}
+
+
+def _first_time(path: Path, reading: Reading) -> str:
+    times = (time_of(line.value.get("timestamp"), reading) for line in Reading(reading.fs).lines(path))
+    return next(filter(None, times), "")

@@ -1,0 +1,101 @@
+"""Which files make up a session."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import cast
+
+from eventsink.events.values import Json
+from eventsink.formats._fields import name_or_none
+from eventsink.formats._format import Source
+from eventsink.formats._reading import MALFORMED, Candidate
+from eventsink.log.filesystem import FileSystem
+from eventsink.log.lines import lines_backward
+
+NAME = "claude-code"
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_LINE_FILES = (".jsonl", ".jsonl.record")
+_WITHOUT_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messageId"}  # lines that can open a file
+
+
+def usual_folder() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude") / "projects"
+
+
+def recognise(candidate: Candidate) -> Source | None:
+    """Any of a session's files stands for all of them. The main one comes first, even if it has been cleaned up."""
+    path, fs = candidate.path, candidate.fs
+    if not path.name.lower().endswith(_LINE_FILES) or not any(map(_is_entry, candidate.first_lines)):
+        return None
+    if (owner := _owner(candidate)) is None:
+        main, session_id = path, _session_id(candidate)
+    else:
+        folder = next((each.parent for each in path.parents if each.name == owner), path.parent)
+        main, session_id = folder / f"{owner}.jsonl", owner
+    if session_id is None:
+        return None
+    flat = _flat_subagents(cast(Hashable, fs), main.parent, fs.stamp(main.parent)).get(session_id, ())
+    others = {path, *flat, *_files_under(fs, main.parent / session_id / "subagents")} - {main}
+    return Source(NAME, session_id, (main, *sorted(others)))
+
+
+def _is_entry(line: Json) -> bool:
+    kind = line.get("type")
+    return isinstance(kind, str) and ("sessionId" in line or _WITHOUT_SESSION.get(kind, "sessionId") in line)
+
+
+def _owner(candidate: Candidate) -> str | None:
+    """The session that a subagent's file belongs to."""
+    if _UUID.fullmatch(candidate.path.stem):
+        return None
+    line = next((line for line in candidate.first_lines if "isSidechain" in line), {})
+    owner = name_or_none(line.get("sessionId")) if line.get("isSidechain") and line.get("agentId") else None
+    # A forked session's subagents may name its parent, and the folder knows better.
+    home = next((each.parent.name for each in candidate.path.parents[:4] if each.name == "subagents"), "")
+    return home if _UUID.fullmatch(home) else owner if owner and _is_file_name(owner) else None
+
+
+def _session_id(candidate: Candidate) -> str | None:
+    """The file's name, or if it has been renamed its last line's: a fork's first lines may name its parent."""
+    if _UUID.fullmatch(stem := candidate.path.stem):
+        return stem
+    with closing(candidate.fs.open(candidate.path, "read")) as file:
+        for _, data in lines_backward(file, file.stat()[0] + 1):
+            with suppress(*MALFORMED, RecursionError):
+                if _is_file_name(session_id := json.loads(data)["sessionId"]):
+                    return str(session_id)
+    return None
+
+
+def _is_file_name(session_id: object) -> bool:
+    return isinstance(session_id, str) and re.fullmatch(r"\w[\w.:@-]{0,127}", session_id, re.ASCII) is not None
+
+
+@lru_cache(maxsize=64)
+def _flat_subagents(fs: FileSystem, folder: Path, _stamp: object) -> dict[str, list[Path]]:
+    """Version 2.0 keeps all subagents beside the main files, so a folder is looked through once while it stays so."""
+    by_session = defaultdict(list)
+    for name in fs.list_dir(folder):
+        if name.startswith("agent-") and name.endswith(".jsonl"):
+            with suppress(OSError):  # it is reported when the walk comes to it
+                if owner := _owner(Candidate(folder / name, fs)):
+                    by_session[owner].append(folder / name)
+    return by_session
+
+
+def _files_under(fs: FileSystem, folder: Path, depth: int = 6) -> Iterator[Path]:
+    """Workflows nest their agents. The depth is limited, for links can go round in a circle."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for name in fs.list_dir(folder):
+            if name.endswith(_LINE_FILES):
+                yield folder / name
+            elif depth:
+                yield from _files_under(fs, folder / name, depth - 1)

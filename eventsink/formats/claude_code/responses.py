@@ -1,0 +1,139 @@
+"""One usage for each API response, though its figures are repeated, revised and replayed on many lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+
+from eventsink.events import ModelTotal, provider_usage
+from eventsink.events.usage import COUNTS
+from eventsink.events.values import Converter, Json
+from eventsink.formats._fields import count_or_none, name_or_none
+from eventsink.formats._reading import MALFORMED
+from eventsink.projections.bill import SHARED_PREFIX
+
+LOCAL_MODEL = "<synthetic>"
+
+_PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_UNFINISHED = {"lower_bound": True, "note": "the transcript lacks the final output count"}
+_RUNNING_COUNTS = {
+    "input_tokens": "inputTokens",
+    "cache_read_tokens": "cacheReadInputTokens",
+    "cache_write_tokens": "cacheCreationInputTokens",
+    "output_tokens": "outputTokens",
+    "web_searches": "webSearchRequests",
+}
+
+
+@dataclass(slots=True)
+class _Response:
+    fields: Json  # whose it is, and when: all from its first line
+    prompt: str
+    output: int
+    is_final: bool
+    counts: list[Json]  # its own, then its advisors'
+    is_due: bool = True
+
+    def revise(self, raw: Json, is_final: bool) -> None:
+        output = raw.get("output_tokens") or 0
+        if output > self.output or (output == self.output and is_final and not self.is_final):
+            self.counts, self.prompt, self.output = _counts(raw), _prompt(raw), output
+            self.is_final, self.is_due = is_final or self.is_final, True
+
+    def usages(self) -> Iterator[Json]:
+        self.is_due = False
+        yield self.fields | self.counts[0] | ({} if self.is_final else _UNFINISHED)
+        for number, advisor in enumerate(self.counts[1:], 1):
+            own = {name: value for name, value in self.fields.items() if name not in ("model", "provider")}
+            yield own | advisor | {"uuid": f"{own['uuid']}:advisor{number}"}
+
+
+class Responses:
+    """Each lane's latest response is held back while more of its lines may come."""
+
+    def __init__(self) -> None:
+        self._by_request: dict[tuple[str, str], _Response] = {}
+        self._by_prompt: dict[tuple[str, str], _Response] = {}
+        self._latest: dict[str | None, _Response] = {}
+
+    def add(self, message: Json, request_id: str | None, shared: Json) -> list[Json]:
+        """Take note of a line's usage. `shared` has the fields that say whose it is. Returns the usages now due."""
+        raw, model = message.get("usage"), name_or_none(message.get("model"))
+        if not raw or model == LOCAL_MODEL or not any(map(raw.get, (*_PROMPT, "output_tokens"))):
+            return []  # a local message, or a zeroed copy
+        message_id = (name_or_none(message.get("id")) or request_id or shared["message_uuid"])[:200]
+        lane, prompt, is_final = shared.get("agent_id"), _prompt(raw), message.get("stop_reason") is not None
+        if response := self._find(message_id, request_id, prompt, lane):
+            response.revise(raw, is_final)
+            return list(response.usages()) if response.is_due and response is not self._latest.get(lane) else []
+        # A gateway may give one id to every response, and with no request id only the time tells two sessions apart.
+        is_reused = (message_id, prompt) in self._by_prompt
+        suffix = f":{request_id[:200]}" if request_id and is_reused else "" if request_id else f":{shared.get('ts')}"
+        fields = {"type": "usage", "uuid": f"{SHARED_PREFIX}{message_id}:{prompt}{suffix}", **shared, **_model(model)}
+        response = _Response(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(raw))
+        self._by_prompt[message_id, prompt] = response
+        if request_id:
+            fields["request_id"], self._by_request[message_id, request_id] = request_id, response
+        due = self.close(lane)
+        self._latest[lane] = response
+        return due
+
+    def repair(self, lane: str, raw: Json) -> list[Json]:
+        """A subagent's result repeats its last request's usage, with the final count that its own file may lack."""
+        if (response := self._latest.get(lane)) and response.prompt == _prompt(raw):
+            with suppress(*MALFORMED):  # the result is worth having without it
+                response.revise(raw, is_final=True)
+        return self.close(lane)
+
+    def close(self, lane: str | None, *, only_final: bool = False) -> list[Json]:
+        response = self._latest.get(lane)
+        return list(response.usages()) if response and response.is_due and response.is_final >= only_final else []
+
+    def close_all(self) -> list[Json]:
+        return [usage for lane in self._latest for usage in self.close(lane)]
+
+    def _find(self, message_id: str, request_id: str | None, prompt: str, lane: str | None) -> _Response | None:
+        if request_id and (response := self._by_request.get((message_id, request_id))):
+            return response
+        response = self._by_prompt.get((message_id, prompt))
+        # A side question replays its parent under new request ids, but in a lane of its own.
+        is_another = response and request_id and "request_id" in response.fields
+        return None if is_another and response and response.fields.get("agent_id") == lane else response
+
+
+def running_totals(cost_state: Json) -> Json:
+    by_model = {}
+    for model, figures in cost_state["modelUsage"].items():
+        counts = {ours: figures.get(theirs) or 0 for ours, theirs in _RUNNING_COUNTS.items()}
+        cost = figures.get("costUSD")
+        dollars = None if cost is None else round(Decimal(str(cost)), 12)  # it was summed in floats
+        by_model[model] = Converter().fields(ModelTotal(**counts, cost_usd=dollars))
+    return by_model
+
+
+def _prompt(raw: Json) -> str:
+    return ".".join([str(raw.get(name) or 0) for name in _PROMPT])
+
+
+def _model(model: str | None) -> Json:
+    """Behind a gateway the model may be anyone's, and its name then decides whose prices apply."""
+    if model is None:
+        return {}
+    return {"model": model, "provider": "anthropic"} if model.startswith("claude") else {"model": model}
+
+
+def _counts(raw: Json) -> list[Json]:
+    advisors = [step for step in raw.get("iterations") or () if step.get("type") == "advisor_message"]
+    return [_checked(raw), *(_model(name_or_none(step.get("model"))) | _checked(step) for step in advisors)]
+
+
+def _checked(raw: Json) -> Json:
+    counts = {name: value for name, value in provider_usage.anthropic_counts(raw).items() if value is not None}
+    counts["reasoning_tokens"] = min(counts["reasoning_tokens"], counts["output_tokens"])
+    if None in [count_or_none(counts[name]) for name in COUNTS]:
+        raise ValueError
+    if any(name_or_none(counts[name]) is None for name in ("tier", "region") if name in counts):
+        raise TypeError
+    return counts

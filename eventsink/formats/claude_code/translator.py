@@ -1,0 +1,192 @@
+"""A session's entries, in their order, into the fields of events. The first event of each keeps it as `native`."""
+
+from __future__ import annotations
+
+import json
+import marshal
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from eventsink.events.values import Json
+from eventsink.formats._anthropic import message_content
+from eventsink.formats._fields import count_or_none, name, name_or_none, text
+from eventsink.formats._reading import uuid_of
+from eventsink.formats.claude_code.files import NAME
+from eventsink.formats.claude_code.responses import LOCAL_MODEL, Responses, running_totals
+from eventsink.formats.claude_code.results import INTERRUPTED_BY_USER, SIDE_EFFECTS, tool_result
+
+_TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
+_NOT_TYPED = ("<local-command-", "<command-name>", "<bash-std", "<task-notification>", INTERRUPTED_BY_USER)
+
+
+@dataclass(slots=True)
+class _Lane:
+    seen: dict[str, int] = field(default_factory=dict)  # uuid: a hash of what it said
+    messages: list[str] = field(default_factory=list)  # since the last compaction
+    prompts: dict[str, int] = field(default_factory=dict)  # parent uuid: where in `messages` its prompt stands
+    calls: dict[str, str | None] = field(default_factory=dict)  # call id: when it began
+    sent_model: Any = None
+    is_interrupted: bool = False
+
+
+class Translator:
+    """`shared` holds the fields that all of an entry's events get: `ts`, `agent_id`, `agent` and `inherited`."""
+
+    def __init__(self) -> None:
+        self.responses = Responses()
+        self.ending: Json | None = None  # how the session has finished, if nothing more comes
+        self._lanes: defaultdict[str | None, _Lane] = defaultdict(_Lane)
+        self._uuids: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+        self._has_own_title = False
+
+    def translate(self, entry: Json, shared: Json) -> list[Json]:
+        kind, lane_id = entry.get("type"), shared.get("agent_id")
+        lane, message = self._lanes[lane_id], entry.get("message")
+        said = hash(marshal.dumps(message.get("content") if type(message) is dict else kind, 2))
+        own = name_or_none(entry.get("uuid"))
+        if own and lane.seen.get(own) == said:  # written again, perhaps with a better count
+            return self._usage(entry, own, shared) if kind == "assistant" else []
+        uuid = own if own and own not in self._uuids else self._derived_uuid(entry, lane_id)
+        if own in self._uuids and own not in lane.seen:  # replayed from another lane
+            shared = shared | {"inherited": True}
+        if kind == "assistant":
+            events, due = self._assistant(entry, uuid), self._usage(entry, uuid, shared)
+        elif kind == "user":
+            events, due = self._user(entry, uuid, lane, shared)
+        else:
+            events, due = self._other(entry, uuid, lane, shared)
+        for number, event in enumerate(events):
+            event |= shared
+            if "uuid" not in event:
+                event["uuid"] = f"{uuid}:{number}"
+            if event["uuid"] == uuid:
+                event["native"], event["native_format"] = entry, NAME
+                if parent := name_or_none(entry.get("parentUuid") or entry.get("logicalParentUuid")):
+                    event["parent_uuid"] = parent
+            if event["type"] == "tool_result":
+                event["audit"]["step_id"] = event["uuid"]
+            if event["type"] in ("message", "tool_result"):
+                lane.messages.append(event["uuid"])
+        self._uuids.add(uuid)
+        if own:
+            lane.seen.setdefault(own, said)
+        if kind == "assistant":
+            self._note_reply(entry, events[0], lane)
+        return due + events
+
+    def _derived_uuid(self, entry: Json, lane_id: str | None) -> str:
+        digest = uuid_of(json.dumps([lane_id, entry], sort_keys=True).encode())
+        self._repeats[digest] += 1
+        return digest if self._repeats[digest] == 1 else f"{digest}:again{self._repeats[digest]}"
+
+    def _usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
+        request_id = name_or_none(entry.get("requestId"))
+        return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid})
+
+    def _assistant(self, entry: Json, uuid: str) -> list[Json]:
+        message = entry["message"]
+        event: Json = {"type": "message", "uuid": uuid, "role": "assistant"}
+        event["content"] = message_content(message["content"])
+        if message.get("model") == LOCAL_MODEL:
+            event["synthetic"] = True
+        elif message.get("model"):
+            event["model"] = text(message["model"])
+        if message.get("stop_reason"):
+            event["stop_reason"] = text(message["stop_reason"])
+        return [event]
+
+    def _note_reply(self, entry: Json, reply: Json, lane: _Lane) -> None:
+        blocks = () if type(reply["content"]) is str else reply["content"]
+        calls = [block for block in blocks if block["type"] == "tool_call"]
+        for call in calls:
+            lane.calls.setdefault(call["id"], reply.get("ts"))
+            if call["name"] in SIDE_EFFECTS:
+                call["side_effect"] = SIDE_EFFECTS[call["name"]]
+        if "agent_id" not in reply:
+            goes_on = calls or reply.get("stop_reason") in ("tool_use", "pause_turn")
+            self.ending = None if goes_on else {"status": "failed" if entry.get("isApiErrorMessage") else "completed"}
+
+    def _user(self, entry: Json, uuid: str, lane: _Lane, shared: Json) -> tuple[list[Json], list[Json]]:
+        content, lane_id = entry["message"]["content"], shared.get("agent_id")
+        results = [] if type(content) is str else [block for block in content if block["type"] == "tool_result"]
+        rest = [block for block in content if block["type"] != "tool_result"] if results else content
+        events: list[Json] = []
+        for block in results:
+            began = lane.calls.pop(block["tool_use_id"], None)
+            result, approval = tool_result(block, entry, began, shared.get("ts"))
+            if not events:
+                result["uuid"] = uuid
+            events += [approval, result] if approval else [result]
+        if rest or not results:
+            events += self._said(entry, message_content(rest), None if results else uuid, lane, lane_id)
+        due = self.responses.close(lane_id, only_final=bool(results))
+        match entry.get("toolUseResult"):
+            case {"agentId": str(subagent), "usage": dict(usage)}:
+                due += self.responses.repair(subagent, usage)
+        return events, due
+
+    def _said(self, entry: Json, content: Any, uuid: str | None, lane: _Lane, lane_id: str | None) -> list[Json]:
+        """What stands in the user's name, whether or not a person typed it."""
+        message = {"type": "message", "role": "user", "content": content} | ({"uuid": uuid} if uuid else {})
+        words = content if type(content) is str else content[0].get("text", "") if content else ""
+        if not uuid or entry.get("isMeta") or entry.get("isCompactSummary") or words.startswith(_NOT_TYPED):
+            message["synthetic"] = True
+            if not words.startswith(INTERRUPTED_BY_USER):
+                return [message]
+            lane.is_interrupted = True
+            self.ending = {"status": "interrupted"} if lane_id is None else self.ending
+            return [message, {"type": "interrupt", "reason": "the user stopped it", "pending_tool_calls": []}]
+        before = [*self._rewind(entry, lane), *([{"type": "interrupt_cleared"}] if lane.is_interrupted else [])]
+        lane.is_interrupted = False
+        self.ending = None if lane_id is None else self.ending
+        return [*before, message]
+
+    def _rewind(self, prompt: Json, lane: _Lane) -> list[Json]:
+        """A second prompt from the same point means that the user went back to it."""
+        parent = name_or_none(prompt.get("parentUuid"))
+        if parent is None or parent not in lane.seen:
+            return []
+        start = lane.prompts.setdefault(parent, len(lane.messages))
+        if not (abandoned := lane.messages[start:]):
+            return []
+        del lane.messages[start:]
+        lane.prompts = {uuid: at for uuid, at in lane.prompts.items() if at <= start}
+        return [{"type": "context_set", "remove": abandoned, "reason": "rewind"}]
+
+    def _other(self, entry: Json, uuid: str, lane: _Lane, shared: Json) -> tuple[list[Json], list[Json]]:
+        kind, due = entry.get("type"), []
+        event: Json = {"type": "custom", "name": f"{NAME}.{name_or_none(kind) or 'entry'}"}
+        match entry:
+            case {"type": "system", "subtype": "compact_boundary"}:
+                event, due = self._boundary(entry, lane), self.responses.close_all()
+            case {"type": "system"}:
+                event["name"] = f"{NAME}.{name_or_none(entry.get('subtype')) or 'system'}"
+            case {"type": "cost-state"}:
+                event, due = {"type": "running_total", "by_model": running_totals(entry)}, self.responses.close_all()
+            case {"type": "custom-title" | "ai-title"} if kind == "custom-title" or not self._has_own_title:
+                event = {"type": "session_updated", "name": text(entry[_TITLES[entry["type"]]])}
+                self._has_own_title = kind == "custom-title"
+            case {"type": "call-started", "toolUseId": call_id}:
+                lane.calls[name(call_id)] = shared.get("ts")
+            case {"attachment": {"type": "model_call", "sent": dict(sent)}}:
+                lane.sent_model = sent.get("model")
+            case {"attachment": {"type": "model_call", "came": dict(came)} as call}:
+                whose = shared | {"agent": name_or_none(call.get("source")) or "model-call", "message_uuid": uuid}
+                due = self.responses.add({"model": lane.sent_model} | came, name_or_none(came.get("requestId")), whose)
+        return [event | {"uuid": uuid}], due + self.responses.close(shared.get("agent_id"), only_final=True)
+
+    def _boundary(self, entry: Json, lane: _Lane) -> Json:
+        details = entry.get("compactMetadata") or {}
+        preserved, present = details.get("preservedMessages") or {}, set(lane.messages)
+        kept = [uuid for uuid in preserved.get("uuids") or () if uuid in present]
+        fields = {
+            "compacted_count": len(present) - len(kept),
+            "summary_uuid": name_or_none(preserved.get("anchorUuid")),
+            "kept_uuids": kept or None,
+            "tokens_before": count_or_none(details.get("preTokens")),
+            "tokens_after": count_or_none(details.get("postTokens")),
+        }
+        lane.messages, lane.prompts = kept.copy(), {}
+        return {"type": "compaction_boundary"} | {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,70 @@
+"""The sessions of another eventsink root, as events for a log that may number them differently."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from urllib.parse import unquote
+
+from eventsink.events.codec import Draft
+from eventsink.events.values import Json
+from eventsink.formats._format import Format, Source
+from eventsink.formats._reading import Candidate, Reading
+from eventsink.log.filesystem import FileSystem
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import Log, open_log
+from eventsink.projections.bill import SHARED_PREFIX, Bill
+from eventsink.projections.context import RANGE_FIELDS
+
+NAME = "eventsink"
+
+
+def recognise(candidate: Candidate) -> Source | None:
+    match candidate.first_lines:
+        case [{"seq": 1, "type": "session_started", "session_id": str(session_id), "hash": str()}, *_]:
+            return Source(NAME, session_id, (candidate.path,))
+        case [{"seq": int(), "uuid": str(), "hash": str()}, *_] if candidate.path.name == "events.jsonl":
+            damaged = unquote(candidate.path.parent.name)  # so that it is reported, not passed over
+            return Source(NAME, damaged, (candidate.path,))
+    return None
+
+
+def open_source(source: Source, fs: FileSystem) -> AbstractContextManager[Log]:
+    return open_log(SessionFolder.around(source.files[0], source.session_id, fs))
+
+
+def read(source: Source, reading: Reading) -> Iterator[Draft]:
+    """Two roots correct an imported response each for itself, so its figures are passed on, not its corrections."""
+    uuids: dict[int, str] = {}
+    bill = Bill()
+    with open_source(source, reading.fs) as log:
+        for record in log.forward():
+            fields = {name: value for name, value in record.fields.items() if name not in ("seq", "more", "hash")}
+            uuids[record.fields["seq"]] = fields["uuid"]
+            reading.bytes_read += len(record.line)
+            if fields.get("usage_uuid", fields["uuid"]).startswith(SHARED_PREFIX):
+                bill.apply(fields)
+                if fields["type"] == "usage_correction":
+                    response = bill.responses[fields["usage_uuid"]]
+                    if response.usage["type"] != "usage" or response.totals.requests == 0:
+                        continue
+                    fields = response.corrected()
+            yield Draft(by_uuid(fields, uuids) if fields["type"] == "context_set" else fields, True)
+
+
+def by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
+    """The same choice of records, in terms that hold in any log."""
+    last_seq = next(reversed(uuids))
+    return context_set | {
+        name: [
+            uuids[seq]
+            for first, last in context_set[name]
+            for seq in range(first, min(last, last_seq) + 1)
+            if seq in uuids
+        ]
+        for name in RANGE_FIELDS
+        if name in context_set
+    }
+
+
+FORMAT = Format(NAME, recognise, read)

@@ -1,0 +1,66 @@
+"""What a source's events go through before they are compared with the log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+from eventsink.events.codec import Draft
+from eventsink.events.values import Json, format_time
+from eventsink.projections.totals import BILL_TYPES
+from eventsink.session.deletion import without_text
+from eventsink.session.engine import Engine
+from eventsink.session.tombstones import deleted_at
+from eventsink.transfer.options import Merged
+
+_DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "parent_session_id", "tags")
+
+
+def timed(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
+    """Until the first event with a time, the file's own time serves, and `ts_given` stays false."""
+    latest, is_known = format_time(datetime.fromtimestamp(modified_ns / 1e9, UTC)), False
+    for draft in drafts:
+        if draft.ts_given:
+            latest, is_known = draft.fields["ts"], True
+            yield draft
+        else:
+            yield Draft(draft.fields | {"ts": latest}, is_known)
+
+
+def survivors(drafts: Iterator[Draft], engine: Engine, result: Merged) -> Iterator[Draft]:
+    """What happened after the session was last deleted. A note on the session alone does not bring it back."""
+    deleted = deleted_at(engine.folder)
+    return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
+
+
+def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
+    for fields, ts_given in drafts:
+        kind = fields["type"]
+        if kind in BILL_TYPES:
+            yield Draft(without_text(fields), ts_given)
+        elif kind == "session_started" or (kind == "session_updated" and fields.keys() & _DETAILS_WITHOUT_TEXT):
+            yield Draft(_details(fields) | {"ts": fields["ts"]}, ts_given)
+        elif kind == "session_finished":  # under a uuid of its own, for a full import must finish the session again
+            bare = {name: fields[name] for name in ("type", "ts", "status")}
+            yield Draft(bare | {"uuid": f"{fields['uuid']}:usage"}, ts_given)
+
+
+def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: Merged) -> Iterator[Draft]:
+    header: Json = {}
+    has_begun = False
+    for draft in drafts:
+        fields = draft.fields
+        is_later = draft.ts_given and fields["ts"] > cutoff
+        if fields["type"] == "session_started":
+            header = fields if is_later else _details(fields)
+        elif is_later and (has_begun or fields["type"] in ("message", "tool_result", "usage")):
+            if header and engine.is_empty:
+                yield Draft({"ts": fields["ts"]} | header, True)
+            header, has_begun = {}, True
+            yield draft
+        else:
+            result.withheld += 1
+
+
+def _details(fields: Json) -> Json:
+    return {name: fields[name] for name in ("type", "uuid", *_DETAILS_WITHOUT_TEXT) if name in fields}

@@ -1,0 +1,67 @@
+"""What a session holds already, and so what of a source is news to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from eventsink.events.codec import Draft, to_draft
+from eventsink.events.usage import COUNTS
+from eventsink.events.values import Json, format_time
+from eventsink.pricing.book import PriceBook
+from eventsink.projections.bill import SHARED_PREFIX, Bill, Response
+from eventsink.projections.context import RANGE_FIELDS
+from eventsink.session.corrections import correction_to, priced_afresh
+from eventsink.session.engine import Engine
+
+_REFERRING = ("compaction_boundary", "context_set")
+
+
+class Known:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._bill = engine, Bill()
+        self._uuids: set[str] = set()
+        self._repeats: dict[str, Json] = {}
+        updated_at = engine.state.meta.updated_at
+        self._latest = format_time(updated_at) if updated_at else ""
+        for fields, _, _ in engine.log.forward():
+            self._uuids.add(fields["uuid"])
+            self._bill.apply(fields)
+
+    def news(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
+        for draft in drafts:
+            uuid, kind = draft.fields["uuid"], draft.fields["type"]
+            if uuid in self._uuids:
+                if kind == "usage" and uuid.startswith(SHARED_PREFIX):
+                    self._repeats[uuid] = draft.fields
+            elif self._applies(draft.fields):
+                self._uuids.add(uuid)
+                yield self._without_dangling(draft) if kind in _REFERRING else draft
+
+    def corrections(self, prices: PriceBook) -> list[Draft]:
+        """For responses that the source now counts higher. An older copy of a file takes nothing back."""
+        corrections = []
+        for uuid, usage in self._repeats.items():
+            response = self._bill.responses.get(uuid) or Response(self._engine.find(uuid) or usage)
+            if response.totals.requests and standing(usage) > standing(response.corrected()):
+                wanted = usage if "cost_usd" in usage else priced_afresh(usage, prices)
+                corrections.append(correction_to(response, wanted, "the transcript has since given fuller counts"))
+        return [to_draft(correction) for correction in corrections if correction]
+
+    def _applies(self, fields: Json) -> bool:
+        if fields["type"] == "session_finished":
+            return bool(fields["ts"] >= self._latest)  # else it has gone on since
+        return fields["type"] != "usage_correction" or fields["usage_uuid"] in self._uuids
+
+    def _without_dangling(self, draft: Draft) -> Draft:
+        """A record that it names may have been a bad line, or kept out by a deletion."""
+        fields = draft.fields.copy()
+        for name in fields.keys() & {"kept_uuids", *RANGE_FIELDS}:
+            fields[name] = [each for each in fields[name] if not isinstance(each, str) or each in self._uuids]
+        if fields.get("last_covered_uuid") not in self._uuids:
+            fields.pop("last_covered_uuid", None)
+        return draft._replace(fields=fields)
+
+
+def standing(usage: Json) -> tuple[int, bool]:
+    """Of two accounts of one response, the better has more tokens, or else is final."""
+    return sum(usage.get(name, 0) for name in COUNTS), not usage.get("lower_bound")

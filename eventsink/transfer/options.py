@@ -1,0 +1,32 @@
+"""How an import is to be done, and what came of it for one session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import tzinfo
+
+from eventsink.events.codec import Redact
+from eventsink.formats._reading import BadLine
+from eventsink.log.filesystem import FileSystem, LocalFileSystem
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    tags: Mapping[str, str] = field(default_factory=dict)
+    redact: Redact | None = None
+    zone: tzinfo | None = None
+    usage_only: bool = False
+    fs: FileSystem = field(default_factory=LocalFileSystem)  # the source's
+
+
+@dataclass
+class Merged:
+    """`withheld` counts the events that a deletion keeps out."""
+
+    added: int = 0
+    withheld: int = 0
+    bad_lines: list[BadLine] = field(default_factory=list)
+
+    def __add__(self, other: Merged) -> Merged:
+        return Merged(self.added + other.added, self.withheld + other.withheld, self.bad_lines + other.bad_lines)

@@ -1,0 +1,89 @@
+"""What only several sessions together can show: who was forked from whom, and who pays for a response in both."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+
+from eventsink.errors import EventSinkError
+from eventsink.events import SessionUpdated
+from eventsink.events.codec import to_draft
+from eventsink.events.values import Json
+from eventsink.index.catalog.catalog import Holder
+from eventsink.projections.bill import Bill
+from eventsink.session.corrections import correction_to
+from eventsink.store import EventStore
+from eventsink.transfer.known import standing
+
+
+class Settlement:
+    """It depends only on what the sessions hold, so the order of imports does not matter."""
+
+    def __init__(self, store: EventStore) -> None:
+        self._store = store
+        self._meta = cache(lambda session_id: store.session(session_id).meta)
+        self._bill = cache(lambda session_id: Bill.of(r.fields for r in store.session(session_id).records()))
+        self._charges: defaultdict[str, dict[str, Json | None]] = defaultdict(dict)  # session: uuid: what it pays
+        self._in_common: defaultdict[str, Counter[str]] = defaultdict(Counter)  # a copier: whose copies it has
+        self._payers: defaultdict[str, set[str]] = defaultdict(set)  # a copier: who pays for its copies
+
+    def run(self) -> Iterator[tuple[str, EventSinkError]]:
+        """Yields the sessions that could not be written."""
+        for uuid, holders in self._store.catalog.shared_responses().items():
+            payer = self._choose_payer(uuid, [holder for holder in holders if not holder.inherited])
+            for copier in (holder.session_id for holder in holders if holder.session_id != payer):
+                self._in_common[copier].update(holder.session_id for holder in holders)
+                self._payers[copier].update([payer] if payer else [])
+        # A charge is made before its twin is taken off, so that a crash between the two loses nothing.
+        steps = [
+            *((each, partial(self._correct, each, charges, True)) for each, charges in self._charges.items()),
+            *((each, partial(self._correct, each, charges, False)) for each, charges in self._charges.items()),
+            *((each, partial(self._name_parent, each)) for each, payers in self._payers.items() if payers),
+        ]
+        for session_id, step in steps:
+            try:
+                step()
+            except EventSinkError as error:
+                yield session_id, error
+                if step.func == self._correct:
+                    return
+            finally:
+                self._store.writers.release(session_id)
+
+    def _choose_payer(self, uuid: str, unmarked: Sequence[Holder]) -> str | None:
+        """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
+        charged = [holder.session_id for holder in unmarked if holder.requests]
+        if len(unmarked) < 2 or not charged:
+            return next(iter(charged), None)
+        payer = min((holder.session_id for holder in unmarked), key=self._seniority)
+        if charged != [payer]:
+            accounts = [self._bill(session_id).responses[uuid].corrected() for session_id in charged]
+            if len({account.get("request_id") for account in accounts}) > 1:
+                return None  # a gateway that reuses its message id
+            for session_id in charged:
+                self._charges[session_id][uuid] = None
+            self._charges[payer][uuid] = max(accounts, key=standing)
+        return payer
+
+    def _seniority(self, session_id: str) -> tuple[object, ...]:
+        meta = self._meta(session_id)
+        return meta.created_at, meta.updated_at, session_id
+
+    def _correct(self, session_id: str, charges: Mapping[str, Json | None], paying: bool) -> None:
+        if chosen := {uuid: wanted for uuid, wanted in charges.items() if bool(wanted) == paying}:
+            reason = "this session made the request" if paying else "a copy of another session's response"
+            with self._store.writers.borrow(session_id) as engine:
+                responses = Bill.of(record.fields for record in engine.log.forward()).responses
+                made = (correction_to(responses[uuid], chosen[uuid], reason) for uuid in chosen if uuid in responses)
+                engine.write([to_draft(correction) for correction in made if correction], sync=True)
+
+    def _name_parent(self, session_id: str) -> None:
+        """Of its ancestors, the one that it has most in common with. A parent that its file names stays."""
+        payers, meta = self._payers[session_id], self._meta(session_id)
+        parent = max(sorted(payers), key=self._in_common[session_id].__getitem__)
+        is_open = meta.parent_session_id is None or meta.parent_session_id in payers - {parent}
+        if is_open and meta.updated_at and self._meta(parent).parent_session_id != session_id:
+            with self._store.writers.borrow(session_id) as engine:
+                if not engine.is_empty:
+                    engine.write([to_draft(SessionUpdated(parent_session_id=parent, ts=meta.updated_at))])

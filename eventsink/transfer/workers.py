@@ -1,0 +1,88 @@
+"""Importing sessions one by one, or in several processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from eventsink.errors import EventSinkError
+from eventsink.formats._format import Source
+from eventsink.store import EventStore
+from eventsink.transfer.merge import merge
+from eventsink.transfer.options import ImportOptions, Merged
+
+
+class Job(NamedTuple):
+    """One session's sources, and their fingerprint and size when they were found."""
+
+    sources: Sequence[Source]
+    fingerprint: str
+    size: int
+
+
+Outcome = tuple[Job, Merged | str]  # or why it failed
+
+
+def run_here(store: EventStore, jobs: Sequence[Job], options: ImportOptions) -> Generator[Outcome, None, None]:
+    return ((job, _import(store, job.sources, options)) for job in jobs)
+
+
+def run_in_processes(
+    root: Path, jobs: Sequence[Job], options: ImportOptions, count: int
+) -> Generator[Outcome, None, None]:
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+    from multiprocessing import get_context
+
+    # Not forked: the caller may have threads, and open sessions.
+    pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root,))
+    try:
+        largest_first = sorted(jobs, key=lambda job: -job.size)
+        futures = {pool.submit(_work, job.sources, options): job for job in largest_first}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    except BrokenExecutor:
+        raise EventSinkError("An import process was killed. What is imported so far is kept: run it again.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:
+    session_id, total = sources[0].session_id, Merged()
+    try:
+        with store.writers.borrow(session_id) as engine:
+            for source in sources:
+                total += merge(engine, source, options)
+            engine.flush()
+    except EventSinkError as error:
+        return str(error)
+    finally:
+        store.writers.release(session_id)
+    if total.added:
+        store.catalog.catch_up([session_id])
+    return total
+
+
+_store: EventStore
+
+
+def _start_worker(root: Path) -> None:
+    global _store
+    _store = EventStore(root)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us between sessions
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _work(sources: Sequence[Source], options: ImportOptions) -> Merged | str:
+    return _import(_store, sources, options)
