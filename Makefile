@@ -29,6 +29,8 @@ schemas: .venv/core
 bench: .venv/dev
 	$(BIN)/python benchmarks/core.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/catalog.py
+	$(if $(HISTORY),$(BIN)/python benchmarks/importing.py $(HISTORY),@echo 'Set HISTORY to a Claude Code folder to time imports.')
 
 # Pins what is installed now.
 constraints:

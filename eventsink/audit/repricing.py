@@ -141,7 +141,7 @@ class _Plan:
             self.left_alone["voided"] += 1
         elif not now.unpriced_requests and _was_reported(response):
             self.left_alone["reported"] += 1
-        elif "cost_usd" not in (wanted := _priced_today(response.corrected(), prices)):
+        elif "cost_usd" not in (wanted := priced_afresh(response.corrected(), prices)):
             self.missing[model, wanted["price_note"], not now.unpriced_requests] += 1
         elif correction := correction_to(response, wanted, "repriced"):
             self.corrections.append(correction)
@@ -204,13 +204,3 @@ def _was_reported(response: Response) -> bool:
             sets_price = record is response.usage or record.get("unpriced_requests", 0) < 0
             reported = reported or sets_price or bool(Decimal(record["cost_usd"]))
     return reported
-
-
-def _priced_today(usage: Json, prices: PriceBook) -> Json:
-    priced = priced_afresh(usage, prices)
-    if "cost_usd" not in priced and "/" in usage.get("model", ""):
-        # The writer took the provider from a name such as openai/gpt-4o, which is listed only without one.
-        bare = priced_afresh({name: value for name, value in usage.items() if name != "provider"}, prices)
-        if "cost_usd" in bare and bare.get("provider") == usage.get("provider"):
-            return bare
-    return priced

@@ -163,7 +163,7 @@ def _split(response: Any, api: str, marker: str, envelope: str = "usage", alien:
 def _get(value: Any, *path: str) -> Any:
     """Follow keys, in the API's spelling or in its Python SDK's."""
     for key in path:
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and (value is None or not isinstance(value, Mapping)):  # the first two are for speed
             return None
         value = value.get(key) if key in value or key.islower() else value.get(to_snake(key))
     return value

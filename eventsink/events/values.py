@@ -29,6 +29,7 @@ MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digit
 
 # Fields whose times and decimals are declared as such, and so read back as they were given.
 _TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd"})
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False)
 
 
 def too_deep() -> RecordTooLargeError:
@@ -144,7 +145,7 @@ class Converter:
 
 def canonical_json(value: Any) -> str:
     """Compact JSON with sorted keys: the same text for equal values."""
-    return json.dumps(Converter().convert(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return _CANONICAL.encode(Converter().convert(value))
 
 
 def hash_arguments(arguments: Any) -> str:

@@ -15,11 +15,15 @@ from eventsink.projections.meta import SessionMeta
 
 @dataclass(frozen=True)
 class Source:
-    """One session of another program. It is read from `files`: the main one, then others that may be absent."""
+    """One session of another program. It is read from `files`: the main one, then others that may be absent.
+
+    `depends_on` are files of other sessions that it reads too.
+    """
 
     format: str
     session_id: str
     files: tuple[Path, ...]
+    depends_on: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from eventsink.diagnostics import warn
-from eventsink.errors import PriceFileError, storage_errors
+from eventsink.errors import PriceFileError, storage_error
 from eventsink.events.values import Json, format_decimal
 from eventsink.log.filesystem import read_file
 from eventsink.log.paths import Root
@@ -54,13 +54,15 @@ class PriceBook:
 
     def _price_file(self) -> PriceFile | PriceFileError | None:
         fs, path = self._root.fs, self._root.prices
-        with storage_errors("read", path):
+        try:
             if (stamp := fs.stamp(path)) != self._loaded[0]:
                 try:
                     self._loaded = stamp, PriceFile.parse(read_file(fs, path) or b"", path)
                 except PriceFileError as error:
                     warn("responses are stored without a price", error=str(error))
                     self._loaded = stamp, error
+        except OSError as error:
+            raise storage_error("read", path, error) from error
         return self._loaded[1]
 
 

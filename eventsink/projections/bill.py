@@ -56,7 +56,9 @@ class Bill:
 
     def apply(self, record: Json) -> None:
         if record["type"] == "usage":
-            self.responses[record["uuid"]] = Response(record)
+            early = self.responses.get(record["uuid"])  # one that was lost and sent again follows its corrections
+            earlier = [early.usage, *early.corrections] if early and early.usage["type"] != "usage" else []
+            self.responses[record["uuid"]] = Response(record, earlier)
         elif record["type"] == "usage_correction":
             lost = Response(record)  # the usage may lie in a repaired gap, and its correction still counts
             if (response := self.responses.setdefault(record["usage_uuid"], lost)) is not lost:

@@ -105,7 +105,9 @@ class SessionMeta:
     def _add_usage(self, record: Json) -> None:
         amount, model = CostTotals.of(record), record.get("model")
         self.cost.add(amount)
-        self.cost_by_model.setdefault(model or UNKNOWN_MODEL, CostTotals()).add(amount)
+        if (name := model or UNKNOWN_MODEL) not in self.cost_by_model:
+            self.cost_by_model[name] = CostTotals()
+        self.cost_by_model[name].add(amount)
         if self.model is None and "agent_id" not in record:
             self.model, self.provider = model, self.provider or record.get("provider")
 

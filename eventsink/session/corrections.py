@@ -14,7 +14,13 @@ from eventsink.projections.totals import CostTotals
 def priced_afresh(usage: Json, prices: PriceBook) -> Json:
     """At today's rates for its time. More tokens can move a whole response into a dearer band."""
     bare = {name: value for name, value in usage.items() if name not in PRICE_FIELDS}
-    return bare | prices.price(bare)
+    priced = bare | prices.price(bare)
+    if "cost_usd" not in priced and "/" in usage.get("model", ""):
+        # The writer took the provider from a name such as openai/gpt-4o, which is listed only without one.
+        by_name = prices.price({name: value for name, value in bare.items() if name != "provider"})
+        if "cost_usd" in by_name and by_name.get("provider") == usage.get("provider"):
+            return bare | by_name
+    return priced
 
 
 def correction_to(response: Response, wanted: Json | None, reason: str) -> UsageCorrection | None:

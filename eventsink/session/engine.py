@@ -210,9 +210,10 @@ class Engine:
 
     def _new_events(self, drafts: Sequence[Draft], state: SessionState) -> list[Json]:
         fresh: dict[str, Json] = {}
+        head = state.meta.head
         for draft in drafts:
             uuid = draft.fields["uuid"]
-            stored = fresh.get(uuid) or (self.find(uuid) if state.uuids.search_from(uuid) else None)
+            stored = fresh.get(uuid) or self.uuids.find(uuid, self.log, state.uuids, head)
             if stored is None:
                 fresh[uuid] = draft.fields
             elif not is_same_event(draft, stored, self.find):

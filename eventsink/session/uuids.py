@@ -16,6 +16,7 @@ class UuidIndex:
     def __init__(self) -> None:
         self._offsets: dict[str, int] = {}
         self._start = self._end = START
+        self._in_use = False
 
     def find(self, uuid: str, log: Log, marks: UuidMarks, head: Position) -> Json | None:
         start = marks.search_from(uuid)
@@ -23,8 +24,8 @@ class UuidIndex:
             return None
         # Once the whole log has been needed, it will be needed again.
         trim = len(self._offsets) > _TRIM_ABOVE and start.offset > self._start.offset > 0
-        if trim or not self._offsets:
-            self._offsets, self._start, self._end = {}, start, start
+        if trim or not self._in_use:
+            self._offsets, self._start, self._end, self._in_use = {}, start, start, True
         if start.offset < self._start.offset:
             self._read(log, start, self._start)
             self._start = start
@@ -36,7 +37,7 @@ class UuidIndex:
 
     def add(self, uuids: dict[str, int], start: Position, end: Position) -> None:
         """Take note of a batch that was just written, to save reading it back."""
-        if self._offsets and self._end == start:
+        if self._in_use and self._end == start:
             self._offsets |= uuids
             self._end = end
 

@@ -28,19 +28,13 @@ def read_whole(log: Log, take: Callable[[Record], object]) -> Position:
 
 def read_bill(log: Log) -> tuple[Bill, Position]:
     """Every response, without its raw usage, and the head that the bill covers."""
-    bill, corrections = Bill(), []
+    bill = Bill()
 
     def take(record: Record) -> None:
         fields = record.fields
         if fields["type"] in USAGE_TYPES:
             CostTotals.of(fields)  # one that cannot be counted is damage, named at its line
             fields.pop("native", None)
-            if fields["type"] == "usage":
-                bill.apply(fields)
-            else:
-                corrections.append(fields)
+            bill.apply(fields)
 
-    head = read_whole(log, take)
-    for correction in corrections:  # last, as a usage that was lost and sent again follows its corrections
-        bill.apply(correction)
-    return bill, head
+    return bill, read_whole(log, take)

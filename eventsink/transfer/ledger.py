@@ -34,7 +34,7 @@ class Ledger:
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
         """A fingerprint of a session's files as they are now, and their size."""
-        stamps = [self._options.fs.stamp(file) for source in sources for file in source.files]
+        stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
         state = repr((self._settings, sources[0].session_id, stamps))
         return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +22,12 @@ class Entry(NamedTuple):
 
 def time_of(text: Any, reading: Reading) -> str | None:
     """A line that has no usable time is still worth its words and its tokens."""
-    with suppress(*MALFORMED, OSError):
+    try:
         if len(text) == 24 and text[10::13] == "TZ" and text[19] == "." and datetime.fromisoformat(text).year > 1969:
             return f"{text[:23]}000Z" if text < "9999" else None
         return format_time(reading.time(text))
-    return None
+    except (*MALFORMED, OSError):
+        return None
 
 
 def main_entries(path: Path, reading: Reading) -> Iterator[Entry]:

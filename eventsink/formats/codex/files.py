@@ -93,9 +93,7 @@ def recognise(candidate: Candidate) -> Source | None:
     if not name and not any(map(_is_rollout_line, candidate.first_lines)):
         return None
     header = Header.read(path, fs)
-    # Spelt by a detour, since each is also a session of its own and must not be taken for a side file of this one.
-    earlier = (base.header.path for base in bases(header, fs))
-    return Source(NAME, header.thread_id, (path, *(p.parent / ".." / p.parent.name / p.name for p in earlier)))
+    return Source(NAME, header.thread_id, (path,), tuple(base.header.path for base in bases(header, fs)))
 
 
 def bases(header: Header, fs: FileSystem) -> list[Base]:
