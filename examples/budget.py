@@ -21,3 +21,7 @@ with SessionPersistenceSink(store, bus), Budget(store, bus, "0.10", on_alert=ale
             Usage(model="gpt-4o", input_tokens=10_000, output_tokens=1_000),
         )
     print(f"Stopped after {steps} steps")
+
+# Prints:
+# Over budget: $0.105 of $0.10
+# Stopped after 3 steps

@@ -35,3 +35,6 @@ async def main() -> None:
 
 
 asyncio.run(main())
+
+# Prints:
+# Your refund is on its way. $0.0053

@@ -17,3 +17,8 @@ with EventStore("runs").resume(tools=tools) as writer:
     print([event.type for event in writer.reader.context()])
     writer.finish("completed")
     print(f"${writer.reader.meta.cost.cost_usd}")
+
+# Prints:
+# read_file has no result; safe to repeat: True
+# ['message', 'message', 'tool_result']
+# $0.00265

@@ -357,3 +357,26 @@ def test_ls_filters_and_limits(store, cli):
     assert [meta.id for meta in store.sessions(status="completed", limit=1)] == ["s0"]
     with pytest.raises(es.InvalidArgumentError, match="limit"):
         store.sessions(limit=-1)
+
+
+def located(store, *keys):
+    return {session: [event.uuid for event in events] for session, events in store.catalog.locate(keys).events.items()}
+
+
+def test_lookup_keys_find_events_in_any_session_as_logs_grow_and_go(store):
+    write(store, "a", user("one", uuid="1", lookup_keys=["x", "y"]), user("two", native={"lookup_keys": ["x"]}))
+    write(store, "b", es.Custom(name="note", uuid="2", lookup_keys=["y"]))
+    assert located(store, "x", "y", "z") == {"a": ["1"], "b": ["2"]}
+
+    write(store, "a", spend(1, uuid="3", lookup_keys=["x"]))
+    assert located(store, "x") == {"a": ["1", "3"]}
+
+    store.delete("a")
+    assert located(store, "x", "y") == {"b": ["2"]}
+
+
+def test_a_key_with_the_same_fingerprint_finds_nothing(store):
+    write(store, "a", user("one", uuid="1", lookup_keys=["plumless"]))
+
+    assert tally.fingerprints(["plumless"]) == tally.fingerprints(["buckeroo"])
+    assert located(store, "buckeroo") == located(store, "\ud800") == {}

@@ -46,18 +46,12 @@ def test_a_pages_code_runs(page):
     assert all(PriceFile.parse(text.encode(), page).models for text in blocks(page, "toml"))
 
 
-EXAMPLE_OUTPUT = {
-    "record_and_resume.py": (
-        "read_file has no result; safe to repeat: True\n['message', 'message', 'tool_result']\n$0.00265\n"
-    ),
-    "budget.py": "Over budget: $0.105 of $0.10\nStopped after 3 steps\n",
-    "openai_agents_approval.py": "Your refund is on its way. $0.0053\n",
-}
-
-
 @pytest.mark.parametrize("example", sorted(path.name for path in (PROJECT / "examples").glob("*.py")))
-def test_an_example_runs(example):
-    assert run(sys.executable, PROJECT / "examples" / example) == EXAMPLE_OUTPUT[example]
+def test_an_example_prints_what_it_says(example):
+    path = PROJECT / "examples" / example
+    promised = re.sub(r"(?m)^# ?", "", path.read_text().split("# Prints:\n")[1])
+
+    assert run(sys.executable, path) == promised
 
 
 def test_links_lead_somewhere():

@@ -32,7 +32,7 @@ class Channel:
     """
 
     def __init__(self, session_id: str, target: Target) -> None:
-        self.session_id, self.sink = session_id, _as_sink(target)
+        self.session_id, self.sink = session_id, as_sink(target)
         self._folder = self.sink.store.layout.folder(session_id)
 
     @property
@@ -40,10 +40,13 @@ class Channel:
         return SessionReader(self._folder)
 
     async def emit(self, *events: Event) -> None:
-        if self.sink.closed:
-            raise WriterClosedError("The sink is closed, so this run would not be recorded. Close it after the run.")
+        self._check_open()
         if events:
             await self.sink.bus.emit_async(self.session_id, *events)
+
+    def emit_now(self, *events: Event) -> None:
+        self._check_open()
+        self.sink.bus.emit(self.session_id, *events)
 
     async def read(self, query: Callable[[SessionReader], T]) -> T | None:
         """Off the event loop. A session that has not been written yet gives None."""
@@ -54,8 +57,13 @@ class Channel:
             self.sink.flush()
         return query(self.reader) if self._folder.exists() else None
 
+    def _check_open(self) -> None:
+        if self.sink.closed:
+            raise WriterClosedError("The sink is closed, so this run would not be recorded. Close it after the run.")
 
-def _as_sink(target: Target) -> SessionPersistenceSink:
+
+def as_sink(target: Target) -> SessionPersistenceSink:
+    """An adapter that serves many sessions calls this once, and gives the sink to each `Channel`."""
     if isinstance(target, SessionPersistenceSink):
         return target
     if isinstance(target, SessionWriter):

@@ -23,7 +23,7 @@ from eventsink.projections.totals import BILL_TYPES
 from eventsink.session.derived import catch_up, rebuild_derived, remove_derived
 from eventsink.session.tombstones import write_tombstone
 
-_FREE_TEXT = {"native", "native_format", "note", "reason", "altered"}
+_FREE_TEXT = {"native", "native_format", "note", "reason", "altered", "lookup_keys"}
 _BILL_FIELDS = {*Usage.model_fields, *UsageCorrection.model_fields, "by_model"} - _FREE_TEXT - {"seq", "hash"}
 
 

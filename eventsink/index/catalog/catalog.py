@@ -6,13 +6,18 @@ import heapq
 from collections import deque
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
+from eventsink.events import Event
+from eventsink.events.codec import from_record
 from eventsink.index.catalog.brief import Brief, SessionFilter, digest
 from eventsink.index.catalog.database import Database
 from eventsink.index.catalog.reading import Progress, Reading
+from eventsink.index.catalog.tally import fingerprints
 from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.log.paths import Root, folder_name
+from eventsink.log.scan import Log
 from eventsink.projections.bill import SHARED_PREFIX
 from eventsink.projections.meta import SessionMeta, meta_adapter
 
@@ -25,6 +30,13 @@ class Holder(NamedTuple):
     session_id: str
     inherited: bool
     requests: int
+
+
+class Located(NamedTuple):
+    """Events by session id, oldest first. A session in `skipped` could not be read, and may hold more."""
+
+    events: dict[str, list[Event]]
+    skipped: list[SkippedSession]
 
 
 class Catalog:
@@ -70,6 +82,25 @@ class Catalog:
             for uuid in shared.intersection(uuids):
                 holders[uuid].append(Holder(session_id, *unusual.get(uuid, (False, 1))))
         return holders
+
+    def locate(self, keys: Iterable[str]) -> Located:
+        """Every event, in any session, that has one of `keys` among its `lookup_keys`."""
+        wanted, reading = set(keys), Reading(self._root)
+        marks = set(fingerprints(wanted))
+        suspects = {
+            name: sorted({offset for mark, offset in zip(held, offsets, strict=True) if mark in marks})
+            for name, ((held, offsets),) in reading.parts(["keys"])
+            if not marks.isdisjoint(held)
+        }
+
+        def confirm(offsets: list[int], log: Log, meta: SessionMeta) -> dict[str, list[Event]]:
+            records = (each for each in map(log.record_at, offsets) if wanted.intersection(each.get("lookup_keys", ())))
+            return {meta.id: events} if (events := list(map(from_record, records))) else {}
+
+        found: dict[str, list[Event]] = {}
+        for name, offsets in sorted(suspects.items()):
+            found |= reading.read_log(self._root.folder_named(name), partial(confirm, offsets)) or {}
+        return Located(found, reading.skipped)
 
     def _meta(self, brief: Brief, wanted: SessionFilter, reading: Reading) -> SessionMeta | None:
         """From `meta.json` if that is current, else from the checkpoint and the log."""

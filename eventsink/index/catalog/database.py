@@ -21,11 +21,11 @@ from eventsink.errors import storage_errors
 from eventsink.log.filesystem import LocalFileSystem, make_dirs
 from eventsink.log.paths import Root
 
-VERSION = 1  # raise it when a part or a fold changes: a catalog of any other version is made again
+VERSION = 2  # raise it when a part or a fold changes: a catalog of any other version is made again
 PATIENCE_SECONDS = 5.0
 
 # The most read come first, since SQLite walks through a row to reach a later column.
-Part = Literal["brief", "spend", "fingerprints", "held", "inherited", "running", "resume"]
+Part = Literal["brief", "spend", "fingerprints", "held", "inherited", "running", "keys", "resume"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Row = tuple[str, str, list[bytes] | None]  # a folder's name, its stamp, and the parts if they are intact
 

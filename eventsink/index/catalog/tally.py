@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from eventsink.events.values import EXACT, Json
@@ -29,7 +29,7 @@ from eventsink.projections.totals import BILL_TYPES
 
 def fingerprints(uuids: Iterable[str]) -> list[int]:
     """Much quicker to load and compare than uuids. A match is only a reason to look at those."""
-    return list(map(zlib.crc32, map(str.encode, uuids)))
+    return [zlib.crc32(uuid.encode(errors="replace")) for uuid in uuids]
 
 
 def _restored(charges: Iterable[Any]) -> Sums[Key]:
@@ -47,6 +47,7 @@ class Tally:
     held          each response's uuid; and by uuid, `inherited` and `requests` unless they are False and 1
     inherited     each inherited response as a charge, by uuid
     running       every running total of its own
+    keys          the fingerprint of each lookup key, and the offset of its record
     resume        all else that carrying on needs
     """
 
@@ -62,6 +63,8 @@ class Tally:
         self._corrections: dict[str, list[int]] = {}
         self._unusual: dict[str, tuple[bool, int]] = {}
         self._inherited: dict[str, Charge] = {}
+        self._keys: list[int] = []
+        self._key_offsets: list[int] = []
 
     @classmethod
     def resume(cls, parts: Mapping[Part, Any]) -> Tally:
@@ -72,6 +75,7 @@ class Tally:
         tally.head, tally._offsets = Position(*head), dict(zip(uuids, offsets, strict=True))
         tally._covered, tally._later = _restored(charges[:covered]), _restored(charges[covered:])
         tally._running, tally._inherited = parts["running"], parts["inherited"]
+        tally._keys, tally._key_offsets = parts["keys"]
         return tally
 
     def parts(self) -> dict[Part, Any]:
@@ -89,6 +93,7 @@ class Tally:
             "held": (list(self._offsets), self._unusual),
             "inherited": self._inherited,
             "running": self._running,
+            "keys": (self._keys, self._key_offsets),
             "resume": (*place, self._covered_offset, len(covered), self._began, self._is_fork),
         }
 
@@ -101,6 +106,9 @@ class Tally:
                     return False
                 continue
             try:
+                self._note_keys(record.get("lookup_keys") or (), offset)
+                if record["type"] not in types:
+                    continue
                 self._apply(record, offset, log)
             except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
                 raise log.damage(offset, "the record's fields do not fit its type") from None
@@ -111,6 +119,10 @@ class Tally:
                 reached(offset)
         self.head = head
         return True
+
+    def _note_keys(self, keys: Sequence[str], offset: int) -> None:
+        self._keys += fingerprints(keys)
+        self._key_offsets += [offset] * len(keys)
 
     def _apply(self, record: Json, offset: int, log: Log) -> None:
         kind, inherited = record["type"], record.get("inherited")
