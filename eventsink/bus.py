@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -29,7 +31,7 @@ class EventBus:
     def __init__(self) -> None:
         self.batch_signal = Signal()
         self.event_signal = Signal()
-        self._turns: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
+        self._latest: WeakValueDictionary[tuple[object, str], asyncio.Future[None]] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def subscribe(
@@ -59,11 +61,17 @@ class EventBus:
         """`emit` without blocking the event loop. Calls keep their order, and cancelling one does not undo it."""
         import asyncio
 
-        async def store_in_turn() -> None:
-            async with self._turns.setdefault((asyncio.get_running_loop(), session_id), asyncio.Lock()):
-                await asyncio.to_thread(self._store, session_id, events)
+        loop = asyncio.get_running_loop()
+        start = partial(loop.run_in_executor, None, copy_context().run, self._store, session_id, events)
 
-        await asyncio.shield(store_in_turn())
+        async def start_after(earlier: asyncio.Future[None]) -> None:
+            await asyncio.wait([earlier])
+            await start()
+
+        earlier = self._latest.get((loop, session_id))
+        stored = loop.create_task(start_after(earlier)) if earlier and not earlier.done() else start()
+        self._latest[loop, session_id] = stored
+        await asyncio.shield(stored)
         for unfinished in self._notify(session_id, events):
             await unfinished
 

@@ -11,6 +11,7 @@ from eventsink.errors import WriterClosedError
 from eventsink.events import Event
 from eventsink.log.paths import PathLike
 from eventsink.session.reader import SessionReader
+from eventsink.session.recent import Context, RecentContext
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
@@ -34,6 +35,7 @@ class Channel:
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
         self._folder = self.sink.store.layout.folder(session_id)
+        self._recent = RecentContext(self._folder)
 
     @property
     def reader(self) -> SessionReader:
@@ -56,6 +58,11 @@ class Channel:
         if self.sink.backlog:  # the runtime must not be given a history with holes
             self.sink.flush()
         return query(self.reader) if self._folder.exists() else None
+
+    async def recent_context(self, last: int) -> Context:
+        """`reader.context(last=last)`, reading only what is new. The events are shared between calls."""
+        known = None if self.sink.backlog else self._recent.peek(last)
+        return (await self.read(lambda _: self._recent.read(last)) if known is None else known) or []
 
     def _check_open(self) -> None:
         if self.sink.closed:

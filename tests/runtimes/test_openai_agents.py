@@ -479,3 +479,13 @@ def test_a_run_killed_in_a_tool_is_found_resumed_finished_and_audited(store, spa
     assert (meta["status"], meta["cost"]["requests"], meta["cost"]["cost_usd"]) == ("completed", 3, "0.0105")
     assert json.loads(cli("cost", "--json").stdout)["total"] == meta["cost"]
     assert json.loads(cli("verify", "--json").stdout)["sessions"][0]["findings"] == []
+
+
+def test_changing_the_items_that_were_read_changes_nothing_stored(store):
+    async def read_twice():
+        session = EventSinkSession("s", store)
+        await session.add_items([{"role": "user", "content": [{"type": "input_text", "text": "hi"}]}])
+        (await session.get_items(1))[0]["content"][0]["text"] = "changed"
+        return await session.get_items(1)
+
+    assert asyncio.run(read_twice())[0]["content"][0]["text"] == "hi"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -149,8 +150,12 @@ class EventSinkSession:
             return []
         in_run = wrapper is not None and wrapper.usage is self._recorder.running_total
         hidden = {early.uuid for early in self._recorder.transcript.unsaved} if in_run else set()
-        history = await self._channel.read(lambda session: _history(session, limit, hidden))
-        return cast("list[TResponseInputItem]", history or [])
+        if limit is None:
+            history = await self._channel.read(lambda session: _history(session.context(), hidden)) or []
+        else:
+            shared = _history(await self._channel.recent_context(limit + len(hidden)), hidden)[-limit:]
+            history = pickle.loads(pickle.dumps(shared))  # a deep copy, several times as fast as `deepcopy`
+        return cast("list[TResponseInputItem]", history)
 
     async def add_items(self, items: list[TResponseInputItem], *, wrapper: Wrapper = None) -> None:
         await self._recorder.save(_as_items(items), wrapper and wrapper.usage)
@@ -207,8 +212,7 @@ def _as_items(given: Sequence[Any]) -> list[Json]:
     return [items.as_item(item) for item in given]
 
 
-def _history(session: SessionReader, limit: int | None, hidden: set[str]) -> list[Json]:
-    context = session.context(last=None if limit is None else limit + len(hidden))
+def _history(context: Sequence[Message | ToolResult], hidden: set[str]) -> list[Json]:
     call_types: dict[str, str] = {}
     history: list[Json] = []
     for event in context:
@@ -217,4 +221,4 @@ def _history(session: SessionReader, limit: int | None, hidden: set[str]) -> lis
             history += parts
             if not isinstance(event, ToolResult):
                 call_types |= {part["call_id"]: part["type"] for part in parts if items.is_call(part)}
-    return history if limit is None else history[-limit:]
+    return history
