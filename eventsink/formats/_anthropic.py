@@ -1,13 +1,87 @@
-"""The content blocks of Anthropic's Messages API, as the fields of eventsink's blocks."""
+"""Anthropic's Messages API: its content blocks as the fields of eventsink's, and message lists to events and back.
+
+A user message can answer several calls, so a list is first split into items that are one event each.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
+from eventsink.errors import InvalidEventError
+from eventsink.events import Extension, Image, Message, Text, Thinking, ToolCall, ToolResult
+from eventsink.events.base import Model
 from eventsink.events.values import Json
 from eventsink.formats._fields import name, text
+from eventsink.formats._openai_chat import blocks_of, restored, with_remainder
+
+NATIVE_FORMAT = "anthropic-messages"
 
 _SOURCE_FIELDS = ("media_type", "data", "url")
+# Results in a row share a user message, and anything else begins its own. These keys mark the exceptions.
+_OPENS, _JOINS = "$opens", "$joins"
+_USER = {"role": "user"}
+
+
+def split_messages(messages: Iterable[Json]) -> list[Json]:
+    """Each leading `tool_result` block is an item, and so is the rest of its message."""
+    items: list[Json] = []
+    for message in messages:
+        content = message.get("content")
+        results = list(takewhile(answered_call, content)) if type(content) is list else []
+        if not results:
+            items.append(message)
+            continue
+        envelope = {key: value for key, value in message.items() if key != "content"}
+        if envelope != _USER or (items and answered_call(items[-1])):
+            results[0] = results[0] | {_OPENS: envelope}
+        items += results
+        if rest := message["content"][len(results) :]:
+            items.append(envelope | {"content": rest, _JOINS: True})
+    return items
+
+
+def join_items(items: Iterable[Json]) -> list[Json]:
+    messages: list[Json] = []
+    after_result = False
+    for item in items:
+        bare = {key: value for key, value in item.items() if key not in (_OPENS, _JOINS)}
+        if is_result := answered_call(item) is not None:
+            if _OPENS in item or not after_result:
+                messages.append(item.get(_OPENS, _USER) | {"content": []})
+            messages[-1]["content"].append(bare)
+        elif _JOINS in item and after_result:
+            messages[-1]["content"] += item["content"]
+        else:
+            messages.append(bare)
+        after_result = is_result
+    return messages
+
+
+def answered_call(item: Any) -> str | None:
+    return item.get("tool_use_id") if type(item) is dict and item.get("type") == "tool_result" else None
+
+
+def from_item(item: Json, **fields: Any) -> Message | ToolResult:
+    """The event for an item. Its `native` holds only what the rest of the event would not give back."""
+    event: Message | ToolResult
+    try:
+        if call_id := answered_call(item):
+            fields["is_error"] = bool(item.get("is_error") or fields.get("is_error"))
+            event = ToolResult(tool_call_id=call_id, content=result_content(item.get("content")), **fields)
+        else:
+            event = Message(role=item["role"], content=message_content(item["content"]), **fields)  # type: ignore[arg-type]
+    except (KeyError, TypeError, AttributeError):
+        raise InvalidEventError(
+            "An Anthropic message has a role, and content that is text or a list of whole blocks. Correct it."
+        ) from None
+    return with_remainder(event, item, _plain_item, NATIVE_FORMAT)
+
+
+def to_item(event: Message | ToolResult) -> Json:
+    """The item that `from_item` was given, or the nearest one for any other event."""
+    return restored(event, _plain_item(event), NATIVE_FORMAT)
 
 
 def message_content(content: Any) -> str | list[Json]:
@@ -44,3 +118,28 @@ def _result_block(block: Json) -> Json:
         source = block["source"]
         return {"type": "image"} | {field: text(source[field]) for field in _SOURCE_FIELDS if source.get(field)}
     return {"type": "extension", "name": f"anthropic.{text(kind)}", "data": block}
+
+
+def _plain_item(event: Message | ToolResult) -> Json:
+    content = [block for block in map(_plain_block, blocks_of(event)) if block] or event.text
+    if isinstance(event, Message):
+        return {"role": event.role, "content": content}
+    item: Json = {"type": "tool_result", "tool_use_id": event.tool_call_id, "content": content}
+    return item | {"is_error": True} if event.is_error else item
+
+
+def _plain_block(block: Model) -> Any:
+    match block:
+        case Text():
+            return {"type": "text", "text": block.text}
+        case Thinking(signature=str(signature)):  # the API refuses thinking that is not signed
+            return {"type": "thinking", "thinking": block.thinking, "signature": signature}
+        case ToolCall():
+            return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.arguments or {}}
+        case Image(data=str(data)):
+            return {"type": "image", "source": {"type": "base64", "media_type": block.media_type, "data": data}}
+        case Image(url=str(url)):
+            return {"type": "image", "source": {"type": "url", "url": url}}
+        case Extension() if block.name.startswith("anthropic."):
+            return block.data
+    return None

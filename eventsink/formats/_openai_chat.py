@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -28,16 +29,27 @@ def from_chat(message: Json, implied: Json | None = None, **fields: Any) -> Mess
     `implied` holds keys that need no storing if the dict has them so, because the caller passes them to `to_chat` too.
     """
     event = plain_event(message, **fields)
-    stored = to_draft(event).fields
-    readable: Any = from_record(stored) if "altered" in stored else event
-    rest = _remainder(plain_chat(readable) | (implied or {}), message)
-    return event.replace(native=rest, native_format=NATIVE_FORMAT) if rest else event
+    return with_remainder(event, message, lambda stored: plain_chat(stored) | (implied or {}), NATIVE_FORMAT)
 
 
 def to_chat(event: Message | ToolResult, implied: Json | None = None) -> Json:
     """The dict that `from_chat` was given, or the nearest one for any other event. It may share values with `event`."""
-    plain = plain_chat(event) | (implied or {})
-    if event.native_format != NATIVE_FORMAT or not isinstance(event.native, dict):
+    return restored(event, plain_chat(event) | (implied or {}), NATIVE_FORMAT)
+
+
+def with_remainder(
+    event: Message | ToolResult, message: Json, plain: Callable[[Message | ToolResult], Json], native_format: str
+) -> Message | ToolResult:
+    """`event`, holding in `native` whatever of `message` its `plain` form would lack once it has been stored."""
+    stored = to_draft(event).fields
+    readable: Any = from_record(stored) if "altered" in stored else event
+    rest = _remainder(plain(readable), message)
+    return event.replace(native=rest, native_format=native_format) if rest else event
+
+
+def restored(event: Message | ToolResult, plain: Json, native_format: str) -> Json:
+    """The message that `with_remainder` was given."""
+    if event.native_format != native_format or not isinstance(event.native, dict):
         return plain
     kept = {key: value for key, value in plain.items() if key not in event.native.get("without", ())}
     message: Json = _overlaid(kept, event.native.get("with", {}))
@@ -120,11 +132,13 @@ def _calls(calls: Any) -> list[ToolCall]:
     for call in calls if isinstance(calls, list | tuple) else ():
         match call:
             case {"id": call_id, "function": {"name": str(name)} as function} if _is_name(call_id):
-                found.append(ToolCall(id=call_id, name=name, arguments=_arguments(function.get("arguments"))))
+                found.append(ToolCall(id=call_id, name=name, arguments=parsed_arguments(function.get("arguments"))))
+            case {"id": call_id, "custom": {"name": str(name)} as custom} if _is_name(call_id):
+                found.append(ToolCall(id=call_id, name=name, arguments=custom.get("input")))
     return found
 
 
-def _arguments(text: Any) -> Any:
+def parsed_arguments(text: Any) -> Any:
     """Text that a model got wrong stays text."""
     with suppress(ValueError, TypeError, RecursionError):
         if is_json(value := json.loads(text), _DEPTH_OF_ARGUMENTS):

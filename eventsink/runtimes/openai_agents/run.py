@@ -16,6 +16,7 @@ from eventsink.events import Audit, Custom, Event, Message, SessionFinished, Sid
 from eventsink.events.base import now
 from eventsink.events.values import Json
 from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes._audit import ExitStatus, describe, exit_status
 from eventsink.runtimes.openai_agents import items
 from eventsink.runtimes.openai_agents.ledger import Counts, Ledger, model_name, requested_tier
 from eventsink.runtimes.openai_agents.pause import Pause
@@ -166,12 +167,11 @@ class Run:
     def failed(self, error: BaseException) -> list[Event]:
         """Answer the calls that were running. If there were several, nothing tells which of them raised."""
         running = [call for call in self.open_calls if call.started_at and not call.finished_at]
-        status = "error" if len(running) == 1 and isinstance(error, Exception) else "interrupted"
+        status = exit_status(error) if len(running) == 1 else "interrupted"
         events: list[Event] = []
         for call in running:
             self.open_calls.remove(call)
-            reason = f"{type(error).__name__}: {error}"
-            audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=reason)  # type: ignore[arg-type]
+            audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=describe(error))
             content = _APOLOGY if status == "error" else INTERRUPTED
             events.append(
                 ToolResult(
@@ -225,7 +225,7 @@ class Run:
         calls = [c for c in calls if tool.name.startswith(c.call.name) and bool(c.started_at) == started]
         return calls[0] if len(calls) == 1 else None
 
-    def _result(self, call: _Call, item: Json, status: Any, error: str | None = None) -> Item:
+    def _result(self, call: _Call, item: Json, status: ExitStatus, error: str | None = None) -> Item:
         self.open_calls.remove(call)
         self._resumed_lanes.pop(call.call.id, None)
         audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)

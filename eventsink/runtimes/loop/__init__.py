@@ -1,0 +1,6 @@
+"""Record and resume a hand-written agent loop. It needs no extra."""
+
+from eventsink.runtimes.loop.recorder import EventSinkRecorder
+from eventsink.runtimes.loop.tools import RecordedCall
+
+__all__ = ["EventSinkRecorder", "RecordedCall"]

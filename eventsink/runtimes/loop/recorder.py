@@ -1,0 +1,151 @@
+"""`EventSinkRecorder`: message lists, usage and tools of a loop that no runtime drives."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from itertools import chain, repeat
+from typing import Any, ParamSpec, TypeVar, cast
+
+from eventsink.errors import InvalidArgumentError
+from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_arguments, new_uuid
+from eventsink.events.values import Json
+from eventsink.runtimes._channel import Channel, Target
+from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
+from eventsink.runtimes.loop.conversation import Conversation, Plan, Said, listed
+from eventsink.runtimes.loop.tools import Loop, RecordedCall
+from eventsink.session.reader import SessionReader
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class EventSinkRecorder:
+    """One conversation. Threads and tasks may share it to run tools side by side.
+
+    `api` says whose messages these are, and `provider` who bills for them, if that is someone else.
+    `side_effects` says by tool name which tools are safe to repeat. With an `agent_id`, it records a subagent's lane.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        store: Target = None,
+        *,
+        api: ApiName = "openai",
+        provider: str | None = None,
+        side_effects: Mapping[str, SideEffect] | None = None,
+        agent_id: str | None = None,
+        agent: str | None = None,
+    ) -> None:
+        if api not in APIS:
+            raise InvalidArgumentError(f"api must be 'openai' or 'anthropic', not {api!r}.")
+        self.session_id, self._provider = session_id, provider
+        self._channel, self._api = Channel(session_id, store), APIS[api]
+        side_effects = side_effects or {}
+        conversation = Conversation(self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects)
+        self._loop = Loop(conversation, self._api, {"agent_id": agent_id, "agent": agent}, side_effects)
+        self._last_list: list[Json] = []
+
+    @property
+    def reader(self) -> SessionReader:
+        return self._channel.reader
+
+    def messages(self) -> list[Any]:
+        """The context as a new list of dicts, ready to send. It is empty for a new session."""
+        context = self._channel.read_now(lambda session: session.context(self._loop.conversation.agent_id))
+        return self._api.join(map(self._api.to_item, listed(context or ())))
+
+    async def messages_async(self) -> list[Any]:
+        return await asyncio.to_thread(self.messages)
+
+    def record(self, messages: Iterable[Any], response: Any = None) -> None:
+        """Make the context equal to the whole list, by writing what is new.
+
+        `response` is the one that gave the list's last assistant message, or its usage. It counts once.
+        """
+        self._loop.conversation.write(self._plan(messages, response))
+
+    async def record_async(self, messages: Iterable[Any], response: Any = None) -> None:
+        await self._loop.conversation.write_async(self._plan(messages, response))
+
+    def tool(
+        self,
+        call: Any,
+        arguments: Any = None,
+        *,
+        catch: type[BaseException] | tuple[type[BaseException], ...] = (),
+    ) -> RecordedCall:
+        """A context manager around one run of a tool. Give it the model's call, or a tool's name and `arguments`."""
+        is_name = isinstance(call, str)
+        made = ToolCall(id=f"call_{new_uuid()}", name=call, arguments=arguments) if is_name else as_call(call)
+        effect = made.side_effect or self._loop.side_effects.get(made.name)
+        made = ToolCall(id=made.id, name=made.name, arguments=made.arguments, side_effect=effect)
+        return RecordedCall(self._loop, made, not is_name, catch)
+
+    def audited(self, function: Callable[P, T]) -> Callable[P, T]:
+        """A decorator that runs a function, plain or async, as the tool of its name."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidArgumentError("A generator has no one result. Read it inside `with recorder.tool(...)`.")
+        signature = inspect.signature(function)
+
+        def running(*args: Any, **kwargs: Any) -> RecordedCall:
+            return self.tool(function.__name__, _by_name(signature, args, kwargs))
+
+        @wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+            with running(*args, **kwargs) as call:
+                call.result = function(*args, **kwargs)
+            return call.result
+
+        @wraps(function)
+        async def run_async(*args: P.args, **kwargs: P.kwargs) -> Any:
+            async with running(*args, **kwargs) as call:
+                call.result = await cast("Any", function(*args, **kwargs))
+            return call.result
+
+        return cast("Callable[P, T]", run_async if inspect.iscoroutinefunction(function) else run)
+
+    def _plan(self, messages: Iterable[Any], response: Any) -> Plan:
+        pairs = zip(messages, chain(self._last_list, repeat(None)), strict=False)  # comparing is quicker than copying
+        self._last_list = [copy if copy and copy == each else as_message(each) for each, copy in pairs]
+        return partial(self._changes, self._api.split(self._last_list), response)
+
+    def _changes(self, items: list[Json], response: Any) -> list[Event]:
+        conversation, lane = self._loop.conversation, self._loop.lane
+        reply_at = next((at for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), None)
+        body = None if response is None or isinstance(response, Usage) else as_sent(response)
+
+        def make(at: int, **fields: Any) -> Said:
+            if at == reply_at and isinstance(body, dict):
+                fields |= {"model": body.get("model"), "stop_reason": self._api.stop_reason(body)}
+            return self._api.from_item(items[at], **fields, **lane)
+
+        events = conversation.arrange(items, conversation.match(items), make)
+        if response is None:
+            return events
+        reply = None if reply_at is None else conversation.entries[reply_at].event
+        link = {"message_uuid": reply.uuid if isinstance(reply, Message) else None, **lane}
+        if isinstance(response, Usage):
+            return [*events, response.replace(**{k: v for k, v in link.items() if getattr(response, k) is None})]
+        identity = hash_arguments([body, link])[:32]  # not the response's id alone, which gateways reuse
+        return [*events, *(u.replace(uuid=f"usage:{identity}:{n}") for n, u in enumerate(self._usages(body, link)))]
+
+    def _usages(self, body: Any, fields: Json) -> list[Usage]:
+        if self._provider:
+            fields = fields | {"provider": self._provider}
+        if isinstance(body, dict) and "model" in body and body.get("usage") is None:
+            unknown: Json = {"lower_bound": True, "note": "the model reported no usage"}
+            return [Usage(model=body["model"], request_id=body.get("id"), **unknown | fields)]
+        return self._api.usages(body, **fields)
+
+
+def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Json) -> Json:
+    """Arguments that do not fit are kept too: the function's own error is then the audited result."""
+    try:
+        positional = signature.bind_partial(*args).arguments
+    except TypeError:
+        positional = {"args": args}
+    return {name: value for name, value in positional.items() if name not in ("self", "cls")} | kwargs

@@ -1,0 +1,138 @@
+"""One run of a tool: its call on disk first, then its audited result."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from eventsink.errors import InvalidArgumentError
+from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult, hash_arguments
+from eventsink.events.values import Converter, Json
+from eventsink.runtimes._audit import ToolTimer
+from eventsink.runtimes.loop.apis import Api
+from eventsink.runtimes.loop.conversation import CallKey, Conversation
+from eventsink.session.orphans import INTERRUPTED
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """What a recorder shares with its calls."""
+
+    conversation: Conversation
+    api: Api
+    lane: Json
+    side_effects: Mapping[str, SideEffect]
+    running: set[CallKey] = field(default_factory=set)
+
+
+class RecordedCall:
+    """Made by `EventSinkRecorder.tool`. Set `result` inside its `with` or `async with` block.
+
+    An exception is recorded and then raised, unless it is one of those to `catch`.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        call: ToolCall,
+        has_id: bool,
+        catch: type[BaseException] | tuple[type[BaseException], ...] = (),
+    ) -> None:
+        self.name, self.arguments = call.name, call.arguments
+        self.result: Any = ""
+        self._loop, self._call, self._has_id, self._catch = loop, call, has_id, catch
+        self._key: CallKey | None = None
+        self._reply: Json | None = None
+        self._is_listed, self._is_over = True, False
+
+    @property
+    def reply(self) -> Json:
+        """What to send the model: OpenAI's tool message, or Anthropic's `tool_result` block."""
+        if self._reply is None:
+            raise InvalidArgumentError("The tool has not finished. Read reply after the with block.")
+        return dict(self._reply)
+
+    def __enter__(self) -> Self:
+        self._is_over = False
+        try:
+            self._loop.conversation.write(self._announce)
+        except BaseException:
+            self._release()
+            raise
+        return self._start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        audit = self._timer.finish(error)
+        self._loop.conversation.write(lambda: self._answer(audit))
+        return isinstance(error, self._catch)
+
+    async def __aenter__(self) -> Self:
+        self._is_over = False
+        try:
+            await self._loop.conversation.write_async(self._announce)
+        except BaseException:
+            self._release()
+            raise
+        return self._start()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        audit = self._timer.finish(error)
+        await self._loop.conversation.write_async(lambda: self._answer(audit))
+        return isinstance(error, self._catch)
+
+    def _start(self) -> Self:
+        self._timer = ToolTimer(self._call.side_effect, self._args_hash)
+        return self
+
+    def _announce(self) -> list[Event]:
+        loop, call = self._loop, self._call
+        if self._is_over:  # cancelled before its turn came
+            return []
+        self._args_hash = hash_arguments(call.arguments)
+        if key := self._recorded_call():
+            self._key, self._is_listed = key, True
+            loop.running.add(key)
+            return []
+        message = Message(role="assistant", content=[call], synthetic=not self._has_id or None, **loop.lane)
+        self._key, self._is_listed = (message.uuid, call.id), self._has_id
+        return [loop.conversation.add(message, loop.api.to_item(message)) if self._has_id else message]
+
+    def _recorded_call(self) -> CallKey | None:
+        """The model's call that this answers: one that is waiting, or else one that failed and is tried again."""
+        conversation, call = self._loop.conversation, self._call
+        if self._has_id:
+            entry = conversation.callers.get(call.id)
+        else:
+            entry = next((entry for entry in reversed(conversation.entries) if entry.calls), None)
+        if entry is None:
+            return None
+        keys = [(entry.event.uuid, made.id) for made in entry.calls if self._fits(made)]
+        free = {key: conversation.results.get(key) for key in keys if key not in self._loop.running}
+        failed = (key for key, result in free.items() if result and getattr(result.event, "is_error", False))
+        return next((key for key, result in free.items() if result is None), next(failed, None))
+
+    def _fits(self, made: ToolCall) -> bool:
+        if self._has_id or made.name != self.name:
+            return made.id == self._call.id
+        given, asked = self.arguments or {}, made.arguments or {}
+        if isinstance(given, Mapping) and isinstance(asked, Mapping):  # the program may add arguments of its own
+            return all(name in given and given[name] == value for name, value in asked.items())
+        return bool(given == asked)
+
+    def _answer(self, audit: Audit) -> list[Event]:
+        loop, (caller, call_id) = self._loop, self._key or (None, self._call.id)
+        self._release()
+        failed = audit.exit_status != "ok"
+        outcome = INTERRUPTED if audit.exit_status == "interrupted" else audit.error if failed else self.result
+        content = outcome if isinstance(outcome, str) else json.dumps(Converter().convert(outcome))
+        self._reply = loop.api.to_item(ToolResult(tool_call_id=call_id, content=content, is_error=failed))
+        fields = {"audit": audit, "is_error": failed, "call_message_uuid": caller}
+        result: Any = loop.api.from_item(self._reply, **fields, **loop.lane)
+        return loop.conversation.answer(result, self._reply) if self._is_listed else [result]
+
+    def _release(self) -> None:
+        self._is_over = True
+        if self._key:
+            self._loop.running.discard(self._key)

@@ -1,0 +1,10 @@
+"""Record agents from the GenAI spans of OpenTelemetry."""
+
+from eventsink.runtimes._channel import require
+
+require("opentelemetry", extra="opentelemetry")
+require("opentelemetry.sdk", extra="opentelemetry")  # other packages bring in the API alone
+
+from eventsink.runtimes.opentelemetry.processor import EventSinkSpanProcessor  # noqa: E402
+
+__all__ = ["EventSinkSpanProcessor"]

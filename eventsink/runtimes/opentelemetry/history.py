@@ -1,0 +1,59 @@
+"""Tells what is new in a request's messages, since every span repeats the history so far."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from eventsink.events import Event, hash_arguments
+from eventsink.events.values import Json
+from eventsink.runtimes.loop.conversation import Conversation, Entry, Said
+from eventsink.runtimes.opentelemetry.messages import answered_call
+
+Make = Callable[..., Said]
+
+
+def whole_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+    """Whatever comes before the model's last reply has been said before; whatever follows it is being said now."""
+    old = _up_to_last_reply(items)
+    if not old:
+        return _without_history(conversation, items, make)
+    matches = conversation.match(items)
+    entries = conversation.entries
+    answered = set(entries[: _up_to_last_reply([entry.item for entry in entries])])
+    matches[old:] = [None if match in answered else match for match in matches[old:]]
+    if unknown := [at for at in range(old) if matches[at] is None and not answered_call(items[at])]:
+        # Another run of the conversation, or a trimmed request, may have put them out of the context.
+        past: defaultdict[str, list[Entry]] = defaultdict(list)
+        taken = set(matches)
+        for entry in [*conversation.recall(), *(entry for entry in entries if entry not in taken)]:
+            past[entry.digest].append(entry)
+        for at in reversed(unknown):
+            if alike := past.get(hash_arguments(items[at])):
+                matches[at] = alike.pop()
+    return conversation.arrange(items, matches, make)
+
+
+def cut_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+    """The start of a request is news only where it runs past all that is known."""
+    known = [entry.item for entry in conversation.entries]
+    if items[: len(known)] != known:
+        return []
+    return [conversation.add(make(at), items[at]) for at in range(len(known), len(items))]
+
+
+def _without_history(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+    """A first request, or one from an emitter that leaves the history out. It only adds to the context."""
+    known = [entry.item for entry in conversation.entries]
+    unanswered = known[_up_to_last_reply(known) :]  # results, or the prompts of a request that is tried again
+    events: list[Event] = []
+    for at, item in enumerate(items):
+        if item in unanswered:
+            unanswered.remove(item)
+        elif item.get("role") != "system" or item not in known:
+            events.append(conversation.add(make(at), item))
+    return events
+
+
+def _up_to_last_reply(items: Sequence[Json]) -> int:
+    return next((at + 1 for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), 0)

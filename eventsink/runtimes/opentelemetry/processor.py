@@ -1,0 +1,173 @@
+"""`EventSinkSpanProcessor`: gives each GenAI span to the run that it belongs to."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError
+from eventsink.events import SideEffect
+from eventsink.runtimes._channel import Channel, Target, as_sink
+from eventsink.runtimes.loop.conversation import Conversation
+from eventsink.runtimes.opentelemetry import messages, spans
+from eventsink.runtimes.opentelemetry.run import Run
+from eventsink.session.writer import SessionWriter
+from eventsink.sink import SessionPersistenceSink
+from eventsink.store import EventStore
+
+_AGENT, _TOOL, _EMBEDDINGS = "invoke_agent", "execute_tool", "embeddings"
+_REQUESTS = ("chat", "generate_content", "text_completion")
+_CONVERSATIONS_KEPT = 32
+
+
+@dataclass(eq=False)
+class _Scope:
+    """Where a span stands: in which run, and directly inside which tool call or kind of request, if any."""
+
+    run: Run
+    call_id: str | None = None
+    request: str | None = None
+
+
+@dataclass(eq=False)
+class _Place:
+    """The scope around a span, and the one inside it."""
+
+    outer: _Scope | None
+    inner: _Scope | None
+
+
+class EventSinkSpanProcessor(SpanProcessor):
+    """Add it to a `TracerProvider`. It writes as spans start and end, and never raises into the application.
+
+    The session is the outermost GenAI span's conversation, or else its trace. `session_id` overrides that: one id, or
+    a function of that span. `side_effects` says by tool name which tools are safe to repeat.
+    """
+
+    def __init__(
+        self,
+        store: Target = None,
+        *,
+        session_id: str | Callable[[ReadableSpan], str | None] | None = None,
+        side_effects: Mapping[str, SideEffect] | None = None,
+    ) -> None:
+        self._owns_sink = not isinstance(store, SessionPersistenceSink)
+        if isinstance(store, SessionPersistenceSink | SessionWriter):
+            self._sink = as_sink(store)
+        else:  # not strict: nobody could catch the error, so failed writes had better wait and be tried again
+            self._sink = SessionPersistenceSink(store if isinstance(store, EventStore) else EventStore(store))
+        self._session_id = store.session_id if session_id is None and isinstance(store, SessionWriter) else session_id
+        self._side_effects = side_effects or {}
+        self._lock = threading.RLock()
+        # What is known of a span lasts as long as the span itself, even if it never ends.
+        self._held: WeakKeyDictionary[Span, _Place] = WeakKeyDictionary()
+        self._places: WeakValueDictionary[tuple[int, int], _Place] = WeakValueDictionary()
+        self._conversations: WeakValueDictionary[tuple[str, str | None], Conversation] = WeakValueDictionary()
+        self._recent: deque[Conversation] = deque(maxlen=_CONVERSATIONS_KEPT)
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        with _contained("a span's start was not recorded"):
+            outer = parent.inner if span.parent and (parent := self._places.get(_key(span.parent))) else None
+            operation = spans.attribute(span, "operation.name")
+            if (inner := self._scope_inside(span, operation, outer)) is None:
+                return
+            with self._lock:
+                self._held[span] = self._places[_key(span.context)] = _Place(outer, inner)
+            run = inner.run
+            if operation == _TOOL and spans.name_in(span, "tool.name"):
+                run.conversation.write(lambda: run.tool_start(span, _call_id(span)))
+            elif operation == _AGENT and outer is None:
+                run.conversation.write(run.start)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with _contained("a span was not recorded"):
+            operation = spans.attribute(span, "operation.name")
+            if operation not in (_AGENT, _TOOL, _EMBEDDINGS, *_REQUESTS):
+                return
+            place = self._places.get(_key(span.context)) or _Place(None, None)
+            outer, inner = place.outer, place.inner
+            if inner is outer or (outer is None and operation in _REQUESTS):  # attributes may have come late
+                inner = self._scope_inside(span, operation, outer)
+            if inner is None:
+                return
+            run = inner.run
+            if operation == _AGENT:
+                run.conversation.write(lambda: run.end(span))
+            elif operation == _TOOL:
+                run.conversation.write(lambda: run.tool_end(span, _call_id(span)))
+            elif not (outer and outer.request == inner.request):  # else one request, told of by two emitters
+                self._record_request(run, span, operation)
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Whether everything so far is safely stored."""
+        with _contained("not all spans are stored"):
+            self._sink.flush()
+            return True
+        return False
+
+    def shutdown(self) -> None:
+        with _contained("not all spans are stored"):
+            self._sink.close() if self._owns_sink else self._sink.flush()
+
+    def _record_request(self, run: Run, span: ReadableSpan, operation: str) -> None:
+        if operation != _EMBEDDINGS:
+            with _contained("a request's messages were not recorded"):
+                return run.conversation.write(lambda: run.request(span))
+        return run.conversation.channel.emit_now(*run.usage(span))
+
+    def _scope_inside(self, span: ReadableSpan, operation: Any, outer: _Scope | None) -> _Scope | None:
+        if operation == _AGENT:
+            return _Scope(self._new_run(span, outer))
+        if operation == _TOOL:
+            return _Scope(outer.run if outer else self._new_run(span, None), call_id=_call_id(span))
+        if operation == _EMBEDDINGS:
+            return _Scope(outer.run if outer else self._new_run(span, None), request=_EMBEDDINGS)
+        if operation in _REQUESTS:  # one that a tool makes is no part of its caller's context
+            return _Scope(outer.run if outer and not outer.call_id else self._new_run(span, outer), request="chat")
+        return outer
+
+    def _new_run(self, span: ReadableSpan, outer: _Scope | None) -> Run:
+        trace_id, span_id = _key(span.context)
+        if outer:
+            session_id = outer.run.conversation.channel.session_id
+            lane = f"{outer.call_id[:256]}:{span_id:016x}" if outer.call_id else f"{span_id:016x}"
+        else:
+            chosen = self._session_id(span) if callable(self._session_id) else self._session_id
+            session_id, lane = chosen or spans.name_in(span, "conversation.id") or f"{trace_id:032x}", None
+        with self._lock:
+            if (conversation := self._conversations.get((session_id, lane))) is None:
+                conversation = self._conversations[session_id, lane] = Conversation(
+                    Channel(session_id, self._sink),
+                    lane,
+                    messages.identity_of,
+                    messages.answered_call,
+                    self._side_effects,
+                )
+            if lane is None and conversation not in self._recent:
+                self._recent.append(conversation)
+        return Run(conversation, spans.name_in(span, "agent.name"), self._side_effects, self._sink._redact)
+
+
+def _key(context: Any) -> tuple[int, int]:
+    return context.trace_id, context.span_id
+
+
+def _call_id(span: ReadableSpan) -> str:
+    return spans.name_in(span, "tool.call.id") or f"{_key(span.context)[1]:016x}"
+
+
+@contextmanager
+def _contained(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # only eventsink's own messages are known to hold no content
+        warn(message, error=str(error) if isinstance(error, EventSinkError) else type(error).__name__)
