@@ -1,0 +1,10 @@
+"""Record and resume runs of Pydantic AI."""
+
+from eventsink.runtimes._channel import require
+
+require("pydantic_ai", extra="pydantic-ai")
+
+from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability  # noqa: E402
+from eventsink.runtimes.pydantic_ai.store import EventSinkConversationStore  # noqa: E402
+
+__all__ = ["EventSinkCapability", "EventSinkConversationStore"]

@@ -1,0 +1,144 @@
+"""`EventSinkCapability`: records each run that it is given to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from copy import copy
+from typing import Any
+
+import anyio
+from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
+from pydantic_ai.agent import CallToolsNode
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.exceptions import (
+    ApprovalRequired,
+    CallDeferred,
+    ModelRetry,
+    RunCancelled,
+    SkipToolExecution,
+    ToolFailed,
+    ToolFailedError,
+    ToolRetryError,
+)
+from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart
+from pydantic_ai.models import ModelRequestContext
+
+from eventsink.events import SideEffect, new_uuid
+from eventsink.runtimes._audit import ToolTimer, exit_status
+from eventsink.runtimes._channel import Target, as_sink
+from eventsink.runtimes.pydantic_ai.history import message_history
+from eventsink.runtimes.pydantic_ai.pause import pending_requests
+from eventsink.runtimes.pydantic_ai.run import Run
+from eventsink.runtimes.pydantic_ai.session import Session
+from eventsink.runtimes.pydantic_ai.transcript import Transcript
+from eventsink.session.orphans import INTERRUPTED
+
+# For each root, the run and the call whose tool this code runs in.
+_callers: ContextVar[Mapping[object, tuple[Run, str]]] = ContextVar("eventsink_pydantic_ai_callers")
+
+
+class EventSinkCapability(AbstractCapability[Any]):
+    """Records a run in the session that its `conversation_id` names. One serves any number of agents and runs.
+
+    A run that begins inside a recorded tool becomes a lane of the caller's session. `side_effects` says by tool name
+    which tools are safe to repeat.
+    """
+
+    _run: Run
+
+    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
+        super().__init__()
+        self._sink, self._side_effects = as_sink(store), side_effects or {}
+
+    async def message_history(self, conversation_id: str, *, agent_id: str | None = None) -> list[ModelMessage]:
+        """The messages to carry on from, if any. A call that a crash left unanswered is answered as interrupted."""
+        return await Session(conversation_id, self._sink).read(lambda journal: message_history(journal, agent_id))
+
+    async def deferred_tool_requests(
+        self, conversation_id: str, *, agent_id: str | None = None
+    ) -> DeferredToolRequests | None:
+        """What a paused conversation is waiting for."""
+        return await Session(conversation_id, self._sink).read(lambda journal: pending_requests(journal, agent_id))
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """To see a prompt before other capabilities trim it, and a result after they have changed it."""
+        return CapabilityOrdering(position="outermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> EventSinkCapability:
+        return copy(self)
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        self._run = run = self._start(ctx)
+        run.ledger.runs += 1
+        try:
+            result: AgentRunResult[Any] = await handler()
+        except BaseException as error:
+            has_failed = exit_status(error) == "error" and not isinstance(error, RunCancelled)
+            with anyio.CancelScope(shield=True):
+                await run.end("crashed" if has_failed else "interrupted")
+            raise
+        else:
+            await run.end("completed", result.all_messages(), result.output)
+            return result
+        finally:
+            run.ledger.runs -= 1
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        await self._run.before_request(ctx, request_context.model_request_parameters.function_tools)
+        return request_context
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        if isinstance(node, CallToolsNode):
+            await self._run.before_tools(ctx, node)
+        return node
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        await self._run.before_tool(ctx, call)
+        outer = _callers.set({**_callers.get({}), self._sink.store.layout: (self._run, call.tool_call_id)})
+        timer = ToolTimer()
+        try:
+            value = await handler(args)
+        except (ApprovalRequired, CallDeferred, SkipToolExecution):
+            raise  # the answer comes from elsewhere
+        except BaseException as error:
+            with anyio.CancelScope(shield=True):
+                await self._run.after_tool(call, _failure(call, error), timer.finish(error))
+            raise
+        finally:
+            _callers.reset(outer)
+        content = value.return_value if isinstance(value, ToolReturn) else value
+        await self._run.after_tool(call, ToolReturnPart(call.tool_name, content, call.tool_call_id), timer.finish())
+        return value
+
+    def _start(self, ctx: RunContext[Any]) -> Run:
+        conversation_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
+        if (caller := _callers.get({}).get(self._sink.store.layout)) is None:
+            return Run(ctx, Transcript(Session(conversation_id, self._sink), self._side_effects, None, agent), None)
+        parent, call_id = caller
+        # A subagent that is handed its caller's history takes the caller's conversation id with it.
+        lane = ctx.run_id if conversation_id in (parent.session.id, parent.transcript.lane) else conversation_id
+        return Run(ctx, Transcript(Session(parent.session.id, self._sink), self._side_effects, lane, agent), call_id)
+
+
+def _failure(call: ToolCallPart, error: BaseException) -> ToolReturnPart:
+    """What the model is told of a tool that raised. An unexpected error's text is for the audit alone."""
+    outcome: Any
+    match error:
+        case ToolRetryError(tool_retry=ToolReturnPart() as part) | ToolFailedError(tool_failed=part):
+            return part
+        case ModelRetry() | ToolFailed():
+            content, outcome = error.message, "retried" if isinstance(error, ModelRetry) else "failed"
+        case _ if exit_status(error) == "error":
+            content, outcome = f"The tool failed with {type(error).__name__}.", "failed"
+        case _:
+            content, outcome = INTERRUPTED, "interrupted"
+    return ToolReturnPart(call.tool_name, content, call.tool_call_id, outcome=outcome)

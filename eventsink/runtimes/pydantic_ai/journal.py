@@ -1,0 +1,151 @@
+"""What a session holds, as an index that follows its log. The text itself stays on disk."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import NamedTuple
+
+from eventsink.events import Event, Interrupt
+from eventsink.events.codec import from_record
+from eventsink.events.values import Json
+from eventsink.log.chain import Record
+from eventsink.log.paths import Root, SessionFolder
+from eventsink.log.scan import Log, open_log
+from eventsink.projections.context import select_backward
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, amended, digest, piece_of
+from eventsink.session.derived import empty_state
+
+CONVERSATION = "conversation"  # the key of the state that a store saves; any other key is the uuid of a piece
+
+
+class Entry(NamedTuple):
+    """A message of a stored conversation. `envelope` is how it differs from its first piece's, as first written."""
+
+    id: str
+    parent_id: str | None
+    uuids: list[str]
+    envelope: Json
+
+
+class Journal:
+    """Use it only inside `reading`."""
+
+    _log: Log
+
+    def __init__(self, folder: SessionFolder) -> None:
+        self._folder, self._mutex = folder, threading.Lock()
+        self._reset()
+
+    @contextmanager
+    def reading(self) -> Iterator[Journal]:
+        with self._mutex, ExitStack() as stack:
+            if self._folder.exists():
+                self._log = stack.enter_context(open_log(self._folder))
+                self._catch_up()
+            else:
+                self._reset()
+            yield self
+
+    def __contains__(self, uuid: str) -> bool:
+        return uuid in self._offsets
+
+    def holding(self, lane: str | None, body_digest: str) -> list[str]:
+        return self._by_body.get((lane, body_digest), [])
+
+    def context(self, lane: str | None) -> list[Json]:
+        """The `seq` and `uuid` of each event in a lane's context."""
+        ranges = self.state.lane(lane).ranges(self.state.meta.head.seq)
+        return list(select_backward(ranges, reversed(self._lanes.get(lane, []))))[::-1]
+
+    def seq(self, uuid: str) -> Json:
+        return self._places[uuid]
+
+    def piece(self, uuid: str) -> Piece:
+        piece = self.first_written(uuid)
+        for offset in self._amendments.get(uuid, ()):
+            piece = amended(piece, self._event(offset).native)
+        return piece
+
+    def first_written(self, uuid: str) -> Piece:
+        return piece_of(self._event(self._offsets[uuid]))
+
+    def saved_record(self) -> Json | None:
+        return None if self._saved_at is None else dict(self._event(self._saved_at).native["record"])
+
+    def pending_interrupt(self, lane: str | None) -> Interrupt | None:
+        event = self._event(self._interrupts[lane]) if self.state.lane(lane).interrupt_seq else None
+        return event if isinstance(event, Interrupt) else None
+
+    def entries_to(self, head_id: str | None, limit: int | None = None) -> list[Entry]:
+        line: list[Entry] = []
+        while head_id is not None and len(line) != limit:
+            line.append(self.entries[head_id])
+            head_id = line[-1].parent_id
+        return line[::-1]
+
+    def _event(self, offset: int) -> Event:
+        return from_record(self._log.record_at(offset))
+
+    def _reset(self) -> None:
+        self.state = empty_state(self._folder)
+        self.entries: dict[str, Entry] = {}
+        self._offsets: dict[str, int] = {}
+        self._places: dict[str, Json] = {}
+        self._lanes: defaultdict[str | None, list[Json]] = defaultdict(list)
+        self._by_body: defaultdict[tuple[str | None, str], list[str]] = defaultdict(list)
+        self._amendments: defaultdict[str, list[int]] = defaultdict(list)
+        self._interrupts: dict[str | None, int] = {}
+        self._saved_at: int | None = None
+
+    def _catch_up(self) -> None:
+        if self.state.meta.head.seq and not self._log.reaches(self.state.meta.head):  # deleted, and begun again
+            self._reset()
+        try:
+            for record in self._log.forward(self.state.meta.head):
+                self._apply(record)
+        except BaseException:
+            self._reset()
+            raise
+        if loss := self._log.shortfall(self.state.meta.head):
+            raise loss
+
+    def _apply(self, record: Record) -> None:
+        fields, _, offset = record
+        kind, uuid, lane = fields["type"], fields["uuid"], fields.get("agent_id")
+        self.state.apply(fields, record.end)
+        if kind in MESSAGE_TYPES:
+            self._offsets[uuid], self._places[uuid] = offset, {"seq": fields["seq"], "uuid": uuid}
+            self._lanes[lane].append(self._places[uuid])
+            self._by_body[lane, digest(piece_of(from_record(fields))["body"])].append(uuid)
+        elif kind == "usage":
+            self._offsets[uuid] = offset
+        elif kind == "interrupt":
+            self._interrupts[lane] = offset
+        elif kind == "state_deleted" and (fields["namespace"], fields["key"]) == (RUNTIME, CONVERSATION):
+            self._saved_at, self.entries = None, {}
+        elif kind == "state_saved" and fields["namespace"] == RUNTIME:
+            if fields["key"] == CONVERSATION:
+                self._saved_at = offset
+                self.entries |= {each["id"]: Entry(**each) for each in from_record(fields).native["entries"]}
+            elif fields["key"] in self:
+                self._amend(fields["key"], lane, offset)
+
+    def _amend(self, uuid: str, lane: str | None, offset: int) -> None:
+        self._by_body[lane, digest(self.piece(uuid)["body"])].remove(uuid)
+        self._amendments[uuid].append(offset)
+        self._by_body[lane, digest(self.piece(uuid)["body"])].append(uuid)
+
+
+@lru_cache(maxsize=256)
+def journal_of(root: Root, session_id: str) -> Journal:
+    return Journal(root.folder(session_id))
+
+
+if hasattr(os, "register_at_fork"):  # a mutex may be held by a thread that the child lacks
+    os.register_at_fork(after_in_child=journal_of.cache_clear)

@@ -1,0 +1,39 @@
+"""A run that waits for approvals or for tools that run elsewhere, as its `Interrupt` stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import DeferredToolRequests
+
+from eventsink.events import Event, Interrupt, InterruptCleared, SideEffect
+from eventsink.runtimes.pydantic_ai.journal import Journal
+from eventsink.runtimes.pydantic_ai.pieces import RUNTIME
+from eventsink.runtimes.pydantic_ai.translation import tool_call
+
+_REQUESTS = TypeAdapter(DeferredToolRequests)
+
+
+def pending_requests(journal: Journal, lane: str | None) -> DeferredToolRequests | None:
+    interrupt = journal.pending_interrupt(lane)
+    return _REQUESTS.validate_python(interrupt.native) if interrupt and interrupt.native_format == RUNTIME else None
+
+
+def waiting_for(
+    requests: DeferredToolRequests | None,
+    pending: Interrupt | None,
+    side_effects: Mapping[str, SideEffect],
+    **where: Any,
+) -> list[Event]:
+    """The events after which a lane waits for these requests, or for none, in place of `pending`."""
+    cleared: list[Event] = [InterruptCleared(**where)] if pending else []
+    if requests is None:
+        return cleared
+    native = _REQUESTS.dump_python(requests, mode="json", fallback=repr)
+    calls = [tool_call(part, side_effects) for part in (*native["approvals"], *native["calls"])]
+    if pending and [call.id for call in pending.pending_tool_calls] == [call.id for call in calls]:
+        return []
+    reason = "approval" if requests.approvals else "external tool call"
+    return [*cleared, Interrupt(reason=reason, pending_tool_calls=calls, native=native, native_format=RUNTIME, **where)]

@@ -1,0 +1,160 @@
+"""One run, turned into events as its hooks fire."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_ai import DeferredToolRequests, RunContext, ToolApproved, ToolDenied
+from pydantic_ai.agent import CallToolsNode
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
+
+from eventsink.errors import InvalidArgumentError
+from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, SessionUpdated, ToolResult
+from eventsink.events.tools import tool_registry
+from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes.pydantic_ai.journal import Journal
+from eventsink.runtimes.pydantic_ai.pause import waiting_for
+from eventsink.runtimes.pydantic_ai.pieces import bare
+from eventsink.runtimes.pydantic_ai.transcript import Batch, Cut, Transcript, cut_and_digest
+from eventsink.runtimes.pydantic_ai.usage import Ledger, billed, priced_as, to_usage
+
+_STILL_CHANGING = 3  # a run goes on stamping its latest messages
+
+
+class Run:
+    """Keeps its lane's context equal to the run's messages. Each step is planned off the event loop, one at a time."""
+
+    def __init__(self, ctx: RunContext[Any], transcript: Transcript, started_by: str | None) -> None:
+        self.transcript, self.session, self.ledger = transcript, transcript.session, Ledger.of(ctx.usage)
+        self._ctx, self._started_by, self._has_begun = ctx, started_by, False
+        self._cuts: dict[int, tuple[ModelMessage, Cut]] = {}
+        self._decided: set[str] = set()
+        if ctx.messages:
+            transcript.continues(ctx.messages[-1])
+
+    async def before_request(self, ctx: RunContext[Any], tools: Sequence[Any]) -> None:
+        self._ctx, messages = ctx, list(ctx.messages)
+        await self.session.record(lambda journal: [*self._tools(journal, tools), *self._follow(journal, messages)])
+
+    async def before_tools(self, ctx: RunContext[Any], node: CallToolsNode[Any, Any]) -> None:
+        self._ctx, messages = ctx, list(ctx.messages)
+        self._decided.clear()  # models reuse call ids
+        decisions: list[Event] = []
+        for call_id, answer in (node.tool_call_results or {}).items():
+            if isinstance(answer, ToolApproved | ToolDenied):
+                refusal = answer.message if isinstance(answer, ToolDenied) else None
+                decisions += self._decide(call_id, refusal, (node.tool_call_answered_by or {}).get(call_id))
+        await self.session.record(lambda journal: self._follow(journal, messages, decisions))
+
+    async def before_tool(self, ctx: RunContext[Any], call: ToolCallPart) -> None:
+        events = self._decide(call.tool_call_id) if ctx.tool_call_approved else []
+        if not self._was_made_by_the_model(call):
+            events.append(self._note("tool_started", call, arguments=call.args))
+        if events:
+            await self.session.record(lambda _: events)
+
+    async def after_tool(self, call: ToolCallPart, result: ToolReturnPart, audit: Audit) -> None:
+        """Written at once: the run builds its request only when the last of the parallel tools has returned."""
+
+        def plan(journal: Journal) -> list[Event]:
+            piece = bare(result)
+            if not self._was_made_by_the_model(call):
+                return [self._note("tool_finished", call, content=piece["body"]["content"], audit=audit)]
+            batch = Batch(self.transcript, journal)
+            self.transcript.early[batch.add(piece, audit=audit)] = call.tool_call_id
+            return batch.events
+
+        await self.session.record(plan)
+
+    async def end(self, status: str, messages: Sequence[ModelMessage] | None = None, output: Any = None) -> None:
+        """A run that failed has no result, so its messages are the ones that a hook saw last."""
+        final = list(self._ctx.messages if messages is None else messages)
+
+        def plan(journal: Journal) -> list[Event]:
+            if messages is None and not self._has_begun:
+                return []
+            self._cuts.clear()
+            events = self._follow(journal, final)
+            if isinstance(output, DeferredToolRequests):
+                return events + waiting_for(output, None, self.transcript.side_effects, **self.transcript.where)
+            return events if self.transcript.lane else [*events, SessionFinished(status=status)]
+
+        await self.session.record(plan)
+
+    def _follow(self, journal: Journal, messages: list[ModelMessage], decisions: Sequence[Event] = ()) -> list[Event]:
+        transcript, batch = self.transcript, Batch(self.transcript, journal)
+        settled = len(messages) - _STILL_CHANGING
+        uuids = [
+            uuid
+            for index, message in enumerate(messages)
+            if message.parts or isinstance(message, ModelResponse)  # a failed run ends with an empty request
+            for uuid in batch.place(message, self._cut(message, keep=index < settled))
+        ]
+        batch.arrange([*uuids, *filter(batch.holds, transcript.early)])
+        for response in batch.charged:
+            if response.run_id == self._ctx.run_id:
+                self.ledger.recorded += billed(response)
+        unannounced = self._unannounced_usage(batch)
+        return [*decisions, *self._begin(journal), *self._refusals(batch), *batch.events, *unannounced]
+
+    def _begin(self, journal: Journal) -> list[Event]:
+        had_begun, self._has_begun, where = self._has_begun, True, self.transcript.where
+        if had_begun:
+            return []
+        events = waiting_for(None, journal.pending_interrupt(self.transcript.lane), {}, **where)
+        if self._started_by is not None:
+            events.append(Custom(name="subagent", data={"tool_call_id": self._started_by}, **where))
+        return events
+
+    def _cut(self, message: ModelMessage, *, keep: bool) -> Cut:
+        if id(message) in self._cuts:
+            return self._cuts[id(message)][1]
+        pieces = cut_and_digest(message)
+        if keep:
+            self._cuts[id(message)] = message, pieces
+        return pieces
+
+    def _tools(self, journal: Journal, tools: Sequence[Any]) -> list[Event]:
+        if not self._has_begun and self.transcript.lane is None:
+            with suppress(InvalidArgumentError):
+                registry = tool_registry(tools)
+                if journal.state.meta.tool_registry_hash != registry["tool_registry_hash"]:
+                    return [SessionUpdated(**registry)]
+        return []
+
+    def _unannounced_usage(self, batch: Batch) -> list[Event]:
+        if not (counts := self.ledger.take_unrecorded()):
+            return []
+        if batch.summary:  # billed to the model that it was made for
+            names = {"model": self._ctx.model.model_name, "provider": self._ctx.model.system}
+            names = priced_as(batch.charged[-1]) if batch.charged else names
+            return [to_usage(counts, note="compaction", **names | self.transcript.where)]
+        note = "taken from the run's total; no recorded response holds it"
+        return [to_usage(counts, model=UNKNOWN_MODEL, note=note, agent_id=self.transcript.lane)]
+
+    def _refusals(self, batch: Batch) -> list[Event]:
+        """A handler inside the run refuses a call without any hook being told."""
+        events: list[Event] = []
+        for event in batch.events:
+            if isinstance(event, ToolResult) and event.audit and event.audit.exit_status == "rejected":
+                events += self._decide(event.tool_call_id, event.text, event.native["body"].get("answered_by"))
+        return events
+
+    def _decide(self, call_id: str, refusal: str | None = None, by: str | None = None) -> list[Event]:
+        if call_id in self._decided:
+            return []
+        self._decided.add(call_id)
+        decision: Any = "approved" if refusal is None else "rejected"
+        return [Approval(tool_call_id=call_id, decision=decision, by=by, reason=refusal, **self.transcript.where)]
+
+    def _was_made_by_the_model(self, call: ToolCallPart) -> bool:
+        """A tool may call other tools, which the history never shows."""
+        responses = (message for message in reversed(self._ctx.messages) if isinstance(message, ModelResponse))
+        latest = next(responses, None)
+        return latest is not None and any(each.tool_call_id == call.tool_call_id for each in latest.tool_calls)
+
+    def _note(self, name: str, call: ToolCallPart, **data: Any) -> Event:
+        data = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name} | data
+        return Custom(name=name, data=data, **self.transcript.where)

@@ -1,0 +1,83 @@
+"""One conversation's session, as the capability and the store both use it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from eventsink.events import Event
+from eventsink.events.codec import to_draft
+from eventsink.runtimes._channel import Channel
+from eventsink.runtimes.pydantic_ai.journal import Journal, journal_of
+from eventsink.session.writer import SessionWriter
+from eventsink.sink import SessionPersistenceSink
+
+T = TypeVar("T")
+Plan = Callable[[Journal], list[Event]]
+
+_turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+
+
+class Session:
+    def __init__(self, session_id: str, sink: SessionPersistenceSink) -> None:
+        self.id, self.sink, self._channel = session_id, sink, Channel(session_id, sink)
+        self._journal = journal_of(sink.store.layout, session_id)
+
+    async def read(self, query: Callable[[Journal], T]) -> T:
+        return await asyncio.to_thread(self.read_now, query)
+
+    def read_now(self, query: Callable[[Journal], T]) -> T:
+        self._flush_backlog()
+        return self._query(query)
+
+    async def record(self, plan: Plan) -> None:
+        """Emit what `plan` makes of the session, under the sink's failure policy."""
+        await self._in_turn(lambda: self._query(plan))
+
+    async def change(self, plan: Plan) -> None:
+        """Like `record`, but no process can write in between, and a failure always raises."""
+        await self._in_turn(lambda: self._write_locked(plan))
+
+    def redactions(self) -> list[Callable[[Event], Event]]:
+        return [each._redact for each in (self.sink, self._writer()) if each and each._redact]
+
+    async def _in_turn(self, work: Callable[[], list[Event]]) -> None:
+        async def take_turn() -> None:
+            key = asyncio.get_running_loop(), self.sink.store.layout, self.id
+            async with _turns.setdefault(key, asyncio.Lock()):
+                await self._channel.emit()  # refuses a closed sink
+                # The sink passes over what is written already; it still syncs, and the bus's other receivers hear.
+                await self._channel.emit(*await asyncio.to_thread(work))
+
+        await asyncio.shield(take_turn())  # a cancelled run must not lose what it has planned
+
+    def _query(self, query: Callable[[Journal], T]) -> T:
+        with self._journal.reading() as journal:
+            return query(journal)
+
+    def _write_locked(self, plan: Plan) -> list[Event]:
+        self._flush_backlog()
+        with self._locked() as write:
+            events = self._query(plan)
+            write([to_draft(event, self.sink._redact) for event in events], self.sink._sync)
+        return events
+
+    @contextmanager
+    def _locked(self) -> Iterator[Callable[..., None]]:
+        if writer := self._writer():
+            with writer._engine.mutex:
+                yield writer.write_drafts
+        else:
+            with self.sink.store.writers.borrow(self.id, self.sink._lock_timeout, self.sink) as engine:
+                yield engine.write
+
+    def _writer(self) -> SessionWriter | None:
+        writer = self.sink._attached.get(self.id)
+        return writer if writer and not writer.closed else None
+
+    def _flush_backlog(self) -> None:
+        if self.sink.backlog:  # the runtime must not be given a history with holes
+            self.sink.flush()

@@ -1,0 +1,157 @@
+"""`EventSinkConversationStore`: Pydantic AI's `ConversationStore`, with a session for each conversation."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pydantic_ai.conversation_store import (
+    ConversationConflict,
+    ConversationDetails,
+    ConversationEntry,
+    ConversationRecord,
+    ConversationStore,
+)
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError, SessionNotFoundError
+from eventsink.events import Event, SideEffect
+from eventsink.index.listing import SkippedSession
+from eventsink.runtimes._channel import Target, as_sink
+from eventsink.runtimes.pydantic_ai import saving
+from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Journal
+from eventsink.runtimes.pydantic_ai.pieces import RUNTIME
+from eventsink.runtimes.pydantic_ai.session import Session
+from eventsink.runtimes.pydantic_ai.transcript import Transcript
+
+_MOST_HINTS = 1024
+
+
+class EventSinkConversationStore(ConversationStore):
+    """Safe across threads and processes. A message that `EventSinkCapability` has recorded is not stored again.
+
+    `delete` removes a conversation from this store, while its session keeps the history and the cost. To erase
+    those, use `EventStore.delete`.
+    """
+
+    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
+        self._sink, self._side_effects = as_sink(store), side_effects or {}
+        # Histories are asked for by entry alone, and nearly always just after their record.
+        self._hints: deque[tuple[str, set[str | None]]] = deque(maxlen=_MOST_HINTS)
+
+    async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        if record := await self._session(conversation_id).read(saving.read_record):
+            self._hints.appendleft((conversation_id, {record.head_id, *record.branches}))
+        return record
+
+    async def read_records(self, *, scope: str | None = None, limit: int | None = None) -> list[ConversationRecord]:
+        records = [record for record in await asyncio.to_thread(self._records) if scope in (None, record.scope)]
+        return sorted(records, key=lambda record: record.updated_at, reverse=True)[:limit]
+
+    async def read_entry(self, entry_id: str) -> ConversationEntry:
+        return (await self.read_history(entry_id, limit=1))[0]
+
+    async def read_history(self, head_id: str | None, *, limit: int | None = None) -> list[ConversationEntry]:
+        if head_id is None or limit == 0:
+            return []
+        return await asyncio.to_thread(self._history, head_id, limit)
+
+    async def write_record(
+        self,
+        record: ConversationRecord,
+        *,
+        new_entries: Sequence[ConversationEntry] = (),
+        expected_revision: str | None,
+    ) -> None:
+        session, new_ids = self._session(record.conversation_id), {entry.id for entry in new_entries}
+        needed = {record.head_id, *record.branches, *(entry.parent_id for entry in new_entries)} - new_ids
+        inherited: list[ConversationEntry] = []
+        # A fork copies its history, so that each session stands alone.
+        for entry_id in await session.read(lambda journal: needed - {None} - journal.entries.keys()):
+            try:
+                inherited += await self.read_history(entry_id)
+            except KeyError:
+                raise ConversationConflict(session.id) from None
+
+        def plan(journal: Journal) -> list[Event]:
+            stored = self._expect(journal, session.id, expected_revision)
+            kept = replace(record, title=stored.title, metadata=stored.metadata) if stored else record
+            return saving.save(Transcript(session, self._side_effects), journal, kept, inherited, new_entries)
+
+        await session.change(plan)
+
+    async def write_details(
+        self,
+        conversation_id: str,
+        details: ConversationDetails,
+        *,
+        expected_revision: str,
+        expected: ConversationDetails | None = None,
+    ) -> ConversationRecord:
+        updated: list[ConversationRecord] = []
+
+        def plan(journal: Journal) -> list[Event]:
+            stored = self._expect(journal, conversation_id, expected_revision)
+            if stored is None or any(getattr(stored, name) != value for name, value in (expected or {}).items()):
+                raise ConversationConflict(conversation_id)
+            updated.append(replace(stored, **details))
+            return saving.record_events(journal, updated[0])
+
+        await self._session(conversation_id).change(plan)
+        return updated[0]
+
+    async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        def plan(journal: Journal) -> list[Event]:
+            if self._expect(journal, conversation_id, expected_revision) is None:
+                raise ConversationConflict(conversation_id)
+            return saving.delete(journal)
+
+        await self._session(conversation_id).change(plan)
+
+    def _session(self, conversation_id: str) -> Session:
+        return Session(conversation_id, self._sink)
+
+    @staticmethod
+    def _expect(journal: Journal, conversation_id: str, revision: str | None) -> ConversationRecord | None:
+        stored = saving.read_record(journal)
+        if (stored.revision if stored else None) != revision:
+            raise ConversationConflict(conversation_id)
+        return stored
+
+    def _history(self, head_id: str, limit: int | None) -> list[ConversationEntry]:
+        def read(session_id: str) -> list[ConversationEntry] | None:
+            entries = self._session(session_id).read_now(lambda journal: saving.read_entries(journal, head_id, limit))
+            if entries:
+                self._hints.appendleft((session_id, {entries[0].parent_id, *(entry.id for entry in entries[-64:])}))
+            return entries
+
+        hinted = next((session_id for session_id, entry_ids in self._hints.copy() if head_id in entry_ids), None)
+        if hinted is not None and (entries := read(hinted)):
+            return entries
+        located = self._sink.store.catalog.locate([saving.entry_key(head_id)])
+        if entries := next(filter(None, map(read, located.events)), None):
+            return entries
+        if located.skipped:  # not a LookupError, which would be taken for a deletion
+            reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in located.skipped[:3])
+            raise EventSinkError(f"Entry {head_id!r} may be in a session that cannot be read. {reasons}")
+        raise KeyError(head_id)
+
+    def _records(self) -> list[ConversationRecord]:
+        store = self._sink.store
+        sessions, records = store.sessions(), []
+        skipped = list(sessions.skipped)
+        for meta in sessions:
+            try:
+                if "state_saved" in meta.event_counts and (
+                    saved := store.session(meta.id).saved_state(CONVERSATION, RUNTIME)
+                ):
+                    records.append(saving.to_record(saved.native["record"]))
+            except SessionNotFoundError:
+                continue  # deleted meanwhile
+            except EventSinkError as error:
+                skipped.append(SkippedSession(meta.id, str(error)))
+        for each in skipped:
+            warn("the list of conversations may lack one", session=each.session_id, error=each.error)
+        return records

@@ -1,0 +1,126 @@
+"""Counting each response once, also those that show only in a run's total."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.usage import RequestUsage, RunUsage
+
+from eventsink.events import Usage
+from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, digest
+from eventsink.runtimes.pydantic_ai.translation import aware
+
+_COUNTS = (
+    "input_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "cache_write_1h_tokens",
+    "output_tokens",
+    "output_reasoning_tokens",
+    "web_searches",
+)
+_STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand")
+
+Counts = Counter[str]
+
+
+def counts_of(usage: RequestUsage | RunUsage) -> Counts:
+    return Counter({name: getattr(usage, name, 0) for name in _COUNTS})
+
+
+def billed(response: ModelResponse) -> Counts:
+    attempts = (counts_of(attempt.usage) for attempt in response.failed_attempts or () if attempt.usage)
+    return sum(attempts, counts_of(response.usage))
+
+
+def beyond(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
+    """The response, less what it carries over from an earlier part of itself."""
+    usage = copy(response.usage)
+    for name, count in counts_of(earlier.usage).items():
+        setattr(usage, name, max(getattr(usage, name, 0) - count, 0))
+    attempts = (response.failed_attempts or [])[len(earlier.failed_attempts or ()) :]
+    return replace(response, usage=usage, failed_attempts=attempts)
+
+
+def to_usage(counts: Counts, **fields: Any) -> Usage:
+    """Pydantic AI counts the cache inside the input, and the one-hour cache inside the cache's writes."""
+    read, written, for_an_hour = (counts[name] for name in _COUNTS[1:4])
+    uncached = counts["input_tokens"] - read - written
+    return Usage(
+        input_tokens=uncached if uncached >= 0 else counts["input_tokens"],  # a gateway left the cache out
+        cache_read_tokens=read,
+        cache_write_tokens=max(written - for_an_hour, 0),
+        cache_write_1h_tokens=for_an_hour,
+        output_tokens=counts["output_tokens"],
+        reasoning_tokens=min(counts["output_reasoning_tokens"], counts["output_tokens"]),
+        web_searches=counts["web_searches"],
+        **fields,
+    )
+
+
+def usage_uuid(response: ModelResponse) -> str:
+    """The same for a copy of the response whose text was edited."""
+    marks = response.timestamp.isoformat(), response.run_id, response.provider_response_id, response.model_name
+    return f"{RUNTIME}:usage:{digest(marks)}"
+
+
+def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
+    """The response, after any attempts that were billed and then rejected."""
+    uuid, usage = usage_uuid(response), response.usage
+    fields["ts"] = aware(response.timestamp.isoformat())
+    for number, attempt in enumerate(response.failed_attempts or (), 1):
+        if attempt.usage and (counts := +counts_of(attempt.usage)):
+            names = {"model": attempt.model_name, "provider": attempt.provider_name}
+            yield to_usage(counts, uuid=f"{uuid}:{number}", note="an attempt that was not used", **names | fields)
+    counts = +counts_of(usage)
+    if not counts and response.model_name is None:
+        return  # written by hand
+    if doubt := _doubt(usage, counts):
+        fields |= {"lower_bound": True, "note": doubt}
+    tier = str((response.provider_details or {}).get("service_tier") or "").lower()
+    yield to_usage(
+        counts,
+        uuid=uuid,
+        request_id=response.provider_response_id,
+        tier=None if tier in _STANDARD_TIERS else tier,
+        **priced_as(response) | fields,
+    )
+
+
+def priced_as(response: ModelResponse) -> dict[str, Any]:
+    provider = response.pricing_provider or response.provider_name
+    return {"model": response.model_name or UNKNOWN_MODEL, "provider": provider}
+
+
+def _doubt(usage: RequestUsage, counts: Counts) -> str | None:
+    if usage.unmeasured_requests or not counts:
+        return "the model reported no usage, or only part of it"
+    return "audio is priced as text" if usage.input_audio_tokens or usage.output_audio_tokens else None
+
+
+class Ledger:
+    """Compares a running total with what has been recorded. Runs that share the total share the ledger."""
+
+    def __init__(self, total: RunUsage) -> None:
+        self._total, self.recorded = total, counts_of(total)
+        self.runs = 0
+
+    @classmethod
+    def of(cls, total: RunUsage) -> Ledger:
+        return _ledgers.setdefault(id(total), cls(total))
+
+    def take_unrecorded(self) -> Counts:
+        """Nothing while another recorded run adds to the total, since its response may be on its way to the log."""
+        missing = counts_of(self._total) - self.recorded if self.runs == 1 else Counter()
+        self.recorded += missing
+        return missing
+
+
+_ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
