@@ -1,0 +1,218 @@
+"""One write to a thread. It finds the messages that are stored already, and records the others."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+from weakref import WeakValueDictionary
+
+from langchain_core.messages import BaseMessage, ToolMessage
+
+from eventsink.events import Audit, CompactionBoundary, ContextSet, Event, SideEffect, StateSaved
+from eventsink.events.values import Json
+from eventsink.log.paths import SessionFolder
+from eventsink.runtimes._channel import Channel, Target, as_sink
+from eventsink.runtimes.langgraph import messages
+from eventsink.runtimes.langgraph.thread import RUNTIME, Entry, Form, Thread
+from eventsink.runtimes.langgraph.usage import came_from_cache, usage_of
+from eventsink.runtimes.langgraph.values import Values
+
+_THREADS_KEPT = 64
+_registering = threading.Lock()
+_threads: WeakValueDictionary[SessionFolder, Thread] = WeakValueDictionary()
+
+
+class Threads:
+    """A saver's or a handler's way to its sessions. The latest stay in memory, and read only what is new."""
+
+    def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
+        self.sink, self.side_effects = as_sink(target), dict(side_effects or {})
+        layout = self.sink.store.layout
+
+        @lru_cache(_THREADS_KEPT)
+        def get(session_id: str) -> Thread:
+            with _registering:
+                return _threads.setdefault(folder := layout.folder(session_id), Thread(folder))
+
+        self.get = get
+
+    @contextmanager
+    def read(self, session_id: str) -> Iterator[Thread]:
+        thread = self.get(session_id)
+        with thread.lock:
+            if self.sink.backlog:  # the graph must not be given a history with holes
+                self.sink.flush()
+            thread.catch_up()
+            yield thread
+
+    @contextmanager
+    def write(self, session_id: str, values: Values, agent: str | None = None) -> Iterator[Batch]:
+        with self.read(session_id) as thread:
+            batch = Batch(thread, values, self.side_effects, agent)
+            try:
+                yield batch
+            except BaseException:
+                thread.reset()
+                raise
+            if batch.events:
+                thread.expected = batch.events[-1].uuid
+                Channel(session_id, self.sink).emit_now(*batch.events)
+
+
+class Batch:
+    def __init__(
+        self, thread: Thread, values: Values, side_effects: Mapping[str, SideEffect], agent: str | None
+    ) -> None:
+        self.thread, self.values, self.side_effects, self.agent = thread, values, side_effects, agent
+        self.events: list[Event] = []
+        self.charges = False  # whether a new message's own token counts are recorded as usage
+
+    def save(self, key: str, data: Json, **fields: Any) -> None:
+        self.events.append(StateSaved(namespace=RUNTIME, key=key, native=data, native_format=RUNTIME, **fields))
+
+    def lane(self, namespace: str, given: Sequence[BaseMessage] = ()) -> str | None:
+        """A subgraph that carries on its parent's conversation shares that lane. Any other has its own."""
+        lanes = self.thread.lane_of
+        if namespace not in lanes and given:
+            parent = self.lane(namespace.rpartition("|")[0])
+            form = self._by_id(given[0], parent, set())
+            if form is None and given[0].id:
+                native = messages.to_native(given[0], self.values)
+                form = self._by_likeness(given[0], native, iter(self.thread.lanes[parent].loose), set())
+            lanes[namespace] = parent if form else namespace
+        return lanes.get(namespace, namespace)
+
+    def record(self, message: BaseMessage, lane: str | None, **fields: Any) -> Form:
+        """Store a message that is known to be new."""
+        thread, native = self.thread, messages.to_native(message, self.values)
+        if isinstance(message, ToolMessage) and "audit" not in fields:
+            refusal = Audit(exit_status="rejected") if message.tool_call_id in thread.rejected else None
+            fields["audit"] = thread.failures.pop((lane, message.tool_call_id), refusal)
+        agent = self.agent or (message.name if messages.role_of(message) == "assistant" else None)
+        event = messages.to_event(message, native, self.side_effects, agent_id=lane, agent=agent, **fields)
+        self.events.append(event)
+        is_billed = getattr(message, "usage_metadata", None) and not came_from_cache(message)
+        if self.charges and is_billed and message.id not in thread.forms:
+            self.events.append(usage_of(message, message_uuid=event.uuid, agent_id=lane, agent=agent))
+        entry = thread.add(event.uuid, lane)
+        entry.native = native
+        entry.likenesses.add(messages.likeness(native))
+        return self._new_form(entry, message, native)
+
+    def keep(self, given: Sequence[BaseMessage], lane: str | None, *, whole: bool = False) -> list[Form]:
+        """Each message's record, made if there is none. `whole` says that they are the conversation, not additions."""
+        # A copy first, because LangGraph may be giving the message its id on another thread.
+        return [
+            form or self.record(messages.duplicate(message), lane) for message, form in self.find(given, lane, whole)
+        ]
+
+    def find(
+        self, given: Sequence[BaseMessage], lane_id: str | None, whole: bool
+    ) -> list[tuple[BaseMessage, Form | None]]:
+        """A message is known by its id, and else by what it says, since many get their ids late or never."""
+        taken: set[Entry] = set()
+        found = [(message, self._by_id(message, lane_id, taken)) for message in given]
+        if len(taken) == len(given):
+            return found
+        lane = self.thread.lanes[lane_id]
+        context = lane.context if whole or len(given) > 1 else []
+        places, start = {entry: index for index, entry in enumerate(context)}, 0
+        for index, (message, form) in enumerate(found):
+            if form is None:
+                following = (context[at] for at in range(start, len(context)))
+                form = self._next_if_same(message, context[start : start + 1], taken)
+                if form is None:
+                    twin = messages.duplicate(message)
+                    native = messages.to_native(twin, self.values)
+                    form = self._by_likeness(twin, native, chain(following, reversed(lane.loose)), taken)
+                found[index] = message, form
+            if form:
+                start = max(start, places.get(form.entry, -1) + 1)
+        return found
+
+    def settle(self, forms: Sequence[Form], lane_id: str | None, *, final: bool = False) -> None:
+        """Make these the lane's context. Unless `final`, newer messages stay: the state has yet to take them in."""
+        lane, wanted = self.thread.lanes[lane_id], [form.entry for form in forms]
+        for entry in lane.loose.keys() & wanted:
+            del lane.loose[entry]
+        if wanted == lane.context:
+            return
+        if not final:
+            newest = max((entry.seq for entry in wanted), default=0)
+            wanted += [entry for entry in lane.context if entry in lane.loose and not 0 < entry.seq < newest]
+        staying = set(wanted)
+        removed = [entry.uuid for entry in lane.context if entry not in staying]
+        current = [entry for entry in lane.context if entry in staying]
+        first = forms[0] if forms else None
+        if removed and first and first.entry is not lane.context[0] and first.entry in current and _is_summary(first):
+            kept = [entry.uuid for entry in wanted[1:]]
+            self.events.append(
+                CompactionBoundary(
+                    summary_uuid=first.entry.uuid, kept_uuids=kept, compacted_count=len(removed), agent_id=lane_id
+                )
+            )
+            removed, current = [], [first.entry, *sorted(wanted[1:], key=lambda entry: entry.seq or 2**53)]
+        rest = iter(current)
+        in_order = next((index for index, entry in enumerate(wanted) if entry not in rest), len(wanted))
+        moved = [entry.uuid for entry in wanted[in_order:]]
+        if removed or moved:
+            change = ContextSet(remove=[*removed] or None, append=[*moved] or None, agent_id=lane_id, reason="replaced")
+            self.events.append(change)
+
+    def _by_id(self, message: BaseMessage, lane: str | None, taken: set[Entry]) -> Form | None:
+        forms = self.thread.forms.get(message.id or "", ())
+        for form in reversed(forms):
+            entry = form.entry
+            if entry.lane == lane and entry not in taken and form.message and messages.is_same(message, form.message):
+                taken.add(entry)
+                return form
+        if not forms:
+            return None
+        entries = (form.entry for form in reversed(forms) if form.entry.lane == lane)
+        twin = messages.duplicate(message)
+        return self._by_likeness(twin, messages.to_native(twin, self.values), entries, taken)
+
+    def _next_if_same(self, message: BaseMessage, following: list[Entry], taken: set[Entry]) -> Form | None:
+        """The quick way through a list whose messages never get ids."""
+        for entry in following:
+            if (
+                entry not in taken
+                and (form := entry.latest)
+                and form.message
+                and messages.is_same(message, form.message)
+            ):
+                taken.add(entry)
+                return form
+        return None
+
+    def _by_likeness(
+        self, message: BaseMessage, native: Json, entries: Iterator[Entry], taken: set[Entry]
+    ) -> Form | None:
+        likeness = messages.likeness(native)
+        for entry in entries:
+            if likeness in entry.likenesses and entry not in taken and not self._is_other_response(entry, native):
+                taken.add(entry)
+                return self._new_form(entry, message, native)
+        return None
+
+    def _is_other_response(self, entry: Entry, native: Json) -> bool:
+        """A model that says the same twice was paid twice."""
+        stored_id = (entry.native or {}).get("id")
+        return "usage_metadata" in native and None not in (stored_id, native.get("id")) and stored_id != native["id"]
+
+    def _new_form(self, entry: Entry, message: BaseMessage, native: Json) -> Form:
+        stored = entry.native or {}
+        changed = {name: value for name, value in native.items() if repr(value) != repr(stored.get(name, ...))}
+        missing = [name for name in stored if name not in native]
+        ref = [entry.uuid, changed, missing] if changed or missing else entry.uuid
+        entry.latest = form = Form(entry, ref, messages.duplicate(message))
+        self.thread.remember(form, message.id)
+        return form
+
+
+def _is_summary(form: Form) -> bool:
+    return form.message is not None and messages.is_summary(form.message)

@@ -1,0 +1,176 @@
+"""LangChain messages to and from events. It does no I/O."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from langchain_core import messages as lc
+from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
+
+from eventsink.events import Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
+from eventsink.events.native import decode_native
+from eventsink.events.values import Json, is_encodable
+from eventsink.runtimes.langgraph.values import ATOMS, Values
+
+FORMAT = "langchain"
+CHANNEL = "messages"  # the state key that holds the conversation
+
+_CLASSES: dict[str, type[BaseMessage]] = {
+    cls.model_fields["type"].default: cls
+    for cls in (lc.HumanMessage, AIMessage, lc.AIMessageChunk, lc.SystemMessage, ToolMessage, lc.ChatMessage)
+}
+_CALL_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call")
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, BaseMessage) and not isinstance(value, RemoveMessage)
+
+
+def messages_in(value: Any) -> list[BaseMessage]:
+    """What `add_messages` would make of a value, which may also be text, pairs or dicts."""
+    found = []
+    for item in value if isinstance(value, list) else [value]:
+        with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+            found += [item] if isinstance(item, BaseMessage) else lc.convert_to_messages([item])
+    return list(filter(is_message, found))
+
+
+def to_native(message: BaseMessage, values: Values) -> Json:
+    """The fields that are not at their defaults. Only the serializer can bring back a class of the user's own."""
+    if _CLASSES.get(message.type) is not type(message):
+        return {"type": message.type, "content": values.encode(message.content), "object": values.serialize(message)}
+    declared = type(message).model_fields
+    return {
+        name: values.encode(value)
+        for name, value in (message.__dict__ | (message.__pydantic_extra__ or {})).items()
+        if name == "content" or name not in declared or not _is_default(value, declared[name].default_factory)
+    }
+
+
+def from_native(native: Json, values: Values) -> BaseMessage:
+    message: BaseMessage
+    if "object" in native and type(native["object"]) is dict and "@" in "".join(native["object"])[:1]:
+        message = values.decode(native["object"])
+    else:
+        fields = {name: values.decode(value) for name, value in native.items()}
+        message = _CLASSES[native["type"]].model_construct(**fields)  # validators would derive fields afresh
+    return message
+
+
+def native_of(record: Json) -> Json | None:
+    """A record's message. A result that LangChain did not make, such as a closed orphan's, is given one."""
+    if record.get("native_format") == FORMAT:
+        native = decode_native(record["native"]) if "native_encoded" in record else record["native"]
+        return {"content": record.get("content"), **native}
+    if record["type"] != "tool_result" or not isinstance(record.get("content"), str):
+        return None
+    status = "error" if record["is_error"] else "success"
+    return {"type": "tool", "content": record["content"], "tool_call_id": record["tool_call_id"], "status": status}
+
+
+def likeness(native: Json) -> int:
+    """Equal for messages that say the same, whatever their ids, names and metadata."""
+    kind = "ai" if native["type"] == "AIMessageChunk" else native["type"]
+    return hash(repr([kind, *map(native.get, ("role", "content", "tool_calls", "tool_call_id"))]))
+
+
+def duplicate(message: BaseMessage) -> BaseMessage:
+    """Nodes change messages in place."""
+    twin = copy.copy(message)
+    fields = twin.__dict__
+    for name, value in fields.items():
+        if type(value) not in ATOMS:
+            fields[name] = _copied(value)
+    return twin
+
+
+def is_same(message: BaseMessage, other: BaseMessage) -> bool:
+    try:
+        same_fields = message.__dict__ == other.__dict__ and message.__pydantic_extra__ == other.__pydantic_extra__
+    except ValueError:  # an array among the artifacts
+        return False
+    return same_fields and type(message) is type(other)
+
+
+def role_of(message: BaseMessage) -> str:
+    if isinstance(message, AIMessage):
+        return "assistant"
+    return "user" if isinstance(message, lc.HumanMessage) else getattr(message, "role", None) or message.type
+
+
+def is_summary(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == "summarization"
+
+
+def model_of(message: BaseMessage) -> str | None:
+    return _first_text(message.response_metadata, "model_name", "model", "model_id")
+
+
+def to_event(
+    message: BaseMessage, native: Json, side_effects: Mapping[str, SideEffect], **fields: Any
+) -> Message | ToolResult:
+    """Plain text is kept in `content` alone, and left out of `native`."""
+    content: Any = message.content
+    calls = list(_calls(message, side_effects))
+    if calls or not isinstance(content, str):
+        content = [*_blocks(message), *calls]
+    elif is_encodable(content):
+        native = {name: value for name, value in native.items() if name != "content"}
+    fields |= {"content": content, "native": native, "native_format": FORMAT}
+    if isinstance(message, ToolMessage) and message.tool_call_id:
+        return ToolResult(tool_call_id=message.tool_call_id, is_error=message.status == "error", **fields)
+    fields.pop("audit", None)
+    return Message(
+        role=role_of(message),
+        stop_reason=_first_text(message.response_metadata, "stop_reason", "finish_reason", "stopReason"),
+        synthetic=is_summary(message) or None,
+        **{"model": model_of(message)} | fields,
+    )
+
+
+def _calls(message: BaseMessage, side_effects: Mapping[str, SideEffect]) -> Iterator[ToolCall]:
+    for call in (*message.tool_calls, *message.invalid_tool_calls) if isinstance(message, AIMessage) else ():
+        if call_id := call.get("id"):
+            name = call.get("name") or ""
+            yield ToolCall(id=call_id, name=name, arguments=call.get("args"), side_effect=side_effects.get(name))
+
+
+def _blocks(message: BaseMessage) -> Iterator[Block]:
+    """LangChain translates each provider's blocks into its standard ones, if the message names its provider."""
+    standard: list[Any] = message.content_blocks
+    for block in standard:
+        block = block["value"] if block["type"] == "non_standard" else block
+        kind = block.get("type")
+        if kind == "text":
+            if block.get("text"):
+                yield Text(text=block["text"])
+        elif kind in ("reasoning", "thinking") and not isinstance(message, ToolMessage):
+            signature = _first_text(block | (block.get("extras") or {}), "signature", "encrypted_content")
+            yield Thinking(thinking=_first_text(block, kind) or "", signature=signature)
+        elif kind == "image" and (block.get("base64") or block.get("url")):
+            yield Image(media_type=block.get("mime_type"), data=block.get("base64"), url=block.get("url"))
+        elif kind not in (*_CALL_BLOCKS, "tool_use"):
+            yield Extension(name=str(kind), data=block)
+
+
+def _first_text(mapping: Mapping[str, Any], *names: str) -> str | None:
+    return next((value for name in names if isinstance(value := mapping.get(name), str) and value), None)
+
+
+def _is_default(value: Any, factory: object) -> bool:
+    return value is None or (factory is not None and not value)
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()} if value else {}
+    if kind is list:
+        return list(map(_copied, value))
+    if kind not in ATOMS:
+        with suppress(TypeError):  # a lock or a file cannot be copied
+            return copy.deepcopy(value)
+    return value

@@ -1,0 +1,92 @@
+"""Graph state with each message replaced by a reference to its record."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from eventsink.events.values import Json
+from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.messages import CHANNEL, duplicate, is_message, messages_in
+from eventsink.runtimes.langgraph.thread import Chain, Form, Thread
+from eventsink.runtimes.langgraph.values import Values
+
+_SHORTEST_SHARED_TEXT = 48  # a reference is no shorter
+
+
+class StateWriter(Values):
+    """`lists` must be stored in the same record as the values."""
+
+    def __init__(self, batch: Batch, namespace: str) -> None:
+        super().__init__(batch.values.serde)
+        self._batch, self._namespace = batch, namespace
+        self._texts: dict[str, str] = {}
+        self.lists: Json = {}
+
+    def conversation(self, value: Any) -> tuple[Any, list[Form]]:
+        """The whole `messages` channel, and the records of its messages."""
+        if _is_message_list(value):
+            forms = self._keep(value, whole=True)
+            return self._list(forms), forms
+        forms = self._share_texts(value, whole=True)
+        return self.encode(value), forms
+
+    def encode_field(self, name: str, value: Any) -> Any:
+        if name == CHANNEL and not is_message(value) and not _is_message_list(value):
+            self._share_texts(value, whole=False)
+        return self.encode(value)
+
+    def encode(self, value: Any) -> Any:
+        if type(value) is str:
+            return {"@text": self._texts[value]} if self._texts and value in self._texts else value
+        if is_message(value):
+            return {"@message": self._keep([value])[0].ref}
+        return self._list(self._keep(value)) if _is_message_list(value) else super().encode(value)
+
+    def _keep(self, given: list[Any], whole: bool = False) -> list[Form]:
+        return self._batch.keep(given, self._batch.lane(self._namespace, given), whole=whole)
+
+    def _share_texts(self, value: Any, whole: bool) -> list[Form]:
+        """Input such as `("user", text)` must come back in that shape, though its text is a message's."""
+        given = messages_in(value)
+        forms = self._keep(given, whole)
+        for message, form in zip(given, forms, strict=True):
+            if isinstance(text := message.content, str) and len(text) >= _SHORTEST_SHARED_TEXT:
+                self._texts[text] = form.entry.uuid
+        return forms
+
+    def _list(self, forms: list[Form]) -> Json:
+        thread = self._batch.thread
+        places = ((index, forms[index].entry.uuid) for index in reversed(range(len(forms))))
+        base = next((thread.chain_with[place] for place in places if place in thread.chain_with), None)
+        earlier = thread.unroll(base) if base else []
+        pairs = enumerate(zip(forms, earlier, strict=False))
+        shared = next((index for index, (a, b) in pairs if a.ref != b.ref), min(len(forms), len(earlier)))
+        if shared == len(forms) == len(earlier):
+            return {"@messages": base}
+        while base and thread.chains[base].shared >= shared:  # so that no chain is longer than its list
+            base = thread.chains[base].base
+        name = os.urandom(8).hex()
+        thread.add_chain(name, Chain(base, shared, forms[shared:]))
+        self.lists[name] = [base, shared, [form.ref for form in forms[shared:]]]
+        return {"@messages": name}
+
+
+class StateReader(Values):
+    def __init__(self, thread: Thread, values: Values) -> None:
+        super().__init__(values.serde)
+        self._thread = thread
+
+    def decode_tag(self, tag: str, data: Any) -> Any:
+        thread = self._thread
+        if tag == "@messages":
+            return [duplicate(form.message or thread.message(form, self)) for form in thread.unroll(data)]
+        if tag == "@message":
+            return duplicate(thread.message(thread.form(data), self))
+        if tag == "@text":
+            return (thread.entries[data].native or {})["content"]
+        return super().decode_tag(tag, data)
+
+
+def _is_message_list(value: Any) -> bool:
+    return type(value) is list and bool(value) and all(map(is_message, value))

@@ -1,0 +1,227 @@
+"""A LangGraph thread as its session's log tells it. The handler and the saver share one, and so each message."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from eventsink.events import Audit
+from eventsink.events.native import decode_native
+from eventsink.events.values import Json
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import open_log
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.tool_calls import OpenToolCall
+from eventsink.runtimes.langgraph.messages import CHANNEL, from_native, likeness, native_of
+from eventsink.runtimes.langgraph.values import Values
+from eventsink.session.context import is_in_context
+from eventsink.session.derived import empty_state
+
+RUNTIME = "langgraph"
+_MOST_LOOSE = 1024
+
+Ref = Any  # a message's uuid, or [uuid, fields that differ from the record's, fields that it lacks]
+CallKey = tuple[str | None, str]  # lane and call id
+Address = tuple[str, str]  # namespace and checkpoint id
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A message's record. Redaction gives it a second likeness."""
+
+    uuid: str
+    lane: str | None
+    native: Json | None = None
+    likenesses: set[int] = field(default_factory=set)
+    seq: int = 0
+    latest: Form | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Form:
+    """One version of a message: LangGraph gives it an id, or an agent a name, after it was recorded."""
+
+    entry: Entry
+    ref: Ref
+    message: BaseMessage | None = None
+
+
+class Chain(NamedTuple):
+    """A list of messages: the first `shared` of an earlier list, and then some more."""
+
+    base: str | None
+    shared: int
+    added: list[Form]
+
+
+@dataclass(slots=True)
+class Lane:
+    """A message is `loose` from when it is recorded until the graph's state is seen to hold it."""
+
+    history: list[Entry] = field(default_factory=list)
+    context: list[Entry] = field(default_factory=list)
+    loose: dict[Entry, None] = field(default_factory=dict)
+    has_state: bool = False
+    extra_input: Any = None
+
+
+class Thread:
+    """Hold `lock` and call `catch_up` before anything else."""
+
+    def __init__(self, folder: SessionFolder) -> None:
+        self.folder, self.lock = folder, threading.RLock()
+        self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
+        self.failures: dict[CallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
+        self.reset()
+
+    def reset(self) -> None:
+        self.state = empty_state(self.folder)
+        self.expected: str | None = None  # the last event of a batch whose messages are already known here
+        self.entries: dict[str, Entry] = {}
+        self.forms: dict[str, list[Form]] = {}  # by message id
+        self.lanes: defaultdict[str | None, Lane] = defaultdict(Lane)
+        self.lane_of: dict[str, str | None] = {"": None}  # by namespace
+        self.chains: dict[str, Chain] = {}
+        self.chain_with: dict[tuple[int, str], str] = {}  # the latest that put this uuid at this index
+        self.checkpoints: defaultdict[str, dict[str, Json]] = defaultdict(dict)
+        self.channels: dict[Address, Json] = {}  # of removed checkpoints too, whose values later ones may keep
+        self.writes: dict[Address, dict[tuple[str, int], tuple[str, str, Any]]] = {}
+        self.started: dict[CallKey, Json] = {}  # tools that ran, and whose result no model has seen since
+        self.rejected: set[str] = set()
+        self.interrupt: Json | None = None
+
+    def catch_up(self) -> None:
+        if not self.folder.exists():
+            return self.reset()
+        with open_log(self.folder) as log:
+            if not log.reaches(self.state.meta.head):  # deleted, and begun again
+                self.reset()
+            while True:
+                for record in log.forward(self.state.meta.head):
+                    self.state.apply(record.fields, record.end)
+                    self._apply(record.fields)
+                if self.expected is None:
+                    break
+                self.reset()  # a lenient sink dropped that batch
+            if loss := log.shortfall(self.state.meta.head):
+                raise loss
+
+    def open_calls(self) -> list[OpenToolCall]:
+        calls = self.state.open_calls
+        return [call for call in calls if is_in_context({"seq": call.seq, "agent_id": call.agent_id}, self.state)]
+
+    def add(self, uuid: str, lane_id: str | None) -> Entry:
+        entry, lane = self.entries.setdefault(uuid, Entry(uuid, lane_id)), self.lanes[lane_id]
+        lane.context.append(entry)
+        lane.loose[entry] = None
+        if len(lane.loose) > _MOST_LOOSE:
+            del lane.loose[next(iter(lane.loose))]
+        return entry
+
+    def remember(self, form: Form, message_id: str | None) -> None:
+        if message_id:
+            self.forms.setdefault(message_id, []).append(form)
+
+    def form(self, ref: Ref) -> Form:
+        return Form(self.entries[ref if isinstance(ref, str) else ref[0]], ref)
+
+    def message(self, form: Form, values: Values) -> BaseMessage:
+        """The thread's own copy, which must not be changed."""
+        if form.message is None:
+            native = form.entry.native or {}
+            if not isinstance(form.ref, str):
+                _, changed, missing = form.ref
+                native = {name: value for name, value in native.items() if name not in missing} | changed
+            form.message = from_native(native, values)
+            self.remember(form, form.message.id)
+        return form.message
+
+    def add_chain(self, name: str, chain: Chain) -> None:
+        self.chains[name] = chain
+        for index, form in enumerate(chain.added, chain.shared):
+            self.chain_with[index, form.entry.uuid] = name
+
+    def unroll(self, name: str) -> list[Form]:
+        base, wanted, added = self.chains[name]
+        parts = [added]
+        while base:
+            base, shared, added = self.chains[base]
+            parts.append(added[: max(wanted - shared, 0)])
+            wanted = min(wanted, shared)
+        return [form for part in reversed(parts) for form in part]
+
+    def _apply(self, record: Json) -> None:
+        kind, lane = record["type"], record.get("agent_id")
+        if record["uuid"] == self.expected:
+            self.expected = None
+        if kind in MESSAGE_TYPES:
+            self._apply_message(record, lane)
+        elif kind == "state_saved" and record.get("native_format") == RUNTIME:
+            native = decode_native(record["native"]) if "native_encoded" in record else record["native"]
+            self._apply_state(record["key"], native, lane)
+        elif kind in ("context_set", "compaction_boundary"):
+            history, seq = self.lanes[lane].history, attrgetter("seq")
+            self.lanes[lane].context = [
+                entry
+                for first, last in self.state.lane(lane).ranges(record["seq"])
+                for entry in history[bisect_left(history, first, key=seq) : bisect_right(history, last, key=seq)]
+            ]
+        elif kind == "approval" and record["decision"] == "rejected":
+            self.rejected.add(record["tool_call_id"])
+        elif kind in ("interrupt", "interrupt_cleared") and lane is None:
+            self.interrupt = record if kind == "interrupt" and record.get("native_format") == RUNTIME else None
+        if self.started and _is_clean_stop(record):
+            self.started.clear()
+
+    def _apply_message(self, record: Json, lane: str | None) -> None:
+        entry = self.entries.get(record["uuid"]) or self.add(record["uuid"], lane)
+        entry.seq, entry.native = record["seq"], native_of(record)
+        self.lanes[lane].history.append(entry)
+        if entry.native:
+            entry.likenesses.add(likeness(entry.native))
+            if entry.latest is None:
+                self.remember(Form(entry, entry.uuid), entry.native.get("id"))
+        if record["type"] == "tool_result":
+            self.rejected.discard(record["tool_call_id"])
+            if record.get("audit", {}).get("exit_status") == "error":  # a failure may be tried again
+                self.started.pop((lane, record["tool_call_id"]), None)
+        elif self.started and not record.get("synthetic"):
+            moved_on = lane is None and record["role"] == "user"
+            self.started = {key: call for key, call in self.started.items() if key[0] != lane and not moved_on}
+
+    def _apply_state(self, key: str, data: Json, lane: str | None) -> None:
+        for name, (base, shared, refs) in data.get("lists", {}).items():
+            self.add_chain(name, Chain(base, shared, list(map(self.form, refs))))
+        if key == "checkpoint":
+            self._apply_checkpoint(data)
+        elif key == "writes":
+            writes = self.writes.setdefault((data["ns"], data["id"]), {})
+            for index, channel, value in data["writes"]:
+                if index < 0 or (data["task"], index) not in writes:  # only errors, interrupts and the like replace
+                    writes[data["task"], index] = data["path"], channel, value
+        elif key == "removed":
+            for namespace, checkpoint_id in data["checkpoints"]:
+                self.checkpoints[namespace].pop(checkpoint_id, None)
+                self.writes.pop((namespace, checkpoint_id), None)
+        elif key == "tool_started":
+            self.started[lane, data["id"]] = data
+
+    def _apply_checkpoint(self, data: Json) -> None:
+        namespace, checkpoint_id = data["ns"], data["checkpoint"]["id"]
+        kept = {name: self.channels[namespace, data["parent"]][name] for name in data.get("kept", ())}
+        self.channels[namespace, checkpoint_id] = kept | data["values"]
+        self.checkpoints[namespace][checkpoint_id] = data
+        if isinstance(conversation := data["values"].get(CHANNEL), dict) and "@messages" in conversation:
+            for form in self.chains[conversation["@messages"]].added:
+                self.lanes[form.entry.lane].loose.pop(form.entry, None)
+                self.lane_of.setdefault(namespace, form.entry.lane)
+
+
+def _is_clean_stop(record: Json) -> bool:
+    return record["type"] == "interrupt" or (record["type"] == "session_finished" and record["status"] == "completed")

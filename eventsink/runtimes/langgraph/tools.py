@@ -1,0 +1,69 @@
+"""The events of a tool's run: its call before it starts, and its audited result."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ToolMessage
+
+from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_arguments, new_uuid
+from eventsink.runtimes._audit import ToolTimer
+from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.messages import duplicate
+from eventsink.runtimes.langgraph.thread import CallKey
+from eventsink.session.orphans import INTERRUPTED
+
+
+def start(
+    batch: Batch, lane: str | None, call_id: str | None, name: str, arguments: Any, *, is_in_graph: bool
+) -> tuple[CallKey, ToolTimer]:
+    """A tool that is given only arguments answers the open call that has them. If no model made one, one is made."""
+    thread, digest, side_effect = batch.thread, hash_arguments(arguments), batch.side_effects.get(name)
+    calls = [
+        (call.agent_id, call.tool_call_id)
+        for call in thread.open_calls()
+        if call.tool_call_id == call_id or (not call_id and (call.tool_name, call.args_hash) == (name, digest))
+    ]
+    calls = [key for key in calls if call_id or key not in thread.started]
+    key = next((key for key in calls if key[0] == lane), calls[0] if calls else (lane, call_id or new_uuid()))
+    is_retry = record_failure(batch, key)
+    if is_retry or not calls:
+        call = ToolCall(id=key[1], name=name, arguments=arguments, side_effect=side_effect)
+        batch.events.append(
+            Message(role="assistant", content=[call], synthetic=True, agent_id=key[0], agent=batch.agent)
+        )
+    if is_in_graph:
+        batch.save("tool_started", {"id": key[1], "name": name}, agent_id=key[0])
+    return key, ToolTimer(side_effect, digest)
+
+
+def finish(batch: Batch, key: CallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
+    lane, call_id = key
+    answers = (each for each in (output, *written) if isinstance(each, ToolMessage) and each.tool_call_id == call_id)
+    if answer := next(answers, None):
+        failed = answer.status == "error"
+        batch.record(answer, lane, audit=audit.model_copy(update={"exit_status": "error"}) if failed else audit)
+    else:
+        result = ToolResult(tool_call_id=call_id, content=output, audit=audit, agent_id=lane, agent=batch.agent)
+        batch.events.append(result)
+
+
+def record_failure(batch: Batch, key: CallKey) -> bool:
+    """Unless the graph has made a message of it already."""
+    if audit := batch.thread.failures.pop(key, None):
+        text = INTERRUPTED if audit.exit_status == "interrupted" else audit.error or ""
+        batch.record(ToolMessage(text, tool_call_id=key[1], status="error"), key[0], audit=audit)
+    return audit is not None
+
+
+def close_orphans(batch: Batch, known: list[BaseMessage]) -> list[BaseMessage]:
+    """What a graph that holds `known` lacks: all that was recorded since, and an answer to each open call."""
+    thread = batch.thread
+    for call in thread.open_calls():
+        if call.tool_call_id not in thread.state.awaiting_approval:
+            answer = ToolMessage(INTERRUPTED, tool_call_id=call.tool_call_id, name=call.tool_name, status="error")
+            batch.record(answer, call.agent_id, audit=Audit(exit_status="interrupted"))
+    held, context = {form.entry for _, form in batch.find(known, None, whole=True) if form}, thread.lanes[None].context
+    newer = list(takewhile(lambda entry: entry not in held, reversed(context)))
+    return [duplicate(thread.message(thread.form(e.uuid), batch.values)) for e in reversed(newer) if e.native]

@@ -1,0 +1,53 @@
+"""What LangChain reports of a response's tokens, as a `Usage`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from eventsink.events import Usage
+from eventsink.runtimes.langgraph.messages import model_of
+
+_TIERS = ("batch", "flex", "priority", "fast")
+
+
+def usage_of(message: BaseMessage, **fields: Any) -> Usage:
+    """The model and provider that the response names win over those in `fields`."""
+    reported, metadata = getattr(message, "usage_metadata", None), message.response_metadata
+    tier = metadata.get("service_tier")
+    named = {
+        "model": model_of(message),
+        "provider": metadata.get("model_provider"),
+        "request_id": str(metadata.get("id") or message.id or ""),
+        "tier": tier if tier in _TIERS else None,
+    }
+    fields |= {name: value for name, value in named.items() if value}
+    if not reported:
+        return Usage(lower_bound=True, note="the model reported no usage", **fields)
+    inputs, outputs = reported.get("input_token_details") or {}, reported.get("output_token_details") or {}
+    read, hour = _detail(inputs, "cache_read"), _detail(inputs, "ephemeral_1h_input_tokens")
+    written = max(_detail(inputs, "cache_creation") - hour, _detail(inputs, "ephemeral_5m_input_tokens"))
+    uncached = reported["input_tokens"] - read - written - hour
+    if uncached < 0:
+        uncached, fields["note"] = reported["input_tokens"], "the input count was taken to leave out the cache"
+    return Usage(
+        input_tokens=uncached,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        cache_write_1h_tokens=hour,
+        output_tokens=reported["output_tokens"],
+        reasoning_tokens=min(_detail(outputs, "reasoning"), reported["output_tokens"]),
+        **fields,
+    )
+
+
+def came_from_cache(message: BaseMessage) -> bool:
+    """LangChain's own cache replays a response with its tokens, and marks it as free."""
+    return (getattr(message, "usage_metadata", None) or {}).get("total_cost") == 0
+
+
+def _detail(details: Mapping[str, Any], name: str) -> int:
+    """A tier's name may stand before the count's, as in `flex_cache_read`."""
+    return max((count or 0 for key, count in details.items() if key.endswith(name)), default=0)

@@ -1,0 +1,441 @@
+import asyncio
+import operator
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Any, TypedDict
+
+import pytest
+import test_langgraph_parts
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
+from langchain_core.caches import InMemoryCache
+from langchain_core.language_models import FakeListLLM
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langchain_core.tools import tool
+from langgraph.channels import DeltaChannel
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
+from test_langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
+
+from eventsink import EventStore, SessionPersistenceSink
+from eventsink.errors import EventSinkError
+from eventsink.events import Approval, CompactionBoundary, Custom, Message, ToolResult, redact_secrets
+from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver, ToolAlreadyStartedError
+
+
+@pytest.fixture
+def store(tmp_path):
+    return EventStore(tmp_path / "root")
+
+
+@pytest.fixture(params=["both", "handler", "saver"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def attach(store, mode):
+    """Builds a graph with the handler, the saver or both."""
+
+    def attach(build):
+        graph = build(InMemorySaver() if mode == "handler" else EventSinkSaver(store))
+        return graph if mode == "saver" else graph.with_config(callbacks=[EventSinkCallbackHandler(store)])
+
+    return attach
+
+
+@tool
+def add(a: int, b: int) -> int:
+    """Add."""
+    return a + b
+
+
+def agent_of(replies, tools=(add,), model=Scripted, **options):
+    return lambda saver: create_agent(model(replies=replies), list(tools), checkpointer=saver, **options)
+
+
+def one_node(node, state=MessagesState):
+    return lambda saver: StateGraph(state).add_node("node", node).add_edge(START, "node").compile(checkpointer=saver)
+
+
+def texts(events):
+    return [event.text for event in events]
+
+
+def history(store, session_id="t"):
+    return store.session(session_id).events(types=(Message, ToolResult))
+
+
+def elsewhere(store):
+    """The same logs, in a root that this process knows nothing of."""
+    return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
+
+
+def test_all_81_conformance_cases_pass(store):
+    @checkpointer_test(name="EventSinkSaver")
+    async def savers():
+        yield EventSinkSaver(store)
+
+    results = asyncio.run(validate(savers)).results.values()
+
+    assert [failure for result in results for failure in result.failures or ()] == []
+    assert sum(result.tests_passed for result in results) == 81
+
+
+@pytest.mark.parametrize("how", ["invoke", "ainvoke", "stream"])
+def test_a_conversation_is_recorded_once(store, attach, mode, how):
+    replies = [reply("", ("c1", "add", {"a": 1, "b": 2})), reply("three"), reply("three")]
+    agent = attach(agent_of(replies, model=Streaming, name="sums", system_prompt="Be brief"))
+    question = "what is one and two, if you would be so very kind as to tell me"
+
+    for given in (question, HumanMessage(question)):
+        if how == "stream":
+            list(agent.stream({"messages": [given]}, CONFIG, stream_mode="messages"))
+        else:
+            result = getattr(agent, how)({"messages": [given]}, CONFIG)
+            if how == "ainvoke":
+                asyncio.run(result)
+
+    session, expected = store.session("t"), [question, "", "3", "three", question, "three"]
+    assert texts(session.context()) == expected
+    assert sorted(texts(history(store))) == sorted(expected)
+    cost = session.meta.cost
+    assert (cost.requests, cost.input_tokens, cost.cache_read_tokens, cost.output_tokens) == (3, 180, 120, 30)
+    assert cost.cost_usd == Decimal("0.0009")
+    assert len(store.search("kind")) == 2
+    assert sum(question in str(record.fields.get("native")) for record in session.records()) == 0
+    if mode != "saver":
+        (result,) = session.events(types=ToolResult)
+        assert result.audit.exit_status == "ok"
+        assert result.audit.duration is not None
+        assert [event.data for event in session.events(types=Custom)] == [[{"role": "system", "content": "Be brief"}]]
+        assert session.meta.status == "completed"
+
+
+def test_every_checkpoint_reads_back_exactly_and_a_resumed_run_adds_only_what_is_new(store):
+    blocks = [{"type": "thinking", "thinking": "hm", "signature": "sig=="}, {"type": "text", "text": "a\0\ud800"}]
+    metadata = {"model_provider": "anthropic", "model_name": "claude-sonnet-4-5"}
+    first = reply(blocks, ("toolu_1", "add", {"a": 1, "b": 2}), id="msg_1", response_metadata=metadata)
+    agent = agent_of([first, reply("three")], name="sums")(EventSinkSaver(store))
+    handled = CONFIG | {"callbacks": [EventSinkCallbackHandler(store)]}
+    states = list(agent.stream({"messages": "hi"}, handled, stream_mode="values"))
+
+    other = elsewhere(store)
+    resumed = agent_of([reply("bye")])(EventSinkSaver(other))
+
+    assert [state.values for state in resumed.get_state_history(CONFIG)][-2::-1] == states
+    assert history(other)[1].content[0].signature == "sig=="
+    resumed.invoke({"messages": "more"}, CONFIG)
+    assert texts(history(other))[4:] == ["more", "bye"]
+    assert other.session("t").meta.cost.requests == 3
+
+
+@dataclass
+class Point:
+    x: int
+    note: str = ""
+
+
+class Anything(TypedDict):
+    value: Any
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_any_state_comes_back(store):
+    value = [Point(1), {1: {2}}, {"@messages": "x"}, {"$str": 1}, b"\xff", datetime.now(UTC), Decimal("1.10"), (1, 2)]
+    one_node(lambda state: {"value": value}, Anything)(EventSinkSaver(store)).invoke({"value": 0}, CONFIG)
+
+    assert EventSinkSaver(elsewhere(store)).get(CONFIG)["channel_values"]["value"] == value
+
+
+def test_a_sinks_redaction_and_subscribers_apply(store):
+    secret, heard = "sk-" + "A1" * 20, []
+
+    class State(MessagesState):
+        value: Any
+
+    with SessionPersistenceSink(store, redact=redact_secrets) as sink:
+        sink.bus.subscribe(lambda _, event: heard.append(event.role), types=Message)
+        graph = one_node(lambda state: {"value": Point(1, secret), "messages": [reply("ok")]}, State)
+        graph = graph(EventSinkSaver(sink)).with_config(callbacks=[EventSinkCallbackHandler(sink)])
+        graph.invoke({"messages": f"my key is {secret}"}, CONFIG)
+        graph.invoke({"messages": "again"}, CONFIG)
+
+        assert graph.get_state(CONFIG).values["value"] == Point(1, "[REDACTED]")
+    assert secret not in store.layout.folder("t").log.read_text()
+    assert heard == ["user", "assistant", "user", "assistant"]
+
+
+def test_a_subagent_has_a_lane_and_is_counted_once(store, attach):
+    child = create_agent(Scripted(replies=[reply("found")]), [], name="child")
+
+    @tool
+    def research(topic: str) -> str:
+        """Research."""
+        return child.invoke({"messages": topic})["messages"][-1].content
+
+    replies = [reply("", ("c1", "research", {"topic": "owls"})), reply("done")]
+    attach(agent_of(replies, [research])).invoke({"messages": "go"}, CONFIG)
+
+    session = store.session("t")
+    _, lane = session.lanes()
+    assert (lane.agent, texts(session.context(lane.agent_id))) == ("child", ["owls", "found"])
+    assert texts(session.context()) == ["go", "", "found", "done"]
+    assert (session.meta.cost.requests, session.meta.message_count) == (3, 6)
+
+
+def test_a_subgraph_that_shares_the_conversation_shares_its_lane(store, attach):
+    graph = attach(one_node(create_agent(Scripted(replies=[reply("a"), reply("b")]), [])))
+    for text in "12":
+        graph.invoke({"messages": text}, CONFIG, durability="sync")
+
+    assert texts(history(store)) == texts(store.session("t").context()) == ["1", "a", "2", "b"]
+    assert store.session("t").meta.cost.requests == 2
+
+
+def test_a_summary_is_a_compaction(store, attach, mode):
+    summarize = SummarizationMiddleware(
+        Scripted(replies=[reply("gist")]), trigger=("messages", 5), keep=("messages", 2)
+    )
+    agent = attach(agent_of([reply("a"), reply("b"), reply("c")], middleware=[summarize]))
+    for text in "123":
+        state = agent.invoke({"messages": text}, CONFIG)
+
+    session = store.session("t")
+    assert texts(session.context()) == [message.content for message in state["messages"]]
+    assert [boundary.compacted_count for boundary in session.events(types=CompactionBoundary)] == [3]
+    assert (session.meta.message_count, session.meta.cost.requests) == (7, 3 if mode == "saver" else 4)
+
+
+@pytest.mark.parametrize("interrupt_mode", [None, "per_call"])
+def test_approvals(store, attach, mode, interrupt_mode):
+    calls = [("c1", "add", {"a": 1, "b": 2}), ("c2", "add", {"a": 3, "b": 4})][: 1 if interrupt_mode else 2]
+    review = HumanInTheLoopMiddleware({"add": True}, **({"interrupt_mode": interrupt_mode} if interrupt_mode else {}))
+    agent = attach(agent_of([reply("", *calls), reply("done")], middleware=[review]))
+    agent.invoke({"messages": "go"}, CONFIG, durability="sync")
+    session = store.session("t")
+    assert session.pending_interrupt().reason == "approval"
+    assert (len(session.calls_awaiting_approval()), session.orphaned_tool_calls()) == (len(calls), [])
+
+    refusal = {"type": "reject", "message": "no"}
+    answer = refusal if interrupt_mode else {"decisions": [refusal, {"type": "approve"}]}
+    state = agent.invoke(Command(resume=answer), CONFIG)
+
+    decisions = [(each.tool_call_id, each.decision, each.reason) for each in session.events(types=Approval)]
+    assert decisions == [("c1", "rejected", "no"), ("c2", "approved", None)][: len(calls)]
+    assert session.pending_interrupt() is None
+    assert texts(session.context()) == texts(history(store)) == [message.content for message in state["messages"]]
+    assert session.meta.cost.requests == 2
+    if mode != "saver":
+        assert session.events(types=ToolResult)[0].audit.exit_status == "rejected"
+
+
+def test_a_tool_that_interrupts_has_not_failed(store, attach):
+    @tool
+    def ask() -> str:
+        """Ask."""
+        return str(interrupt("sure?"))
+
+    agent = attach(agent_of([reply("", ("c1", "ask", {})), reply("done")], [ask]))
+    agent.invoke({"messages": "go"}, CONFIG, durability="sync")
+    assert list(store.session("t").pending_interrupt().state["interrupts"].values()) == ["sure?"]
+    agent.invoke(Command(resume=True), CONFIG)
+
+    assert texts(history(store)) == ["go", "", "True", "done"]
+    assert [each.decision for each in store.session("t").events(types=Approval)] == ["approved"]
+
+
+def test_a_failure_is_one_audited_result(store):
+    @tool
+    def broken() -> str:
+        """Fail."""
+        raise OSError("no disk")
+
+    replies = [reply("", ("c1", "add", {"a": "x"})), reply("", ("c2", "broken", {}))]
+    agent = agent_of(replies, [add, broken])(EventSinkSaver(store))
+    with pytest.raises(OSError, match="no disk"):
+        agent.invoke({"messages": "go"}, CONFIG | {"callbacks": [EventSinkCallbackHandler(store)]})
+
+    handled, raised = store.session("t").events(types=ToolResult)
+    assert (handled.is_error, handled.audit.exit_status) == (True, "error")
+    assert (raised.audit.error, store.session("t").meta.status) == ("OSError: no disk", "failed")
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_killed_tool_is_not_run_again_unasked(store, tmp_path, durability):
+    command = [sys.executable, test_langgraph_parts.__file__, tmp_path, durability]
+    assert subprocess.run(command, env={"HOME": str(tmp_path)}, check=False).returncode == -signal.SIGKILL
+    assert [call.tool_name for call in store.session("t").orphaned_tool_calls()] == ["pay"]
+    agent, handler, model = paying_agent(tmp_path, [reply("I will check")])
+    if durability == "async":
+        with pytest.raises(ToolAlreadyStartedError, match="'pay'"):
+            agent.invoke(None, CONFIG)
+        asked = tmp_path / "asked"
+        shutil.copytree(store.root, asked / "root")
+        paying_agent(asked, [reply("paid")], rerun_tools=True)[0].invoke(None, CONFIG)
+        assert (asked / "payments").read_text() == "paid\n"
+
+    handler.close_orphans(agent, CONFIG)
+    agent.invoke(None, CONFIG)
+
+    assert (tmp_path / "payments").read_text() == "paid\n"
+    expected = ["pay", "", "seen", "Interrupted", "I will check"]
+    assert [message.content.split(":")[0] for message in model.seen[0]] == expected[:-1]
+    assert [text.split(":")[0] for text in texts(history(store))] == expected
+    assert (store.session("t").orphaned_tool_calls(), store.session("t").meta.cost.requests) == ([], 2)
+
+
+def test_concurrent_runs_keep_apart(store, attach):
+    async def echo(state):
+        return {"messages": [await Scripted(replies=[reply(state["messages"][-1].content * 2)]).ainvoke("say")]}
+
+    async def run_all(graph):
+        configs = [{"configurable": {"thread_id": n}} for n in range(10)]
+        await graph.abatch([{"messages": str(n)} for n in range(10)], configs)
+
+    asyncio.run(run_all(attach(one_node(echo))))
+
+    for name in map(str, range(10)):
+        assert texts(history(store, name)) == [name, name * 2]
+        assert store.session(name).meta.cost.requests == 1
+
+
+def test_removals_edits_and_time_travel_change_only_the_context(store):
+    graph = one_node(lambda state: {"messages": [reply("ok")]})(EventSinkSaver(store))
+    question, answer = graph.invoke({"messages": "1"}, CONFIG)["messages"]
+    earlier = graph.get_state(CONFIG).config
+    graph.update_state(CONFIG, {"messages": [RemoveMessage(id=answer.id), HumanMessage("one", id=question.id)]})
+    assert texts(store.session("t").context()) == ["one"]
+
+    graph.invoke({"messages": "2"}, earlier)
+
+    assert texts(store.session("t").context()) == ["1", "ok", "2", "ok"]
+    assert sorted(texts(history(store))) == ["1", "2", "ok", "ok", "one"]
+
+
+def test_messages_that_never_get_ids(store, attach):
+    class State(TypedDict):
+        messages: Annotated[list, operator.add]
+
+    graph = attach(one_node(lambda state: {"messages": [AIMessage("ok")]}, State))
+    for _ in range(3):
+        graph.invoke({"messages": [HumanMessage("hi")]}, CONFIG, durability="sync")
+
+    assert texts(history(store)) == texts(store.session("t").context()) == ["hi", "ok"] * 3
+
+
+def test_history_that_is_passed_in_is_not_charged(store, attach):
+    attach(agent_of([reply("new")])).invoke({"messages": ["a", reply("old", id="old"), "b"]}, CONFIG)
+
+    assert store.session("t").meta.cost.requests == 1
+
+
+def test_pruning_keeps_what_a_delta_channel_needs(store):
+    class State(TypedDict):
+        log: Annotated[
+            list, DeltaChannel(lambda log, writes: [*log, *(x for w in writes for x in w)], snapshot_frequency=3)
+        ]
+
+    saver = EventSinkSaver(store)
+    graph = one_node(lambda state: {"log": ["b"]}, State)(saver)
+    for _ in range(4):
+        graph.invoke({"log": ["a"]}, CONFIG)
+    before = store.layout.folder("t").log.read_bytes()
+
+    saver.prune(["t"])
+
+    assert graph.get_state(CONFIG).values == {"log": ["a", "b"] * 4}
+    assert len(list(saver.list(CONFIG))) < 12
+    assert store.layout.folder("t").log.read_bytes().startswith(before)
+
+
+def test_copies_and_deletions(store):
+    saver = EventSinkSaver(store)
+    graph = one_node(lambda state: {"messages": [reply("ok")]})(saver)
+    for run in "12":
+        state = graph.invoke({"messages": run}, CONFIG | {"metadata": {"run_id": run}})
+    saver.copy_thread("t", "fork")
+    assert graph.get_state({"configurable": {"thread_id": "fork"}}).values == state
+    assert (store.session("fork").meta.parent_session_id, store.session("fork").meta.cost.requests) == ("t", 0)
+
+    saver.delete_for_runs(["2"])
+    assert texts(store.session("t").context()) == ["1", "ok"]
+    saver.delete_thread("t")
+    assert (saver.get(CONFIG), store.session("t").context(), len(history(store))) == (None, [], 4)
+    store.delete("t")
+    graph.invoke({"messages": "3"}, CONFIG)
+    assert texts(history(store)) == ["3", "ok"]
+
+
+def test_an_unreadable_session_is_not_passed_over(store):
+    one_node(lambda state: {})(EventSinkSaver(store)).invoke({"messages": "hi"}, CONFIG)
+    store.writers.close()
+    other = elsewhere(store)
+    log = other.layout.folder("t").log
+    log.write_bytes(log.read_bytes().replace(b'"hi"', b'"ho"'))
+
+    with pytest.raises(EventSinkError, match=r"could not be read.*'t'"):
+        EventSinkSaver(other).delete_for_runs(["run"])
+
+
+def test_a_turn_takes_the_same_room_however_long_the_thread(store):
+    graph, sizes = one_node(lambda state: {"messages": [reply("x" * 1000)]})(EventSinkSaver(store)), []
+    for _ in range(60):
+        graph.invoke({"messages": "y" * 1000}, CONFIG)
+        sizes.append(store.layout.folder("t").log.stat().st_size)
+
+    assert sizes[-1] - sizes[-11] < 1.1 * (sizes[11] - sizes[1]) < 100_000
+
+
+def test_plain_models_and_tools(store):
+    config = {"callbacks": [EventSinkCallbackHandler(store, session_id="t", side_effects={"add": "read_only"})]}
+    model = Scripted(replies=[reply("", ("c1", "add", {"a": 1, "b": 2})), reply("three")])
+    messages = [SystemMessage("Be brief"), HumanMessage("sum")]
+
+    messages.append(model.invoke(messages, config))
+    messages.append(asyncio.run(add.ainvoke(messages[-1].tool_calls[0], config)))
+    asyncio.run(model.ainvoke(messages, config))
+
+    assert texts(history(store)) == texts(store.session("t").context()) == ["Be brief", "sum", "", "3", "three"]
+    assert history(store)[3].audit.side_effect == "read_only"
+    assert store.session("t").meta.cost.requests == 2
+
+
+def test_a_tool_that_no_model_called_is_on_disk_before_it_runs(store):
+    @tool(response_format="content_and_artifact")
+    def peek() -> tuple:
+        """Peek."""
+        return store.session("t").orphaned_tool_calls()[0].tool_name, threading.Lock()
+
+    config = {"callbacks": [EventSinkCallbackHandler(store, session_id="t")]}
+    peek.invoke({}, config)
+    peek.invoke({"type": "tool_call", "id": "c1", "name": "peek", "args": {}}, config)
+
+    assert texts(store.session("t").events(types=ToolResult)) == ["peek", "peek"]
+
+
+def test_a_cached_response_is_free_and_a_missing_count_is_marked(store):
+    config = {"callbacks": [EventSinkCallbackHandler(store, session_id="t")]}
+    model = Scripted(replies=[reply("a")], cache=InMemoryCache())
+    model._get_llm_string = lambda **_: "scripted"
+    model.invoke("hi", config)
+    model.invoke("hi", config)
+    FakeListLLM(responses=["b"]).invoke("text", config)
+
+    cost = store.session("t").meta.cost
+    assert (cost.requests, cost.output_tokens, cost.lower_bound_requests) == (2, 10, 1)
+
+
+def test_a_missing_extra_gives_the_install_command():
+    code = "import sys; sys.modules['langgraph'] = None; import eventsink.runtimes.langgraph"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+
+    assert "pip install '.[langgraph]'" in result.stderr
