@@ -311,6 +311,17 @@ def test_a_call_counts_once_however_its_message_and_result_are_reworded(store, r
     assert store.session("s").orphaned_tool_calls() == []
 
 
+def test_a_result_of_blocks_outlives_the_trimming_of_its_call(store):
+    recorder, picture = EventSinkRecorder("s", store, api="anthropic"), ANTHROPIC[0]["content"]
+    recorder.record([assistant([tool_use("a")])])
+    with recorder.tool(tool_use("a")) as call:
+        call.result = picture
+    recorder.record([user([call.reply])])
+
+    assert recorder.messages() == [user([tool_result("a", picture)])]
+    assert [result.content[0].media_type for result in results(store)] == ["image/png"]
+
+
 def test_a_reused_call_id_and_a_second_attempt(store, recorder):
     messages = []
     for _ in range(2):

@@ -102,16 +102,19 @@ class Conversation:
         known = len(self.entries)
         if matches[:known] == self.entries and not any(matches[known:]):
             return [self.add(make(at), items[at]) for at in range(known, len(items))]
-        before, results, kept = self.entries, self.results, set(matches)
-        dropped = {call.id: (entry, call) for entry in before if entry not in kept for call in entry.calls}
+        before, results, used = self.entries, self.results, set(matches)
+        dropped = {call.id: (entry, call) for entry in before if entry not in used for call in entry.calls}
         originals: dict[CallKey, CallKey] = {}
+        without_caller: dict[CallKey, Entry] = {(None, call_id): entry for (_, call_id), entry in results.items()}
         new: list[Event] = []
         self._set([])
         for at, (item, entry) in enumerate(zip(items, matches, strict=True)):
             fields: Json = {}
             if entry is None and (call_id := self._answered_call(item)):
                 key = self.caller_of(call_id), call_id
-                entry = None if key in self.results else results.get(originals.get(key, key))
+                entry = results.get(originals.get(key, key)) or without_caller.get(key)  # a trim may have cut it off
+                entry = None if entry in used else entry
+                used.add(entry)
                 if entry and (entry.item != item or key in originals):
                     fields, entry = _carried_over(entry.event, restated=key in originals), None
             if entry:

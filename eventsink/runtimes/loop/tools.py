@@ -11,7 +11,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult, hash_arguments
 from eventsink.events.values import Converter, Json
 from eventsink.runtimes._audit import ToolTimer
-from eventsink.runtimes.loop.apis import Api
+from eventsink.runtimes.loop.apis import Api, as_sent
 from eventsink.runtimes.loop.conversation import CallKey, Conversation
 from eventsink.session.orphans import INTERRUPTED
 
@@ -126,8 +126,8 @@ class RecordedCall:
         self._release()
         failed = audit.exit_status != "ok"
         outcome = INTERRUPTED if audit.exit_status == "interrupted" else audit.error if failed else self.result
-        content = outcome if isinstance(outcome, str) else json.dumps(Converter().convert(outcome))
-        self._reply = loop.api.to_item(ToolResult(tool_call_id=call_id, content=content, is_error=failed))
+        envelope = loop.api.to_item(ToolResult(tool_call_id=call_id, is_error=failed))
+        self._reply = envelope | {"content": _as_content(outcome)}
         fields = {"audit": audit, "is_error": failed, "call_message_uuid": caller}
         result: Any = loop.api.from_item(self._reply, **fields, **loop.lane)
         return loop.conversation.answer(result, self._reply) if self._is_listed else [result]
@@ -136,3 +136,18 @@ class RecordedCall:
         self._is_over = True
         if self._key:
             self._loop.running.discard(self._key)
+
+
+def _as_content(result: Any) -> Any:
+    if isinstance(result, str):
+        return result
+    if isinstance(result, list) and result and all(map(_is_block, result)):
+        return as_sent(result)
+    return json.dumps(Converter().convert(result))
+
+
+def _is_block(value: Any) -> bool:
+    match value:
+        case {"type": "text", "text": str()} | {"type": "image" | "document", "source": {"type": str()}}:
+            return True
+    return False
