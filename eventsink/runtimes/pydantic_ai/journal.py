@@ -25,12 +25,13 @@ CONVERSATION = "conversation"  # the key of the state that a store saves; any ot
 
 
 class Entry(NamedTuple):
-    """A message of a stored conversation. `envelope` is how it differs from its first piece's, as first written."""
+    """A message of a stored conversation. `envelope` is how it differs from its first piece's when it was saved."""
 
     id: str
     parent_id: str | None
     uuids: list[str]
     envelope: Json
+    saved_at: int = 0  # an offset in the log, which is not stored
 
 
 class Journal:
@@ -63,17 +64,15 @@ class Journal:
         ranges = self.state.lane(lane).ranges(self.state.meta.head.seq)
         return list(select_backward(ranges, reversed(self._lanes.get(lane, []))))[::-1]
 
-    def seq(self, uuid: str) -> Json:
+    def place_of(self, uuid: str) -> Json:
         return self._places[uuid]
 
-    def piece(self, uuid: str) -> Piece:
-        piece = self.first_written(uuid)
+    def piece(self, uuid: str, as_of: int | None = None) -> Piece:
+        piece = piece_of(self._event(self._offsets[uuid]))
         for offset in self._amendments.get(uuid, ()):
-            piece = amended(piece, self._event(offset).native)
+            if as_of is None or offset < as_of:
+                piece = amended(piece, self._event(offset).native)
         return piece
-
-    def first_written(self, uuid: str) -> Piece:
-        return piece_of(self._event(self._offsets[uuid]))
 
     def saved_record(self) -> Json | None:
         return None if self._saved_at is None else dict(self._event(self._saved_at).native["record"])
@@ -132,7 +131,8 @@ class Journal:
         elif kind == "state_saved" and fields["namespace"] == RUNTIME:
             if fields["key"] == CONVERSATION:
                 self._saved_at = offset
-                self.entries |= {each["id"]: Entry(**each) for each in from_record(fields).native["entries"]}
+                entries = from_record(fields).native["entries"]
+                self.entries |= {each["id"]: Entry(**each, saved_at=offset) for each in entries}
             elif fields["key"] in self:
                 self._amend(fields["key"], lane, offset)
 

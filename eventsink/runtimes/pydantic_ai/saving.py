@@ -9,7 +9,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 
 from eventsink.events import ContextSet, Event, SessionUpdated, StateDeleted, StateSaved
 from eventsink.events.values import Json
-from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Entry, Journal
+from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Journal
 from eventsink.runtimes.pydantic_ai.pause import waiting_for
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, difference, join
 from eventsink.runtimes.pydantic_ai.transcript import Batch, Transcript, cut_and_digest
@@ -36,8 +36,8 @@ def read_entries(journal: Journal, head_id: str, limit: int | None) -> list[Conv
         return None
     entries = []
     for entry in journal.entries_to(head_id, limit):
-        pieces = [{"body": journal.piece(uuid)["body"], "envelope": {}} for uuid in entry.uuids]
-        pieces[0]["envelope"] = journal.first_written(entry.uuids[0])["envelope"] | entry.envelope
+        first, *rest = (journal.piece(uuid, as_of=entry.saved_at) for uuid in entry.uuids)
+        pieces = [first | {"envelope": first["envelope"] | entry.envelope}, *(each | {"envelope": {}} for each in rest)]
         entries.append(ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=join(pieces)[0]))
     return entries
 
@@ -63,8 +63,9 @@ def save(
     for entry in adding.values():
         pieces = cut_and_digest(entry.message)
         uuids = batch.place(entry.message, pieces, inherited=entry.id in inherited_ids)
-        first = batch.new.get(uuids[0]) or journal.first_written(uuids[0])
-        added.append(Entry(entry.id, entry.parent_id, uuids, difference(first["envelope"], pieces[0][0]["envelope"])))
+        first = batch.new.get(uuids[0]) or journal.piece(uuids[0])
+        envelope = difference(first["envelope"], pieces[0][0]["envelope"])
+        added.append({"id": entry.id, "parent_id": entry.parent_id, "uuids": uuids, "envelope": envelope})
         history += uuids
     # A recorded run has left the context as its model saw it, which may be trimmed or compacted.
     if batch.new or joint != stored_head or [each["uuid"] for each in journal.context(None)[-1:]] != history[-1:]:
@@ -73,12 +74,12 @@ def save(
     return [*batch.events, *pause, *record_events(journal, record, added)]
 
 
-def record_events(journal: Journal, record: ConversationRecord, added: Sequence[Entry] = ()) -> list[Event]:
+def record_events(journal: Journal, record: ConversationRecord, added: Sequence[Json] = ()) -> list[Event]:
     native = {
         "record": _RECORD.dump_python(record, mode="json", fallback=repr),
-        "entries": [entry._asdict() for entry in added],
+        "entries": list(added),
     }
-    keys = [entry_key(entry.id) for entry in added] or None
+    keys = [entry_key(entry["id"]) for entry in added] or None
     saved = StateSaved(namespace=RUNTIME, key=CONVERSATION, native=native, native_format=RUNTIME, lookup_keys=keys)
     shown = difference(_shown(journal.saved_record() or {}), _shown(_RECORD.dump_python(record, fallback=repr)))
     return [saved, SessionUpdated(**shown)] if shown else [saved]

@@ -101,7 +101,7 @@ class Batch:
             self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
             return
         placed: list[Placed] = [
-            Draft({"uuid": uuid}, False) if uuid in self.new else self._journal.seq(uuid) for uuid in wanted
+            Draft({"uuid": uuid}, False) if uuid in self.new else self._journal.place_of(uuid) for uuid in wanted
         ]
         changes = rearrange(current, placed, self._journal.state, lane)
         self.events += [from_record(change.fields) for change in changes if "type" in change.fields]
