@@ -1,5 +1,6 @@
 import asyncio
 import operator
+import random
 import shutil
 import signal
 import subprocess
@@ -16,13 +17,13 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import FakeListLLM
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from test_langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
 
 from eventsink import EventStore, SessionPersistenceSink
@@ -298,12 +299,12 @@ def test_concurrent_runs_keep_apart(store, attach):
         return {"messages": [await Scripted(replies=[reply(state["messages"][-1].content * 2)]).ainvoke("say")]}
 
     async def run_all(graph):
-        configs = [{"configurable": {"thread_id": n}} for n in range(10)]
-        await graph.abatch([{"messages": str(n)} for n in range(10)], configs)
+        configs = [{"configurable": {"thread_id": n}} for n in range(1, 11)]
+        await graph.abatch([{"messages": str(n)} for n in range(1, 11)], configs)
 
     asyncio.run(run_all(attach(one_node(echo))))
 
-    for name in map(str, range(10)):
+    for name in map(str, range(1, 11)):
         assert texts(history(store, name)) == [name, name * 2]
         assert store.session(name).meta.cost.requests == 1
 
@@ -432,6 +433,69 @@ def test_a_cached_response_is_free_and_a_missing_count_is_marked(store):
 
     cost = store.session("t").meta.cost
     assert (cost.requests, cost.output_tokens, cost.lower_bound_requests) == (2, 10, 1)
+
+
+class Note(HumanMessage):
+    level: int = 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_edits_leave_the_same_states_as_in_memory(store, seed):
+    rng, saver = random.Random(seed), EventSinkSaver(store)
+    build = one_node(lambda state: {"messages": [AIMessage("ok", id=f"re {state['messages'][-1].id}")]})
+    graphs = build(saver), build(InMemorySaver())
+    if seed % 2:
+        graphs = graphs[0].with_config(callbacks=[EventSinkCallbackHandler(store)]), graphs[1]
+
+    for turn in range(25):
+        held = graphs[1].get_state(CONFIG).values.get("messages", [])
+        chosen, action, text = rng.choice(held or [None]), rng.randrange(6), rng.choice(["a", "b"])
+        for graph in graphs:
+            update, config = [(Note if action == 5 else HumanMessage)(text, id=f"q{turn}")], CONFIG
+            if chosen and action == 0:
+                update.append(RemoveMessage(id=chosen.id))
+            elif chosen and action in (1, 2):
+                update.append(chosen.model_copy(update={"content" if action == 1 else "name": text}))
+            elif chosen and action == 3:
+                config = list(graph.get_state_history(CONFIG, limit=4))[-1].config
+            state = graph.invoke({"messages": update}, config)
+        assert texts(store.session("t").context()) == [message.content for message in state["messages"]]
+
+    ours, theirs = (g.get_state_history(CONFIG) for g in (build(EventSinkSaver(elsewhere(store))), graphs[1]))
+    assert [state.values for state in ours] == [state.values for state in theirs]
+
+
+def test_state_that_is_sent_to_a_node_is_not_stored_again(store):
+    graph = StateGraph(MessagesState).add_node("node", lambda state: {"messages": [reply("ok")]})
+    graph.add_conditional_edges(START, lambda state: [Send("node", state), Send("node", state)])
+    graph.compile(EventSinkSaver(store)).invoke({"messages": [HumanMessage("needle")]}, CONFIG, durability="sync")
+
+    assert store.layout.folder("t").log.read_text().count("needle") == 1
+    tasks = list(EventSinkSaver(elsewhere(store)).list(CONFIG))[1].checkpoint["channel_values"]["__pregel_tasks"]
+    assert [(send.node, send.arg["messages"][0].content) for send in tasks] == [("node", "needle")] * 2
+    assert store.session("t").meta.cost.requests == 2
+
+
+def test_a_loop_that_words_a_tools_result_itself(store):
+    config = {"callbacks": [EventSinkCallbackHandler(store, session_id="t")]}
+    model = Scripted(replies=[reply("", ("c1", "add", {"a": 1, "b": 2})), reply("three")])
+    call = model.invoke("sum", config)
+    result = ToolMessage(f"It is {add.invoke(call.tool_calls[0]['args'], config)}", tool_call_id="c1")
+    model.invoke([HumanMessage("sum"), call, result], config)
+
+    assert texts(history(store)) == texts(store.session("t").context()) == ["sum", "", "3", "three"]
+
+
+def test_an_agent_inside_a_plain_tool_has_its_own_lane(store):
+    @tool
+    def research() -> str:
+        """Research."""
+        return create_agent(Scripted(replies=[reply("found")]), []).invoke({"messages": "owls"})["messages"][-1].text
+
+    research.invoke({}, {"callbacks": [EventSinkCallbackHandler(store, session_id="t")]})
+
+    session = store.session("t")
+    assert [texts(session.context(lane.agent_id)) for lane in session.lanes()] == [["", "found"], ["owls", "found"]]
 
 
 def test_a_missing_extra_gives_the_install_command():

@@ -192,9 +192,9 @@ class Batch:
     def _by_likeness(
         self, message: BaseMessage, native: Json, entries: Iterator[Entry], taken: set[Entry]
     ) -> Form | None:
-        likeness = messages.likeness(native)
+        wanted = {messages.likeness(native), messages.any_answer_to(native.get("tool_call_id"))}
         for entry in entries:
-            if likeness in entry.likenesses and entry not in taken and not self._is_other_response(entry, native):
+            if wanted & entry.likenesses and entry not in taken and not self._is_other_response(entry, native):
                 taken.add(entry)
                 return self._new_form(entry, message, native)
         return None

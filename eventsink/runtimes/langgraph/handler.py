@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
@@ -98,8 +98,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         run = self._start(run_id, kwargs)
-        if run.root.run_id == run_id:
-            run.root.answer = inputs.resume if isinstance(inputs, Command) else None
+        if isinstance(inputs, Command) and not run.task:
+            run.root.answer = inputs.resume
         elif run.is_node and run.metadata.get("langgraph_node") == START:
             if run.root.thread.interrupt and not run.namespace:  # new input abandons a pause
                 with self._write(run) as batch:
@@ -137,19 +137,10 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        run, prompt = self._start(run_id, kwargs), messages[0]
-        if _is_summarizing(run):
-            return
-        with self._write(run) as batch:
-            lane_id = batch.lane(run.namespace)
-            lane = batch.thread.lanes[lane_id]
-            if not lane.has_state:
-                return batch.settle(batch.keep(prompt, lane_id, whole=True), lane_id, final=True)
-            unknown = (message for message, form in batch.find(prompt, lane_id, whole=True) if form is None)
-            extra = [{"role": role_of(message), "content": message.content} for message in unknown]
-            if extra and extra != lane.extra_input:
-                lane.extra_input = extra
-                batch.events.append(Custom(name="model_input", data=extra, agent_id=lane_id, agent=run.agent))
+        run = self._start(run_id, kwargs)
+        if not _is_summarizing(run):
+            with self._starting(run_id) as batch:
+                _record_prompt(batch, run, messages[0])
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         try:
@@ -171,20 +162,15 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         run, name = self._start(run_id, kwargs), (serialized or {}).get("name") or kwargs.get("name") or ""
         call_id, arguments = kwargs.get("tool_call_id"), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
-        try:
-            with self._write(run) as batch:
-                lane = batch.lane(run.namespace)
-                if run.task:
-                    self._refuse_repeat(run.root, {key for key in batch.thread.started if key[1] == call_id})
-                run.call, run.timer = tools.start(batch, lane, call_id, name, arguments, is_in_graph=bool(run.task))
-        except BaseException as error:  # no callback follows one that raises
-            self._end(run_id, error)
-            raise
+        with self._starting(run_id) as batch:
+            if run.task:
+                self._refuse_repeat(run.root, {key for key in batch.thread.started if key[1] == call_id})
+            lane = batch.lane(run.namespace)
+            run.call, run.timer = tools.start(batch, lane, call_id, name, arguments, is_in_graph=bool(run.task))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
         try:
-            run = self._runs[run_id]
-            if run.call and run.timer:
+            if (run := self._runs.get(run_id)) and run.call and run.timer:
                 audit = run.timer.finish()
                 with self._write(run) as batch:
                     tools.finish(batch, run.call, audit, output, _written(output))
@@ -222,7 +208,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                 root = _Root(run_id, thread, started_earlier=dict(thread.started))
             run = _Run(root, (task or "").rpartition("|")[0], task if parent is None else None)
         elif task and task != parent.task:
-            run = _Run(parent.root, task.rpartition("|")[0], task, is_node=True)
+            run = _Run(parent.root, task.rpartition("|")[0] or parent.namespace, task, is_node=True)
         else:
             run = replace(parent, is_node=False, call=None, timer=None)
             if parent.call:
@@ -254,6 +240,15 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
 
     def _write(self, run: _Run) -> AbstractContextManager[Batch]:
         return self._threads.write(_session_of(run.root), self._values, run.agent)
+
+    @contextmanager
+    def _starting(self, run_id: UUID) -> Iterator[Batch]:
+        try:
+            with self._write(self._runs[run_id]) as batch:
+                yield batch
+        except BaseException as error:  # no callback follows a start that raises
+            self._end(run_id, error)
+            raise
 
     def _see_state(self, run: _Run, state: Any, final: bool = False) -> None:
         conversation = state.get(CHANNEL) if isinstance(state, dict) else getattr(state, CHANNEL, None)
@@ -293,6 +288,20 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
 
 def _session_of(root: _Root) -> str:
     return root.thread.folder.session_id
+
+
+def _record_prompt(batch: Batch, run: _Run, prompt: list[BaseMessage]) -> None:
+    """Where a graph keeps the conversation, a prompt only adds to it for one call. Elsewhere it is the conversation."""
+    lane_id = batch.lane(run.namespace)
+    lane = batch.thread.lanes[lane_id]
+    if not (run.task and lane.has_state):
+        batch.settle(batch.keep(prompt, lane_id, whole=True), lane_id, final=True)
+        return
+    unknown = (message for message, form in batch.find(prompt, lane_id, whole=True) if form is None)
+    extra = [{"role": role_of(message), "content": message.content} for message in unknown]
+    if extra and extra != lane.extra_input:
+        lane.extra_input = extra
+        batch.events.append(Custom(name="model_input", data=extra, agent_id=lane_id, agent=run.agent))
 
 
 def _is_summarizing(run: _Run) -> bool:

@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolM
 
 from eventsink.events import Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.native import decode_native
-from eventsink.events.values import Json, is_encodable
+from eventsink.events.values import Json, canonical_json, is_encodable
 from eventsink.runtimes.langgraph.values import ATOMS, Values
 
 FORMAT = "langchain"
@@ -41,7 +41,7 @@ def messages_in(value: Any) -> list[BaseMessage]:
 def to_native(message: BaseMessage, values: Values) -> Json:
     """The fields that are not at their defaults. Only the serializer can bring back a class of the user's own."""
     if _CLASSES.get(message.type) is not type(message):
-        return {"type": message.type, "content": values.encode(message.content), "object": values.serialize(message)}
+        return {"type": message.type, "content": values.encode(message.content), "@object": values.serialize(message)}
     declared = type(message).model_fields
     return {
         name: values.encode(value)
@@ -52,8 +52,8 @@ def to_native(message: BaseMessage, values: Values) -> Json:
 
 def from_native(native: Json, values: Values) -> BaseMessage:
     message: BaseMessage
-    if "object" in native and type(native["object"]) is dict and "@" in "".join(native["object"])[:1]:
-        message = values.decode(native["object"])
+    if "@object" in native:
+        message = values.decode(native["@object"])
     else:
         fields = {name: values.decode(value) for name, value in native.items()}
         message = _CLASSES[native["type"]].model_construct(**fields)  # validators would derive fields afresh
@@ -65,16 +65,22 @@ def native_of(record: Json) -> Json | None:
     if record.get("native_format") == FORMAT:
         native = decode_native(record["native"]) if "native_encoded" in record else record["native"]
         return {"content": record.get("content"), **native}
-    if record["type"] != "tool_result" or not isinstance(record.get("content"), str):
+    if record["type"] != "tool_result":
         return None
+    text = content if isinstance(content := record.get("content"), str) else canonical_json(content)
     status = "error" if record["is_error"] else "success"
-    return {"type": "tool", "content": record["content"], "tool_call_id": record["tool_call_id"], "status": status}
+    return {"type": "tool", "content": text, "tool_call_id": record["tool_call_id"], "status": status}
 
 
 def likeness(native: Json) -> int:
     """Equal for messages that say the same, whatever their ids, names and metadata."""
     kind = "ai" if native["type"] == "AIMessageChunk" else native["type"]
     return hash(repr([kind, *map(native.get, ("role", "content", "tool_calls", "tool_call_id"))]))
+
+
+def any_answer_to(call_id: object) -> int:
+    """The likeness of a tool's bare return value, which its caller may word in any way."""
+    return hash(("answer", call_id))
 
 
 def duplicate(message: BaseMessage) -> BaseMessage:
@@ -123,11 +129,12 @@ def to_event(
     if isinstance(message, ToolMessage) and message.tool_call_id:
         return ToolResult(tool_call_id=message.tool_call_id, is_error=message.status == "error", **fields)
     fields.pop("audit", None)
+    fields.setdefault("model", model_of(message))
     return Message(
         role=role_of(message),
         stop_reason=_first_text(message.response_metadata, "stop_reason", "finish_reason", "stopReason"),
         synthetic=is_summary(message) or None,
-        **{"model": model_of(message)} | fields,
+        **fields,
     )
 
 

@@ -25,7 +25,7 @@ from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
 from langgraph.constants import START
 
 from eventsink.errors import EventSinkError, InvalidArgumentError
-from eventsink.events import ContextSet, Message, SessionStarted, SideEffect, ToolResult, new_uuid
+from eventsink.events import ContextSet, InterruptCleared, Message, SessionStarted, SideEffect, ToolResult, new_uuid
 from eventsink.events.values import Json
 from eventsink.index.listing import SkippedSession
 from eventsink.runtimes._channel import Target
@@ -110,6 +110,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             encoded = {}
             if CHANNEL in values and (CHANNEL not in kept or parent != next(reversed(thread.checkpoints[namespace]))):
                 encoded[CHANNEL], forms = writer.conversation(values[CHANNEL])
+                thread.lanes[batch.lane(namespace)].has_state = True
                 if is_alone and (forms or values[CHANNEL] == []):
                     batch.settle(forms, batch.lane(namespace), final=metadata.get("source") in ("update", "fork"))
             encoded |= {name: writer.encode(values[name]) for name in values if name not in (*kept, *encoded)}
@@ -193,7 +194,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             for event in events:
                 if isinstance(event, Message | ToolResult) and event.uuid not in batch.thread.entries:
                     batch.events.append(event.replace(inherited=True))
-                elif event.native_format == RUNTIME and event.type == "state_saved":
+                elif event.native_format == RUNTIME or isinstance(event, InterruptCleared):
                     batch.events.append(event.replace(inherited=True, uuid=new_uuid()))
             batch.events += [ContextSet(ranges=[*uuids], agent_id=lane) for lane, uuids in contexts.items()]
 

@@ -51,7 +51,8 @@ class StateWriter(Values):
         given = messages_in(value)
         forms = self._keep(given, whole)
         for message, form in zip(given, forms, strict=True):
-            if isinstance(text := message.content, str) and len(text) >= _SHORTEST_SHARED_TEXT:
+            text = (form.entry.native or {}).get("content")
+            if isinstance(text, str) and len(text) >= _SHORTEST_SHARED_TEXT and text == message.content:
                 self._texts[text] = form.entry.uuid
         return forms
 

@@ -18,7 +18,7 @@ from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import open_log
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.runtimes.langgraph.messages import CHANNEL, from_native, likeness, native_of
+from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_answer_to, from_native, likeness, native_of
 from eventsink.runtimes.langgraph.values import Values
 from eventsink.session.context import is_in_context
 from eventsink.session.derived import empty_state
@@ -98,7 +98,8 @@ class Thread:
 
     def catch_up(self) -> None:
         if not self.folder.exists():
-            return self.reset()
+            self.reset()
+            return
         with open_log(self.folder) as log:
             if not log.reaches(self.state.meta.head):  # deleted, and begun again
                 self.reset()
@@ -188,6 +189,8 @@ class Thread:
             if entry.latest is None:
                 self.remember(Form(entry, entry.uuid), entry.native.get("id"))
         if record["type"] == "tool_result":
+            if record.get("native_format") != FORMAT:
+                entry.likenesses.add(any_answer_to(record["tool_call_id"]))
             self.rejected.discard(record["tool_call_id"])
             if record.get("audit", {}).get("exit_status") == "error":  # a failure may be tried again
                 self.started.pop((lane, record["tool_call_id"]), None)
@@ -224,4 +227,4 @@ class Thread:
 
 
 def _is_clean_stop(record: Json) -> bool:
-    return record["type"] == "interrupt" or (record["type"] == "session_finished" and record["status"] == "completed")
+    return (record["type"], record.get("status")) in (("interrupt", None), ("session_finished", "completed"))
