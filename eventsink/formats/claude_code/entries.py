@@ -12,6 +12,8 @@ from eventsink.events.values import Json, format_time
 from eventsink.formats._fields import name_or_none
 from eventsink.formats._reading import MALFORMED, Line, Reading
 
+AGENT_META = "agent-meta"  # the type given to what a subagent's `.meta.json` holds
+
 
 class Entry(NamedTuple):
     """`shared` holds the fields that all of the line's events get."""
@@ -42,9 +44,13 @@ def main_entries(path: Path, reading: Reading) -> Iterator[Entry]:
         yield Entry(line, shared)
 
 
+def lane_named(file_stem: str) -> str:
+    return file_stem.removeprefix("agent-") or file_stem
+
+
 def subagent_entries(path: Path, reading: Reading) -> Iterator[Entry]:
     stem = path.name.split(".")[0]
-    lane: Json = {"agent_id": stem.removeprefix("agent-") or stem}
+    lane: Json = {"agent_id": lane_named(stem)}
     about = reading.document(path.with_name(f"{stem}.meta.json"))
     if about and (agent := name_or_none(about.value.get("agentType"))):
         lane["agent"] = agent
@@ -53,7 +59,7 @@ def subagent_entries(path: Path, reading: Reading) -> Iterator[Entry]:
         if agent_id := name_or_none(line.value.get("agentId")):
             shared["agent_id"] = agent_id
         if about:
-            yield Entry(about._replace(value={"type": "agent-meta"} | about.value), shared.copy())
+            yield Entry(about._replace(value={"type": AGENT_META} | about.value), shared.copy())
             about = None
         yield Entry(line, shared)
 

@@ -26,23 +26,44 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
     head = _up_to_a_workspace(entries)
     if not head:
         return
-    yield _started(source.session_id, head)
-    translator, parent, latest, last_uuid = Translator(), None, "", None
-    for line, shared in chain(head, entries):
+    yield started(source.session_id, head)
+    progress = Progress(source.session_id)
+    for entry in chain(head, entries):
+        yield from progress.drafts(entry, reading)
+    yield from progress.closing()
+
+
+class Progress:
+    """How far a session has been read, whether from its files or as it runs."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session_id, self.translator = session_id, Translator()
+        self._parent: str | None = None
+        self._latest, self._last_uuid = "", None
+
+    def drafts(self, entry: Entry, reading: Reading) -> Iterator[Draft]:
+        line, shared = entry
         if "uuid" in line.value and "agent_id" not in shared:
-            last_uuid = line.value["uuid"]
-            if origin := named_parent(line.value, source.session_id):
+            self._last_uuid = line.value["uuid"]
+            if origin := named_parent(line.value, self.session_id):
                 shared["inherited"] = True
-                if origin != parent:
-                    parent = origin
-                    yield to_draft(SessionUpdated(uuid=derived_uuid("parent", parent), parent_session_id=parent))
-        if latest := max(latest, shared.get("ts", "")):
+                if origin != self._parent:
+                    self._parent = origin
+                    yield to_draft(forked_from(origin))
+        if latest := max(self._latest, shared.get("ts", "")):
+            self._latest = latest
             shared.setdefault("ts", latest)
-        yield from reading.convert_fields(line, partial(translator.translate, shared=shared))
-    yield from (to_draft(from_record(usage)) for usage in translator.responses.close_all())
-    if translator.ending:
-        finished = SessionFinished(uuid=derived_uuid("finished", last_uuid), **translator.ending)
-        yield _timed(finished, latest)
+        yield from reading.convert_fields(line, partial(self.translator.translate, shared=shared))
+
+    def closing(self) -> Iterator[Draft]:
+        """What is due if nothing more comes."""
+        yield from (to_draft(from_record(usage)) for usage in self.translator.responses.close_all())
+        if ending := self.translator.ending:
+            yield _timed(SessionFinished(uuid=derived_uuid("finished", self._last_uuid), **ending), self._latest)
+
+
+def forked_from(parent: str) -> SessionUpdated:
+    return SessionUpdated(uuid=derived_uuid("parent", parent), parent_session_id=parent)
 
 
 def _up_to_a_workspace(entries: Iterator[Entry]) -> list[Entry]:
@@ -54,12 +75,12 @@ def _up_to_a_workspace(entries: Iterator[Entry]) -> list[Entry]:
     return head
 
 
-def _started(session_id: str, head: list[Entry]) -> Draft:
+def started(session_id: str, head: list[Entry]) -> Draft:
     """The workspace is part of the uuid, so that a file which was first read before it had one gets it later."""
     cwd = head[-1].line.value.get("cwd")
     details: Json = {"workspace": cwd} if isinstance(cwd, str) else {}
-    started = SessionStarted(uuid=derived_uuid(NAME, session_id, details), **details)
-    return _timed(started, next((entry.shared["ts"] for entry in head if "ts" in entry.shared), ""))
+    event = SessionStarted(uuid=derived_uuid(NAME, session_id, details), **details)
+    return _timed(event, next((entry.shared["ts"] for entry in head if "ts" in entry.shared), ""))
 
 
 def _timed(event: Event, ts: str) -> Draft:

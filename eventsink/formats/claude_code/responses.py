@@ -71,7 +71,12 @@ class Responses:
         # A gateway may give one id to every response, and with no request id only the time tells two sessions apart.
         is_reused = (message_id, prompt) in self._by_prompt
         suffix = f":{request_id[:200]}" if request_id and is_reused else "" if request_id else f":{shared.get('ts')}"
-        fields = {"type": "usage", "uuid": f"{SHARED_PREFIX}{message_id}:{prompt}{suffix}", **shared, **_model(model)}
+        fields = {
+            "type": "usage",
+            "uuid": f"{SHARED_PREFIX}{message_id}:{prompt}{suffix}",
+            **shared,
+            **_model(model),
+        }
         response = _Response(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(raw))
         self._by_prompt[message_id, prompt] = response
         if request_id:

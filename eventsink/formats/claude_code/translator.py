@@ -26,6 +26,7 @@ class _Lane:
     messages: list[str] = field(default_factory=list)  # since the last compaction
     prompts: dict[str, int] = field(default_factory=dict)  # parent uuid: where in `messages` its prompt stands
     calls: dict[str, str | None] = field(default_factory=dict)  # call id: when it began
+    deferred: dict[str, str] = field(default_factory=dict)  # call id: the uuid of its interrupt
     sent_model: Any = None
     is_interrupted: bool = False
 
@@ -47,12 +48,12 @@ class Translator:
         said = hash(marshal.dumps(message.get("content") if type(message) is dict else kind, 2))
         own = name_or_none(entry.get("uuid"))
         if own and lane.seen.get(own) == said:  # written again, perhaps with a better count
-            return self._usage(entry, own, shared) if kind == "assistant" else []
+            return self.usage(entry, own, shared) if kind == "assistant" else []
         uuid = own if own and own not in self._uuids else self._derived_uuid(entry, lane_id)
         if own in self._uuids and own not in lane.seen:  # replayed from another lane
             shared = shared | {"inherited": True}
         if kind == "assistant":
-            events, due = self._assistant(entry, uuid), self._usage(entry, uuid, shared)
+            events, due = self._assistant(entry, uuid), self.usage(entry, uuid, shared)
         elif kind == "user":
             events, due = self._user(entry, uuid, lane, shared)
         else:
@@ -81,7 +82,7 @@ class Translator:
         self._repeats[digest] += 1
         return digest if self._repeats[digest] == 1 else f"{digest}:again{self._repeats[digest]}"
 
-    def _usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
+    def usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
         request_id = name_or_none(entry.get("requestId"))
         return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid})
 
@@ -119,6 +120,8 @@ class Translator:
             if not events:
                 result["uuid"] = uuid
             events += [approval, result] if approval else [result]
+            if lane.deferred:
+                events += _undeferred(block["tool_use_id"], lane)
         if rest or not results:
             events += self._said(entry, message_content(rest), None if results else uuid, lane, lane_id)
         due = self.responses.close(lane_id, only_final=bool(results))
@@ -156,7 +159,7 @@ class Translator:
         return [{"type": "context_set", "remove": abandoned, "reason": "rewind"}]
 
     def _other(self, entry: Json, uuid: str, lane: _Lane, shared: Json) -> tuple[list[Json], list[Json]]:
-        kind, due = entry.get("type"), []
+        kind, due, after = entry.get("type"), [], []
         event: Json = {"type": "custom", "name": f"{NAME}.{name_or_none(kind) or 'entry'}"}
         match entry:
             case {"type": "system", "subtype": "compact_boundary"}:
@@ -170,12 +173,15 @@ class Translator:
                 self._has_own_title = kind == "custom-title"
             case {"type": "call-started", "toolUseId": call_id}:
                 lane.calls[name(call_id)] = shared.get("ts")
+                after = _undeferred(call_id, lane)
+            case {"attachment": {"type": "hook_deferred_tool"} as deferral}:
+                after = [_deferred(deferral, f"{uuid}:deferred", lane)]
             case {"attachment": {"type": "model_call", "sent": dict(sent)}}:
                 lane.sent_model = sent.get("model")
             case {"attachment": {"type": "model_call", "came": dict(came)} as call}:
                 whose = shared | {"agent": name_or_none(call.get("source")) or "model-call", "message_uuid": uuid}
                 due = self.responses.add({"model": lane.sent_model} | came, name_or_none(came.get("requestId")), whose)
-        return [event | {"uuid": uuid}], due + self.responses.close(shared.get("agent_id"), only_final=True)
+        return [event | {"uuid": uuid}, *after], due + self.responses.close(shared.get("agent_id"), only_final=True)
 
     def _boundary(self, entry: Json, lane: _Lane) -> Json:
         details = entry.get("compactMetadata") or {}
@@ -190,3 +196,22 @@ class Translator:
         }
         lane.messages, lane.prompts = kept.copy(), {}
         return {"type": "compaction_boundary"} | {name: value for name, value in fields.items() if value is not None}
+
+
+def clearing_uuid(interrupt_uuid: str) -> str:
+    return f"{interrupt_uuid}:cleared"
+
+
+def _deferred(deferral: Json, uuid: str, lane: _Lane) -> Json:
+    """A hook has put off a call, which ends the turn. The call is taken up when the session is resumed."""
+    call = {"type": "tool_call", "id": name(deferral["toolUseID"]), "name": text(deferral["toolName"])}
+    lane.deferred[call["id"]], lane.is_interrupted = uuid, True
+    pending = [call | {"arguments": deferral.get("toolInput") or {}}]
+    return {"type": "interrupt", "uuid": uuid, "reason": "a tool call was deferred", "pending_tool_calls": pending}
+
+
+def _undeferred(call_id: str, lane: _Lane) -> list[Json]:
+    if (interrupt := lane.deferred.pop(call_id, None)) is None:
+        return []
+    lane.is_interrupted = False
+    return [{"type": "interrupt_cleared", "uuid": clearing_uuid(interrupt)}]

@@ -1,0 +1,9 @@
+"""Record and resume runs of the Claude Agent SDK."""
+
+from eventsink.runtimes._channel import require
+
+require("claude_agent_sdk", extra="claude-agent-sdk")
+
+from eventsink.runtimes.claude_agent_sdk.store import EventSinkSessionStore  # noqa: E402
+
+__all__ = ["EventSinkSessionStore"]

@@ -1,0 +1,124 @@
+"""What a session's log holds of the SDK's transcripts, kept up to date by reading only what is new."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from claude_agent_sdk import project_key_for_directory
+
+from eventsink.events import Event, StateDeleted, StateSaved
+from eventsink.events.native import decode_native
+from eventsink.events.values import Json
+from eventsink.formats._reading import derived_uuid
+from eventsink.formats.claude_code.entries import AGENT_META, lane_named
+from eventsink.formats.claude_code.files import NAME
+from eventsink.log.chain import START
+from eventsink.log.scan import Log
+from eventsink.projections.bill import Bill
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.tool_calls import OpenToolCalls
+
+NAMESPACE = "claude-agent-sdk"
+AGENT_METADATA = "agent_metadata"  # the SDK's name for `AGENT_META`
+
+_CLAIM = f"{NAMESPACE}:project"  # one uuid for all projects, so that only one can have a session
+_SUBPATHS = f"{NAMESPACE}.subpaths"
+
+
+def project_mark(project_key: str) -> str:
+    """A project key spells out a path, which a redaction could change."""
+    return f"{NAMESPACE}:{derived_uuid(project_key)}"
+
+
+def claim(project_key: str, session_id: str) -> Event:
+    mark = project_mark(project_key)
+    return StateSaved(uuid=_CLAIM, namespace=NAMESPACE, key="session_id", value=session_id, lookup_keys=[mark])
+
+
+def subpath_added(subpath: str, lane: str) -> Event:
+    return StateSaved(namespace=_SUBPATHS, key=lane, value=subpath)
+
+
+def subpath_deleted(lane: str) -> Event:
+    return StateDeleted(namespace=_SUBPATHS, key=lane)
+
+
+def entry_of(record: Json) -> Json:
+    entry: Json = decode_native(record["native"]) if record.get("native_encoded") else record["native"]
+    return entry | {"type": AGENT_METADATA} if entry.get("type") == AGENT_META else entry
+
+
+class Contents:
+    """A transcript is a lane, and its entries are the `native` of that lane's records, whoever wrote them."""
+
+    def __init__(self) -> None:
+        self.head, self.bill, self.open_calls = START, Bill(), OpenToolCalls()
+        self.uuids: set[str] = set()
+        self.entries: list[tuple[str, int]] = []  # each record that holds one: its uuid and offset
+        self.deferred: dict[str, str] = {}  # call id: the uuid of its latest interrupt
+        self.subpaths: dict[str, str] = {}  # by lane
+        self.claimed_by: str | None = None
+        self.workspace: str | None = None
+        self._offsets: defaultdict[str | None, list[int]] = defaultdict(list)
+        self._entry_uuids: defaultdict[str | None, set[str]] = defaultdict(set)
+
+    def catch_up(self, log: Log) -> None:
+        for record in log.forward(self.head):
+            self._apply(record.fields, record.offset)
+            self.head = record.end
+
+    def is_open_to(self, project_key: str) -> bool:
+        """An imported session belongs to the project of its workspace."""
+        if self.claimed_by:
+            return self.claimed_by == project_mark(project_key)
+        return not (self.entries and self.workspace) or project_key_for_directory(self.workspace) == project_key
+
+    def lane_of(self, subpath: str | None) -> str | None:
+        """A subagent's id, as the importer names it, unless another subpath has that."""
+        if subpath is None:
+            return None
+        if held := next((lane for lane, path in self.subpaths.items() if path == subpath), None):
+            return held
+        lane = lane_named(PurePosixPath(subpath).name)
+        return lane if lane and lane not in self.subpaths else f"/{subpath}"
+
+    def has(self, lane: str | None) -> bool:
+        return bool(self._offsets.get(lane))
+
+    def entry_uuids(self, lane: str | None) -> set[str]:
+        return self._entry_uuids[lane]
+
+    def transcript(self, log: Log, lane: str | None) -> Iterator[Json]:
+        return (entry_of(log.record_at(offset)) for offset in self._offsets.get(lane, ()))
+
+    def _apply(self, record: Json, offset: int) -> None:
+        kind, uuid = record["type"], record["uuid"]
+        self.uuids.add(uuid)
+        self.bill.apply(record)
+        if record.get("native_format") == NAME and "native" in record:
+            self._add_entry(record, offset)
+        if kind in MESSAGE_TYPES:
+            self.open_calls.apply(record, record["seq"])
+            self.deferred.pop(record.get("tool_call_id", ""), None)
+        elif kind == "interrupt":
+            self.deferred |= {call["id"]: uuid for call in record.get("pending_tool_calls", ())}
+        elif kind in ("session_started", "session_updated"):
+            self.workspace = record.get("workspace", self.workspace)
+        elif uuid == _CLAIM:
+            self.claimed_by = record["lookup_keys"][0]
+        elif kind == "state_saved" and record["namespace"] == _SUBPATHS:
+            self.subpaths[record["key"]] = record["value"]
+        elif kind == "state_deleted" and record["namespace"] == _SUBPATHS:
+            for table in (self.subpaths, self._offsets, self._entry_uuids):
+                table.pop(record["key"], None)
+
+    def _add_entry(self, record: Json, offset: int) -> None:
+        lane, entry = record.get("agent_id"), entry_of(record)
+        self.entries.append((record["uuid"], offset))
+        self._offsets[lane].append(offset)
+        if lane:
+            self.subpaths.setdefault(lane, f"subagents/agent-{lane}")
+        if isinstance(own := entry.get("uuid"), str):
+            self._entry_uuids[lane].add(own)

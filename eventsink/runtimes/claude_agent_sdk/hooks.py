@@ -1,0 +1,145 @@
+"""What the transcript cannot do: hold a tool until its call is stored, time it, and keep it from running twice."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from claude_agent_sdk import HookJSONOutput, HookMatcher, SessionListSubkeysKey
+from claude_agent_sdk.types import HookEvent
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError
+from eventsink.events import Custom, Event, InterruptCleared, Message, SideEffect, ToolCall, ToolResult
+from eventsink.events.values import Json
+from eventsink.formats.claude_code.results import SIDE_EFFECTS
+from eventsink.formats.claude_code.translator import clearing_uuid
+from eventsink.runtimes.claude_agent_sdk.contents import NAMESPACE
+from eventsink.runtimes.claude_agent_sdk.sessions import Sessions
+from eventsink.runtimes.claude_agent_sdk.side_calls import SideCalls
+from eventsink.session.orphans import INTERRUPTED
+
+PATIENCE_SECONDS = 10.0  # the CLI writes a call a tenth of a second after the end of its response
+
+_POLL_SECONDS = 0.01
+_MOST_PROCESSES = 10_000
+_NOT_STORED = "The tool was not run, because its call could not be recorded."
+# The first two only say where the transcript is, before any request is made.
+_EVENTS: tuple[HookEvent, ...] = (
+    "UserPromptSubmit",
+    "PreCompact",
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+)
+
+
+@dataclass(slots=True)
+class Process:
+    """The CLI that is running a session."""
+
+    key: SessionListSubkeysKey
+    transcript_path: str
+    parent: str | None  # if it was asked to fork a session
+    side_calls: SideCalls
+    outcomes: dict[str, Json] = field(default_factory=dict)  # by call id, until its result is in the transcript
+
+
+class Hooks:
+    def __init__(self, sessions: Sessions, side_effects: Mapping[str, SideEffect]) -> None:
+        self._sessions, self._side_effects = sessions, {**SIDE_EFFECTS, **side_effects}
+        self._processes: dict[str, Process] = {}
+
+    def matchers(self, parent: str | None) -> dict[HookEvent, HookMatcher]:
+        return {event: HookMatcher(hooks=[partial(self._hear, parent)]) for event in _EVENTS}
+
+    def made(self, matcher: HookMatcher) -> bool:
+        """Options that are attached again must not hear everything twice."""
+        return any(getattr(hook, "func", None) == self._hear for hook in matcher.hooks)
+
+    def amend(self, session_id: str, event: Event) -> Event:
+        """Add to an event of the transcript what only the caller and the hooks know."""
+        if isinstance(event, Message) and event.tool_calls:
+            return event.replace(content=[self._with_side_effect(block) for block in event.content])
+        if isinstance(event, ToolResult) and event.audit and (process := self._processes.get(session_id)):
+            outcome, audit = process.outcomes.pop(event.tool_call_id, {}), event.audit
+            changes: Json = {"error": outcome.get("error")}
+            if (duration := outcome.get("duration_ms")) is not None:
+                changes |= {"started_at": event.ts - timedelta(milliseconds=duration), "finished_at": event.ts}
+            if outcome.get("is_interrupt"):
+                changes["exit_status"] = "interrupted"
+            return event.replace(audit=audit.model_copy(update=changes))
+        return event
+
+    def process(self, session_id: str) -> Process | None:
+        return self._processes.get(session_id)
+
+    def _with_side_effect(self, block: Any) -> Any:
+        if isinstance(block, ToolCall) and block.name in self._side_effects:
+            return block.model_copy(update={"side_effect": self._side_effects[block.name]})
+        return block
+
+    async def _hear(self, parent: str | None, heard: Any, _call_id: str | None, _context: object) -> HookJSONOutput:
+        event, process = heard["hook_event_name"], self._meet(heard["session_id"], heard["transcript_path"], parent)
+        if event == "PreToolUse":
+            try:
+                return await self._before_tool(process, heard)
+            except EventSinkError as error:  # the CLI may run a tool whose hook has raised
+                warn(
+                    "a tool was refused, as its call could not be stored", session=heard["session_id"], error=str(error)
+                )
+                return _refusal(_NOT_STORED)
+        if event in ("PostToolUse", "PostToolUseFailure"):
+            outcome = {name: heard.get(name) for name in ("duration_ms", "error", "is_interrupt")}
+            process.outcomes[heard["tool_use_id"]] = outcome
+        return {}
+
+    def _meet(self, session_id: str, path: str, parent: str | None) -> Process:
+        """A session that is resumed from a store gets a new scratch folder, so the path tells its processes apart."""
+        process = self._processes.pop(session_id, None)
+        if process is None or process.transcript_path != path:
+            key: SessionListSubkeysKey = {"project_key": Path(path).parent.name, "session_id": session_id}
+            process = Process(key, path, parent, SideCalls(path))
+        self._processes[session_id] = process
+        if len(self._processes) > _MOST_PROCESSES:
+            self._processes.pop(next(iter(self._processes)), None)
+        return process
+
+    async def _before_tool(self, process: Process, heard: Json) -> HookJSONOutput:
+        call_id, name, lane = heard["tool_use_id"], heard["tool_name"], heard.get("agent_id")
+        write = partial(self._sessions.write, process.key)
+        if interrupt := await self._sessions.peek(process.key, lambda s: s.contents.deferred.get(call_id)):
+            cleared = InterruptCleared(uuid=clearing_uuid(interrupt), agent_id=lane)
+            if await self._sessions.peek(process.key, lambda session: cleared.uuid not in session.contents.uuids):
+                await write(lambda _: [cleared])
+            elif self._side_effects.get(name) != "read_only":  # a process that took it up has died
+                return _refusal(INTERRUPTED)
+            return {}
+        if not await self._is_stored_in_time(process, call_id):
+            call = {"id": call_id, "name": name, "arguments": heard["tool_input"]}
+            await write(lambda _: [Custom(name=f"{NAMESPACE}.tool_call", agent_id=lane, data=call)])
+        return {}
+
+    async def _is_stored_in_time(self, process: Process, call_id: str) -> bool:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while await self._sessions.peek(process.key, lambda session: call_id not in session.contents.open_calls.by_id):
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
+
+
+def _refusal(reason: str) -> HookJSONOutput:
+    return {
+        "hookSpecificOutput": {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": "deny",
+            "permissionDecisionReason": reason,
+        }
+    }

@@ -1,0 +1,111 @@
+"""Entries, as they arrive, into the very events that an import of their file would give."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from eventsink.events import Custom, Event
+from eventsink.events.codec import Draft, from_record, to_draft
+from eventsink.events.values import Json
+from eventsink.formats._fields import name_or_none
+from eventsink.formats._reading import Line, Reading
+from eventsink.formats.claude_code.entries import AGENT_META, Entry, time_of
+from eventsink.formats.claude_code.files import NAME
+from eventsink.formats.claude_code.inheritance import mark_older_copies
+from eventsink.formats.claude_code.reader import Progress, started
+from eventsink.log.scan import Log
+from eventsink.pricing.book import PriceBook
+from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
+from eventsink.session.corrections import correction_to, priced_afresh
+from eventsink.transfer.known import standing
+
+_SHARED = ("ts", "agent_id", "agent", "inherited")
+
+
+class Mirror:
+    """It takes the events that it returns to be stored, so it must be dropped if they are not."""
+
+    def __init__(self, session_id: str, prices: PriceBook) -> None:
+        self.contents, self._progress, self._prices = Contents(), Progress(session_id), prices
+        self._sent: set[str] = set()
+        self._replayed = 0
+        self._agents: dict[str | None, str] = {}  # by lane
+        self._opening: list[Entry] | None = []  # the main entries, while they may all be a fork's copies
+
+    def replay(self, log: Log) -> None:
+        """Learn of the entries that another process, or an import, has stored."""
+        for uuid, offset in self.contents.entries[self._replayed :]:
+            if uuid not in self._sent:
+                record = log.record_at(offset)
+                entry = self._entry(entry_of(record), record.get("agent_id"))
+                entry.shared.update({name: record[name] for name in _SHARED if name in record})
+                self._note_opening([entry])
+                list(self._progress.drafts(entry, Reading()))
+        self._replayed = len(self.contents.entries)
+
+    def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
+        entries = [self._entry(value, lane) for value in values]
+        if lane is None and self._opening is not None:
+            list(mark_older_copies(iter([*self._opening, *entries])))
+            self._note_opening(entries)
+        drafts = [*self._header(entries), *self._drafts(values, entries, lane), *self._progress.closing()]
+        latest = {fields["uuid"]: fields for fields, _ in drafts}  # of two accounts of a response, the later is fuller
+        corrections = [correction for fields in latest.values() if (correction := self._correction(fields))]
+        news = [amend(from_record(fields)) for uuid, fields in latest.items() if self.is_new(uuid)]
+        self._sent.update(event.uuid for event in news)
+        return [*news, *corrections]
+
+    def is_new(self, uuid: str) -> bool:
+        return uuid not in self._sent and uuid not in self.contents.uuids
+
+    def _entry(self, value: Json, lane: str | None) -> Entry:
+        if value.get("type") == AGENT_METADATA:
+            value = value | {"type": AGENT_META}
+            if agent := name_or_none(value.get("agentType")):
+                self._agents[lane] = agent
+        shared = {"ts": time_of(value.get("timestamp"), Reading()), "agent_id": lane, "agent": self._agents.get(lane)}
+        line = Line(value, Path(), 0, len(json.dumps(value)))
+        return Entry(line, {name: each for name, each in shared.items() if each})
+
+    def _note_opening(self, entries: Sequence[Entry]) -> None:
+        if self._opening is not None:
+            self._opening += (entry for entry in entries if "agent_id" not in entry.shared)
+            if any("uuid" in line.value and not shared.keys() & {"inherited", "agent_id"} for line, shared in entries):
+                self._opening = None
+
+    def _header(self, entries: Sequence[Entry]) -> Iterator[Draft]:
+        if self.contents.workspace is None and (first := next((e for e in entries if "cwd" in e.line.value), None)):
+            yield started(self._progress.session_id, [first])
+
+    def _drafts(self, values: Sequence[Json], entries: Sequence[Entry], lane: str | None) -> Iterator[Draft]:
+        held = self.contents.entry_uuids(lane)
+        for value, entry in zip(values, entries, strict=True):
+            own = value.get("uuid")
+            if isinstance(own, str) and own in held:
+                yield from self._recount(entry)
+                continue
+            if isinstance(own, str):
+                held.add(own)
+            drafts = list(self._progress.drafts(entry, Reading()))
+            carrier = next((fields for fields, _ in drafts if "native" in fields), None)
+            if carrier is None or not self.is_new(carrier["uuid"]):  # the SDK needs it back, whatever it means
+                drafts.append(to_draft(Custom(name=f"{NAME}.entry", native=value, native_format=NAME, **entry.shared)))
+            elif entry.line.value is not value and "native_encoded" not in carrier:
+                carrier["native"] = value
+            yield from drafts
+
+    def _recount(self, entry: Entry) -> list[Draft]:
+        """An entry that is written again may have a better count."""
+        line, shared = entry
+        if line.value.get("type") != "assistant":
+            return []
+        return Reading().convert_fields(line, lambda v: self._progress.translator.usage(v, v["uuid"], shared))
+
+    def _correction(self, fields: Json) -> Event | None:
+        """A response that was stored with its first lines may since have been given its final count."""
+        response = self.contents.bill.responses.get(fields["uuid"])
+        if not (response and response.totals.requests and standing(fields) > standing(response.corrected())):
+            return None
+        return correction_to(response, priced_afresh(fields, self._prices), "the SDK has since given fuller counts")

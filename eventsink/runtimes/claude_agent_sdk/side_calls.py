@@ -1,0 +1,50 @@
+"""The requests behind a compaction, which the CLI writes to a file of their own and never sends to a store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from eventsink.events.values import Json
+from eventsink.formats._reading import Reading
+
+LANE = "model-calls"
+
+_FLUSH_SECONDS = 0.25  # the CLI writes each file a tenth of a second late
+_MOST_WAITS = 8
+
+
+class SideCalls:
+    """The file lies beside the transcript, in a folder that the SDK removes after a resumed run."""
+
+    def __init__(self, transcript_path: str) -> None:
+        self._path = Path(transcript_path).with_suffix("") / "subagents" / LANE / "calls.jsonl.record"
+        self._stamp: object = None
+        self._taken = self._taken_at_boundary = self._unanswered = 0
+
+    async def collect(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
+        reading, taken = Reading(), self._taken
+        if (stamp := reading.fs.stamp(self._path)) == self._stamp:
+            return
+        if entries := await asyncio.to_thread(self._entries_after, taken, reading):
+            await store(entries)
+        calls = [entry["attachment"] for entry in entries if isinstance(entry.get("attachment"), dict)]
+        self._unanswered += sum(("sent" in call) - ("came" in call) for call in calls)
+        self._stamp, self._taken = stamp, taken + len(entries)
+
+    async def collect_compaction(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
+        """Wait for the requests of one that has just ended."""
+        for _ in range(_MOST_WAITS):
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await self.collect(store)
+            if self._taken > self._taken_at_boundary and self._unanswered <= 0:
+                break
+        self._taken_at_boundary, self._unanswered = self._taken, 0
+
+    def _entries_after(self, taken: int, reading: Reading) -> list[Json]:
+        with suppress(FileNotFoundError):
+            return [line.value for line in islice(reading.lines(self._path), taken, None)]
+        return []

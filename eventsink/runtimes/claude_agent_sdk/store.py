@@ -1,0 +1,144 @@
+"""The SDK's `SessionStore`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from claude_agent_sdk import (
+    ClaudeAgentOptions,
+    Message,
+    ResultMessage,
+    SessionKey,
+    SessionListSubkeysKey,
+    SessionStore,
+    SessionStoreEntry,
+    SessionStoreListEntry,
+    SessionSummaryEntry,
+    fold_session_summary,
+    query,
+)
+
+from eventsink.events import Event, RunningTotal, SideEffect, StateSaved
+from eventsink.events.values import Json
+from eventsink.formats.claude_code.reader import forked_from
+from eventsink.formats.claude_code.responses import running_totals
+from eventsink.runtimes._channel import Target, as_sink
+from eventsink.runtimes.claude_agent_sdk.contents import project_mark, subpath_added, subpath_deleted
+from eventsink.runtimes.claude_agent_sdk.hooks import Hooks
+from eventsink.runtimes.claude_agent_sdk.sessions import Opened, Sessions
+from eventsink.runtimes.claude_agent_sdk.side_calls import LANE
+
+_SIDE_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
+
+
+class EventSinkSessionStore(SessionStore):
+    """Records any number of the SDK's sessions in `store`, and resumes them from it.
+
+    `side_effects` says by tool name which tools are safe to repeat.
+    """
+
+    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
+        self._sessions = Sessions(as_sink(store))
+        self._store, self._hooks = self._sessions.store, Hooks(self._sessions, side_effects or {})
+
+    def attach(self, options: ClaudeAgentOptions | None = None) -> ClaudeAgentOptions:
+        """A copy of `options` that stores each entry as it is written, with eventsink's hooks beside its own."""
+        options = options or ClaudeAgentOptions()
+        hooks = dict(options.hooks or {})
+        for event, ours in self._hooks.matchers(options.resume if options.fork_session else None).items():
+            hooks[event] = [ours, *(each for each in hooks.get(event, ()) if not self._hooks.made(each))]
+        return replace(options, session_store=self, session_store_flush="eager", hooks=hooks)
+
+    async def query(
+        self, *, prompt: str | AsyncIterable[dict[str, Any]], options: ClaudeAgentOptions | None = None
+    ) -> AsyncGenerator[Message]:
+        """The SDK's `query`, with `attach` and `record_result`."""
+        messages = cast("AsyncGenerator[Message]", query(prompt=prompt, options=self.attach(options)))
+        async with aclosing(messages):
+            async for message in messages:
+                await self.record_result(message)
+                yield message
+
+    async def record_result(self, message: Message) -> None:
+        """Store a `ResultMessage`'s running total, for reports to check the usage against. Others are ignored."""
+        if isinstance(message, ResultMessage) and (process := self._hooks.process(message.session_id)):
+            await process.side_calls.collect(partial(self._append, process.key, _SIDE_CALLS))
+            total = RunningTotal(by_model=running_totals({"modelUsage": message.model_usage or {}}))
+            await self._sessions.write(process.key, lambda _: [total] if total.by_model else [])
+
+    async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        values = cast("list[Json]", entries)
+        if process := self._hooks.process(key["session_id"]):
+            calls, has_compacted = process.side_calls, any(map(_is_boundary, values))
+            collect = calls.collect_compaction if has_compacted else calls.collect
+            await collect(partial(self._append, process.key, _SIDE_CALLS))
+        if values:
+            await self._append(key, key.get("subpath"), values)
+
+    async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        return await self._sessions.read(key, partial(_transcript, key.get("subpath"))) or None
+
+    async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        return await self._sessions.read(key, lambda s: [p for p in s.contents.subpaths.values() if p != _SIDE_CALLS])
+
+    async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
+        return await asyncio.to_thread(self._list, project_key)
+
+    async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
+        summaries = []
+        for listed in await self.list_sessions(project_key):
+            key: SessionKey = {"project_key": project_key, "session_id": listed["session_id"]}
+            if entries := await self.load(key):
+                summaries.append(fold_session_summary({**listed, "data": {}}, key, entries))
+        return summaries
+
+    async def delete(self, key: SessionKey) -> None:
+        """A main key deletes the session for good. A subpath is only withdrawn: its lane stays in the history."""
+
+        def withdraw(session: Opened) -> list[Event]:
+            lane = session.contents.lane_of(key["subpath"])
+            return [subpath_deleted(lane)] if lane and session.contents.has(lane) else []
+
+        if "subpath" in key:
+            await self._sessions.write(key, withdraw)
+        elif session_id := await self._sessions.read(key, lambda s: s.id if s.contents.entries else None):
+            await asyncio.to_thread(self._store.delete, session_id)
+
+    async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
+        process = self._hooks.process(key["session_id"])
+
+        def plan(session: Opened) -> list[Event]:
+            mirror, lane = session.mirror, session.contents.lane_of(subpath)
+            if session.log:
+                mirror.replay(session.log)
+            events = mirror.events(entries, lane, partial(self._hooks.amend, key["session_id"]))
+            if subpath and lane and lane not in session.contents.subpaths:
+                events.insert(0, subpath_added(subpath, lane))
+            if process and process.parent and any(event.inherited for event in events):
+                link = forked_from(process.parent)  # the CLI's copies do not name their parent
+                events += [link] if mirror.is_new(link.uuid) else []
+            return events
+
+        await self._sessions.write(key, plan)
+
+    def _list(self, project_key: str) -> list[SessionStoreListEntry]:
+        layout, listed = self._store.layout, []
+        for session_id, events in self._store.catalog.locate([project_mark(project_key)]).events.items():
+            claim, stamp = events[0], layout.fs.stamp(layout.folder(session_id).log)
+            if stamp and isinstance(claim, StateSaved):
+                listed.append(SessionStoreListEntry(session_id=claim.value, mtime=stamp[1] // 1_000_000))
+        return listed
+
+
+def _is_boundary(entry: Json) -> bool:
+    return entry.get("subtype") == "compact_boundary"
+
+
+def _transcript(subpath: str | None, session: Opened) -> list[Any]:
+    contents = session.contents
+    return list(contents.transcript(session.log, contents.lane_of(subpath))) if session.log else []
