@@ -498,6 +498,77 @@ def test_an_agent_inside_a_plain_tool_has_its_own_lane(store):
     assert [texts(session.context(lane.agent_id)) for lane in session.lanes()] == [["", "found"], ["owls", "found"]]
 
 
+def test_the_handler_knows_another_checkpointers_history_in_a_new_process(store):
+    agent = agent_of([reply("", ("c1", "add", {"a": 1, "b": 2})), reply("3"), reply("bye")], name="a")(InMemorySaver())
+    agent.invoke({"messages": "hi"}, CONFIG | {"callbacks": [EventSinkCallbackHandler(store)]})
+    other = elsewhere(store)
+    agent.invoke({"messages": "hi"}, CONFIG | {"callbacks": [EventSinkCallbackHandler(other)]})
+
+    assert texts(history(other)) == texts(other.session("t").context()) == ["hi", "", "3", "3", "hi", "bye"]
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_failed_tool_may_be_tried_again_but_not_an_interrupted_one(store, error):
+    attempts = []
+
+    @tool
+    def flaky() -> str:
+        """Fail once."""
+        attempts.append(1)
+        if len(attempts) == 1:
+            raise error
+        return "fine"
+
+    handler = EventSinkCallbackHandler(store)
+    agent = agent_of([reply("", ("c1", "flaky", {})), reply("done")], [flaky])(EventSinkSaver(store))
+    agent = agent.with_config(callbacks=[handler])
+    with pytest.raises(error):
+        agent.invoke({"messages": "go"}, CONFIG)
+    if error is KeyboardInterrupt:
+        with pytest.raises(ToolAlreadyStartedError):
+            agent.invoke(None, CONFIG)
+        handler.close_orphans(agent, CONFIG)
+    state = agent.invoke(None, CONFIG)
+
+    statuses = [result.audit.exit_status for result in store.session("t").events(types=ToolResult)]
+    assert statuses == (["error", "ok"] if error is OSError else ["interrupted"])
+    assert len(attempts) == len(statuses)
+    assert texts(store.session("t").context()) == [message.content for message in state["messages"]]
+
+
+def test_a_cancelled_tool_is_interrupted_and_not_repeated(store):
+    started = asyncio.Event()
+
+    @tool
+    async def slow() -> str:
+        """Wait."""
+        started.set()
+        return await asyncio.sleep(60, "late")
+
+    agent = agent_of([reply("", ("c1", "slow", {}))], [slow])(EventSinkSaver(store))
+    agent = agent.with_config(callbacks=[EventSinkCallbackHandler(store)])
+
+    async def cancel_and_resume():
+        run = asyncio.create_task(agent.ainvoke({"messages": "go"}, CONFIG))
+        await started.wait()
+        run.cancel()
+        await asyncio.wait([run])
+        await asyncio.wait_for(agent.ainvoke(None, CONFIG), 5)
+
+    with pytest.raises(ToolAlreadyStartedError):
+        asyncio.run(cancel_and_resume())
+    assert store.session("t").meta.status == "interrupted"
+
+
+def test_a_resumed_writer_can_be_the_target(store):
+    build = one_node(lambda state: {"messages": [reply("ok")]})
+    build(EventSinkSaver(store)).invoke({"messages": "1"}, CONFIG)
+    with store.resume("t") as writer:
+        build(EventSinkSaver(writer)).invoke({"messages": "2"}, CONFIG)
+
+    assert texts(store.session("t").context()) == ["1", "ok", "2", "ok"]
+
+
 def test_a_missing_extra_gives_the_install_command():
     code = "import sys; sys.modules['langgraph'] = None; import eventsink.runtimes.langgraph"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

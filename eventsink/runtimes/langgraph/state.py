@@ -60,7 +60,9 @@ class StateWriter(Values):
         thread = self._batch.thread
         places = ((index, forms[index].entry.uuid) for index in reversed(range(len(forms))))
         base = next((thread.chain_with[place] for place in places if place in thread.chain_with), None)
-        earlier = thread.unroll(base) if base else []
+        latest, earlier = thread.latest_list
+        if base != latest:
+            earlier = thread.unroll(base) if base else []
         pairs = enumerate(zip(forms, earlier, strict=False))
         shared = next((index for index, (a, b) in pairs if a.ref != b.ref), min(len(forms), len(earlier)))
         if shared == len(forms) == len(earlier):
@@ -69,6 +71,8 @@ class StateWriter(Values):
             base = thread.chains[base].base
         name = os.urandom(8).hex()
         thread.add_chain(name, Chain(base, shared, forms[shared:]))
+        if base:
+            thread.latest_list = name, forms
         self.lists[name] = [base, shared, [form.ref for form in forms[shared:]]]
         return {"@messages": name}
 
@@ -90,4 +94,6 @@ class StateReader(Values):
 
 
 def _is_message_list(value: Any) -> bool:
-    return type(value) is list and bool(value) and all(map(is_message, value))
+    if type(value) is not list or not value:
+        return False
+    return all(map(is_message, dict(zip(map(type, value), value, strict=True)).values()))  # one of each class

@@ -89,6 +89,7 @@ class Thread:
         self.lane_of: dict[str, str | None] = {"": None}  # by namespace
         self.chains: dict[str, Chain] = {}
         self.chain_with: dict[tuple[int, str], str] = {}  # the latest that put this uuid at this index
+        self.latest_list: tuple[str, list[Form]] = "", []  # the likeliest base of the next, unrolled
         self.checkpoints: defaultdict[str, dict[str, Json]] = defaultdict(dict)
         self.channels: dict[Address, Json] = {}  # of removed checkpoints too, whose values later ones may keep
         self.writes: dict[Address, dict[tuple[str, int], tuple[str, str, Any]]] = {}
