@@ -41,19 +41,21 @@ class Progress:
         self._parent: str | None = None
         self._latest, self._last_uuid = "", None
 
-    def drafts(self, entry: Entry, reading: Reading) -> Iterator[Draft]:
-        line, shared = entry
+    def drafts(self, entry: Entry, reading: Reading) -> list[Draft]:
+        (line, shared), links = entry, []
         if "uuid" in line.value and "agent_id" not in shared:
             self._last_uuid = line.value["uuid"]
             if origin := named_parent(line.value, self.session_id):
                 shared["inherited"] = True
                 if origin != self._parent:
                     self._parent = origin
-                    yield to_draft(forked_from(origin))
-        if latest := max(self._latest, shared.get("ts", "")):
-            self._latest = latest
-            shared.setdefault("ts", latest)
-        yield from reading.convert_fields(line, partial(self.translator.translate, shared=shared))
+                    links.append(to_draft(forked_from(origin)))
+        if "ts" in shared:
+            if shared["ts"] > self._latest:
+                self._latest = shared["ts"]
+        elif self._latest:
+            shared["ts"] = self._latest
+        return links + reading.convert_fields(line, partial(self.translator.translate, shared=shared))
 
     def closing(self) -> Iterator[Draft]:
         """What is due if nothing more comes."""

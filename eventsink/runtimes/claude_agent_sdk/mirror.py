@@ -42,7 +42,7 @@ class Mirror:
                 entry = self._entry(entry_of(record), record.get("agent_id"))
                 entry.shared.update({name: record[name] for name in _SHARED if name in record})
                 self._note_opening([entry])
-                list(self._progress.drafts(entry, Reading()))
+                self._progress.drafts(entry, Reading())
         self._replayed = len(self.contents.entries)
 
     def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
@@ -88,7 +88,7 @@ class Mirror:
                 continue
             if isinstance(own, str):
                 held.add(own)
-            drafts = list(self._progress.drafts(entry, Reading()))
+            drafts = self._progress.drafts(entry, Reading())
             carrier = next((fields for fields, _ in drafts if "native" in fields), None)
             if carrier is None or not self.is_new(carrier["uuid"]):  # the SDK needs it back, whatever it means
                 drafts.append(to_draft(Custom(name=f"{NAME}.entry", native=value, native_format=NAME, **entry.shared)))
