@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple, Self
 
@@ -105,6 +106,22 @@ class SessionPersistenceSink:
             self._attached[writer.session_id] = writer
         self._drain(writer.session_id, timeout=0)
 
+    def redactions(self, session_id: str) -> list[Redact]:
+        """What a session's events pass through, in order: this sink's redaction, and an attached writer's."""
+        writer = self._writer(session_id)
+        return [redact for redact in (self._redact, writer and writer._redact) if redact]
+
+    @contextmanager
+    def exclusive(self, session_id: str) -> Iterator[Callable[..., None]]:
+        """Keep all other writers out of a session, to read it and then write on the strength of that.
+
+        Gives `write(*events)`, which stores one batch or raises. The bus is not told.
+        """
+        if self.backlog:
+            self.flush()
+        with self._locked(session_id, self._lock_timeout) as write:
+            yield lambda *events: write([to_draft(event, self._redact) for event in events], self._sync)
+
     @one_at_a_time
     def flush(self) -> None:
         """Retry the backlog, sync all sessions, and raise if any event since the last flush is not safely stored."""
@@ -159,10 +176,13 @@ class SessionPersistenceSink:
         self._enqueue(session_id, drafts)
         return self._drain(session_id, timeout=0)
 
-    def _write(self, session_id: str, drafts: Sequence[Draft], timeout: float) -> None:
+    def _writer(self, session_id: str) -> SessionWriter | None:
         writer = self._attached.get(session_id)
-        if writer and not writer.closed:
-            writer.write_drafts(drafts, self._sync)
+        return writer if writer and not writer.closed else None
+
+    def _write(self, session_id: str, drafts: Sequence[Draft], timeout: float) -> None:
+        if writer := self._writer(session_id):
+            writer._write_drafts(drafts, self._sync)
         else:
             self.store.writers.write(session_id, drafts, self._sync, timeout, self)
 
@@ -174,14 +194,18 @@ class SessionPersistenceSink:
             return not unwanted
 
         drafts = [Draft(*draft) for draft in from_json(batch.data)]
-        writer = self._attached.get(session_id)
-        if writer and not writer.closed:
+        with self._locked(session_id, timeout) as write:  # the lock keeps a deletion out
             if is_still_wanted():
-                writer.write_drafts(drafts, self._sync)
-            return
-        with self.store.writers.borrow(session_id, timeout, self) as engine:  # the lock keeps a deletion out
-            if is_still_wanted():
-                engine.write(drafts, self._sync)
+                write(drafts, self._sync)
+
+    @contextmanager
+    def _locked(self, session_id: str, timeout: float) -> Iterator[Callable[[Sequence[Draft], bool], None]]:
+        if writer := self._writer(session_id):
+            with writer._engine.mutex:
+                yield writer._write_drafts
+        else:
+            with self.store.writers.borrow(session_id, timeout, self) as engine:
+                yield engine.write
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
         batch = _Batch(to_json(drafts), len(drafts), now())

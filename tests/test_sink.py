@@ -298,3 +298,16 @@ def test_a_multiprocessing_worker_flushes_when_it_ends(store, spawn):
 
     assert child.wait() == 0
     assert (meta_file(store)["cost"]["requests"], store.session("s").liveness()) == (1, "idle")
+
+
+def test_exclusive_keeps_other_writers_out_between_a_read_and_a_write(store, sink):
+    def count(_):
+        for _ in range(25):
+            with sink.exclusive("s") as write:
+                write(user(str(store.session("s").meta.message_count)))
+
+    sink.bus.emit("s", user("0"))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count, range(4)))
+
+    assert [message.text for message in store.session("s").context()] == list(map(str, range(101)))

@@ -69,7 +69,7 @@ class Event(Model):
     native: Any = Field(default=None, description="The runtime's own payload, kept exactly.")
     native_format: str | None = Field(default=None, description="Whose payload `native` is.")
     lookup_keys: list[Name] | None = Field(default=None, description="Finds the event without its session's id.")
-    inherited: bool | None = Field(default=None, description="Copied from another session; adds nothing to totals.")
+    inherited: bool | None = Field(default=None, description="A copy of what is counted elsewhere; adds to no total.")
     altered: bool | None = Field(
         default=None, description="A value that JSON cannot carry was replaced by a substitute."
     )

@@ -148,7 +148,7 @@ class SessionWriter:
         """Store events of any type, as one batch."""
         self._engine.write([to_draft(event, self._redact) for event in events], self._sync)
 
-    def write_drafts(self, drafts: Sequence[Draft], sync: bool) -> None:
+    def _write_drafts(self, drafts: Sequence[Draft], sync: bool) -> None:
         """For a sink that this writer is attached to. Both redactions and the stricter durability apply."""
         if self._redact:
             drafts = [Draft(to_draft(from_record(fields), self._redact).fields, given) for fields, given in drafts]

@@ -23,7 +23,7 @@ from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.models.instrumented import InstrumentationSettings
 
 import eventsink as es
-from eventsink.runtimes.loop.conversation import Conversation
+from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 
 

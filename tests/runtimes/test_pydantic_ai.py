@@ -302,6 +302,19 @@ def test_parallel_subagents_are_counted_once(store, recorder, recorded, shares_u
         assert run(recorder.message_history("c", agent_id=started["b"]))[-1].text == "winds"
 
 
+def test_a_subagent_that_keeps_its_own_conversation_is_charged_to_its_caller_alone(store, recorder, conversations):
+    async def ask():
+        child = scripted("an answer", name="expert", capabilities=[recorder])
+        conversation = await conversations.load("expert") or Conversation(conversation_id="expert")
+        await conversations.save(await child.run("a question", conversation=conversation))
+        return "asked"
+
+    turn(scripted([call("ask", "a")], [call("ask", "b")], "ok", tools=[ask]), recorder, "go")
+
+    assert len(run(conversations.load("expert")).messages) == 4
+    assert {row.keys["session"]: row.cost.requests for row in store.costs().rows} == {"c": 5}
+
+
 class Summarise(AbstractCapability):
     async def before_run(self, ctx):
         ctx.request_compaction()

@@ -13,8 +13,8 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_arguments, new_uuid
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel, Target
+from eventsink.runtimes._conversation import Conversation, Plan, Said, listed
 from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
-from eventsink.runtimes.loop.conversation import Conversation, Plan, Said, listed
 from eventsink.runtimes.loop.tools import Loop, RecordedCall
 from eventsink.session.reader import SessionReader
 

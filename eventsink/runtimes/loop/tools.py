@@ -11,8 +11,8 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult, hash_arguments
 from eventsink.events.values import Converter, Json
 from eventsink.runtimes._audit import ToolTimer
+from eventsink.runtimes._conversation import CallKey, Conversation
 from eventsink.runtimes.loop.apis import Api, as_sent
-from eventsink.runtimes.loop.conversation import CallKey, Conversation
 from eventsink.session.orphans import INTERRUPTED
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from eventsink.events import Event, hash_arguments
 from eventsink.events.values import Json
-from eventsink.runtimes.loop.conversation import Conversation, Entry, Said
+from eventsink.runtimes._conversation import Conversation, Entry, Said
 from eventsink.runtimes.opentelemetry.messages import answered_call
 
 Make = Callable[..., Said]

@@ -17,7 +17,7 @@ from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError
 from eventsink.events import SideEffect
 from eventsink.runtimes._channel import Channel, Target, as_sink
-from eventsink.runtimes.loop.conversation import Conversation
+from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.run import Run
 from eventsink.session.writer import SessionWriter
@@ -154,7 +154,7 @@ class EventSinkSpanProcessor(SpanProcessor):
                 )
             if lane is None and conversation not in self._recent:
                 self._recent.append(conversation)
-        return Run(conversation, spans.name_in(span, "agent.name"), self._side_effects, self._sink._redact)
+        return Run(conversation, spans.name_in(span, "agent.name"), self._side_effects)
 
 
 def _key(context: Any) -> tuple[int, int]:

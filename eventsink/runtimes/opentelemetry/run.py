@@ -18,10 +18,9 @@ from eventsink.events import (
     ToolCall,
     ToolResult,
 )
-from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats._openai_chat import parsed_arguments
-from eventsink.runtimes.loop.conversation import Conversation, Said
+from eventsink.runtimes._conversation import Conversation, Said
 from eventsink.runtimes.opentelemetry import history, messages, spans
 from eventsink.session.orphans import INTERRUPTED
 
@@ -36,9 +35,9 @@ class Run:
         conversation: Conversation,
         agent: str | None,
         side_effects: Mapping[str, SideEffect],
-        redact: Redact | None,
     ) -> None:
-        self.conversation, self._side_effects, self._redact = conversation, side_effects, redact
+        self.conversation, self._side_effects = conversation, side_effects
+        self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id: its message, and a call that has no result
         self._unlisted: dict[str, str] = {}  # by id: the message of a call that only a tool span told of
@@ -152,7 +151,9 @@ class Run:
 
     def _identity(self, item: Json) -> Json:
         """As it will read back, so that another process can recognise it."""
-        if self._redact is None or messages.answered_call(item):
+        if not self._redactions or messages.answered_call(item):
             return messages.identity(item)
-        stored: Any = self._redact(messages.to_event(item))
+        stored: Any = messages.to_event(item)
+        for redact in self._redactions:
+            stored = redact(stored)
         return messages.identity_of(stored)

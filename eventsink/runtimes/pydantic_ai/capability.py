@@ -122,11 +122,13 @@ class EventSinkCapability(AbstractCapability[Any]):
     def _start(self, ctx: RunContext[Any]) -> Run:
         conversation_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
         if (caller := _callers.get({}).get(self._sink.store.layout)) is None:
-            return Run(ctx, Transcript(Session(conversation_id, self._sink), self._side_effects, None, agent), None)
+            session = Session(conversation_id, self._sink)
+            return Run(ctx, Transcript(session, self._side_effects, None, agent, ctx.run_id), None)
         parent, call_id = caller
         # A subagent that is handed its caller's history takes the caller's conversation id with it.
         lane = ctx.run_id if conversation_id in (parent.session.id, parent.transcript.lane) else conversation_id
-        return Run(ctx, Transcript(Session(parent.session.id, self._sink), self._side_effects, lane, agent), call_id)
+        session = Session(parent.session.id, self._sink)
+        return Run(ctx, Transcript(session, self._side_effects, lane, agent, ctx.run_id), call_id)
 
 
 def _failure(call: ToolCallPart, error: BaseException) -> ToolReturnPart:

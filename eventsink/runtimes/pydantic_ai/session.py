@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from eventsink.events import Event
-from eventsink.events.codec import to_draft
 from eventsink.runtimes._channel import Channel
 from eventsink.runtimes.pydantic_ai.journal import Journal, journal_of
-from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 
 T = TypeVar("T")
@@ -30,7 +27,8 @@ class Session:
         return await asyncio.to_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[Journal], T]) -> T:
-        self._flush_backlog()
+        if self.sink.backlog:  # the runtime must not be given a history with holes
+            self.sink.flush()
         return self._query(query)
 
     async def record(self, plan: Plan) -> None:
@@ -40,9 +38,6 @@ class Session:
     async def change(self, plan: Plan) -> None:
         """Like `record`, but no process can write in between, and a failure always raises."""
         await self._in_turn(lambda: self._write_locked(plan))
-
-    def redactions(self) -> list[Callable[[Event], Event]]:
-        return [each._redact for each in (self.sink, self._writer()) if each and each._redact]
 
     async def _in_turn(self, work: Callable[[], list[Event]]) -> None:
         async def take_turn() -> None:
@@ -59,25 +54,6 @@ class Session:
             return query(journal)
 
     def _write_locked(self, plan: Plan) -> list[Event]:
-        self._flush_backlog()
-        with self._locked() as write:
-            events = self._query(plan)
-            write([to_draft(event, self.sink._redact) for event in events], self.sink._sync)
+        with self.sink.exclusive(self.id) as write:
+            write(*(events := self._query(plan)))
         return events
-
-    @contextmanager
-    def _locked(self) -> Iterator[Callable[..., None]]:
-        if writer := self._writer():
-            with writer._engine.mutex:
-                yield writer.write_drafts
-        else:
-            with self.sink.store.writers.borrow(self.id, self.sink._lock_timeout, self.sink) as engine:
-                yield engine.write
-
-    def _writer(self) -> SessionWriter | None:
-        writer = self.sink._attached.get(self.id)
-        return writer if writer and not writer.closed else None
-
-    def _flush_backlog(self) -> None:
-        if self.sink.backlog:  # the runtime must not be given a history with holes
-            self.sink.flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,9 @@ from eventsink.session.context import Placed, rearrange
 
 Cut = list[tuple[Piece, str]]
 
+# Subagents' latest responses, so that saving a subagent's own conversation does not charge them again.
+_charged_to_callers: deque[tuple[str, object]] = deque(maxlen=4096)
+
 
 def cut_and_digest(message: ModelMessage) -> Cut:
     return [(piece, digest(piece["body"])) for piece in cut(message)]
@@ -32,6 +36,7 @@ class Transcript:
     side_effects: Mapping[str, SideEffect]
     lane: str | None = None
     agent: str | None = None
+    run_id: str | None = None
     written: dict[str, Piece] = field(default_factory=dict)  # by uuid, before any redaction
     by_body: dict[str, list[str]] = field(default_factory=dict)
     early: dict[str, str] = field(default_factory=dict)  # uuid: call id, of results that no request holds yet
@@ -120,7 +125,7 @@ class Batch:
         yield from self._journal.holding(transcript.lane, body_digest)
         call_id = answered_call(piece)
         yield from [uuid for uuid, answered in transcript.early.items() if answered == call_id]
-        if redactions := transcript.session.redactions():
+        if redactions := transcript.session.sink.redactions(transcript.session.id):
             event: Event = to_event(piece, {})
             for redact in redactions:
                 event = redact(event)
@@ -144,6 +149,8 @@ class Batch:
         in_this_batch = any(event.uuid == uuid for event in self.events) if uuid in transcript.charged else False
         if not (uuid in self._journal or in_this_batch or (uuid in transcript.charged and self._is_behind)):
             transcript.charged.add(uuid)
+            if transcript.lane:
+                _charged_to_callers.append((uuid, transcript.session.sink.store.layout))
             if transcript.suspended and usage_uuid(transcript.suspended) != uuid:
                 response, transcript.suspended = beyond(response, transcript.suspended), None
             self.events += usage_events(response, message_uuid=message_uuid, **transcript.where)
@@ -151,5 +158,10 @@ class Batch:
 
     def _is_from_another_session(self, message: ModelMessage) -> bool:
         """A history that is carried into a new conversation was paid for in the old one."""
-        session, origin = self._transcript.session, message.conversation_id
-        return bool(origin and origin != session.id and origin in session.sink.store)
+        transcript, origin = self._transcript, message.conversation_id
+        store = transcript.session.sink.store
+        if message.run_id and message.run_id == transcript.run_id:
+            return False
+        if origin == transcript.session.id and isinstance(message, ModelResponse):
+            return not transcript.lane and (usage_uuid(message), store.layout) in _charged_to_callers
+        return bool(origin and origin != transcript.session.id and origin in store)
