@@ -4,6 +4,7 @@ import sys
 from textwrap import dedent
 
 import pytest
+from helpers import program
 from hypothesis import HealthCheck, settings
 
 from eventsink import EventStore, SessionPersistenceSink
@@ -64,6 +65,16 @@ def cli(root):
         return done
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """One for each module: while it is open, Playwright's event loop is running and `asyncio.run` is refused."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import time
 from pathlib import Path
 
@@ -68,3 +70,11 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
+
+
+def program(name):
+    """The path of a server or browser. Without it a test is skipped, but never in CI."""
+    path = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path

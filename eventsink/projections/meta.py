@@ -54,6 +54,7 @@ class SessionMeta:
     first_prompt: str | None = None
     last_prompt: str | None = None
     message_count: int = 0
+    turn_count: int = 0
     event_counts: dict[str, int] = field(default_factory=dict)
     last_uuid: str | None = None
     cost: CostTotals = field(default_factory=CostTotals)
@@ -96,7 +97,10 @@ class SessionMeta:
         role = record.get("role")
         if role == "user" or self.status != "interrupted":
             self.status = "active"
-        if role == "user" and not record.get("synthetic") and (prompt := _text(record["content"])):
+        if not starts_turn(record):
+            return
+        self.turn_count += 1
+        if prompt := _text(record["content"]):
             self.last_prompt = prompt[:_PROMPT_LENGTH]
             if self.first_prompt is None:
                 self.first_prompt = self.last_prompt
@@ -131,6 +135,12 @@ class SessionMeta:
             self.status = "active"
         elif kind == "model_change":
             self.model, self.provider = record["to_model"], record.get("to_provider")
+
+
+def starts_turn(record: Json) -> bool:
+    """A turn begins at each prompt in the history: what a person said in the main lane. They count from 1."""
+    is_from_user = record.get("role") == "user" and record["type"] == "message"
+    return is_from_user and "agent_id" not in record and not record.get("synthetic")
 
 
 @cache

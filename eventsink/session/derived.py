@@ -18,7 +18,7 @@ from eventsink.log.scan import Log
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.projections.state import SessionState
 
-_CHECKPOINT_VERSION = b"1"  # raise it when the fold changes: old checkpoints then fail their checksum
+_CHECKPOINT_VERSION = b"2"  # raise it when the fold changes: old checkpoints then fail their checksum
 
 
 class Snapshot(NamedTuple):
