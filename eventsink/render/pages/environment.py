@@ -1,0 +1,67 @@
+"""Templates into pages that are one file, load nothing, and show users' text as text."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from eventsink.log.paths import PathLike
+from eventsink.render.text import cost_label, dollars, duration, one_line, plural, printable
+from eventsink.transfer.exporting import write_files
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def render_page(template: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **values: object) -> str:
+    """Fill a template that extends `base.html`. `styles` and `scripts` name files beside it, which are inlined.
+
+    The page's policy allows only those, by hash. So `style` attributes do nothing: draw sizes with SVG attributes.
+    """
+    style, script = _joined(["base.css", *styles]), _joined(scripts)
+    policy = (
+        f"default-src 'none'; img-src data:; style-src {_allowing(style)}; script-src {_allowing(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return environment().get_template(template).render(values, policy=Markup(policy), style=style, script=script)
+
+
+def write_page(path: PathLike, page: str, *, overwrite: bool = False) -> Path:
+    """Returns where it went. The file is as private as the logs."""
+    target = Path(path).expanduser().absolute()
+    write_files({target: page.encode()}, overwrite)
+    return target
+
+
+@cache
+def environment() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {each.__name__: each for each in (cost_label, dollars, duration, one_line, plural)}
+    templates.filters["thousands"] = "{:,}".format
+    return templates
+
+
+def _shown(value: object) -> object:
+    """Control codes become visible escapes, since a page may also be printed in a terminal."""
+    return printable(value) if type(value) is str else value
+
+
+def _joined(names: Iterable[str]) -> Markup:
+    return Markup("".join((_TEMPLATES / name).read_text("utf-8") for name in names))
+
+
+def _allowing(source: str) -> str:
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'" if source else "'none'"
