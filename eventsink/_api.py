@@ -76,6 +76,8 @@ from eventsink.projections.explanation import CostExplanation
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.projections.totals import CostTotals
+from eventsink.session.branching import Rewind
+from eventsink.session.following import Update
 from eventsink.session.reader import LaneInfo, SessionReader
 from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal, read_seals
@@ -151,6 +153,7 @@ __all__ = [
     "Repair",
     "RepriceReport",
     "ResumedWriter",
+    "Rewind",
     "RunningTotal",
     "Seal",
     "SearchHit",
@@ -192,6 +195,7 @@ __all__ = [
     "UnknownEvent",
     "UnreadableSourceError",
     "UnsupportedFormatError",
+    "Update",
     "Usage",
     "UsageCorrection",
     "UuidConflictError",

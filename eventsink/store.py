@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta, tzinfo
 from pathlib import Path
 from typing import Any
 
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
+from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, storage_errors
 from eventsink.events import Gap
 from eventsink.events.base import now
-from eventsink.events.codec import Redact
+from eventsink.events.codec import Redact, to_draft
 from eventsink.index.catalog.brief import SessionFilter, microseconds, spellings
 from eventsink.index.catalog.catalog import Catalog
 from eventsink.index.catalog.spending import cost_report
@@ -20,10 +20,14 @@ from eventsink.index.search.hits import SearchResults
 from eventsink.index.search.query import Moment, Names, Progress, SearchQuery, as_set
 from eventsink.index.search.searcher import Searcher
 from eventsink.log.filesystem import FileSystem
-from eventsink.log.paths import PathLike, Root
+from eventsink.log.paths import PathLike, Root, new_session_id
+from eventsink.log.scan import open_log
 from eventsink.projections.meta import UNFINISHED
+from eventsink.session.branching import Rewind, fork, plan_rewind
 from eventsink.session.deletion import delete, delete_text
+from eventsink.session.derived import load_state
 from eventsink.session.engine import Durability
+from eventsink.session.following import Cursors, Follower, Update
 from eventsink.session.pool import WriterPool
 from eventsink.session.reader import SessionReader
 from eventsink.session.repair import rebuild, repair
@@ -137,6 +141,47 @@ class EventStore:
         """The records that hold every word of `query`, best first. Quotes make a phrase; times are inclusive."""
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
         return self._searcher.search(parsed, sessions, progress)
+
+    def follow(
+        self, sessions: Names = None, *, since: Cursors | None = None, timeout: float | None = None
+    ) -> Iterator[Update]:
+        """Each new batch of these sessions, or of all, until none has come for `timeout` seconds.
+
+        `since` holds a cursor for each session that has been seen, and the others are read from their start. Without
+        it, only what is written from now on comes.
+        """
+        return Follower(self.layout, as_set(sessions), since).updates(timeout)
+
+    def follow_async(
+        self, sessions: Names = None, *, since: Cursors | None = None, timeout: float | None = None
+    ) -> AsyncIterator[Update]:
+        return Follower(self.layout, as_set(sessions), since).updates_async(timeout)
+
+    def rewind(
+        self, session_id: str, *, turn: int | None = None, uuid: str | None = None, dry_run: bool = False
+    ) -> Rewind:
+        """Make the context what it was at the end of a turn, or just after a record. History and cost stay."""
+        if dry_run or session_id not in self:
+            with open_log(self.layout.folder(session_id)) as log:
+                return plan_rewind(log, load_state(log), turn, uuid)[0]
+        with self.writers.borrow(session_id) as engine, storage_errors("read", engine.folder.log):
+            rewind, events = plan_rewind(engine.log, engine.state, turn, uuid)
+            engine.write(list(map(to_draft, events)))
+            engine.flush()
+        self.writers.release(session_id)
+        return rewind
+
+    def fork(
+        self, session_id: str, *, turn: int | None = None, uuid: str | None = None, new_id: str | None = None
+    ) -> str:
+        """Copy a session, or its history up to a turn or a record, and return the new id. The copy is not charged."""
+        new_id = new_session_id(self.session(session_id).meta.workspace) if new_id is None else new_id
+        try:
+            with open_log(self.layout.folder(session_id)) as source, self.writers.borrow(new_id) as target:
+                fork(source, target, turn, uuid)
+        finally:
+            self.writers.release(new_id)
+        return new_id
 
     def open_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
         """Bring the index up to date now, or raise if it cannot be kept. Returns the sessions that it had to skip."""

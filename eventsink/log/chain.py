@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,17 @@ class Record(NamedTuple):
     @property
     def end(self) -> Position:
         return Position(self.fields["seq"], self.offset + len(self.line) + 1, self.fields["hash"])
+
+
+def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    for record in records:
+        batch.append(record)
+        if "more" not in record.fields:
+            yield batch
+            batch = []
+    if batch:  # a repair or the caller has cut it short
+        yield batch
 
 
 def encode_line(fields: Json, previous_hash: str) -> tuple[bytes, str]:

@@ -2,7 +2,7 @@
 
 The writer holds `<session>.lock`. A waiter holds `<session>.gate`, which
 everyone must pass, so the last holder cannot cut in again. A waiter also holds `.bell`, so that a process with many
-borrowed sessions has one file to watch.
+borrowed sessions has one file to watch. Whoever takes a lock adds the session to `.opened`, which followers watch.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from eventsink.log.paths import Root, SessionFolder
 
 LOCK_TIMEOUT = 10.0
 _POLL_SECONDS = 0.001
+_OPENED_BYTES = 1 << 20
 _GRACE_SECONDS = 0.1  # outlasts a probe, and a new holder that has not yet written its note
 
 
@@ -85,6 +86,8 @@ class SessionLock:
         except BaseException:
             self._lock.close()
             raise
+        with suppress(OSError):  # a follower that misses it only sees the session's next writer
+            _announce(folder)
 
     def is_wanted(self) -> bool:
         return _is_held(self._folder.fs, _path(self._folder, "gate"))
@@ -160,9 +163,23 @@ def is_locked(folder: SessionFolder) -> bool:
     return _is_held(folder.fs, _path(folder, "lock"))
 
 
+def is_held_open(root: Root, name: str) -> bool:
+    """`is_locked`, by folder name, for one `stat` if the last holder left cleanly."""
+    path = root.locks / f"{name}.lock"
+    return (root.fs.stamp(path) or (0, 0))[0] > 0 and _is_held(root.fs, path)
+
+
 def is_bell_ringing(root: Root) -> bool:
     """Whether anyone is waiting for any session."""
     return _is_held(root.fs, root.bell)
+
+
+def _announce(folder: SessionFolder) -> None:
+    with closing(folder.fs.open(folder.root.opened, "append")) as file:
+        write_all(file, 0, f"{folder.name}\n".encode(errors="replace"))
+        is_full = file.stat()[0] > _OPENED_BYTES
+    if is_full:
+        folder.fs.remove(folder.root.opened)
 
 
 def _is_held(fs: FileSystem, path: Path) -> bool:

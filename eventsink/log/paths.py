@@ -77,6 +77,10 @@ class Root:
         return self.locks / ".bell"
 
     @cached_property
+    def opened(self) -> Path:
+        return self.locks / ".opened"
+
+    @cached_property
     def prices(self) -> Path:
         return self.path / "prices.toml"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from eventsink.diagnostics import warn
 from eventsink.errors import InvalidArgumentError, storage_errors
@@ -23,9 +23,13 @@ from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.session.context import context_backward
 from eventsink.session.derived import empty_state, fold, load_state
 from eventsink.session.orphans import unanswered_calls
+from eventsink.session.resending import resent
 from eventsink.session.seals import Seal
 from eventsink.session.verify import Verification, verify
 from eventsink.session.whole import read_bill
+
+if TYPE_CHECKING:
+    from eventsink.bus import EventBus
 
 E = TypeVar("E", bound=Event)
 Liveness = Literal["live", "crashed", "idle"]
@@ -104,6 +108,16 @@ class SessionReader:
                 state = fold(log, empty_state(self._folder), earlier)
             chosen = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
             return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
+
+    def replay(self, bus: EventBus, session_id: str | None = None) -> int:
+        """Emit the history again, batch by batch, under this id or another. Returns how many events there were."""
+        count = 0
+        with open_log(self._folder) as log:
+            for batch in resent(log.forward(), bool(log.repaired_gaps)):
+                bus.emit(session_id or self.session_id, *map(from_record, batch))
+                count += len(batch)
+            _state(log)  # reports a log that is shorter than it was
+        return count
 
     def lanes(self) -> list[LaneInfo]:
         """The main lane, then each subagent's in the order they began."""

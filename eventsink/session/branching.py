@@ -1,0 +1,113 @@
+"""Going back to an earlier point: in the same session, or in a copy of it. Neither removes anything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from eventsink.errors import InvalidArgumentError, SessionExistsError, storage_errors
+from eventsink.events import ContextSet, Event, InterruptCleared, Message, SessionUpdated, ToolResult, new_uuid
+from eventsink.events.base import LOG_FIELDS, now
+from eventsink.events.codec import Draft, from_record, to_draft
+from eventsink.events.values import Json, format_time
+from eventsink.log.chain import Record
+from eventsink.log.scan import Log
+from eventsink.projections.meta import MESSAGE_TYPES, starts_turn
+from eventsink.projections.state import SessionState
+from eventsink.projections.tool_calls import OpenToolCall
+from eventsink.session.context import context_backward
+from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.engine import Engine
+from eventsink.session.orphans import unanswered_calls
+from eventsink.session.resending import resent
+
+_BATCH_RECORDS = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """A lane's context after going back to record `seq`: how many it holds, what left it, and its unanswered calls."""
+
+    seq: int
+    agent_id: str | None
+    kept: int
+    dropped: list[Message | ToolResult]
+    orphans: list[OpenToolCall]
+
+
+def find_point(log: Log, turn: int | None, uuid: str | None) -> Record:
+    """The last record to keep: the one with `uuid`, or the end of `turn`. Turn 0 ends before the first prompt."""
+    if (turn is None) == (uuid is None):
+        raise InvalidArgumentError("Say where to go back to: either a turn or a uuid.")
+    if uuid is not None:
+        if record := next((record for record in log.forward() if record.fields["uuid"] == uuid), None):
+            return record
+        raise InvalidArgumentError(f"Session {log.folder.session_id!r} has no record with uuid {uuid!r}.")
+    point, turns, is_over = None, 0, False
+    for record in log.forward():
+        fields = record.fields
+        if starts_turn(fields):
+            if turns == turn:
+                break
+            turns += 1
+        if "agent_id" not in fields and turns:
+            is_over = _lies_between_turns(fields, is_over)
+        if not is_over:
+            point = record
+    if point is None or turn != turns:
+        raise InvalidArgumentError(f"Session {log.folder.session_id!r} has turns 0 to {turns}, and no turn {turn}.")
+    return point
+
+
+def _lies_between_turns(record: Json, so_far: bool) -> bool:
+    """A compaction or a rewind after a turn's last message is no part of it. A reordering of its messages is."""
+    if record["type"] in MESSAGE_TYPES:
+        return bool(record.get("synthetic"))
+    is_cut = record["type"] == "context_set" and ("ranges" in record or "append" not in record)
+    return so_far or is_cut or record["type"] == "compaction_boundary"
+
+
+def plan_rewind(log: Log, state: SessionState, turn: int | None, uuid: str | None) -> tuple[Rewind, list[Event]]:
+    """What a rewind would do, and the events that do it. A uuid in a subagent's lane rewinds that lane."""
+    point = find_point(log, turn, uuid)
+    seq, lane = point.fields["seq"], None if uuid is None else point.fields.get("agent_id")
+    then = fold(log, empty_state(log.folder), takewhile(lambda record: record.fields["seq"] <= seq, log.forward()))
+    kept = [fields["seq"] for fields in context_backward(log, then, lane)]
+    current, stays = list(context_backward(log, state, lane)), set(kept)
+    dropped = [from_record(fields) for fields in reversed(current) if fields["seq"] not in stays]
+    events: list[Event] = []
+    if kept != [fields["seq"] for fields in current]:
+        ranges = then.lane(lane).ranges(seq) if kept else []
+        events.append(ContextSet(ranges=[*ranges], agent_id=lane, reason="rewind"))
+        if state.lane(lane).interrupt_seq is not None:
+            events.append(InterruptCleared(agent_id=lane))
+    orphans = [call for call in unanswered_calls(log, then) if call.agent_id == lane]
+    return Rewind(seq, lane, len(kept), dropped, orphans), events  # type: ignore[arg-type]
+
+
+def fork(source: Log, target: Engine, turn: int | None, uuid: str | None) -> None:
+    """Copy a history, or its start, as inherited. One that is cut short by a crash is a fork of an earlier point."""
+    if target.state.meta.head.seq:
+        raise SessionExistsError(f"Session {target.folder.session_id!r} exists already. Choose another id.")
+    with storage_errors("read", source.folder.log):
+        if loss := source.shortfall(load_state(source).meta.head):
+            raise loss
+        stop = None if turn is None and uuid is None else find_point(source, turn, uuid).fields["seq"]
+        records = takewhile(lambda record: stop is None or record.fields["seq"] <= stop, source.forward())
+        drafts: list[Draft] = []
+        for batch in resent(records, bool(source.repaired_gaps)):
+            drafts += [Draft(_inherited(fields, source.folder.session_id), True) for fields in batch]
+            if len(drafts) >= _BATCH_RECORDS:
+                target.write(drafts)
+                drafts = []
+    target.write(drafts)
+    status = "active" if target.state.lane(None).interrupt_seq is None else "interrupted"
+    target.write([to_draft(SessionUpdated(status=status, parent_session_id=source.folder.session_id))])
+    target.flush()
+
+
+def _inherited(record: Json, parent: str) -> Json:
+    fields = {name: value for name, value in record.items() if name not in LOG_FIELDS and name != "parent_session_id"}
+    if fields["type"] == "session_started":
+        return fields | {"uuid": new_uuid(), "ts": format_time(now()), "parent_session_id": parent}
+    return fields | {"inherited": True}
