@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import astuple, fields
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +24,7 @@ from eventsink.cli.common import (
     print_lines,
     progress,
     resolve,
+    say,
     say_wrapped,
     terminal_width,
 )
@@ -29,6 +33,7 @@ from eventsink.events.values import format_decimal
 from eventsink.index.costs import GROUP_KEYS, CostReport, CostRow, parse_dollars
 from eventsink.projections.totals import CostTotals
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
+from eventsink.render.text import cost_label, plural
 
 
 def cost(
@@ -54,6 +59,10 @@ def cost(
     ] = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a self-contained page with charts instead.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the --html file if it exists.")] = False,
 ) -> None:
     """Add up tokens and dollars.
 
@@ -64,21 +73,29 @@ def cost(
       eventsink cost --by day,model --since 2026-12-01 --tz Europe/Paris
       eventsink cost --by tag:customer --csv
       eventsink cost --since 2026-12-01 --budget 500
+      eventsink cost --since 2026-12-01 --html december.html
       eventsink cost --explain last
     """
     store = open_store(context)
-    if as_json and as_csv:
-        raise InvalidArgumentError("Choose one of --json and --csv.")
+    if as_json + as_csv + (html is not None) > 1:
+        raise InvalidArgumentError("Choose one of --json, --csv and --html.")
+    if force and html is None:
+        raise InvalidArgumentError("--force goes only with --html.")
     if explain is not None:
-        if any((by, since, until, tz != "UTC", session, workspace, model, tag, budget)):
+        if any((by, since, until, tz != "UTC", session, workspace, model, tag, budget, html)):
             raise InvalidArgumentError("--explain lists one whole session. It goes only with --json or --csv.")
         from eventsink.cli.explain import print_explanation
 
         print_explanation(store, resolve(store, explain), as_json=as_json, as_csv=as_csv)
         return
     limit = None if budget is None else parse_dollars(budget)
+    add_up: Callable[..., CostReport] = store.costs
+    if html is not None:
+        from eventsink.render.pages.cost import export_cost_page  # Jinja2 is slow to import
+
+        add_up = partial(export_cost_page, store, html, budget=limit, overwrite=force)
     with progress("Reading sessions") as report_progress:
-        report = store.costs(
+        report = add_up(
             by or "session",
             since=since,
             until=until,
@@ -95,6 +112,10 @@ def cost(
         print_json(report.to_json() | outcome)
     elif as_csv:
         _print_csv(report)
+    elif html is not None:
+        say(f"Wrote {html} ({cost_label(report.total)}, {plural(report.total.requests, 'request')})")
+        for caveat in cost_caveats(report):
+            say_wrapped(caveat)
     else:
         print_report(report)
     if limit is not None:

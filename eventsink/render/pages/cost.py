@@ -1,0 +1,122 @@
+"""`cost --html`: where the money went, as one page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, tzinfo
+from decimal import Decimal, localcontext
+from pathlib import Path
+from typing import Any
+
+from eventsink.errors import EventSinkError
+from eventsink.events.base import now
+from eventsink.events.values import EXACT
+from eventsink.index.catalog.reading import Progress
+from eventsink.index.costs import CostReport, parse_dollars, parse_keys, parse_zone
+from eventsink.index.scope import Names, as_list
+from eventsink.log.paths import PathLike
+from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
+from eventsink.render.pages.cost_shares import ranked
+from eventsink.render.pages.environment import render_page, write_page
+from eventsink.render.tables import budget_line, cache_summary, cost_caveats
+from eventsink.store import EventStore
+from eventsink.transfer.exporting import refuse_existing
+
+_ALWAYS_BY = ("day", "model", "session", "workspace")
+_MOST_SERIES = 5  # and the rest: base.css has six colours
+_MOST_RANKED = 15
+
+
+def export_cost_page(
+    store: EventStore,
+    path: PathLike,
+    by: str | Sequence[str] = (),
+    *,
+    since: date | str | None = None,
+    until: date | str | None = None,
+    tz: str | tzinfo = "UTC",
+    tags: Mapping[str, str] | None = None,
+    sessions: Names = None,
+    workspace: PathLike | None = None,
+    models: Names = None,
+    budget: Decimal | int | str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> CostReport:
+    """Write spend as one self-contained HTML file, and return the report behind it. Filters are as in `store.costs`.
+
+    In `by`, `day`, `week` or `month` sets the length of the chart's bars, and any other key adds a table.
+    """
+    limit = None if budget is None else parse_dollars(budget)
+    if not overwrite:
+        refuse_existing([Path(path).expanduser().absolute()])
+    keys = parse_keys(by)
+    extra_keys = [key for key in keys if key not in (*_ALWAYS_BY, *(period.name for period in PERIODS))]
+    sessions, models = (None if names is None else as_list(names) for names in (sessions, models))
+    filters: dict[str, Sequence[object]] = {
+        "since": [since] if since else [],
+        "until": [until] if until else [],
+        "workspace": [workspace] if workspace else [],
+        "session": sessions or [],
+        "model": models or [],
+        "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
+    }
+    report = store.costs(
+        [*_ALWAYS_BY, *extra_keys],
+        since=since,
+        until=until,
+        tz=tz,
+        tags=tags,
+        sessions=sessions,
+        workspace=workspace,
+        models=models,
+        progress=progress,
+    )
+    with localcontext(EXACT):
+        page = render_page(
+            "cost.html",
+            styles=["cost.css"],
+            report=report,
+            zone=str(parse_zone(tz)),
+            made=now().astimezone(parse_zone(tz)),
+            filters=[(name, str(value)) for name, values in filters.items() for value in values],
+            verdict=None if limit is None else (report.against_budget(limit), budget_line(report, limit)),
+            caveats=cost_caveats(report),
+            **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
+        )
+    write_page(path, page, overwrite=overwrite)
+    return report
+
+
+def _breakdowns(
+    store: EventStore, report: CostReport, keys: Sequence[str], extra_keys: Sequence[str]
+) -> dict[str, Any]:
+    rows = report.rows
+    first, last = day_of(rows[0]), day_of(rows[-1])
+    sessions = ranked(rows, "session", _MOST_RANKED, "session")
+    return {
+        "first": first,
+        "last": last,
+        "session_count": len({row.keys["session"] for row in rows}),
+        "chart": chart(ranked(rows, "model", _MOST_SERIES, "model"), first, last, keys),
+        "models": ranked(rows, "model", _MOST_RANKED, "model"),
+        "sessions": sessions,
+        "session_names": dict(_names(store, [share.name for share in sessions if share.name and not share.is_rest])),
+        "rankings": {key: ranked(rows, key, _MOST_RANKED, _noun(key)) for key in ("workspace", *extra_keys)},
+        "cache_summary": cache_summary(report),
+        "savings": ranked(rows, "model", _MOST_RANKED, "model", "cache.saved_usd"),
+    }
+
+
+def _noun(key: str) -> str:
+    return "value" if key.startswith("tag:") else key
+
+
+def _names(store: EventStore, session_ids: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """What `ls` calls them."""
+    for session_id in session_ids:
+        try:
+            meta = store.session(session_id).meta
+        except EventSinkError:
+            continue  # gone since it was counted, and its id will do
+        yield session_id, " ".join((meta.name or meta.goal or "").split())

@@ -1,0 +1,60 @@
+"""A cost report, regrouped. All of a page comes from one report, so its parts agree while agents write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TypeVar
+
+from eventsink.index.catalog.charges import add_up, plain, totals_of
+from eventsink.index.costs import CacheUse, CostRow
+from eventsink.projections.totals import CostTotals
+from eventsink.render.text import plural
+
+K = TypeVar("K")
+
+_amounts = attrgetter(
+    *(f"cost.{name}" for name in CostTotals().to_json() if name != "cost_usd"),
+    "cache.requests_without_rates",
+    "cost.cost_usd",
+    "cache.saved_usd",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The sum of some rows. `is_rest` marks the one that stands for all that a ranking leaves out."""
+
+    name: str | None
+    rows: Sequence[CostRow]
+    cost: CostTotals
+    cache: CacheUse
+    is_rest: bool = False
+
+    @classmethod
+    def of(cls, name: str | None, rows: Sequence[CostRow], *, is_rest: bool = False) -> Share:
+        *_, without_rates, _, saved = amounts = add_up(map(_amounts, rows))
+        cost = totals_of(amounts)
+        return cls(name, rows, cost, CacheUse.of(cost, plain(saved), without_rates), is_rest)
+
+
+def grouped(rows: Iterable[CostRow], key: Callable[[CostRow], K]) -> dict[K, list[CostRow]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
+
+
+def ranked(rows: Iterable[CostRow], key: str, most: int, noun: str, figure: str = "cost.cost_usd") -> list[Share]:
+    """The `most` groups where `figure` is largest, of either sign, and then the rest as one. They add up to `rows`."""
+    groups, amount = grouped(rows, lambda row: row.keys[key]), attrgetter(figure)
+    sizes = {name: abs(sum(map(amount, group))) for name, group in groups.items()}
+    names = sorted(groups, key=lambda name: (-sizes[name], name or ""))
+    if len(names) == most + 1:  # a lone one takes no more room under its own name
+        most += 1
+    shares = [Share.of(name, groups[name]) for name in names[:most]]
+    if rest := [row for name in names[most:] for row in groups[name]]:
+        shares.append(Share.of(plural(len(names) - most, f"other {noun}"), rest, is_rest=True))
+    return shares
