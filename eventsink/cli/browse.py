@@ -1,4 +1,4 @@
-"""`ls` and `show`."""
+"""`ls`."""
 
 from __future__ import annotations
 
@@ -9,22 +9,17 @@ import typer
 
 from eventsink.cli.common import (
     AsJson,
-    SessionName,
     TagFilter,
-    console,
     exit_if,
     open_store,
     parse_tags,
     print_lines,
-    print_records,
     progress,
-    resolve,
     say,
     terminal_width,
 )
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
-from eventsink.session.reader import SessionReader
 
 
 def ls(
@@ -62,33 +57,3 @@ def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:
         text = meta_adapter().dump_json(meta, indent=2, ensure_ascii=True).decode()
         yield "  " + text.replace("\n", "\n  ") + ("," if number < len(sessions) else "")
     yield "]"
-
-
-def show(
-    context: typer.Context,
-    session: SessionName,
-    last: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last N records.")] = None,
-    full: Annotated[bool, typer.Option("--full", help="Do not fold long output.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Print a session's transcript.
-
-    \b
-    Example:
-      eventsink show last --last 20
-    """
-    store = open_store(context)
-    reader = store.session(resolve(store, session))
-    if as_json:
-        print_records(reader.records(last))
-    else:
-        print_transcript(reader, last, full)
-
-
-def print_transcript(reader: SessionReader, last: int | None = None, full: bool = False) -> None:
-    from eventsink.render import terminal  # loads rich
-
-    out = console()
-    out.print(terminal.heading(reader.meta))
-    for line in terminal.transcript(reader if last is None else reader.events(last), full=full):
-        out.print(line, soft_wrap=True)

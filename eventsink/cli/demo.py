@@ -11,9 +11,9 @@ import typer
 
 from eventsink import events as ev
 from eventsink.bus import EventBus
-from eventsink.cli.browse import print_transcript
 from eventsink.cli.common import say
 from eventsink.cli.cost import print_report
+from eventsink.cli.show import print_session
 from eventsink.events.base import now
 from eventsink.log.paths import new_session_id
 from eventsink.sink import SessionPersistenceSink
@@ -36,7 +36,7 @@ def demo(context: typer.Context) -> None:
     with SessionPersistenceSink(store, strict=True) as sink:
         _ScriptedAgent(sink.bus, session_id).fix_the_test()
     session = store.session(session_id)
-    print_transcript(session)
+    print_session(store.layout.folder(session_id))
     say("")
     print_report(store.costs("model", sessions=[session_id]))
     say(f"\nThe files are in {session.session_dir}")
@@ -83,7 +83,10 @@ class _ScriptedAgent:
         self.result(edit, "1 line changed", 12)
 
         self.reply(
-            "Done: invoice.py now adds prices as decimals.", input_tokens=160, cache_read_tokens=2100, output_tokens=25
+            "**Done:** `invoice.py` now adds prices as decimals.",
+            input_tokens=160,
+            cache_read_tokens=2100,
+            output_tokens=25,
         )
         self.emit(ev.SessionFinished(status="completed"))
 

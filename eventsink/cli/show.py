@@ -1,0 +1,121 @@
+"""`show`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from eventsink.cli.common import AsJson, SessionName, open_store, print_records, resolve
+from eventsink.errors import InvalidArgumentError
+from eventsink.log.chain import START
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import open_log
+from eventsink.projections.state import SessionState
+from eventsink.render.terminal.excerpt import Tally, between, context_records, count_back
+from eventsink.render.terminal.notes import facts
+from eventsink.render.terminal.pairing import Pairing
+from eventsink.render.terminal.screen import Screen
+from eventsink.render.terminal.transcript import Transcript, View, heading
+from eventsink.render.text import one_line
+from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.reader import SessionReader
+
+Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
+
+_LANES_NAMED = 10
+
+
+def show(
+    context: typer.Context,
+    session: SessionName,
+    last: Annotated[
+        int | None, typer.Option("--last", "-n", min=0, metavar="N", help="Only the last N records.")
+    ] = None,
+    full: Full = False,
+    as_context: Annotated[bool, typer.Option("--context", help="Only what the model would be sent next.")] = False,
+    lane: Annotated[
+        str | None, typer.Option("--lane", metavar="LANE", help="Only this subagent, by id or name, or `main`.")
+    ] = None,
+    at: Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="As it stood after this record.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a session's transcript. The numbers in the margin are each record's SEQ.
+
+    \b
+    Examples:
+      eventsink show last --last 20
+      eventsink show last --context --at 12
+    """
+    store = open_store(context)
+    folder = store.layout.folder(resolve(store, session))
+    with until_unwanted():
+        if as_json and not as_context and lane is None and at is None:
+            print_records(SessionReader(folder).records(last))
+        else:
+            print_session(folder, last=last, full=full, as_context=as_context, lane=lane, at=at, as_json=as_json)
+
+
+def print_session(
+    folder: SessionFolder,
+    *,
+    last: int | None = None,
+    full: bool = False,
+    as_context: bool = False,
+    lane: str | None = None,
+    at: int | None = None,
+    as_json: bool = False,
+) -> None:
+    SessionReader(folder).meta  # noqa: B018 - warns if the log has lost its end
+    with open_log(folder) as log:
+        state = load_state(log)
+        if at is not None:
+            if at > state.meta.head.seq:
+                raise InvalidArgumentError(f"--at {at} is past the last record, which is {state.meta.head.seq}.")
+            state = fold(log, empty_state(folder), between(log, START, at))
+        meta, agent_id = state.meta, _lane_named(state, lane)
+        view = View(full or as_json, None if lane is None else frozenset([agent_id]))
+        start, tally = (START, Tally()) if last is None or as_context else count_back(log, meta, last, view.shows)
+        records = context_records(log, state, agent_id, last) if as_context else between(log, start, meta.head.seq)
+        if as_json:
+            print_records(record for record in records if view.in_lane(record.fields))
+            return
+        screen, title = Screen(meta.head.seq), heading(meta)
+        if scope := facts(as_context and "context", lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
+            title.append(f"\n{one_line(scope)}", "magenta")
+        screen.title(title)
+        transcript, pairing = Transcript(view, None if as_context else tally), Pairing()
+        for entry in map(pairing.at_once, records) if as_context else pairing.looking_ahead(records):
+            screen.write(transcript.lines(entry))
+
+
+@contextmanager
+def until_unwanted() -> Iterator[None]:
+    """A reader such as `head` may close the pipe when it has had enough, and that is no failure."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+
+
+def _lane_named(state: SessionState, name: str | None) -> str | None:
+    subagents = {lane.agent_id: lane.agent for lane in state.lanes.values() if lane.agent_id}
+    if name is None or name in subagents:
+        return name
+    if name == "main":
+        return None
+    matches = [agent_id for agent_id, agent in subagents.items() if agent == name or agent_id.startswith(name)]
+    if len(matches) == 1:
+        return matches[0]
+    choices = [f"{each} ({subagents[each]})" if subagents[each] else each for each in matches or subagents]
+    shown = ", ".join(([] if matches else ["main"]) + choices[:_LANES_NAMED]) + (
+        ", ..." * (len(choices) > _LANES_NAMED)
+    )
+    raise InvalidArgumentError(
+        f"{'Several lanes match' if matches else 'No lane matches'} {name!r}. Use one of: {shown}."
+    )

@@ -1,0 +1,190 @@
+"""`replay` and `tail`."""
+
+from __future__ import annotations
+
+import _thread
+import heapq
+import select
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from typing import Annotated, NamedTuple
+
+import typer
+from pydantic_core import to_json
+
+from eventsink.cli.common import (
+    AsJson,
+    OptionalSession,
+    SessionName,
+    complain,
+    exit_if,
+    for_each,
+    open_store,
+    print_records,
+    progress,
+    resolve,
+    say,
+)
+from eventsink.cli.show import Full, until_unwanted
+from eventsink.errors import InvalidArgumentError
+from eventsink.log.chain import Record
+from eventsink.log.scan import open_log
+from eventsink.render.terminal.excerpt import Tally
+from eventsink.render.terminal.feed import Feed, paced
+from eventsink.render.terminal.pairing import Pairing
+from eventsink.render.terminal.screen import Screen
+from eventsink.render.terminal.transcript import Transcript, View, heading
+from eventsink.session.derived import load_state
+from eventsink.store import EventStore
+
+_SLOWEST, _LONGEST_PAUSE = 0.01, 86_400
+
+
+def replay(
+    context: typer.Context,
+    session: SessionName,
+    speed: Annotated[float, typer.Option(metavar="X", help="Play X times as fast.")] = 1,
+    max_pause: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Cut longer pauses to this, before --speed applies.")
+    ] = 2,
+    full: Full = False,
+    as_json: AsJson = False,
+) -> None:
+    """Play a session in its own rhythm. Nothing is run again.
+
+    \b
+    Example:
+      eventsink replay last --speed 4
+    """
+    if not speed >= _SLOWEST:
+        raise InvalidArgumentError(f"--speed must be {_SLOWEST} or more, not {speed:g}.")
+    if not 0 <= max_pause <= _LONGEST_PAUSE:
+        raise InvalidArgumentError(f"--max-pause must be from 0 to {_LONGEST_PAUSE:,} seconds, not {max_pause:g}.")
+    store = open_store(context)
+    reader, view = store.session(resolve(store, session)), View(full or as_json)
+    meta = reader.meta
+    screen, transcript, pairing = Screen(meta.head.seq), Transcript(view, Tally()), Pairing()
+    with until_unwanted(), suppress(KeyboardInterrupt):
+        if not as_json:
+            screen.title(heading(meta))
+        for pause, record in paced((each for each in reader.records() if view.shows(each.fields)), speed, max_pause):
+            sys.stdout.flush()
+            time.sleep(pause)
+            if as_json:
+                print_records([record])
+            else:
+                screen.write(transcript.lines(pairing.at_once(record)))
+
+
+def tail(
+    context: typer.Context,
+    session: OptionalSession = None,
+    last: Annotated[int, typer.Option("--last", "-n", min=0, metavar="N", help="Begin with the last N records.")] = 10,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new ones until Ctrl-C.")] = False,
+    full: Full = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print the latest records of one session or of all, and with -f, those that other processes then write.
+
+    \b
+    Examples:
+      eventsink tail -f
+      eventsink tail last -n 0 -f --json
+    """
+    store, view = open_store(context), View(full or as_json)
+    chosen = None if session is None else [resolve(store, session)]
+    feed = Feed(store.layout, view)
+    write = partial(_print_json, with_id=chosen is None) if as_json else feed.show
+    with until_unwanted(), suppress(KeyboardInterrupt):
+        updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future
+        backlog = _Backlog(store, view, last)
+        is_incomplete = backlog.read(chosen)
+        for session_id, record in backlog:
+            write(session_id, record)
+        if updates is None:
+            if last and not backlog.heads and not is_incomplete and not as_json:
+                say(f"No sessions in {store.root}.")
+            exit_if(is_incomplete)
+            return
+        sys.stdout.flush()
+        _interrupt_when_unread()
+        for update in updates:
+            if update.restarted:
+                complain(f"{update.session_id}: {'its log has been replaced' if update.records else 'deleted'}.")
+                backlog.heads.pop(update.session_id, None)
+                feed.forget(update.session_id)
+            for record in update.records:
+                if record.fields["seq"] > backlog.heads.get(update.session_id, 0):
+                    write(update.session_id, record)
+            sys.stdout.flush()
+
+
+class _Recent(NamedTuple):
+    moment: datetime
+    session_id: str
+    seq: int
+    record: Record
+
+
+class _Backlog:
+    """The last records of some sessions, merged by time. `heads` says how far each had got."""
+
+    def __init__(self, store: EventStore, view: View, size: int) -> None:
+        self._store, self._view, self._size = store, view, min(size, sys.maxsize)
+        self._newest: list[_Recent] = []
+        self.heads: dict[str, int] = {}
+
+    def __iter__(self) -> Iterator[tuple[str, Record]]:
+        return ((each.session_id, each.record) for each in sorted(self._newest))
+
+    def read(self, chosen: Sequence[str] | None) -> bool:
+        """Returns whether any session had to be skipped."""
+        if not self._size:
+            return False
+        if chosen:
+            return bool(for_each(chosen, self._take, "Reading")[1])
+        with progress("Reading sessions") as report:
+            sessions = self._store.sessions(limit=self._size, progress=report)
+        return bool(for_each([meta.id for meta in sessions], self._take, "Reading")[1] or sessions.skipped)
+
+    def _take(self, session_id: str) -> None:
+        with open_log(self._store.layout.folder(session_id)) as log:
+            meta = load_state(log).meta
+            self.heads[session_id], moment = meta.head.seq, meta.updated_at
+            shown = (record for record in log.backward(meta.head) if self._view.shows(record.fields))
+            for record in islice(shown, self._size):
+                # Clocks can step back, and a session's records must keep their order.
+                stated = datetime.fromisoformat(record.fields.get("made_at", record.fields["ts"]))
+                moment = min(moment or stated, stated)
+                recent = _Recent(moment, session_id, record.fields["seq"], record)
+                if len(self._newest) < self._size:
+                    heapq.heappush(self._newest, recent)
+                elif heapq.heappushpop(self._newest, recent) is recent:
+                    return
+
+
+def _print_json(session_id: str, record: Record, *, with_id: bool) -> None:
+    if with_id:
+        name = {"session_id": session_id}
+        record = record._replace(line=to_json(name | record.fields | name))
+    print_records([record])
+
+
+def _interrupt_when_unread() -> None:
+    """Without this, `tail -f | head` would last until the next record came."""
+    if sys.platform == "win32":
+        return
+    output = select.poll()
+    output.register(sys.stdout, 0)  # errors and hang-ups are reported unasked
+
+    def wait() -> None:
+        output.poll()
+        _thread.interrupt_main()
+
+    threading.Thread(target=wait, daemon=True).start()
