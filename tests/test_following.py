@@ -46,7 +46,8 @@ def test_an_async_follower_waits_for_its_session_and_sees_no_other(store, spawn)
         spawn(WRITER, "a", "b")
         async for update in updates:
             if len(seen := seen + said([update])) == 30:
-                return seen
+                break
+        return seen
 
     assert asyncio.run(follow()) == [("a", str(n)) for n in range(0, 60, 2)]
 
