@@ -78,6 +78,7 @@ from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.projections.totals import CostTotals
 from eventsink.session.branching import Rewind
 from eventsink.session.following import Update
+from eventsink.render.export import export_session
 from eventsink.session.reader import LaneInfo, SessionReader
 from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal, read_seals
@@ -97,7 +98,7 @@ from eventsink.stores.transcripts import (
     SessionStore,
     TranscriptMeta,
 )
-from eventsink.transfer.exporting import ExportReport, export_session
+from eventsink.transfer.exporting import ExportReport
 from eventsink.transfer.importing import ImportReport, import_sessions
 from eventsink.transfer.parquet import ParquetReport, export_parquet
 

@@ -8,18 +8,19 @@ from typing import Annotated
 import typer
 
 from eventsink.cli.common import AsJson, exit_if, open_store, print_json, progress, say
-from eventsink.errors import InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.render.export import TranscriptReport, export_session
 from eventsink.render.text import plural
-from eventsink.transfer.exporting import ExportReport, export_session
+from eventsink.transfer.exporting import ExportReport
 from eventsink.transfer.parquet import export_parquet
 
 
 def export(
     context: typer.Context,
-    format: Annotated[str, typer.Option(metavar="NAME", help="recursive, swink, clawft or parquet.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help="html, markdown, recursive, swink, clawft or parquet.")],
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="PATH", help="A folder, such as the program's own, or else a file."),
+        typer.Option("--output", "-o", metavar="PATH", help="A file, or a folder such as the program's own."),
     ],
     session: Annotated[
         str | None, typer.Argument(metavar="[SESSION]", help="For parquet, the default is every session.")
@@ -27,10 +28,11 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write sessions in another format, and say what that has no room for.
+    """Write a session as a page to read, or in another program's format.
 
     \b
     Examples:
+      eventsink export last --format html -o session.html
       eventsink export last --format swink -o sessions
       eventsink export --format parquet -o tables
     """
@@ -46,6 +48,11 @@ def export(
     else:
         report = export_session(store, session_id, format, output, overwrite=force)
         _print(report, as_json, [""] * len(report.files))
+        if isinstance(report, TranscriptReport) and not report.verification:
+            raise EventSinkError(
+                f"Session {session_id!r} is damaged, so the file holds only what could be read. "
+                "`eventsink verify` says what is wrong."
+            )
 
 
 def _print(report: ExportReport, as_json: bool, sizes: list[str]) -> None:

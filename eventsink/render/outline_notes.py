@@ -8,7 +8,7 @@ from eventsink import events as ev
 from eventsink.render.outline import Note, NoteKind
 from eventsink.render.text import plural
 
-_OWN_NAMESPACES = ("claude-agent-sdk", "eventsink")
+_OWN_NAMESPACES = ("claude-agent-sdk", "chat")  # where adapters keep their state, if not as a native payload
 
 
 def note_on(event: ev.Event) -> Note | None:
@@ -41,7 +41,7 @@ def note_on(event: ev.Event) -> Note | None:
             return note("change", f"The log was repaired: readers step over {plural(len(event.gaps), 'gap')}")
         case ev.Custom() if event.data is not None:
             return note("data", event.name, event.data)
-        case ev.StateSaved() if not (event.native_format or event.namespace.startswith(_OWN_NAMESPACES)):
+        case ev.StateSaved() if not (event.native_format or event.namespace.partition(".")[0] in _OWN_NAMESPACES):
             return note("data", f"State saved: {'/'.join(filter(None, (event.namespace, event.key)))}", event.value)
         case ev.UnknownEvent():
             return note("data", f"A record of type {event.type} that this version cannot read", event.model_extra)

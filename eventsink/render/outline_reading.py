@@ -191,7 +191,7 @@ class _Builder:
         result = self._events[run.answer.seq] if run.answer else None
         call = Call(run, arguments, result if isinstance(result, ev.ToolResult) else None)
         self._calls.append((call, place))
-        if call.result and (took := run.timing[0]):
+        if call.result and (took := run.timing[0]) is not None:
             end = (call.result.audit and call.result.audit.finished_at) or call.result.ts
             place.turn.spans.append(Span("subagent" if place.subagent else "tool", end - took, end, call.failed))
         return call

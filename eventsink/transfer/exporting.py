@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
-from eventsink.formats._format import Transcript
+from eventsink.formats._format import Export, Transcript
 from eventsink.log.filesystem import LocalFileSystem, make_dirs, replace_file
 from eventsink.log.paths import PathLike, SessionFolder
 from eventsink.log.scan import open_log
@@ -31,18 +31,15 @@ class ExportReport:
         return asdict(self)
 
 
+def writers() -> dict[str, Callable[[Transcript], Export]]:
+    return {name: each.write for name, each in formats().items() if each.write}
+
+
 def export_session(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
-    if format == "parquet":
-        from eventsink.transfer.parquet import export_parquet  # which imports this module
-
-        return export_parquet(store, path, session_id, overwrite=overwrite)
-    writers = {name: each.write for name, each in formats().items() if each.write}
-    if format not in writers:
-        raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {', '.join(writers)}, parquet.")
-    export = writers[format](read_transcript(store.layout.folder(session_id)))
+    export = writers()[format](read_transcript(store.layout.folder(session_id)))
     files = dict(
         zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
     )

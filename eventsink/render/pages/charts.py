@@ -1,0 +1,85 @@
+"""The geometry of a transcript's charts. Each is drawn `WIDTH` by `HEIGHT`, and stretched to fit."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import accumulate
+
+from eventsink.render.outline import Turn, stretches
+
+WIDTH, HEIGHT = 1000, 100
+_THINNEST = 1.5  # so that a quick call can still be seen
+_FEWEST_BARS = 8  # so that one turn does not become a wall
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """The part of a chart that belongs to a turn, and links to it."""
+
+    turn: Turn
+    x: float
+    width: float
+
+
+@dataclass(slots=True)
+class Chart:
+    """`shapes` are SVG paths by CSS class."""
+
+    columns: list[Column] = field(default_factory=list)
+    shapes: dict[str, str] = field(default_factory=dict)
+
+
+def timeline(turns: Sequence[Turn], rows: Sequence[str]) -> Chart:
+    """Who was working when. Time in which nobody was, such as waiting for a person, is cut out."""
+    columns = _columns(turns, [turn.time().total_seconds() for turn in turns])
+    boxes: defaultdict[str, dict[str, None]] = defaultdict(dict)  # many boxes of a long session coincide
+    pitch = HEIGHT / len(rows)
+    for column in columns:
+        busy = stretches(column.turn.spans)
+        starts = [start for start, _ in busy]
+        before = list(accumulate((end - start for start, end in busy), initial=timedelta()))
+        for span in column.turn.spans:
+            index = bisect_right(starts, span.start) - 1
+            x = column.x + (before[index] + (span.start - starts[index])) / before[-1] * column.width
+            width = max((span.end - span.start) / before[-1] * column.width, _THINNEST)
+            box = _box(min(x, WIDTH - width), (rows.index(span.activity) + 0.15) * pitch, width, 0.7 * pitch)
+            boxes["failed" if span.failed else span.activity][box] = None
+    return Chart(columns, {name: "".join(boxes[name]) for name in (*rows, "failed")})
+
+
+def cost_per_turn(turns: Sequence[Turn]) -> Chart:
+    """A turn that lacks a price has a bar of another colour, however little of it is known."""
+    columns = _columns(turns, [bool(turn.number or turn.cost.requests) for turn in turns], _FEWEST_BARS)
+    dearest = max((turn.cost.cost_usd for turn in turns), default=0)
+    bars: dict[str, list[str]] = {"model": [], "unpriced": []}
+    for column in columns:
+        cost = column.turn.cost
+        if cost.cost_usd > 0 or cost.unpriced_requests:
+            height = max(float(cost.cost_usd / dearest) * HEIGHT if dearest > 0 else 0, 3)
+            box = _box(column.x + 0.12 * column.width, HEIGHT - height, max(0.76 * column.width, _THINNEST), height)
+            bars["unpriced" if cost.unpriced_requests else "model"].append(box)
+    return Chart(columns, {name: "".join(boxes) for name, boxes in bars.items()})
+
+
+def context_size(turns: Sequence[Turn]) -> Chart:
+    """A step for each response."""
+    sizes = [size for turn in turns for size in turn.context_sizes]
+    if not sizes:
+        return Chart()
+    largest, step = max(sizes), WIDTH / len(sizes)
+    steps = "".join(f"V{HEIGHT * (1 - size / largest):.1f}H{n * step:.1f}" for n, size in enumerate(sizes, 1))
+    return Chart(_columns(turns, [len(turn.context_sizes) for turn in turns]), {"area": f"M0 {HEIGHT}{steps}V{HEIGHT}"})
+
+
+def _columns(turns: Sequence[Turn], weights: Sequence[float], least_total: float = 0) -> list[Column]:
+    total = max(sum(weights), least_total)
+    shares = zip(turns, weights, accumulate(weights, initial=0), strict=False)
+    return [Column(turn, WIDTH * before / total, WIDTH * weight / total) for turn, weight, before in shares if weight]
+
+
+def _box(x: float, y: float, width: float, height: float) -> str:
+    return f"M{x:.1f} {y:.1f}h{width:.1f}v{height:.1f}h-{width:.1f}z"

@@ -1,0 +1,69 @@
+"""Untrusted Markdown and images, as far as they can be shown without running or fetching anything."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.renderer import RendererHTML
+from markdown_it.token import Token
+from markupsafe import Markup, escape
+
+from eventsink.events import Image
+from eventsink.render.text import printable
+
+_LONGEST_MARKDOWN = 100_000  # characters; more is pasted data, and slow to parse
+_NOT_ONE_PLAIN_LINE = re.compile(r"[\n\\`*_\[<&~]|\A(?![^\W\d])")
+_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF....WEBP"}
+
+
+def markdown(text: str) -> Markup:
+    text = printable(text)
+    if not _NOT_ONE_PLAIN_LINE.search(text):
+        return Markup("<p>%s</p>") % text
+    if len(text) > _LONGEST_MARKDOWN:
+        return Markup("<pre>%s</pre>") % text
+    return Markup(printable(_PARSER.render(text)))  # again, since an entity can spell a control code
+
+
+def image_source(image: Image) -> str | None:
+    """A `data:` URL if the bytes are a raster image, whatever type they claim. An SVG is a document, and is not."""
+    inline = image.url.partition(";base64,")[2] if image.url and image.url.startswith("data:") else ""
+    try:
+        data = b64decode(image.data or inline)
+    except ValueError:
+        return None
+    kind = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
+    return kind and f"data:image/{kind};base64,{b64encode(data).decode()}"
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        """Any other link stays as it was typed. A relative one would lead into the reader's own disk."""
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+class _Renderer(RendererHTML):
+    def link_open(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        return f'<a href="{escape(tokens[idx].attrs["href"])}" rel="noreferrer noopener">'
+
+    def image(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        return str(escape(f"![{tokens[idx].content}]({tokens[idx].attrs['src']})"))
+
+    def heading_open(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        """The page and its turns have the first two levels."""
+        return f"<{'/' if tokens[idx].nesting < 0 else ''}h{min(int(tokens[idx].tag[1]) + 2, 6)}>"
+
+    def td_open(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        """The page's policy forbids the `style` attribute that would align it."""
+        is_right = tokens[idx].attrs.get("style") == "text-align:right"
+        return f"<{tokens[idx].tag}" + (' class="number">' if is_right else ">")
+
+    heading_close, th_open = heading_open, td_open
+
+
+# Reference definitions are left as text, because they would otherwise vanish from the transcript.
+_PARSER = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer).disable("reference")
