@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, SessionName, open_store, print_records, resolve
+from eventsink.cli.common import AsJson, SessionName, complain, open_store, print_records, resolve
 from eventsink.errors import InvalidArgumentError
-from eventsink.log.chain import START
+from eventsink.log.chain import START, Record
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import open_log
 from eventsink.projections.state import SessionState
@@ -70,9 +70,10 @@ def print_session(
     at: int | None = None,
     as_json: bool = False,
 ) -> None:
-    SessionReader(folder).meta  # noqa: B018 - warns if the log has lost its end
     with open_log(folder) as log:
         state = load_state(log)
+        if loss := log.shortfall(state.meta.head):
+            complain(f"records may be missing: {loss}")
         if at is not None:
             if at > state.meta.head.seq:
                 raise InvalidArgumentError(f"--at {at} is past the last record, which is {state.meta.head.seq}.")
@@ -80,17 +81,22 @@ def print_session(
         meta, agent_id = state.meta, _lane_named(state, lane)
         view = View(full or as_json, None if lane is None else frozenset([agent_id]))
         start, tally = (START, Tally()) if last is None or as_context else count_back(log, meta, last, view.shows)
-        records = context_records(log, state, agent_id, last) if as_context else between(log, start, meta.head.seq)
-        if as_json:
-            print_records(record for record in records if view.in_lane(record.fields))
-            return
-        screen, title = Screen(meta.head.seq), heading(meta)
-        if scope := facts(as_context and "context", lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
-            title.append(f"\n{one_line(scope)}", "magenta")
-        screen.title(title)
-        transcript, pairing = Transcript(view, None if as_context else tally), Pairing()
-        for entry in map(pairing.at_once, records) if as_context else pairing.looking_ahead(records):
-            screen.write(transcript.lines(entry))
+
+    def read() -> Iterator[Record]:  # a generator, so that a failure to print is not blamed on the log
+        with open_log(folder) as log:
+            yield from context_records(log, state, agent_id, last) if as_context else between(log, start, meta.head.seq)
+
+    if as_json:
+        print_records(record for record in read() if view.in_lane(record.fields))
+        return
+    screen, title = Screen(meta.head.seq), heading(meta)
+    part = "context" if as_context else tally.turn and f"after the prompt of turn {tally.turn}"
+    if scope := facts(part, lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
+        title.append(f"\n{one_line(scope)}", "magenta")
+    screen.title(title)
+    transcript, pairing = Transcript(view, None if as_context else tally), Pairing()
+    for entry in map(pairing.at_once, read()) if as_context else pairing.looking_ahead(read()):
+        screen.write(transcript.lines(entry))
 
 
 @contextmanager
@@ -113,9 +119,6 @@ def _lane_named(state: SessionState, name: str | None) -> str | None:
     if len(matches) == 1:
         return matches[0]
     choices = [f"{each} ({subagents[each]})" if subagents[each] else each for each in matches or subagents]
-    shown = ", ".join(([] if matches else ["main"]) + choices[:_LANES_NAMED]) + (
-        ", ..." * (len(choices) > _LANES_NAMED)
-    )
-    raise InvalidArgumentError(
-        f"{'Several lanes match' if matches else 'No lane matches'} {name!r}. Use one of: {shown}."
-    )
+    problem, choices = ("Several lanes match", choices) if matches else ("No lane matches", ["main", *choices])
+    shown = ", ".join(choices[:_LANES_NAMED]) + (", ..." if len(choices) > _LANES_NAMED else "")
+    raise InvalidArgumentError(f"{problem} {name!r}. Use one of: {shown}.")

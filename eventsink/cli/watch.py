@@ -36,7 +36,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.log.chain import Record
 from eventsink.log.scan import open_log
 from eventsink.render.terminal.excerpt import Tally
-from eventsink.render.terminal.feed import Feed, paced
+from eventsink.render.terminal.feed import Feed, paced, written_at
 from eventsink.render.terminal.pairing import Pairing
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import Transcript, View, heading
@@ -156,11 +156,11 @@ class _Backlog:
     def _take(self, session_id: str) -> None:
         with open_log(self._store.layout.folder(session_id)) as log:
             meta = load_state(log).meta
-            self.heads[session_id], moment = meta.head.seq, meta.updated_at
+            self.heads[session_id], moment = meta.head.seq, None
             shown = (record for record in log.backward(meta.head) if self._view.shows(record.fields))
             for record in islice(shown, self._size):
                 # Clocks can step back, and a session's records must keep their order.
-                stated = datetime.fromisoformat(record.fields.get("made_at", record.fields["ts"]))
+                stated = written_at(record)
                 moment = min(moment or stated, stated)
                 recent = _Recent(moment, session_id, record.fields["seq"], record)
                 if len(self._newest) < self._size:

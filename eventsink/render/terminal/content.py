@@ -55,7 +55,9 @@ def long_arguments(call: ev.ToolCall) -> list[str]:
         return []
     if not isinstance(call.arguments, dict):
         return [_plain(call.arguments)]
-    return [f"{name}: " + _plain(value).replace("\n", "\n  ") for name, value in call.arguments.items()]
+    return [
+        f"{name}: " + _plain(value).removesuffix("\n").replace("\n", "\n  ") for name, value in call.arguments.items()
+    ]
 
 
 def _whole_signature(call: ev.ToolCall) -> str:

@@ -33,8 +33,8 @@ class Tally:
         self.turn -= starts_turn(record)
         if is_charged(record):
             amount = CostTotals.of(record)
-            counts = {each.name: -getattr(amount, each.name) for each in fields(amount)}
-            self.cost.add(CostTotals(**counts | {"cost_usd": EXACT.minus(amount.cost_usd)}))
+            counts = {each.name: -getattr(amount, each.name) for each in fields(amount) if each.name != "cost_usd"}
+            self.cost.add(CostTotals(**counts, cost_usd=EXACT.minus(amount.cost_usd)))
 
 
 def count_back(log: Log, meta: SessionMeta, count: int, counts: Callable[[Json], bool]) -> tuple[Position, Tally]:

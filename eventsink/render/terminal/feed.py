@@ -56,13 +56,16 @@ class Feed:
         return Pairing(), Transcript(self._view, tally)
 
 
+def written_at(record: Record) -> datetime:
+    """A correction's `ts` is that of the response that it corrects."""
+    fields = record.fields
+    return datetime.fromisoformat(fields["made_at" if fields["type"] == "usage_correction" else "ts"])
+
+
 def paced(records: Iterable[Record], speed: float, longest_pause: float) -> Iterator[tuple[float, Record]]:
     """Each record, with the seconds to wait before it."""
     previous = None
     for record in records:
-        if record.fields["type"] == "usage_correction":  # it bears the time of what it corrects
-            yield 0, record
-            continue
-        moment = datetime.fromisoformat(record.fields["ts"])
+        moment = written_at(record)
         gap, previous = (moment - (previous or moment)).total_seconds(), moment
         yield min(max(gap, 0), longest_pause) / speed, record

@@ -27,7 +27,7 @@ class Call:
     scene: int
     followers: list[Entry] = field(default_factory=list)
     is_shown: bool = False
-    is_abandoned: bool = False
+    lack: str = ""  # why no result is shown
 
 
 @dataclass(slots=True, eq=False)
@@ -70,12 +70,13 @@ class Pairing:
                     size -= held[0].size
                     for call in held[0].calls:
                         call.is_shown = True
+                        call.lack = "" if call.run.answer else "no result nearby"
                     yield held.popleft()
         except Exception:  # what stands before damage is still worth seeing
             yield from held
             raise
         for call in self._open:
-            call.is_abandoned = True
+            call.lack = "awaiting approval" if call.run.waiting else "no result"
         yield from held
 
     def _enter(self, record: Record) -> Entry:

@@ -65,6 +65,7 @@ class Screen:
         if line.is_rule:
             rule = Text(f"── {line.text} ", line.text.style)
             rule.append("─" * (room - rule.cell_len), "dim not bold")
+            rule.rstrip()
             yield from _wrap(rule, console, room)
             return
         for text in highlight(line.text, room) if line.is_markdown else line.text.split(allow_blank=True):

@@ -21,7 +21,7 @@ from eventsink.render.text import cost_label, duration, one_line, plural
 _ROLE_STYLES = {"user": "bold cyan", "assistant": "bold green"}
 _OUTCOMES = {"ok": ("✓", "green"), "error": ("✗", "red")}
 _BAR = "  │ "
-_LONGEST_NOTE = 200
+_LONGEST_NOTE, _REMINDER = 200, 50
 
 
 def heading(meta: SessionMeta) -> Text:
@@ -48,7 +48,7 @@ class View:
 
 
 class Transcript:
-    """Give it every entry in order, shown or not. Without a `tally` it has no turn numbers, as suits a context."""
+    """Give it each entry in order. Without a `tally` it has no turn numbers, as suits a context."""
 
     def __init__(self, view: View, tally: Tally | None) -> None:
         self._view, self._tally = view, tally
@@ -116,8 +116,8 @@ class Transcript:
             yield Line(Text("(empty)", "dim"), seq)
 
     def _byline(self, message: ev.Message) -> Text:
-        moment = message.ts.astimezone() if 1 < message.ts.year < 9999 else message.ts
-        time = f"{moment:%H:%M:%S}" if moment.date() == self._day else f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+        moment = message.ts
+        time = f"{moment:%H:%M:%S}" if moment.date() == self._day else f"{moment:%Y-%m-%d %H:%M:%S} UTC"
         self._day = moment.date()
         style = "bold magenta" if message.synthetic else _ROLE_STYLES.get(message.role, "bold magenta")
         details = facts(not message.agent_id and message.agent, message.synthetic and "from the runtime", time)
@@ -125,19 +125,16 @@ class Transcript:
 
     def _blocks(self, message: ev.Message, entry: Entry) -> Iterator[Line]:
         calls = iter(entry.calls)
-        is_speech = message.role in _ROLE_STYLES and not message.synthetic
+        fold = content.SPEECH if message.role in _ROLE_STYLES and not message.synthetic else content.OUTPUT
         for block in message.content if isinstance(message.content, list) else [ev.Text(text=message.text)]:
             match block:
                 case ev.Text(text=""):
                     pass
                 case ev.Text():
-                    yield Line(
-                        self._fold(block.text, content.SPEECH if is_speech else content.OUTPUT), is_markdown=True
-                    )
+                    yield Line(self._fold(block.text, fold), is_markdown=True)
                 case ev.Thinking():
-                    yield Line(
-                        self._fold(f"thinking: {block.thinking or '(not recorded)'}", content.ASIDE, "dim italic")
-                    )
+                    thought = f"thinking: {block.thinking or '(not recorded)'}"
+                    yield Line(self._fold(thought, content.ASIDE, "dim italic"))
                 case ev.ToolCall():
                     yield from self._call(block, next(calls))
                 case _:
@@ -150,17 +147,21 @@ class Transcript:
             yield Line(self._fold(argument, content.OUTPUT), bar="    ")
         for follower in call.followers:
             yield from self._describe(follower)
-        if call.is_abandoned:
-            yield Line(Text("  awaiting approval" if call.run.waiting else "  no result", "yellow"))
+        if call.lack:
+            yield Line(Text(f"  {call.lack}", "yellow"))
         elif call.run.answer and not any(isinstance(each.event, ev.ToolResult) for each in call.followers):
             yield Line(Text(f"  result at #{call.run.answer.seq}", "dim"))
-        call.followers.clear()
+        call.followers.clear()  # an open call is remembered for long
 
     def _result(self, result: ev.ToolResult, call: Call, is_beside_call: bool) -> Iterator[Line]:
         outcome, (span, is_estimate) = call.run.outcome, call.run.timing
         mark, style = _OUTCOMES.get(outcome, ("✗", "yellow"))
         took = span is not None and f"{'~' if is_estimate else ''}{duration(span)}"
-        name = one_line(call.run.tool) if call is self._latest_call or not call.signature else call.signature
+        name = (
+            one_line(call.run.tool)
+            if call is self._latest_call or not call.signature
+            else one_line(call.signature, _REMINDER)
+        )
         details = facts(took, not is_beside_call and name)
         yield Line(Text.assemble((f"  {mark} {outcome}", style), (details and f" · {details}", "dim")), result.seq)
         if output := content.output_of(result):
