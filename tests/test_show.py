@@ -18,6 +18,7 @@ from rich.text import Text
 
 import eventsink as es
 from eventsink.cli.show import print_session
+from eventsink.log.chain import parse_line
 from eventsink.render.terminal.markdown import highlight
 
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC)
@@ -122,14 +123,14 @@ def test_running_cost_is_exact_from_any_starting_point(show, emit):
     assert figures(show(at=6, last=2)) == whole[3:5]
 
 
-def test_last_counts_what_is_shown_and_reads_no_further(show, store, emit):
-    emit(
-        "s", user("x" * 100_000), *(user(f"prompt {n}") for n in range(5)), *(es.Custom(name="tick") for _ in range(5))
-    )
+def test_last_counts_what_is_shown_and_reads_no_further(show, store, emit, monkeypatch):
+    emit("s", *(user(f"prompt {n}") for n in range(500)), *(es.Custom(name="tick") for _ in range(5)))
     store.writers.close()
-    log_path(store).write_bytes(log_path(store).read_bytes().replace(b"prompt 0", b"damaged!"))
+    parsed = []
+    monkeypatch.setattr("eventsink.log.scan.parse_line", lambda line: parsed.append(line) or parse_line(line))
 
-    assert re.findall(r"prompt \d", show(last=2)) == ["prompt 3", "prompt 4"]
+    assert re.findall(r"── turn \d+|prompt \d+", show(last=1)) == ["── turn 500", "prompt 499"]
+    assert 0 < len(parsed) < 20
 
 
 def test_full_opens_folds_and_bookkeeping(show, emit):

@@ -53,6 +53,7 @@ def show(
     """
     store = open_store(context)
     folder = store.layout.folder(resolve(store, session))
+    last = last and min(last, sys.maxsize)
     with until_unwanted():
         if as_json and not as_context and lane is None and at is None:
             print_records(SessionReader(folder).records(last))
