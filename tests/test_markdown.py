@@ -74,7 +74,6 @@ def assert_inert(document):
 
 
 def everywhere(text):
-    blocks = [es.Thinking(thinking=text), es.Text(text=text), es.Image(url=text, media_type=text)]
     call = es.ToolCall(id="c", name=text, arguments={text: text, "nested": [text]})
     return [
         es.SessionUpdated(name=text, workspace=text, tags={"k": text}, parent_session_id=text),
@@ -182,6 +181,7 @@ def test_a_models_harmless_markdown_is_kept(text):
         ("See [the docs](docs/a.md).", "See the docs (`docs/a.md`)."),
         ("A `List<int>`", "A List&lt;int>"),
         ("| a |\n|---|\n| kept | too |", "```\n| a |\n|---|\n| kept | too |\n```"),
+        ("```mermaid\ngraph\n```", "`mermaid`\n\n```\ngraph\n```"),
         ("```py\nunclosed", "```py\nunclosed\n```"),
     ],
 )

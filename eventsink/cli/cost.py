@@ -91,7 +91,7 @@ def cost(
     limit = None if budget is None else parse_dollars(budget)
     add_up: Callable[..., CostReport] = store.costs
     if html is not None:
-        from eventsink.render.pages.cost import export_cost_page  # Jinja2 is slow to import
+        from eventsink.render.pages.cost import export_cost_page  # slow to import, and a table needs none of it
 
         add_up = partial(export_cost_page, store, html, budget=limit, overwrite=force)
     with progress("Reading sessions") as report_progress:

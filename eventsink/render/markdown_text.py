@@ -26,7 +26,7 @@ _RULES = {"text-align:left": ":--", "text-align:center": ":-:", "text-align:righ
 # Only those that are merely coloured: hosts draw `mermaid` and its kind, and fetch what they name.
 _LANGUAGES = re.compile(
     r"(ba|z)?sh|shell|console|powershell|py(thon)?|[jt]sx?|(java|type)script|json|ya?ml|toml|ini|xml|html|s?css|sql|diff"
-    r"|c|cpp|csharp|go|java|kotlin|swift|rust|ruby|php|lua|dockerfile|makefile|markdown"
+    r"|c|cpp|csharp|go|java|kotlin|swift|rust|ruby|php|lua|dockerfile|makefile|markdown|text"
 )
 
 
@@ -100,7 +100,10 @@ def _blocks(tokens: Iterator[Token]) -> Iterator[str]:
         if token.type == "inline":
             yield _inline(token.children or [])
         elif token.type in ("fence", "code_block"):
-            yield fenced(token.content, token.info.strip().lower())
+            label = token.info.strip()
+            if label and not _LANGUAGES.fullmatch(label.lower()):
+                yield _paragraph([code_span(label)])
+            yield fenced(token.content, label.lower())
         elif token.type == "hr":
             yield "* * *"
         else:

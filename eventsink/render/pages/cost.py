@@ -17,7 +17,6 @@ from eventsink.index.scope import Names, as_list
 from eventsink.log.paths import PathLike
 from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
 from eventsink.render.pages.cost_shares import ranked
-from eventsink.render.pages.environment import render_page, write_page
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing
@@ -47,6 +46,8 @@ def export_cost_page(
 
     In `by`, `day`, `week` or `month` sets the length of the chart's bars, and any other key adds a table.
     """
+    from eventsink.render.pages.environment import render_page, write_page  # a program that only records skips Jinja2
+
     limit = None if budget is None else parse_dollars(budget)
     if not overwrite:
         refuse_existing([Path(path).expanduser().absolute()])
