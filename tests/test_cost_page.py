@@ -228,6 +228,7 @@ def test_a_wrong_call_is_refused_and_a_file_is_replaced_only_on_request(emit, cl
     (tmp_path / "mine.html").write_text("mine")
 
     assert "--force" in cli("cost", "--html", "mine.html", status=1).stderr
+    assert "is a folder" in cli("cost", "--html", ".", "--force", status=2).stderr
     for wrong in (["--json"], ["--explain", "s"], ["--by", "colour"]):
         cli("cost", "--html", "mine.html", "--force", *wrong, status=2)
     assert (tmp_path / "mine.html").read_text() == "mine"

@@ -8,7 +8,7 @@ from decimal import Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import EXACT
 from eventsink.index.catalog.reading import Progress
@@ -49,8 +49,11 @@ def export_cost_page(
     from eventsink.render.pages.environment import render_page, write_page  # a program that only records skips Jinja2
 
     limit = None if budget is None else parse_dollars(budget)
+    target = Path(path).expanduser().absolute()
+    if target.is_dir():
+        raise InvalidArgumentError(f"{target} is a folder. Name a file, such as spend.html.")
     if not overwrite:
-        refuse_existing([Path(path).expanduser().absolute()])
+        refuse_existing([target])  # before the sessions are read
     keys = parse_keys(by)
     extra_keys = [key for key in keys if key not in (*_ALWAYS_BY, *(period.name for period in PERIODS))]
     sessions, models = (None if names is None else as_list(names) for names in (sessions, models))
@@ -85,7 +88,7 @@ def export_cost_page(
             caveats=cost_caveats(report),
             **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
         )
-    write_page(path, page, overwrite=overwrite)
+    write_page(target, page, overwrite=overwrite)
     return report
 
 
