@@ -8,7 +8,6 @@ from helpers import log_path, texts, user
 
 import eventsink as es
 from eventsink.log import activity, locks
-from eventsink.session.following import cursor_before
 from eventsink.testing import MemoryFileSystem
 
 
@@ -109,15 +108,6 @@ def test_a_damaged_session_stops_no_other_and_is_raised_at_the_end(store, emit):
     assert said(seen) == [("a", "one"), ("b", "one"), ("b", "two")]
     with pytest.raises(es.DamagedLogError):
         list(store.follow("a", since={}))
-
-
-@pytest.mark.parametrize(("last", "expected"), [(0, []), (1, ["three"]), (9, ["one", "two", "three"])])
-def test_the_last_records_join_what_follows(store, emit, last, expected):
-    emit("s", user("one"), user("two"), user("three"))
-    cursor = cursor_before(store.layout.folder("s"), last)
-    emit("s", user("four"))
-
-    assert [text for _, text in said(store.follow("s", since={"s": cursor}, timeout=0))] == [*expected, "four"]
 
 
 def test_a_wrong_cursor_is_refused(store):

@@ -64,14 +64,6 @@ class Cursor(NamedTuple):
         return f"{self.log_id}:{self.position.seq}:{self.position.offset}:{self.position.hash}"
 
 
-def cursor_before(folder: SessionFolder, last: int) -> str:
-    """Where the last so many records begin."""
-    with open_log(folder) as log:
-        meta = load_state(log).meta
-        before = next(islice(log.backward(meta.head), last, None), None)
-    return str(Cursor(meta.log_id, before.end) if before else Cursor())
-
-
 class Follower:
     """Sessions that `since` does not name are read from their start; without it, all are read from now on."""
 
