@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +47,7 @@ def export(
     elif session_id is None:
         raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
     else:
+        gc.disable()  # all that is read is kept until the file is written, so looking for garbage only takes time
         report = export_session(store, session_id, format, output, overwrite=force)
         _print(report, as_json, [""] * len(report.files))
         if isinstance(report, TranscriptReport) and not report.verification:

@@ -107,8 +107,8 @@ class Turn:
 
     def time(self, *activities: Activity) -> timedelta:
         """How long any of these, or anything at all, was going on. What ran side by side counts once."""
-        spans = (span for span in self.spans if not activities or span.activity in activities)
-        return sum((end - start for start, end in stretches(spans)), timedelta())
+        spans = [span for span in self.spans if span.activity in activities] if activities else self.spans
+        return sum([end - start for start, end in stretches(spans)], timedelta())
 
 
 @dataclass(slots=True)

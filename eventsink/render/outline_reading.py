@@ -30,6 +30,7 @@ from eventsink.render.text import plural
 from eventsink.session.derived import empty_state, fold
 from eventsink.session.verify import verify
 
+_PROMPT_COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens")
 _DEEPEST = 8  # subagents within subagents; a deeper one is shown at the top again
 
 
@@ -84,10 +85,11 @@ class _Builder:
         self._events: dict[int, ev.Event] = {}
         runs = ToolRuns()
         for record in records:
-            with suppress(ValueError):  # not even its time can be read, which the verification says
-                event = self._events[record.fields["seq"]] = from_record(record.fields)
+            with suppress(ValueError, TypeError):  # it does not fit its type, and `take` says so
+                event = from_record(record.fields)
                 if not isinstance(event, ev.UnknownEvent):
                     runs.apply(record.fields, record.offset)
+                self._events[record.fields["seq"]] = event
         self._runs = {(run.seq, run.index): run for run in runs.runs}
         self._answers = {run.answer.seq for run in runs.runs if run.answer}
         self._asked = {run.id: run.asked for run in runs.runs}
@@ -117,32 +119,33 @@ class _Builder:
             self._calls = []
         if event.type in USAGE_TYPES:
             self._bill_for(event, fields)
-        elif isinstance(event, ev.Message):
+        if isinstance(event, ev.Message):
             self._say(event)
         elif isinstance(event, ev.ContextSet):
             self._add(event, self._change_context(event, context))
-        else:
+        elif not isinstance(event, ev.Usage | ev.UsageCorrection):
             self._take_other(event, seq)
 
     def charge(self) -> None:
         """A response, with its corrections, is charged where its message stands, wherever it was recorded."""
         for response in self._bill.responses.values():
-            usage = response.usage
+            usage, records = response.usage, (response.usage, *response.corrections)
             said, place = self._messages.get(usage.get("message_uuid", ""), (None, self._billed_at[usage["uuid"]]))
-            for amount in map(CostTotals.of, filter(is_charged, (usage, *response.corrections))):
+            for amount in map(CostTotals.of, filter(is_charged, records)):
                 place.turn.cost.add(amount)
                 if place.subagent:
                     place.subagent.cost.add(amount)
-                if said:
-                    said.cost = said.cost or CostTotals()
+                if said and said.cost:
                     said.cost.add(amount)
+                elif said:
+                    said.cost = amount
             is_side_call = "message_uuid" in usage and "agent" in usage and not said
             if "agent_id" not in usage and not is_side_call:
-                size = response.totals.prompt_tokens or CostTotals.of(usage).prompt_tokens
+                size = sum(each.get(name, 0) for each in records for name in _PROMPT_COUNTS)
                 place.turn.context_sizes += [size] if size > 0 else []
 
     def _bill_for(self, event: ev.Event, fields: Json) -> None:
-        self._bill.apply(fields)
+        self._bill.apply({"usage_uuid": event.uuid} | fields)  # a correction that names nothing still counts
         place = self._lanes[event.agent_id].place if event.agent_id else None
         self._billed_at[event.uuid] = place if place and place.turn is self.turns[-1] else _Place(self.turns[-1])
 

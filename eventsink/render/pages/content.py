@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.common.utils import escapeHtml
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from markupsafe import Markup, escape
@@ -16,17 +17,24 @@ from eventsink.events import Image
 from eventsink.render.text import printable
 
 _LONGEST_MARKDOWN = 100_000  # characters; more is pasted data, and slow to parse
-_NOT_ONE_PLAIN_LINE = re.compile(r"[\n\\`*_\[<&~]|\A(?![^\W\d])")
+_PARAGRAPHS = re.compile(r"[^\W\d_].*(?:\n+[^\W\d_].*)*")  # lines that begin with a letter can be nothing else
+_INLINE_SYNTAX = "\\`*_[<&~\n"
 _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF....WEBP"}
 
 
 def markdown(text: str) -> Markup:
     text = printable(text)
-    if not _NOT_ONE_PLAIN_LINE.search(text):
-        return Markup("<p>%s</p>") % text
     if len(text) > _LONGEST_MARKDOWN:
         return Markup("<pre>%s</pre>") % text
-    return Markup(printable(_PARSER.render(text)))  # again, since an entity can spell a control code
+    if _PARAGRAPHS.fullmatch(text):  # most messages, and the block parser is the slow one
+        html = "".join(f"<p>{_inline(each.strip())}</p>\n" for each in text.split("\n\n") if each)
+    else:
+        html = _PARSER.render(text)
+    return Markup(printable(html))  # again, since an entity or a URL can spell a control code
+
+
+def _inline(text: str) -> str:
+    return _PARSER.renderInline(text) if any(mark in text for mark in _INLINE_SYNTAX) else escapeHtml(text)
 
 
 def image_source(image: Image) -> str | None:

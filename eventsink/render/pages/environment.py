@@ -48,6 +48,7 @@ def environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,  # folding constants costs more than it saves in a single rendering
     )
     templates.filters |= {each.__name__: each for each in (cost_label, dollars, duration, one_line, plural)}
     templates.filters["thousands"] = "{:,}".format
@@ -56,7 +57,7 @@ def environment() -> Environment:
 
 def _shown(value: object) -> object:
     """Control codes become visible escapes, since a page may also be printed in a terminal."""
-    return printable(value) if type(value) is str else value
+    return printable(value) if type(value) is str and not value.isprintable() else value
 
 
 def _joined(names: Iterable[str]) -> Markup:

@@ -16,7 +16,7 @@ from eventsink.render.outline_notes import decided
 from eventsink.render.pages import charts
 from eventsink.render.pages.arguments import lay_out, readable
 from eventsink.render.pages.content import image_source, markdown
-from eventsink.render.pages.environment import render_page
+from eventsink.render.pages.environment import environment, render_page
 from eventsink.render.text import duration
 
 _ACTIVITIES: tuple[Activity, ...] = ("model", "tool", "subagent")
@@ -28,6 +28,7 @@ def transcript_page(outline: Outline) -> str:
     calls = [call for turn in turns for call in turn.calls]
     times = {activity: sum((turn.time(activity) for turn in turns), timedelta()) for activity in _ACTIVITIES}
     times = {activity: time for activity, time in times.items() if time or activity != "subagent"}
+    environment().filters |= _FILTERS
     return render_page(
         "transcript.html",
         styles=["transcript.css"],
@@ -44,7 +45,6 @@ def transcript_page(outline: Outline) -> str:
         cost_chart=charts.cost_per_turn(turns),
         context_chart=charts.context_size(turns),
         view_box=f"0 0 {charts.WIDTH} {charts.HEIGHT}",
-        **_HELPERS,
     )
 
 
@@ -60,7 +60,7 @@ def _gist(text: str) -> str:
 
 
 def _utc(moment: datetime) -> str:
-    return (moment.astimezone(UTC) if moment.utcoffset() else moment).isoformat(" ")[:19]
+    return (moment.astimezone(UTC) if moment.utcoffset() else moment).isoformat(" ")
 
 
 def _took(call: Call) -> str:
@@ -79,8 +79,9 @@ def _substance(block: Any) -> Any:
     return block.text if block.type == "text" else block.model_dump(exclude={"type"}, exclude_none=True)
 
 
-_HELPERS: dict[str, Any] = {
+_FILTERS: dict[str, Any] = {
     "calls_under": lambda subagent: [item for item in walk(subagent.items) if isinstance(item, Call)],
+    "clock": lambda moment: _utc(moment)[11:19],
     "decided": decided,
     "exact": format_decimal,
     "file_name": lambda path: PurePath(path).name,  # the page is for sharing, and the reader's folders are not
@@ -89,9 +90,9 @@ _HELPERS: dict[str, Any] = {
     "kind": lambda item: type(item).__name__,
     "lay_out": lay_out,
     "markdown": markdown,
+    "minute": lambda moment: _utc(moment)[:16],
     "output": _output,
     "readable": readable,
     "substance": _substance,
     "took": _took,
-    "utc": _utc,
 }

@@ -53,16 +53,17 @@ function showMatch(step) {
   const range = finder.move(step);
   const count = finder.matches.length;
   const total = count.toLocaleString() + (count === Finder.MOST_MATCHES ? "+" : "");
-  byId("found").value = range ? `${(finder.position + 1).toLocaleString()} of ${total}` : "No match";
+  byId("found").value = range ? `${(finder.position + 1).toLocaleString()} of ${total}` : searched && "No match";
   if (!range) return;
   const element = range.startContainer.parentElement;
-  unfoldTo(element);
-  element.scrollIntoView({ block: "center" });
-  // The match may lie deep in a long output that scrolls by itself.
-  for (let box = element; box !== main; box = box.parentElement) {
-    box.scrollTop += range.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 2;
-  }
-  scrollBy(0, range.getBoundingClientRect().top - innerHeight / 2);
+  reveal(element, () => {
+    element.scrollIntoView({ block: "center" });
+    // The match may lie deep in a long output that scrolls by itself.
+    for (let box = element; box !== main; box = box.parentElement) {
+      box.scrollTop += range.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 2;
+    }
+    scrollBy(0, range.getBoundingClientRect().top - innerHeight / 2);
+  });
 }
 
 function clear() {
@@ -73,8 +74,17 @@ function clear() {
 
 // Moving about
 
-function unfoldTo(element) {
+let nextAim;
+
+/** A long page guesses the size of what it has not drawn yet, so this aims again over the next few frames. */
+function reveal(element, aim = () => element.scrollIntoView()) {
   for (let fold = element; (fold = fold.closest("details")); fold = fold.parentElement) fold.open = true;
+  const aimFor = (frames) => {
+    aim();
+    if (frames) nextAim = requestAnimationFrame(() => aimFor(frames - 1));
+  };
+  cancelAnimationFrame(nextAim);
+  aimFor(main.classList.contains("long") ? 6 : 0);
 }
 
 /** A record that is not shown, such as a usage, leads to the nearest earlier one that is. */
@@ -89,8 +99,7 @@ function followLink() {
   const target = byId(id) ?? (/^r\d+$/.test(id) ? recordAtOrBefore(Number(id.slice(1))) : null);
   if (!target || !main.contains(target)) return;
   if (!isShown(target) && !target.classList.contains("around-kept")) clear();
-  unfoldTo(target);
-  target.scrollIntoView();
+  reveal(target);
 }
 
 /** Goes on from the one that has the focus if that is on the screen, and otherwise from the top of the screen. */
@@ -105,9 +114,8 @@ function stepThrough(elements, step) {
   }
   const target = elements[index];
   if (!target) return;
-  unfoldTo(target);
+  reveal(target);
   (target.querySelector(":scope > summary") ?? target).focus({ preventScroll: true });
-  target.scrollIntoView();
 }
 
 const stepTurns = (step) => stepThrough(all(main.classList.contains("filtered") ? ".turn.around-kept" : ".turn"), step);
