@@ -231,6 +231,11 @@ def test_the_quick_way_through_markdown_gives_what_the_parser_gives(text):
     assert content.markdown("So" + text) == content._PARSER.render("So" + text)
 
 
+@pytest.mark.parametrize("opening", [">", "- ", "[", "**a "])
+def test_no_depth_of_markdown_loses_text(opening):
+    assert [depth for depth in range(1, 45) if "deep" not in content.markdown(opening * depth + "deep")] == []
+
+
 @needs_samples
 def test_every_sample_exports_whole_and_adds_up(store):
     es.import_sessions(store, [SAMPLES / name for name in ("claude-code", "codex", "published", "swink", "recursive")])

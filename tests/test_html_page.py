@@ -89,7 +89,8 @@ def attacks(url):
     return {
         "tags": f"<script>window.ran=1</script><img src={url} onerror=window.ran=1><link rel=stylesheet href={url}>",
         "breakouts": f'"\'></title></pre></option></svg></style>--><iframe src={url}></iframe>" onfocus="window.ran=1',
-        "markdown": f"[a](javascript:window.ran=1) ![b]({url}) <javascript:window.ran=1> [c](JaVa&#83;cript:window.ran=1)"
+        "markdown": f"[a](javascript:window.ran=1) ![b]({url}) <javascript:window.ran=1>"
+        " [c](JaVa&#83;cript:window.ran=1)"
         f' [d](data:text/html,x) [e](/etc) ![f](data:image/svg+xml,x)\n```" onclick="window.ran=1\nx\n```',
         "terminal": f"\x1b[2J\x1b]8;;{url}\x07link\x9b31m\u202e &#27; &#x202e; {{{{ 7 * 7 }}}}",
     }

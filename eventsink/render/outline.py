@@ -108,7 +108,7 @@ class Turn:
     def time(self, *activities: Activity) -> timedelta:
         """How long any of these, or anything at all, was going on. What ran side by side counts once."""
         spans = [span for span in self.spans if span.activity in activities] if activities else self.spans
-        return sum([end - start for start, end in stretches(spans)], timedelta())
+        return sum((end - start for start, end in stretches(spans)), timedelta())
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from eventsink.events import Image
 from eventsink.render.text import printable
 
 _LONGEST_MARKDOWN = 100_000  # characters; more is pasted data, and slow to parse
+_DEEPEST = 20  # levels of nesting; a run of brackets takes time in proportion
 _PARAGRAPHS = re.compile(r"[^\W\d_].*(?:\n+[^\W\d_].*)*")  # lines that begin with a letter can be nothing else
 _INLINE_SYNTAX = "\\`*_[<&~\n"
 _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF....WEBP"}
@@ -24,13 +25,20 @@ _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "w
 
 def markdown(text: str) -> Markup:
     text = printable(text)
-    if len(text) > _LONGEST_MARKDOWN:
+    html = _blocks(text) if len(text) <= _LONGEST_MARKDOWN else None
+    if html is None:
         return Markup("<pre>%s</pre>") % text
-    if _PARAGRAPHS.fullmatch(text):  # most messages, and the block parser is the slow one
-        html = "".join(f"<p>{_inline(each.strip())}</p>\n" for each in text.split("\n\n") if each)
-    else:
-        html = _PARSER.render(text)
     return Markup(printable(html))  # again, since an entity or a URL can spell a control code
+
+
+def _blocks(text: str) -> str | None:
+    """None if it is nested so deeply that the parser would drop some of it."""
+    if _PARAGRAPHS.fullmatch(text):  # most messages, and the block parser is the slow one
+        return "".join(f"<p>{_inline(each.strip())}</p>\n" for each in text.split("\n\n") if each)
+    tokens = _PARSER.parse(text)
+    if any(token.level >= _DEEPEST - 1 for token in tokens):
+        return None
+    return str(_PARSER.renderer.render(tokens, _PARSER.options, {}))
 
 
 def _inline(text: str) -> str:
@@ -74,4 +82,5 @@ class _Renderer(RendererHTML):
 
 
 # Reference definitions are left as text, because they would otherwise vanish from the transcript.
-_PARSER = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer).disable("reference")
+_PARSER = _Parser("js-default", {"html": False, "breaks": True, "maxNesting": _DEEPEST}, renderer_cls=_Renderer)
+_PARSER.disable("reference")
