@@ -1,6 +1,7 @@
 """The transcript page of a 5,000-message session, beside claude-code-log's. Usage: pages.py
 
 `claude-code-log` must be on the PATH: `pipx install claude-code-log`. With `chromium` there too, both pages are opened.
+The ratio depends on the transcript: the peer does more work on file reads in their real form, which this one has.
 """
 
 from __future__ import annotations
