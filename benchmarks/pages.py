@@ -1,7 +1,7 @@
 """The transcript page of a 5,000-message session, beside claude-code-log's. Usage: pages.py
 
 `claude-code-log` must be on the PATH: `pipx install claude-code-log`. With `chromium` there too, both pages are opened.
-The ratio depends on the transcript: the peer does more work on file reads in their real form, which this one has.
+The peer does more work on file reads in Claude Code's own form, so plain tool results are timed too.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ MESSAGES = 5000
 SESSION = str(UUID(int=1, version=4))
 
 
-def conversation() -> Iterator[tuple[str, Any, Any]]:
+def conversation(plain: bool) -> Iterator[tuple[str, Any, Any]]:
     """Turns of ten messages: a prompt, thinking, two replies in Markdown, and three calls with their results.
 
     Each is a role, content, and the `toolUseResult` that Claude Code writes beside a result.
@@ -39,26 +39,27 @@ def conversation() -> Iterator[tuple[str, Any, Any]]:
         yield "assistant", [{"type": "thinking", "thinking": words[200:700], "signature": "c2ln"}], None
         yield "assistant", [{"type": "text", "text": f"I will read `{path}` first. {words[:150]}"}], None
         for name, arguments, output, details in (
-            ("Read", {"file_path": path}, "\n".join(numbered), {"type": "text", "file": file}),
+            ("Read", {"file_path": path}, source if plain else "\n".join(numbered), {"type": "text", "file": file}),
             (
                 "Edit",
                 {"file_path": path, "old_string": old, "new_string": new},
-                "\n".join([updated, *numbered[:12]]),
+                updated if plain else "\n".join([updated, *numbered[:12]]),
                 {"filePath": path, "oldString": old, "newString": new, "originalFile": source},
             ),
             ("Bash", {"command": f"pytest tests/test_{turn}.py"}, words, {"stdout": words, "stderr": ""}),
         ):
             yield "assistant", [{"type": "tool_use", "id": f"{name}_{turn}", "name": name, "input": arguments}], None
-            yield "user", [{"type": "tool_result", "tool_use_id": f"{name}_{turn}", "content": output}], details
+            result = {"type": "tool_result", "tool_use_id": f"{name}_{turn}", "content": output}
+            yield "user", [result], None if plain else details
         points = "\n".join(f"- **{words[at : at + 9].strip()}**: {words[at + 9 : at + 90]}" for at in (300, 400, 500))
         summary = f"## Done\n\n{words[:300]}\n\n{points}\n\n```py\n{code[0]}\n```"
         yield "assistant", [{"type": "text", "text": summary}], None
 
 
-def write_transcript(path: Path) -> None:
+def write_transcript(path: Path, plain: bool) -> None:
     start, parent = datetime(2026, 3, 1, tzinfo=UTC), None
     with path.open("w") as file:
-        for n, (role, content, details) in enumerate(conversation()):
+        for n, (role, content, details) in enumerate(conversation(plain)):
             message = {"role": role, "content": content}
             if role == "assistant":
                 usage = {"input_tokens": 50, "cache_read_input_tokens": 9000 + n % 900 * 150, "output_tokens": 200}
@@ -87,12 +88,10 @@ def time_opening(chromium: str, *pages: Path) -> list[float]:
         return race(*(partial(open_page, page) for page in pages), rounds=3)
 
 
-def main() -> None:
-    if not shutil.which("claude-code-log"):
-        sys.exit(__doc__)
+def compare(plain: bool) -> None:
     with scratch() as home:
         source, our_page, their_page = home / f"{SESSION}.jsonl", home / "ours.html", home / "theirs.html"
-        write_transcript(source)
+        write_transcript(source, plain)
         eventsink = partial(Command, sys.executable, "-m", "eventsink", "--root", home / "root", HOME=home)
         export = eventsink("export", SESSION, "--format", "html", "-o", our_page, "--force")
         peer = Command("claude-code-log", source, "-o", their_page, HOME=home)
@@ -103,8 +102,10 @@ def main() -> None:
 
         eventsink("import", source)()
         ours, theirs = race(export, convert, rounds=3)
-        heading()
-        row(f"`export --format html`, {MESSAGES:,} messages", ours, "`claude-code-log`", theirs, 0.333)
+        work = f"`export --format html`, {MESSAGES:,} messages{' with plain tool results' if plain else ''}"
+        row(work, ours, "`claude-code-log`", theirs, 0.333)
+        if plain:
+            return
         if chromium := shutil.which("chromium"):
             ours, theirs = time_opening(chromium, our_page, their_page)
             row("Opening that page in Chromium", ours, "its page", theirs, 1)
@@ -114,4 +115,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if not shutil.which("claude-code-log"):
+        sys.exit(__doc__)
+    heading()
+    compare(plain=True)
+    compare(plain=False)

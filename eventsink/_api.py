@@ -76,9 +76,10 @@ from eventsink.projections.explanation import CostExplanation
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.projections.totals import CostTotals
+from eventsink.render.export import TranscriptReport, export_session
+from eventsink.render.pages.cost import export_cost_page
 from eventsink.session.branching import Rewind
 from eventsink.session.following import Update
-from eventsink.render.export import export_session
 from eventsink.session.reader import LaneInfo, SessionReader
 from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal, read_seals
@@ -190,6 +191,7 @@ __all__ = [
     "ToolSpec",
     "ToolsChangedError",
     "TranscriptMeta",
+    "TranscriptReport",
     "UncheckedToolsWarning",
     "UnitemisedSpend",
     "UnknownBlock",
@@ -202,6 +204,7 @@ __all__ = [
     "UuidConflictError",
     "Verification",
     "WriterClosedError",
+    "export_cost_page",
     "export_parquet",
     "export_session",
     "hash_arguments",

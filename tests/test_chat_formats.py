@@ -25,6 +25,7 @@ from eventsink import (
     ToolCall,
     ToolResult,
     Usage,
+    export_session,
 )
 from eventsink.events.codec import to_draft
 from eventsink.formats import formats
@@ -32,7 +33,6 @@ from eventsink.formats._chat_names import is_valid_key
 from eventsink.formats._openai_chat import from_chat, to_chat
 from eventsink.formats._reading import Candidate
 from eventsink.testing import MemoryFileSystem
-from eventsink.transfer.exporting import export_session
 from eventsink.transfer.importing import import_sessions
 
 SAMPLES = Path(__file__).parents[2] / "shared" / "samples"

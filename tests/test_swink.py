@@ -27,11 +27,11 @@ from eventsink import (
     ToolResult,
     Usage,
     UsageCorrection,
+    export_session,
 )
 from eventsink.events.codec import to_draft
 from eventsink.formats._transcripts import kind_of
 from eventsink.stores.transcripts import CustomMessage, JsonlSessionStore
-from eventsink.transfer.exporting import export_session
 from eventsink.transfer.importing import import_sessions
 
 SAMPLES = Path(__file__).parents[2] / "shared" / "samples" / "swink"

@@ -187,7 +187,12 @@ def replace_file(fs: FileSystem, path: Path, data: bytes, *, durable: bool = Tru
         write_all(file, 0, data)
         if durable:
             file.sync()
-    rename(fs, temporary, path)
+    try:
+        rename(fs, temporary, path)
+    except OSError:
+        with suppress(OSError):
+            fs.remove(temporary)
+        raise
     if durable:
         fs.sync_dir(path.parent)
 

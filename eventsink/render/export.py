@@ -12,8 +12,7 @@ from eventsink.render.outline import Outline
 from eventsink.render.outline_reading import read_outline
 from eventsink.session.verify import Verification
 from eventsink.store import EventStore
-from eventsink.transfer import exporting
-from eventsink.transfer.exporting import ExportReport, write_files, writers
+from eventsink.transfer.exporting import ExportReport, export_for_program, write_files, writers
 from eventsink.transfer.parquet import export_parquet
 
 _SUFFIXES = {"html": ".html", "markdown": ".md"}
@@ -45,7 +44,7 @@ def export_session(
     if format not in writers():
         known = ", ".join([*_SUFFIXES, *writers(), "parquet"])
         raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {known}.")
-    return exporting.export_session(store, session_id, format, path, overwrite=overwrite)
+    return export_for_program(store, session_id, format, path, overwrite=overwrite)
 
 
 def _transcript(outline: Outline, format: str) -> str:

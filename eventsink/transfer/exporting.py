@@ -35,7 +35,7 @@ def writers() -> dict[str, Callable[[Transcript], Export]]:
     return {name: each.write for name, each in formats().items() if each.write}
 
 
-def export_session(
+def export_for_program(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
