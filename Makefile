@@ -32,6 +32,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/langgraph_saver.py
 	$(BIN)/python benchmarks/following.py
 	$(BIN)/python benchmarks/pages.py
+	$(BIN)/python benchmarks/relay.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/catalog.py
 	$(if $(HISTORY),$(BIN)/python benchmarks/importing.py $(HISTORY),@echo 'Set HISTORY to a Claude Code folder to time imports.')

@@ -81,6 +81,14 @@ class Root:
         return self.locks / ".opened"
 
     @cached_property
+    def relay(self) -> Path:
+        return self.path / "relay"
+
+    @cached_property
+    def held(self) -> Path:
+        return self.relay / "held"
+
+    @cached_property
     def prices(self) -> Path:
         return self.path / "prices.toml"
 
@@ -145,6 +153,9 @@ class SessionFolder:
     @property
     def tombstones(self) -> Path:
         return self.root.path / "deleted" / f"{self.name}.jsonl"
+
+    def conflict(self, number: int) -> Path:
+        return self.path / f"conflict-{number}"
 
     def exists(self) -> bool:
         try:

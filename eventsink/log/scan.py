@@ -32,10 +32,13 @@ CONVERTED_LINE_ENDS = "its lines end in CRLF, so a program has converted the fil
 
 
 class Log:
-    """An open log. `synced` is how far `meta.json` says that it had safely reached."""
+    """An open log. `synced` is how far `meta.json` says that it had safely reached.
 
-    def __init__(self, folder: SessionFolder, file: File, synced: Position) -> None:
-        self.folder, self.file, self.synced = folder, file, synced
+    `first_offset` is where `file` begins, if it holds only the end of a log.
+    """
+
+    def __init__(self, folder: SessionFolder, file: File, synced: Position, first_offset: int = 0) -> None:
+        self.folder, self.file, self.synced, self._first_offset = folder, file, synced, first_offset
 
     @property
     def size(self) -> int:
@@ -144,7 +147,7 @@ class Log:
     def repaired_gaps(self) -> dict[int, Json]:
         """The gaps that repair records name, by offset. Only a scan that meets damage needs them."""
         gaps: dict[int, Json] = {}
-        for _, line in lines_forward(self.file, 0, self.size):
+        for _, line in lines_forward(self.file, self._first_offset, self.size):
             fields = parse_line(line) if b'"type":"repair"' in line[:64] else None
             if fields and fields["type"] == "repair" and not fields.get("inherited"):
                 with suppress(KeyError, TypeError):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import TypeVar
 
 from eventsink.errors import WriterClosedError
@@ -19,11 +18,6 @@ from eventsink.store import EventStore
 T = TypeVar("T")
 
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
-
-
-def require(module: str, extra: str) -> None:
-    if find_spec(module) is None:
-        raise ImportError(f"This adapter needs the {extra} extra. In eventsink's folder, run: pip install '.[{extra}]'")
 
 
 class Channel:

@@ -85,6 +85,8 @@ def _remove_all_but_the_log(folder: SessionFolder, keep: Path | None = None) -> 
         if (path := folder.path / name) not in (folder.log, keep):
             _remove(folder.fs, path)
     folder.fs.sync_dir(folder.path)
+    with suppress(FileNotFoundError):
+        _remove(folder.fs, folder.root.held / folder.name)
 
 
 def _remove(fs: FileSystem, path: Path) -> None:

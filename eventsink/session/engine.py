@@ -21,7 +21,7 @@ from eventsink.events import Gap, new_uuid
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.log.append import WritableLog
-from eventsink.log.chain import START, Position, Record, encode_line, follows
+from eventsink.log.chain import START, Position, Record, encode_line
 from eventsink.log.locks import SessionLock
 from eventsink.log.paths import SessionFolder
 from eventsink.pricing.book import PriceBook
@@ -103,22 +103,22 @@ class Engine:
             except OSError as error:
                 raise storage_error("write", self.folder.log, error) from error
 
-    def copy(self, records: Sequence[Record], sync: bool = False) -> None:
-        """Append, byte for byte, the whole batches that follow this log's head in another copy of it."""
+    def copy(self, records: Sequence[Record], data: bytes | None = None) -> None:
+        """Append, byte for byte, whole batches that a `Log` has read on from this log's head in another copy of it.
+
+        Give their `data` if a repair among them steps over damaged bytes.
+        """
         with self.mutex, storage_errors("write", self.folder.log):
             if self.closed:
                 raise self._closed()
-            state = self.state
-            head = end = state.meta.head
-            for fields, line, offset in records:
-                if (fields["seq"], offset) != (end.seq + 1, end.offset) or not follows(line, fields, end.hash):
-                    raise self.log.damage(head.offset, f"record {fields['seq']} of the other copy does not follow")
-                if offset == 0:
-                    self.log.check_header(line, fields)
-                end = Position(fields["seq"], offset + len(line) + 1, fields["hash"])
+            state, data = self.state, data or b"".join(record.line + b"\n" for record in records)
+            head = state.meta.head
+            if head.offset + len(data) != records[-1].end.offset:
+                raise self.log.damage(head.offset, "the records of the other copy do not follow on from here")
             self._state = None  # until the records are on disk
             fold(self.log, state, records)
-            self.log.append(head.offset, b"".join(record.line + b"\n" for record in records), sync)
+            self.log.append(head.offset, data, sync=False)
+            vars(self.log).pop("repaired_gaps", None)
             self._state = state
 
     def find(self, uuid: str) -> Json | None:

@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -69,6 +70,8 @@ def verify(folder: SessionFolder, seals: Sequence[Seal] = ()) -> Verification:
     try:
         with open_log(folder) as log:
             _Check(log, result, seals).run()
+            for copy in takewhile(folder.fs.stamp, map(folder.conflict, count(1))):
+                result.add("note", "another host wrote other records under this id; this root holds them", copy)
     except DamagedLogError as error:
         result.add("damage", error.reason, error.path, error.line, error.offset)
     except (StorageError, UnsupportedFormatError) as error:

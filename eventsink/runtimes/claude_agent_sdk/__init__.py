@@ -1,6 +1,6 @@
 """Record and resume runs of the Claude Agent SDK."""
 
-from eventsink.runtimes._channel import require
+from eventsink.extras import require
 
 require("claude_agent_sdk", extra="claude-agent-sdk")
 

@@ -1,6 +1,6 @@
 """Record LangChain and LangGraph runs, and resume LangGraph's."""
 
-from eventsink.runtimes._channel import require
+from eventsink.extras import require
 
 require("langgraph", extra="langgraph")
 

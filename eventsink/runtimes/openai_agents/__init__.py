@@ -1,6 +1,6 @@
 """Record and resume runs of the OpenAI Agents SDK."""
 
-from eventsink.runtimes._channel import require
+from eventsink.extras import require
 
 require("agents", extra="openai-agents")
 

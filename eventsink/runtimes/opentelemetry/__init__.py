@@ -1,6 +1,6 @@
 """Record agents from the GenAI spans of OpenTelemetry."""
 
-from eventsink.runtimes._channel import require
+from eventsink.extras import require
 
 require("opentelemetry", extra="opentelemetry")
 require("opentelemetry.sdk", extra="opentelemetry")  # other packages bring in the API alone

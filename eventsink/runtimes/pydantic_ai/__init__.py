@@ -1,6 +1,6 @@
 """Record and resume runs of Pydantic AI."""
 
-from eventsink.runtimes._channel import require
+from eventsink.extras import require
 
 require("pydantic_ai", extra="pydantic-ai")
 

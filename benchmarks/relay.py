@@ -1,0 +1,110 @@
+"""`ship` and then `collect`, beside bare nats-py carrying the same records. It needs `nats-server` on the PATH.
+
+The peer sends a record a message, and stores nothing. The last row gives it eventsink's own, larger messages instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import nats
+from common import heading, make_messages, race, row, scratch
+from importing import Command
+
+from eventsink import EventStore, Message, SessionPersistenceSink, relay
+from eventsink.relay.connection import PIECE_BYTES
+
+_numbers = count()
+
+
+@contextmanager
+def broker(folder: Path) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["nats-server", "-js", "-sd", folder / "broker", "-a", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        next(line for line in process.stderr if b"Server is ready" in line)
+        try:
+            yield f"nats://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def fill(root: Path, sessions: int, each: int) -> list[bytes]:
+    """Returns the logs."""
+    messages = make_messages(each)
+    with SessionPersistenceSink(EventStore(root), strict=True) as sink:
+        for number in range(sessions):
+            for message in messages:
+                sink.bus.emit(f"s{number}", Message(**message))
+    return [path.read_bytes() for path in root.glob("sessions/*/events.jsonl")]
+
+
+async def ours(url: str, root: Path, records: int) -> None:
+    stream = f"run{next(_numbers)}"
+    await relay.ship(EventStore(root), url, stream=stream)
+    assert (await relay.collect(EventStore(root.with_name(stream)), url, stream=stream)).records == records
+
+
+async def bare(url: str, payloads: list[bytes]) -> None:
+    stream, lot = f"run{next(_numbers)}", max(min(500, (4 << 20) // len(payloads[1])), 1)
+    async with await nats.connect(url) as client:
+        js = client.jetstream(timeout=60)
+        await js.add_stream(name=stream, subjects=[f"{stream}.>"])
+        for start in range(0, len(payloads), lot):
+            await asyncio.gather(
+                *[await js.publish_async(f"{stream}.s", each) for each in payloads[start : start + lot]]
+            )
+        subscription, left = await js.pull_subscribe(f"{stream}.>", "reader"), len(payloads)
+        while left:
+            for message in await subscription.fetch(min(left, lot), timeout=60):
+                await message.ack()
+                left -= 1
+        await client.flush()
+
+
+def compare(sessions: int, each: int, *, packed: bool = False) -> None:
+    with scratch() as folder, broker(folder) as url:
+        logs = fill(folder / "host", sessions, each)
+        payloads = lines = [line for log in logs for line in log.splitlines(keepends=True)]
+        if packed:
+            payloads = [log[at : at + PIECE_BYTES] for log in logs for at in range(0, len(log), PIECE_BYTES)]
+        works = partial(ours, url, folder / "host", len(lines)), partial(bare, url, payloads)
+        times = race(*(partial(lambda work: asyncio.run(work()), work) for work in works), rounds=3)
+    work = f"{len(lines):,} records in {sessions:,} sessions: {len(lines) / times[0]:,.0f} a second"
+    row(work, times[0], f"`nats-py`, {'256 KiB' if packed else 'a record'} a message", times[1], 2)
+
+
+def memory(each: int) -> str:
+    with scratch() as folder, broker(folder) as url:
+        subprocess.run([sys.executable, __file__, folder / "host", str(each)], check=True)  # a child inherits our peak
+        commands = [
+            Command(sys.executable, "-m", "eventsink", "--root", folder / root, verb, "--server", url)
+            for root, verb in (("host", "ship"), ("central", "collect"))
+        ]
+        for command in commands:
+            command()
+    return f"{4 * each:,} records: `ship` {commands[0].peak:.0f} MB, `collect` {commands[1].peak:.0f} MB"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        fill(Path(sys.argv[1]), 4, int(sys.argv[2]))
+    elif not shutil.which("nats-server"):
+        sys.exit(__doc__)
+    else:
+        peaks = [memory(each) for each in (10_000, 100_000)]
+        heading()
+        compare(50, 1000)
+        compare(1000, 20)
+        compare(50, 1000, packed=True)
+        print(f"\nPeak memory for {'; for '.join(peaks)}.")

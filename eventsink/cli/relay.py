@@ -1,0 +1,193 @@
+"""`ship`, `collect` and `pull`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import signal
+import ssl
+from collections.abc import Coroutine
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from eventsink.cli.common import AsJson, complain, exit_if, open_store, print_json, progress, resolve, say
+from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.render.text import one_line, plural
+
+if TYPE_CHECKING:
+    from eventsink.relay import CollectReport
+
+T = TypeVar("T")
+
+
+def _file_option(name: str, variable: str, what: str) -> Any:
+    return typer.Option(name, envvar=variable, metavar="FILE", exists=True, dir_okay=False, help=what)
+
+
+Server = Annotated[
+    str,
+    typer.Option(
+        envvar="NATS_URL",
+        metavar="URL",
+        help="One server, or several with commas. $NATS_USER, $NATS_PASSWORD and $NATS_TOKEN are read too.",
+    ),
+]
+StreamName = Annotated[str, typer.Option("--stream", metavar="NAME", help="Its subjects begin with this name.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep going, through outages too, until stopped.")]
+Creds = Annotated[Path | None, _file_option("--creds", "NATS_CREDS", "A user's credentials file.")]
+Nkey = Annotated[Path | None, _file_option("--nkey", "NATS_NKEY", "An NKey seed.")]
+TlsCa = Annotated[Path | None, _file_option("--tls-ca", "NATS_CA", "Who signed the server's certificate.")]
+TlsCert = Annotated[Path | None, _file_option("--tls-cert", "NATS_CERT", "This client's certificate.")]
+TlsKey = Annotated[Path | None, _file_option("--tls-key", "NATS_KEY", "Its private key.")]
+
+
+def ship(
+    context: typer.Context,
+    server: Server,
+    sessions: Annotated[list[str] | None, typer.Argument(metavar="[SESSION]...", help="Default: all.")] = None,
+    follow: Follow = False,
+    from_seq: Annotated[
+        int | None, typer.Option("--from", min=1, metavar="SEQ", help="Send again from this record; 1 for all.")
+    ] = None,
+    stream: StreamName = "eventsink",
+    creds: Creds = None,
+    nkey: Nkey = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish the records that the server has not yet acknowledged.
+
+    \b
+    Example:
+      eventsink ship --server nats://broker:4222 --follow
+    """
+    store, options = open_store(context), _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
+    chosen = [resolve(store, name) for name in sessions] if sessions else None
+    with progress("Shipping") as bar:
+        options |= {"stream": stream, "follow": follow, "progress": None if follow else bar}
+        report = _run(_relay().ship(store, server, sessions=chosen, from_seq=from_seq, **options), follow)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        say(f"Shipped {plural(report.records, 'record')} of {plural(len(report.sessions), 'session')}.")
+    exit_if(not report.ok)
+
+
+def collect(
+    context: typer.Context,
+    server: Server,
+    follow: Follow = False,
+    stream: StreamName = "eventsink",
+    creds: Creds = None,
+    nkey: Nkey = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Append what other hosts have shipped to this root.
+
+    \b
+    Example:
+      eventsink --root /srv/audit collect --server nats://broker:4222 --follow
+    """
+    options = _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
+    with progress("Collecting") as bar:
+        work = _relay().collect(open_store(context), server, stream=stream, follow=follow, progress=bar, **options)
+        report = _run(work, follow)
+    _print(report, "Collected", as_json)
+
+
+def pull(
+    context: typer.Context,
+    session: Annotated[str, typer.Argument(metavar="SESSION", help="Its whole id.")],
+    server: Server,
+    stream: StreamName = "eventsink",
+    creds: Creds = None,
+    nkey: Nkey = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch one session from the stream, to resume it on this host.
+
+    \b
+    Example:
+      eventsink pull telegram:42 --server nats://broker:4222
+    """
+    options = _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
+    with progress("Pulling") as bar:
+        report = _run(_relay().pull(open_store(context), server, session, stream=stream, progress=bar, **options))
+    _print(report, "Pulled", as_json)
+
+
+def _relay() -> ModuleType:
+    try:
+        from eventsink import relay
+    except ImportError as error:
+        raise EventSinkError(str(error)) from None
+    return relay
+
+
+def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
+    """A service manager stops a follower with SIGTERM, and a person with Ctrl-C. Neither is a failure."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        return asyncio.run(work)
+    except KeyboardInterrupt:
+        raise typer.Exit(0 if follow else 130) from None
+
+
+def _client_options(creds: Path | None, nkey: Path | None, *tls: Path | None) -> dict[str, Any]:
+    """Passwords and tokens have no flag, since other users can see a command line."""
+    _relay()
+    from nats.aio.client import RawCredentials
+
+    options: dict[str, Any] = {name: os.environ.get(f"NATS_{name.upper()}") for name in ("user", "password", "token")}
+    if creds:
+        options["user_credentials"] = RawCredentials(
+            _secret(creds, "BEGIN NATS USER JWT.+BEGIN USER NKEY SEED.+", "credentials")
+        )
+    if nkey:
+        options["nkeys_seed_str"] = _secret(nkey, "^SU[A-Z2-7]{56}$", "a user's NKey seed").strip()
+    if any(tls):
+        authority, certificate, key = tls
+        try:
+            options["tls"] = ssl.create_default_context(cafile=authority)
+            if certificate:
+                options["tls"].load_cert_chain(certificate, key)
+        except OSError as error:
+            raise InvalidArgumentError(f"The TLS files cannot be used: {error.strerror}. They must be PEM.") from None
+    return {name: value for name, value in options.items() if value}
+
+
+def _secret(file: Path, pattern: str, what: str) -> str:
+    """The client hangs or fails obscurely on a file of another kind."""
+    text = file.read_text("utf-8-sig", errors="replace")
+    if not re.search(pattern, text.strip(), re.DOTALL):
+        raise InvalidArgumentError(f"{file} does not hold {what}.")
+    return text
+
+
+def _print(report: CollectReport, verb: str, as_json: bool) -> None:
+    for gap in report.gaps:
+        complain(
+            f"{one_line(gap.session_id)}: record {gap.from_seq} has not come, so later ones are held. "
+            f"On its host, ship that session with --from {gap.from_seq}."
+        )
+    for skipped in report.skipped_sessions:
+        complain(f"{one_line(skipped.session_id)}: its records are held. {skipped.error}")
+    if as_json:
+        print_json(report.to_json())
+    else:
+        known = f"; {report.duplicates:,} were here already" if report.duplicates else ""
+        withheld = f"; {plural(len(report.withheld), 'deleted session')} stayed deleted" if report.withheld else ""
+        say(f"{verb} {plural(report.records, 'record')} of {plural(len(report.sessions), 'session')}{known}{withheld}.")
+    exit_if(not report.ok)

@@ -1,0 +1,8 @@
+"""Optional dependencies."""
+
+from importlib.util import find_spec
+
+
+def require(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise ImportError(f"This needs the {extra} extra. In eventsink's folder, run: pip install '.[{extra}]'")

@@ -1,0 +1,42 @@
+"""Whether a span's bytes are the records that it claims, judged by the log's own reader."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, cast
+
+from eventsink.errors import DamagedLogError, EventSinkError, UnsupportedFormatError
+from eventsink.log.chain import START, Record
+from eventsink.log.filesystem import File
+from eventsink.log.paths import SessionFolder
+from eventsink.log.scan import Log
+from eventsink.relay.wire import MalformedError, Span
+
+
+class _Window(NamedTuple):
+    """A file of which only the bytes from `start` are known."""
+
+    start: int
+    data: bytes
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.data[offset - self.start : offset - self.start + size] if offset >= self.start else b""
+
+    def stat(self) -> tuple[int, bool]:
+        return self.start + len(self.data), True
+
+
+def records_of(span: Span, data: bytes, folder: SessionFolder) -> list[Record]:
+    log = Log(folder, cast("File", _Window(span.start.offset, data)), span.end, first_offset=span.start.offset)
+    try:
+        records = list(log.forward(span.start))
+    except DamagedLogError as error:
+        raise MalformedError(f"at offset {error.offset} of the log, {error.reason}") from None
+    except UnsupportedFormatError:
+        raise MalformedError("its log is from a newer eventsink") from None
+    except (EventSinkError, TypeError):
+        raise MalformedError("a record's fields do not fit its type") from None
+    if not records or records[-1].end != span.end or "more" in records[-1].fields:
+        raise MalformedError("its records do not end where its headers say")
+    if span.start == START and records[0].fields["hash"] != span.log_id:
+        raise MalformedError("its first record is not that of the log which its headers name")
+    return records

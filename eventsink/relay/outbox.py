@@ -1,0 +1,117 @@
+"""The spans that a root has yet to send."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import NamedTuple
+
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError, SessionNotFoundError, storage_errors
+from eventsink.index.listing import SkippedSession
+from eventsink.log.activity import Activity
+from eventsink.log.chain import START, Position, batches
+from eventsink.log.paths import Root, SessionFolder
+from eventsink.log.scan import Log, open_log
+from eventsink.relay.shipped import Place
+from eventsink.relay.wire import Span
+from eventsink.session.derived import load_state
+from eventsink.session.following import Cursor
+
+
+class Parcel(NamedTuple):
+    """`stamp` is that of the log, on the last span that it held."""
+
+    session_id: str
+    span: Span
+    data: bytes
+    records: int
+    stamp: str = ""
+
+
+class Outbox:
+    """For one connection. `places` is what has been acknowledged, and is kept up to date by the caller."""
+
+    def __init__(self, root: Root, places: Mapping[str, Place], names: set[str] | None, span_bytes: int) -> None:
+        self._root, self._places, self._names, self._span_bytes = root, places, names, span_bytes
+        self._activity = Activity(root)
+        self._stamps = {name: place.stamp for name, place in places.items()}
+        self.skipped: dict[str, SkippedSession] = {}
+
+    def close(self) -> None:
+        self._activity.close()
+
+    def changed(self) -> dict[str, str]:
+        """The stamp of each log that is not as it was, by folder name."""
+        with storage_errors("watch", self._root.path):
+            names = self._activity.suspects() if self._names is None else self._names
+        stamps = {name: self._stamp(name) for name in sorted(names)}
+        return {name: stamp for name, stamp in stamps.items() if self._stamps.get(name) != stamp}
+
+    def parcels(self, changed: Mapping[str, str]) -> Iterator[Parcel]:
+        for name, stamp in changed.items():
+            self._stamps[name], folder = stamp, self._root.folder_named(name)
+            self.skipped.pop(name, None)
+            try:
+                with open_log(folder) as log:
+                    yield from self._unsent(log, stamp)
+            except SessionNotFoundError:
+                continue
+            except EventSinkError as error:
+                warn("a session was skipped", session=folder.session_id, error=str(error))
+                self.skipped[name] = SkippedSession(folder.session_id, str(error))
+
+    def _stamp(self, name: str) -> str:
+        try:
+            return str(self._root.fs.stamp(self._root.sessions / name / "events.jsonl"))
+        except OSError:
+            return "unreadable"  # opening it will name the cause
+
+    def _unsent(self, log: Log, stamp: str) -> Iterator[Parcel]:
+        place = self._places.get(log.folder.name)
+        log_id, start = place.cursor if place else Cursor()
+        if not log.reaches(start):
+            if _is_only_the_bill_of(log, start):
+                return
+            log_id, start = Cursor()
+        size = log.size
+        if size != log.synced.offset:  # what a power cut could take back must not be sent
+            log.file.sync()
+        end, records, has_gap = start, 0, False
+
+        def parcel(stamp: str = "") -> Parcel:
+            data = log.file.read(start.offset, end.offset - start.offset)
+            return Parcel(log.folder.session_id, Span(log.folder.name, log_id, start, end), data, records, stamp)
+
+        try:
+            for batch in batches(log.forward(start, size)):
+                log_id, after = log_id or batch[0].fields["hash"], batch[-1].end
+                # Damaged bytes can be checked only beside their repair record, so they travel with all the rest.
+                if records and not has_gap and after.offset - start.offset > self._span_bytes:
+                    yield parcel()
+                    start, records = end, 0
+                has_gap = has_gap or after.offset - end.offset != sum(len(record.line) + 1 for record in batch)
+                end, records = after, records + len(batch)
+            loss: EventSinkError | None = log.shortfall(end)
+        except EventSinkError as error:
+            loss = error
+        if records and not (loss and has_gap):
+            yield parcel("" if loss else stamp)
+        if loss:
+            raise loss
+
+
+def cursor_at(folder: SessionFolder, seq: int) -> Cursor:
+    """The latest batch end before record `seq`."""
+    with open_log(folder) as log:
+        log_id, position = "", START
+        for batch in takewhile(lambda batch: batch[-1].fields["seq"] < seq, batches(log.forward())):
+            log_id, position = log_id or batch[0].fields["hash"], batch[-1].end
+    return Cursor(log_id, position)
+
+
+def _is_only_the_bill_of(log: Log, sent: Position) -> bool:
+    """Deleting a session's text makes a new log, which holds no news if all of the old one had been sent."""
+    header = next(log.forward(), None)
+    replaced = [head["hash"] for head in header.fields.get("replaces", ())] if header else []
+    return sent.hash in replaced[-1:] and not load_state(log).meta.message_count

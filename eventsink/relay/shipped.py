@@ -1,0 +1,62 @@
+"""How far each session has been acknowledged. It is a cache: without it, everything is sent again, harmlessly."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+from eventsink.diagnostics import warn
+from eventsink.errors import StorageError, storage_errors
+from eventsink.log.filesystem import LocalFileSystem, make_dirs
+from eventsink.log.paths import Root
+from eventsink.relay.connection import Mark
+from eventsink.session.following import Cursor
+
+
+class Place(NamedTuple):
+    """`mark` is the session's last message. `stamp` is that of its log, if all of it had then been sent."""
+
+    name: str
+    cursor: Cursor
+    mark: Mark
+    stamp: str = ""
+
+
+class Shipped:
+    def __init__(self, root: Root, key: str) -> None:
+        self._path = root.path / "cache" / f"shipped-{key}.sqlite"
+
+    def load(self) -> dict[str, Place]:
+        try:
+            with self._connect() as db:
+                rows = db.execute("SELECT * FROM shipped")
+                return {
+                    name: Place(name, Cursor.parse(cursor), Mark(seq, digest), stamp)
+                    for name, cursor, seq, digest, stamp in rows
+                }
+        except (StorageError, ValueError):
+            warn("what was shipped is not known, so everything is sent again", path=str(self._path))
+            self._path.unlink(missing_ok=True)
+            return {}
+
+    def save(self, places: Iterable[Place], forget: Iterable[str] = ()) -> None:
+        with self._connect() as db:
+            db.executemany("DELETE FROM shipped WHERE name = ?", [(name,) for name in forget])
+            rows = [(name, str(cursor), *mark, stamp) for name, cursor, mark, stamp in places]
+            db.executemany("REPLACE INTO shipped VALUES (?, ?, ?, ?, ?)", rows)
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        with storage_errors("write", self._path):
+            if not self._path.exists():
+                make_dirs(fs := LocalFileSystem(), self._path.parent)
+                fs.open(self._path, "append").close()  # private, as SQLite would not make it
+        try:
+            with closing(sqlite3.connect(self._path, timeout=30)) as db, db:
+                db.execute("PRAGMA synchronous = OFF")
+                db.execute("CREATE TABLE IF NOT EXISTS shipped (name TEXT PRIMARY KEY, cursor, seq, digest, stamp)")
+                yield db
+        except sqlite3.Error as error:
+            raise StorageError(f"Cannot use {self._path}: {error}. It can be deleted.") from None

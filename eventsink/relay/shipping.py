@@ -1,0 +1,126 @@
+"""`ship`: publishing a root's records."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from eventsink.diagnostics import warn
+from eventsink.errors import InvalidArgumentError
+from eventsink.index.search.query import Names, as_set
+from eventsink.log.paths import Root, folder_name
+from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Progress, Servers, Stream, alone
+from eventsink.relay.outbox import Outbox, Parcel, cursor_at
+from eventsink.relay.reports import ShipReport
+from eventsink.relay.shipped import Place, Shipped
+from eventsink.relay.wire import Piece, subject_of
+from eventsink.session.following import Cursor
+from eventsink.store import EventStore
+
+_POLL_SECONDS = 0.25
+_ROUND_BYTES, _ROUND_MESSAGES = 4 << 20, 256
+
+
+async def ship(
+    store: EventStore,
+    server: Servers,
+    *,
+    stream: str = DEFAULT_STREAM,
+    sessions: Names = None,
+    from_seq: int | None = None,
+    follow: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> ShipReport:
+    """Publish what the server has not yet acknowledged of these sessions, or of all; or again from record `from_seq`.
+
+    With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
+    """
+    if from_seq is not None and from_seq < 1:
+        raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
+    link, ids = Link(server, stream, options), as_set(sessions)
+    names = None if ids is None else {folder_name(each if follow else store.session(each).session_id) for each in ids}
+    shipper = _Shipper(store.layout, link, names, follow, progress)
+    with alone(store.layout, f"ship-{link.key}"):
+        try:
+            if from_seq:
+                await link.on_disk(shipper.go_back, from_seq)
+            await link.run(shipper.send, retry=follow)
+        finally:
+            await link.finish(lambda: None)
+    return shipper.report
+
+
+class _Shipper:
+    def __init__(self, root: Root, link: Link, names: set[str] | None, follow: bool, progress: Progress | None) -> None:
+        self._root, self._link, self._names, self._follow, self._progress = root, link, names, follow, progress
+        self._shipped = Shipped(root, link.key)
+        self._places: dict[str, Place] = {}
+        self.report = ShipReport()
+
+    def go_back(self, seq: int) -> None:
+        places = [each for each in self._shipped.load().values() if self._names is None or each.name in self._names]
+        sent_past = [place.name for place in places if place.cursor.position.seq >= seq]
+        folders = filter(lambda folder: seq > 1 and folder.exists(), map(self._root.folder_named, sent_past))
+        self._shipped.save([Place(folder.name, cursor_at(folder, seq), Mark()) for folder in folders], sent_past)
+
+    async def send(self, stream: Stream) -> None:
+        on_disk = self._link.on_disk
+        self._places = await on_disk(self._shipped.load)
+        await self._forget_what_was_lost(stream)
+        with closing(Outbox(self._root, self._places, self._names, stream.piece_bytes)) as outbox:
+            while True:
+                changed = await on_disk(outbox.changed)
+                parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(changed, 1)}
+                while some := await on_disk(_one_round, parcels):
+                    await self._publish(stream, some)
+                    if self._progress:
+                        self._progress(order[some[-1].span.name], len(order))
+                self.report.skipped_sessions = list(outbox.skipped.values())
+                if not self._follow:
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _forget_what_was_lost(self, stream: Stream) -> None:
+        """A server loses only its newest writes, so the search ends at the first message that it still holds."""
+        lost = []
+        for place in sorted(self._places.values(), key=lambda place: place.mark, reverse=True):
+            if not await stream.has_lost(place.mark):
+                break
+            lost.append(self._places.pop(place.name).name)
+        if lost:
+            warn("the server has lost messages that it acknowledged, so their sessions go again", sessions=len(lost))
+            await self._link.on_disk(self._shipped.save, [], lost)
+
+    async def _publish(self, stream: Stream, parcels: Sequence[Parcel]) -> None:
+        async def publish(piece: Piece) -> tuple[str, Mark]:
+            subject = subject_of(stream.name, piece.span.name)
+            ack = await stream.js.publish(subject, piece.data, stream=stream.name, headers=piece.headers)
+            return piece.span.name, Mark.of(ack.seq, subject, piece.data)
+
+        pieces = (piece for each in parcels for piece in each.span.pieces(each.data, stream.piece_bytes))
+        marks: dict[str, Mark] = {}
+        while window := _one_round(pieces):
+            marks.update(await asyncio.gather(*map(publish, window)))
+        places = {
+            span.name: Place(span.name, Cursor(span.log_id, span.end), marks[span.name], stamp)
+            for _, span, _, _, stamp in parcels
+        }
+        await self._link.on_disk(self._shipped.save, places.values())
+        self._places.update(places)
+        self.report.records += sum(each.records for each in parcels)
+        if not self._follow:  # a list that would grow for ever
+            self.report.sessions.update(each.session_id for each in parcels)
+
+
+def _one_round(items: Iterator[Any]) -> list[Any]:
+    """As many parcels or pieces as may be in memory and unacknowledged at once."""
+    taken, size = [], 0
+    for item in items:
+        taken.append(item)
+        size += len(item.data)
+        if size >= _ROUND_BYTES or len(taken) == _ROUND_MESSAGES:
+            break
+    return taken

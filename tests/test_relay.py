@@ -1,0 +1,362 @@
+"""Shipping, collecting and pulling through a real nats-server."""
+
+import asyncio
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import nats
+import nkeys
+import pytest
+from helpers import eventually, log_path, program, texts, user
+from nats_server import NatsServer
+
+import eventsink as es
+from eventsink import relay
+
+
+@pytest.fixture
+def make_server(tmp_path):
+    servers = []
+
+    def make(config=""):
+        servers.append(NatsServer(tmp_path / f"nats-{len(servers)}", config))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def server(make_server):
+    return make_server().start()
+
+
+@pytest.fixture
+def host(tmp_path):
+    return es.EventStore(tmp_path / "host")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in the background, with its standard error in `process.errors`."""
+    processes = []
+
+    def start(store, *arguments):
+        errors = tmp_path / f"errors-{len(processes)}"
+        with errors.open("wb") as file:
+            command = [sys.executable, "-m", "eventsink", "--root", store.root, *arguments]
+            processes.append(subprocess.Popen(command, stderr=file))
+        processes[-1].errors = errors
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def write(store, session_id, *said):
+    with es.SessionPersistenceSink(store, strict=True) as sink:
+        for text in said:
+            sink.bus.emit(session_id, user(text), es.Usage(model="m", cost_usd=1))
+
+
+def ship(store, server, **options):
+    return asyncio.run(relay.ship(store, server.url, **options))
+
+
+def collect(store, server, **options):
+    return asyncio.run(relay.collect(store, server.url, **options))
+
+
+def logs(*stores):
+    return {
+        path.parent.name: path.read_bytes() for each in stores for path in each.root.glob("sessions/*/events.jsonl")
+    }
+
+
+def on_stream(server, work):
+    async def run():
+        async with await nats.connect(server.url) as client:
+            return await work(client.jetstream())
+
+    return asyncio.run(run())
+
+
+def test_the_central_store_is_byte_for_byte_the_hosts_and_only_news_travels(server, host, store):
+    for session_id in "plain", "telegram:42", "a.b *>", "../../escape", "Ünï" * 300:
+        write(host, session_id, "zanzibar")
+
+    assert (ship(host, server).records, collect(store, server).records) == (15, 15)
+    write(host, "plain", "more")
+    assert (ship(host, server).sessions, collect(store, server).to_json()["records"]) == ({"plain"}, 2)
+    assert (ship(host, server).records, collect(store, server).duplicates) == (0, 0)
+
+    assert logs(store) == logs(host)
+    assert store.sessions() == host.sessions()
+    assert (store.costs().total.cost_usd, len(store.search("zanzibar")), all(store.verify())) == (6, 5, True)
+    (consumer,) = on_stream(server, lambda js: js.consumers_info("eventsink"))
+    assert (consumer.config.durable_name, consumer.num_ack_pending, consumer.num_pending) == (consumer.name, 0, 0)
+
+
+def test_three_hosts_arrive_whole_though_broker_shipper_and_collector_are_killed(server, store, tmp_path, start):
+    hosts = [es.EventStore(tmp_path / f"host-{n}") for n in range(3)]
+    following = "--server", server.url, "--follow"
+    shippers, collector = [start(each, "ship", *following) for each in hosts], start(store, "collect", *following)
+    rng = random.Random(8)
+
+    def work(until_arrived):
+        """Leaves newer records on their way."""
+        for step in range(2):
+            for number, each in enumerate(hosts):
+                write(each, f"s{number}-{rng.randrange(4)}", *("x" * rng.randrange(40_000) for _ in range(15)))
+            if until_arrived and step == 0:
+                eventually(lambda: logs(store) == logs(*hosts), 90)
+        time.sleep(rng.uniform(0.1, 0.3))
+
+    work(until_arrived=True)
+    write(hosts[0], "large", rng.randbytes(5_000_000).hex())
+    time.sleep(0.25)
+    server.kill()
+    work(until_arrived=False)
+    server.start()
+    work(until_arrived=True)
+    shippers[1].kill()
+    shippers[1].wait()
+    shippers[1] = start(hosts[1], "ship", *following)
+    work(until_arrived=True)
+    collector.kill()
+    collector.wait()
+    work(until_arrived=False)
+    collector = start(store, "collect", *following)
+    eventually(lambda: logs(store) == logs(*hosts), 90)
+
+    for process in *shippers, collector:
+        process.terminate()
+        assert process.wait(30) == 0, process.errors.read_text()
+    assert "trying again" in shippers[0].errors.read_text()
+    assert len(logs(store)["large"]) > 10_000_000
+    assert all(store.verify())
+    assert collect(store, server).ok
+
+
+def test_a_new_host_pulls_a_session_resumes_it_and_ships_the_continuation(server, host, store, tmp_path):
+    write(host, "chat.1", "one", "x" * 600_000)
+    write(host, "other", "not wanted")
+    ship(host, server)
+    new_host = es.EventStore(tmp_path / "new")
+
+    assert asyncio.run(relay.pull(new_host, server.url, "chat.1")).sessions == {"chat.1"}
+    with new_host.resume("chat.1") as writer:
+        writer.append(user("three"))
+    assert ship(new_host, server).records == 1
+    assert collect(store, server).ok
+    assert logs(store) == logs(host) | logs(new_host) != logs(host)
+    assert list(logs(new_host)) == ["chat.1"]
+    with pytest.raises(es.SessionNotFoundError, match="holds nothing"):
+        asyncio.run(relay.pull(new_host, server.url, "chat"))
+
+
+@pytest.mark.parametrize("numbers_reused", [False, True])
+def test_writes_that_the_broker_loses_are_sent_and_collected_again(server, host, store, tmp_path, numbers_reused):
+    late, other = es.EventStore(tmp_path / "late"), es.EventStore(tmp_path / "other")
+    write(host, "s", "one")
+    ship(host, server)
+    server.kill()
+    shutil.copytree(server.data, tmp_path / "as-synced")
+    server.start()
+    write(host, "s", "two")
+    ship(host, server)
+    collect(store, server)
+    server.kill()
+    shutil.rmtree(server.data)
+    shutil.copytree(tmp_path / "as-synced", server.data)
+    server.start()
+    if numbers_reused:
+        write(other, "t", "takes the lost message's number")
+        ship(other, server)
+
+    assert ship(host, server).records == 5
+    assert collect(store, server).ok
+    assert collect(late, server).ok
+    assert logs(store) == logs(late) == logs(host, other)
+
+
+def test_a_gap_is_named_and_filled_from_that_point(server, host, store, cli):
+    for text in "one", "two", "three":
+        write(host, "s", text)
+        ship(host, server)
+    on_stream(server, lambda js: js.delete_msg("eventsink", 2))
+
+    assert "--from 4" in cli("collect", "--server", server.url, status=1).stderr
+    assert texts(store.session("s").context()) == ["one"]
+    assert ship(host, server).records == 0
+    assert ship(host, server, sessions="s", from_seq=4).records == 4
+    assert cli("collect", "--server", server.url).stdout == "Collected 4 records of 1 session.\n"
+    assert logs(store) == logs(host)
+
+
+def test_a_restored_central_root_and_a_host_without_its_cache_catch_up(server, host, store, tmp_path):
+    write(host, "s", "one")
+    ship(host, server)
+    collect(store, server)
+    shutil.copytree(store.root, tmp_path / "backup")
+    write(host, "s", "two")
+    next(host.root.glob("cache/shipped-*")).write_text("not a database" * 100)
+
+    assert ship(host, server).records == 5
+    assert (collect(store, server).duplicates, collect(es.EventStore(tmp_path / "backup"), server).records) == (3, 2)
+
+
+def test_a_crashed_agents_last_records_are_shipped_but_no_half_batch(server, store, spawn, tmp_path):
+    spawn("""
+        SessionPersistenceSink(store).bus.emit("s", Message(role="user", content="last words"))
+        os.kill(os.getpid(), 9)
+    """).wait()
+    whole = logs(store)
+    with log_path(store).open("ab") as log:
+        log.write(b'{"seq":3,"type":"mess')
+    ship(store, server)
+    collect(central := es.EventStore(tmp_path / "central"), server)
+
+    assert logs(central) == whole
+
+
+@pytest.mark.parametrize("shipped_before", [False, True])
+def test_a_damaged_session_stops_no_other_and_goes_on_once_repaired(server, host, store, shipped_before):
+    write(host, "s", "one", "two", "three")
+    if shipped_before:
+        ship(host, server)
+    write(host, "t", "fine")
+    log_path(host).write_bytes(log_path(host).read_bytes().replace(b"two", b"TWO"))
+
+    assert [each.session_id for each in ship(host, server).skipped_sessions] == ([] if shipped_before else ["s"])
+    host.repair("s")
+    write(host, "s", "four")
+    assert ship(host, server).ok
+    assert collect(store, server).ok
+    assert texts(store.session("s").context()) == ["one", *["two"] * shipped_before, "three", "four"]
+    assert all(store.verify())
+    assert (logs(store) == logs(host)) != shipped_before
+
+
+def test_deletions_are_not_relayed_either_way(server, host, store):
+    for session_id in "gone", "text", "central":
+        write(host, session_id, "one")
+    ship(host, server)
+    collect(store, server)
+    host.delete("gone")
+    host.delete("text", keep_usage=True)
+    store.delete("central")
+    write(host, "central", "two")
+
+    assert ship(host, server).sessions == {"central"}
+    assert collect(store, server).withheld == {"central"}
+    assert {meta.id: meta.message_count for meta in store.sessions()} == {"gone": 1, "text": 1}
+
+
+def test_a_stray_message_is_reported_and_blocks_nothing(server, host, store, cli):
+    ship(host, server)
+    on_stream(server, lambda js: js.publish("eventsink.s", b"hello"))
+    write(host, "s", "one")
+    ship(host, server)
+
+    report = json.loads(cli("collect", "--server", server.url, "--json", status=1).stdout)
+
+    assert [each["reason"] for each in report["set_aside"]] == ["it has no Eventsink-Wire header"]
+    assert logs(store) == logs(host)
+    cli("collect", env={"NATS_URL": server.url})
+
+
+def test_pieces_fit_a_server_with_a_small_limit(make_server, host, store):
+    server = make_server("max_payload: 4096").start()
+    write(host, "s", "x" * 50_000, "short")
+    ship(host, server, stream="small")
+    collect(store, server, stream="small")
+
+    assert logs(store) == logs(host) != {}
+
+
+def test_a_full_stream_loses_nothing(server, host, store):
+    write(host, "s", "x" * 5000)
+    config = {"name": "eventsink", "subjects": ["eventsink.>"], "discard": "new"}
+    on_stream(server, lambda js: js.add_stream(**config, max_bytes=2000))
+
+    with pytest.raises(relay.RelayError, match="maximum bytes"):
+        ship(host, server)
+    on_stream(server, lambda js: js.update_stream(**config, max_bytes=-1))
+    assert ship(host, server).records == collect(store, server).records == 3
+
+
+def test_an_unusable_server_gives_a_clear_error(make_server, cli, store):
+    server = make_server()
+    for command in ["ship"], ["collect"], ["pull", "s"]:
+        error = cli(*command, "--server", f"nats://me:s3cret@127.0.0.1:{server.port}", status=1).stderr
+        assert f"Cannot reach JetStream at 127.0.0.1:{server.port}" in error
+        assert "s3cret" not in error
+    for url in "nats://me:s3cret", "nats://me:s3/cret@127.0.0.1", "http://127.0.0.1", "":
+        assert "s3" not in cli("ship", "--server", url, status=2).stderr
+
+    server.start(jetstream=False)
+    with pytest.raises(relay.RelayError, match="-js"):
+        ship(store, server)
+
+
+def test_a_follower_waits_for_its_server_and_runs_alone(make_server, store, start, cli):
+    server = make_server()
+    follower = start(store, "collect", "--server", server.url, "--follow")
+    eventually(lambda: follower.errors.read_text().count("trying again") >= 2)
+
+    assert "Another `eventsink collect`" in cli("collect", "--server", server.url, status=1).stderr
+    follower.send_signal(signal.SIGINT)
+    assert follower.wait(30) == 0
+
+
+def test_passwords_and_tls_work_and_are_never_shown(make_server, store, cli, tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True)
+    server = make_server(f"""
+        tls {{ cert_file: "{certificate}", key_file: "{key}", ca_file: "{certificate}", verify: true }}
+        authorization {{ users: [
+            {{ user: me, password: s3cret }},
+            {{ user: mute, password: s3cret, permissions: {{ publish: {{ deny: "eventsink.>" }} }} }}
+        ] }}
+    """).start()
+    write(store, "s", "one")
+    tls = "--tls-ca", certificate, "--tls-cert", certificate, "--tls-key", key
+
+    def attempt(login, *flags, status=1, **env):
+        done = cli("ship", "--server", f"tls://{login}127.0.0.1:{server.port}", *flags, status=status, env=env)
+        assert "s3cret" not in done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    assert "Authorization Violation" in attempt("me:not-s3cret@", *tls)
+    assert "certificate verify failed" in attempt("me:s3cret@", "--follow")
+    assert "permissions violation" in attempt("mute:s3cret@", *tls)
+    assert "must be PEM" in attempt("", "--tls-ca", key, status=2)
+    assert "does not hold credentials" in attempt("", *tls, "--creds", key, status=2)
+    assert "Shipped 3 records" in attempt("", *tls, status=0, NATS_USER="me", NATS_PASSWORD="s3cret")
+
+
+def test_an_nkey_works_as_windows_saves_it(make_server, cli, tmp_path):
+    seed = nkeys.encode_seed(bytes(range(32)), nkeys.PREFIX_BYTE_USER)
+    public = nkeys.from_seed(bytearray(seed)).public_key.decode()
+    server = make_server(f"authorization {{ users: [{{ nkey: {public} }}] }}").start()
+    (tmp_path / "user.nk").write_bytes(b"\xef\xbb\xbf" + seed + b"\r\n")
+
+    cli("ship", "--server", server.url, "--nkey", tmp_path / "user.nk")
+    assert "Authorization" in cli("ship", "--server", server.url, "--follow", status=1).stderr
+
+
+def test_without_the_extra_it_says_how_to_install_it():
+    code = "import sys; sys.modules['nats'] = None; from eventsink.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "ship", "--server", "127.0.0.1"], capture_output=True, text=True)
+
+    assert (done.returncode, "pip install '.[nats]'" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
