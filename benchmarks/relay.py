@@ -17,11 +17,13 @@ from itertools import count
 from pathlib import Path
 
 import nats
-from common import heading, make_messages, race, row, scratch
+from common import heading, make_messages, race, row, scratch, seconds
 from importing import Command
 
 from eventsink import EventStore, Message, SessionPersistenceSink, relay
 from eventsink.relay.connection import PIECE_BYTES
+from eventsink.relay.outbox import Outbox
+from eventsink.relay.wire import subject_of
 
 _numbers = count()
 
@@ -84,6 +86,26 @@ def compare(sessions: int, each: int, *, packed: bool = False) -> None:
     row(work, times[0], f"`nats-py`, {'256 KiB' if packed else 'a record'} a message", times[1], 2)
 
 
+def trickle(sessions: int, each: int) -> str:
+    """A fleet's traffic: every message holds one record, and its neighbours are of other sessions."""
+
+    async def publish(url: str, root: Path) -> None:
+        outbox = Outbox(EventStore(root).layout, {}, None, span_bytes=1)
+        parcels = sorted(outbox.parcels(outbox.changed()), key=lambda parcel: parcel.span.end.seq)
+        async with await nats.connect(url) as client:
+            await client.jetstream().add_stream(name="eventsink", subjects=["eventsink.>"])
+            for piece in (piece for parcel in parcels for piece in parcel.span.pieces(parcel.data, PIECE_BYTES)):
+                await client.jetstream().publish(
+                    subject_of("eventsink", piece.span.name), piece.data, headers=piece.headers
+                )
+
+    with scratch() as folder, broker(folder) as url:
+        fill(folder / "host", sessions, each)
+        asyncio.run(publish(url, folder / "host"))
+        took = seconds(lambda: asyncio.run(relay.collect(EventStore(folder / "central"), url)))
+    return f"`collect` takes in {sessions * each / took:,.0f} one-record messages a second of {sessions:,} sessions."
+
+
 def memory(each: int) -> str:
     with scratch() as folder, broker(folder) as url:
         subprocess.run([sys.executable, __file__, folder / "host", str(each)], check=True)  # a child inherits our peak
@@ -108,3 +130,4 @@ if __name__ == "__main__":
         compare(1000, 20)
         compare(50, 1000, packed=True)
         print(f"\nPeak memory for {'; for '.join(peaks)}.")
+        print(trickle(1000, 40))

@@ -13,7 +13,7 @@ from typing import Any
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
-from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+from nats.js.api import DeliverPolicy
 from nats.js.errors import NotFoundError
 
 from eventsink.diagnostics import warn
@@ -23,7 +23,7 @@ from eventsink.log.filesystem import make_dirs, read_file, replace_file
 from eventsink.log.paths import Root
 from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Progress, Servers, Stream, alone
 from eventsink.relay.copies import reaches
-from eventsink.relay.deliveries import consume, mark_of
+from eventsink.relay.deliveries import consume, consumer_config, mark_of
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
 from eventsink.relay.shipped import Place, Shipped
@@ -48,7 +48,7 @@ async def collect(
     With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
     """
     link, receiver = Link(server, stream, options), Receiver(store.layout)
-    with alone(store.layout, "collect"):
+    with alone(store.layout, f"collect-{link.key}"):
         try:
             await link.run(_Collector(store.layout, link, receiver, follow, progress).consume, retry=follow)
         finally:
@@ -79,7 +79,7 @@ async def pull(
                     places[:] = [Place(folder.name, Cursor(span.log_id, span.end), mark_of(message))]
 
     async def fetch(found: Stream) -> None:
-        config = ConsumerConfig(ack_policy=AckPolicy.EXPLICIT, inactive_threshold=60)
+        config = consumer_config(inactive_threshold=60)
         subscription = await found.js.pull_subscribe(subject_of(stream, folder.name), stream=stream, config=config)
         if not await consume(found, subscription, partial(link.on_disk, take), progress=progress):
             raise SessionNotFoundError(f"The stream holds nothing of {session_id!r}: it was not shipped, or expired.")
@@ -120,9 +120,8 @@ class _Collector:
                 return await js.pull_subscribe_bind(name, stream.name)
             await js.delete_consumer(stream.name, name)
         await self._link.on_disk(self._save)
-        config = ConsumerConfig(durable_name=name, ack_policy=AckPolicy.EXPLICIT, ack_wait=300)
-        config.deliver_policy, config.opt_start_seq = DeliverPolicy.BY_START_SEQUENCE, self._mark.seq + 1
-        await js.add_consumer(stream.name, config)
+        start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": self._mark.seq + 1}
+        await js.add_consumer(stream.name, consumer_config(durable_name=name, **start))
         return await js.pull_subscribe_bind(name, stream.name)
 
     def _store(self, messages: Sequence[Msg]) -> None:

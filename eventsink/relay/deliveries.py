@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
+from nats.js.api import AckPolicy, ConsumerConfig
 
 from eventsink.relay.connection import Mark, Progress, ServerUnreachableError, Stream
 
-_LOT = 64
+_LOT_MESSAGES = 16_384
+_LOT_BYTES, _FETCH_MESSAGES = 16 << 20, 64
 _WAIT_SECONDS = 1.0
 
 
@@ -27,10 +31,7 @@ async def consume(
     pending = total = info.num_pending or 0
     was_short = False
     while follow or (pending and received - first < total):
-        try:  # no more than are known to be there, since a fetch waits for all that it asks for
-            messages = await subscription.fetch(min(pending, _LOT) or 1, timeout=_WAIT_SECONDS)
-        except TimeoutError:
-            messages = []
+        messages = await _fetch_lot(subscription, pending)
         numbers = [message.metadata.sequence.consumer for message in messages]
         if numbers != list(range(received + 1, received + 1 + len(messages))):
             raise _went_missing()
@@ -51,8 +52,26 @@ async def consume(
     return received - first
 
 
+async def _fetch_lot(subscription: JetStreamContext.PullSubscription, pending: int) -> list[Msg]:
+    """A backlog comes in large lots, since each session in a lot costs a sync however many messages it has."""
+    lot: list[Msg] = []
+    size = 0
+    with suppress(TimeoutError):
+        while not lot or (pending and size < _LOT_BYTES and len(lot) < _LOT_MESSAGES):
+            # No more than are known to be there, since a fetch waits for all that it asks for.
+            messages = await subscription.fetch(min(pending, _FETCH_MESSAGES) or 1, timeout=_WAIT_SECONDS)
+            lot += messages
+            size += sum(len(message.data) for message in messages)
+            pending = messages[-1].metadata.num_pending if messages else 0
+    return lot
+
+
 def mark_of(message: Msg) -> Mark:
     return Mark.of(message.metadata.sequence.stream, message.subject, message.data)
+
+
+def consumer_config(**settings: Any) -> ConsumerConfig:
+    return ConsumerConfig(ack_policy=AckPolicy.EXPLICIT, ack_wait=300, max_ack_pending=2 * _LOT_MESSAGES, **settings)
 
 
 def _went_missing() -> ServerUnreachableError:
