@@ -4,13 +4,15 @@ from decimal import Decimal
 
 from helpers import user
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import eventsink as es
 from eventsink.log.filesystem import write_all
 from eventsink.testing import MemoryFileSystem
 
 lanes = st.sampled_from([None, "child"])
+# What a power cut leaves depends on when the background sync ran, so no draw may depend on the model.
+picks = st.integers(0, 999)
 
 
 class Recording(RuleBasedStateMachine):
@@ -52,20 +54,20 @@ class Recording(RuleBasedStateMachine):
         usage = [es.Usage(model="m", cost_usd=Decimal(cent) / 100) for cent in cents]
         self.step(messages + usage, lane, self.context(lane) + messages)
 
-    @precondition(lambda self: len(self.steps) > 1)
-    @rule(data=st.data())
-    def resend(self, data):
-        self.sink.bus.emit("s", *data.draw(st.sampled_from(self.steps[1:]))[0])
+    @rule(pick=picks)
+    def resend(self, pick):
+        self.sink.bus.emit("s", *self.steps[pick % len(self.steps)][0])
 
-    @rule(lane=lanes, data=st.data())
-    def rewind(self, lane, data):
-        earlier = data.draw(st.sampled_from(self.steps))[1][lane]
+    @rule(lane=lanes, pick=picks)
+    def rewind(self, lane, pick):
+        earlier = self.steps[pick % len(self.steps)][1][lane]
         self.step([es.ContextSet(agent_id=lane, ranges=[event.uuid for event in earlier])], lane, earlier)
 
-    @precondition(lambda self: self.context(None))
-    @rule(data=st.data(), to_the_end=st.booleans())
-    def remove_or_move(self, data, to_the_end):
-        chosen = data.draw(st.sampled_from(self.context(None)))
+    @rule(pick=picks, to_the_end=st.booleans())
+    def remove_or_move(self, pick, to_the_end):
+        if not (context := self.context(None)):
+            return
+        chosen = context[pick % len(context)]
         change = es.ContextSet(**{"append" if to_the_end else "remove": [chosen.uuid]})
         self.step(
             [change], None, [event for event in self.context(None) if event is not chosen] + [chosen] * to_the_end

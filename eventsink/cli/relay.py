@@ -95,7 +95,7 @@ def collect(
 
     \b
     Example:
-      eventsink --root /srv/audit collect --server nats://broker:4222 --follow
+      eventsink collect --server nats://broker:4222 --follow
     """
     options = _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
     with progress("Collecting") as bar:
