@@ -90,7 +90,7 @@ def trickle(sessions: int, each: int) -> str:
     """A fleet's traffic: every message holds one record, and its neighbours are of other sessions."""
 
     async def publish(url: str, root: Path) -> None:
-        outbox = Outbox(EventStore(root).layout, {}, None, span_bytes=1)
+        outbox = Outbox(EventStore(root)._layout, {}, None, span_bytes=1)
         parcels = sorted(outbox.parcels(outbox.changed()), key=lambda parcel: parcel.span.end.seq)
         async with await nats.connect(url) as client:
             await client.jetstream().add_stream(name="eventsink", subjects=["eventsink.>"])

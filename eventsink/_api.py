@@ -67,6 +67,7 @@ from eventsink.events import (
     parse_event,
     redact_secrets,
 )
+from eventsink.index.catalog.catalog import Located
 from eventsink.index.catalog.unitemised import UnitemisedSpend
 from eventsink.index.costs import CacheUse, CostReport, CostRow
 from eventsink.index.listing import SessionList, SkippedSession
@@ -143,6 +144,7 @@ __all__ = [
     "JsonlSessionStore",
     "Label",
     "LaneInfo",
+    "Located",
     "Message",
     "MigrationError",
     "ModelChange",

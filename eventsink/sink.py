@@ -83,7 +83,7 @@ class SessionPersistenceSink:
         self._sync, self._strict, self._on_error = is_synced(durability), strict, on_error
         self._lock_timeout, self._backlog_limit = lock_timeout, backlog_bytes
         self._redact = redact
-        self.after_fork()
+        self._after_fork()
         background.register(self)
         self.bus.batch_signal.connect(self._receive, weak=False)
 
@@ -99,14 +99,14 @@ class SessionPersistenceSink:
 
     def attach(self, writer: SessionWriter) -> None:
         """Send the writer's session through it, until it is closed. The caller still owns it."""
-        if writer.session_dir.resolve().parent != self.store.layout.sessions.resolve():
+        if writer.session_dir.resolve().parent != self.store._layout.sessions.resolve():
             raise InvalidArgumentError(f"The writer is not in this sink's root, {self.store.root}. Use the same root.")
         with self._mutex:
             self._attached = {name: other for name, other in self._attached.items() if not other.closed}
             self._attached[writer.session_id] = writer
         self._drain(writer.session_id, timeout=0)
 
-    def redactions(self, session_id: str) -> list[Redact]:
+    def _redactions(self, session_id: str) -> list[Redact]:
         """What a session's events pass through, in order: this sink's redaction, and an attached writer's."""
         writer = self._writer(session_id)
         return [redact for redact in (self._redact, writer and writer._redact) if redact]
@@ -125,14 +125,14 @@ class SessionPersistenceSink:
     @one_at_a_time
     def flush(self) -> None:
         """Retry the backlog, sync all sessions, and raise if any event since the last flush is not safely stored."""
-        self._settle(self.store.writers.flush)
+        self._settle(self.store._writers.flush)
 
     @one_at_a_time
     def close(self) -> None:
         """Leave the bus, flush, and release the borrowed sessions. If this raises, `flush` can try again."""
         self.bus.batch_signal.disconnect(self._receive)
         self._closed = True
-        self._settle(self.store.writers.close)
+        self._settle(self.store._writers.close)
 
     def __enter__(self) -> Self:
         return self
@@ -140,15 +140,15 @@ class SessionPersistenceSink:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
         with self._mutex:
             self._unsynced[session_id] = error
 
-    def before_exit(self) -> None:
+    def _before_exit(self) -> None:
         if not self._closed:
             self.flush()  # still connected, since a later exit handler may emit
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The backlog and the attached writers stay with the parent."""
         self._mutex = threading.Lock()
         self._attached = {}
@@ -184,11 +184,11 @@ class SessionPersistenceSink:
         if writer := self._writer(session_id):
             writer._write_drafts(drafts, self._sync)
         else:
-            self.store.writers.write(session_id, drafts, self._sync, timeout, self)
+            self.store._writers.write(session_id, drafts, self._sync, timeout, self)
 
     def _write_queued(self, session_id: str, batch: _Batch, timeout: float) -> None:
         def is_still_wanted() -> bool:
-            deleted = deleted_at(self.store.layout.folder(session_id))
+            deleted = deleted_at(self.store._layout.folder(session_id))
             if unwanted := deleted is not None and deleted >= batch.queued_at:
                 warn("waiting events were discarded, as their session was deleted", session=session_id)
             return not unwanted
@@ -204,7 +204,7 @@ class SessionPersistenceSink:
             with writer._engine.mutex:
                 yield writer._write_drafts
         else:
-            with self.store.writers.borrow(session_id, timeout, self) as engine:
+            with self.store._writers.borrow(session_id, timeout, self) as engine:
                 yield engine.write
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
@@ -268,7 +268,7 @@ class SessionPersistenceSink:
             try:
                 writer.flush()
             except EventSinkError as error:
-                self.sync_failed(session_id, error)
+                self._sync_failed(session_id, error)
         with self._mutex:
             dropped, self._dropped = self._dropped, 0
             unsynced, self._unsynced = self._unsynced, {}

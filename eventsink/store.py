@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta, tzinfo
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, storage_errors
 from eventsink.events import Gap
 from eventsink.events.base import now
 from eventsink.events.codec import Redact, to_draft
 from eventsink.index.catalog.brief import SessionFilter, microseconds, spellings
-from eventsink.index.catalog.catalog import Catalog
+from eventsink.index.catalog.catalog import Catalog, Located
 from eventsink.index.catalog.spending import cost_report
 from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
 from eventsink.index.listing import SessionList, SkippedSession
@@ -23,7 +23,7 @@ from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root, new_session_id
 from eventsink.log.scan import open_log
 from eventsink.projections.meta import UNFINISHED
-from eventsink.session.branching import Rewind, fork, plan_rewind
+from eventsink.session.branching import Point, Rewind, fork, plan_rewind
 from eventsink.session.deletion import delete, delete_text
 from eventsink.session.derived import load_state
 from eventsink.session.engine import Durability
@@ -44,24 +44,34 @@ class EventStore:
     """
 
     def __init__(self, root: PathLike | None = None, *, fs: FileSystem | None = None) -> None:
-        self.layout = Root.find(root, fs)
-        self.writers = WriterPool.shared(self.layout)
-        self.prices = self.writers.prices
-        self.catalog = Catalog(self.layout)
-        self._searcher = Searcher(self.layout)
+        self._layout = Root.find(root, fs)
+        self._writers = WriterPool.shared(self._layout)
+        self._prices = self._writers.prices
+        self._catalog = Catalog(self._layout)
+        self._searcher = Searcher(self._layout)
 
     def __repr__(self) -> str:
         return f"EventStore({str(self.root)!r})"
 
     def __contains__(self, session_id: str) -> bool:
-        return self.layout.folder(session_id).exists()
+        return self._layout.folder(session_id).exists()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @property
     def root(self) -> Path:
-        return self.layout.path
+        return self._layout.path
+
+    def close(self) -> None:
+        """Sync and release now what sinks and adapters have borrowed, as exit does. The store can still be used."""
+        self._writers.close()
 
     def session(self, session_id: str) -> SessionReader:
-        folder = self.layout.folder(session_id)
+        folder = self._layout.folder(session_id)
         if not folder.exists():
             raise folder.not_found()
         return SessionReader(folder)
@@ -80,24 +90,24 @@ class EventStore:
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
         before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
-        return self.catalog.sessions(SessionFilter(tags, spellings(workspace), status, before), limit, progress)
+        return self._catalog.sessions(SessionFilter(tags, spellings(workspace), status, before), limit, progress)
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
         if name in self:
             return name
-        if deleted_at(self.layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
+        if deleted_at(self._layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
         elif name == "last":
             matches = [meta.id for meta in self.sessions(limit=1, progress=progress)]
         else:
-            folders = map(self.layout.folder_named, self.layout.folder_names())
+            folders = map(self._layout.folder_named, self._layout.folder_names())
             matches = [each.session_id for each in folders if each.session_id.startswith(name) and each.exists()]
         if len(matches) > 1:
             shown = ", ".join(map(repr, matches[:5])) + (", ..." if len(matches) > 5 else "")
             raise InvalidArgumentError(f"{len(matches)} sessions begin with {name!r}: {shown}. Give more of the id.")
         if not matches:
-            raise self.layout.folder(name).not_found()
+            raise self._layout.folder(name).not_found()
         return matches[0]
 
     def costs(
@@ -121,7 +131,7 @@ class EventStore:
         query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_set(models))
         ids = as_set(sessions)
         chosen = None if ids is None else [self.session(session_id).session_id for session_id in ids]
-        return cost_report(self.layout, query, chosen, progress)
+        return cost_report(self._layout, query, chosen, progress)
 
     def search(
         self,
@@ -142,45 +152,62 @@ class EventStore:
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
         return self._searcher.search(parsed, sessions, progress)
 
+    def locate(self, keys: Iterable[str]) -> Located:
+        """Every event, in any session, that has one of `keys` among its `lookup_keys`."""
+        return self._catalog.locate(keys)
+
     def follow(
-        self, sessions: Names = None, *, since: Cursors | None = None, timeout: float | None = None
+        self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
     ) -> Iterator[Update]:
         """Each new batch of these sessions, or of all, until none has come for `timeout` seconds.
 
-        `since` holds a cursor for each session that has been seen, and the others are read from their start. Without
+        `cursors` holds one for each session that has been seen, and the others are read from their start. Without
         it, only what is written from now on comes.
         """
-        return Follower(self.layout, as_set(sessions), since).updates(timeout)
+        return Follower(self._layout, as_set(sessions), cursors).updates(timeout)
 
     def follow_async(
-        self, sessions: Names = None, *, since: Cursors | None = None, timeout: float | None = None
+        self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
     ) -> AsyncIterator[Update]:
-        return Follower(self.layout, as_set(sessions), since).updates_async(timeout)
+        return Follower(self._layout, as_set(sessions), cursors).updates_async(timeout)
 
     def rewind(
-        self, session_id: str, *, turn: int | None = None, uuid: str | None = None, dry_run: bool = False
+        self,
+        session_id: str,
+        *,
+        turn: int | None = None,
+        uuid: str | None = None,
+        at: int | None = None,
+        dry_run: bool = False,
     ) -> Rewind:
-        """Make the context what it was at the end of a turn, or just after a record. History and cost stay."""
+        """Make the context what it was at the end of a turn, or after the record with `uuid` or `seq` `at`."""
+        point = Point(turn, uuid, at)
         if dry_run or session_id not in self:
-            with open_log(self.layout.folder(session_id)) as log:
-                return plan_rewind(log, load_state(log), turn, uuid)[0]
-        with self.writers.borrow(session_id) as engine, storage_errors("read", engine.folder.log):
-            rewind, events = plan_rewind(engine.log, engine.state, turn, uuid)
+            with open_log(self._layout.folder(session_id)) as log:
+                return plan_rewind(log, load_state(log), point)[0]
+        with self._writers.borrow(session_id) as engine, storage_errors("read", engine.folder.log):
+            rewind, events = plan_rewind(engine.log, engine.state, point)
             engine.write(list(map(to_draft, events)))
             engine.flush()
-        self.writers.release(session_id)
+        self._writers.release(session_id)
         return rewind
 
     def fork(
-        self, session_id: str, *, turn: int | None = None, uuid: str | None = None, new_id: str | None = None
+        self,
+        session_id: str,
+        *,
+        turn: int | None = None,
+        uuid: str | None = None,
+        at: int | None = None,
+        new_id: str | None = None,
     ) -> str:
         """Copy a session, or its history up to a turn or a record, and return the new id. The copy is not charged."""
         new_id = new_session_id(self.session(session_id).meta.workspace) if new_id is None else new_id
         try:
-            with open_log(self.layout.folder(session_id)) as source, self.writers.borrow(new_id) as target:
-                fork(source, target, turn, uuid)
+            with open_log(self._layout.folder(session_id)) as source, self._writers.borrow(new_id) as target:
+                fork(source, target, Point(turn, uuid, at))
         finally:
-            self.writers.release(new_id)
+            self._writers.release(new_id)
         return new_id
 
     def open_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
@@ -193,22 +220,22 @@ class EventStore:
 
     def verify(self, seals: Iterable[Seal] = ()) -> list[Verification]:
         """Check every session, and that each sealed one still holds what it held."""
-        return list(verify_all(self.layout, seals))
+        return list(verify_all(self._layout, seals))
 
     def seal(self, session_id: str) -> Seal:
         """The head of a verified session, to be kept where its writers cannot reach."""
-        return seal(self.layout.folder(session_id))
+        return seal(self._layout.folder(session_id))
 
     def repair(self, session_id: str, *, dry_run: bool = False) -> list[Gap]:
         """Append a record that names the damage, so that readers step over it. Returns what it newly names."""
-        self.writers.release(session_id)
-        return repair(self.layout.folder(session_id), dry_run=dry_run)
+        self._writers.release(session_id)
+        return repair(self._layout.folder(session_id), dry_run=dry_run)
 
     def rebuild(self, session_id: str) -> None:
         """Make a session's derived files again from its log."""
-        self.writers.release(session_id)
-        self.catalog.forget(session_id)
-        rebuild(self.layout.folder(session_id))
+        self._writers.release(session_id)
+        self._catalog.forget(session_id)
+        rebuild(self._layout.folder(session_id))
 
     def delete(
         self,
@@ -234,10 +261,10 @@ class EventStore:
         failures = []
         with self._searcher.without_index():
             for each in chosen:
-                self.writers.release(each)
+                self._writers.release(each)
                 try:
-                    (delete_text if keep_usage else delete)(self.layout.folder(each))
-                    self.catalog.forget(each)
+                    (delete_text if keep_usage else delete)(self._layout.folder(each))
+                    self._catalog.forget(each)
                 except EventSinkError as error:
                     failures.append(error)
         if failures:
@@ -261,8 +288,8 @@ class EventStore:
         """
         if session_id is None:
             session_id = self._latest_unfinished(workspace)
-        self.writers.release(session_id)
-        folder = self.layout.folder(session_id)
+        self._writers.release(session_id)
+        folder = self._layout.folder(session_id)
         writer = ResumedWriter(
             folder, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact
         )

@@ -34,7 +34,7 @@ async def main(store):
 with TemporaryDirectory() as root:
     store = EventStore(root)
     asyncio.run(main(store))
-    store.writers.close()
+    store.close()
 
 # Prints:
 # ['What is 6 x 7?', '42']

@@ -14,7 +14,7 @@ def catch_up(store: EventStore, db: sqlite3.Connection) -> int:
         CREATE TABLE IF NOT EXISTS failures (session TEXT, tool TEXT);
     """)
     read = 0
-    for update in store.follow(since=dict(db.execute("SELECT * FROM cursors")), timeout=0):
+    for update in store.follow(cursors=dict(db.execute("SELECT * FROM cursors")), timeout=0):
         session = update.session_id
         results = [event for event in update.events if isinstance(event, ToolResult) and not event.inherited]
         failed = [(session, result.tool_name) for result in results if result.is_error]

@@ -37,7 +37,7 @@ def root(tmp_path):
 def store(root):
     store = EventStore(root)
     yield store
-    store.writers.close()
+    store.close()
 
 
 @pytest.fixture

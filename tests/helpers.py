@@ -34,7 +34,7 @@ def texts(events):
 
 
 def log_path(store, session_id="s"):
-    return store.layout.folder(session_id).log
+    return store._layout.folder(session_id).log
 
 
 def stored(store, session_id="s"):
@@ -43,7 +43,7 @@ def stored(store, session_id="s"):
 
 
 def meta_file(store, session_id="s"):
-    return json.loads(store.layout.folder(session_id).meta.read_bytes())
+    return json.loads(store._layout.folder(session_id).meta.read_bytes())
 
 
 def chained(records):
@@ -59,7 +59,7 @@ def chained(records):
 
 def rewrite(store, records, session_id="s"):
     """Replace a log with a valid chain of other records, leaving no derived file to contradict it."""
-    folder = store.layout.folder(session_id)
+    folder = store._layout.folder(session_id)
     folder.log.write_bytes(chained(records))
     folder.meta.unlink(missing_ok=True)
     folder.checkpoint.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ def chat(emit, store):
     emit("s", es.ToolResult(tool_call_id="c", content="found"), assistant("a2", uuid="a2"))
     emit("s", user("summary", uuid="sum", synthetic=True), es.CompactionBoundary(summary_uuid="sum"), spend(4))
     emit("s", user("q3"), assistant("a3"), es.UsageCorrection(usage_uuid="usage", cost_usd=8), es.SessionFinished())
-    store.writers.close()
+    store.close()
     return store.session("s")
 
 
@@ -83,7 +83,7 @@ def test_a_point_that_is_not_there_is_refused_and_leaves_nothing(store, chat, ca
         getattr(store, call)("s", **where)
     with pytest.raises(es.SessionNotFoundError):
         getattr(store, call)("other", turn=1)
-    assert store.layout.folder_names() == ["s"]
+    assert store._layout.folder_names() == ["s"]
 
 
 @pytest.mark.parametrize("turn", [0, 1, 2, 3, None])
@@ -140,7 +140,7 @@ def test_a_repaired_session_replays_and_forks_with_the_same_context(store, chat,
         "s", user("q4", uuid="q4"), user("q5"), es.CompactionBoundary(kept_uuids=["call", "a2"], last_covered_uuid="a2")
     )
     emit("s", es.ContextSet(remove=["q4"]))
-    store.writers.close()
+    store.close()
     log_path(store).write_bytes(log_path(store).read_bytes().replace(lost, lost.upper(), 1))
     assert store.repair("s")
 
@@ -166,8 +166,8 @@ def test_the_commands(cli, store, chat):
     assert "user: q3" in dry
     assert "Would rewind s to record 4: 2 messages in the context, 3 only in the history." in dry
     assert "unanswered: search" in cli("rewind", "s", "--uuid", "call").stdout
-    assert json.loads(cli("rewind", "s", "--turn", 1, "--json").stdout)["dropped"][1] == "call"
-    assert "either a turn or a uuid" in cli("rewind", "s", status=2).stderr
+    assert json.loads(cli("rewind", "s", "--at", 3, "--json").stdout)["dropped"][1] == "call"
+    assert "either a turn" in cli("rewind", "s", status=2).stderr
 
     assert cli("fork", "s", "--turn", 3, "--id", "again").stdout == "again\n"
     assert texts(store.session("again").context()) == TURNS[3]

@@ -25,7 +25,7 @@ def write(store, session_id, *events):
     with es.SessionPersistenceSink(store, strict=True) as sink:
         for event in events:
             sink.bus.emit(session_id, event)
-    store.writers.close()
+    store.close()
 
 
 def bill(store):
@@ -33,7 +33,7 @@ def bill(store):
     report, listing = store.costs(), store.sessions()
     dollars = {row.keys["session"]: row.cost.cost_usd for row in report.rows}
     assert dollars == {meta.id: meta.cost.cost_usd for meta in listing}
-    assert sorted(listing.skipped, key=str) == report.skipped_sessions
+    assert sorted(listing.skipped_sessions, key=str) == report.skipped_sessions
     return dollars | {each.session_id: None for each in report.skipped_sessions}
 
 
@@ -84,7 +84,7 @@ def test_a_live_session_is_current_and_half_a_batch_is_not_counted(store, emit):
     for total in (1, 2, 3):
         emit("s", user(f"prompt {total}"), spend(1))
         assert (bill(store), store.sessions()[0].last_prompt) == ({"s": total}, f"prompt {total}")
-    store.writers.close()
+    store.close()
     records, whole = stored(store), log_path(store).read_bytes()
     rewrite(store, [*records, records[-1] | {"uuid": "a", "more": True}, records[-1] | {"uuid": "b"}])
     longer = log_path(store).read_bytes()
@@ -100,9 +100,9 @@ def test_sessions_that_go_come_or_are_replaced_behind_its_back(store, file, tmp_
     write(elsewhere, "s", *(spend(5) for _ in range(20)))
     write(elsewhere, "new", spend(7))
     shutil.rmtree(log_path(store, "other").parent)
-    shutil.copytree(elsewhere.layout.sessions, store.layout.sessions, dirs_exist_ok=True)
-    (store.layout.sessions / "empty").mkdir()
-    (store.layout.sessions / "notes.txt").touch()
+    shutil.copytree(elsewhere._layout.sessions, store._layout.sessions, dirs_exist_ok=True)
+    (store._layout.sessions / "empty").mkdir()
+    (store._layout.sessions / "notes.txt").touch()
 
     assert bill(store) == {"s": 100, "new": 7}
     assert b"other" not in file.read_bytes()
@@ -113,7 +113,7 @@ def test_a_truncated_log_is_named_while_meta_json_knows_better(store):
     log_path(store).write_bytes(b"".join(log_path(store).read_bytes().splitlines(keepends=True)[:3]))
     assert bill(store) == {"s": None, "other": 10}
 
-    store.layout.folder("s").meta.unlink()
+    store._layout.folder("s").meta.unlink()
     assert bill(store) == {"s": 1, "other": 10}
 
 
@@ -136,7 +136,7 @@ def test_an_edit_is_named_until_it_is_repaired(store, old, new, left, queried_be
 
 @pytest.mark.usefixtures("known")
 def test_an_edited_meta_json_is_not_believed(store):
-    meta = store.layout.folder("s").meta
+    meta = store._layout.folder("s").meta
     meta.write_text(meta.read_text().replace('"cost_usd": "3"', '"cost_usd": "0"'))
 
     assert bill(store) == {"s": 3, "other": 10}
@@ -244,7 +244,7 @@ def test_it_holds_no_text_and_forgets_a_deleted_session(store, file):
 
 def test_a_query_does_not_bring_back_a_session_deleted_under_it(store, file):
     write(store, "s", es.SessionStarted(tags={"who": "somebody"}))
-    store.catalog.catch_up(progress=lambda done, total: store.delete("s"))
+    store._catalog.catch_up(progress=lambda done, total: store.delete("s"))
 
     assert b"somebody" not in file.read_bytes()
 
@@ -255,10 +255,10 @@ def test_catching_up_by_name_reports_progress_and_names_what_it_skips(store, rea
     log_path(store, "c").write_bytes(b"junk\n")
     reports = []
 
-    assert store.catalog.catch_up(["b:1", "gone"], lambda *report: reports.append(report)) == []
+    assert store._catalog.catch_up(["b:1", "gone"], lambda *report: reports.append(report)) == []
     assert reads == [("b:1", 0)]
     assert 0 < reports[0][0] < reports[-1][0] == reports[-1][1]
-    assert [each.session_id for each in store.catalog.catch_up()] == ["c"]
+    assert [each.session_id for each in store._catalog.catch_up()] == ["c"]
     assert reads == [("b:1", 0), ("a", 0)]
 
 
@@ -269,11 +269,11 @@ def test_shared_responses_name_each_holder(store):
     write(store, "a", *copies("response:1", "response:2", "response:alone", "plain"))
     write(store, "b:1", *copies("response:1", "plain", inherited=True))
     write(store, "c", *copies("response:1", "response:2"))
-    assert store.catalog.shared_responses()["response:2"] == [("a", False, 1), ("c", False, 1)]
+    assert store._catalog.shared_responses()["response:2"] == [("a", False, 1), ("c", False, 1)]
 
     write(store, "c", es.UsageCorrection(usage_uuid="response:1", requests=-1, cost_usd=-1))
     write(store, "a", es.UsageCorrection(usage_uuid="response:1", cost_usd=1))
-    assert store.catalog.shared_responses() == {
+    assert store._catalog.shared_responses() == {
         "response:1": [("a", False, 1), ("b:1", True, 1), ("c", False, 0)],
         "response:2": [("a", False, 1), ("c", False, 1)],
     }
@@ -283,7 +283,7 @@ def test_more_sessions_than_a_page(store, reads, monkeypatch):
     monkeypatch.setattr(database, "_PAGE_ROWS", 2)
     for number in range(5):
         write(store, f"s{number}", spend(number + 1))
-    store.catalog.catch_up()
+    store._catalog.catch_up()
     reads.clear()
 
     assert (store.costs().total.cost_usd, store.costs(sessions=["s0", "s1", "s4"]).total.cost_usd) == (15, 8)
@@ -318,7 +318,7 @@ def test_processes_threads_and_forks_write_and_query_at_once(store, file, spawn)
         seen = 0
         while any(child.poll() is None for child in children):
             if rebuilds:
-                store.catalog.rebuild()
+                store._catalog.rebuild()
             report = store.costs()
             assert report.complete
             assert report.total.cost_usd >= seen
@@ -360,7 +360,7 @@ def test_ls_filters_and_limits(store, cli):
 
 
 def located(store, *keys):
-    return {session: [event.uuid for event in events] for session, events in store.catalog.locate(keys).events.items()}
+    return {session: [event.uuid for event in events] for session, events in store.locate(keys).events.items()}
 
 
 def test_lookup_keys_find_events_in_any_session_as_logs_grow_and_go(store):

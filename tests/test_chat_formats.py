@@ -136,9 +136,9 @@ chat_dicts = partly(
 @given(st.lists(chat_dicts, min_size=1, max_size=4))
 def test_any_chat_dict_comes_back_from_a_log_exactly(messages):
     store = EventStore("/runs", fs=MemoryFileSystem())
-    with store.writers.borrow("s") as engine:
+    with store._writers.borrow("s") as engine:
         engine.write([to_draft(from_chat(message)) for message in messages])
-    store.writers.close()
+    store.close()
 
     assert [to_chat(event) for event in store.session("s").context()] == messages
 

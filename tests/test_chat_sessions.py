@@ -46,7 +46,7 @@ def in_a_loop(test):
 def chats(request, root):
     manager = SessionManager(root, fs=MemoryFileSystem() if request.param == "memory" else None)
     yield manager
-    manager.store.writers.close()
+    manager.store.close()
 
 
 def contents(session):
@@ -58,7 +58,7 @@ def call(call_id):
 
 
 def log_size(chats, key=KEY):
-    return chats.store.layout.fs.stamp(log_path(chats.store, key))[0]
+    return chats.store._layout.fs.stamp(log_path(chats.store, key))[0]
 
 
 def old_lines(*said, **header):
@@ -68,7 +68,7 @@ def old_lines(*said, **header):
 
 
 def put(chats, name, data):
-    fs = chats.store.layout.fs
+    fs = chats.store._layout.fs
     make_dirs(fs, chats.sessions_dir)
     with closing(fs.open(chats.sessions_dir / name, "append")) as file:
         write_all(file, 0, data)
@@ -103,7 +103,7 @@ async def test_a_session_comes_back_as_it_was_saved_and_is_an_ordinary_one(chats
     assert texts(reader.context())[2:] == ["", "06:10", "At ten past six."]
     assert reader.context()[2].tool_calls[0].arguments == {"port": "Oban"}
     assert (reader.meta.metadata, reader.orphaned_tool_calls(), reader.verify().ok) == ({"port": "Oban"}, [], True)
-    assert read_file(chats.store.layout.fs, log_path(chats.store, KEY)).count(b"ten past six") == 1
+    assert read_file(chats.store._layout.fs, log_path(chats.store, KEY)).count(b"ten past six") == 1
 
 
 @in_a_loop
@@ -501,7 +501,7 @@ async def test_an_old_file_is_taken_over_once_and_left_as_it_was(chats, name):
     assert await chats.list_sessions() == [KEY]
     await chats.delete_session(KEY)
     assert (await chats.list_sessions(), contents(await started(chats, "afresh"))) == ([], ["afresh"])
-    assert read_file(chats.store.layout.fs, chats.sessions_dir / name) == data
+    assert read_file(chats.store._layout.fs, chats.sessions_dir / name) == data
 
 
 @pytest.mark.parametrize("key", ["a:b_c", "a:b:c"])

@@ -396,7 +396,7 @@ def test_odd_lines_cost_only_themselves_and_odd_values_nothing(store, caplog):
     assert (texts(session.context()), counted(session)) == (["held back", "lone \\ud800 and \0"], (1, 100, 3))
     assert session.context()[1].native["message"]["content"] == "lone \ud800 and \0"
     assert session.events(types=Custom)[0].native["size"] == float("inf")
-    assert b"Infinity" not in store.layout.folder(SESSION).log.read_bytes()
+    assert b"Infinity" not in store._layout.folder(SESSION).log.read_bytes()
     assert not caplog.records
 
 

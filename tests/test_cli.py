@@ -108,7 +108,7 @@ def test_unpriced_is_never_shown_as_zero(cli, emit):
 def test_a_damaged_session_is_named_and_the_rest_go_on(cli, store, emit):
     emit("good", es.Usage(model="m", cost_usd=1))
     emit("s", user("first"), user("second"))
-    store.writers.close()
+    store.close()
     log_path(store).write_bytes(log_path(store).read_bytes().replace(b"first", b"fyrst"))
 
     assert f"{log_path(store)}, line 2, offset" in cli("verify", status=1).stdout

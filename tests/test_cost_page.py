@@ -123,7 +123,7 @@ def test_what_is_uncertain_or_outside_the_total_is_marked_as_in_the_table(store,
     emit("fork", spend(5, uuid="response:1", inherited=True))
     emit("broken", spend(7))
     sink.close()
-    store.writers.close()
+    store.close()
     log_path(store, "broken").write_bytes(b"not a log\n")
     done = cli("cost", "--html", "page.html", "--budget", "10", status=1)
     tab.goto((tmp_path / "page.html").as_uri())

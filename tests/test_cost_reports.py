@@ -77,7 +77,7 @@ def random_event(rng, usages):
 def plain_scan(store, by, tz, since=date.min, until=date.max, tags=(), workspace=None, models=None, sessions=None):
     """From the files and the manual alone."""
     groups = defaultdict(Counter)
-    for session_id in sessions or [path.name for path in store.layout.sessions.iterdir()]:
+    for session_id in sessions or [path.name for path in store._layout.sessions.iterdir()]:
         meta = store.session(session_id).meta
         for record in stored(store, session_id):
             if not record["type"].startswith("usage") or record.get("inherited"):
@@ -109,8 +109,8 @@ def test_any_report_equals_a_plain_scan_and_a_fresh_catalogs(tmp_path_factory, s
         for session_id in [*"abc", *rng.choices("abc", k=4)]:
             sink.bus.emit(session_id, *(random_event(rng, usages[session_id]) for _ in range(rng.randint(1, 12))))
             if rng.random() < 0.7:
-                store.catalog.catch_up()
-    store.writers.close()
+                store._catalog.catch_up()
+    store.close()
     whole = Counter()
     for session_id in "abc":
         whole.update(exact(meta_file(store, session_id)["cost"]))
@@ -130,7 +130,7 @@ def test_any_report_equals_a_plain_scan_and_a_fresh_catalogs(tmp_path_factory, s
         assert filters or total == whole
         assert sum(Fraction(row.cache.saved_usd) for row in report.rows) == report.cache.saved_usd
     caught_up = store.costs(GROUP_KEYS)
-    store.catalog.rebuild()
+    store._catalog.rebuild()
     assert store.costs(GROUP_KEYS) == caught_up
 
 
@@ -306,8 +306,8 @@ def test_a_budget_is_met_broken_or_undecided(store, emit, cli):
     assert "is $0.5000 more than $1,000.00" in done.stderr
 
     emit("bad", user())
-    store.writers.close()
-    store.layout.folder("bad").log.write_text("junk\n")
+    store.close()
+    store._layout.folder("bad").log.write_text("junk\n")
     assert "undecided: 1 skipped session could" in cli("cost", "--budget", 2000, "--model", "m", status=1).stdout
     for wrong in ("nan", "-1", "1,50", "", "1e999999999"):
         with pytest.raises(es.InvalidArgumentError, match="not an amount"):

@@ -245,7 +245,7 @@ def test_times_are_stored_in_utc_with_six_digits(store, emit):
 
 def test_unknown_types_fields_and_blocks_survive_reading_and_copying(store, sink):
     sink.bus.emit("s", user())
-    store.writers.close()
+    store.close()
     header, message = stored(store)
     block = {"type": "hologram", "depth": 3, "gone": None}
     newer = [

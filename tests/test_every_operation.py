@@ -26,7 +26,7 @@ class Workload:
     def __init__(self, fs, durability):
         self.fs, self.durability = fs, durability
         self.store = es.EventStore("/data/root", fs=fs)
-        self.folder = self.store.layout.folder("s")
+        self.folder = self.store._layout.folder("s")
         self.batches = {
             name: [user(name), es.Usage(model="m", cost_usd=1)] for name in ("first", "victim", "third", "last")
         }
@@ -38,7 +38,7 @@ class Workload:
                 step()
 
     def create(self):
-        options = {"root": self.store.layout, "session_id": "s", "durability": self.durability}
+        options = {"root": self.store._layout, "session_id": "s", "durability": self.durability}
         with es.SessionWriter.create(".", "g", "m", "p", **options) as writer:
             self.append(writer, "first", "victim")
 
@@ -138,7 +138,7 @@ def test_the_process_may_die_or_the_power_fail_before_any_operation(durability):
 
 def test_removing_the_text_is_all_or_nothing_whenever_the_power_fails():
     store, moments = es.EventStore("/root", fs=MemoryFileSystem()), []
-    fs = store.layout.fs
+    fs = store._layout.fs
     with es.SessionPersistenceSink(store) as sink:
         sink.bus.emit("s", user(), es.Usage(model="m", cost_usd=1))
     fs.before = lambda *_: moments.extend([fs.after_kill(), fs.after_power_loss()])

@@ -28,7 +28,7 @@ def contents(store):
 
 
 def put(store, path, data):
-    file = store.layout.fs.open(path, "append")
+    file = store._layout.fs.open(path, "append")
     file.truncate(0)
     write_all(file, 0, data)
 
@@ -45,7 +45,7 @@ def severities(store):
 def test_a_log_cut_at_any_byte_of_its_last_batch_keeps_the_rest_and_goes_on(was_synced):
     base = memory_store()
     write(base, "a")
-    folder = base.layout.folder("s")
+    folder = base._layout.folder("s")
     before, older_meta = read_file(folder.fs, folder.log), read_file(folder.fs, folder.meta)
     write(base, "é😀 c")
     whole = read_file(folder.fs, folder.log)
@@ -60,7 +60,7 @@ def test_a_log_cut_at_any_byte_of_its_last_batch_keeps_the_rest_and_goes_on(was_
 
         write(store, "d")
         assert contents(store) == ["a", "d"]
-        assert read_file(store.layout.fs, folder.path / f"unfinished-{len(before)}-1.bin") == whole[len(before) : size]
+        assert read_file(store._layout.fs, folder.path / f"unfinished-{len(before)}-1.bin") == whole[len(before) : size]
         assert severities(store) == (["loss", "note"] if was_synced else ["note"])
 
 
@@ -108,12 +108,12 @@ def test_record_refuses_a_gigabyte_line_in_bounded_memory(store, spawn, tmp_path
 @pytest.mark.parametrize("batch_has_its_end", [False, True])
 def test_a_zeroed_sector_is_torn_only_in_a_batch_that_cannot_have_been_synced(store, batch_has_its_end):
     write(store, "a")
-    start, older_meta = log_path(store).stat().st_size, store.layout.folder("s").meta.read_bytes()
+    start, older_meta = log_path(store).stat().st_size, store._layout.folder("s").meta.read_bytes()
     write(store, " ".join(letter * 600 for letter in "bcde"))
     data = bytearray(log_path(store).read_bytes())
     data[start + 100 : start + 612] = bytes(512)
     log_path(store).write_bytes(data if batch_has_its_end else data[: data.rindex(b'{"seq"')])
-    store.layout.folder("s").meta.write_bytes(older_meta)
+    store._layout.folder("s").meta.write_bytes(older_meta)
 
     if batch_has_its_end:
         with pytest.raises(es.DamagedLogError, match=f"line 3, offset {start}"):
@@ -129,7 +129,7 @@ def test_a_whole_last_line_with_a_wrong_hash_is_damage(store, meta_survives):
     damaged = log_path(store).read_bytes().replace(b"last", b"lest")
     log_path(store).write_bytes(damaged)
     if not meta_survives:
-        store.layout.folder("s").meta.unlink()
+        store._layout.folder("s").meta.unlink()
 
     for action in (lambda: contents(store), lambda: write(store, "b"), lambda: store.session("s").meta):
         with pytest.raises(es.DamagedLogError, match=r"line 3.*does not match its hash"):
@@ -139,13 +139,13 @@ def test_a_whole_last_line_with_a_wrong_hash_is_damage(store, meta_survives):
 
 def test_short_writes_are_continued_and_a_full_disk_is_cut_back():
     store = memory_store(MemoryFileSystem(max_write=50))
-    fs, folder, writes = store.layout.fs, store.layout.folder("s"), itertools.count()
+    fs, folder, writes = store._layout.fs, store._layout.folder("s"), itertools.count()
 
     def fill_up(operation, path):
         if (operation, path) == ("write", folder.log) and next(writes) == 2:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with es.SessionWriter.create(".", "g", "m", "p", root=store.layout, session_id="s") as writer:
+    with es.SessionWriter.create(".", "g", "m", "p", root=store._layout, session_id="s") as writer:
         first = writer.append(user("a"))
         before, fs.before = read_file(fs, folder.log), fill_up
         with pytest.raises(es.StorageError, match="No space"):
@@ -177,8 +177,8 @@ def test_a_real_short_write_leaves_nothing_behind_even_at_close(store, spawn):
 
 def test_a_failed_sync_stops_the_writer_and_the_next_one_writes_those_bytes_again():
     store, operations = memory_store(), []
-    fs, folder = store.layout.fs, store.layout.folder("s")
-    writer = es.SessionWriter.create(".", "g", "m", "p", root=store.layout, session_id="s")
+    fs, folder = store._layout.fs, store._layout.folder("s")
+    writer = es.SessionWriter.create(".", "g", "m", "p", root=store._layout, session_id="s")
 
     def fail_once(operation, path):
         if (operation, path) == ("sync", folder.log):
@@ -206,7 +206,7 @@ def test_a_failed_background_sync_reaches_the_sinks_flush():
             failures.append(path)
             raise OSError(errno.EIO, "Input/output error")
 
-    store.layout.fs.before = fail_once
+    store._layout.fs.before = fail_once
     with es.SessionPersistenceSink(store, on_error=lambda *report: errors.append(report)) as sink:
         sink.bus.emit("s", user())
         eventually(lambda: failures)
@@ -218,7 +218,7 @@ def test_a_failed_background_sync_reaches_the_sinks_flush():
 @pytest.mark.parametrize("kept_lines", [0, 1])
 def test_an_empty_or_header_only_log_opens(store, root, kept_lines):
     es.SessionWriter.create(".", "g", "m", "p", root=root, session_id="s").close()
-    store.layout.folder("s").meta.unlink()
+    store._layout.folder("s").meta.unlink()
     if not kept_lines:
         log_path(store).write_bytes(b"")
 
@@ -234,7 +234,7 @@ def test_a_bad_derived_file_changes_no_result(store, emit, name, fault):
     for _ in range(2):
         older = path.read_bytes() if path.exists() else None
         emit("s", assistant(), es.Usage(model="m", cost_usd="0.5"))
-        store.writers.close()
+        store.close()
     expected, good = store.session("s").meta, path.read_bytes()
     if fault == "missing":
         path.unlink()
@@ -246,7 +246,7 @@ def test_a_bad_derived_file_changes_no_result(store, emit, name, fault):
 
     assert store.session("s").meta == expected
     emit("s", es.Usage(model="m", cost_usd="0.5"))
-    store.writers.close()
+    store.close()
     assert (meta_file(store)["cost"]["cost_usd"], severities(store)) == ("1.5", [])
 
 
@@ -258,7 +258,7 @@ def test_meta_ahead_of_the_log_is_reported_before_anything_replaces_it(store, ca
 
     assert contents(store) == ["a"]
     assert "records may be missing" in caplog.text
-    assert (severities(store), len(store.sessions().skipped)) == (["damage"], 1)
+    assert (severities(store), len(store.sessions().skipped_sessions)) == (["damage"], 1)
     for action in (lambda: write(store, "c"), lambda: store.rebuild("s"), lambda: store.seal("s")):
         with pytest.raises(es.DamagedLogError, match=r"ends after record 2, but meta\.json says that it reached 3"):
             action()
@@ -275,7 +275,7 @@ def test_a_reader_that_arrives_mid_append_sees_the_batch_as_not_yet_there():
         if (operation, path.name) == ("write", "events.jsonl"):
             seen.append((contents(store), store.session("s").meta.message_count, store.session("s").verify().ok))
 
-    store.layout.fs.before = look
+    store._layout.fs.before = look
     write(store, "b c")
 
     assert len(seen) > 5
@@ -302,7 +302,7 @@ def test_a_log_that_changes_under_its_writer_is_a_visible_error(store, root, tmp
 def test_an_os_error_is_reported_and_never_taken_for_damage(code, operation):
     store = memory_store()
     write(store, "a")
-    fs, folder = store.layout.fs, store.layout.folder("s")
+    fs, folder = store._layout.fs, store._layout.folder("s")
     before = read_file(fs, folder.log)
 
     def fail(name, path):
@@ -334,7 +334,7 @@ def test_macos_gets_a_full_sync(tmp_path, monkeypatch):
 def test_a_meta_file_that_windows_will_not_replace_is_retried_then_left_stale(caplog, refusals, count_in_meta):
     store, tries = memory_store(), itertools.count()
     write(store, "a")
-    folder = store.layout.folder("s")
+    folder = store._layout.folder("s")
 
     def in_use(operation, path):
         if (operation, path) == ("replace", folder.meta) and next(tries) < refusals:
@@ -351,7 +351,7 @@ def test_reading_needs_no_write_access(store, root, spawn):
     write(store, "a", "b")
     with log_path(store).open("ab") as log:
         log.write(b'{"seq":4')
-    store.layout.folder("s").checkpoint.unlink()
+    store._layout.folder("s").checkpoint.unlink()
     paths = [root, *root.rglob("*")]
     for path in paths:
         path.chmod(0o555 if path.is_dir() else 0o444)

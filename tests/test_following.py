@@ -29,7 +29,7 @@ WRITER = """
 
 def test_it_follows_new_and_dormant_sessions_from_now_on_while_another_process_writes(store, emit, spawn):
     emit("dormant", user("before"))
-    store.writers.close()
+    store.close()
     updates, seen = store.follow(timeout=30), []
     spawn(WRITER, "dormant", "New one")
     while len(seen) < 60:
@@ -56,79 +56,79 @@ def test_cursors_give_each_batch_whole_and_once(root, fs):
     store = es.EventStore(root, fs=fs)
     with es.SessionPersistenceSink(store, strict=True) as sink:
         sink.bus.emit("s", user("one"))
-        first = list(store.follow(since={}, timeout=0))
+        first = list(store.follow(cursors={}, timeout=0))
         sink.bus.emit("s", user("two"), user("three"))
         sink.bus.emit("t", user("four"))
-        later = list(store.follow(since=cursors_of(first), timeout=0))
+        later = list(store.follow(cursors=cursors_of(first), timeout=0))
 
     assert [said([update]) for update in later] == [[("s", "two"), ("s", "three")], [("t", "four")]]
-    assert list(store.follow(since=cursors_of(later), timeout=0)) == []
+    assert list(store.follow(cursors=cursors_of(later), timeout=0)) == []
 
 
 def test_half_a_batch_is_not_given(store, emit):
     emit("s", user("one"))
-    store.writers.close()
+    store.close()
     whole = log_path(store).read_bytes()
     emit("s", user("two"), user("three"))
-    store.writers.close()
+    store.close()
     lines = log_path(store).read_bytes().splitlines(keepends=True)
     log_path(store).write_bytes(whole + lines[2] + lines[3][:20])
-    store.layout.folder("s").meta.unlink()
+    store._layout.folder("s").meta.unlink()
 
-    assert said(store.follow(since={}, timeout=0)) == [("s", "one")]
+    assert said(store.follow(cursors={}, timeout=0)) == [("s", "one")]
 
 
 def test_a_deleted_or_reused_session_restarts(store, emit):
     for session in "gone", "reused":
         emit(session, user("old"))
-    cursors = cursors_of(store.follow(since={}, timeout=0))
+    cursors = cursors_of(store.follow(cursors={}, timeout=0))
     from_now = store.follow(timeout=0)
     store.delete("gone")
     store.delete("reused")
     emit("reused", user("new"), user("and longer than before"))
 
-    gone, reused = store.follow(since=cursors, timeout=0)
+    gone, reused = store.follow(cursors=cursors, timeout=0)
 
     assert (gone.session_id, gone.restarted, gone.events, gone.cursor) == ("gone", True, [], None)
     assert (reused.restarted, texts(reused.events[1:])) == (True, ["new", "and longer than before"])
     assert said(from_now) == said([reused])
-    assert list(store.follow(since=cursors_of([gone, reused]), timeout=0)) == []
+    assert list(store.follow(cursors=cursors_of([gone, reused]), timeout=0)) == []
 
 
 def test_a_damaged_session_stops_no_other_and_is_raised_at_the_end(store, emit):
     for session in "a", "b":
         emit(session, user("one"))
         emit(session, user("two"))
-    store.writers.close()
+    store.close()
     log_path(store, "a").write_bytes(log_path(store, "a").read_bytes().replace(b"two", b"TWO"))
     seen = []
 
     with pytest.raises(es.DamagedLogError, match="line 3"):
-        seen.extend(store.follow(since={}, timeout=0))
+        seen.extend(store.follow(cursors={}, timeout=0))
     assert said(seen) == [("a", "one"), ("b", "one"), ("b", "two")]
     with pytest.raises(es.DamagedLogError):
-        list(store.follow("a", since={}))
+        list(store.follow("a", cursors={}))
 
 
 def test_a_wrong_cursor_is_refused(store):
     with pytest.raises(es.InvalidArgumentError, match="not a cursor"):
-        store.follow(since={"s": "17"})
+        store.follow(cursors={"s": "17"})
 
 
 def test_only_sessions_that_were_opened_or_copied_in_are_looked_at(store, emit, monkeypatch, tmp_path):
     monkeypatch.setattr(activity, "_REVIEW_SECONDS", -1)
     for session in "abc":
         emit(session, user())
-    store.writers.release("a")
-    store.writers.release("b")
-    shutil.move(store.layout.folder("b").path, tmp_path / "b")
-    watched = activity.Activity(store.layout)
+    store._writers.release("a")
+    store._writers.release("b")
+    shutil.move(store._layout.folder("b").path, tmp_path / "b")
+    watched = activity.Activity(store._layout)
 
     assert watched.suspects() == {"a", "c"}
     assert watched.suspects() == {"c"}
     emit("a", user())
-    store.writers.close()
-    shutil.move(tmp_path / "b", store.layout.sessions)
+    store.close()
+    shutil.move(tmp_path / "b", store._layout.sessions)
     assert watched.suspects() == {"a", "b", "c"}
     assert watched.suspects() == set()
 

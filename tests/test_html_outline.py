@@ -23,8 +23,8 @@ def at(second):
 
 
 def outline_of(store, session_id="s"):
-    store.writers.release(session_id)
-    return read_outline(store.layout.folder(session_id))
+    store._writers.release(session_id)
+    return read_outline(store._layout.folder(session_id))
 
 
 def found(outline, kind):
@@ -144,7 +144,7 @@ def test_bookkeeping_is_counted_and_left_out(store, emit):
 def test_a_damaged_session_exports_both_sides_of_the_damage_and_fails(store, emit, cli, root, format):
     for word in ("before", "spoilt", "after"):
         emit("s", user(word))
-    store.writers.release("s")
+    store._writers.release("s")
     log_path(store).write_bytes(damaged := log_path(store).read_bytes().replace(b"spoilt", b"forged"))
 
     done = cli("export", "s", "--format", format, "-o", "out", "--json", status=1)
@@ -161,7 +161,7 @@ def test_a_damaged_session_exports_both_sides_of_the_damage_and_fails(store, emi
 def test_any_one_changed_byte_still_gives_a_page_that_says_so(store, emit):
     emit("s", user(), calling("c"), es.ToolResult(tool_call_id="c"), es.Usage(model="m", cost_usd="1"))
     emit("s", assistant())
-    store.writers.release("s")
+    store._writers.release("s")
     sound = log_path(store).read_bytes()
     for offset in range(0, len(sound), 23):
         log_path(store).write_bytes(sound[:offset] + b"\xff" + sound[offset + 1 :])
@@ -187,7 +187,7 @@ def test_any_one_changed_byte_still_gives_a_page_that_says_so(store, emit):
 )
 def test_a_record_that_does_not_fit_its_type_costs_only_itself(store, emit, misfit):
     emit("s", user("before"), user("after"))
-    store.writers.release("s")
+    store._writers.release("s")
     start, before, after = stored(store)
     rewrite(store, [start, before, {"uuid": "odd", "ts": before["ts"]} | misfit, after])
 

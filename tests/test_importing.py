@@ -79,7 +79,7 @@ def test_a_cleaned_up_file_stays_on_the_bill(store):
 def test_a_killed_import_in_several_processes_leaves_none_behind_and_resumes(root, store, cli):
     history(50)
     process = start(root, "claude", "--processes", "2")
-    eventually(store.layout.folder_names)
+    eventually(store._layout.folder_names)
     process.kill()
     process.communicate(timeout=30)  # returns only once the workers have closed their copies of the pipes
 

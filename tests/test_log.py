@@ -116,14 +116,14 @@ def test_a_renamed_copy_is_not_counted_twice(store, sink):
 def test_a_newer_format_is_refused_for_that_session_alone(store, emit):
     emit("s", user())
     emit("other", user())
-    store.writers.close()
+    store.close()
     rewrite(store, [stored(store)[0] | {"format": 2}, stored(store)[1]])
 
     for action in (store.session("s").events, lambda: emit("s", user())):
         with pytest.raises(es.UnsupportedFormatError, match="Upgrade eventsink"):
             action()
     assert [meta.id for meta in store.sessions()] == ["other"]
-    assert [skipped.session_id for skipped in store.sessions().skipped] == ["s"]
+    assert [skipped.session_id for skipped in store.sessions().skipped_sessions] == ["s"]
 
 
 def test_meta_names_the_position_that_it_covers(store, sink):

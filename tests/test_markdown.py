@@ -47,7 +47,7 @@ def at(second):
 
 
 def markdown(store, session_id="s"):
-    return transcript_markdown(read_outline(store.layout.folder(session_id)))
+    return transcript_markdown(read_outline(store._layout.folder(session_id)))
 
 
 def flat(document):
@@ -148,7 +148,7 @@ def test_the_command_writes_what_damage_has_left_and_says_so(store, emit, sink, 
     emit("s", assistant("tampered"))
     emit("s", user("after"))
     sink.close()
-    store.writers.close()
+    store.close()
     cli("export", "s", "--format", "markdown", "-o", "whole.md")
     assert (tmp_path / "whole.md").read_text() == markdown(store)
 

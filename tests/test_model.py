@@ -82,25 +82,25 @@ class Recording(RuleBasedStateMachine):
 
     @rule(durability=st.sampled_from(["written", "synced"]), lose_checkpoint=st.booleans())
     def reopen(self, durability, lose_checkpoint):
-        had_written = bool(self.store.writers._slots_of(self.sink))
+        had_written = bool(self.store._writers._slots_of(self.sink))
         self.sink.close()
         self.synced = len(self.steps) if had_written else self.synced
-        folder = self.store.layout.folder("s")
+        folder = self.store._layout.folder("s")
         if lose_checkpoint and folder.fs.stamp(folder.checkpoint):
             folder.fs.remove(folder.checkpoint)
         self.open(folder.fs, durability)
 
     @rule(fragment=st.sampled_from([b"", b'{"seq":', b"\0\0"]))
     def kill(self, fragment):
-        fs = self.store.layout.fs.after_kill()
+        fs = self.store._layout.fs.after_kill()
         if len(self.steps) > 1:
-            write_all(fs.open(self.store.layout.folder("s").log, "append"), 0, fragment)
+            write_all(fs.open(self.store._layout.folder("s").log, "append"), 0, fragment)
         self.sink.close()
         self.open(fs, self.durability)
 
     @rule(kept=st.integers(0, 1500))
     def lose_power(self, kept):
-        fs = self.store.layout.fs.after_power_loss(kept)
+        fs = self.store._layout.fs.after_power_loss(kept)
         self.sink.close()
         self.open(fs, self.durability)
         count = len(self.stored())

@@ -43,7 +43,7 @@ def test_list_prices_equal_genai_prices_for_every_model(store):
             model=model.id, provider=provider.id, ts=WHEN, input_tokens=fresh, cache_read_tokens=read,
             cache_write_tokens=written, cache_write_1h_tokens=hour, output_tokens=900, reasoning_tokens=300,
         )  # fmt: skip
-        if "cost_usd" in (ours := store.prices.price(to_draft(usage).fields)):
+        if "cost_usd" in (ours := store._prices.price(to_draft(usage).fields)):
             inclusive = genai_prices.Usage(
                 input_tokens=usage.prompt_tokens, cache_read_tokens=read, cache_write_tokens=written + hour,
                 cache_write_1h_tokens=hour, output_tokens=900, output_reasoning_tokens=300,
@@ -150,7 +150,7 @@ def test_a_bad_price_file_is_named_and_costs_no_event(priced, prices, store, cap
     assert priced(model="gpt-4o", input_tokens=1).price_note == "prices.toml could not be used"
     assert cause in caplog.text
     with pytest.raises(es.PriceFileError, match=cause):
-        store.prices.check()
+        store._prices.check()
 
 
 def test_totals_are_exact_whatever_the_hosts_decimal_context(store, sink):

@@ -124,7 +124,7 @@ def conversation(store, emit):
     emit("s", es.SessionStarted(goal="PRIVATE", name="PRIVATE", tags={"customer": "acme"}, metadata={"a": "PRIVATE"}))
     emit("s", user("PRIVATE"), calling("c", name="PRIVATE"), usage, es.StateSaved(key="k", value="PRIVATE"))
     emit("s", es.UsageCorrection(usage_uuid=usage.uuid, input_tokens=1, reason="PRIVATE"), es.SessionFinished())
-    store.writers.close()
+    store.close()
     with log_path(store).open("ab") as log:
         log.write(b'{"seq":9,"content":"PRIVATE')
     emit("s", es.Label(text="PRIVATE"))
@@ -177,7 +177,7 @@ def test_a_backlog_does_not_bring_a_deleted_session_back(store, root, monkeypatc
 def aged(emit, store):
     for session_id, days, customer in (("chat-1", 100, "acme"), ("chat-10", 100, "other"), ("new", 1, "acme")):
         emit(session_id, es.SessionStarted(ts=datetime.now(UTC) - timedelta(days=days), tags={"customer": customer}))
-    store.writers.close()
+    store.close()
 
 
 @pytest.mark.usefixtures("aged")
@@ -206,7 +206,7 @@ def test_rm_asks_first(store, cli):
 
 def test_a_damaged_session_can_be_deleted_but_its_bill_cannot_be_trusted(store, emit):
     emit("s", user("first"), user())
-    store.writers.close()
+    store.close()
     log_path(store).write_bytes(log_path(store).read_bytes().replace(b"first", b"fyrst"))
 
     with pytest.raises(es.DamagedLogError):

@@ -35,7 +35,7 @@ def test_each_lane_has_its_own_chain_and_context(store, emit):
 def test_parallel_results_all_name_the_message_that_called(store, emit):
     message = calling("a", "b")
     emit("s", message)
-    store.writers.close()
+    store.close()
     emit("s", result("b", audit=es.Audit()), result("a"))
 
     _, second, first = store.session("s").context()

@@ -12,7 +12,7 @@ STEPS = ["say", "say", "say", "long", "subagent", "usage", "clear", "compact", "
 @given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=5, max_size=25))
 def test_recent_context_equals_a_fresh_read_whatever_was_written_since(steps):
     store = es.EventStore("/root", fs=MemoryFileSystem())
-    recent, summary = RecentContext(store.layout.folder("s")), "none"
+    recent, summary = RecentContext(store._layout.folder("s")), "none"
     with es.SessionPersistenceSink(store, strict=True) as sink:
         sink.bus.emit("s", user("first"))
         for number, (step, last) in enumerate(steps):
@@ -34,7 +34,7 @@ def test_recent_context_equals_a_fresh_read_whatever_was_written_since(steps):
 
 
 def test_a_plain_append_needs_no_fresh_read(store, emit):
-    recent = RecentContext(store.layout.folder("s"))
+    recent = RecentContext(store._layout.folder("s"))
     emit("s", user("one"), user("two"))
     recent.read(2)
     emit("s", user("three"))

@@ -33,24 +33,24 @@ def message(piece):
 
 
 def messages(store, span_bytes=1, piece_bytes=10_000):
-    with closing(Outbox(store.layout, {}, None, span_bytes)) as outbox:
+    with closing(Outbox(store._layout, {}, None, span_bytes)) as outbox:
         parcels = outbox.parcels(outbox.changed())
         return [message(piece) for each in parcels for piece in each.span.pieces(each.data, piece_bytes)]
 
 
 def receive(store, lot):
-    with closing(Receiver(store.layout)) as receiver:
+    with closing(Receiver(store._layout)) as receiver:
         receiver.receive(lot)
         receiver.review()
     return receiver.report
 
 
 def log(store):
-    return read_file(store.layout.fs, store.layout.folder("s").log)
+    return read_file(store._layout.fs, store._layout.folder("s").log)
 
 
 def other(store, conflict):
-    return es.EventStore(conflict.root, fs=store.layout.fs)
+    return es.EventStore(conflict.root, fs=store._layout.fs)
 
 
 @given(st.data())
@@ -61,10 +61,10 @@ def test_any_order_and_repetition_with_power_cuts_gives_the_source(data):
     arriving = data.draw(st.permutations(whole + data.draw(st.lists(st.sampled_from(again), max_size=6))))
     while arriving:
         count = data.draw(st.integers(1, 5))
-        Receiver(central.layout).receive(arriving[:count])  # and then they are acknowledged
+        Receiver(central._layout).receive(arriving[:count])  # and then they are acknowledged
         arriving = arriving[count:]
         if data.draw(st.booleans()):
-            central = es.EventStore("/root", fs=central.layout.fs.after_power_loss())
+            central = es.EventStore("/root", fs=central._layout.fs.after_power_loss())
 
     assert receive(central, []).ok
     assert log(central) == log(source)
@@ -156,5 +156,5 @@ def test_a_malformed_message_is_set_aside_and_touches_nothing_else(store, root, 
     assert reason in aside.reason
     assert Path(aside.file).parent == root / "relay" / "set-aside"
     assert Path(aside.file).read_bytes().partition(b"\n")[2] == bad.data
-    assert (store.layout.folder_names(), log(store), report.gaps) == (["s"], log(source), [])
+    assert (store._layout.folder_names(), log(store), report.gaps) == (["s"], log(source), [])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "root"]

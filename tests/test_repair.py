@@ -80,12 +80,12 @@ def test_damage_is_located_and_after_a_repair_every_intact_record_is_read(store,
 def sound():
     store = es.EventStore("/root", fs=MemoryFileSystem())
     fill(store)
-    return store.layout.folder("s")
+    return store._layout.folder("s")
 
 
 def with_log(sound, data):
     store = es.EventStore("/root", fs=sound.fs.after_kill())
-    write_all(store.layout.fs.open(sound.log, "overwrite"), 0, data)
+    write_all(store._layout.fs.open(sound.log, "overwrite"), 0, data)
     return store
 
 
@@ -110,13 +110,13 @@ def test_overwritten_stretches_cost_only_the_records_that_they_touch(sound, stre
     for fraction, length, byte in stretches:
         start = int(fraction * len(original))
         write_all(
-            store.layout.fs.open(sound.log, "overwrite"), start, bytes([byte]) * min(length, len(original) - start)
+            store._layout.fs.open(sound.log, "overwrite"), start, bytes([byte]) * min(length, len(original) - start)
         )
         if repair_each:
             store.repair("s")
     store.repair("s")
 
-    data = read_file(store.layout.fs, sound.log)
+    data = read_file(store._layout.fs, sound.log)
     intact = {json.loads(line).get("content", "") for line in original.splitlines(keepends=True) if line in data}
     assert intact - {""} <= set(letters(store))
     assert store.session("s").verify().ok
@@ -155,7 +155,7 @@ def test_a_missing_log_is_damage(store):
 def test_an_edited_meta_is_found_and_rebuilt(store, cli):
     fill(store)
     good = meta_file(store)
-    store.layout.folder("s").meta.write_text(json.dumps(good | {"message_count": 1}))
+    store._layout.folder("s").meta.write_text(json.dumps(good | {"message_count": 1}))
 
     assert "disagrees with the log about message_count" in cli("verify", status=1).stdout
     cli("rebuild")
@@ -174,7 +174,7 @@ def test_a_copied_repair_record_hides_nothing(store, emit):
     start = log_path(store).stat().st_size
     emit("s", user("b"))
     emit("s", es.Repair(gaps=[es.Gap(start=start, end=log_path(store).stat().st_size, line=3, reason="r")]))
-    store.writers.close()
+    store.close()
     edit(store, lambda x: [*x[:2], flip(x[2]), x[3]])
 
     assert not store.session("s").verify().ok
@@ -263,7 +263,7 @@ def test_a_seal_covers_only_what_survives_power_loss():
         sink.bus.emit("s", user())
         seal = store.seal("s")
 
-        assert es.EventStore("/root", fs=store.layout.fs.after_power_loss()).verify([seal])[0].sealed_records == 2
+        assert es.EventStore("/root", fs=store._layout.fs.after_power_loss()).verify([seal])[0].sealed_records == 2
 
 
 def test_seal_files_can_be_appended_to_and_must_hold_seals(store, cli, tmp_path):

@@ -21,7 +21,7 @@ NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)
 def store(request, root, caplog):
     store = es.EventStore(root, fs=MemoryFileSystem() if request.param == "scan" else None)
     yield store
-    store.writers.close()
+    store.close()
     assert not caplog.get_records("call"), "the index must answer by itself"
 
 

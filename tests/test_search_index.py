@@ -112,14 +112,14 @@ def test_a_damaged_session_is_named_until_it_is_repaired(store, root, cache, sea
     if searched_while_damaged:
         assert snippets(store) == ["word 4"]
         before = (cache / "meta.json").read_bytes()
-        (skipped,) = es.EventStore(root).search("absent").skipped
+        (skipped,) = es.EventStore(root).search("absent").skipped_sessions
         assert (skipped.session_id, "line 3" in skipped.error) == ("s", True)
-        assert store.search("word", sessions="t").skipped == []
+        assert store.search("word", sessions="t").skipped_sessions == []
         assert (cache / "meta.json").read_bytes() == before
     store.repair("s")
     assert store.search("lost") == []
     assert snippets(store) == ["word 1", "word 3", "word 4"]
-    assert store.search("word").skipped == []
+    assert store.search("word").skipped_sessions == []
 
 
 def test_a_record_that_changed_behind_an_append_is_never_shown(store):
@@ -132,7 +132,7 @@ def test_a_record_that_changed_behind_an_append_is_never_shown(store):
         writer.append(user("more"))
 
         results = store.search("word")
-    assert (results, [each.session_id for each in results.skipped]) == ([], ["s"])
+    assert (results, [each.session_id for each in results.skipped_sessions]) == ([], ["s"])
 
 
 def test_a_folder_that_no_id_could_name_is_skipped(store, root):
@@ -140,7 +140,7 @@ def test_a_folder_that_no_id_could_name_is_skipped(store, root):
     shutil.copytree(root / "sessions" / "s", root / "sessions" / os.fsdecode(b"copy \xff"))
 
     results = store.search("word")
-    assert (len(results), len(results.skipped)) == (1, 1)
+    assert (len(results), len(results.skipped_sessions)) == (1, 1)
 
 
 HARM = {
@@ -259,7 +259,7 @@ def test_a_stuck_indexer_does_not_stop_searches_or_let_text_survive(store, root,
     write(store, "s", "word")
     monkeypatch.setattr(folder, "PATIENCE_SECONDS", 0.02)
 
-    with folder.IndexFolder(store.layout).locked():
+    with folder.IndexFolder(store._layout).locked():
         assert snippets(store) == ["word"]
         with pytest.raises(es.StorageError, match="no progress"):
             store.delete("s")
@@ -274,7 +274,10 @@ def test_the_scan_serves_where_no_index_can_be_written(store, root):
     (root / "cache").touch()
 
     results = store.search("word")
-    assert ([hit.session_id for hit in results], [each.session_id for each in results.skipped]) == (["s"], ["t"])
+    assert ([hit.session_id for hit in results], [each.session_id for each in results.skipped_sessions]) == (
+        ["s"],
+        ["t"],
+    )
     with pytest.raises(es.StorageError):
         store.open_search_index()
     with pytest.raises(es.StorageError, match="local file system"):

@@ -28,7 +28,7 @@ STYLE = re.compile(r"\x1b\[[\d;]*m")
 @pytest.fixture
 def show(store, capsys):
     def run(session_id="s", **options):
-        print_session(store.layout.folder(session_id), **options)
+        print_session(store._layout.folder(session_id), **options)
         return capsys.readouterr().out
 
     return run
@@ -125,7 +125,7 @@ def test_running_cost_is_exact_from_any_starting_point(show, emit):
 
 def test_last_counts_what_is_shown_and_reads_no_further(show, store, emit, monkeypatch):
     emit("s", *(user(f"prompt {n}") for n in range(500)), *(es.Custom(name="tick") for _ in range(5)))
-    store.writers.close()
+    store.close()
     parsed = []
     monkeypatch.setattr("eventsink.log.scan.parse_line", lambda line: parsed.append(line) or parse_line(line))
 
@@ -219,10 +219,10 @@ def test_an_unanswered_call_does_not_hold_the_session_in_memory(store, emit):
         emit(session_id, calling("lost"))
         for _ in range(count):
             emit(session_id, assistant("x" * 1000))
-        store.writers.close()
+        store.close()
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # noqa: PTH123
             tracemalloc.start()
-            print_session(store.layout.folder(session_id))
+            print_session(store._layout.folder(session_id))
             size = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         return size

@@ -129,7 +129,7 @@ def test_a_closed_pipe_ends_it_quietly(start, emit, command):
 def test_tail_names_a_damaged_session_and_goes_on(cli, store, emit):
     emit("good", user("sound"))
     emit("s", user("first"), user("second"))
-    store.writers.close()
+    store.close()
     log_path(store).write_bytes(log_path(store).read_bytes().replace(b"first", b"fyrst"))
 
     done = cli("tail", status=1)

@@ -153,9 +153,9 @@ def test_the_sequence_counts_writes_and_survives_a_rebuild(transcripts, store, r
         transcripts.save_state("s", 1).sequence,
         transcripts.save_interrupt("s", Interrupt(reason="stop")).sequence,
     ]
-    store.writers.close()
-    store.layout.folder("s").meta.unlink()
-    store.layout.folder("s").checkpoint.unlink()
+    store.close()
+    store._layout.folder("s").meta.unlink()
+    store._layout.folder("s").checkpoint.unlink()
 
     assert sequences == [8, 9, 10, 10]
     assert JsonlSessionStore(root).load("s")[0].sequence == 10
@@ -212,8 +212,8 @@ def test_times_are_the_callers_when_set_and_else_now(transcripts):
 
 def test_appending_and_listing_do_not_read_the_log(transcripts, store, monkeypatch):
     transcripts.save("s", NEW, [user(str(number)) for number in range(300)])
-    store.writers.close()
-    store.catalog.catch_up()
+    store.close()
+    store._catalog.catch_up()
     read, forward = [], Log.forward
     monkeypatch.setattr(Log, "forward", lambda *a, **k: (read.append(each) or each for each in forward(*a, **k)))
     monkeypatch.delattr(Log, "backward")
@@ -582,9 +582,9 @@ def test_an_unreadable_old_file_raises_and_is_never_replaced(transcripts, old_fi
         with pytest.raises(UnreadableSourceError, match=r"s\.jsonl"):
             call()
     for results in (transcripts.list(), transcripts.search("tulip")):
-        assert (len(results), [each.session_id for each in results.skipped]) == (1, ["s"])
+        assert (len(results), [each.session_id for each in results.skipped_sessions]) == (1, ["s"])
     transcripts.delete("s")
-    assert transcripts.list().skipped == []
+    assert transcripts.list().skipped_sessions == []
 
 
 def test_an_id_never_names_an_old_file_outside_the_root(transcripts, old_file):

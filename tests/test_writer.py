@@ -190,7 +190,7 @@ def test_a_resent_event_is_stored_once_also_after_a_restart(store, emit, uuid):
     emit("s", *events(), *events())
     first = stored(store)
     emit("s", *events())
-    store.writers.close()
+    store.close()
     emit("s", *events())
     emit("s", *store.session("s").events())
 
@@ -216,7 +216,7 @@ def test_every_old_uuid_is_found_in_a_long_log(store, emit):
         emit("s", event)
 
     for event in events[::-37]:
-        store.writers.close()
+        store.close()
         emit("s", event)
     assert store.session("s").meta.message_count == 400
 

@@ -72,7 +72,7 @@ class Budget:
             raise InvalidArgumentError("A budget takes an EventStore, an EventBus and a limit, in that order.")
         self._store, self._on_alert = store, on_alert
         self._limit = parse_dollars(Decimal(str(limit_usd)) if isinstance(limit_usd, float) else limit_usd)
-        self.after_fork()
+        self._after_fork()
         background.register(self)
         self._leave = bus.subscribe(self._receive, session_id=session_id)
 
@@ -92,10 +92,10 @@ class Budget:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def before_exit(self) -> None:
+    def _before_exit(self) -> None:
         """A budget holds nothing that must be saved."""
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """A child starts from the logs: the threads that held these locks do not exist there."""
         self._mutex = threading.RLock()
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
@@ -133,7 +133,7 @@ class Budget:
         with self._mutex:
             account = self._accounts.get(session_id)
             if account is None:
-                account = _Account(Spending(self._store.layout.folder(session_id), self._store.prices))
+                account = _Account(Spending(self._store._layout.folder(session_id), self._store._prices))
             self._accounts[session_id] = self._followed[session_id] = account
             self._accounts.move_to_end(session_id)
             self._followed.move_to_end(session_id)

@@ -110,13 +110,13 @@ def reprice(
     A reported cost stays, and so does a price that nothing would replace. Raises if `prices.toml` cannot be used.
     """
     repricer = _Repricer(store, Patterns(models), Days(since, until, tz), dry_run)
-    with storage_errors("read", price_file := store.layout.prices):  # `PriceBook.check` would log it as well
-        PriceFile.parse(read_file(store.layout.fs, price_file) or b"", price_file)
+    with storage_errors("read", price_file := store._layout.prices):  # `PriceBook.check` would log it as well
+        PriceFile.parse(read_file(store._layout.fs, price_file) or b"", price_file)
     skipped: list[SkippedSession] = []
     changes: list[PriceChange] = []
     missing: Counter[tuple[str, str, bool]] = Counter()
     left: Counter[str] = Counter()
-    for plan in from_each(chosen_folders(store.layout, sessions), repricer.run, skipped, progress):
+    for plan in from_each(chosen_folders(store._layout, sessions), repricer.run, skipped, progress):
         changes += (plan.changes[key] for key in sorted(plan.changes))
         missing.update(plan.missing)
         left.update(plan.left_alone)
@@ -172,7 +172,7 @@ class _Repricer:
         with open_log(folder) as log:
             plan = self._plan(log)
         if plan.corrections and not self.dry_run:
-            self.store.writers.release(folder.session_id)
+            self.store._writers.release(folder.session_id)
             engine = open_engine(folder, must_exist=True)
             try:
                 with engine.mutex, storage_errors("read", folder.log):
@@ -189,7 +189,7 @@ class _Repricer:
             usage = response.usage
             model = usage.get("model") or UNKNOWN_MODEL
             if usage["type"] == "usage" and model in self.models and datetime.fromisoformat(usage["ts"]) in self.days:
-                plan.consider(response, model, self.store.prices)
+                plan.consider(response, model, self.store._prices)
         return plan
 
 

@@ -124,7 +124,7 @@ class ToolAudit:
 
     def report(self, *, progress: Progress | None = None) -> ToolReport:
         """Counts and durations by tool."""
-        folders, self.skipped_sessions = chosen_folders(self._store.layout, self._sessions), []
+        folders, self.skipped_sessions = chosen_folders(self._store._layout, self._sessions), []
         tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
         total = _Tally()
         for run in from_each(folders, self._read_runs, self.skipped_sessions, progress):
@@ -135,7 +135,7 @@ class ToolAudit:
 
     def calls(self, *, progress: Progress | None = None) -> Iterator[AuditedCall]:
         """One call at a time, session by session. Afterwards, `skipped_sessions` has those that could not be read."""
-        folders, self.skipped_sessions = chosen_folders(self._store.layout, self._sessions), []
+        folders, self.skipped_sessions = chosen_folders(self._store._layout, self._sessions), []
         return from_each(folders, self._read_calls, self.skipped_sessions, progress)
 
     def _read_runs(self, folder: SessionFolder) -> list[ToolRun]:

@@ -42,7 +42,7 @@ def verify(
       eventsink verify --seal seals.jsonl
     """
     store, seals = open_store(context), read_seals(seal_file) if seal_file else []
-    work = {folder.session_id: (folder, own) for folder, own in checks.sessions_to_verify(store.layout, seals).items()}
+    work = {folder.session_id: (folder, own) for folder, own in checks.sessions_to_verify(store._layout, seals).items()}
     names = list(work) if session is None else [session if session in work else store.resolve(session)]
     verified, failed = for_each(names, lambda name: checks.verify(*work[name]), "Verifying")
     results = list(verified.values())
@@ -114,9 +114,9 @@ def rebuild(context: typer.Context, session: OptionalSession = None, as_json: As
     """
     store = open_store(context)
     rebuilt, failed = for_each(chosen_sessions(store, session), store.rebuild, "Rebuilding")
-    if session is None and store.layout.sessions.exists():
+    if session is None and store._layout.sessions.exists():
         with progress("Cataloguing") as report:
-            unread = store.catalog.rebuild(progress=report)
+            unread = store._catalog.rebuild(progress=report)
         with progress("Indexing") as report:
             unread += store.rebuild_search_index(progress=report)
         failed = list(dict.fromkeys([*failed, *(each.session_id for each in unread)]))

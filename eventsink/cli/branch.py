@@ -15,6 +15,7 @@ Turn = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="The last turn to keep, as `show` numbers them; 0 for none.")
 ]
 Uuid = Annotated[str | None, typer.Option("--uuid", metavar="UUID", help="The last record to keep.")]
+At = Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="The same, by its number in `show`.")]
 
 _SHOWN = 10
 
@@ -24,6 +25,7 @@ def rewind(
     session: SessionName,
     turn: Turn = None,
     uuid: Uuid = None,
+    at: At = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
@@ -35,7 +37,7 @@ def rewind(
     """
     store = open_store(context)
     session_id = resolve(store, session)
-    done = store.rewind(session_id, turn=turn, uuid=uuid, dry_run=dry_run)
+    done = store.rewind(session_id, turn=turn, uuid=uuid, at=at, dry_run=dry_run)
     if as_json:
         facts = {"session_id": session_id, "dry_run": dry_run, "seq": done.seq, "agent_id": done.agent_id}
         lists = {"dropped": [each.uuid for each in done.dropped], "orphans": list(map(asdict, done.orphans))}
@@ -66,6 +68,7 @@ def fork(
     session: SessionName,
     turn: Turn = None,
     uuid: Uuid = None,
+    at: At = None,
     new_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Default: a generated one.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -77,7 +80,7 @@ def fork(
     """
     store = open_store(context)
     parent = resolve(store, session)
-    forked = store.fork(parent, turn=turn, uuid=uuid, new_id=new_id)
+    forked = store.fork(parent, turn=turn, uuid=uuid, at=at, new_id=new_id)
     if as_json:
         print_json({"session_id": forked, "parent_session_id": parent})
     else:

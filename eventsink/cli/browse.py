@@ -47,7 +47,7 @@ def ls(
         print_lines(sessions_table(sessions, terminal_width()))
     else:
         say(f"No {'matching ' if tag or workspace or status else ''}sessions in {store.root}.")
-    exit_if(sessions.skipped)
+    exit_if(sessions.skipped_sessions)
 
 
 def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:

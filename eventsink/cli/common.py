@@ -60,7 +60,7 @@ def resolve(store: EventStore, name: str) -> str:
 
 
 def chosen_sessions(store: EventStore, name: str | None) -> list[str]:
-    return [folder.session_id for folder in store.layout.folders()] if name is None else [resolve(store, name)]
+    return [folder.session_id for folder in store._layout.folders()] if name is None else [resolve(store, name)]
 
 
 def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:

@@ -36,7 +36,7 @@ def demo(context: typer.Context) -> None:
     with SessionPersistenceSink(store, strict=True) as sink:
         _ScriptedAgent(sink.bus, session_id).fix_the_test()
     session = store.session(session_id)
-    print_session(store.layout.folder(session_id))
+    print_session(store._layout.folder(session_id))
     say("")
     print_report(store.costs("model", sessions=[session_id]))
     say(f"\nThe files are in {session.session_dir}")

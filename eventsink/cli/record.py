@@ -65,7 +65,7 @@ def record(
         print_json({"session_id": session, "events": accepted, "bad_lines": bad_lines})
     elif bad_lines:
         complain(f"{plural(accepted, 'event')} stored; {plural(len(bad_lines), 'line')} refused.")
-    store.prices.check()
+    store._prices.check()
     exit_if(bad_lines)
 
 

@@ -41,7 +41,7 @@ def rm(
     else:
         listed = store.sessions(tags=parse_tags(tag), older_than=_parse_age(older_than) if older_than else None)
         chosen = [meta.id for meta in listed if not (keep_usage and meta.text_deleted and not meta.message_count)]
-        skipped = [each.session_id for each in listed.skipped]
+        skipped = [each.session_id for each in listed.skipped_sessions]
     what = "the text of " if keep_usage else ""
     if chosen and not (dry_run or yes):
         typer.echo("\n".join(map(one_line, chosen)), err=True)

@@ -81,7 +81,7 @@ def search(
             complain("no hits.")
         elif len(hits) == limit:
             complain(f"showing the best {plural(limit, 'hit')}; there may be more, which a higher --limit shows.")
-    exit_if(hits.skipped)
+    exit_if(hits.skipped_sessions)
 
 
 def _heading(hit: SearchHit) -> Text:

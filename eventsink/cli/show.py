@@ -52,7 +52,7 @@ def show(
       eventsink show last --context --at 12
     """
     store = open_store(context)
-    folder = store.layout.folder(resolve(store, session))
+    folder = store._layout.folder(resolve(store, session))
     last = last and min(last, sys.maxsize)
     with until_unwanted():
         if as_json and not as_context and lane is None and at is None:

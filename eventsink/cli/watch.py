@@ -99,7 +99,7 @@ def tail(
     """
     store, view = open_store(context), View(full or as_json)
     chosen = None if session is None else [resolve(store, session)]
-    feed = Feed(store.layout, view)
+    feed = Feed(store._layout, view)
     write = partial(_print_json, with_id=chosen is None) if as_json else feed.show
     with until_unwanted(), suppress(KeyboardInterrupt):
         updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future
@@ -151,10 +151,10 @@ class _Backlog:
             return bool(for_each(chosen, self._take, "Reading")[1])
         with progress("Reading sessions") as report:
             sessions = self._store.sessions(limit=self._size, progress=report)
-        return bool(for_each([meta.id for meta in sessions], self._take, "Reading")[1] or sessions.skipped)
+        return bool(for_each([meta.id for meta in sessions], self._take, "Reading")[1] or sessions.skipped_sessions)
 
     def _take(self, session_id: str) -> None:
-        with open_log(self._store.layout.folder(session_id)) as log:
+        with open_log(self._store._layout.folder(session_id)) as log:
             meta = load_state(log).meta
             self.heads[session_id], moment = meta.head.seq, None
             shown = (record for record in log.backward(meta.head) if self._view.shows(record.fields))

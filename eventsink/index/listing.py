@@ -24,12 +24,12 @@ class SkippedSession:
 
 
 class SessionList(list[SessionMeta]):
-    """Sessions, newest first, and in `skipped` those that could not be read."""
+    """Sessions, newest first, and in `skipped_sessions` those that could not be read."""
 
     def __init__(self, sessions: Iterable[SessionMeta], skipped: list[SkippedSession]) -> None:
         never = datetime.min.replace(tzinfo=UTC)
         super().__init__(sorted(sessions, key=lambda meta: (meta.updated_at or never, meta.id), reverse=True))
-        self.skipped = skipped
+        self.skipped_sessions = skipped
 
 
 def read_each(

@@ -47,10 +47,10 @@ async def collect(
 
     With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
     """
-    link, receiver = Link(server, stream, options), Receiver(store.layout)
-    with alone(store.layout, f"collect-{link.key}"):
+    link, receiver = Link(server, stream, options), Receiver(store._layout)
+    with alone(store._layout, f"collect-{link.key}"):
         try:
-            await link.run(_Collector(store.layout, link, receiver, follow, progress).consume, retry=follow)
+            await link.run(_Collector(store._layout, link, receiver, follow, progress).consume, retry=follow)
         finally:
             await link.finish(receiver.close)
     return receiver.report
@@ -66,8 +66,8 @@ async def pull(
     **options: Any,
 ) -> CollectReport:
     """Fetch one session, to be resumed here. `ship` then sends only what is added to it."""
-    folder = store.layout.folder(session_id)
-    link, receiver = Link(server, stream, options), Receiver(store.layout, restores_deleted=True)
+    folder = store._layout.folder(session_id)
+    link, receiver = Link(server, stream, options), Receiver(store._layout, restores_deleted=True)
     places: list[Place] = []
 
     def take(messages: Sequence[Msg]) -> None:
@@ -87,7 +87,7 @@ async def pull(
     try:
         await link.run(fetch, retry=False)
         await link.on_disk(receiver.review, [folder.name])
-        await link.on_disk(Shipped(store.layout, link.key).save, places)
+        await link.on_disk(Shipped(store._layout, link.key).save, places)
     finally:
         await link.finish(receiver.close)
     return receiver.report

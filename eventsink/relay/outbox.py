@@ -36,7 +36,7 @@ class Outbox:
         self._root, self._places, self._names, self._span_bytes = root, places, names, span_bytes
         self._activity = Activity(root)
         self._stamps = {name: place.stamp for name, place in places.items()}
-        self.skipped: dict[str, SkippedSession] = {}
+        self.skipped_sessions: dict[str, SkippedSession] = {}
 
     def close(self) -> None:
         self._activity.close()
@@ -51,7 +51,7 @@ class Outbox:
     def parcels(self, changed: Mapping[str, str]) -> Iterator[Parcel]:
         for name, stamp in changed.items():
             self._stamps[name], folder = stamp, self._root.folder_named(name)
-            self.skipped.pop(name, None)
+            self.skipped_sessions.pop(name, None)
             try:
                 with open_log(folder) as log:
                     yield from self._unsent(log, stamp)
@@ -59,7 +59,7 @@ class Outbox:
                 continue
             except EventSinkError as error:
                 warn("a session was skipped", session=folder.session_id, error=str(error))
-                self.skipped[name] = SkippedSession(folder.session_id, str(error))
+                self.skipped_sessions[name] = SkippedSession(folder.session_id, str(error))
 
     def _stamp(self, name: str) -> str:
         try:

@@ -80,7 +80,7 @@ class Receiver:
             self.report.gaps = [self._gap(name) for name in waiting if name not in self._unwritable]
             self.report.skipped_sessions = list(self._unwritable.values())
 
-    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
         self._sync_failure = error
 
     def close(self) -> None:

@@ -42,8 +42,8 @@ async def ship(
         raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
     link, ids = Link(server, stream, options), as_set(sessions)
     names = None if ids is None else {folder_name(each if follow else store.session(each).session_id) for each in ids}
-    shipper = _Shipper(store.layout, link, names, follow, progress)
-    with alone(store.layout, f"ship-{link.key}"):
+    shipper = _Shipper(store._layout, link, names, follow, progress)
+    with alone(store._layout, f"ship-{link.key}"):
         try:
             if from_seq:
                 await link.on_disk(shipper.go_back, from_seq)
@@ -78,7 +78,7 @@ class _Shipper:
                     await self._publish(stream, some)
                     if self._progress:
                         self._progress(order[some[-1].span.name], len(order))
-                self.report.skipped_sessions = list(outbox.skipped.values())
+                self.report.skipped_sessions = list(outbox.skipped_sessions.values())
                 if not self._follow:
                     return
                 await asyncio.sleep(_POLL_SECONDS)

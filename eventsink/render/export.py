@@ -33,7 +33,7 @@ def export_session(
 ) -> ExportReport:
     """Write to the file `path`, or into that folder under the names that the format's program looks for."""
     if format in _SUFFIXES:
-        outline = read_outline(store.layout.folder(session_id))
+        outline = read_outline(store._layout.folder(session_id))
         target = Path(path).expanduser().absolute()
         if target.is_dir():
             target /= folder_name(session_id) + _SUFFIXES[format]

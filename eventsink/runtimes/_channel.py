@@ -28,7 +28,7 @@ class Channel:
 
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
-        self._folder = self.sink.store.layout.folder(session_id)
+        self._folder = self.sink.store._layout.folder(session_id)
         self._recent = RecentContext(self._folder)
 
     @property

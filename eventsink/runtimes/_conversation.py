@@ -60,7 +60,7 @@ class Conversation:
     ) -> None:
         self.channel, self.agent_id = channel, agent_id
         self._to_item, self._answered_call, self._side_effects = to_item, answered_call, side_effects
-        self._log = channel.sink.store.layout.folder(channel.session_id).log
+        self._log = channel.sink.store._layout.folder(channel.session_id).log
         self._lock = threading.RLock()
         self._stamp: object = None
         self._writes_under_way = 0

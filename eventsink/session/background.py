@@ -34,9 +34,9 @@ class OpenSession(Protocol):
 class Owner(Protocol):
     """Holds sessions, or events on their way to one."""
 
-    def before_exit(self) -> None: ...
+    def _before_exit(self) -> None: ...
 
-    def after_fork(self) -> None: ...
+    def _after_fork(self) -> None: ...
 
 
 class _Process:
@@ -102,7 +102,7 @@ def _flush_all() -> None:
 def _before_exit() -> None:
     _process.exiting = True
     owners = [owner for ref in reversed(_owners.keyrefs()) if (owner := ref())]
-    for finish in [*(owner.before_exit for owner in owners), *(session.close for session in _open_sessions())]:
+    for finish in [*(owner._before_exit for owner in owners), *(session.close for session in _open_sessions())]:
         try:
             finish()
         except EventSinkError as error:
@@ -115,7 +115,7 @@ def _after_fork() -> None:
     for session in inherited:
         session.abandon()
     for owner in list(_owners):
-        owner.after_fork()
+        owner._after_fork()
 
 
 atexit.register(_before_exit)

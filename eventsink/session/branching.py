@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from eventsink.errors import InvalidArgumentError, SessionExistsError, storage_errors
 from eventsink.events import ContextSet, Event, InterruptCleared, Message, SessionUpdated, ToolResult, new_uuid
@@ -35,14 +36,27 @@ class Rewind:
     orphans: list[OpenToolCall]
 
 
-def find_point(log: Log, turn: int | None, uuid: str | None) -> Record:
-    """The last record to keep: the one with `uuid`, or the end of `turn`. Turn 0 ends before the first prompt."""
-    if (turn is None) == (uuid is None):
-        raise InvalidArgumentError("Say where to go back to: either a turn or a uuid.")
-    if uuid is not None:
-        if record := next((record for record in log.forward() if record.fields["uuid"] == uuid), None):
+class Point(NamedTuple):
+    """The last record to keep, named in one of three ways."""
+
+    turn: int | None = None
+    uuid: str | None = None
+    seq: int | None = None
+
+    def find(self, log: Log) -> Record:
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        if len(given) != 1:
+            raise InvalidArgumentError("Say where to go back to: either a turn, a uuid or a record's number.")
+        if self.turn is not None:
+            return _end_of_turn(log, self.turn)
+        ((name, value),) = given.items()
+        if record := next((record for record in log.forward() if record.fields[name] == value), None):
             return record
-        raise InvalidArgumentError(f"Session {log.folder.session_id!r} has no record with uuid {uuid!r}.")
+        raise InvalidArgumentError(f"Session {log.folder.session_id!r} has no record with {name} {value!r}.")
+
+
+def _end_of_turn(log: Log, turn: int) -> Record:
+    """Turn 0 ends before the first prompt."""
     point, turns, is_over = None, 0, False
     for record in log.forward():
         fields = record.fields
@@ -67,10 +81,10 @@ def _lies_between_turns(record: Json, so_far: bool) -> bool:
     return so_far or is_cut or record["type"] == "compaction_boundary"
 
 
-def plan_rewind(log: Log, state: SessionState, turn: int | None, uuid: str | None) -> tuple[Rewind, list[Event]]:
-    """What a rewind would do, and the events that do it. A uuid in a subagent's lane rewinds that lane."""
-    point = find_point(log, turn, uuid)
-    seq, lane = point.fields["seq"], None if uuid is None else point.fields.get("agent_id")
+def plan_rewind(log: Log, state: SessionState, point: Point) -> tuple[Rewind, list[Event]]:
+    """What a rewind would do, and the events that do it. A record in a subagent's lane rewinds that lane."""
+    last = point.find(log).fields
+    seq, lane = last["seq"], last.get("agent_id") if point.turn is None else None
     then = fold(log, empty_state(log.folder), takewhile(lambda record: record.fields["seq"] <= seq, log.forward()))
     kept = [fields["seq"] for fields in context_backward(log, then, lane)]
     current, stays = list(context_backward(log, state, lane)), set(kept)
@@ -85,14 +99,14 @@ def plan_rewind(log: Log, state: SessionState, turn: int | None, uuid: str | Non
     return Rewind(seq, lane, len(kept), dropped, orphans), events  # type: ignore[arg-type]
 
 
-def fork(source: Log, target: Engine, turn: int | None, uuid: str | None) -> None:
+def fork(source: Log, target: Engine, point: Point) -> None:
     """Copy a history, or its start, as inherited. One that is cut short by a crash is a fork of an earlier point."""
     if target.state.meta.head.seq:
         raise SessionExistsError(f"Session {target.folder.session_id!r} exists already. Choose another id.")
     with storage_errors("read", source.folder.log):
         if loss := source.shortfall(load_state(source).meta.head):
             raise loss
-        stop = None if turn is None and uuid is None else find_point(source, turn, uuid).fields["seq"]
+        stop = None if point == Point() else point.find(source).fields["seq"]
         records = takewhile(lambda record: stop is None or record.fields["seq"] <= stop, source.forward())
         drafts: list[Draft] = []
         for batch in resent(records, bool(source.repaired_gaps)):

@@ -65,18 +65,18 @@ class Cursor(NamedTuple):
 
 
 class Follower:
-    """Sessions that `since` does not name are read from their start; without it, all are read from now on."""
+    """Sessions that `cursors` does not name are read from their start; without it, all are read from now on."""
 
-    def __init__(self, root: Root, session_ids: Iterable[str] | None, since: Cursors | None) -> None:
+    def __init__(self, root: Root, session_ids: Iterable[str] | None, cursors: Cursors | None) -> None:
         self._root, self._activity, self._began = root, Activity(root), now()
         self._chosen = None if session_ids is None else {folder_name(each): each for each in session_ids}
-        self._ids = {folder_name(each): each for each in since or ()} | (self._chosen or {})
-        self._cursors = {folder_name(each): Cursor.parse(text) for each, text in (since or {}).items() if text}
+        self._ids = {folder_name(each): each for each in cursors or ()} | (self._chosen or {})
+        self._cursors = {folder_name(each): Cursor.parse(text) for each, text in (cursors or {}).items() if text}
         self._unchecked = set(self._cursors)  # they may have been deleted since
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._sizes_at_start: dict[str, int] = {}  # a cursor is worked out only for a session that stirs
         self._failures: dict[str, EventSinkError] = {}
-        if since is None:
+        if cursors is None:
             self._stamps = {name: self._stamp(name) for name in self._suspects()}
             self._sizes_at_start = {name: stamp[0] for name, stamp in self._stamps.items() if stamp}
 

@@ -27,7 +27,7 @@ _pools: WeakValueDictionary[Root, WriterPool] = WeakValueDictionary()
 
 
 class User(Protocol):
-    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
         """Events that were written may not be durable. Called on any thread, and must not write."""
 
 
@@ -60,7 +60,7 @@ class WriterPool:
 
     def __init__(self, root: Root) -> None:
         self._root, self.prices = root, PriceBook(root)
-        self.after_fork()
+        self._after_fork()
         background.register(self)
 
     @classmethod
@@ -116,10 +116,10 @@ class WriterPool:
         for slot in self._slots_of(user):
             self.release(slot.session_id)
 
-    def before_exit(self) -> None:
+    def _before_exit(self) -> None:
         self.close()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._slots: dict[str, _Slot] = {}
         self._mutex = threading.Lock()
         self._watching = False
@@ -195,7 +195,7 @@ class WriterPool:
             except EventSinkError as error:
                 warn("a session could not be synced", session=slot.session_id, error=str(error))
                 for user in slot.users:
-                    user.sync_failed(slot.session_id, error)
+                    user._sync_failed(slot.session_id, error)
         slot.users = set()
 
     def _hand_over(self, slot: _Slot) -> None:

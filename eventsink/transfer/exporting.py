@@ -39,7 +39,7 @@ def export_for_program(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
-    export = writers()[format](read_transcript(store.layout.folder(session_id)))
+    export = writers()[format](read_transcript(store._layout.folder(session_id)))
     files = dict(
         zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
     )

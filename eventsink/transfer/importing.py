@@ -78,7 +78,7 @@ def import_sessions(
     counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
     """
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
-    report, ledger = ImportReport(), Ledger(store.layout, options)
+    report, ledger = ImportReport(), Ledger(store._layout, options)
     jobs = []
     for sources in _find(store, _places(paths, format), format, report):
         job = Job(sources, *ledger.measure(sources))
@@ -90,7 +90,7 @@ def import_sessions(
         ledger.is_settled = False
         try:
             _run(store, jobs, options, processes, report, ledger, progress)
-            unsettled = [FailedImport(str(store.layout.folder(id).log), str(e)) for id, e in Settlement(store).run()]
+            unsettled = [FailedImport(str(store._layout.folder(id).log), str(e)) for id, e in Settlement(store).run()]
             report.failed += unsettled
             ledger.is_settled = not unsettled
         finally:
@@ -109,7 +109,7 @@ def _run(
 ) -> None:
     done, total = 0, sum(job.size for job in jobs)
     count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
-    in_processes = count > 1 and isinstance(store.layout.fs, LocalFileSystem)
+    in_processes = count > 1 and isinstance(store._layout.fs, LocalFileSystem)
     outcomes = run_in_processes(store.root, jobs, options, count) if in_processes else run_here(store, jobs, options)
     with closing(outcomes):
         for (sources, fingerprint, size), outcome in outcomes:
@@ -139,7 +139,7 @@ def _find(store: EventStore, places: list[Path], format: str | None, report: Imp
     wanted = [format_named(format)] if format else list(formats().values())
     failures: list[OSError] = []
     sessions: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in find_sources(places, wanted, failures, leave_out=store.layout.sessions.resolve()):
+    for source in find_sources(places, wanted, failures, leave_out=store._layout.sessions.resolve()):
         sessions[source.session_id].append(source)
     report.failed += [FailedImport(str(error.filename), f"It cannot be read: {error.strerror}.") for error in failures]
     if not sessions and not failures:

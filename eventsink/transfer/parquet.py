@@ -45,7 +45,7 @@ def export_parquet(
 ) -> ParquetReport:
     """Write `usage.parquet`, `events.parquet` and `sessions.parquet`. None is put in place until all are complete."""
     arrow, fs, target = _pyarrow(), LocalFileSystem(), Path(folder).expanduser().absolute()
-    folders, paths = chosen_folders(store.layout, sessions), {name: target / f"{name}.parquet" for name in COLUMNS}
+    folders, paths = chosen_folders(store._layout, sessions), {name: target / f"{name}.parquet" for name in COLUMNS}
     if target.is_file():
         raise InvalidArgumentError(f"{target} is a file, and a Parquet export is a folder of three. Name a folder.")
     if not overwrite:

@@ -13,8 +13,8 @@ from eventsink.transfer.options import ImportOptions
 
 def take_over(store: EventStore, source: Source, redact: Redact | None) -> None:
     """Import it whole, unless the store has, or has deleted, a session of that id. The file is only read."""
-    with store.writers.borrow(source.session_id) as engine:
+    with store._writers.borrow(source.session_id) as engine:
         if engine.state.meta.head.seq == 0 and deleted_at(engine.folder) is None:
-            for bad in merge(engine, source, ImportOptions(redact=redact, fs=store.layout.fs)).bad_lines:
+            for bad in merge(engine, source, ImportOptions(redact=redact, fs=store._layout.fs)).bad_lines:
                 warn("a line was not taken over", file=bad.file, line=bad.line, reason=bad.reason)
             engine.flush()

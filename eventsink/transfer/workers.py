@@ -53,16 +53,16 @@ def run_in_processes(
 def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:
     session_id, total = sources[0].session_id, Merged()
     try:
-        with store.writers.borrow(session_id) as engine:
+        with store._writers.borrow(session_id) as engine:
             for source in sources:
                 total += merge(engine, source, options)
             engine.flush()
     except EventSinkError as error:
         return str(error)
     finally:
-        store.writers.release(session_id)
+        store._writers.release(session_id)
     if total.added:
-        store.catalog.catch_up([session_id])
+        store._catalog.catch_up([session_id])
     return total
 
 

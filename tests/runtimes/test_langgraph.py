@@ -171,7 +171,7 @@ def test_a_sinks_redaction_and_subscribers_apply(store):
         graph.invoke({"messages": "again"}, CONFIG)
 
         assert graph.get_state(CONFIG).values["value"] == Point(1, "[REDACTED]")
-    assert secret not in store.layout.folder("t").log.read_text()
+    assert secret not in store._layout.folder("t").log.read_text()
     assert heard == ["user", "assistant", "user", "assistant"]
 
 
@@ -349,13 +349,13 @@ def test_pruning_keeps_what_a_delta_channel_needs(store):
     graph = one_node(lambda state: {"log": ["b"]}, State)(saver)
     for _ in range(4):
         graph.invoke({"log": ["a"]}, CONFIG)
-    before = store.layout.folder("t").log.read_bytes()
+    before = store._layout.folder("t").log.read_bytes()
 
     saver.prune(["t"])
 
     assert graph.get_state(CONFIG).values == {"log": ["a", "b"] * 4}
     assert len(list(saver.list(CONFIG))) < 12
-    assert store.layout.folder("t").log.read_bytes().startswith(before)
+    assert store._layout.folder("t").log.read_bytes().startswith(before)
 
 
 def test_copies_and_deletions(store):
@@ -378,9 +378,9 @@ def test_copies_and_deletions(store):
 
 def test_an_unreadable_session_is_not_passed_over(store):
     one_node(lambda state: {})(EventSinkSaver(store)).invoke({"messages": "hi"}, CONFIG)
-    store.writers.close()
+    store.close()
     other = elsewhere(store)
-    log = other.layout.folder("t").log
+    log = other._layout.folder("t").log
     log.write_bytes(log.read_bytes().replace(b'"hi"', b'"ho"'))
 
     with pytest.raises(EventSinkError, match=r"could not be read.*'t'"):
@@ -391,7 +391,7 @@ def test_a_turn_takes_the_same_room_however_long_the_thread(store):
     graph, sizes = one_node(lambda state: {"messages": [reply("x" * 1000)]})(EventSinkSaver(store)), []
     for _ in range(60):
         graph.invoke({"messages": "y" * 1000}, CONFIG)
-        sizes.append(store.layout.folder("t").log.stat().st_size)
+        sizes.append(store._layout.folder("t").log.stat().st_size)
 
     assert sizes[-1] - sizes[-11] < 1.1 * (sizes[11] - sizes[1]) < 100_000
 
@@ -470,7 +470,7 @@ def test_state_that_is_sent_to_a_node_is_not_stored_again(store):
     graph.add_conditional_edges(START, lambda state: [Send("node", state), Send("node", state)])
     graph.compile(EventSinkSaver(store)).invoke({"messages": [HumanMessage("needle")]}, CONFIG, durability="sync")
 
-    assert store.layout.folder("t").log.read_text().count("needle") == 1
+    assert store._layout.folder("t").log.read_text().count("needle") == 1
     tasks = list(EventSinkSaver(elsewhere(store)).list(CONFIG))[1].checkpoint["channel_values"]["__pregel_tasks"]
     assert [(send.node, send.arg["messages"][0].content) for send in tasks] == [("node", "needle")] * 2
     assert store.session("t").meta.cost.requests == 2

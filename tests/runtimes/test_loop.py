@@ -190,7 +190,7 @@ def test_any_series_of_lists_reads_back(store, lists):
     for messages in lists:
         recorder.record(messages)
         assert recorder.messages() == messages
-    store.writers.close()
+    store.close()
 
 
 def test_recorders_that_take_turns_see_each_others_writes(store, recorder):

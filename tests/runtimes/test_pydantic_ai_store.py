@@ -144,7 +144,7 @@ def test_sessions_show_titles_scopes_forks_and_branches(store, ours):
 
 def test_an_unreadable_session_is_not_taken_for_a_missing_entry(store, ours, capfd, caplog):
     _, entries = saved(ours, "precious")
-    store.writers.close()
+    store.close()
     assert run(EventSinkConversationStore(store).read_entry(entries[0].id)) == entries[0]
     log = store.session("c").session_dir / "events.jsonl"
     log.write_bytes(log.read_bytes().replace(b"precious", b"tampered"))

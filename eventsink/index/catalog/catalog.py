@@ -1,4 +1,4 @@
-"""`store.catalog`."""
+"""What the catalog can be asked."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Holder(NamedTuple):
 
 
 class Located(NamedTuple):
-    """Events by session id, oldest first. A session in `skipped` could not be read, and may hold more."""
+    """Events by session id, oldest first. A session in `skipped_sessions` could not be read, and may hold more."""
 
     events: dict[str, list[Event]]
-    skipped: list[SkippedSession]
+    skipped_sessions: list[SkippedSession]
 
 
 class Catalog:
@@ -51,7 +51,7 @@ class Catalog:
         """Do now what the next query would, for these sessions or all. Returns those that it had to skip."""
         reading = Reading(self._root, progress)
         deque(reading.parts(["brief"], None if session_ids is None else map(folder_name, session_ids)), maxlen=0)
-        return reading.skipped
+        return reading.skipped_sessions
 
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
         """`catch_up`, starting from nothing."""
@@ -67,7 +67,7 @@ class Catalog:
         briefs = filter(wanted.accepts, (Brief(*brief) for _, (brief,) in reading.parts(["brief"])))
         chosen = list(briefs) if limit is None else heapq.nlargest(limit, briefs, key=Brief.recency)
         metas = [meta for brief in chosen if (meta := self._meta(brief, wanted, reading))]
-        return SessionList(metas, reading.skipped)
+        return SessionList(metas, reading.skipped_sessions)
 
     def shared_responses(self) -> dict[str, list[Holder]]:
         """By uuid, each response that two or more sessions hold under `SHARED_PREFIX`. Holders are in order of id."""
@@ -100,7 +100,7 @@ class Catalog:
         found: dict[str, list[Event]] = {}
         for name, offsets in sorted(suspects.items()):
             found |= reading.read_log(self._root.folder_named(name), partial(confirm, offsets)) or {}
-        return Located(found, reading.skipped)
+        return Located(found, reading.skipped_sessions)
 
     def _meta(self, brief: Brief, wanted: SessionFilter, reading: Reading) -> SessionMeta | None:
         """From `meta.json` if that is current, else from the checkpoint and the log."""

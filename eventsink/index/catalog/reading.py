@@ -25,11 +25,11 @@ _REPORT_BYTES = 4 << 20
 
 
 class Reading:
-    """One query's view of the sessions. Those that cannot be read are named once, in `skipped`."""
+    """One query's view of the sessions. Those that cannot be read are named once, in `skipped_sessions`."""
 
     def __init__(self, root: Root, progress: Progress | None = None) -> None:
         self.root, self._database, self._progress = root, Database(root), progress
-        self.skipped: list[SkippedSession] = []
+        self.skipped_sessions: list[SkippedSession] = []
         self._unreadable: set[str] = set()
         self._done = self._total = self._reported = 0
 
@@ -52,7 +52,7 @@ class Reading:
         """None if the session has gone or cannot be read."""
         if folder.name in self._unreadable:
             return None
-        for result in read_each([folder], read, self.skipped):
+        for result in read_each([folder], read, self.skipped_sessions):
             return result
         self._unreadable.add(folder.name)
         return None

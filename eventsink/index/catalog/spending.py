@@ -36,7 +36,8 @@ def cost_report(
             heirs[name] = brief
         if excess:
             gaps.append(Gap(brief, excess, forked_at))
-    skipped = sorted(reading.skipped, key=lambda each: each.session_id)  # now, before other sessions are consulted
+    # Now, before other sessions are consulted.
+    skipped = sorted(reading.skipped_sessions, key=lambda each: each.session_id)
     sums = {group: amounts for group, amounts in groups if any(amounts)}
     total = add_up(sums.values())
     ordered = sorted(sums, key=lambda group: [(value is None, value) for value in group])

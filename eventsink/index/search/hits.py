@@ -50,11 +50,11 @@ class SearchHit:
 
 
 class SearchResults(list[SearchHit]):
-    """Hits, best first, and in `skipped` the sessions that could not be read."""
+    """Hits, best first, and in `skipped_sessions` the sessions that could not be read."""
 
     def __init__(self, hits: Iterable[SearchHit], skipped: list[SkippedSession]) -> None:
         super().__init__(sorted(hits, key=lambda hit: (hit.score, hit.ts, hit.seq, hit.session_id), reverse=True))
-        self.skipped = skipped
+        self.skipped_sessions = skipped
 
 
 def make_hit(session_id: str, document: Document, score: float, query: SearchQuery) -> SearchHit:

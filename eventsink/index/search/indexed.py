@@ -100,4 +100,4 @@ class SearchIndex:
             finally:
                 self._folder.record()
             self._view = view = View.open(self._folder, update.stamps) if wrote else view
-        return view, update.skipped
+        return view, update.skipped_sessions

@@ -53,7 +53,7 @@ class Update:
 
     def __init__(self, root: Root, view: View, progress: Progress) -> None:
         self.stamps = dict(view.stamps)
-        self.skipped: list[SkippedSession] = []
+        self.skipped_sessions: list[SkippedSession] = []
         self._root, self._view, self._progress = root, view, progress
         self._open_writer: tantivy.IndexWriter | None = None
         self._done = self._total = 0
@@ -91,11 +91,11 @@ class Update:
         return {name: count if count > 0 else now[name][0] for name, count in grown.items()}
 
     def _update(self, name: str, stamp: Stamp, *, suspect: bool) -> None:
-        failures = len(self.skipped)
+        failures = len(self.skipped_sessions)
         read = partial(self._read, name, stamp, suspect)
-        if list(read_each([self._root.folder_named(name)], read, self.skipped)):
+        if list(read_each([self._root.folder_named(name)], read, self.skipped_sessions)):
             return
-        if len(self.skipped) == failures:  # deleted meanwhile
+        if len(self.skipped_sessions) == failures:  # deleted meanwhile
             self._forget(name)
         elif self.stamps.get(name) != _UNREADABLE and name.isascii():  # no other name is a session's
             self._forget(name)

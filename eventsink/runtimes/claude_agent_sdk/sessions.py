@@ -70,7 +70,7 @@ class Sessions:
                 events = [claim(key["project_key"], key["session_id"]), *events]
             await Channel(session.id, self.sink).emit(*events)
             if events and not session.contents.head.seq:  # so that the mirror knows this log from one that replaces it
-                await asyncio.to_thread(_catch_up, session, self.store.layout.folder(session.id))
+                await asyncio.to_thread(_catch_up, session, self.store._layout.folder(session.id))
             self._remember(session)
 
     def _turn(self, key: SessionListSubkeysKey) -> asyncio.Lock:
@@ -89,11 +89,11 @@ class Sessions:
         """Its mirror is taken out until the work is done, so that one which a failure has misled is not used again."""
         mirror = self._mirrors.pop(session_id, None)
         try:
-            log = stack.enter_context(open_log(self.store.layout.folder(session_id)))
+            log = stack.enter_context(open_log(self.store._layout.folder(session_id)))
         except SessionNotFoundError:
             log = None
         if mirror is None or not (log.reaches(mirror.contents.head) if log else self.sink.backlog):
-            mirror = Mirror(sdk_id, self.store.prices)
+            mirror = Mirror(sdk_id, self.store._prices)
         if log:
             mirror.contents.catch_up(log)
         return Opened(session_id, mirror, log)

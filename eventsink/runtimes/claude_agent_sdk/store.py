@@ -127,8 +127,8 @@ class EventSinkSessionStore(SessionStore):
         await self._sessions.write(key, plan)
 
     def _list(self, project_key: str) -> list[SessionStoreListEntry]:
-        layout, listed = self._store.layout, []
-        for session_id, events in self._store.catalog.locate([project_mark(project_key)]).events.items():
+        layout, listed = self._store._layout, []
+        for session_id, events in self._store.locate([project_mark(project_key)]).events.items():
             claim, stamp = events[0], layout.fs.stamp(layout.folder(session_id).log)
             if stamp and isinstance(claim, StateSaved):
                 listed.append(SessionStoreListEntry(session_id=claim.value, mtime=stamp[1] // 1_000_000))

@@ -31,7 +31,7 @@ class Threads:
 
     def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
         self.sink, self.side_effects = as_sink(target), dict(side_effects or {})
-        layout = self.sink.store.layout
+        layout = self.sink.store._layout
 
         @lru_cache(_THREADS_KEPT)
         def get(session_id: str) -> Thread:

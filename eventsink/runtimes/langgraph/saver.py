@@ -161,7 +161,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """If a session cannot be read, the others are still dealt with, and then it raises."""
         wanted = set(map(str, run_ids))
-        located = self._threads.sink.store.catalog.locate(map(_run_key, wanted))
+        located = self._threads.sink.store.locate(map(_run_key, wanted))
 
         def of_the_runs(thread: Thread) -> Iterator[Address]:
             for namespace, checkpoint_id, data in _checkpoints(thread):
@@ -170,7 +170,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
 
         for thread_id in located.events:
             self._remove(thread_id, of_the_runs)
-        _refuse_skipped(located.skipped if wanted else [])
+        _refuse_skipped(located.skipped_sessions if wanted else [])
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy not in ("keep_latest", "delete"):
@@ -259,7 +259,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
 
     def _thread_ids(self) -> builtins.list[str]:
         sessions = self._threads.sink.store.sessions()
-        _refuse_skipped(sessions.skipped)
+        _refuse_skipped(sessions.skipped_sessions)
         return [meta.id for meta in sessions if "state_saved" in meta.event_counts]
 
     def _remove(self, thread_id: str, choose: Callable[[Thread], Iterable[Address]]) -> None:

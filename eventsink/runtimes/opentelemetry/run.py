@@ -37,7 +37,7 @@ class Run:
         side_effects: Mapping[str, SideEffect],
     ) -> None:
         self.conversation, self._side_effects = conversation, side_effects
-        self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
+        self._redactions = conversation.channel.sink._redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id: its message, and a call that has no result
         self._unlisted: dict[str, str] = {}  # by id: the message of a call that only a tool span told of

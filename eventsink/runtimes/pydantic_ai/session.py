@@ -21,7 +21,7 @@ _turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDiction
 class Session:
     def __init__(self, session_id: str, sink: SessionPersistenceSink) -> None:
         self.id, self.sink, self._channel = session_id, sink, Channel(session_id, sink)
-        self._journal = journal_of(sink.store.layout, session_id)
+        self._journal = journal_of(sink.store._layout, session_id)
 
     async def read(self, query: Callable[[Journal], T]) -> T:
         return await asyncio.to_thread(self.read_now, query)
@@ -41,7 +41,7 @@ class Session:
 
     async def _in_turn(self, work: Callable[[], list[Event]]) -> None:
         async def take_turn() -> None:
-            key = asyncio.get_running_loop(), self.sink.store.layout, self.id
+            key = asyncio.get_running_loop(), self.sink.store._layout, self.id
             async with _turns.setdefault(key, asyncio.Lock()):
                 await self._channel.emit()  # refuses a closed sink
                 # The sink passes over what is written already; it still syncs, and the bus's other receivers hear.

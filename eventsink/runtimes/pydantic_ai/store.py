@@ -130,18 +130,18 @@ class EventSinkConversationStore(ConversationStore):
         hinted = next((session_id for session_id, entry_ids in self._hints.copy() if head_id in entry_ids), None)
         if hinted is not None and (entries := read(hinted)):
             return entries
-        located = self._sink.store.catalog.locate([saving.entry_key(head_id)])
+        located = self._sink.store.locate([saving.entry_key(head_id)])
         if entries := next(filter(None, map(read, located.events)), None):
             return entries
-        if located.skipped:  # not a LookupError, which would be taken for a deletion
-            reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in located.skipped[:3])
+        if located.skipped_sessions:  # not a LookupError, which would be taken for a deletion
+            reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in located.skipped_sessions[:3])
             raise EventSinkError(f"Entry {head_id!r} may be in a session that cannot be read. {reasons}")
         raise KeyError(head_id)
 
     def _records(self) -> list[ConversationRecord]:
         store = self._sink.store
         sessions, records = store.sessions(), []
-        skipped = list(sessions.skipped)
+        skipped = list(sessions.skipped_sessions)
         for meta in sessions:
             try:
                 if "state_saved" in meta.event_counts and (

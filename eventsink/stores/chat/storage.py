@@ -46,7 +46,7 @@ class ChatStorage:
     def __init__(self, store: EventStore, cache_size: int, sync: bool, redact: Redact | None) -> None:
         self.store, self.cache = store, Cache(cache_size)
         self._sync, self._redact = sync, redact
-        self._old_files = OldFiles(store.layout)
+        self._old_files = OldFiles(store._layout)
         self._sync_failures: dict[str, EventSinkError] = {}
 
     def get_or_create(self, key: str) -> ChatSession:
@@ -57,7 +57,7 @@ class ChatStorage:
 
     def load(self, key: str) -> ChatSession:
         if not (view := self._read(key, None)).exists:
-            raise self.store.layout.folder(key).not_found()
+            raise self.store._layout.folder(key).not_found()
         return view.session()
 
     def save(self, session: ChatSession, ours: ChatSession) -> None:
@@ -85,28 +85,28 @@ class ChatStorage:
             self._write(engine, [from_line(message)])
 
     def keys(self) -> list[str]:
-        stored = (folder.session_id for folder in self.store.layout.folders())
+        stored = (folder.session_id for folder in self.store._layout.folders())
         return sorted(filter(is_valid_key, self._old_files.keys().union(stored)))
 
     def delete(self, key: str) -> None:
         self.cache.take(key)
         if key not in self.store and self._old_files.find(key):
-            with self.store.writers.borrow(key) as engine, storage_errors("delete", engine.folder.path):
+            with self.store._writers.borrow(key) as engine, storage_errors("delete", engine.folder.path):
                 write_tombstone(engine.folder, None, kept_usage=False)
         with suppress(SessionNotFoundError):
             self.store.delete(key)
 
     def flush(self, *, release: bool) -> None:
-        (self.store.writers.close if release else self.store.writers.flush)(self)
+        (self.store._writers.close if release else self.store._writers.flush)(self)
         failures, self._sync_failures = self._sync_failures, {}
         for error in failures.values():
             raise error
 
-    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
         self._sync_failures[session_id] = error
 
     def _read(self, key: str, earlier: View | None) -> View:
-        folder = self.store.layout.folder(key)
+        folder = self.store._layout.folder(key)
         view = View.read(folder, earlier)
         if not view.exists and self._old_files.find(key):
             with self._borrow(key):
@@ -116,12 +116,12 @@ class ChatStorage:
     @contextmanager
     def _borrow(self, key: str) -> Iterator[Engine]:
         """An empty log does not count as the session: a crash in a takeover leaves one."""
-        with self.store.writers.borrow(key, user=self) as engine:
+        with self.store._writers.borrow(key, user=self) as engine:
             if engine.state.meta.head.seq or (source := self._old_files.source(key)) is None:
                 yield engine
                 return
         take_over(self.store, source, self._redact)
-        with self.store.writers.borrow(key, user=self) as engine:
+        with self.store._writers.borrow(key, user=self) as engine:
             yield engine
 
     def _write(self, engine: Engine, events: Sequence[Event]) -> None:

@@ -20,7 +20,7 @@ _LONGEST_NAME = 255
 
 class OldFiles:
     def __init__(self, store: EventStore, redact: Redact | None) -> None:
-        self._store, self._fs, self._redact = store, store.layout.fs, redact
+        self._store, self._fs, self._redact = store, store._layout.fs, redact
 
     def take_over(self, session_id: str) -> None:
         if path := self._waiting(session_id):
@@ -48,14 +48,14 @@ class OldFiles:
         """Mark a session as deleted if it is only an old file, which need not be readable. Says whether it was."""
         if not self._waiting(session_id):
             return False
-        with self._store.writers.borrow(session_id) as engine, storage_errors("delete", engine.folder.path):
+        with self._store._writers.borrow(session_id) as engine, storage_errors("delete", engine.folder.path):
             if is_unread := engine.is_empty:
                 write_tombstone(engine.folder, None, kept_usage=False)
         return is_unread
 
     def _waiting(self, session_id: str) -> Path | None:
         """The old file of a session that the store has not got, and never had."""
-        folder, name = self._store.layout.folder(session_id), session_id + _SUFFIX
+        folder, name = self._store._layout.folder(session_id), session_id + _SUFFIX
         if Path(name).name != name or "\0" in name or len(name.encode()) > _LONGEST_NAME:
             return None
         path = self._store.root / name

@@ -23,11 +23,11 @@ _TYPES = {"message": ("message", "tool_result"), "compaction": ("custom",)}
 
 
 class Found(list[T]):
-    """Results, and in `skipped` the sessions that could not be read."""
+    """Results, and in `skipped_sessions` the sessions that could not be read."""
 
     def __init__(self, results: Iterable[T], skipped: list[SkippedSession]) -> None:
         super().__init__(results)
-        self.skipped = skipped
+        self.skipped_sessions = skipped
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,5 +69,5 @@ def best_entries(search: Callable[[int], SearchResults], root: Root, kinds: set[
         hits = search(asked)
         found = list(entries(hits))
         if len(found) >= limit or len(hits) < asked:
-            return Found(found[:limit], hits.skipped)
+            return Found(found[:limit], hits.skipped_sessions)
         asked *= 4

@@ -69,7 +69,7 @@ class JsonlSessionStore:
             raise InvalidArgumentError("An EventStore has its own file system. Pass fs= to it instead.")
         self.event_store = root if isinstance(root, EventStore) else EventStore(root, fs=fs)
         self._sync, self._redact = is_synced(durability), redact
-        self._layout, self._migrations = self.event_store.layout, Migrations()
+        self._layout, self._migrations = self.event_store._layout, Migrations()
         self._old_files = OldFiles(self.event_store, redact)
         with storage_errors("create", self.root):
             make_dirs(self._layout.fs, self.root)
@@ -162,7 +162,8 @@ class JsonlSessionStore:
         skipped, sessions = self._old_files.take_over_all(), self.event_store.sessions()
         metas = (transcript_meta(session) for session in sessions if session.head.seq)
         return Found(
-            sorted(metas, key=lambda meta: (meta.updated_at, meta.id), reverse=True), skipped + sessions.skipped
+            sorted(metas, key=lambda meta: (meta.updated_at, meta.id), reverse=True),
+            skipped + sessions.skipped_sessions,
         )
 
     def delete(self, session_id: str) -> None:
@@ -213,7 +214,7 @@ class JsonlSessionStore:
             return self.event_store.search(query, limit=limit, progress=progress, **filters)
 
         found = best_entries(search, self._layout, kinds, max_results)
-        return Found(found, skipped + found.skipped)
+        return Found(found, skipped + found.skipped_sessions)
 
     def open_search_index(self, *, progress: Progress | None = None) -> builtins.list[SkippedSession]:
         """Bring the index up to date now, so that errors show early. Returns the sessions that it had to skip."""
@@ -232,7 +233,7 @@ class JsonlSessionStore:
         folder = self._layout.folder(session_id)
         if not (may_create or folder.exists()):  # before the lock, whose file would stay
             raise folder.not_found()
-        with self.event_store.writers.borrow(session_id) as engine, storage_errors("read", folder.log):
+        with self.event_store._writers.borrow(session_id) as engine, storage_errors("read", folder.log):
             if not may_create and engine.is_empty:
                 raise folder.not_found()
             yield engine
