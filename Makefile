@@ -26,16 +26,23 @@ format: .venv/dev
 schemas: .venv/core
 	$(BIN)/python -m eventsink.schemas schemas
 
-bench: .venv/dev
-	$(BIN)/python benchmarks/core.py
-	$(BIN)/python benchmarks/openai_session.py
-	$(BIN)/python benchmarks/langgraph_saver.py
-	$(BIN)/python benchmarks/following.py
-	$(BIN)/python benchmarks/pages.py
-	$(BIN)/python benchmarks/relay.py
-	$(BIN)/python benchmarks/search.py
-	$(BIN)/python benchmarks/catalog.py
-	$(if $(HISTORY),$(BIN)/python benchmarks/importing.py $(HISTORY),@echo 'Set HISTORY to a Claude Code folder to time imports.')
+# It also needs rg, nats-server and npm. HISTORY names Claude Code folders to import in place of the synthetic ones.
+HISTORY ?= .venv/history-4000 .venv/history-400
+bench: export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv/peers/bin:$(CURDIR)/.venv/peers/node_modules/.bin
+bench: .venv/dev .venv/peers/ready $(HISTORY)
+	for name in core openai_session langgraph_saver following pages relay search catalog; do \
+		$(BIN)/python benchmarks/$$name.py && echo || exit; \
+	done
+	$(BIN)/python benchmarks/importing.py $(HISTORY)
+
+.venv/peers/ready: | $(BIN)/python
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet claude-code-log==1.7.0
+	npm install --silent --prefix .venv/peers ccusage@20.0.24
+	touch $@
+
+.venv/history-%: | .venv/dev
+	$(BIN)/python benchmarks/history.py $@ $*
 
 # Pins what is installed now.
 constraints:
