@@ -74,7 +74,7 @@ def fits(tab):
         [],
         ["--since", "2026-12-27", "--until", "2027-01-02", "--tz", "Asia/Kathmandu"],
         ["--model", "m1*", "--tag", "who=a"],
-        ["--workspace", "/w1", "--session", "s1", "--session", "s2"],
+        ["--workspace", "/w1", "s1", "s2"],
     ],
 )
 def test_every_part_adds_up_to_the_total_of_the_json(emit, cli, tab, tmp_path, options):

@@ -138,5 +138,5 @@ def test_tail_names_a_damaged_session_and_goes_on(cli, store, emit):
 
 
 def test_tail_of_an_empty_store_says_so_and_creates_nothing(cli, root):
-    assert "No sessions" in cli("tail").stdout
+    assert "No sessions" in cli("tail").stderr
     assert not root.exists()

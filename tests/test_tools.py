@@ -176,7 +176,7 @@ def test_the_calls_as_text_json_and_csv(cli, odd_call):
 
 
 def test_nothing_found_and_wrong_calls(cli):
-    assert cli("tools").stdout == "No tool calls found.\n"
+    assert "No sessions" in cli("tools").stderr
     assert json.loads(cli("tools", "--calls", "--json").stdout) == []
     assert "Use one of: ok, error" in cli("tools", "--outcome", "bad", status=2).stderr
 

@@ -64,8 +64,10 @@ class _LazyGroup(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if command := COMMANDS.get(args[0]):
+            from eventsink.cli.parsing import PlainCommand
+
             alone = typer.Typer(**_SETTINGS)
-            alone.command(args[0])(command.load())
+            alone.command(args[0], cls=PlainCommand)(command.load())
             self.add_command(typer.main.get_command(alone))
         return super().resolve_command(ctx, args)
 
@@ -97,6 +99,8 @@ def eventsink(
     ] = False,
 ) -> None:
     """The flight recorder for AI agents.
+
+    Begin with `eventsink demo`. `eventsink COMMAND --help` has examples.
 
     A SESSION is its id, any unique prefix of it, or `last`.
     The exit status is 0 for success, 1 for a finding or a failure, and 2 for a wrong call.

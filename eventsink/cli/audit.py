@@ -12,13 +12,17 @@ import typer
 from eventsink.cli.common import (
     AsJson,
     DryRun,
-    OptionalSession,
+    SessionNames,
     chosen_sessions,
+    complain,
     exit_if,
     for_each,
+    found_nothing,
     open_store,
     print_json,
+    print_lines,
     progress,
+    resolve,
     say,
 )
 from eventsink.render.text import one_line, plural
@@ -28,7 +32,7 @@ from eventsink.session.seals import read_seals
 
 def verify(
     context: typer.Context,
-    session: OptionalSession = None,
+    sessions: SessionNames = None,
     seal_file: Annotated[
         Path | None,
         typer.Option("--seal", metavar="FILE", exists=True, dir_okay=False, help="Also check against these seals."),
@@ -38,12 +42,15 @@ def verify(
     """Check that logs are as they were written.
 
     \b
-    Example:
-      eventsink verify --seal seals.jsonl
+    Examples:
+      eventsink verify
+      eventsink verify last --seal seals.jsonl
     """
     store, seals = open_store(context), read_seals(seal_file) if seal_file else []
     work = {folder.session_id: (folder, own) for folder, own in checks.sessions_to_verify(store._layout, seals).items()}
-    names = list(work) if session is None else [session if session in work else store.resolve(session)]
+    names = list(dict.fromkeys(name if name in work else resolve(store, name) for name in sessions or work))
+    if not names:
+        found_nothing(store)
     verified, failed = for_each(names, lambda name: checks.verify(*work[name]), "Verifying")
     results = list(verified.values())
     damaged = len(failed) + sum(not result.ok for result in results)
@@ -56,11 +63,13 @@ def verify(
         checked = f"{plural(len(results), 'session')}, {plural(sum(result.records for result in results), 'record')}"
         sealed = f"; seals cover {plural(sum(result.sealed_records for result in results), 'record')}" if seals else ""
         say(f"{checked}: {f'{damaged} damaged' if damaged else 'ok'}{sealed}")
+        if damaged:
+            complain("`eventsink repair --dry-run` shows what a repair would step over.")
     exit_if(damaged)
 
 
 def repair(
-    context: typer.Context, session: OptionalSession = None, dry_run: DryRun = False, as_json: AsJson = False
+    context: typer.Context, sessions: SessionNames = None, dry_run: DryRun = False, as_json: AsJson = False
 ) -> None:
     """Make damaged sessions readable and writable again.
 
@@ -72,12 +81,12 @@ def repair(
     """
     store = open_store(context)
     results, failed = for_each(
-        chosen_sessions(store, session), lambda name: store.repair(name, dry_run=dry_run), "Repairing"
+        chosen_sessions(store, sessions), lambda name: store.repair(name, dry_run=dry_run), "Repairing"
     )
     repaired = {name: gaps for name, gaps in results.items() if gaps}
     if as_json:
-        sessions = [{"session_id": name, "gaps": [gap.model_dump() for gap in gaps]} for name, gaps in repaired.items()]
-        print_json({"dry_run": dry_run, "sessions": sessions, "failed": failed})
+        listed = [{"session_id": name, "gaps": [gap.model_dump() for gap in gaps]} for name, gaps in repaired.items()]
+        print_json({"dry_run": dry_run, "sessions": listed, "failed": failed})
     else:
         for name, gaps in repaired.items():
             for gap in gaps:
@@ -86,7 +95,7 @@ def repair(
     exit_if(failed)
 
 
-def seal(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
+def seal(context: typer.Context, sessions: SessionNames = None, as_json: AsJson = False) -> None:
     """Print each session's head, to be kept where its writers cannot reach.
 
     \b
@@ -94,16 +103,15 @@ def seal(context: typer.Context, session: OptionalSession = None, as_json: AsJso
       eventsink seal >> seals.jsonl
     """
     store = open_store(context)
-    seals, failed = for_each(chosen_sessions(store, session), store.seal, "Sealing")
+    seals, failed = for_each(chosen_sessions(store, sessions), store.seal, "Sealing")
     if as_json:
         print_json([asdict(each) for each in seals.values()])
     else:
-        for each in seals.values():
-            print(json.dumps(asdict(each)))
+        print_lines(json.dumps(asdict(each)) for each in seals.values())
     exit_if(failed)
 
 
-def rebuild(context: typer.Context, session: OptionalSession = None, as_json: AsJson = False) -> None:
+def rebuild(context: typer.Context, sessions: SessionNames = None, as_json: AsJson = False) -> None:
     """Make every derived file again from the logs.
 
     Without a SESSION, that includes the catalog and the search index.
@@ -113,8 +121,8 @@ def rebuild(context: typer.Context, session: OptionalSession = None, as_json: As
       eventsink rebuild
     """
     store = open_store(context)
-    rebuilt, failed = for_each(chosen_sessions(store, session), store.rebuild, "Rebuilding")
-    if session is None and store._layout.sessions.exists():
+    rebuilt, failed = for_each(chosen_sessions(store, sessions), store.rebuild, "Rebuilding")
+    if not sessions and store._layout.sessions.exists():
         with progress("Cataloguing") as report:
             unread = store._catalog.rebuild(progress=report)
         with progress("Indexing") as report:

@@ -7,15 +7,16 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, DryRun, SessionName, open_store, print_json, resolve, say, terminal_width
+from eventsink.cli.common import AsJson, DryRun, SessionName, busy, open_store, print_json, resolve, say, terminal_width
+from eventsink.errors import InvalidArgumentError
 from eventsink.events import Message, ToolResult
 from eventsink.render.text import one_line, plural
 
 Turn = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="The last turn to keep, as `show` numbers them; 0 for none.")
 ]
-Uuid = Annotated[str | None, typer.Option("--uuid", metavar="UUID", help="The last record to keep.")]
-At = Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="The same, by its number in `show`.")]
+Uuid = Annotated[str | None, typer.Option("--uuid", metavar="UUID", help="The last record to keep, by its uuid.")]
+At = Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="The last record to keep, as `show` numbers them.")]
 
 _SHOWN = 10
 
@@ -33,11 +34,14 @@ def rewind(
 
     \b
     Example:
-      eventsink rewind last --turn 3 --dry-run
+      eventsink rewind last --turn 1 --dry-run
     """
+    if sum(point is not None for point in (turn, uuid, at)) != 1:
+        raise InvalidArgumentError("Say where to go back to, with one of --turn, --at and --uuid.")
     store = open_store(context)
     session_id = resolve(store, session)
-    done = store.rewind(session_id, turn=turn, uuid=uuid, at=at, dry_run=dry_run)
+    with busy("Rewinding"):
+        done = store.rewind(session_id, turn=turn, uuid=uuid, at=at, dry_run=dry_run)
     if as_json:
         facts = {"session_id": session_id, "dry_run": dry_run, "seq": done.seq, "agent_id": done.agent_id}
         lists = {"dropped": [each.uuid for each in done.dropped], "orphans": list(map(asdict, done.orphans))}
@@ -69,18 +73,21 @@ def fork(
     turn: Turn = None,
     uuid: Uuid = None,
     at: At = None,
-    new_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Default: a generated one.")] = None,
+    new_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="The copy's id. Default: a generated one.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a session, or its start, into a new one, and print its id. The copy is not charged again.
 
     \b
     Example:
-      eventsink fork last --turn 3 --id second-try
+      eventsink fork last --turn 1 --id second-try
     """
     store = open_store(context)
     parent = resolve(store, session)
-    forked = store.fork(parent, turn=turn, uuid=uuid, at=at, new_id=new_id)
+    with busy("Copying"):
+        forked = store.fork(parent, turn=turn, uuid=uuid, at=at, new_id=new_id)
     if as_json:
         print_json({"session_id": forked, "parent_session_id": parent})
     else:

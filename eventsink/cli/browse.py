@@ -10,12 +10,13 @@ import typer
 from eventsink.cli.common import (
     AsJson,
     TagFilter,
+    Workspace,
     exit_if,
+    found_nothing,
     open_store,
     parse_tags,
     print_lines,
     progress,
-    say,
     terminal_width,
 )
 from eventsink.projections.meta import SessionMeta, meta_adapter
@@ -25,8 +26,11 @@ from eventsink.render.tables import sessions_table
 def ls(
     context: typer.Context,
     tag: TagFilter = None,
-    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only in this workspace.")] = None,
-    status: Annotated[str | None, typer.Option(help="Only with this status, such as active or completed.")] = None,
+    workspace: Workspace = None,
+    status: Annotated[
+        str | None,
+        typer.Option("--status", metavar="STATUS", help="Only with this status, such as active or completed."),
+    ] = None,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, metavar="N", help="Only the N newest.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -46,7 +50,7 @@ def ls(
     elif sessions or limit == 0:
         print_lines(sessions_table(sessions, terminal_width()))
     else:
-        say(f"No {'matching ' if tag or workspace or status else ''}sessions in {store.root}.")
+        found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
     exit_if(sessions.skipped_sessions)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import logging
+import os
 import re
 import shutil
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,14 +32,28 @@ if TYPE_CHECKING:
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id, a unique prefix of one, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to standard output.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Write CSV, and nothing else, to standard output.")]
-TagFilter = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only with this tag.")]
+TagFilter = Annotated[
+    list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only with this tag. Repeat it to require more.")
+]
 Redacting = Annotated[bool, typer.Option("--redact", help="Mask API keys, tokens and private keys before storing.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
-OptionalSession = Annotated[str | None, typer.Argument(metavar="[SESSION]", help="Default: every session.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")]
+SessionNames = Annotated[
+    list[str] | None, typer.Argument(metavar="SESSION", help="Ids, unique prefixes or `last`. Default: every session.")
+]
+Workspace = Annotated[str | None, typer.Option("--workspace", metavar="DIR", help="Only sessions in this workspace.")]
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", metavar="NAME", help="Only this model, or a pattern such as 'claude-*'. Repeatable."),
+]
+Since = Annotated[str | None, typer.Option("--since", metavar="DATE", help="From this day on, such as 2026-12-25.")]
+Until = Annotated[str | None, typer.Option("--until", metavar="DATE", help="Up to and including this day.")]
+Zone = Annotated[str, typer.Option("--tz", metavar="ZONE", help="The time zone of days, such as Europe/Paris.")]
 
 T = TypeVar("T")
 
 _UNWRAPPED = 100_000
+_SECONDS_WITHOUT_A_BAR = 0.5
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # some spreadsheets take the full-width signs too
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
@@ -59,14 +76,30 @@ def resolve(store: EventStore, name: str) -> str:
         return store.resolve(name, progress=report)
 
 
-def chosen_sessions(store: EventStore, name: str | None) -> list[str]:
-    return [folder.session_id for folder in store._layout.folders()] if name is None else [resolve(store, name)]
+def named_sessions(store: EventStore, names: Sequence[str] | None) -> list[str] | None:
+    """None stands for every session."""
+    return list(dict.fromkeys(resolve(store, name) for name in names)) if names else None
+
+
+def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]:
+    chosen = named_sessions(store, names) or [folder.session_id for folder in store._layout.folders()]
+    if not chosen:
+        found_nothing(store)
+    return chosen
+
+
+def found_nothing(store: EventStore, message: str | None = None) -> None:
+    """Say why there is no output. An empty store is the likeliest reason, and is often the wrong store."""
+    if not store._layout.folder_names():
+        complain(f"No sessions in {store.root}. Record or import some, or name another store with --root.")
+    elif message:
+        complain(message)
 
 
 def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:
     """The results, and the sessions that failed. Each of those is named, and the rest go on."""
     results, failed = {}, []
-    with progress(verb) as report:
+    with busy(verb) as report:
         for done, session_id in enumerate(sessions):
             report(done, len(sessions))
             try:
@@ -80,21 +113,45 @@ def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> 
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     """Gives `report(done, total)`. A bar appears on a terminal once the work has taken half a second."""
-    started, bar = time.monotonic(), None
+    started, bar, lock = time.monotonic(), None, threading.Lock()
     with ExitStack() as stack:
 
         def report(done: int, total: int) -> None:
             nonlocal bar
-            if bar is None and sys.stderr.isatty() and time.monotonic() - started > 0.5:
-                from rich.console import Console
-                from rich.progress import Progress
+            with lock:
+                if bar is None and sys.stderr.isatty() and time.monotonic() - started >= _SECONDS_WITHOUT_A_BAR:
+                    from rich.console import Console
+                    from rich.progress import Progress
 
-                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
-                bar.add_task(verb)
-            if bar:
-                bar.update(bar.task_ids[0], completed=done, total=total)
+                    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+                    stack.enter_context(bar).add_task(verb, total=None)
+                if bar and total:
+                    bar.update(bar.task_ids[0], completed=done, total=total)
 
         yield report
+
+
+@contextmanager
+def busy(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """`progress` for work that may be long in one step: its bar does not wait for a report."""
+    with progress(verb) as report:
+        timer = threading.Timer(_SECONDS_WITHOUT_A_BAR, report, (0, 0))
+        timer.start()
+        try:
+            yield report
+        finally:
+            timer.cancel()
+            timer.join()
+
+
+@contextmanager
+def until_unwanted() -> Iterator[None]:
+    """A reader such as `head` may close the pipe when it has had enough. The exit status still tells the result."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
 
 
 def parse_tags(pairs: list[str] | None) -> dict[str, str]:
@@ -113,7 +170,7 @@ def console() -> Console:
 
 
 def say(message: str) -> None:
-    print(printable(message))
+    print_lines([printable(message)])
 
 
 def say_wrapped(message: str) -> None:
@@ -125,6 +182,7 @@ def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
+@until_unwanted()
 def print_lines(lines: Iterable[str]) -> None:
     sys.stdout.writelines(f"{line}\n" for line in lines)
 
@@ -134,11 +192,14 @@ def complain(message: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print_lines([json.dumps(value, indent=2)])
 
 
+@until_unwanted()
 def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """Pass numbers as numbers: text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # as with JSON, a file's bytes do not depend on the locale
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_csv_cell, header))
     writer.writerows(map(_csv_cell, row) for row in rows)

@@ -14,9 +14,18 @@ import typer
 from eventsink.cli.common import (
     AsCsv,
     AsJson,
+    Force,
+    Models,
+    SessionNames,
+    Since,
     TagFilter,
+    Until,
+    Workspace,
+    Zone,
     complain,
     exit_if,
+    found_nothing,
+    named_sessions,
     open_store,
     parse_tags,
     print_csv,
@@ -38,35 +47,31 @@ from eventsink.render.text import cost_label, plural
 
 def cost(
     context: typer.Context,
+    sessions: SessionNames = None,
     by: Annotated[
         list[str] | None,
         typer.Option(metavar="KEYS", help=f"Any of {', '.join(GROUP_KEYS)} and tag:KEY. Default: session."),
     ] = None,
-    since: Annotated[str | None, typer.Option(metavar="DATE", help="From this day on, as 2026-12-25.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="Up to and including this day.")] = None,
-    tz: Annotated[str, typer.Option(metavar="ZONE", help="The IANA time zone that days are counted in.")] = "UTC",
-    session: Annotated[list[str] | None, typer.Option("--session", metavar="SESSION", help="Only this one.")] = None,
-    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only in this workspace.")] = None,
-    model: Annotated[
-        list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model, or a pattern: 'claude-*'.")
-    ] = None,
+    since: Since = None,
+    until: Until = None,
+    tz: Zone = "UTC",
+    workspace: Workspace = None,
+    model: Models = None,
     tag: TagFilter = None,
     budget: Annotated[
         str | None, typer.Option(metavar="USD", help="Exit 1 if the total is over this, or might be.")
     ] = None,
-    explain: Annotated[
-        str | None, typer.Option(metavar="SESSION", help="List this session's responses with their rates instead.")
-    ] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="List one SESSION's responses and rates instead.")] = False,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a self-contained page with charts instead.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite the --html file if it exists.")] = False,
+    force: Force = False,
 ) -> None:
     """Add up tokens and dollars.
 
-    Each response is filtered and grouped by its own time, model and tags. --session, --model and --tag can be repeated.
+    Each response is filtered and grouped by its own time, model and tags.
 
     \b
     Examples:
@@ -81,13 +86,14 @@ def cost(
         raise InvalidArgumentError("Choose one of --json, --csv and --html.")
     if force and html is None:
         raise InvalidArgumentError("--force goes only with --html.")
-    if explain is not None:
-        if any((by, since, until, tz != "UTC", session, workspace, model, tag, budget, html)):
-            raise InvalidArgumentError("--explain lists one whole session. It goes only with --json or --csv.")
+    if explain:
+        if not sessions or any((sessions[1:], by, since, until, tz != "UTC", workspace, model, tag, budget, html)):
+            raise InvalidArgumentError("--explain takes one SESSION, and no other option than --json or --csv.")
         from eventsink.cli.explain import print_explanation
 
-        print_explanation(store, resolve(store, explain), as_json=as_json, as_csv=as_csv)
+        print_explanation(store, resolve(store, sessions[0]), as_json=as_json, as_csv=as_csv)
         return
+    chosen = named_sessions(store, sessions)
     limit = None if budget is None else parse_dollars(budget)
     add_up: Callable[..., CostReport] = store.costs
     if html is not None:
@@ -101,7 +107,7 @@ def cost(
             until=until,
             tz=tz,
             tags=parse_tags(tag),
-            sessions=[store.resolve(name, progress=report_progress) for name in session] if session else None,
+            sessions=chosen,
             workspace=workspace,
             models=model or None,
             progress=report_progress,
@@ -117,6 +123,8 @@ def cost(
         for caveat in cost_caveats(report):
             say_wrapped(caveat)
     else:
+        if not report.rows:
+            found_nothing(store, "No responses to add up. Record usage events, or use fewer filters.")
         print_report(report)
     if limit is not None:
         (complain if as_json or as_csv else say_wrapped)(budget_line(report, limit))
@@ -126,8 +134,6 @@ def cost(
 def print_report(report: CostReport) -> None:
     if report.rows:
         print_lines(cost_table(report, terminal_width(), blocks=sys.stdout.encoding.lower().startswith("utf")))
-    else:
-        say_wrapped("No responses to add up.")
     for note in (*cache_summary(report), *cost_caveats(report)):
         say_wrapped(note)
 

@@ -3,42 +3,58 @@
 from __future__ import annotations
 
 import gc
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, exit_if, open_store, print_json, progress, say
+from eventsink.cli.common import AsJson, Force, busy, exit_if, open_store, print_json, progress, resolve, say
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.export import TranscriptReport, export_session
 from eventsink.render.text import plural
 from eventsink.transfer.exporting import ExportReport
 from eventsink.transfer.parquet import export_parquet
 
+_FORMATS = {".html": "html", ".htm": "html", ".md": "markdown"}
+
 
 def export(
     context: typer.Context,
-    format: Annotated[str, typer.Option(metavar="NAME", help="html, markdown, recursive, swink, clawft or parquet.")],
     output: Annotated[
         Path,
         typer.Option("--output", "-o", metavar="PATH", help="A file, or a folder such as the program's own."),
     ],
     session: Annotated[
-        str | None, typer.Argument(metavar="[SESSION]", help="For parquet, the default is every session.")
+        str | None,
+        typer.Argument(
+            metavar="SESSION", help="An id, a unique prefix or `last`. For parquet, the default is every session."
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")] = False,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="html, markdown, recursive, swink, clawft or parquet. Default: by PATH's ending.",
+        ),
+    ] = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a session as a page to read, or in another program's format.
 
     \b
     Examples:
-      eventsink export last --format html -o session.html
+      eventsink export last -o session.html
       eventsink export last --format swink -o sessions
       eventsink export --format parquet -o tables
     """
     store = open_store(context)
-    session_id = None if session is None else store.resolve(session)
+    if (format := format or _FORMATS.get(output.suffix.lower())) is None:
+        raise InvalidArgumentError("Name a --format, or a file that ends in .html or .md.")
+    if output == Path("-"):
+        raise InvalidArgumentError("-o takes a file or a folder. For standard output, use `eventsink show`.")
+    session_id = None if session is None else resolve(store, session)
     if format == "parquet":
         with progress("Exporting") as report_progress:
             tables = export_parquet(store, output, session_id, overwrite=force, progress=report_progress)
@@ -48,7 +64,10 @@ def export(
         raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
     else:
         gc.disable()  # all that is read is kept until the file is written, so looking for garbage only takes time
-        report = export_session(store, session_id, format, output, overwrite=force)
+        if str(context.params["output"]).endswith(("/", os.sep)):  # as typed: a Path drops the slash
+            output.expanduser().mkdir(parents=True, exist_ok=True)
+        with busy("Exporting"):
+            report = export_session(store, session_id, format, output, overwrite=force)
         _print(report, as_json, [""] * len(report.files))
         if isinstance(report, TranscriptReport) and not report.verification:
             raise EventSinkError(

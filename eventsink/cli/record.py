@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, Literal, cast
 
 import typer
 
 from eventsink.cli.common import AsJson, Redacting, complain, exit_if, open_store, parse_tags, print_json
 from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
 from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event, redact_secrets
-from eventsink.events.values import too_deep
+from eventsink.events.values import is_encodable, too_deep
 from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.render.text import plural
 from eventsink.sink import SessionPersistenceSink
 
+# Bytes that are not text become a lone surrogate, which decoded text never holds. They cost only their own line.
+_MARK = "eventsink.mark"
+codecs.register_error(_MARK, lambda error: ("\udfff", cast("UnicodeDecodeError", error).end))
+
 
 def record(
     context: typer.Context,
-    session: Annotated[str, typer.Argument(help="The exact id. An unknown session is started.")],
+    session: Annotated[str, typer.Argument(metavar="SESSION", help="The exact id. An unknown session is started.")],
     file: Annotated[
         Path | None,
-        typer.Argument(exists=True, dir_okay=False, allow_dash=True, help="Default: standard input."),
+        typer.Argument(metavar="FILE", exists=True, dir_okay=False, allow_dash=True, help="Default: standard input."),
     ] = None,
     durability: Annotated[
-        Literal["written", "synced"], typer.Option(help="`synced` survives power loss line by line.")
+        Literal["written", "synced"],
+        typer.Option(metavar="written|synced", help="Each line survives a crash; if synced, power loss too."),
     ] = "written",
-    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Tag the session.")] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Give the session this tag. Repeatable.")
+    ] = None,
     redact: Redacting = False,
     as_json: AsJson = False,
 ) -> None:
@@ -49,9 +58,11 @@ def record(
         source = sys.stdin.buffer if file in (None, Path("-")) else stack.enter_context(Path(file or "").open("rb"))
         masking = redact_secrets if redact else None
         bus = stack.enter_context(SessionPersistenceSink(store, durability=durability, strict=True, redact=masking)).bus
+        if source.isatty():
+            complain("Reading events from the keyboard, one JSON object a line. Ctrl-D ends.")
         if tags:
             bus.emit(session, tagging(tags=dict(tags)))
-        for number, line in enumerate(_lines(source), 1):
+        for number, line in enumerate(_lines(cast("io.BufferedReader", source)), 1):
             try:
                 events = _parse(line)
                 bus.emit(session, *events)
@@ -65,29 +76,32 @@ def record(
         print_json({"session_id": session, "events": accepted, "bad_lines": bad_lines})
     elif bad_lines:
         complain(f"{plural(accepted, 'event')} stored; {plural(len(bad_lines), 'line')} refused.")
+    elif not accepted:
+        complain("There were no events to store. `eventsink record --help` shows what a line holds.")
     store._prices.check()
     exit_if(bad_lines)
 
 
-def _lines(source: BinaryIO) -> Iterator[bytes | None]:
+def _lines(source: io.BufferedReader) -> Iterator[str | None]:
     """None stands for a line past the limit, whose rest is read and thrown away."""
-    while line := source.readline(MAX_RECORD_BYTES + 1):
-        if len(line) <= MAX_RECORD_BYTES:
-            yield line
-            continue
-        yield None
-        while line and not line.endswith(b"\n"):
-            line = source.readline(1 << 20)
+    with io.TextIOWrapper(source, json.detect_encoding(source.peek(4)), _MARK) as text:
+        while line := text.readline(MAX_RECORD_BYTES + 1):
+            if len(line) <= MAX_RECORD_BYTES:
+                yield line
+                continue
+            yield None
+            while line and not line.endswith("\n"):
+                line = text.readline(1 << 20)
 
 
-def _parse(line: bytes | None) -> list[Event]:
+def _parse(line: str | None) -> list[Event]:
     if line is None:
         raise RecordTooLargeError("It is over the limit of 64 MiB. Store the content elsewhere, or split it.")
+    if not is_encodable(line):
+        raise InvalidEventError("It is not UTF-8 text. Save the file as UTF-8.")
     try:
-        text = line.decode("utf-8-sig").strip()
+        text = line.removeprefix("\ufeff").strip()  # files that were joined have a mark on any line
         data = json.loads(text) if text else []
-    except UnicodeDecodeError:
-        raise InvalidEventError("It is not UTF-8 text. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise InvalidEventError(
             f"It is not JSON: {error.msg} at column {error.colno}. Give one event a line."

@@ -8,8 +8,20 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, DryRun, TagFilter, exit_if, for_each, open_store, parse_tags, print_json, say
-from eventsink.errors import InvalidArgumentError
+from eventsink.cli.common import (
+    AsJson,
+    DryRun,
+    TagFilter,
+    exit_if,
+    for_each,
+    named_sessions,
+    open_store,
+    parse_tags,
+    print_json,
+    progress,
+    say,
+)
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.text import one_line, plural
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
@@ -17,7 +29,9 @@ _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
 def rm(
     context: typer.Context,
-    sessions: Annotated[list[str] | None, typer.Argument(metavar="[SESSION]...")] = None,
+    sessions: Annotated[
+        list[str] | None, typer.Argument(metavar="SESSION", help="Ids, unique prefixes or `last`.")
+    ] = None,
     tag: TagFilter = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Only if last updated over 12h, 30d or 8w ago.")
@@ -30,22 +44,26 @@ def rm(
     """Delete sessions, or only their text. It cannot be undone.
 
     \b
-    Example:
+    Examples:
+      eventsink rm last --dry-run
       eventsink rm --older-than 90d --keep-usage
     """
     store, skipped = open_store(context), []
     if bool(sessions) == bool(tag or older_than):
         raise InvalidArgumentError("Say what to delete: either sessions, or --tag, --older-than or both.")
-    if sessions:
-        chosen = list(dict.fromkeys(map(store.resolve, sessions)))
-    else:
-        listed = store.sessions(tags=parse_tags(tag), older_than=_parse_age(older_than) if older_than else None)
+    if (chosen := named_sessions(store, sessions)) is None:
+        age = _parse_age(older_than) if older_than else None
+        with progress("Reading sessions") as report:
+            listed = store.sessions(tags=parse_tags(tag), older_than=age, progress=report)
         chosen = [meta.id for meta in listed if not (keep_usage and meta.text_deleted and not meta.message_count)]
         skipped = [each.session_id for each in listed.skipped_sessions]
     what = "the text of " if keep_usage else ""
     if chosen and not (dry_run or yes):
         typer.echo("\n".join(map(one_line, chosen)), err=True)
-        typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
+        try:
+            typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
+        except typer.Abort:
+            raise EventSinkError("Nothing was deleted. Answer y, or pass --yes.") from None
     deleted, failed = for_each(
         chosen, lambda name: store.delete(name, keep_usage=keep_usage, dry_run=dry_run), "Deleting"
     )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 import typer
 
 from eventsink.audit import repricing
 from eventsink.cli.common import (
     AsJson,
     DryRun,
-    OptionalSession,
+    Models,
+    SessionNames,
+    Since,
+    Until,
+    Zone,
     exit_if,
+    found_nothing,
+    named_sessions,
     open_store,
     print_json,
     print_lines,
@@ -24,13 +28,11 @@ from eventsink.render.repricing import changes_table, reprice_summary
 
 def reprice(
     context: typer.Context,
-    session: OptionalSession = None,
-    model: Annotated[
-        list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model, or such a pattern as gpt-4*.")
-    ] = None,
-    since: Annotated[str | None, typer.Option(metavar="DATE", help="From this day on, as 2026-12-25.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="Up to and including this day.")] = None,
-    tz: Annotated[str, typer.Option(metavar="ZONE", help="The IANA time zone that days are counted in.")] = "UTC",
+    sessions: SessionNames = None,
+    model: Models = None,
+    since: Since = None,
+    until: Until = None,
+    tz: Zone = "UTC",
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
@@ -44,10 +46,11 @@ def reprice(
       eventsink reprice --model 'gpt-4o*' --since 2026-06-01 --dry-run
     """
     store = open_store(context)
+    chosen = named_sessions(store, sessions)
     with progress("Repricing") as report_progress:
         report = repricing.reprice(
             store,
-            None if session is None else store.resolve(session),
+            chosen,
             models=model or None,
             since=since,
             until=until,
@@ -60,6 +63,8 @@ def reprice(
     else:
         if report.changes:
             print_lines(changes_table(report, terminal_width()))
+        else:
+            found_nothing(store)
         for line in reprice_summary(report):
             say_wrapped(line)
     exit_if(report.skipped_sessions)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from datetime import date, datetime, time, tzinfo
 from typing import Annotated
 
 import typer
@@ -10,15 +12,23 @@ from rich.text import Text
 
 from eventsink.cli.common import (
     AsJson,
+    Since,
     TagFilter,
+    Until,
+    Workspace,
+    Zone,
     complain,
     console,
     exit_if,
+    found_nothing,
+    named_sessions,
     open_store,
     parse_tags,
     print_json,
+    print_lines,
     progress,
 )
+from eventsink.index.costs import parse_zone
 from eventsink.index.search.hits import SearchHit
 from eventsink.render.text import one_line, plural
 
@@ -27,28 +37,32 @@ _WHITE_SPACE = re.compile(r"[ \t\r\n]+")
 
 def search(
     context: typer.Context,
-    query: Annotated[list[str], typer.Argument(metavar="QUERY...", help="Words that must all be there.")],
+    query: Annotated[list[str], typer.Argument(metavar="QUERY", help="Words that must all be there.")],
     session: Annotated[
-        list[str] | None, typer.Option("--session", metavar="SESSION", help="Only in this session.")
+        list[str] | None, typer.Option("--session", metavar="SESSION", help="Only in this session. Repeatable.")
     ] = None,
     types: Annotated[
-        list[str] | None, typer.Option("--type", metavar="TYPE", help="Only such records, such as tool_result.")
+        list[str] | None,
+        typer.Option("--type", metavar="TYPE", help="Only such records, such as tool_result. Repeatable."),
     ] = None,
-    role: Annotated[list[str] | None, typer.Option("--role", metavar="ROLE", help="Only this role's messages.")] = None,
+    role: Annotated[
+        list[str] | None, typer.Option("--role", metavar="ROLE", help="Only this role's messages. Repeatable.")
+    ] = None,
     tool: Annotated[
-        list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool's calls and results.")
+        list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool, by its exact name. Repeatable.")
     ] = None,
-    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only sessions in this workspace.")] = None,
+    workspace: Workspace = None,
     tag: TagFilter = None,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help="From this UTC day, or this ISO time.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Up to and including this day or time.")] = None,
-    limit: Annotated[int, typer.Option(min=0, metavar="N", help="The most hits to show.")] = 50,
+    since: Since = None,
+    until: Until = None,
+    tz: Zone = "UTC",
+    limit: Annotated[int, typer.Option("--limit", "-n", min=0, metavar="N", help="Only the N best.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """Find text in every session's history, best match first.
 
     Case and accents do not matter, and "double quotes" make a phrase. If a word of the query begins with a dash, put
-    the options first, then --, then the query. --session, --type, --role, --tool and --tag can be repeated.
+    the options first, then --, then the query. --since and --until also take a time: 2026-12-25T10:00.
 
     \b
     Examples:
@@ -57,17 +71,18 @@ def search(
       eventsink search -- --force
     """
     store = open_store(context)
+    chosen, zone = named_sessions(store, session), parse_zone(tz)
     with progress("Searching") as report:
         hits = store.search(
             " ".join(query),
-            sessions=[store.resolve(name) for name in session] if session else None,
+            sessions=chosen,
             types=types or None,
             roles=role or None,
             tools=tool or None,
             workspace=workspace,
             tags=parse_tags(tag),
-            since=since,
-            until=until,
+            since=_in_zone(since, time.min, zone),
+            until=_in_zone(until, time.max, zone),
             limit=limit,
             progress=report,
         )
@@ -75,13 +90,25 @@ def search(
         print_json([hit.to_json() for hit in hits])
     else:
         out = console()
-        for hit in hits:
-            out.print(_heading(hit), _snippet(hit), sep="\n", soft_wrap=True)
+        with out.capture() as drawn:  # left to write by itself, rich would make a closed pipe a failure
+            for hit in hits:
+                out.print(_heading(hit), _snippet(hit), sep="\n", soft_wrap=True)
+        print_lines(drawn.get().split("\n")[:-1])
         if not hits:
-            complain("no hits.")
+            found_nothing(store, "No hits. A record must hold every word whole, so try fewer words or filters.")
         elif len(hits) == limit:
-            complain(f"showing the best {plural(limit, 'hit')}; there may be more, which a higher --limit shows.")
+            complain(f"Showing the best {plural(limit, 'hit')}; there may be more, which a higher --limit shows.")
     exit_if(hits.skipped_sessions)
+
+
+def _in_zone(text: str | None, time_of_day: time, zone: tzinfo) -> datetime | str | None:
+    """What is no day or time is passed on, for the search to refuse."""
+    with suppress(ValueError):
+        return datetime.combine(date.fromisoformat(text or ""), time_of_day, zone)
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text or "")
+        return moment.replace(tzinfo=moment.tzinfo or zone)
+    return text
 
 
 def _heading(hit: SearchHit) -> Text:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, SessionName, complain, open_store, print_records, resolve
+from eventsink.cli.common import AsJson, SessionName, complain, open_store, print_records, resolve, until_unwanted
 from eventsink.errors import InvalidArgumentError
 from eventsink.log.chain import START, Record
 from eventsink.log.paths import SessionFolder
@@ -49,7 +47,7 @@ def show(
     \b
     Examples:
       eventsink show last --last 20
-      eventsink show last --context --at 12
+      eventsink show last --context --at 2
     """
     store = open_store(context)
     folder = store._layout.folder(resolve(store, session))
@@ -98,16 +96,6 @@ def print_session(
     transcript, pairing = Transcript(view, None if as_context else tally), Pairing()
     for entry in map(pairing.at_once, read()) if as_context else pairing.looking_ahead(read()):
         screen.write(transcript.lines(entry))
-
-
-@contextmanager
-def until_unwanted() -> Iterator[None]:
-    """A reader such as `head` may close the pipe when it has had enough, and that is no failure."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
 
 
 def _lane_named(state: SessionState, name: str | None) -> str | None:

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import fields
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -14,9 +15,15 @@ from eventsink.audit.tools import OUTCOMES, AuditedCall, ToolAudit, ToolReport, 
 from eventsink.cli.common import (
     AsCsv,
     AsJson,
-    OptionalSession,
+    SessionNames,
+    Since,
     TagFilter,
+    Until,
+    Workspace,
+    Zone,
     exit_if,
+    found_nothing,
+    named_sessions,
     open_store,
     parse_tags,
     print_csv,
@@ -25,36 +32,39 @@ from eventsink.cli.common import (
     progress,
     say_wrapped,
     terminal_width,
+    until_unwanted,
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
+from eventsink.store import EventStore
 
-_NOTHING = "No tool calls found."
+_NOTHING = "No tool calls found. Try other sessions, or fewer filters."
 
 
 def tools(
     context: typer.Context,
-    session: OptionalSession = None,
+    sessions: SessionNames = None,
     calls: Annotated[bool, typer.Option("--calls", help="List single calls instead.")] = False,
     full: Annotated[bool, typer.Option("--full", help="With --calls, do not shorten long arguments.")] = False,
-    sessions: Annotated[list[str] | None, typer.Option("--session", metavar="SESSION", help="This one too.")] = None,
     tool: Annotated[
-        list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool, or such a pattern as mcp__*.")
+        list[str] | None,
+        typer.Option("--tool", metavar="NAME", help="Only this tool, or a pattern such as 'mcp__*'. Repeatable."),
     ] = None,
     outcome: Annotated[
-        list[str] | None, typer.Option("--outcome", metavar="OUTCOME", help=f"Only one of {', '.join(OUTCOMES)}.")
+        list[str] | None,
+        typer.Option(
+            "--outcome", metavar="OUTCOME", help=f"Only calls that ended so: {', '.join(OUTCOMES)}. Repeatable."
+        ),
     ] = None,
     tag: TagFilter = None,
-    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="Only sessions in this workspace.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="DATE", help="From this day on, as 2026-12-25.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="Up to and including this day.")] = None,
-    tz: Annotated[str, typer.Option(metavar="ZONE", help="The IANA time zone that days are counted in.")] = "UTC",
+    workspace: Workspace = None,
+    since: Since = None,
+    until: Until = None,
+    tz: Zone = "UTC",
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
     """Count and time tool calls.
-
-    --session, --tool, --outcome and --tag can be repeated.
 
     \b
     Examples:
@@ -63,11 +73,12 @@ def tools(
     """
     if as_json and as_csv:
         raise InvalidArgumentError("Choose one of --json and --csv.")
+    if full and not calls:
+        raise InvalidArgumentError("--full goes only with --calls.")
     store = open_store(context)
-    named = [store.resolve(name) for name in (session, *(sessions or ())) if name is not None]
     audit = ToolAudit(
         store,
-        named or None,
+        named_sessions(store, sessions),
         tools=tool or None,
         outcomes=outcome or None,
         tags=parse_tags(tag),
@@ -79,27 +90,31 @@ def tools(
     if calls:
         with progress("Reading") as report_progress:
             listed = audit.calls(progress=None if sys.stdout.isatty() else report_progress)  # a bar would cut in
-            _print_calls(listed, full, as_json, as_csv)
+            _print_calls(store, listed, full, as_json, as_csv)
     else:
         with progress("Reading") as report_progress:
             report = audit.report(progress=report_progress)
-        _print_report(report, as_json, as_csv)
+        _print_report(store, report, as_json, as_csv)
     exit_if(audit.skipped_sessions)
 
 
-def _print_report(report: ToolReport, as_json: bool, as_csv: bool) -> None:
+def _print_report(store: EventStore, report: ToolReport, as_json: bool, as_csv: bool) -> None:
     if as_json:
         print_json(report.to_json())
     elif as_csv:
         header = ["tool", *(field.name for field in fields(ToolStats))]
         print_csv(header, (row.values() for row in report.to_json()["rows"]))
     else:
-        print_lines(tools_table(report, terminal_width()) if report.by_tool else [_NOTHING])
+        if report.by_tool:
+            print_lines(tools_table(report, terminal_width()))
+        else:
+            found_nothing(store, _NOTHING)
         for caveat in tools_caveats(report):
             say_wrapped(caveat)
 
 
-def _print_calls(calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv: bool) -> None:
+@until_unwanted()
+def _print_calls(store: EventStore, calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv: bool) -> None:
     if as_json:
         print("[", end="")
         for number, call in enumerate(calls):
@@ -110,5 +125,7 @@ def _print_calls(calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv
         print_csv([field.name for field in fields(AuditedCall)], rows)
     else:
         lines = call_lines(calls, full=full)
-        print(next(lines, _NOTHING))
-        print_lines(lines)
+        if (first := next(lines, None)) is None:
+            found_nothing(store, _NOTHING)
+        else:
+            print_lines(chain([first], lines))

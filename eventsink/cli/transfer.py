@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,11 +16,13 @@ import typer
 from eventsink.cli.common import (
     AsJson,
     Redacting,
+    busy,
     complain,
     exit_if,
     open_store,
     parse_tags,
     print_json,
+    print_lines,
     progress,
     say,
 )
@@ -38,7 +39,7 @@ _WATCH_SECONDS = 1
 def import_(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Files, or folders to look through.")
+        list[Path] | None, typer.Argument(metavar="PATH", help="Files, or folders to look through.")
     ] = None,
     format: Annotated[
         str | None,
@@ -48,7 +49,9 @@ def import_(
             "With no path, that program's usual folder.",
         ),
     ] = None,
-    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Label what is imported.")] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Give the sessions this tag. Repeatable.")
+    ] = None,
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="The zone of times that have none. Default: this machine's.")
     ] = None,
@@ -63,13 +66,14 @@ def import_(
     """Import other programs' transcripts, or another root. Importing again adds only what is new.
 
     \b
-    Example:
+    Examples:
+      eventsink import transcripts --usage-only
       eventsink import --format claude-code --tag team=search
     """
     store = open_store(context)
 
     def import_once() -> ImportReport:
-        with progress("Importing") as report_progress:
+        with (progress if watch else busy)("Importing") as report_progress:
             return import_sessions(
                 store,
                 paths or (),
@@ -109,8 +113,7 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
                 bad_lines = [line for line in report.bad_lines if line not in told and not line.unfinished]
                 report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in told])
                 if report.events or not report.ok or not told:
-                    print(json.dumps(report.to_json())) if as_json else _print_import(report)
-                    sys.stdout.flush()
+                    print_lines([json.dumps(report.to_json())]) if as_json else _print_import(report)
                 told.update(bad_lines, report.failed, ["the first round"])
             time.sleep(max(_WATCH_SECONDS, min(time.monotonic() - started, 10 * _WATCH_SECONDS)))
 

@@ -20,18 +20,20 @@ from pydantic_core import to_json
 
 from eventsink.cli.common import (
     AsJson,
-    OptionalSession,
     SessionName,
+    SessionNames,
     complain,
     exit_if,
     for_each,
+    found_nothing,
+    named_sessions,
     open_store,
     print_records,
     progress,
     resolve,
-    say,
+    until_unwanted,
 )
-from eventsink.cli.show import Full, until_unwanted
+from eventsink.cli.show import Full
 from eventsink.errors import InvalidArgumentError
 from eventsink.log.chain import Record
 from eventsink.log.scan import open_log
@@ -84,13 +86,13 @@ def replay(
 
 def tail(
     context: typer.Context,
-    session: OptionalSession = None,
+    sessions: SessionNames = None,
     last: Annotated[int, typer.Option("--last", "-n", min=0, metavar="N", help="Begin with the last N records.")] = 10,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new ones until Ctrl-C.")] = False,
     full: Full = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print the latest records of one session or of all, and with -f, those that other processes then write.
+    """Print the latest records of some sessions or of all, and with -f, those that other processes then write.
 
     \b
     Examples:
@@ -98,9 +100,9 @@ def tail(
       eventsink tail last -n 0 -f --json
     """
     store, view = open_store(context), View(full or as_json)
-    chosen = None if session is None else [resolve(store, session)]
+    chosen = named_sessions(store, sessions)
     feed = Feed(store._layout, view)
-    write = partial(_print_json, with_id=chosen is None) if as_json else feed.show
+    write = partial(_print_json, with_id=len(sessions or ()) != 1) if as_json else feed.show
     with until_unwanted(), suppress(KeyboardInterrupt):
         updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future
         backlog = _Backlog(store, view, last)
@@ -109,7 +111,7 @@ def tail(
             write(session_id, record)
         if updates is None:
             if last and not backlog.heads and not is_incomplete and not as_json:
-                say(f"No sessions in {store.root}.")
+                found_nothing(store)
             exit_if(is_incomplete)
             return
         sys.stdout.flush()

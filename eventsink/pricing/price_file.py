@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tomllib
 from datetime import UTC, date
 from decimal import Decimal
@@ -56,11 +57,12 @@ class PriceFile(BaseModel):
     @classmethod
     def parse(cls, data: bytes, path: Path) -> PriceFile:
         try:
-            return cls.model_validate(tomllib.loads(data.decode("utf-8-sig"), parse_float=Decimal))
+            text = data.decode(json.detect_encoding(data))  # UTF-8, or the UTF-16 that PowerShell writes
+            return cls.model_validate(tomllib.loads(text, parse_float=Decimal))
         except ValidationError as error:
             cause = "; ".join(map(_describe, error.errors()))
         except UnicodeDecodeError:
-            cause = "it is not UTF-8 text"
+            raise PriceFileError(f"Cannot use {path}: it is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
             cause = str(error)
         raise PriceFileError(

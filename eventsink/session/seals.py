@@ -30,7 +30,7 @@ def read_seals(path: PathLike) -> list[Seal]:
     with storage_errors("read", Path(path)):
         data = Path(path).read_bytes()
     try:
-        documents = _documents(data.decode("utf-8-sig"))
+        documents = _documents(data.decode(json.detect_encoding(data)))
         entries = [entry for each in documents for entry in (each if isinstance(each, list) else [each])]
         seals = TypeAdapter(list[Seal]).validate_python(entries)
     except ValidationError as error:
@@ -48,7 +48,7 @@ def read_seals(path: PathLike) -> list[Seal]:
 def _documents(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(), 0
     while position < len(text):
-        if text[position].isspace():
+        if text[position].isspace() or text[position] == "\ufeff":  # files that were joined
             position += 1
         else:
             document, position = decoder.raw_decode(text, position)

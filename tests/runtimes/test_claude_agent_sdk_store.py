@@ -229,4 +229,4 @@ def test_a_missing_extra_gives_the_install_command():
 
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    assert "pip install '.[claude-agent-sdk]'" in done.stderr
+    assert "pip install 'eventsink[claude-agent-sdk]'" in done.stderr

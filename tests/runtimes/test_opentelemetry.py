@@ -356,4 +356,4 @@ def test_a_missing_extra_gives_the_install_command(spawn, missing):
             print(error)
     """)
 
-    assert "pip install '.[opentelemetry]'" in child.stdout.read()
+    assert "pip install 'eventsink[opentelemetry]'" in child.stdout.read()

@@ -512,4 +512,4 @@ def test_a_missing_extra_gives_the_install_command(spawn):
         """
     )
 
-    assert "pip install '.[pydantic-ai]'" in child.stdout.read()
+    assert "pip install 'eventsink[pydantic-ai]'" in child.stdout.read()
