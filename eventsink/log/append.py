@@ -27,6 +27,8 @@ class WritableLog(Log):
         super().__init__(folder, folder.fs.open(folder.log, "append"), synced)
         self._name_is_synced = synced.seq > 0
         self.sync_failure: StorageError | None = None
+        # Counted, since a sync may run beside an append. What an earlier writer left is the first change.
+        self._changes, self._changes_synced = 1, 0
 
     def append(self, offset: int, data: bytes, sync: bool) -> None:
         """Write at `offset`, which must be the end of the file."""
@@ -36,22 +38,26 @@ class WritableLog(Log):
             raise self._changed()
         try:
             write_all(self.file, offset, data)
+            self._changes += 1
             if sync:
                 self.sync()
         except BaseException:
             with suppress(OSError):  # what stays is an unfinished tail, which the next writer sets aside
                 self.file.truncate(offset)
+            self._changes += 1
             raise
 
     def sync(self) -> None:
         """A failure is final for this writer: the kernel may drop the pages, so a second try can falsely succeed."""
         if self.sync_failure:
             raise self.sync_failure
-        try:
-            self.file.sync()
-        except OSError as error:
-            self.sync_failure = storage_error("sync", self.folder.log, error)
-            raise self.sync_failure from error
+        if (changes := self._changes) != self._changes_synced:
+            try:
+                self.file.sync()
+            except OSError as error:
+                self.sync_failure = storage_error("sync", self.folder.log, error)
+                raise self.sync_failure from error
+            self._changes_synced = changes
         if not self._name_is_synced:
             self.folder.fs.sync_dir(self.folder.path)
             self.folder.fs.sync_dir(self.folder.root.sessions)
@@ -77,6 +83,7 @@ class WritableLog(Log):
                 fs.remove(path)
             raise
         self.file.truncate(head.offset)
+        self._changes += 1
         self.sync()
         return path
 
@@ -104,6 +111,7 @@ class WritableLog(Log):
             for chunk in chunks(self.file, offset, head.offset):
                 write_all(file, offset, chunk)
                 offset += len(chunk)
+        self._changes += 1
 
     def _changed(self) -> StorageError:
         return StorageError(
