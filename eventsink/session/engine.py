@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Literal
 
@@ -32,6 +32,8 @@ from eventsink.session.fill import fill, is_same_event
 from eventsink.session.uuids import UuidIndex
 
 Durability = Literal["written", "synced"]
+# Told where a batch that was just written begins and ends, and each of its records with its offset.
+Listener = Callable[[Position, Position, Iterable[tuple[Json, int]]], None]
 
 
 def is_synced(durability: Durability) -> bool:
@@ -51,6 +53,7 @@ class Engine:
     ) -> None:
         self.closed = True
         self.folder, self.lock, self.prices = folder, lock, prices
+        self.listener: Listener | None = None
         self.mutex = threading.RLock()
         self._flush_mutex = threading.RLock()  # taken before `mutex`, so that appends need not wait for a sync
         with ExitStack() as undo, storage_errors("open", folder.log):
@@ -207,6 +210,8 @@ class Engine:
         self.log.append(head.offset, b"".join(lines), sync)
         self._state = state
         self.uuids.add(offsets, head, end)
+        if self.listener:
+            self.listener(head, end, zip(batch.values(), offsets.values(), strict=True))
 
     def _new_events(self, drafts: Sequence[Draft], state: SessionState) -> list[Json]:
         fresh: dict[str, Json] = {}

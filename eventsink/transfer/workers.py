@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import threading
@@ -14,6 +15,8 @@ from eventsink.formats._format import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, Merged
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # above what a batch holds: parsed JSON has no cycles to collect
 
 
 class Job(NamedTuple):
@@ -53,7 +56,7 @@ def run_in_processes(
 def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:
     session_id, total = sources[0].session_id, Merged()
     try:
-        with store._writers.borrow(session_id) as engine:
+        with store._writers.borrow(session_id) as engine, store._catalog.keeping_up(engine):
             for source in sources:
                 total += merge(engine, source, options)
             engine.flush()
@@ -61,8 +64,6 @@ def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions
         return str(error)
     finally:
         store._writers.release(session_id)
-    if total.added:
-        store._catalog.catch_up([session_id])
     return total
 
 
@@ -72,6 +73,7 @@ _store: EventStore
 def _start_worker(root: Path) -> None:
     global _store
     _store = EventStore(root)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us between sessions
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from eventsink.errors import DamagedLogError
 from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.index.catalog.brief import Brief, SessionFilter, digest
 from eventsink.index.catalog.database import Database
 from eventsink.index.catalog.reading import Progress, Reading
-from eventsink.index.catalog.tally import fingerprints
+from eventsink.index.catalog.stamps import UNKNOWN, read_stamps
+from eventsink.index.catalog.tally import Tally, fingerprints
 from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.log.paths import Root, folder_name
 from eventsink.log.scan import Log
 from eventsink.projections.bill import SHARED_PREFIX
 from eventsink.projections.meta import SessionMeta, meta_adapter
+from eventsink.session.engine import Engine
 
 T = TypeVar("T")
 
@@ -52,6 +55,24 @@ class Catalog:
         reading = Reading(self._root, progress)
         deque(reading.parts(["brief"], None if session_ids is None else map(folder_name, session_ids)), maxlen=0)
         return reading.skipped_sessions
+
+    @contextmanager
+    def keeping_up(self, engine: Engine) -> Iterator[None]:
+        """`catch_up` on what the block writes, without reading a new session back. The block ends with a flush."""
+        tally, before, name = Tally(), engine.state.meta.head, engine.folder.name
+        engine.listener = partial(tally.follow, engine.log)
+        try:
+            yield
+        finally:
+            engine.listener = None
+        meta = engine.state.meta
+        if meta.head == before:
+            return
+        if meta.head != tally.head:
+            self.catch_up([meta.id])
+        elif (stamp := read_stamps(self._root, [name]).get(name, UNKNOWN)) != UNKNOWN:
+            with suppress(DamagedLogError):  # the next query names it
+                Database(self._root).write({name: (stamp, tally.to_row(engine.log, meta))})
 
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
         """`catch_up`, starting from nothing."""

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from eventsink.index.catalog.brief import Brief
 from eventsink.index.catalog.database import PARTS, Database, Part
 from eventsink.index.catalog.stamps import UNKNOWN, has_only_grown, log_size, read_stamps
 from eventsink.index.catalog.tally import Tally
@@ -90,11 +89,7 @@ class Reading:
         if not (tally and fits and tally.read(log, meta.head, reached)):
             tally = Tally()
             tally.read(log, meta.head, reached)
-        try:
-            parts = tally.parts() | {"brief": Brief.of(meta)}
-        except (TypeError, ValueError, ArithmeticError):
-            raise log.damage(0, "a record's fields do not fit its type") from None
-        return [to_json(parts[part]) for part in PARTS]
+        return tally.to_row(log, meta)
 
     def _reached(self, offset: int) -> None:
         if offset > self._reported + _REPORT_BYTES:

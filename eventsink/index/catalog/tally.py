@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from pydantic_core import to_json
+
+from eventsink.errors import DamagedLogError
 from eventsink.events.values import EXACT, Json
+from eventsink.index.catalog.brief import Brief
 from eventsink.index.catalog.charges import (
     SLOT_SECONDS,
     Charge,
@@ -17,13 +22,13 @@ from eventsink.index.catalog.charges import (
     cache_saving,
     key_of,
 )
-from eventsink.index.catalog.database import Part
+from eventsink.index.catalog.database import PARTS, Part
 from eventsink.index.catalog.skim import skim
 from eventsink.index.catalog.unitemised import RunningTotal, gap_over, running_total_of
 from eventsink.log.chain import START, Position
 from eventsink.log.scan import Log
 from eventsink.projections.bill import SHARED_PREFIX, Response
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
 from eventsink.projections.totals import BILL_TYPES
 
 
@@ -58,6 +63,7 @@ class Tally:
         self._covered_offset = 0
         self._running: list[RunningTotal] = []
         self._began: str | None = None  # when the session first did something of its own
+        self._types = {*BILL_TYPES, "repair", *MESSAGE_TYPES}  # messages count only until it has begun
         self._is_fork = False
         self._offsets: dict[str, int] = {}  # of each usage, by uuid
         self._corrections: dict[str, list[int]] = {}
@@ -71,6 +77,8 @@ class Tally:
         tally = cls()
         head, offsets, tally._corrections, tally._covered_offset, covered, *flags = parts["resume"]
         tally._began, tally._is_fork = flags
+        if tally._began:
+            tally._types -= MESSAGE_TYPES
         (uuids, tally._unusual), charges = parts["held"], parts["spend"][0]
         tally.head, tally._offsets = Position(*head), dict(zip(uuids, offsets, strict=True))
         tally._covered, tally._later = _restored(charges[:covered]), _restored(charges[covered:])
@@ -98,26 +106,42 @@ class Tally:
         }
 
     def read(self, log: Log, head: Position, reached: Callable[[int], None] | None = None) -> bool:
-        """Fold the records up to `head`. False at a repair, which may have made earlier ones unreadable."""
-        types = {*BILL_TYPES, "repair", *(() if self._began else MESSAGE_TYPES)}
-        for record, _, offset in skim(log, self.head, head, types):
-            if record["type"] == "repair":
-                if self.head != START:
-                    return False
-                continue
-            try:
-                self._note_keys(record.get("lookup_keys") or (), offset)
-                if record["type"] not in types:
-                    continue
-                self._apply(record, offset, log)
-            except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
-                raise log.damage(offset, "the record's fields do not fit its type") from None
-            if not self._began and not record.get("inherited"):
-                self._began = record["ts"]
-                types -= MESSAGE_TYPES
+        """Fold the log up to `head`. False at a repair, which may have made earlier records unreadable."""
+        for record, _, offset in skim(log, self.head, head, self._types):
+            if not self._take(record, offset, log):
+                return False
             if reached:
                 reached(offset)
         self.head = head
+        return True
+
+    def follow(self, log: Log, start: Position, end: Position, records: Iterable[tuple[Json, int]]) -> None:
+        """Fold a batch as it is written. After one that was missed or cannot be folded, `head` stays behind."""
+        with suppress(DamagedLogError):
+            if start == self.head and all(self._take(record, offset, log) for record, offset in records):
+                self.head = end
+
+    def to_row(self, log: Log, meta: SessionMeta) -> list[bytes]:
+        try:
+            parts = self.parts() | {"brief": Brief.of(meta)}
+        except (TypeError, ValueError, ArithmeticError):
+            raise log.damage(0, "a record's fields do not fit its type") from None
+        return [to_json(parts[part]) for part in PARTS]
+
+    def _take(self, record: Json, offset: int, log: Log) -> bool:
+        if record["type"] == "repair":
+            return self.head == START
+        try:
+            if keys := record.get("lookup_keys"):
+                self._note_keys(keys, offset)
+            if record["type"] not in self._types:
+                return True
+            self._apply(record, offset, log)
+        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
+            raise log.damage(offset, "the record's fields do not fit its type") from None
+        if not self._began and not record.get("inherited"):
+            self._began = record["ts"]
+            self._types -= MESSAGE_TYPES
         return True
 
     def _note_keys(self, keys: Sequence[str], offset: int) -> None:
