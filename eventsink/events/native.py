@@ -7,6 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import repeat
 from typing import Any
 from uuid import UUID
 
@@ -44,7 +45,7 @@ def is_json(value: Any, depth: int = 2) -> bool:
             raise too_deep()
         if kind is dict and not all(map(_is_key, value)):
             return False
-        return all(is_json(item, depth + 1) for item in (value.values() if kind is dict else value))
+        return all(map(is_json, value.values() if kind is dict else value, repeat(depth + 1)))
     if kind is int:
         return bool(value.bit_length() <= MAX_INT_BITS)
     return value is None or kind is bool or (kind is float and math.isfinite(value))

@@ -86,16 +86,16 @@ class Converter:
     def convert(self, value: Any, depth: int = 1) -> Any:
         kind = type(value)
         if kind is str:
-            return value if is_encodable(value) else self._substitute(value, depth)
+            return value if value.isascii() or is_encodable(value) else self._substitute(value, depth)
         if value is None or kind is bool:
             return value
         if (kind is int and value.bit_length() <= MAX_INT_BITS) or (kind is float and math.isfinite(value)):
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.convert(item, depth + 1) for item in value]
-        if isinstance(value, Mapping):
+        if kind is dict or isinstance(value, Mapping):
             return self._mapping(value, depth)
         if isinstance(value, Model):
             return self.fields(value, depth)
@@ -104,7 +104,7 @@ class Converter:
     def _mapping(self, mapping: Mapping[Any, Any], depth: int) -> Json:
         converted: Json = {}
         for key, value in mapping.items():
-            name = self.convert(key, depth + 1)
+            name = key if type(key) is str and key.isascii() else self.convert(key, depth + 1)
             if name is not key or type(key) is not str:
                 self.altered = True
                 name = name if isinstance(name, str) else json.dumps(name)

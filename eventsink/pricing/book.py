@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 
 from eventsink.diagnostics import warn
 from eventsink.errors import PriceFileError, storage_error
@@ -15,6 +16,8 @@ from eventsink.pricing.price_file import PriceFile
 from eventsink.pricing.rates import UNITS, NoPriceError, Rates, Request, cost_of
 
 PRICE_FIELDS = ("cost_usd", "priced_by", "rates", "price_note")
+
+_format_rate = lru_cache(maxsize=1024)(format_decimal)
 
 
 class PriceBook:
@@ -38,8 +41,11 @@ class PriceBook:
             cost = cost_of({**usage, "requests": 1}, rates)
         except NoPriceError as reason:
             return {"price_note": str(reason)}
-        shown = (rate for rate in UNITS if rate in ("input", "output", "request") or usage.get(UNITS[rate][0]))
-        applied = {rate: format_decimal(rates[rate]) for rate in shown if rate in rates}
+        applied = {
+            rate: _format_rate(rates[rate])
+            for rate, (count, _) in UNITS.items()
+            if rate in rates and (rate in ("input", "output", "request") or usage.get(count))
+        }
         return fields | {"cost_usd": format_decimal(cost), "rates": applied}
 
     def _rates(self, request: Request) -> tuple[Json, Rates]:

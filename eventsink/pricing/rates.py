@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
-from decimal import Decimal, localcontext
+from decimal import Decimal
+from typing import NamedTuple
 
 from eventsink.events.values import EXACT, Json
 
@@ -30,8 +30,7 @@ class NoPriceError(Exception):
     """Says why a response has no price. It becomes the record's `price_note`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """What decides the rates of one response."""
 
     model: str
@@ -43,24 +42,24 @@ class Request:
 
     @classmethod
     def of(cls, usage: Json) -> Request:
-        if not usage.get("model"):
+        get = usage.get
+        if not get("model"):
             raise NoPriceError("the model is not known")
-        prompt = sum(usage.get(UNITS[rate][0], 0) for rate in ("input", "cache_read", "cache_write", "cache_write_1h"))
-        tier = None if usage.get("tier") in ("standard", "default") else usage.get("tier")
+        cached = get("cache_read_tokens", 0) + get("cache_write_tokens", 0) + get("cache_write_1h_tokens", 0)
+        tier = None if get("tier") in ("standard", "default") else get("tier")
         time = datetime.fromisoformat(usage["ts"])
-        return cls(usage["model"], usage.get("provider"), tier, usage.get("region"), time, prompt)
+        return cls(usage["model"], get("provider"), tier, get("region"), time, get("input_tokens", 0) + cached)
 
 
 def cost_of(counts: Mapping[str, int], rates: Rates) -> Decimal:
     """Reasoning is charged as output and requests are free, unless they have rates of their own."""
-    quantities = {rate: counts.get(count, 0) for rate, (count, _) in UNITS.items()}
-    if "reasoning" in rates:
-        quantities["output"] -= quantities["reasoning"]
-    total = Decimal(0)
-    with localcontext(EXACT):
-        for rate, quantity in quantities.items():
-            if quantity and rate in rates:
-                total += rates[rate] * quantity / UNITS[rate][1]
-            elif quantity and rate not in ("reasoning", "request"):
-                raise NoPriceError(f"there is no {rate} rate for this model")
-    return total
+    millionths = Decimal(0)
+    for rate, (count, unit) in UNITS.items():
+        quantity = counts.get(count, 0)
+        if rate == "output" and "reasoning" in rates:
+            quantity -= counts.get("reasoning_tokens", 0)
+        if quantity and rate in rates:
+            millionths = EXACT.fma(rates[rate], quantity * (_MILLION // unit), millionths)
+        elif quantity and rate not in ("reasoning", "request"):
+            raise NoPriceError(f"there is no {rate} rate for this model")
+    return millionths.scaleb(-6, EXACT)

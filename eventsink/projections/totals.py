@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from decimal import Decimal
+from itertools import repeat
 from typing import Annotated
 
 from pydantic import PlainSerializer
@@ -41,7 +42,7 @@ class CostTotals:
             requests = 1, int(cost is None), int(get("lower_bound", False))
         else:
             requests = get("requests", 0), get("unpriced_requests", 0), get("lower_bound_requests", 0)
-        return cls(*requests, *(get(name, 0) for name in COUNTS), cost_usd=Decimal(cost or 0))  # type: ignore[misc]
+        return cls(*requests, *map(get, COUNTS, repeat(0)), cost_usd=Decimal(cost or 0))  # type: ignore[misc]
 
     def add(self, other: CostTotals) -> None:
         self.requests += other.requests
