@@ -4,30 +4,23 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta, tzinfo
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, storage_errors
 from eventsink.events import Gap
 from eventsink.events.base import now
 from eventsink.events.codec import Redact, to_draft
 from eventsink.index.catalog.brief import SessionFilter, microseconds, spellings
-from eventsink.index.catalog.catalog import Catalog, Located
-from eventsink.index.catalog.spending import cost_report
-from eventsink.index.costs import CostQuery, CostReport, parse_day, parse_keys, parse_zone
 from eventsink.index.listing import SessionList, SkippedSession
-from eventsink.index.search.hits import SearchResults
-from eventsink.index.search.query import Moment, Names, Progress, SearchQuery, as_set
-from eventsink.index.search.searcher import Searcher
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root, new_session_id
 from eventsink.log.scan import open_log
 from eventsink.projections.meta import UNFINISHED
-from eventsink.session.branching import Point, Rewind, fork, plan_rewind
 from eventsink.session.deletion import delete, delete_text
 from eventsink.session.derived import load_state
 from eventsink.session.engine import Durability
-from eventsink.session.following import Cursors, Follower, Update
 from eventsink.session.pool import WriterPool
 from eventsink.session.reader import SessionReader
 from eventsink.session.repair import rebuild, repair
@@ -35,6 +28,15 @@ from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal
 from eventsink.session.tombstones import deleted_at
 from eventsink.session.verify import Verification, seal, verify_all
+
+if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
+    from eventsink.index.catalog.catalog import Catalog, Located
+    from eventsink.index.costs import CostReport
+    from eventsink.index.search.hits import SearchResults
+    from eventsink.index.search.query import Moment, Names, Progress
+    from eventsink.index.search.searcher import Searcher
+    from eventsink.session.branching import Rewind
+    from eventsink.session.following import Cursors, Follower, Update
 
 
 class EventStore:
@@ -47,8 +49,6 @@ class EventStore:
         self._layout = Root.find(root, fs)
         self._writers = WriterPool.shared(self._layout)
         self._prices = self._writers.prices
-        self._catalog = Catalog(self._layout)
-        self._searcher = Searcher(self._layout)
 
     def __repr__(self) -> str:
         return f"EventStore({str(self.root)!r})"
@@ -127,6 +127,10 @@ class EventStore:
 
         Dates are inclusive, and `models` may be patterns such as `claude-*`.
         """
+        from eventsink.index.catalog.spending import cost_report
+        from eventsink.index.costs import CostQuery, parse_day, parse_keys, parse_zone
+        from eventsink.index.search.query import as_set
+
         days = parse_day(since, date.min), parse_day(until, date.max)
         query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_set(models))
         ids = as_set(sessions)
@@ -149,6 +153,8 @@ class EventStore:
         progress: Progress | None = None,
     ) -> SearchResults:
         """The records that hold every word of `query`, best first. Quotes make a phrase; times are inclusive."""
+        from eventsink.index.search.query import SearchQuery
+
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
         return self._searcher.search(parsed, sessions, progress)
 
@@ -164,12 +170,12 @@ class EventStore:
         `cursors` holds one for each session that has been seen, and the others are read from their start. Without
         it, only what is written from now on comes.
         """
-        return Follower(self._layout, as_set(sessions), cursors).updates(timeout)
+        return self._follower(sessions, cursors).updates(timeout)
 
     def follow_async(
         self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
     ) -> AsyncIterator[Update]:
-        return Follower(self._layout, as_set(sessions), cursors).updates_async(timeout)
+        return self._follower(sessions, cursors).updates_async(timeout)
 
     def rewind(
         self,
@@ -181,6 +187,8 @@ class EventStore:
         dry_run: bool = False,
     ) -> Rewind:
         """Make the context what it was at the end of a turn, or after the record with `uuid` or `seq` `at`."""
+        from eventsink.session.branching import Point, plan_rewind
+
         point = Point(turn, uuid, at)
         if dry_run or session_id not in self:
             with open_log(self._layout.folder(session_id)) as log:
@@ -202,6 +210,8 @@ class EventStore:
         new_id: str | None = None,
     ) -> str:
         """Copy a session, or its history up to a turn or a record, and return the new id. The copy is not charged."""
+        from eventsink.session.branching import Point, fork
+
         new_id = new_session_id(self.session(session_id).meta.workspace) if new_id is None else new_id
         try:
             with open_log(self._layout.folder(session_id)) as source, self._writers.borrow(new_id) as target:
@@ -296,6 +306,24 @@ class EventStore:
         if close_orphans:
             writer.close_orphans()
         return writer
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        from eventsink.index.catalog.catalog import Catalog
+
+        return Catalog(self._layout)
+
+    @cached_property
+    def _searcher(self) -> Searcher:
+        from eventsink.index.search.searcher import Searcher
+
+        return Searcher(self._layout)
+
+    def _follower(self, sessions: Names, cursors: Cursors | None) -> Follower:
+        from eventsink.index.search.query import as_set
+        from eventsink.session.following import Follower
+
+        return Follower(self._layout, as_set(sessions), cursors)
 
     def _latest_unfinished(self, workspace: PathLike | None) -> str:
         unfinished = [meta.id for meta in self.sessions(workspace=workspace) if meta.status in UNFINISHED]
