@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from eventsink.errors import WriterClosedError
 from eventsink.events import Event
@@ -18,6 +20,9 @@ from eventsink.store import EventStore
 T = TypeVar("T")
 
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
+Write = Callable[[Sequence[Event]], Sequence[Event]]
+
+_turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
 
 class Channel:
@@ -28,12 +33,12 @@ class Channel:
 
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
-        self._folder = self.sink.store._layout.folder(session_id)
-        self._recent = RecentContext(self._folder)
+        self.folder = self.sink.store._layout.folder(session_id)
+        self._recent = RecentContext(self.folder)
 
     @property
     def reader(self) -> SessionReader:
-        return SessionReader(self._folder)
+        return SessionReader(self.folder)
 
     async def emit(self, *events: Event) -> None:
         self._check_open()
@@ -44,14 +49,47 @@ class Channel:
         self._check_open()
         self.sink.bus.emit(self.session_id, *events)
 
+    def turn(self) -> asyncio.Lock:
+        """Tasks that plan off the event loop hold this, so that their batches keep their order."""
+        return _turns.setdefault((asyncio.get_running_loop(), self.folder), asyncio.Lock())
+
+    @contextmanager
+    def exclusive(self, *, strict: bool = False) -> Iterator[Write]:
+        """Keep other processes out, to read the session and then write on the strength of that.
+
+        Gives `write(events)`, which returns the events that must still be emitted, after the block. A lenient sink
+        that cannot lock or write gets them that way, for its backlog, unless `strict` says to raise.
+        """
+        self._check_open()
+        sink, store = self.sink, None
+        excused = () if strict or sink._strict else (Exception,)
+
+        def write(events: Sequence[Event]) -> Sequence[Event]:
+            if store and events:
+                with suppress(*excused):
+                    store(*events)
+                    # Emitting is how the others hear. The sink passes over what it has stored.
+                    return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
+            return events
+
+        with ExitStack() as stack:
+            if not (excused and sink.backlog):
+                with suppress(*excused):
+                    store = stack.enter_context(sink.exclusive(self.session_id))
+            yield write
+
+    def flush_backlog(self) -> None:
+        """Before a read: the runtime must not be given a history with holes."""
+        if self.sink.backlog:
+            self.sink.flush()
+
     async def read(self, query: Callable[[SessionReader], T]) -> T | None:
         """Off the event loop. A session that has not been written yet gives None."""
         return await asyncio.to_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
-        if self.sink.backlog:  # the runtime must not be given a history with holes
-            self.sink.flush()
-        return query(self.reader) if self._folder.exists() else None
+        self.flush_backlog()
+        return query(self.reader) if self.folder.exists() else None
 
     async def recent_context(self, last: int) -> Context:
         """`reader.context(last=last)`, reading only what is new. The events are shared between calls."""

@@ -1,4 +1,4 @@
-"""What a session's log holds of the SDK's transcripts, kept up to date by reading only what is new."""
+"""What a session's log holds of the SDK's transcripts."""
 
 from __future__ import annotations
 
@@ -9,16 +9,13 @@ from pathlib import PurePosixPath
 from claude_agent_sdk import project_key_for_directory
 
 from eventsink.events import Event, StateDeleted, StateSaved
-from eventsink.events.native import decode_native
 from eventsink.events.values import Json
 from eventsink.formats._reading import derived_uuid
 from eventsink.formats.claude_code.entries import AGENT_META, lane_named
 from eventsink.formats.claude_code.files import NAME
-from eventsink.log.chain import START
-from eventsink.log.scan import Log
 from eventsink.projections.bill import Bill
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.projections.tool_calls import OpenToolCalls
+from eventsink.runtimes._view import View, native_in
 
 NAMESPACE = "claude-agent-sdk"
 AGENT_METADATA = "agent_metadata"  # the SDK's name for `AGENT_META`
@@ -46,15 +43,16 @@ def subpath_deleted(lane: str) -> Event:
 
 
 def entry_of(record: Json) -> Json:
-    entry: Json = decode_native(record["native"]) if record.get("native_encoded") else record["native"]
+    entry: Json = native_in(record)
     return entry | {"type": AGENT_METADATA} if entry.get("type") == AGENT_META else entry
 
 
-class Contents:
+class Contents(View):
     """A transcript is a lane, and its entries are the `native` of that lane's records, whoever wrote them."""
 
-    def __init__(self) -> None:
-        self.head, self.bill, self.open_calls = START, Bill(), OpenToolCalls()
+    def reset(self) -> None:
+        super().reset()
+        self.bill = Bill()
         self.uuids: set[str] = set()
         self.entries: list[tuple[str, int]] = []  # each record that holds one: its uuid and offset
         self.deferred: dict[str, str] = {}  # call id: the uuid of its latest interrupt
@@ -63,11 +61,6 @@ class Contents:
         self.workspace: str | None = None
         self._offsets: defaultdict[str | None, list[int]] = defaultdict(list)
         self._entry_uuids: defaultdict[str | None, set[str]] = defaultdict(set)
-
-    def catch_up(self, log: Log) -> None:
-        for record in log.forward(self.head):
-            self._apply(record.fields, record.offset)
-            self.head = record.end
 
     def is_open_to(self, project_key: str) -> bool:
         """An imported session belongs to the project of its workspace."""
@@ -90,17 +83,16 @@ class Contents:
     def entry_uuids(self, lane: str | None) -> set[str]:
         return self._entry_uuids[lane]
 
-    def transcript(self, log: Log, lane: str | None) -> Iterator[Json]:
-        return (entry_of(log.record_at(offset)) for offset in self._offsets.get(lane, ()))
+    def transcript(self, lane: str | None) -> Iterator[Json]:
+        return (entry_of(self.log.record_at(offset)) for offset in self._offsets.get(lane, ()))
 
-    def _apply(self, record: Json, offset: int) -> None:
+    def apply(self, record: Json, offset: int) -> None:
         kind, uuid = record["type"], record["uuid"]
         self.uuids.add(uuid)
         self.bill.apply(record)
         if record.get("native_format") == NAME and "native" in record:
             self._add_entry(record, offset)
         if kind in MESSAGE_TYPES:
-            self.open_calls.apply(record, record["seq"])
             self.deferred.pop(record.get("tool_call_id", ""), None)
         elif kind == "interrupt":
             self.deferred |= {call["id"]: uuid for call in record.get("pending_tool_calls", ())}

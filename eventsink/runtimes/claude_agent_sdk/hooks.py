@@ -114,9 +114,9 @@ class Hooks:
     async def _before_tool(self, process: Process, heard: Json) -> HookJSONOutput:
         call_id, name, lane = heard["tool_use_id"], heard["tool_name"], heard.get("agent_id")
         write = partial(self._sessions.write, process.key)
-        if interrupt := await self._sessions.peek(process.key, lambda s: s.contents.deferred.get(call_id)):
+        if interrupt := await self._sessions.peek(process.key, lambda s: s.deferred.get(call_id)):
             cleared = InterruptCleared(uuid=clearing_uuid(interrupt), agent_id=lane)
-            if await self._sessions.peek(process.key, lambda session: cleared.uuid not in session.contents.uuids):
+            if await self._sessions.peek(process.key, lambda session: cleared.uuid not in session.uuids):
                 await write(lambda _: [cleared])
             elif self._side_effects.get(name) != "read_only":  # a process that took it up has died
                 return _refusal(INTERRUPTED)
@@ -128,7 +128,7 @@ class Hooks:
 
     async def _is_stored_in_time(self, process: Process, call_id: str) -> bool:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while await self._sessions.peek(process.key, lambda session: call_id not in session.contents.open_calls.by_id):
+        while await self._sessions.peek(process.key, lambda session: call_id not in session.state.open_calls.by_id):
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_POLL_SECONDS)

@@ -15,7 +15,7 @@ from eventsink.formats.claude_code.entries import AGENT_META, Entry, time_of
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies
 from eventsink.formats.claude_code.reader import Progress, started
-from eventsink.log.scan import Log
+from eventsink.log.paths import SessionFolder
 from eventsink.pricing.book import PriceBook
 from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
 from eventsink.session.corrections import correction_to, priced_afresh
@@ -24,28 +24,34 @@ from eventsink.transfer.known import standing
 _SHARED = ("ts", "agent_id", "agent", "inherited")
 
 
-class Mirror:
-    """It takes the events that it returns to be stored, so it must be dropped if they are not."""
+class Mirror(Contents):
+    """It takes the events that it returns to be stored, so it must be reset if they are not."""
 
-    def __init__(self, session_id: str, prices: PriceBook) -> None:
-        self.contents, self._progress, self._prices = Contents(), Progress(session_id), prices
+    def __init__(self, folder: SessionFolder, sdk_id: str, prices: PriceBook) -> None:
+        self._sdk_id, self._prices = sdk_id, prices
+        super().__init__(folder)
+
+    def reset(self) -> None:
+        super().reset()
+        self._progress = Progress(self._sdk_id)
         self._sent: set[str] = set()
         self._replayed = 0
         self._agents: dict[str | None, str] = {}  # by lane
         self._opening: list[Entry] | None = []  # the main entries, while they may all be a fork's copies
 
-    def replay(self, log: Log) -> None:
+    def _replay(self) -> None:
         """Learn of the entries that another process, or an import, has stored."""
-        for uuid, offset in self.contents.entries[self._replayed :]:
+        for uuid, offset in self.entries[self._replayed :]:
             if uuid not in self._sent:
-                record = log.record_at(offset)
+                record = self.log.record_at(offset)
                 entry = self._entry(entry_of(record), record.get("agent_id"))
                 entry.shared.update({name: record[name] for name in _SHARED if name in record})
                 self._note_opening([entry])
                 self._progress.drafts(entry, Reading())
-        self._replayed = len(self.contents.entries)
+        self._replayed = len(self.entries)
 
     def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
+        self._replay()
         entries = [self._entry(value, lane) for value in values]
         if lane is None and self._opening is not None:
             list(mark_older_copies(iter([*self._opening, *entries])))
@@ -58,7 +64,7 @@ class Mirror:
         return [*news, *corrections]
 
     def is_new(self, uuid: str) -> bool:
-        return uuid not in self._sent and uuid not in self.contents.uuids
+        return uuid not in self._sent and uuid not in self.uuids
 
     def _entry(self, value: Json, lane: str | None) -> Entry:
         if value.get("type") == AGENT_METADATA:
@@ -76,11 +82,11 @@ class Mirror:
                 self._opening = None
 
     def _header(self, entries: Sequence[Entry]) -> Iterator[Draft]:
-        if self.contents.workspace is None and (first := next((e for e in entries if "cwd" in e.line.value), None)):
+        if self.workspace is None and (first := next((e for e in entries if "cwd" in e.line.value), None)):
             yield started(self._progress.session_id, [first])
 
     def _drafts(self, values: Sequence[Json], entries: Sequence[Entry], lane: str | None) -> Iterator[Draft]:
-        held = self.contents.entry_uuids(lane)
+        held = self.entry_uuids(lane)
         for value, entry in zip(values, entries, strict=True):
             own = value.get("uuid")
             if isinstance(own, str) and own in held:
@@ -105,7 +111,7 @@ class Mirror:
 
     def _correction(self, fields: Json) -> Event | None:
         """A response that was stored with its first lines may since have been given its final count."""
-        response = self.contents.bill.responses.get(fields["uuid"])
+        response = self.bill.responses.get(fields["uuid"])
         if not (response and response.totals.requests and standing(fields) > standing(response.corrected())):
             return None
         return correction_to(response, priced_afresh(fields, self._prices), "the SDK has since given fuller counts")

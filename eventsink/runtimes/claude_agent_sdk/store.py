@@ -30,7 +30,8 @@ from eventsink.formats.claude_code.responses import running_totals
 from eventsink.runtimes._channel import Target, as_sink
 from eventsink.runtimes.claude_agent_sdk.contents import project_mark, subpath_added, subpath_deleted
 from eventsink.runtimes.claude_agent_sdk.hooks import Hooks
-from eventsink.runtimes.claude_agent_sdk.sessions import Opened, Sessions
+from eventsink.runtimes.claude_agent_sdk.mirror import Mirror
+from eventsink.runtimes.claude_agent_sdk.sessions import Sessions
 from eventsink.runtimes.claude_agent_sdk.side_calls import LANE
 
 _SIDE_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
@@ -84,7 +85,7 @@ class EventSinkSessionStore(SessionStore):
         return await self._sessions.read(key, partial(_transcript, key.get("subpath"))) or None
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
-        return await self._sessions.read(key, lambda s: [p for p in s.contents.subpaths.values() if p != _SIDE_CALLS])
+        return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != _SIDE_CALLS])
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         return await asyncio.to_thread(self._list, project_key)
@@ -100,28 +101,26 @@ class EventSinkSessionStore(SessionStore):
     async def delete(self, key: SessionKey) -> None:
         """A main key deletes the session for good. A subpath is only withdrawn: its lane stays in the history."""
 
-        def withdraw(session: Opened) -> list[Event]:
-            lane = session.contents.lane_of(key["subpath"])
-            return [subpath_deleted(lane)] if lane and session.contents.has(lane) else []
+        def withdraw(session: Mirror) -> list[Event]:
+            lane = session.lane_of(key["subpath"])
+            return [subpath_deleted(lane)] if lane and session.has(lane) else []
 
         if "subpath" in key:
             await self._sessions.write(key, withdraw)
-        elif session_id := await self._sessions.read(key, lambda s: s.id if s.contents.entries else None):
+        elif session_id := await self._sessions.read(key, lambda s: s.folder.session_id if s.entries else None):
             await asyncio.to_thread(self._store.delete, session_id)
 
     async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
         process = self._hooks.process(key["session_id"])
 
-        def plan(session: Opened) -> list[Event]:
-            mirror, lane = session.mirror, session.contents.lane_of(subpath)
-            if session.log:
-                mirror.replay(session.log)
-            events = mirror.events(entries, lane, partial(self._hooks.amend, key["session_id"]))
-            if subpath and lane and lane not in session.contents.subpaths:
+        def plan(session: Mirror) -> list[Event]:
+            lane = session.lane_of(subpath)
+            events = session.events(entries, lane, partial(self._hooks.amend, key["session_id"]))
+            if subpath and lane and lane not in session.subpaths:
                 events.insert(0, subpath_added(subpath, lane))
             if process and process.parent and any(event.inherited for event in events):
                 link = forked_from(process.parent)  # the CLI's copies do not name their parent
-                events += [link] if mirror.is_new(link.uuid) else []
+                events += [link] if session.is_new(link.uuid) else []
             return events
 
         await self._sessions.write(key, plan)
@@ -139,6 +138,5 @@ def _is_boundary(entry: Json) -> bool:
     return entry.get("subtype") == "compact_boundary"
 
 
-def _transcript(subpath: str | None, session: Opened) -> list[Any]:
-    contents = session.contents
-    return list(contents.transcript(session.log, contents.lane_of(subpath))) if session.log else []
+def _transcript(subpath: str | None, session: Mirror) -> list[Any]:
+    return list(session.transcript(session.lane_of(subpath)))

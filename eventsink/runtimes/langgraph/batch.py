@@ -2,65 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
 from itertools import chain
 from typing import Any
-from weakref import WeakValueDictionary
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from eventsink.events import Audit, CompactionBoundary, ContextSet, Event, SideEffect, StateSaved
 from eventsink.events.values import Json
-from eventsink.log.paths import SessionFolder
-from eventsink.runtimes._channel import Channel, Target, as_sink
 from eventsink.runtimes.langgraph import messages
 from eventsink.runtimes.langgraph.thread import RUNTIME, Entry, Form, Thread
 from eventsink.runtimes.langgraph.usage import came_from_cache, usage_of
 from eventsink.runtimes.langgraph.values import Values
-
-_THREADS_KEPT = 64
-_registering = threading.Lock()
-_threads: WeakValueDictionary[SessionFolder, Thread] = WeakValueDictionary()
-
-
-class Threads:
-    """A saver's or a handler's way to its sessions. The latest stay in memory, and read only what is new."""
-
-    def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
-        self.sink, self.side_effects = as_sink(target), dict(side_effects or {})
-        layout = self.sink.store._layout
-
-        @lru_cache(_THREADS_KEPT)
-        def get(session_id: str) -> Thread:
-            with _registering:
-                return _threads.setdefault(folder := layout.folder(session_id), Thread(folder))
-
-        self.get = get
-
-    @contextmanager
-    def read(self, session_id: str) -> Iterator[Thread]:
-        thread = self.get(session_id)
-        with thread.lock:
-            if self.sink.backlog:  # the graph must not be given a history with holes
-                self.sink.flush()
-            thread.catch_up()
-            yield thread
-
-    @contextmanager
-    def write(self, session_id: str, values: Values, agent: str | None = None) -> Iterator[Batch]:
-        with self.read(session_id) as thread:
-            batch = Batch(thread, values, self.side_effects, agent)
-            try:
-                yield batch
-            except BaseException:
-                thread.reset()
-                raise
-            if batch.events:
-                thread.expected = batch.events[-1].uuid
-                Channel(session_id, self.sink).emit_now(*batch.events)
 
 
 class Batch:

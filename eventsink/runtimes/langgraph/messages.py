@@ -9,10 +9,11 @@ from typing import Any
 
 from langchain_core import messages as lc
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
+from langgraph.types import Command
 
 from eventsink.events import Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
-from eventsink.events.native import decode_native
 from eventsink.events.values import Json, canonical_json, is_encodable
+from eventsink.runtimes._view import native_in
 from eventsink.runtimes.langgraph.values import ATOMS, Values
 
 FORMAT = "langchain"
@@ -36,6 +37,14 @@ def messages_in(value: Any) -> list[BaseMessage]:
         with suppress(ValueError, TypeError, KeyError, NotImplementedError):
             found += [item] if isinstance(item, BaseMessage) else lc.convert_to_messages([item])
     return list(filter(is_message, found))
+
+
+def written_by(output: Any) -> list[BaseMessage]:
+    """The messages that a node or a tool adds to the state."""
+    if isinstance(output, list):
+        return [message for each in output for message in written_by(each)]
+    update = output.update if isinstance(output, Command) else output
+    return messages_in(update.get(CHANNEL, [])) if isinstance(update, dict) else []
 
 
 def to_native(message: BaseMessage, values: Values) -> Json:
@@ -63,8 +72,7 @@ def from_native(native: Json, values: Values) -> BaseMessage:
 def native_of(record: Json) -> Json | None:
     """A record's message. A result that LangChain did not make, such as a closed orphan's, is given one."""
     if record.get("native_format") == FORMAT:
-        native = decode_native(record["native"]) if "native_encoded" in record else record["native"]
-        return {"content": record.get("content"), **native}
+        return {"content": record.get("content"), **native_in(record)}
     if record["type"] != "tool_result":
         return None
     text = content if isinstance(content := record.get("content"), str) else canonical_json(content)

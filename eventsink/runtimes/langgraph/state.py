@@ -8,7 +8,7 @@ from typing import Any
 from eventsink.events.values import Json
 from eventsink.runtimes.langgraph.batch import Batch
 from eventsink.runtimes.langgraph.messages import CHANNEL, duplicate, is_message, messages_in
-from eventsink.runtimes.langgraph.thread import Chain, Form, Thread
+from eventsink.runtimes.langgraph.thread import LOST, Chain, Form, Thread
 from eventsink.runtimes.langgraph.values import Values
 
 _SHORTEST_SHARED_TEXT = 48  # a reference is no shorter
@@ -84,12 +84,15 @@ class StateReader(Values):
 
     def decode_tag(self, tag: str, data: Any) -> Any:
         thread = self._thread
-        if tag == "@messages":
-            return [duplicate(form.message or thread.message(form, self)) for form in thread.unroll(data)]
-        if tag == "@message":
-            return duplicate(thread.message(thread.form(data), self))
-        if tag == "@text":
-            return (thread.entries[data].native or {})["content"]
+        if tag == "@messages" and data in thread.chains:
+            left = (form for form in thread.unroll(data) if form.entry.native)
+            return [duplicate(form.message or thread.message(form, self)) for form in left]
+        if tag == "@message" and (form := thread.form(data)).entry.native:
+            return duplicate(thread.message(form, self))
+        if tag == "@text" and (native := thread.form(data).entry.native):
+            return native["content"]
+        if tag in ("@messages", "@message", "@text", LOST):
+            raise thread.lost("Resume from an earlier checkpoint_id, or call delete_thread to begin again.")
         return super().decode_tag(tag, data)
 
 

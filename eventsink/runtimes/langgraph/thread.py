@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,18 +11,17 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage
 
 from eventsink.events import Audit
-from eventsink.events.native import decode_native
 from eventsink.events.values import Json
 from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import open_log
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.tool_calls import OpenToolCall
+from eventsink.runtimes._view import View, native_in
 from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_answer_to, from_native, likeness, native_of
 from eventsink.runtimes.langgraph.values import Values
 from eventsink.session.context import is_in_context
-from eventsink.session.derived import empty_state
 
 RUNTIME = "langgraph"
+LOST = "@lost"  # never stored: it stands for a value whose record a repair has stepped over
 _MOST_LOOSE = 1024
 
 Ref = Any  # a message's uuid, or [uuid, fields that differ from the record's, fields that it lacks]
@@ -71,18 +69,14 @@ class Lane:
     extra_input: Any = None
 
 
-class Thread:
-    """Hold `lock` and call `catch_up` before anything else."""
-
+class Thread(View):
     def __init__(self, folder: SessionFolder) -> None:
-        self.folder, self.lock = folder, threading.RLock()
+        super().__init__(folder)
         self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
         self.failures: dict[CallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
-        self.reset()
 
     def reset(self) -> None:
-        self.state = empty_state(self.folder)
-        self.expected: str | None = None  # the last event of a batch whose messages are already known here
+        super().reset()
         self.entries: dict[str, Entry] = {}
         self.forms: dict[str, list[Form]] = {}  # by message id
         self.lanes: defaultdict[str | None, Lane] = defaultdict(Lane)
@@ -96,23 +90,6 @@ class Thread:
         self.started: dict[CallKey, Json] = {}  # tools that ran, and whose result no model has seen since
         self.rejected: set[str] = set()
         self.interrupt: Json | None = None
-
-    def catch_up(self) -> None:
-        if not self.folder.exists():
-            self.reset()
-            return
-        with open_log(self.folder) as log:
-            if not log.reaches(self.state.meta.head):  # deleted, and begun again
-                self.reset()
-            while True:
-                for record in log.forward(self.state.meta.head):
-                    self.state.apply(record.fields, record.end)
-                    self._apply(record.fields)
-                if self.expected is None:
-                    break
-                self.reset()  # a lenient sink dropped that batch
-            if loss := log.shortfall(self.state.meta.head):
-                raise loss
 
     def open_calls(self) -> list[OpenToolCall]:
         calls = self.state.open_calls
@@ -131,7 +108,9 @@ class Thread:
             self.forms.setdefault(message_id, []).append(form)
 
     def form(self, ref: Ref) -> Form:
-        return Form(self.entries[ref if isinstance(ref, str) else ref[0]], ref)
+        """A message that a repair has stepped over has an entry without `native`."""
+        uuid = ref if isinstance(ref, str) else ref[0]
+        return Form(self.entries.get(uuid) or Entry(uuid, None), ref)
 
     def message(self, form: Form, values: Values) -> BaseMessage:
         """The thread's own copy, which must not be changed."""
@@ -158,15 +137,12 @@ class Thread:
             wanted = min(wanted, shared)
         return [form for part in reversed(parts) for form in part]
 
-    def _apply(self, record: Json) -> None:
+    def apply(self, record: Json, offset: int) -> None:
         kind, lane = record["type"], record.get("agent_id")
-        if record["uuid"] == self.expected:
-            self.expected = None
         if kind in MESSAGE_TYPES:
             self._apply_message(record, lane)
         elif kind == "state_saved" and record.get("native_format") == RUNTIME:
-            native = decode_native(record["native"]) if "native_encoded" in record else record["native"]
-            self._apply_state(record["key"], native, lane)
+            self._apply_state(record["key"], native_in(record), lane)
         elif kind in ("context_set", "compaction_boundary"):
             history, seq = self.lanes[lane].history, attrgetter("seq")
             self.lanes[lane].context = [
@@ -201,7 +177,8 @@ class Thread:
 
     def _apply_state(self, key: str, data: Json, lane: str | None) -> None:
         for name, (base, shared, refs) in data.get("lists", {}).items():
-            self.add_chain(name, Chain(base, shared, list(map(self.form, refs))))
+            if base is None or base in self.chains:
+                self.add_chain(name, Chain(base, shared, list(map(self.form, refs))))
         if key == "checkpoint":
             self._apply_checkpoint(data)
         elif key == "writes":
@@ -218,13 +195,20 @@ class Thread:
 
     def _apply_checkpoint(self, data: Json) -> None:
         namespace, checkpoint_id = data["ns"], data["checkpoint"]["id"]
-        kept = {name: self.channels[namespace, data["parent"]][name] for name in data.get("kept", ())}
+        inherited = self.channels.get((namespace, data["parent"]), {})
+        kept = {name: inherited.get(name, {LOST: None}) for name in data.get("kept", ())}
         self.channels[namespace, checkpoint_id] = kept | data["values"]
         self.checkpoints[namespace][checkpoint_id] = data
-        if isinstance(conversation := data["values"].get(CHANNEL), dict) and "@messages" in conversation:
-            for form in self.chains[conversation["@messages"]].added:
+        if chain := self.chains.get(list_name(data["values"])):
+            for form in chain.added:
                 self.lanes[form.entry.lane].loose.pop(form.entry, None)
                 self.lane_of.setdefault(namespace, form.entry.lane)
+
+
+def list_name(channels: Json) -> str:
+    """The name of the chain that holds a checkpoint's conversation, if one does."""
+    conversation = channels.get(CHANNEL)
+    return str(conversation.get("@messages", "")) if isinstance(conversation, dict) else ""
 
 
 def _is_clean_stop(record: Json) -> bool:

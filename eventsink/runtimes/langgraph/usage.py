@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from eventsink.events import Usage
+from eventsink.runtimes._usage import UNREPORTED, usage_from
 from eventsink.runtimes.langgraph.messages import model_of
 
 _TIERS = ("batch", "flex", "priority", "fast")
@@ -25,20 +26,16 @@ def usage_of(message: BaseMessage, **fields: Any) -> Usage:
     }
     fields |= {name: value for name, value in named.items() if value}
     if not reported:
-        return Usage(lower_bound=True, note="the model reported no usage", **fields)
+        return Usage(**UNREPORTED, **fields)
     inputs, outputs = reported.get("input_token_details") or {}, reported.get("output_token_details") or {}
-    read, hour = _detail(inputs, "cache_read"), _detail(inputs, "ephemeral_1h_input_tokens")
-    written = max(_detail(inputs, "cache_creation") - hour, _detail(inputs, "ephemeral_5m_input_tokens"))
-    uncached = reported["input_tokens"] - read - written - hour
-    if uncached < 0:
-        uncached, fields["note"] = reported["input_tokens"], "the input count was taken to leave out the cache"
-    return Usage(
-        input_tokens=uncached,
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        cache_write_1h_tokens=hour,
-        output_tokens=reported["output_tokens"],
-        reasoning_tokens=min(_detail(outputs, "reasoning"), reported["output_tokens"]),
+    hour = _detail(inputs, "ephemeral_1h_input_tokens")
+    return usage_from(
+        sent=reported["input_tokens"],
+        read=_detail(inputs, "cache_read"),
+        written=max(_detail(inputs, "cache_creation"), _detail(inputs, "ephemeral_5m_input_tokens") + hour),
+        written_1h=hour,
+        output=reported["output_tokens"],
+        reasoning=_detail(outputs, "reasoning"),
         **fields,
     )
 

@@ -12,7 +12,7 @@ from eventsink.errors import InvalidEventError
 from eventsink.events import Message, ToolCall, Usage
 from eventsink.events.values import MAX_DEPTH, Json, too_deep
 from eventsink.formats import _anthropic, _openai_chat
-from eventsink.runtimes._conversation import Said
+from eventsink.runtimes._items import Said
 
 ApiName = Literal["openai", "anthropic"]
 

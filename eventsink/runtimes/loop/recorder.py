@@ -13,7 +13,9 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_arguments, new_uuid
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel, Target
-from eventsink.runtimes._conversation import Conversation, Plan, Said, listed
+from eventsink.runtimes._conversation import Conversation, Plan
+from eventsink.runtimes._items import Said, listed
+from eventsink.runtimes._usage import UNREPORTED
 from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
 from eventsink.runtimes.loop.tools import Loop, RecordedCall
 from eventsink.session.reader import SessionReader
@@ -46,7 +48,7 @@ class EventSinkRecorder:
         self._channel, self._api = Channel(session_id, store), APIS[api]
         side_effects = side_effects or {}
         conversation = Conversation(self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects)
-        self._loop = Loop(conversation, self._api, {"agent_id": agent_id, "agent": agent}, side_effects)
+        self._loop = Loop(conversation, self._api, {"agent_id": agent_id, "agent": agent})
         self._last_list: list[Json] = []
 
     @property
@@ -81,7 +83,7 @@ class EventSinkRecorder:
         """A context manager around one run of a tool. Give it the model's call, or a tool's name and `arguments`."""
         is_name = isinstance(call, str)
         made = ToolCall(id=f"call_{new_uuid()}", name=call, arguments=arguments) if is_name else as_call(call)
-        effect = made.side_effect or self._loop.side_effects.get(made.name)
+        effect = made.side_effect or self._loop.conversation.side_effects.get(made.name)
         made = ToolCall(id=made.id, name=made.name, arguments=made.arguments, side_effect=effect)
         return RecordedCall(self._loop, made, not is_name, catch)
 
@@ -137,8 +139,7 @@ class EventSinkRecorder:
         if self._provider:
             fields = fields | {"provider": self._provider}
         if isinstance(body, dict) and "model" in body and body.get("usage") is None:
-            unknown: Json = {"lower_bound": True, "note": "the model reported no usage"}
-            return [Usage(model=body["model"], request_id=body.get("id"), **unknown | fields)]
+            return [Usage(model=body["model"], request_id=body.get("id"), **UNREPORTED | fields)]
         return self._api.usages(body, **fields)
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.events import Audit, Event, Message, SideEffect, ToolCall, ToolResult, hash_arguments
+from eventsink.events import Audit, Event, Message, ToolCall, ToolResult, hash_arguments
 from eventsink.events.values import Converter, Json
 from eventsink.runtimes._audit import ToolTimer
-from eventsink.runtimes._conversation import CallKey, Conversation
+from eventsink.runtimes._conversation import Conversation
+from eventsink.runtimes._items import CallKey
 from eventsink.runtimes.loop.apis import Api, as_sent
 from eventsink.session.orphans import INTERRUPTED
 
@@ -23,7 +24,6 @@ class Loop:
     conversation: Conversation
     api: Api
     lane: Json
-    side_effects: Mapping[str, SideEffect]
     running: set[CallKey] = field(default_factory=set)
 
 

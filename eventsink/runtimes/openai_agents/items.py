@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -22,6 +20,7 @@ from eventsink.events import (
     hash_arguments,
 )
 from eventsink.events.values import Json, canonical_json
+from eventsink.formats._openai_chat import parsed_arguments
 
 NATIVE_FORMAT = "openai-responses"
 
@@ -59,9 +58,8 @@ def fingerprint(item: Json) -> str:
 def tool_call(item: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
     kind = str(item.get("type"))
     name, arguments = item.get("name") or kind.removesuffix("_call"), item.get(_ARGUMENTS.get(kind, "arguments"))
-    if kind != "custom_tool_call" and isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model can write anything; keep its text
-            arguments = json.loads(arguments)
+    if kind != "custom_tool_call":
+        arguments = parsed_arguments(arguments)
     return ToolCall(
         id=item.get("call_id") or item["id"], name=name, arguments=arguments, side_effect=side_effects.get(name)
     )

@@ -5,21 +5,21 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from agents import Agent, RunResult, RunResultStreaming, RunState
 
-from eventsink.errors import EventSinkError, InvalidArgumentError, UuidConflictError
-from eventsink.events import Event, SessionUpdated, ToolResult
-from eventsink.events.tools import tool_registry
+from eventsink.errors import EventSinkError, UuidConflictError
+from eventsink.events import Event, ToolResult
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
+from eventsink.runtimes._items import Said
+from eventsink.runtimes._registry import registry_update
 from eventsink.runtimes.openai_agents import items
 from eventsink.runtimes.openai_agents.ledger import Counts, Ledger
 from eventsink.runtimes.openai_agents.pause import Pause
 from eventsink.runtimes.openai_agents.run import Run, Settings
-from eventsink.runtimes.openai_agents.transcript import Item, Transcript
+from eventsink.runtimes.openai_agents.transcript import Transcript
 from eventsink.session.reader import SessionReader
 
 # A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
@@ -67,10 +67,8 @@ class Recorder:
         is_first = not (running_total.requests or running_total.input_tokens)
         run = await self.run_for(running_total, fresh=is_first)
         if is_first and not run.has_hooks:
-            with suppress(InvalidArgumentError):  # namespaced tools may share a name
-                registry = tool_registry(agent.tools)
-                if await self.channel.read(lambda s: s.meta.tool_registry_hash) != registry["tool_registry_hash"]:
-                    await self.channel.emit(SessionUpdated(**registry))
+            recorded = await self.channel.read(lambda session: session.meta.tool_registry_hash)
+            await self.channel.emit(*registry_update(agent.tools, recorded))
         run.has_hooks = True
 
     async def refuse_repeat(self, run: Run, call_id: str) -> None:
@@ -97,7 +95,7 @@ class Recorder:
             run = await self.run_for(running_total, fresh=not any(map(items.answered_call, saved)))
         decisions: list[Event] = []
 
-        def convert(item: Json) -> Item:
+        def convert(item: Json) -> Said:
             if run is None or not items.answered_call(item):
                 return items.to_event(item, self.settings.side_effects)
             *before, result = run.late_result(item, None)

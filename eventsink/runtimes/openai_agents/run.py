@@ -17,10 +17,12 @@ from eventsink.events.base import now
 from eventsink.events.values import Json
 from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._audit import ExitStatus, describe, exit_status
+from eventsink.runtimes._items import Said
+from eventsink.runtimes._usage import UNREPORTED
 from eventsink.runtimes.openai_agents import items
 from eventsink.runtimes.openai_agents.ledger import Counts, Ledger, model_name, requested_tier
 from eventsink.runtimes.openai_agents.pause import Pause
-from eventsink.runtimes.openai_agents.transcript import Item, Transcript
+from eventsink.runtimes.openai_agents.transcript import Transcript
 from eventsink.session.orphans import INTERRUPTED
 
 # A failed tool reaches the hook as an ordinary result, in the SDK's own words.
@@ -104,7 +106,7 @@ class Run:
             agent=agent.name,
         )
         if not any(counts):
-            usage = usage.replace(lower_bound=True, note="the model reported no usage")
+            usage = usage.replace(**UNREPORTED)
         if lane is None and not calls:
             self.transcript.hold(messages)
             return [usage]
@@ -225,16 +227,16 @@ class Run:
         calls = [c for c in calls if tool.name.startswith(c.call.name) and bool(c.started_at) == started]
         return calls[0] if len(calls) == 1 else None
 
-    def _result(self, call: _Call, item: Json, status: ExitStatus, error: str | None = None) -> Item:
+    def _result(self, call: _Call, item: Json, status: ExitStatus, error: str | None = None) -> Said:
         self.open_calls.remove(call)
         self._resumed_lanes.pop(call.call.id, None)
         audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)
         return self._event(item, call.lane, call.agent, audit=audit, is_error=status != "ok")
 
-    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> Item:
+    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> Said:
         return items.to_event(item, self.settings.side_effects, agent_id=lane, agent=agent, **fields)
 
-    def _early(self, events: list[Item]) -> list[Item]:
+    def _early(self, events: list[Said]) -> list[Said]:
         self.transcript.record_early([event for event in events if event.agent_id is None])
         return events
 

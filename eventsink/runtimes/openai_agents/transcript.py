@@ -10,11 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from eventsink.events import ContextSet, Custom, Event, Message, ToolResult
+from eventsink.events import ContextSet, Custom, Event, ToolResult
 from eventsink.events.values import Json
+from eventsink.runtimes._items import Said
 from eventsink.runtimes.openai_agents.items import answered_call, fingerprint
-
-Item = Message | ToolResult
 
 
 @dataclass(slots=True)
@@ -30,17 +29,17 @@ class Transcript:
     def __init__(self) -> None:
         self.unsaved: list[Unsaved] = []
         self._early_results: dict[str, ToolResult] = {}
-        self._held: list[Item] = []
+        self._held: list[Said] = []
         self._out_of_place = False
 
-    def record_early(self, events: Sequence[Item]) -> None:
+    def record_early(self, events: Sequence[Said]) -> None:
         self.unsaved += [Unsaved(event.uuid, fingerprint(event.native)) for event in events]
         self._early_results |= {event.tool_call_id: event for event in events if isinstance(event, ToolResult)}
 
-    def hold(self, events: Sequence[Item]) -> None:
+    def hold(self, events: Sequence[Said]) -> None:
         self._held += events
 
-    def save(self, items: Sequence[Json], convert: Callable[[Json], Item]) -> list[Event]:
+    def save(self, items: Sequence[Json], convert: Callable[[Json], Said]) -> list[Event]:
         """The events that make the context end with `items`."""
         as_written = [early.uuid for early in self.unsaved if early.in_context]
         new: list[Event] = []
@@ -80,7 +79,7 @@ class Transcript:
         """What a failed run left unsaved stays in the context: its tools did run."""
         self.unsaved, self._early_results, self._out_of_place = list(unsaved), {}, False
 
-    def _take_held(self, key: str | None) -> Item | None:
+    def _take_held(self, key: str | None) -> Said | None:
         for index, event in enumerate(self._held):
             if fingerprint(event.native) == key:
                 return self._held.pop(index)

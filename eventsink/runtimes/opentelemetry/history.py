@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from eventsink.events import Event, hash_arguments
 from eventsink.events.values import Json
-from eventsink.runtimes._conversation import Conversation, Entry, Said
+from eventsink.runtimes._conversation import Conversation
+from eventsink.runtimes._items import Entry, Said
 from eventsink.runtimes.opentelemetry.messages import answered_call
 
 Make = Callable[..., Said]

@@ -13,7 +13,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.values import Converter, Json
 from eventsink.formats._fields import name_or_none
 from eventsink.formats._openai_chat import parsed_arguments
-from eventsink.runtimes._conversation import Said
+from eventsink.runtimes._items import Said
 
 NATIVE_FORMAT = "otel-genai"
 

@@ -154,7 +154,7 @@ class EventSinkSpanProcessor(SpanProcessor):
                 )
             if lane is None and conversation not in self._recent:
                 self._recent.append(conversation)
-        return Run(conversation, spans.name_in(span, "agent.name"), self._side_effects)
+        return Run(conversation, spans.name_in(span, "agent.name"))
 
 
 def _key(context: Any) -> tuple[int, int]:

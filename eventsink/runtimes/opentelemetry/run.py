@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -14,13 +13,13 @@ from eventsink.events import (
     InterruptCleared,
     Message,
     SessionFinished,
-    SideEffect,
     ToolCall,
     ToolResult,
 )
 from eventsink.events.values import Json
 from eventsink.formats._openai_chat import parsed_arguments
-from eventsink.runtimes._conversation import Conversation, Said
+from eventsink.runtimes._conversation import Conversation
+from eventsink.runtimes._items import Said
 from eventsink.runtimes.opentelemetry import history, messages, spans
 from eventsink.session.orphans import INTERRUPTED
 
@@ -30,13 +29,8 @@ _ENDINGS = {"ok": "completed", "error": "failed", "interrupted": "interrupted"}
 class Run:
     """Its methods that return events are plans for `conversation.write`."""
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        agent: str | None,
-        side_effects: Mapping[str, SideEffect],
-    ) -> None:
-        self.conversation, self._side_effects = conversation, side_effects
+    def __init__(self, conversation: Conversation, agent: str | None) -> None:
+        self.conversation = conversation
         self._redactions = conversation.channel.sink._redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id: its message, and a call that has no result
@@ -87,7 +81,9 @@ class Run:
             return []  # an earlier run paused before it
         name = spans.name_in(span, "tool.name") or span.name
         arguments = parsed_arguments(spans.attribute(span, "tool.call.arguments"))
-        call = ToolCall(id=call_id, name=name, arguments=arguments, side_effect=self._side_effects.get(name))
+        call = ToolCall(
+            id=call_id, name=name, arguments=arguments, side_effect=self.conversation.side_effects.get(name)
+        )
         ts = spans.moment(span.start_time)
         message = Message(role="assistant", content=[call], synthetic=True, ts=ts, **self.lane)
         self._unlisted[call_id] = message.uuid

@@ -14,6 +14,7 @@ from eventsink.events.values import Json
 from eventsink.formats._fields import count_or_none, name_or_none
 from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._audit import ExitStatus
+from eventsink.runtimes._usage import AUDIO, usage_from
 from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -89,18 +90,18 @@ def usage(span: ReadableSpan, **fields: Any) -> Usage | None:
             return None
         fields |= {"lower_bound": True, "note": "the span reported no usage"}
     elif count("details.input_audio_tokens") or count("details.output_audio_tokens"):
-        fields |= {"lower_bound": True, "note": "audio is priced as text"}
+        fields |= AUDIO
     provider = name_in(span, "provider.name", "system")
-    return Usage(
+    return usage_from(
         ts=moment(span.end_time),
         model=name_in(span, "response.model", "request.model") or UNKNOWN_MODEL,
         provider=_PROVIDERS.get(provider or "", provider),
         request_id=name_in(span, "response.id"),
-        input_tokens=sent - read - written if sent >= read + written else sent,  # an emitter left the cache out
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        output_tokens=output,
-        reasoning_tokens=min(count("reasoning.output_tokens", "details.reasoning_tokens"), output),
+        sent=sent,
+        read=read,
+        written=written,
+        output=output,
+        reasoning=count("reasoning.output_tokens", "details.reasoning_tokens"),
         native={key: value for key, value in (span.attributes or {}).items() if key.startswith("gen_ai.usage.")},
         native_format=NATIVE_FORMAT,
         **fields,

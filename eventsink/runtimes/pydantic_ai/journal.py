@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
 from eventsink.events import Event, Interrupt
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.log.chain import Record
-from eventsink.log.paths import Root, SessionFolder
-from eventsink.log.scan import Log, open_log
+from eventsink.log.paths import Root
 from eventsink.projections.context import select_backward
 from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.runtimes._view import View, native_in
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, amended, digest, piece_of
-from eventsink.session.derived import empty_state
 
 CONVERSATION = "conversation"  # the key of the state that a store saves; any other key is the uuid of a piece
 
@@ -34,25 +29,7 @@ class Entry(NamedTuple):
     saved_at: int = 0  # an offset in the log, which is not stored
 
 
-class Journal:
-    """Use it only inside `reading`."""
-
-    _log: Log
-
-    def __init__(self, folder: SessionFolder) -> None:
-        self._folder, self._mutex = folder, threading.Lock()
-        self._reset()
-
-    @contextmanager
-    def reading(self) -> Iterator[Journal]:
-        with self._mutex, ExitStack() as stack:
-            if self._folder.exists():
-                self._log = stack.enter_context(open_log(self._folder))
-                self._catch_up()
-            else:
-                self._reset()
-            yield self
-
+class Journal(View):
     def __contains__(self, uuid: str) -> bool:
         return uuid in self._offsets
 
@@ -84,15 +61,17 @@ class Journal:
     def entries_to(self, head_id: str | None, limit: int | None = None) -> list[Entry]:
         line: list[Entry] = []
         while head_id is not None and len(line) != limit:
+            if head_id not in self.entries:
+                raise self.lost("EventSinkCapability.message_history gives the messages that are left.")
             line.append(self.entries[head_id])
             head_id = line[-1].parent_id
         return line[::-1]
 
     def _event(self, offset: int) -> Event:
-        return from_record(self._log.record_at(offset))
+        return from_record(self.log.record_at(offset))
 
-    def _reset(self) -> None:
-        self.state = empty_state(self._folder)
+    def reset(self) -> None:
+        super().reset()
         self.entries: dict[str, Entry] = {}
         self._offsets: dict[str, int] = {}
         self._places: dict[str, Json] = {}
@@ -102,39 +81,26 @@ class Journal:
         self._interrupts: dict[str | None, int] = {}
         self._saved_at: int | None = None
 
-    def _catch_up(self) -> None:
-        if self.state.meta.head.seq and not self._log.reaches(self.state.meta.head):  # deleted, and begun again
-            self._reset()
-        try:
-            for record in self._log.forward(self.state.meta.head):
-                self._apply(record)
-        except BaseException:
-            self._reset()
-            raise
-        if loss := self._log.shortfall(self.state.meta.head):
-            raise loss
-
-    def _apply(self, record: Record) -> None:
-        fields, _, offset = record
-        kind, uuid, lane = fields["type"], fields["uuid"], fields.get("agent_id")
-        self.state.apply(fields, record.end)
+    def apply(self, record: Json, offset: int) -> None:
+        kind, uuid, lane = record["type"], record["uuid"], record.get("agent_id")
         if kind in MESSAGE_TYPES:
-            self._offsets[uuid], self._places[uuid] = offset, {"seq": fields["seq"], "uuid": uuid}
+            self._offsets[uuid], self._places[uuid] = offset, {"seq": record["seq"], "uuid": uuid}
             self._lanes[lane].append(self._places[uuid])
-            self._by_body[lane, digest(piece_of(from_record(fields))["body"])].append(uuid)
+            piece = native_in(record) if record.get("native_format") == RUNTIME else piece_of(from_record(record))
+            self._by_body[lane, digest(piece["body"])].append(uuid)
         elif kind == "usage":
             self._offsets[uuid] = offset
         elif kind == "interrupt":
             self._interrupts[lane] = offset
-        elif kind == "state_deleted" and (fields["namespace"], fields["key"]) == (RUNTIME, CONVERSATION):
+        elif kind == "state_deleted" and (record["namespace"], record["key"]) == (RUNTIME, CONVERSATION):
             self._saved_at, self.entries = None, {}
-        elif kind == "state_saved" and fields["namespace"] == RUNTIME:
-            if fields["key"] == CONVERSATION:
+        elif kind == "state_saved" and record["namespace"] == RUNTIME:
+            if record["key"] == CONVERSATION:
                 self._saved_at = offset
-                entries = from_record(fields).native["entries"]
+                entries = native_in(record)["entries"]
                 self.entries |= {each["id"]: Entry(**each, saved_at=offset) for each in entries}
-            elif fields["key"] in self:
-                self._amend(fields["key"], lane, offset)
+            elif record["key"] in self:
+                self._amend(record["key"], lane, offset)
 
     def _amend(self, uuid: str, lane: str | None, offset: int) -> None:
         self._by_body[lane, digest(self.piece(uuid)["body"])].remove(uuid)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from pydantic_ai import DeferredToolRequests, RunContext, ToolApproved, ToolDenied
 from pydantic_ai.agent import CallToolsNode
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 
-from eventsink.errors import InvalidArgumentError
-from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, SessionUpdated, ToolResult
-from eventsink.events.tools import tool_registry
+from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, ToolResult
 from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes._registry import registry_update
 from eventsink.runtimes.pydantic_ai.journal import Journal
 from eventsink.runtimes.pydantic_ai.pause import waiting_for
 from eventsink.runtimes.pydantic_ai.pieces import bare
@@ -36,7 +34,7 @@ class Run:
 
     async def before_request(self, ctx: RunContext[Any], tools: Sequence[Any]) -> None:
         self._ctx, messages = ctx, list(ctx.messages)
-        await self.session.record(lambda journal: [*self._tools(journal, tools), *self._follow(journal, messages)])
+        await self.session.write(lambda journal: [*self._tools(journal, tools), *self._follow(journal, messages)])
 
     async def before_tools(self, ctx: RunContext[Any], node: CallToolsNode[Any, Any]) -> None:
         self._ctx, messages = ctx, list(ctx.messages)
@@ -46,14 +44,14 @@ class Run:
             if isinstance(answer, ToolApproved | ToolDenied):
                 refusal = answer.message if isinstance(answer, ToolDenied) else None
                 decisions += self._decide(call_id, refusal, (node.tool_call_answered_by or {}).get(call_id))
-        await self.session.record(lambda journal: self._follow(journal, messages, decisions))
+        await self.session.write(lambda journal: self._follow(journal, messages, decisions))
 
     async def before_tool(self, ctx: RunContext[Any], call: ToolCallPart) -> None:
         events = self._decide(call.tool_call_id) if ctx.tool_call_approved else []
         if not self._was_made_by_the_model(call):
             events.append(self._note("tool_started", call, arguments=call.args))
         if events:
-            await self.session.record(lambda _: events)
+            await self.session.write(lambda _: events)
 
     async def after_tool(self, call: ToolCallPart, result: ToolReturnPart, audit: Audit) -> None:
         """Written at once: the run builds its request only when the last of the parallel tools has returned."""
@@ -66,7 +64,7 @@ class Run:
             self.transcript.early[batch.add(piece, audit=audit)] = call.tool_call_id
             return batch.events
 
-        await self.session.record(plan)
+        await self.session.write(plan)
 
     async def end(self, status: str, messages: Sequence[ModelMessage] | None = None, output: Any = None) -> None:
         """A run that failed has no result, so its messages are the ones that a hook saw last."""
@@ -81,7 +79,7 @@ class Run:
                 return events + waiting_for(output, None, self.transcript.side_effects, **self.transcript.where)
             return events if self.transcript.lane else [*events, SessionFinished(status=status)]
 
-        await self.session.record(plan)
+        await self.session.write(plan)
 
     def _follow(self, journal: Journal, messages: list[ModelMessage], decisions: Sequence[Event] = ()) -> list[Event]:
         transcript, batch = self.transcript, Batch(self.transcript, journal)
@@ -117,12 +115,8 @@ class Run:
         return pieces
 
     def _tools(self, journal: Journal, tools: Sequence[Any]) -> list[Event]:
-        if not self._has_begun and self.transcript.lane is None:
-            with suppress(InvalidArgumentError):
-                registry = tool_registry(tools)
-                if journal.state.meta.tool_registry_hash != registry["tool_registry_hash"]:
-                    return [SessionUpdated(**registry)]
-        return []
+        is_first = not self._has_begun and self.transcript.lane is None
+        return registry_update(tools, journal.state.meta.tool_registry_hash) if is_first else []
 
     def _unannounced_usage(self, batch: Batch) -> list[Event]:
         if not (counts := self.ledger.take_unrecorded()):

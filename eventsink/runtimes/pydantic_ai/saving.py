@@ -15,6 +15,7 @@ from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, difference, join
 from eventsink.runtimes.pydantic_ai.transcript import Batch, Transcript, cut_and_digest
 
 _RECORD = TypeAdapter(ConversationRecord)
+_NOTHING: Json = {"body": {}, "envelope": {}}  # an empty request stands for a message that a repair has stepped over
 
 
 def entry_key(entry_id: str) -> str:
@@ -36,7 +37,8 @@ def read_entries(journal: Journal, head_id: str, limit: int | None) -> list[Conv
         return None
     entries = []
     for entry in journal.entries_to(head_id, limit):
-        first, *rest = (journal.piece(uuid, as_of=entry.saved_at) for uuid in entry.uuids)
+        left = [journal.piece(uuid, as_of=entry.saved_at) for uuid in entry.uuids if uuid in journal]
+        first, *rest = left or [_NOTHING]
         pieces = [first | {"envelope": first["envelope"] | entry.envelope}, *(each | {"envelope": {}} for each in rest)]
         entries.append(ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=join(pieces)[0]))
     return entries
@@ -55,7 +57,7 @@ def save(
     joint = record.head_id
     while joint in adding:
         joint = adding[joint].parent_id
-    history = [uuid for entry in journal.entries_to(joint) for uuid in entry.uuids]
+    history = [uuid for entry in journal.entries_to(joint) for uuid in entry.uuids if uuid in journal]
     stored_head = (journal.saved_record() or {}).get("head_id")
     if stored_head and (latest := read_entries(journal, stored_head, 1)):
         transcript.continues(latest[0].message)

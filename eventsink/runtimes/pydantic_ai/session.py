@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from eventsink.events import Event
 from eventsink.runtimes._channel import Channel
@@ -14,8 +13,6 @@ from eventsink.sink import SessionPersistenceSink
 
 T = TypeVar("T")
 Plan = Callable[[Journal], list[Event]]
-
-_turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
 
 class Session:
@@ -27,33 +24,19 @@ class Session:
         return await asyncio.to_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[Journal], T]) -> T:
-        if self.sink.backlog:  # the runtime must not be given a history with holes
-            self.sink.flush()
-        return self._query(query)
-
-    async def record(self, plan: Plan) -> None:
-        """Emit what `plan` makes of the session, under the sink's failure policy."""
-        await self._in_turn(lambda: self._query(plan))
-
-    async def change(self, plan: Plan) -> None:
-        """Like `record`, but no process can write in between, and a failure always raises."""
-        await self._in_turn(lambda: self._write_locked(plan))
-
-    async def _in_turn(self, work: Callable[[], list[Event]]) -> None:
-        async def take_turn() -> None:
-            key = asyncio.get_running_loop(), self.sink.store._layout, self.id
-            async with _turns.setdefault(key, asyncio.Lock()):
-                await self._channel.emit()  # refuses a closed sink
-                # The sink passes over what is written already; it still syncs, and the bus's other receivers hear.
-                await self._channel.emit(*await asyncio.to_thread(work))
-
-        await asyncio.shield(take_turn())  # a cancelled run must not lose what it has planned
-
-    def _query(self, query: Callable[[Journal], T]) -> T:
+        self._channel.flush_backlog()
         with self._journal.reading() as journal:
             return query(journal)
 
-    def _write_locked(self, plan: Plan) -> list[Event]:
-        with self.sink.exclusive(self.id) as write:
-            write(*(events := self._query(plan)))
-        return events
+    async def write(self, plan: Plan, *, strict: bool = False) -> None:
+        """Store what `plan` makes of the session. With `strict`, a failure raises whatever the sink's policy."""
+
+        def write_now() -> Sequence[Event]:
+            with self._channel.exclusive(strict=strict) as write, self._journal.reading() as journal:
+                return write(plan(journal))
+
+        async def take_turn() -> None:
+            async with self._channel.turn():
+                await self._channel.emit(*await asyncio.to_thread(write_now))
+
+        await asyncio.shield(take_turn())  # a cancelled run must not lose what it has planned

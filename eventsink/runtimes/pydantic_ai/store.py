@@ -80,7 +80,7 @@ class EventSinkConversationStore(ConversationStore):
             kept = replace(record, title=stored.title, metadata=stored.metadata) if stored else record
             return saving.save(Transcript(session, self._side_effects), journal, kept, inherited, new_entries)
 
-        await session.change(plan)
+        await session.write(plan, strict=True)
 
     async def write_details(
         self,
@@ -99,7 +99,7 @@ class EventSinkConversationStore(ConversationStore):
             updated.append(replace(stored, **details))
             return saving.record_events(journal, updated[0])
 
-        await self._session(conversation_id).change(plan)
+        await self._session(conversation_id).write(plan, strict=True)
         return updated[0]
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
@@ -108,7 +108,7 @@ class EventSinkConversationStore(ConversationStore):
                 raise ConversationConflict(conversation_id)
             return saving.delete(journal)
 
-        await self._session(conversation_id).change(plan)
+        await self._session(conversation_id).write(plan, strict=True)
 
     def _session(self, conversation_id: str) -> Session:
         return Session(conversation_id, self._sink)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from base64 import b64encode, urlsafe_b64decode
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from eventsink.events import Audit, Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.values import Json
+from eventsink.formats._openai_chat import parsed_arguments
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, is_response, parts_of
 
 _NEVER_RAN: dict[str, Any] = {"denied": "rejected", "interrupted": "interrupted"}
@@ -53,10 +52,7 @@ def is_compaction(piece: Piece) -> bool:
 
 
 def tool_call(part: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
-    name, arguments = part["tool_name"], part["args"] or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model can write anything; keep its text
-            arguments = json.loads(arguments)
+    name, arguments = part["tool_name"], parsed_arguments(part["args"] or {})
     return ToolCall(id=part["tool_call_id"] or name, name=name, arguments=arguments, side_effect=side_effects.get(name))
 
 

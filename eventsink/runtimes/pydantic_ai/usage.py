@@ -14,6 +14,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 
 from eventsink.events import Usage
 from eventsink.projections.totals import UNKNOWN_MODEL
+from eventsink.runtimes._usage import AUDIO, usage_from
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, digest
 from eventsink.runtimes.pydantic_ai.translation import aware
 
@@ -50,16 +51,13 @@ def beyond(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
 
 
 def to_usage(counts: Counts, **fields: Any) -> Usage:
-    """Pydantic AI counts the cache inside the input, and the one-hour cache inside the cache's writes."""
-    read, written, for_an_hour = (counts[name] for name in _COUNTS[1:4])
-    uncached = counts["input_tokens"] - read - written
-    return Usage(
-        input_tokens=uncached if uncached >= 0 else counts["input_tokens"],  # a gateway left the cache out
-        cache_read_tokens=read,
-        cache_write_tokens=max(written - for_an_hour, 0),
-        cache_write_1h_tokens=for_an_hour,
-        output_tokens=counts["output_tokens"],
-        reasoning_tokens=min(counts["output_reasoning_tokens"], counts["output_tokens"]),
+    return usage_from(
+        sent=counts["input_tokens"],
+        read=counts["cache_read_tokens"],
+        written=counts["cache_write_tokens"],
+        written_1h=counts["cache_write_1h_tokens"],
+        output=counts["output_tokens"],
+        reasoning=counts["output_reasoning_tokens"],
         web_searches=counts["web_searches"],
         **fields,
     )
@@ -82,8 +80,10 @@ def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
     counts = +counts_of(usage)
     if not counts and response.model_name is None:
         return  # written by hand
-    if doubt := _doubt(usage, counts):
-        fields |= {"lower_bound": True, "note": doubt}
+    if usage.unmeasured_requests or not counts:
+        fields |= {"lower_bound": True, "note": "the model reported no usage, or only part of it"}
+    elif usage.input_audio_tokens or usage.output_audio_tokens:
+        fields |= AUDIO
     tier = str((response.provider_details or {}).get("service_tier") or "").lower()
     yield to_usage(
         counts,
@@ -97,12 +97,6 @@ def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
 def priced_as(response: ModelResponse) -> dict[str, Any]:
     provider = response.pricing_provider or response.provider_name
     return {"model": response.model_name or UNKNOWN_MODEL, "provider": provider}
-
-
-def _doubt(usage: RequestUsage, counts: Counts) -> str | None:
-    if usage.unmeasured_requests or not counts:
-        return "the model reported no usage, or only part of it"
-    return "audio is priced as text" if usage.input_audio_tokens or usage.output_audio_tokens else None
 
 
 class Ledger:

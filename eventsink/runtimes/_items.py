@@ -1,0 +1,178 @@
+"""One lane's context as a list of items, and the least that must be written when that list is shown again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from eventsink.events import ContextSet, Event, Message, SideEffect, ToolCall, ToolResult, new_uuid
+from eventsink.events.codec import Draft
+from eventsink.events.values import Json, hash_arguments
+from eventsink.session.context import place
+
+Said = Message | ToolResult
+CallKey = tuple[str | None, str]  # the message that made a call and the call's id, since models reuse ids
+
+
+@dataclass(eq=False)
+class Entry:
+    """An event, and the item that the caller knows it by."""
+
+    event: Said
+    item: Json
+
+    @cached_property
+    def digest(self) -> str:
+        return hash_arguments(self.item)
+
+    @cached_property
+    def calls(self) -> list[ToolCall]:
+        return self.event.tool_calls if isinstance(self.event, Message) else []
+
+
+def listed(events: Iterable[Event]) -> Iterator[Said]:
+    """Messages and results, without the calls that no model made: those have no place in a list."""
+    unlisted = set()
+    for event in events:
+        if isinstance(event, Message) and event.synthetic and event.tool_calls:
+            unlisted.add(event.uuid)
+        elif isinstance(event, Message) or (isinstance(event, ToolResult) and event.call_message_uuid not in unlisted):
+            yield event
+
+
+class ItemList:
+    """Its methods change the list at once, and return the events that say so. It does no I/O."""
+
+    def __init__(
+        self, agent_id: str | None, answered_call: Callable[[Json], str | None], side_effects: Mapping[str, SideEffect]
+    ) -> None:
+        self.agent_id, self._answered_call, self.side_effects = agent_id, answered_call, side_effects
+        self.entries: list[Entry] = []
+        self.callers: dict[str, Entry] = {}  # by call id, the latest message that made it
+        self.results: dict[CallKey, Entry] = {}
+
+    def match(self, items: Sequence[Json]) -> list[Entry | None]:
+        """For each item, the entry that it repeats. Results are left to `arrange`, which knows their calls."""
+        pairs = enumerate(zip(self.entries, items, strict=False))
+        same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))
+        matches: list[Entry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
+        rest = {entry.event.uuid: entry for entry in self.entries[same:] if isinstance(entry.event, Message)}
+        if rest:
+            places = [at for at in range(same, len(items)) if not self._answered_call(items[at])]
+            current = [_stand_in(uuid, entry.digest) for uuid, entry in rest.items()]
+            wanted = [Draft(_stand_in(new_uuid(), hash_arguments(items[at])), False) for at in places]
+            for at, found in zip(places, place(current, wanted, lambda uuid: None), strict=True):
+                matches[at] = None if isinstance(found, Draft) else rest[found["uuid"]]
+        return matches
+
+    def arrange(self, items: Sequence[Json], matches: Sequence[Entry | None], make: Callable[..., Said]) -> list[Event]:
+        """The events that make `items` the context. `make(index, **fields)` gives the event for a new item."""
+        known = len(self.entries)
+        if matches[:known] == self.entries and not any(matches[known:]):
+            return [self.add(make(at), items[at]) for at in range(known, len(items))]
+        before, results, used = self.entries, self.results, set(matches)
+        dropped = {call.id: (entry, call) for entry in before if entry not in used for call in entry.calls}
+        originals: dict[CallKey, CallKey] = {}
+        without_caller: dict[CallKey, Entry] = {(None, call_id): entry for (_, call_id), entry in results.items()}
+        new: list[Event] = []
+        self._set([])
+        for at, (item, entry) in enumerate(zip(items, matches, strict=True)):
+            fields: Json = {}
+            if entry is None and (call_id := self._answered_call(item)):
+                key = self.caller_of(call_id), call_id
+                entry = results.get(originals.get(key, key)) or without_caller.get(key)  # a trim may have cut it off
+                entry = None if entry in used else entry
+                used.add(entry)
+                if entry and (entry.item != item or key in originals):
+                    fields, entry = _carried_over(entry.event, restated=key in originals), None
+            if entry:
+                self._append(entry)
+                continue
+            event = make(at, **fields)
+            if isinstance(event, Message) and (sources := _restated(event, dropped, results)):
+                originals |= {(event.uuid, call_id): source for call_id, source in sources.items()}
+                event = event.replace(inherited=True)  # its calls have been counted
+            new.append(self.add(event, item))
+        return [*new, *self._reordering(before, new)]
+
+    def add(self, event: Said, item: Json) -> Said:
+        """Put a new event at the end. Returns it as it is to be written."""
+        if isinstance(event, ToolResult):
+            if event.call_message_uuid is None:
+                event = event.replace(call_message_uuid=self.caller_of(event.tool_call_id))
+        elif any(call.name in self.side_effects for call in event.tool_calls):
+            event = event.replace(content=[self._with_side_effect(block) for block in event.content])
+        self._append(Entry(event, item))
+        return event
+
+    def answer(self, result: ToolResult, item: Json) -> list[Event]:
+        """A result as its tool returns. It takes the place of an earlier attempt's."""
+        if (earlier := self.results.get(key_of(result))) is None:
+            return [self.add(result, item)]
+        self._set([entry for entry in self.entries if entry is not earlier])
+        retried = ContextSet(remove=[earlier.event.uuid], agent_id=self.agent_id, reason="tool ran again")
+        return [self.add(result, item), retried]
+
+    def caller_of(self, call_id: str) -> str | None:
+        return self.callers[call_id].event.uuid if call_id in self.callers else None
+
+    def _reordering(self, before: list[Entry], new: Sequence[Event]) -> list[Event]:
+        written = [*(entry.event.uuid for entry in before), *(event.uuid for event in new)]
+        wanted: list[Any] = [entry.event.uuid for entry in self.entries]
+        if written == wanted:
+            return []
+        kept = set(self.entries)
+        gone = [entry.event for entry in before if entry not in kept]
+        if not set(written).issuperset(wanted) or any(isinstance(event, Message) for event in gone):
+            # Naming the whole context also lets readers skip what lies before it.
+            return [ContextSet(ranges=wanted, agent_id=self.agent_id, reason="replaced")]
+        rest = iter(written)
+        moved = wanted[next((at for at, uuid in enumerate(wanted) if uuid not in rest), len(wanted)) :]
+        remove: list[Any] = [event.uuid for event in gone]
+        return [ContextSet(remove=remove or None, append=moved or None, agent_id=self.agent_id, reason="replaced")]
+
+    def _with_side_effect(self, block: Any) -> Any:
+        if isinstance(block, ToolCall):
+            return block.model_copy(update={"side_effect": block.side_effect or self.side_effects.get(block.name)})
+        return block
+
+    def _set(self, entries: Iterable[Entry]) -> None:
+        self.entries, self.callers, self.results = [], {}, {}
+        for entry in entries:
+            self._append(entry)
+
+    def _append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if isinstance(entry.event, ToolResult):
+            self.results[key_of(entry.event)] = entry
+        for call in entry.calls:
+            self.callers[call.id] = entry
+
+
+def key_of(result: ToolResult) -> CallKey:
+    return result.call_message_uuid, result.tool_call_id
+
+
+def _stand_in(uuid: str, digest: str) -> Json:
+    return {"type": "message", "uuid": uuid, "content": digest}
+
+
+def _restated(
+    message: Message, dropped: Mapping[str, tuple[Entry, ToolCall]], results: Mapping[CallKey, Entry]
+) -> dict[str, CallKey]:
+    """If an edited message makes only calls that have been answered already: where each was first made."""
+    sources: dict[str, CallKey] = {}
+    for call in message.tool_calls:
+        entry, first = dropped.get(call.id, (None, call))
+        key = entry.event.uuid if entry else None, call.id
+        if entry is None or key not in results or (first.name, first.arguments) != (call.name, call.arguments):
+            return {}
+        sources[call.id] = key
+    return sources
+
+
+def _carried_over(result: Any, restated: bool) -> Json:
+    """A result that is worded anew is still the outcome of the same run of its tool."""
+    return {"audit": result.audit, "is_error": result.is_error, "inherited": restated or None}

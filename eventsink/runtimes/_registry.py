@@ -1,0 +1,19 @@
+"""Keeping a session's record of its tools equal to those that a run has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from eventsink.errors import InvalidArgumentError
+from eventsink.events import Event, SessionUpdated
+from eventsink.events.tools import tool_registry
+
+
+def registry_update(tools: Iterable[Any], recorded_hash: str | None) -> list[Event]:
+    with suppress(InvalidArgumentError):  # namespaced tools may share a name
+        registry = tool_registry(tools)
+        if registry["tool_registry_hash"] != recorded_hash:
+            return [SessionUpdated(**registry)]
+    return []

@@ -1,0 +1,131 @@
+"""Checkpoints and their pending writes, to and from a thread's `state_saved` events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
+from langgraph.constants import START
+
+from eventsink.events.values import Json
+from eventsink.runtimes.langgraph import pauses
+from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.messages import CHANNEL
+from eventsink.runtimes.langgraph.state import StateReader, StateWriter
+from eventsink.runtimes.langgraph.thread import RUNTIME, Address, Thread
+from eventsink.runtimes.langgraph.values import Values
+
+
+def put(
+    batch: Batch,
+    namespace: str,
+    parent: str | None,
+    checkpoint: Checkpoint,
+    metadata: CheckpointMetadata,
+    new_versions: ChannelVersions,
+) -> None:
+    values = checkpoint["channel_values"]
+    thread, writer = batch.thread, StateWriter(batch, namespace)
+    is_alone = not thread.watched_runs
+    batch.charges = is_alone and (bool(namespace) or metadata.get("source") == "loop")
+    kept = [name for name in _unchanged(thread, namespace, parent, checkpoint) if name not in new_versions]
+    encoded = {}
+    if CHANNEL in values and (CHANNEL not in kept or parent != next(reversed(thread.checkpoints[namespace]))):
+        encoded[CHANNEL], forms = writer.conversation(values[CHANNEL])
+        thread.lanes[batch.lane(namespace)].has_state = True
+        if is_alone and (forms or values[CHANNEL] == []):
+            batch.settle(forms, batch.lane(namespace), final=metadata.get("source") in ("update", "fork"))
+    encoded |= {name: writer.encode(values[name]) for name in values if name not in (*kept, *encoded)}
+    paused_at = thread.interrupt["state"]["checkpoint_id"] if thread.interrupt else checkpoint["id"]
+    if is_alone and not namespace and paused_at < checkpoint["id"]:
+        pauses.resume(batch)
+    data = {
+        "ns": namespace,
+        "parent": parent,
+        "checkpoint": {k: batch.values.encode(v) for k, v in checkpoint.items() if k != "channel_values"},
+        "metadata": {key: batch.values.encode(value) for key, value in metadata.items()},
+        "values": encoded,
+        "kept": kept,
+        "lists": writer.lists,
+    }
+    run_id = metadata.get("run_id")
+    batch.save("checkpoint", data, lookup_keys=[run_key(run_id)] if run_id else None)
+
+
+def put_writes(
+    batch: Batch, namespace: str, checkpoint_id: str, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+) -> None:
+    writer, is_alone = StateWriter(batch, namespace), not batch.thread.watched_runs
+    # Messages that a caller passes in were paid for elsewhere.
+    batch.charges = is_alone and (bool(namespace) or (bool(task_path) and not task_path.endswith(START)))
+    special = {channel: value for channel, value in writes if is_alone and not namespace}
+    if INTERRUPT in special:
+        pauses.pause(batch, checkpoint_id, _interrupts(special[INTERRUPT]))
+    elif RESUME in special:  # a task's own write lists all the answers that it has had
+        pauses.resume(batch, special[RESUME][-1] if task_path and special[RESUME] else special[RESUME])
+    stored = batch.thread.writes.get((namespace, checkpoint_id), {})
+    numbered = ((WRITES_IDX_MAP.get(channel, at), channel, value) for at, (channel, value) in enumerate(writes))
+    new = [
+        [index, channel, writer.encode_field(channel, value)]
+        for index, channel, value in numbered
+        if index < 0 or (task_id, index) not in stored
+    ]
+    if new:
+        data = {"ns": namespace, "id": checkpoint_id, "task": task_id, "path": task_path, "writes": new}
+        batch.save("writes", data | {"lists": writer.lists})
+
+
+def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> CheckpointTuple | None:
+    if (data := thread.checkpoints.get(namespace, {}).get(checkpoint_id)) is None:
+        return None
+    reader, thread_id = StateReader(thread, codec), thread.folder.session_id
+
+    def decode(fields: Json) -> Json:
+        return {name: reader.decode(value) for name, value in fields.items()}
+
+    values = decode(thread.channels[namespace, checkpoint_id])
+    writes = sorted(thread.writes.get((namespace, checkpoint_id), {}).items(), key=lambda w: (w[1][0], w[0]))
+    return CheckpointTuple(
+        config=config_of(thread_id, namespace, checkpoint_id),
+        checkpoint=cast("Checkpoint", decode(data["checkpoint"]) | {"channel_values": values}),
+        metadata=cast("CheckpointMetadata", decode(data["metadata"])),
+        parent_config=config_of(thread_id, namespace, data["parent"]) if data["parent"] else None,
+        pending_writes=[(task, channel, reader.decode(value)) for (task, _), (_, channel, value) in writes],
+    )
+
+
+def each_of(thread: Thread) -> Iterator[tuple[str, str, Json]]:
+    return ((ns, id_, data) for ns, saved in thread.checkpoints.items() for id_, data in saved.items())
+
+
+def addresses(thread: Thread) -> set[Address]:
+    return {(namespace, checkpoint_id) for namespace, checkpoint_id, _ in each_of(thread)}
+
+
+def config_of(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}}
+
+
+def run_key(run_id: object) -> str:
+    return f"{RUNTIME}:run:{run_id}"
+
+
+def _unchanged(thread: Thread, namespace: str, parent: str | None, checkpoint: Checkpoint) -> list[str]:
+    if parent is None or (earlier := thread.checkpoints[namespace].get(parent)) is None:
+        return []
+    before, now = earlier["checkpoint"]["channel_versions"], checkpoint["channel_versions"]
+    shared = (name for name in checkpoint["channel_values"] if name in thread.channels[namespace, parent])
+    return [name for name in shared if name in now and before.get(name) == now[name]]
+
+
+def _interrupts(written: Any) -> list[Any]:
+    return [each for each in (written if isinstance(written, list | tuple) else [written]) if hasattr(each, "id")]

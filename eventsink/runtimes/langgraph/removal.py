@@ -1,0 +1,35 @@
+"""Removing checkpoints from LangGraph's view of a thread. The log keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from eventsink.runtimes.langgraph import pauses
+from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.thread import Address, Thread, list_name
+
+
+def remove(batch: Batch, removed: set[Address]) -> None:
+    """If the latest checkpoint goes, the context returns to the one that is left."""
+    if not removed:
+        return
+    batch.save("removed", {"checkpoints": [[*address] for address in sorted(removed)]})
+    thread = batch.thread
+    ids = sorted(thread.checkpoints.get("", ()))
+    if ids and ("", ids[-1]) in removed:
+        left = [each for each in ids if ("", each) not in removed]
+        name = list_name(thread.channels["", left[-1]]) if left else ""
+        forms = thread.unroll(name) if name in thread.chains else []
+        batch.settle([form for form in forms if form.entry.native], None, final=True)
+        pauses.resume(batch)
+
+
+def needed_by_latest(thread: Thread) -> Iterator[Address]:
+    """A `DeltaChannel` is rebuilt from the writes of all checkpoints since its last snapshot."""
+    for namespace, checkpoints in thread.checkpoints.items():
+        data = checkpoints.get(max(checkpoints, default=""))
+        unfinished = set(data["metadata"].get("counters_since_delta_snapshot") or ()) if data else set()
+        while data:
+            yield (address := (namespace, data["checkpoint"]["id"]))
+            unfinished -= thread.channels[address].keys()
+            data = checkpoints.get(data["parent"]) if unfinished else None

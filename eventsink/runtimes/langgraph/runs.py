@@ -1,0 +1,65 @@
+"""Where each of LangChain's nested runs stands: in which session, graph, node and tool."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
+
+from eventsink.events.values import Json
+from eventsink.runtimes._audit import ToolTimer
+from eventsink.runtimes.langgraph.thread import CallKey, Thread
+
+_TASK = "langgraph_checkpoint_ns"
+
+
+@dataclass(slots=True)
+class Root:
+    """The outermost run in a session."""
+
+    run_id: UUID
+    thread: Thread
+    answer: Any = None
+    is_paused: bool = False
+    started_earlier: dict[CallKey, Json] = field(default_factory=dict)
+
+    @classmethod
+    def begin(cls, run_id: UUID, thread: Thread, metadata: Json, *, has_parent: bool) -> Run:
+        """With a parent, it runs inside a task of another session."""
+        thread.watched_runs += 1
+        root, task = cls(run_id, thread, started_earlier=dict(thread.started)), metadata.get(_TASK)
+        return Run(root, (task or "").rpartition("|")[0], None if has_parent else task, metadata=metadata)
+
+    @property
+    def session_id(self) -> str:
+        return self.thread.folder.session_id
+
+
+@dataclass(slots=True)
+class Run:
+    root: Root
+    namespace: str = ""  # of its graph, or of the tool that it runs in
+    task: str | None = None  # LangGraph's name for the node's run that it is part of
+    is_node: bool = False
+    is_in_tool: bool = False
+    metadata: Json = field(default_factory=dict)
+    call: CallKey | None = None
+    timer: ToolTimer | None = None
+    failed_calls: list[CallKey] = field(default_factory=list)  # shared by all the runs in a task
+
+    @property
+    def agent(self) -> str | None:
+        return self.metadata.get("lc_agent_name")
+
+    @property
+    def is_summarizing(self) -> bool:
+        return self.metadata.get("lc_source") == "summarization"
+
+    def child(self, metadata: Json) -> Run:
+        task = metadata.get(_TASK)
+        if task and task != self.task:
+            return Run(self.root, task.rpartition("|")[0] or self.namespace, task, is_node=True, metadata=metadata)
+        run = replace(self, is_node=False, call=None, timer=None, metadata=metadata)
+        if self.call:
+            run.namespace, run.is_in_tool, run.failed_calls = self.call[1], True, []
+        return run

@@ -1,0 +1,55 @@
+"""A saver's or a handler's way to its sessions."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from weakref import WeakValueDictionary
+
+from eventsink.events import SideEffect
+from eventsink.log.paths import SessionFolder
+from eventsink.runtimes._channel import Channel, Target, as_sink
+from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.thread import Thread
+from eventsink.runtimes.langgraph.values import Values
+
+_THREADS_KEPT = 64
+_registering = threading.Lock()
+_threads: WeakValueDictionary[SessionFolder, Thread] = WeakValueDictionary()
+
+
+class Threads:
+    """The latest stay in memory, and read only what is new."""
+
+    def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
+        self.sink, self.side_effects = as_sink(target), dict(side_effects or {})
+        sink = self.sink
+
+        @lru_cache(_THREADS_KEPT)
+        def open_thread(session_id: str) -> tuple[Channel, Thread]:
+            channel = Channel(session_id, sink)
+            with _registering:
+                return channel, _threads.setdefault(channel.folder, Thread(channel.folder))
+
+        self._open = open_thread
+
+    @contextmanager
+    def read(self, session_id: str) -> Iterator[Thread]:
+        channel, thread = self._open(session_id)
+        with thread.lock:
+            channel.flush_backlog()
+            with thread.reading():
+                yield thread
+
+    @contextmanager
+    def write(self, session_id: str, values: Values, agent: str | None = None) -> Iterator[Batch]:
+        channel, thread = self._open(session_id)
+        with thread.lock:
+            channel.flush_backlog()
+            with channel.exclusive() as write, thread.reading(), thread.changing():
+                yield (batch := Batch(thread, values, self.side_effects, agent))
+                thread.expected = batch.events[-1].uuid if batch.events else None
+                unsent = write(batch.events)
+            channel.emit_now(*unsent)
