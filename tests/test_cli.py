@@ -1,15 +1,25 @@
 import contextlib
+import io
 import json
 import os
 import pty
+import re
+import shutil
+import signal
 import subprocess
 import sys
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
 
 import pytest
-from helpers import calling, log_path, stored, texts, user
+import typer
+from claude_code_files import Transcript
+from helpers import calling, eventually, log_path, stored, texts, user
 
 import eventsink as es
 from eventsink.cli import COMMANDS
+from eventsink.cli.common import busy
 
 HI = '{"type":"message","role":"user","content":"hé"}'
 USAGE = '{"type":"usage","model":"gpt-4o","input_tokens":900,"output_tokens":40,"ts":"2026-12-25T10:00:00Z"}'
@@ -34,13 +44,6 @@ def test_record_then_ls_show_cost_and_verify(cli, store):
         "inherited": es.CostTotals().to_json(),
     }
     assert "1 session, 4 records: ok" in cli("verify").stdout
-
-
-def test_record_reads_a_file_as_people_save_it(cli, store, tmp_path):
-    (tmp_path / "é v.jsonl").write_bytes(f"\ufeff{HI}\r\n\r\n  {HI}  ".encode())
-
-    cli("record", "s", "é v.jsonl", env={"LC_ALL": "C"})
-    assert texts(store.session("s").context()) == ["hé", "hé"]
 
 
 def test_record_names_each_bad_line_and_keeps_the_good_ones(cli, store):
@@ -128,6 +131,14 @@ def test_a_damaged_session_is_named_and_the_rest_go_on(cli, store, emit):
         (["ls", "--tag", "acme"], 2, "KEY=VALUE"),
         (["record", "s", "missing.jsonl"], 2, "missing.jsonl"),
         (["record", ""], 2, "session id"),
+        (["ls", "--root", "runs"], 2, "--root goes before the command"),
+        (["search", "rm", "-rf"], 2, "put -- before them"),
+        (["rewind", "chat-1"], 2, "--turn, --at and --uuid"),
+        (["cost", "--explain"], 2, "one SESSION"),
+        (["tools", "--full"], 2, "only with --calls"),
+        (["export", "chat-1", "-o", "page"], 2, "--format"),
+        (["export", "chat-1", "--format", "html", "-o", "-"], 2, "eventsink show"),
+        (["rm", "chat-1"], 1, "Nothing was deleted"),
     ],
 )
 def test_mistakes_get_a_message_and_the_right_status(cli, emit, arguments, status, message):
@@ -156,7 +167,109 @@ def test_the_demo_shows_all_five_kinds_in_a_scratch_root(tmp_path):
     assert not (tmp_path / "precious").exists()
 
 
-def test_every_command_has_an_example():
-    assert all(
-        f"eventsink {name}" in command.load().__doc__.replace("--root runs ", "") for name, command in COMMANDS.items()
-    )
+def test_an_empty_result_says_whether_the_store_is_empty(cli, root, emit):
+    for command in ("cost", "search x", "verify", "seal"):
+        assert f"No sessions in {root}" in cli(*command.split()).stderr
+    emit("s", user())
+
+    done = cli("cost")
+    assert (done.stdout, "No responses" in done.stderr) == ("", True)
+
+
+def test_sessions_are_arguments(cli, emit):
+    for name in "abc":
+        emit(name, es.Usage(model="m", cost_usd=1))
+
+    assert json.loads(cli("cost", "a", "b", "a", "--json").stdout)["total"]["cost_usd"] == "2"
+    assert "2 sessions, 4 records: ok" in cli("verify", "a", "c").stdout
+    assert {json.loads(line)["session_id"] for line in cli("tail", "b", "c", "--json").stdout.splitlines()} == {
+        "b",
+        "c",
+    }
+
+
+def test_search_counts_days_in_a_zone(cli, emit):
+    emit("s", user("needle", ts="2026-03-01T23:30:00Z"))
+
+    for when, hits in ("2026-03-02", 1), ("2026-03-02T00:31", 0):
+        assert (
+            len(json.loads(cli("search", "needle", "--since", when, "--tz", "Europe/Paris", "--json").stdout)) == hits
+        )
+
+
+def test_export_reads_the_format_and_a_folder_from_the_path(cli, emit):
+    emit("s", user("hello"))
+    cli("export", "s", "-o", "notes.MD")
+    cli("export", "s", "--format", "html", "-o", "pages/")
+
+    assert Path("notes.MD").read_text().startswith("#")
+    assert "<html" in Path("pages/s.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [("ls", 0), ("search hi", 0), ("tools --calls", 0), ("cost --csv", 0), ("cost --budget 1", 1), ("seal", 0)],
+)
+def test_a_closed_pipe_is_silent_and_leaves_the_exit_status_alone(root, emit, command, status):
+    emit("s", user("hi"), calling("c"), es.Usage(model="m", cost_usd=2))
+    unread, output = os.pipe()
+    os.close(unread)
+    arguments = [sys.executable, "-m", "eventsink", "--root", root, *command.split()]
+    done = subprocess.run(arguments, stdout=output, stderr=subprocess.PIPE)
+    os.close(output)
+
+    assert (done.returncode, done.stderr) == (status, b"")
+
+
+def test_ctrl_c_is_silent_and_keeps_what_was_recorded(root, store):
+    arguments = [sys.executable, "-m", "eventsink", "--root", root, "record", "s"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as child:
+        child.stdin.write(f"{HI}\n".encode())
+        eventually(lambda: "s" in store and store.session("s").context())
+        child.send_signal(signal.SIGINT)
+
+        assert (child.wait(), child.stderr.read()) == (130, b"")
+    assert texts(store.session("s").context()) == ["hé"]
+
+
+def test_one_long_step_shows_progress_on_a_terminal(monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+
+    with busy("Exporting"):
+        eventually(lambda: "Exporting" in screen.getvalue())
+
+
+def test_a_flag_is_spelt_the_same_in_every_command():
+    spellings = defaultdict(set)
+    for command in COMMANDS.values():
+        alone = typer.Typer(add_completion=False)
+        alone.command()(command.load())
+        for each in typer.main.get_command(alone).params:
+            assert each.help, (command, each.name)
+            if each.opts[0].startswith("--"):
+                spellings[each.opts[0]].add((*each.opts, each.metavar, each.multiple))
+
+    assert {flag: ways for flag, ways in spellings.items() if len(ways) > 1} == {}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_commands_examples_work(store, root, emit, name):
+    """Those that need a server or never end are only parsed; other tests run them."""
+    examples = re.findall(rf"^ +(.*eventsink (?:--root runs )?{name}\b.*)", COMMANDS[name].load().__doc__, re.MULTILINE)
+    emit("chat", user(), calling("c"), es.Usage(model="gpt-4o", input_tokens=9))
+    Path("seals.jsonl").write_text(json.dumps(asdict(store.seal("chat"))))
+    store.close()
+    transcript = Transcript()
+    transcript.user("hi")
+    transcript.write()
+    shutil.copytree("claude", "transcripts")
+    shutil.move("claude", Path.home() / ".claude")
+    env = os.environ | {"EVENTSINK_ROOT": str(root), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+    assert examples
+    for example in examples:
+        command = f"{example} --help" if re.search(r" (--server|-f)\b", example) else example
+        done = subprocess.run(command, shell=True, env=env, input=b"", capture_output=True)
+        assert done.returncode == 0, (example, done.stderr)

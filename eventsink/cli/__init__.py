@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import gc
 import io
 import sys
@@ -53,6 +54,7 @@ COMMANDS = {
 }
 
 _SETTINGS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+_ASCII_MARKS = str.maketrans("─│┆·→✓✗…", "-||->+x~")
 
 
 class _LazyGroup(TyperGroup):
@@ -113,9 +115,17 @@ def eventsink(
     context.obj = root
 
 
+def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
+    """Where the locale lacks a character, lines and marks are drawn with ASCII and the rest is shown as an escape."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_ASCII_MARKS)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        codecs.register_error("eventsink.ascii", _spell_in_ascii)
+        sys.stdout.reconfigure(errors="eventsink.ascii")
     gc.disable()  # until the command is loaded
     try:
         app(prog_name="eventsink")

@@ -14,7 +14,6 @@ from eventsink.cli.common import (
     DryRun,
     SessionNames,
     chosen_sessions,
-    complain,
     exit_if,
     for_each,
     found_nothing,
@@ -63,8 +62,6 @@ def verify(
         checked = f"{plural(len(results), 'session')}, {plural(sum(result.records for result in results), 'record')}"
         sealed = f"; seals cover {plural(sum(result.sealed_records for result in results), 'record')}" if seals else ""
         say(f"{checked}: {f'{damaged} damaged' if damaged else 'ok'}{sealed}")
-        if damaged:
-            complain("`eventsink repair --dry-run` shows what a repair would step over.")
     exit_if(damaged)
 
 

@@ -22,7 +22,7 @@ _FORMATS = {".html": "html", ".htm": "html", ".md": "markdown"}
 def export(
     context: typer.Context,
     output: Annotated[
-        Path,
+        str,
         typer.Option("--output", "-o", metavar="PATH", help="A file, or a folder such as the program's own."),
     ],
     session: Annotated[
@@ -50,9 +50,9 @@ def export(
       eventsink export --format parquet -o tables
     """
     store = open_store(context)
-    if (format := format or _FORMATS.get(output.suffix.lower())) is None:
+    if (format := format or _FORMATS.get(Path(output).suffix.lower())) is None:
         raise InvalidArgumentError("Name a --format, or a file that ends in .html or .md.")
-    if output == Path("-"):
+    if output == "-":
         raise InvalidArgumentError("-o takes a file or a folder. For standard output, use `eventsink show`.")
     session_id = None if session is None else resolve(store, session)
     if format == "parquet":
@@ -64,8 +64,8 @@ def export(
         raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
     else:
         gc.disable()  # all that is read is kept until the file is written, so looking for garbage only takes time
-        if str(context.params["output"]).endswith(("/", os.sep)):  # as typed: a Path drops the slash
-            output.expanduser().mkdir(parents=True, exist_ok=True)
+        if output.endswith(("/", os.sep)):
+            Path(output).expanduser().mkdir(parents=True, exist_ok=True)
         with busy("Exporting"):
             report = export_session(store, session_id, format, output, overwrite=force)
         _print(report, as_json, [""] * len(report.files))

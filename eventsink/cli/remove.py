@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from contextlib import redirect_stdout
 from datetime import timedelta
 from typing import Annotated
 
@@ -61,7 +63,8 @@ def rm(
     if chosen and not (dry_run or yes):
         typer.echo("\n".join(map(one_line, chosen)), err=True)
         try:
-            typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
+            with redirect_stdout(sys.stderr):  # even with `err`, the prompt ends on standard output
+                typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
         except typer.Abort:
             raise EventSinkError("Nothing was deleted. Answer y, or pass --yes.") from None
     deleted, failed = for_each(

@@ -120,7 +120,7 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
 
 def _print_import(report: ImportReport) -> None:
     for failure in report.failed:
-        complain(f"{failure.file}: {failure.error}")
+        complain(failure.error if failure.error.startswith(failure.file) else f"{failure.file}: {failure.error}")
     for line in report.bad_lines[:_MOST_LINES_SHOWN]:
         complain(str(line))
     if len(report.bad_lines) > _MOST_LINES_SHOWN:

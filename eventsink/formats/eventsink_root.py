@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from urllib.parse import unquote
 
+from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.formats._format import Format, Source
@@ -29,8 +31,15 @@ def recognise(candidate: Candidate) -> Source | None:
     return None
 
 
-def open_source(source: Source, fs: FileSystem) -> AbstractContextManager[Log]:
-    return open_log(SessionFolder.around(source.files[0], source.session_id, fs))
+@contextmanager
+def open_source(source: Source, fs: FileSystem) -> Iterator[Log]:
+    with open_log(SessionFolder.around(source.files[0], source.session_id, fs)) as log:
+        if log.file.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+            raise UnreadableSourceError(
+                "It begins with a byte-order mark, so a program has saved it again and its hashes do not hold. "
+                "Copy the original byte for byte."
+            )
+        yield log
 
 
 def read(source: Source, reading: Reading) -> Iterator[Draft]:

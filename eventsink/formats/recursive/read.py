@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -26,6 +27,10 @@ _DETAILS = ("goal", "model", "provider", "preset", "tool_registry_hash")
 _RATES = {"input": "input_per_million", "output": "output_per_million", "cache_read": "cache_hit_input_per_million"}
 
 
+def _mentions_goal(start: bytes) -> bool:
+    return '"goal"' in start.decode(json.detect_encoding(start), "replace")
+
+
 def recognise(file: Candidate) -> Source | None:
     path, reading = file.path, Reading(file.fs)
     if path.name == META or any(str(line.get("id")).startswith("msg_") and "role" in line for line in file.first_lines):
@@ -36,7 +41,7 @@ def recognise(file: Candidate) -> Source | None:
         unnamed = path.parent.name if path.name == TRANSCRIPT else path.stem
         session_id = meta.value.get("session_id", unnamed) if meta else unnamed
         return Source(NAME, str(session_id), (transcript, path.with_name(META), path.with_name(COST)))
-    if path.suffix != ".jsonl" and b'"goal"' in file.first_bytes and (document := reading.document(path)):
+    if path.suffix != ".jsonl" and _mentions_goal(file.first_bytes) and (document := reading.document(path)):
         keys = document.value.keys()
         if {"session_id", "messages", "goal"} <= keys or {"transcript", "steps_consumed"} <= keys:
             return Source(NAME, str(document.value.get("session_id", path.stem)), (path,))

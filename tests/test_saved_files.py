@@ -1,0 +1,208 @@
+"""A file as people save it gives the clean file's result, or a message that names the cause."""
+
+import json
+import shutil
+from dataclasses import asdict
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from claude_code_files import Transcript
+from helpers import assistant, log_path, stored, texts, user
+
+import eventsink as es
+from eventsink.formats import formats
+from eventsink.session.seals import read_seals
+
+SAID = "café, 日本"
+FOLDER = "my files é 日本"
+NOON = "2026-03-01T12:00:00Z"
+
+UTF8_FORMS = {
+    "clean": lambda text: text.encode(),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "  \n\n \t\n")).encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+UTF16_FORMS = {
+    "powershell": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
+    "big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+}
+FORMS = UTF8_FORMS | UTF16_FORMS
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+MACHINES = {
+    "ascii": ASCII | {"TZ": "Pacific/Kiritimati"},
+    "latin-1": ASCII | {"PYTHONIOENCODING": "latin-1", "TZ": "America/St_Johns"},
+}
+
+PRICES = '# Tarif négocié\n[models."modèle"]\nsince = 2026-03-01\ninput = 2.5\noutput = 10\n'
+USAGE = {"model": "modèle", "input_tokens": 1200, "output_tokens": 40, "ts": "2026-03-01T00:00:00Z"}
+COST = Decimal("0.0034")
+
+
+def lines(*objects):
+    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in objects)
+
+
+EVENTS = lines({"type": "message", "role": "user", "content": SAID, "ts": NOON}, {"type": "usage"} | USAGE)
+
+
+def save(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_event_lines_and_prices(cli, store, root, form):
+    save(root / "prices.toml", FORMS[form](PRICES))
+    cli("record", "s", save(Path(FOLDER, "events.jsonl"), FORMS[form](EVENTS)))
+
+    assert (texts(store.session("s").context()), store.session("s").meta.cost.cost_usd) == ([SAID], COST)
+
+
+def test_event_lines_that_were_joined_or_end_in_a_bare_cr(cli, store):
+    cli("record", "s", stdin=FORMS["bom"](EVENTS) + FORMS["bom"](EVENTS.replace("\n", "\r")))
+
+    assert texts(store.session("s").context()) == [SAID, SAID]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EVENTS.encode() + EVENTS.splitlines()[1].encode("cp1252"),
+        FORMS["powershell"](EVENTS + EVENTS.splitlines()[1])[:-1],
+    ],
+    ids=["windows-1252", "cut utf-16"],
+)
+def test_a_line_that_is_not_text_is_named_and_costs_only_itself(cli, store, data):
+    assert "line 3: It is not UTF-8 text" in cli("record", "s", stdin=data, status=1).stderr
+    assert [record["type"] for record in stored(store)] == ["session_started", "message", "usage"]
+
+
+def test_prices_in_another_encoding_are_named_and_nothing_is_mispriced(cli, store, root):
+    save(root / "prices.toml", PRICES.encode("cp1252"))
+
+    assert "it is not UTF-8 text. Save it as UTF-8." in cli("record", "s", stdin=EVENTS, status=1).stderr
+    assert store.session("s").meta.cost.unpriced_requests == 1
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_seal_files(store, emit, form):
+    emit(SAID, user())
+    seal = store.seal(SAID)
+
+    assert read_seals(save(Path(FOLDER, "seals"), FORMS[form](lines(asdict(seal)) * 2))) == [seal, seal]
+    assert read_seals(save(Path(FOLDER, "joined"), FORMS["bom"](lines(asdict(seal))) * 2)) == [seal, seal]
+
+
+def write_source(format, folder):
+    """A session of two messages, the first at noon UTC."""
+    other = es.EventStore(folder if format == "eventsink" else "other")
+    with es.SessionPersistenceSink(other, strict=True) as sink:
+        sink.bus.emit("s", user(SAID, ts=NOON), assistant("hello", ts=NOON))
+    other.close()
+    if format == "claude-code":
+        transcript = Transcript()
+        transcript.user(SAID, timestamp=NOON)
+        transcript.reply("m1", "hello")
+        save(folder / f"{transcript.session}.jsonl", lines(*transcript.lines).encode())
+    elif format == "codex":
+        entries = [
+            ("session_meta", {"id": "s", "timestamp": NOON, "cwd": "/srv/app", "cli_version": "0.90.0"}),
+            ("response_item", {"type": "message", "role": "user", "content": [{"type": "input_text", "text": SAID}]}),
+            (
+                "response_item",
+                {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "hello"}]},
+            ),
+        ]
+        rollout = lines(*({"timestamp": NOON, "type": kind, "payload": payload} for kind, payload in entries))
+        save(folder / "rollout.jsonl", rollout.encode())
+    elif format == "nanobot":
+        in_paris = "2026-03-01T13:00:00"
+        header = {"_type": "metadata", "key": "cli:s", "created_at": in_paris, "updated_at": in_paris}
+        said = [{"role": "user", "content": SAID}, {"role": "assistant", "content": "hello"}]
+        save(folder / "cli_s.jsonl", lines(header, *(each | {"timestamp": in_paris} for each in said)).encode())
+    elif format != "eventsink":
+        folder.mkdir(parents=True)
+        es.export_session(other, "s", format, folder)
+
+
+def saved_source(format, form, folder=Path(FOLDER)):
+    write_source(format, folder)
+    for file in folder.rglob("*.json*"):
+        file.write_bytes(FORMS[form](file.read_text("utf-8")))
+    return folder
+
+
+def assert_holds_the_source(store, session_id):
+    context = store.session(session_id).context()
+    assert (texts(context), context[0].ts) == ([SAID, "hello"], datetime(2026, 3, 1, 12, tzinfo=UTC))
+
+
+@pytest.mark.parametrize("form", UTF8_FORMS)
+@pytest.mark.parametrize("format", sorted(set(formats()) - {"eventsink"}))
+def test_each_import_format(store, format, form):
+    report = es.import_sessions(store, saved_source(format, form), tz="Europe/Paris")
+
+    assert (report.bad_lines, report.failed) == ([], [])
+    assert_holds_the_source(store, *report.imported)
+
+
+@pytest.mark.parametrize("form", UTF16_FORMS)
+@pytest.mark.parametrize("format", formats())
+def test_utf16_lines_are_refused_whole(store, format, form):
+    report = es.import_sessions(store, saved_source(format, form))
+
+    (failure,) = report.failed
+    assert "it is UTF-16 text, so save it as UTF-8" in failure.error
+    assert (report.bad_lines, list(store.sessions())) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ("crlf", "its lines end in CRLF"),
+        ("bom", "byte-order mark"),
+        ("blank lines", "line 1, offset 0: the line is not a record"),
+        ("no last newline", "meta.json says that it reached 3"),
+    ],
+)
+def test_another_root_that_was_saved_again_is_refused_since_its_bytes_are_hashed(store, form, cause):
+    (failure,) = es.import_sessions(store, saved_source("eventsink", form)).failed
+
+    assert cause in failure.error
+
+
+def test_another_root_may_be_under_any_name(store):
+    assert es.import_sessions(store, saved_source("eventsink", "clean")).ok
+    assert log_path(store).read_bytes() == Path(FOLDER, "sessions/s/events.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+def test_the_locale_and_time_zone_change_nothing(cli, store, root, machine):
+    save(root / "prices.toml", PRICES.encode())
+    cli("record", "typed", save(Path(FOLDER, "events"), EVENTS.encode()), env=machine)
+    assert "2026-03-01,modèle,1,0,0,1200" in cli("cost", "--by", "day,model", "--csv", env=machine).stdout
+    assert store.session("typed").meta.cost.cost_usd == COST
+
+    seals = save(Path(FOLDER, "seals"), cli("seal", env=machine).stdout.encode())
+    assert "ok; seals cover 3 records" in cli("verify", "--seal", seals, env=machine).stdout
+
+    for format in formats():
+        write_source(format, Path(FOLDER, format))
+        shutil.rmtree("other", ignore_errors=True)
+    imported = json.loads(cli("import", FOLDER, "--tz", "Europe/Paris", "--json", env=machine).stdout)["imported"]
+    said = [event for name in imported for event in store.session(name).events() if getattr(event, "text", "") == SAID]
+    assert [event.ts for event in said] == [datetime(2026, 3, 1, 12, tzinfo=UTC)] * len(formats())
+
+
+def test_an_ascii_locale_gets_plain_marks_and_no_silent_miss(cli, emit):
+    emit("s", user(SAID))
+
+    shown = cli("show", "s", env=ASCII).stdout
+    assert "-- turn 1 --" in shown
+    assert r"caf\xe9, \u65e5\u672c" in shown
+    assert "PYTHONUTF8=1" in cli("search", "café", env=ASCII, status=2).stderr
