@@ -1,13 +1,18 @@
 """Shipping, collecting and pulling through a real nats-server."""
 
 import asyncio
+import base64
+import contextlib
+import errno
 import json
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import nats
 import nkeys
@@ -17,6 +22,8 @@ from nats_server import NatsServer
 
 import eventsink as es
 from eventsink import relay
+from eventsink.relay import connection, shipping
+from eventsink.testing import MemoryFileSystem
 
 
 @pytest.fixture
@@ -47,11 +54,11 @@ def start(tmp_path):
     """Starts a command in the background, with its standard error in `process.errors`."""
     processes = []
 
-    def start(store, *arguments):
+    def start(store, *arguments, **options):
         errors = tmp_path / f"errors-{len(processes)}"
         with errors.open("wb") as file:
             command = [sys.executable, "-m", "eventsink", "--root", store.root, *arguments]
-            processes.append(subprocess.Popen(command, stderr=file))
+            processes.append(subprocess.Popen(command, stderr=file, **options))
         processes[-1].errors = errors
         return processes[-1]
 
@@ -274,6 +281,136 @@ def test_a_stray_message_is_reported_and_blocks_nothing(server, host, store, cli
     cli("collect", env={"NATS_URL": server.url})
 
 
+@pytest.mark.parametrize(
+    ("subject", "headers"),
+    [
+        (b"s", b"NATS/1.0\r\nStatus: 404\r\n\r\n"),
+        (b"s", b"NATS/1.0 503\r\n\r\n"),
+        (b"s", b"NATS/1.0 100 \xff\r\n\r\n"),
+        (b"caf\xe9", b"NATS/1.0\r\nA: b\r\n\r\n"),
+    ],
+)
+def test_a_message_that_the_client_would_trip_on_is_set_aside(server, host, store, subject, headers):
+    ship(host, server)
+    with socket.create_connection(("127.0.0.1", server.port)) as raw:
+        raw.sendall(b'CONNECT {"headers":true,"verbose":false}\r\n')
+        raw.sendall(b"HPUB eventsink.%b %d %d\r\n%bhi\r\n" % (subject, len(headers), len(headers) + 2, headers))
+        eventually(lambda: on_stream(server, lambda js: js.stream_info("eventsink")).state.messages)
+
+    assert len(collect(store, server).set_aside) == 1
+    write(host, "s", "one")
+    ship(host, server)
+    assert collect(store, server).ok
+    assert logs(store) == logs(host)
+
+
+def test_messages_that_expired_uncollected_are_reported_once(server, host, store, tmp_path):
+    for session_id in "a", "b", "c", "d":
+        write(host, session_id, "one")
+    ship(host, server)
+    on_stream(server, lambda js: js.delete_msg("eventsink", 1))
+    on_stream(server, lambda js: js.delete_msg("eventsink", 3))
+
+    report = collect(store, server)
+    assert (report.ok, report.missed_messages, report.sessions) == (False, 2, {"b", "d"})
+    write(host, "b", "two")
+    ship(host, server)
+    on_stream(server, lambda js: js.purge_stream("eventsink"))
+    assert [collect(store, server).missed_messages for _ in range(2)] == [1, 0]
+
+    write(host, "b", "three")
+    ship(host, server)
+    new_host = es.EventStore(tmp_path / "new")
+    assert asyncio.run(relay.pull(new_host, server.url, "b")).gaps == [relay.MissingRecords("b", 1)]
+    ship(host, server, from_seq=1)
+    assert collect(store, server).ok
+    assert asyncio.run(relay.pull(new_host, server.url, "b")).ok
+    assert logs(store) == logs(host) == logs(host, new_host)
+
+
+def test_a_pull_does_not_hide_what_the_server_has_lost(server, host, store, tmp_path):
+    write(host, "mine", "one")
+    ship(host, server)
+    on_stream(server, lambda js: js.delete_stream("eventsink"))
+    write(other := es.EventStore(tmp_path / "other"), "theirs", "x" * 600_000)
+    ship(other, server)
+    asyncio.run(relay.pull(host, server.url, "theirs"))
+
+    assert ship(host, server).sessions == {"mine"}
+
+
+async def until(condition):
+    await asyncio.to_thread(eventually, condition)
+
+
+@contextlib.asynccontextmanager
+async def running(work):
+    task = asyncio.ensure_future(work)
+    yield
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.wait_for(task, 30)
+
+
+def test_followers_outlast_a_deleted_consumer_or_stream_and_a_frozen_server(server, host, store, monkeypatch, caplog):
+    monkeypatch.setattr(shipping, "_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "_TIMEOUT_SECONDS", 1)
+
+    async def arrives(session_id):
+        write(host, session_id, "one")
+        await until(lambda: logs(store) == logs(host))
+
+    async def follow():
+        async with running(relay.ship(host, server.url, follow=True)), await nats.connect(server.url) as client:
+            js = client.jetstream(timeout=30)
+            write(host, "uncollected", "one")
+            await until(lambda: on_stream(server, lambda js: js.streams_info()))
+            await until(lambda: on_stream(server, lambda js: js.stream_info("eventsink")).state.messages)
+            await js.delete_stream("eventsink")
+            async with running(relay.collect(store, server.url, follow=True)):
+                await arrives("a")
+                await js.delete_consumer("eventsink", (await js.consumers_info("eventsink"))[0].name)
+                await arrives("b")
+            caplog.clear()
+            server.process.send_signal(signal.SIGSTOP)
+            await until(lambda: "trying again" in caplog.text)
+            server.process.send_signal(signal.SIGCONT)
+            async with running(relay.collect(store, server.url, follow=True)):
+                await arrives("c")
+
+    asyncio.run(follow())
+
+
+def test_cancelling_at_any_moment_ends_cleanly_and_loses_nothing(server, host, store):
+    async def cancelled(work, seconds):
+        async with running(work):
+            await asyncio.sleep(seconds)
+
+    for step in range(12):
+        write(host, f"s{step % 3}", "x" * 400_000)
+        asyncio.run(cancelled(relay.ship(host, server.url, follow=True), step * 0.003))
+        asyncio.run(cancelled(relay.collect(store, server.url, follow=True), step * 0.004))
+
+    assert ship(host, server).ok
+    assert collect(store, server).ok
+    assert logs(store) == logs(host)
+
+
+def test_a_full_disk_stops_the_collector_with_nothing_acknowledged(server, host):
+    def full(operation, path):
+        if operation == "sync" and path.name == "events.jsonl":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    write(host, "s", "one")
+    ship(host, server)
+    with pytest.raises(es.StorageError, match="No space left"):
+        collect(es.EventStore("/central", fs=(fs := MemoryFileSystem(full))), server, follow=True)
+
+    (consumer,) = on_stream(server, lambda js: js.consumers_info("eventsink"))
+    assert consumer.num_ack_pending == 1
+    assert collect(es.EventStore("/central", fs=fs.after_power_loss()), server).records == 3
+
+
 def test_pieces_fit_a_server_with_a_small_limit(make_server, host, store):
     server = make_server("max_payload: 4096").start()
     write(host, "s", "x" * 50_000, "short")
@@ -308,13 +445,16 @@ def test_an_unusable_server_gives_a_clear_error(make_server, cli, store):
         ship(store, server)
 
 
-def test_a_follower_waits_for_its_server_and_runs_alone(make_server, store, start, cli):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_follower_waits_for_its_server_and_runs_alone(make_server, store, start, cli, stop):
     server = make_server()
-    follower = start(store, "collect", "--server", server.url, "--follow")
+    is_script = stop == signal.SIGTERM  # a script's `&` has the command ignore Ctrl-C
+    set_up = partial(signal.signal, signal.SIGINT, signal.SIG_IGN if is_script else signal.SIG_DFL)
+    follower = start(store, "collect", "--server", server.url, "--follow", preexec_fn=set_up)
     eventually(lambda: follower.errors.read_text().count("trying again") >= 2)
 
     assert "Another `eventsink collect`" in cli("collect", "--server", server.url, status=1).stderr
-    follower.send_signal(signal.SIGINT)
+    follower.send_signal(stop)
     assert follower.wait(30) == 0
 
 
@@ -355,8 +495,46 @@ def test_an_nkey_works_as_windows_saves_it(make_server, cli, tmp_path):
     assert "Authorization" in cli("ship", "--server", server.url, "--follow", status=1).stderr
 
 
+def test_a_credentials_file_works_as_windows_saves_it(make_server, cli, store, tmp_path):
+    kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, nkeys.PREFIX_BYTE_ACCOUNT, nkeys.PREFIX_BYTE_USER
+    seeds = [nkeys.encode_seed(bytes([number] * 32), kind) for number, kind in enumerate(kinds)]
+    operator, system, account, person = (nkeys.from_seed(bytearray(seed)) for seed in seeds)
+
+    def encoded(data):
+        return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+    def token(issuer, subject, **claims):
+        body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": claims | {"version": 2}}
+        signed = b".".join(encoded(json.dumps(each).encode()) for each in ({"typ": "JWT", "alg": "ed25519-nkey"}, body))
+        return (signed + b"." + encoded(issuer.sign(signed))).decode()
+
+    unlimited = dict.fromkeys(["subs", "data", "payload"], -1)
+    limits = unlimited | dict.fromkeys(["conn", "disk_storage", "streams", "consumer"], -1) | {"wildcards": True}
+    server = make_server(f"""
+        operator: "{token(operator, operator, type="operator")}"
+        system_account: {system.public_key.decode()}
+        resolver: MEMORY
+        resolver_preload: {{
+            {system.public_key.decode()}: "{token(operator, system, type="account", limits=unlimited)}"
+            {account.public_key.decode()}: "{token(operator, account, type="account", limits=limits)}"
+        }}
+    """).start()
+    parts = {"NATS USER JWT": token(account, person, type="user", **unlimited), "USER NKEY SEED": seeds[-1].decode()}
+    text = "".join(f"-----BEGIN {name}-----\n{part}\n------END {name}------\n\n" for name, part in parts.items())
+    (tmp_path / "user.creds").write_text(text, "utf-8-sig", newline="\r\n")
+    (tmp_path / "cut.creds").write_text(text[: text.index(parts["USER NKEY SEED"]) + 20])
+    write(store, "s", "one")
+
+    assert "Shipped 3 records" in cli("ship", "--server", server.url, "--creds", tmp_path / "user.creds").stdout
+    assert "does not hold" in cli("ship", "--server", server.url, "--creds", tmp_path / "cut.creds", status=2).stderr
+
+
 def test_without_the_extra_it_says_how_to_install_it():
     code = "import sys; sys.modules['nats'] = None; from eventsink.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "ship", "--server", "127.0.0.1"], capture_output=True, text=True)
 
-    assert (done.returncode, "pip install 'eventsink[nats]'" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert (done.returncode, "pip install 'eventsink[nats]'" in done.stderr, "Traceback" in done.stderr) == (
+        1,
+        True,
+        False,
+    )

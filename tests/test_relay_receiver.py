@@ -1,6 +1,8 @@
 """What a collector makes of messages that come twice, late, in conflict or malformed."""
 
-from contextlib import closing
+import errno
+from contextlib import closing, suppress
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -108,6 +110,90 @@ def test_a_session_that_is_held_here_waits_and_blocks_no_other(store):
     assert receive(store, []).records == 2
 
 
+def test_a_failure_of_any_disk_operation_loses_nothing_that_was_acknowledged():
+    source = in_memory("one", "two")
+    other_host = in_memory("three", start=in_memory("else"))
+    lots = [messages(source, piece_bytes=500), messages(other_host)]
+    for failing in count():
+        central, calls = in_memory(), count()
+
+        def fail(operation, path, calls=calls, failing=failing):
+            if operation in ("write", "sync", "sync_dir", "make_dir", "replace") and next(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        central._layout.fs.before, receiver, unacknowledged = fail, Receiver(central._layout), lots.copy()
+        with suppress(es.StorageError):
+            while unacknowledged:
+                receiver.receive(unacknowledged[0])
+                del unacknowledged[0]
+        central = es.EventStore("/root", fs=central._layout.fs.after_power_loss())
+        assert not receive(central, [each for lot in unacknowledged for each in lot]).gaps
+
+        conflict = SimpleNamespace(root=central._layout.folder("s").conflict(1))
+        assert (log(central), log(other(central, conflict))) == (log(source), log(other_host))
+        if next(calls) <= failing:
+            break
+    assert failing > 40
+
+
+@pytest.mark.parametrize("has_conflict", [False, True])
+def test_the_disk_work_for_a_message_does_not_grow_with_what_is_held(has_conflict):
+    central, operations = in_memory(), []
+    first, *held, last = messages(in_memory(*"x" * 200))
+    live = messages(in_memory(*"y" * 200)) if has_conflict else []
+    receive(central, live[:-1] + held)
+    central._layout.fs.before = lambda *operation: operations.append(operation)
+
+    with closing(Receiver(central._layout)) as receiver:
+        receiver.receive([last, *live[-1:]])
+    assert len(operations) < 150
+    report = receive(central, [first])
+    assert (report.records, report.gaps, len(report.conflicts)) == (401, [], has_conflict)
+
+
+def test_no_piece_of_a_deleted_log_is_written_down():
+    source, central, written = in_memory("one", "x" * 5000), in_memory(), []
+    first, *pieces = messages(source, piece_bytes=2000)
+    receive(central, [first])
+    central.delete("s")
+    central._layout.fs.before = lambda operation, path: operation == "write" and written.append(path)
+
+    assert (receive(central, pieces).withheld, written) == ({"s"}, [])
+
+
+@pytest.mark.parametrize("damage", [lambda line: b"", lambda line: line.replace(b"two", b"TWO")])
+def test_a_repaired_log_arrives_and_only_its_damaged_stretch_travels_as_one(store, damage):
+    def write(*said):
+        with es.SessionPersistenceSink(store, strict=True) as sink:
+            for text in said:
+                sink.bus.emit("s", user(text))
+
+    write("one", "two", "three", "four")
+    path, central = store._layout.folder("s").log, in_memory()
+    path.write_bytes(b"".join(damage(each) if b"two" in each else each for each in log(store).splitlines(True)))
+    store.repair("s")
+    write("five", "six")
+
+    assert len(messages(store)) == 4
+    assert receive(central, messages(store)).ok
+    assert log(central) == log(store)
+
+
+def test_a_log_that_could_not_be_read_is_tried_again(monkeypatch):
+    monkeypatch.setattr("eventsink.relay.outbox._RETRY_SECONDS", 0)
+    source = in_memory("one")
+
+    def fail(operation, path):
+        if operation == "open" and path.name == "events.jsonl":
+            raise OSError(errno.EMFILE, "Too many open files")
+
+    with closing(Outbox(source._layout, {}, None, 10_000)) as outbox:
+        source._layout.fs.before = fail
+        assert (list(outbox.parcels(outbox.changed())), list(outbox.skipped_sessions)) == ([], ["s"])
+        source._layout.fs.before = None
+        assert ([each.records for each in outbox.parcels(outbox.changed())], outbox.skipped_sessions) == ([3], {})
+
+
 def forged(*records, name="s"):
     data = chained(records)
     first, last = (line[-66:-2].decode() for line in (data.splitlines()[0], data.splitlines()[-1]))
@@ -145,6 +231,9 @@ def changed(**changes):
         (forged(HEADER | {"format": 2}), "newer eventsink"),
         (forged(NOTE), "does not begin with session_started"),
         (forged(HEADER, NOTE | {"type": "message"}), "do not fit"),
+        (forged(HEADER | {"name": ["secret"]}), "do not fit"),
+        (forged(HEADER, NOTE | {"type": "message", "role": "user", "content": "", "agent": 5}), "do not fit"),
+        (forged(HEADER | {"ts": "2026-01-01T00:00:00"}), "do not fit"),
     ],
 )
 def test_a_malformed_message_is_set_aside_and_touches_nothing_else(store, root, tmp_path, bad, reason):

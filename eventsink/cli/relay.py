@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_SEED = "SU[A-Z2-7]{56}"
+
 
 def _file_option(name: str, variable: str, what: str) -> Any:
     return typer.Option(name, envvar=variable, metavar="FILE", exists=True, dir_okay=False, help=what)
@@ -138,10 +140,18 @@ def _relay() -> ModuleType:
 
 def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
     """A service manager stops a follower with SIGTERM, and a person with Ctrl-C. Neither is a failure."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+    async def until_terminated() -> T:
+        task = asyncio.ensure_future(work)
+        before = signal.signal(signal.SIGTERM, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+        try:
+            return await task
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
     try:
-        return asyncio.run(work)
-    except KeyboardInterrupt:
+        return asyncio.run(until_terminated())
+    except (KeyboardInterrupt, asyncio.CancelledError):
         raise typer.Exit(0 if follow else 130) from None
 
 
@@ -153,10 +163,10 @@ def _client_options(creds: Path | None, nkey: Path | None, *tls: Path | None) ->
     options: dict[str, Any] = {name: os.environ.get(f"NATS_{name.upper()}") for name in ("user", "password", "token")}
     if creds:
         options["user_credentials"] = RawCredentials(
-            _secret(creds, "BEGIN NATS USER JWT.+BEGIN USER NKEY SEED.+", "credentials")
+            _secret(creds, rf"BEGIN NATS USER JWT.+BEGIN USER NKEY SEED-+\s+{_SEED}\b", "credentials")
         )
     if nkey:
-        options["nkeys_seed_str"] = _secret(nkey, "^SU[A-Z2-7]{56}$", "a user's NKey seed").strip()
+        options["nkeys_seed_str"] = _secret(nkey, f"^{_SEED}$", "a user's NKey seed").strip()
     if any(tls):
         authority, certificate, key = tls
         try:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple, cast
 
-from eventsink.errors import DamagedLogError, EventSinkError, UnsupportedFormatError
+from pydantic import TypeAdapter
+
+from eventsink.errors import DamagedLogError, UnsupportedFormatError
 from eventsink.log.chain import START, Record
 from eventsink.log.filesystem import File
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log
+from eventsink.projections.state import SessionState
 from eventsink.relay.wire import MalformedError, Span
+from eventsink.session.derived import empty_state, fold
 
 
 class _Window(NamedTuple):
@@ -29,14 +34,28 @@ def records_of(span: Span, data: bytes, folder: SessionFolder) -> list[Record]:
     log = Log(folder, cast("File", _Window(span.start.offset, data)), span.end, first_offset=span.start.offset)
     try:
         records = list(log.forward(span.start))
+        _try_out(log, records)
     except DamagedLogError as error:
         raise MalformedError(f"at offset {error.offset} of the log, {error.reason}") from None
     except UnsupportedFormatError:
         raise MalformedError("its log is from a newer eventsink") from None
-    except (EventSinkError, TypeError):
+    except Exception:  # anyone can make a chain, and the error might quote it
         raise MalformedError("a record's fields do not fit its type") from None
     if not records or records[-1].end != span.end or "more" in records[-1].fields:
         raise MalformedError("its records do not end where its headers say")
     if span.start == START and records[0].fields["hash"] != span.log_id:
         raise MalformedError("its first record is not that of the log which its headers name")
     return records
+
+
+def _try_out(log: Log, records: list[Record]) -> None:
+    """Once appended, a record whose fold cannot be saved and read back would stop every reader of its session."""
+    if records and records[0].offset == 0:
+        log.check_header(records[0].line, records[0].fields)
+    state = fold(log, empty_state(log.folder), records)
+    _state_adapter().validate_json(_state_adapter().dump_json(state, warnings=False))
+
+
+@cache
+def _state_adapter() -> TypeAdapter[SessionState]:
+    return TypeAdapter(SessionState)

@@ -26,7 +26,7 @@ from eventsink.relay.copies import reaches
 from eventsink.relay.deliveries import consume, consumer_config, mark_of
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
-from eventsink.relay.shipped import Place, Shipped
+from eventsink.relay.shipped import Place, Shipped, lost_sessions
 from eventsink.relay.wire import MalformedError, Piece, subject_of
 from eventsink.session.following import Cursor
 from eventsink.store import EventStore
@@ -68,6 +68,7 @@ async def pull(
     """Fetch one session, to be resumed here. `ship` then sends only what is added to it."""
     folder = store._layout.folder(session_id)
     link, receiver = Link(server, stream, options), Receiver(store._layout, restores_deleted=True)
+    shipped = Shipped(store._layout, link.key)
     places: list[Place] = []
 
     def take(messages: Sequence[Msg]) -> None:
@@ -79,6 +80,8 @@ async def pull(
                     places[:] = [Place(folder.name, Cursor(span.log_id, span.end), mark_of(message))]
 
     async def fetch(found: Stream) -> None:
+        earlier = await link.on_disk(shipped.load)  # this session's newer mark would hide a loss from `ship`
+        await link.on_disk(shipped.save, [], await lost_sessions(found, earlier.values()))
         config = consumer_config(inactive_threshold=60)
         subscription = await found.js.pull_subscribe(subject_of(stream, folder.name), stream=stream, config=config)
         if not await consume(found, subscription, partial(link.on_disk, take), progress=progress):
@@ -87,7 +90,7 @@ async def pull(
     try:
         await link.run(fetch, retry=False)
         await link.on_disk(receiver.review, [folder.name])
-        await link.on_disk(Shipped(store._layout, link.key).save, places)
+        await link.on_disk(shipped.save, places)
     finally:
         await link.finish(receiver.close)
     return receiver.report
@@ -105,21 +108,25 @@ class _Collector:
 
     async def consume(self, stream: Stream) -> None:
         await self._link.on_disk(self._load)
+        expired = max(stream.info.state.first_seq - 1, 0)
         if await stream.has_lost(self._mark):
             warn("the server has lost messages that were collected, so the stream is read again")
-            self._mark = Mark()
+            self._mark = Mark(expired)
+        elif expired > self._mark.seq:
+            self._missed(expired - self._mark.seq)
+            self._mark = Mark(expired)
         subscription, store = await self._subscribe(stream), partial(self._link.on_disk, self._store)
         await consume(stream, subscription, store, follow=self._follow, progress=self._progress)
         await self._link.on_disk(self._receiver.review)
 
     async def _subscribe(self, stream: Stream) -> JetStreamContext.PullSubscription:
         js, name = stream.js, self._consumer
+        await self._link.on_disk(self._save)
         with suppress(NotFoundError):
             info = await js.consumer_info(stream.name, name)
             if info.delivered and info.delivered.stream_seq == self._mark.seq and not info.num_ack_pending:
                 return await js.pull_subscribe_bind(name, stream.name)
             await js.delete_consumer(stream.name, name)
-        await self._link.on_disk(self._save)
         start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": self._mark.seq + 1}
         await js.add_consumer(stream.name, consumer_config(durable_name=name, **start))
         return await js.pull_subscribe_bind(name, stream.name)
@@ -127,13 +134,23 @@ class _Collector:
     def _store(self, messages: Sequence[Msg]) -> None:
         if messages:
             self._receiver.receive(messages)
-            self._mark = max(self._mark, mark_of(max(messages, key=lambda each: each.metadata.sequence.stream)))
-            self._save()
+            news = {each.metadata.sequence.stream: each for each in messages}
+            news = {seq: message for seq, message in news.items() if seq > self._mark.seq}
+            if news:
+                self._missed(max(news) - self._mark.seq - len(news))
+                self._mark = mark_of(news[max(news)])
+                self._save()
         if self._follow and time.monotonic() > self._review_at:
             self._review()
 
+    def _missed(self, count: int) -> None:
+        if count:
+            warn("messages left the stream uncollected; `ship --from 1` sends a host's again", count=count)
+            self._receiver.report.missed_messages += count
+
     def _review(self) -> None:
         """Logs a trouble that two reviews in a row have found, once. The report is emptied, as nobody will read it."""
+        began = time.monotonic()
         self._receiver.review()
         report, self._receiver.report = self._receiver.report, CollectReport()
         before, self._troubles = self._troubles, {}
@@ -142,7 +159,7 @@ class _Collector:
             self._troubles[trouble] = trouble in before
             if before.get(trouble) is False:
                 warn("records are held back", **asdict(trouble))
-        self._review_at = time.monotonic() + _REVIEW_SECONDS
+        self._review_at = began + max(_REVIEW_SECONDS, 10 * (time.monotonic() - began))  # a tenth of the time at most
 
     def _load(self) -> None:
         with storage_errors("read", self._file), suppress(ValueError, LookupError, TypeError):  # then from the start

@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 
 import nats.errors
 from blake3 import blake3
-from nats.aio.client import Client
 from nats.js import JetStreamContext
 from nats.js.api import StorageType, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, ServiceUnavailableError
@@ -24,6 +23,7 @@ from eventsink.errors import EventSinkError, InvalidArgumentError, storage_error
 from eventsink.log.filesystem import make_dirs
 from eventsink.log.locks import LockFile
 from eventsink.log.paths import Root
+from eventsink.relay.client import Client
 from eventsink.relay.wire import HEADER_BYTES
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ Progress = Callable[[int, int], None]
 
 DEFAULT_STREAM = "eventsink"
 PIECE_BYTES = 256 * 1024
-_TIMEOUT_SECONDS = 30.0
-_NOT_ALLOWED = re.compile("authoriz|authenticat|permissions|certificate", re.IGNORECASE)
+_TIMEOUT_SECONDS = 15.0
+_NOT_ALLOWED = re.compile("authoriz|authentication (?!timeout)|permissions|certificate", re.IGNORECASE)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 # A lost connection ends the attempt, so that each new one first checks what the server still holds.
 _CLIENT_OPTIONS = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
@@ -82,6 +82,13 @@ class Stream:
             return False
         return mark != Mark.of(mark.seq, message.subject or "", message.data or b"")
 
+    async def was_replaced(self) -> bool:
+        """Whether it has been deleted since it was found."""
+        try:
+            return (await self.js.stream_info(self.name)).created != self.info.created
+        except NotFoundError:
+            return True
+
 
 class Link:
     """The way to one stream, and one thread for the disk work that goes with it."""
@@ -89,6 +96,8 @@ class Link:
     def __init__(self, servers: Servers, stream: str, options: Mapping[str, Any]) -> None:
         if not re.fullmatch(r"[\w-]{1,64}", stream, re.ASCII):
             raise InvalidArgumentError(f"A stream's name is 1 to 64 letters, digits, _ and -, not {stream!r}.")
+        if taken := {"servers", "error_cb", "closed_cb", "allow_reconnect"}.intersection(options):
+            raise InvalidArgumentError(f"The relay sets {min(taken)} itself. It logs to the `eventsink` logger.")
         self._servers = [each.strip() for each in (servers.split(",") if isinstance(servers, str) else servers)]
         self._stream, self._options = stream, options
         self.address = ", ".join(sorted(map(_address, self._servers or [""])))
@@ -99,9 +108,11 @@ class Link:
         """In order, so that work which an earlier connection began has ended first."""
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
 
-    async def finish(self, cleanup: Callable[[], object]) -> None:
-        await asyncio.shield(self.on_disk(cleanup))
+    async def finish(self, cleanup: Callable[[], object] = lambda: None) -> None:
+        """Waits for the disk work that is under way, then for `cleanup`."""
+        last = self._disk.submit(cleanup)
         self._disk.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(last))
 
     async def run(self, work: Callable[[Stream], Awaitable[None]], *, retry: bool) -> None:
         pause, clock = _FIRST_PAUSE, asyncio.get_running_loop().time
@@ -148,7 +159,8 @@ class Link:
             is_vague = heard and isinstance(error, nats.errors.NoServersError)
             raise self._explain(heard[0] if is_vague else error) from None
         finally:
-            task.cancel()
+            while task.cancel():  # the client swallows a cancellation that comes while it flushes
+                await asyncio.wait([task], timeout=0.1)
             await asyncio.gather(task, return_exceptions=True)
             with suppress(Exception):
                 await asyncio.wait_for(client.close(), 2)
@@ -174,6 +186,8 @@ class Link:
             return RelayError(f"The NATS server at {self.address} cannot be used with these credentials: {cause}.")
         if isinstance(error, APIError) and not is_passing:
             return RelayError(f"The NATS server at {self.address} refused: {cause}.")
+        if isinstance(error, APIError) and error.description:
+            return ServerUnreachableError(f"JetStream at {self.address} says: {cause}. Nothing is lost; try again.")
         return ServerUnreachableError(f"Cannot reach JetStream at {self.address}: {cause}. Nothing is lost; try again.")
 
 

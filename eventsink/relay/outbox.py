@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, SessionNotFoundError, storage_errors
+from eventsink.errors import EventSinkError, SessionNotFoundError, StorageError, storage_errors
 from eventsink.index.listing import SkippedSession
 from eventsink.log.activity import Activity
 from eventsink.log.chain import START, Position, batches
 from eventsink.log.paths import Root, SessionFolder
 from eventsink.log.scan import Log, open_log
+from eventsink.relay.cutting import cut
 from eventsink.relay.shipped import Place
 from eventsink.relay.wire import Span
 from eventsink.session.derived import load_state
 from eventsink.session.following import Cursor
+
+_RETRY_SECONDS = 30.0
 
 
 class Parcel(NamedTuple):
@@ -36,6 +40,7 @@ class Outbox:
         self._root, self._places, self._names, self._span_bytes = root, places, names, span_bytes
         self._activity = Activity(root)
         self._stamps = {name: place.stamp for name, place in places.items()}
+        self._retry_at: dict[str, float] = {}
         self.skipped_sessions: dict[str, SkippedSession] = {}
 
     def close(self) -> None:
@@ -45,7 +50,10 @@ class Outbox:
         """The stamp of each log that is not as it was, by folder name."""
         with storage_errors("watch", self._root.path):
             names = self._activity.suspects() if self._names is None else self._names
-        stamps = {name: self._stamp(name) for name in sorted(names)}
+        due = {name for name, moment in self._retry_at.items() if moment <= time.monotonic()}
+        for name in due:
+            del self._retry_at[name], self._stamps[name]
+        stamps = {name: self._stamp(name) for name in sorted(names | due)}
         return {name: stamp for name, stamp in stamps.items() if self._stamps.get(name) != stamp}
 
     def parcels(self, changed: Mapping[str, str]) -> Iterator[Parcel]:
@@ -60,6 +68,8 @@ class Outbox:
             except EventSinkError as error:
                 warn("a session was skipped", session=folder.session_id, error=str(error))
                 self.skipped_sessions[name] = SkippedSession(folder.session_id, str(error))
+                if isinstance(error, StorageError):  # it may pass, though the log stays as it is
+                    self._retry_at[name] = time.monotonic() + _RETRY_SECONDS
 
     def _stamp(self, name: str) -> str:
         try:
@@ -77,28 +87,12 @@ class Outbox:
         size = log.size
         if size != log.synced.offset:  # what a power cut could take back must not be sent
             log.file.sync()
-        end, records, has_gap = start, 0, False
-
-        def parcel(stamp: str = "") -> Parcel:
-            data = log.file.read(start.offset, end.offset - start.offset)
-            return Parcel(log.folder.session_id, Span(log.folder.name, log_id, start, end), data, records, stamp)
-
-        try:
-            for batch in batches(log.forward(start, size)):
-                log_id, after = log_id or batch[0].fields["hash"], batch[-1].end
-                # Damaged bytes can be checked only beside their repair record, so they travel with all the rest.
-                if records and not has_gap and after.offset - start.offset > self._span_bytes:
-                    yield parcel()
-                    start, records = end, 0
-                has_gap = has_gap or after.offset - end.offset != sum(len(record.line) + 1 for record in batch)
-                end, records = after, records + len(batch)
-            loss: EventSinkError | None = log.shortfall(end)
-        except EventSinkError as error:
-            loss = error
-        if records and not (loss and has_gap):
-            yield parcel("" if loss else stamp)
-        if loss:
-            raise loss
+        for stretch in cut(log, start, size, self._span_bytes):
+            log_id = log_id or stretch.first_hash
+            span = Span(log.folder.name, log_id, stretch.start, stretch.end)
+            is_all = span.end.offset == size and not log.shortfall(span.end)
+            data = log.file.read(span.start.offset, span.size)
+            yield Parcel(log.folder.session_id, span, data, stretch.records, stamp if is_all else "")
 
 
 def cursor_at(folder: SessionFolder, seq: int) -> Cursor:

@@ -49,10 +49,14 @@ class SetAside:
 
 @dataclass(slots=True)
 class CollectReport:
-    """`withheld` sessions were deleted here, so what came for them was dropped."""
+    """`withheld` sessions were deleted here, so what came for them was dropped.
+
+    `missed_messages` left the stream, by its limits or by a purge, before this root had collected them.
+    """
 
     records: int = 0
     duplicates: int = 0
+    missed_messages: int = 0
     sessions: set[str] = field(default_factory=set)
     withheld: set[str] = field(default_factory=set)
     gaps: list[MissingRecords] = field(default_factory=list)
@@ -62,7 +66,7 @@ class CollectReport:
 
     @property
     def ok(self) -> bool:
-        return not (self.gaps or self.conflicts or self.set_aside or self.skipped_sessions)
+        return not (self.gaps or self.conflicts or self.set_aside or self.skipped_sessions or self.missed_messages)
 
     def to_json(self) -> Json:
         return {"ok": self.ok} | asdict(self) | {"sessions": sorted(self.sessions), "withheld": sorted(self.withheld)}

@@ -11,7 +11,7 @@ from eventsink.diagnostics import warn
 from eventsink.errors import StorageError, storage_errors
 from eventsink.log.filesystem import LocalFileSystem, make_dirs
 from eventsink.log.paths import Root
-from eventsink.relay.connection import Mark
+from eventsink.relay.connection import Mark, Stream
 from eventsink.session.following import Cursor
 
 
@@ -22,6 +22,18 @@ class Place(NamedTuple):
     cursor: Cursor
     mark: Mark
     stamp: str = ""
+
+
+async def lost_sessions(stream: Stream, places: Iterable[Place]) -> list[str]:
+    """A server loses only its newest writes, so the search ends at the first message that it still holds."""
+    lost = []
+    for place in sorted(places, key=lambda place: place.mark, reverse=True):
+        if not await stream.has_lost(place.mark):
+            break
+        lost.append(place.name)
+    if lost:
+        warn("the server has lost messages that it acknowledged, so their sessions go again", sessions=len(lost))
+    return lost
 
 
 class Shipped:

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
-from eventsink.diagnostics import warn
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.search.query import Names, as_set
 from eventsink.log.paths import Root, folder_name
-from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Progress, Servers, Stream, alone
+from eventsink.relay.connection import (
+    DEFAULT_STREAM,
+    Link,
+    Mark,
+    Progress,
+    Servers,
+    ServerUnreachableError,
+    Stream,
+    alone,
+)
 from eventsink.relay.outbox import Outbox, Parcel, cursor_at
 from eventsink.relay.reports import ShipReport
-from eventsink.relay.shipped import Place, Shipped
+from eventsink.relay.shipped import Place, Shipped, lost_sessions
 from eventsink.relay.wire import Piece, subject_of
 from eventsink.session.following import Cursor
 from eventsink.store import EventStore
 
-_POLL_SECONDS = 0.25
-_ROUND_BYTES, _ROUND_MESSAGES = 4 << 20, 256
+Sendable = TypeVar("Sendable", Parcel, Piece)
+
+_POLL_SECONDS, _CHECK_SECONDS = 0.25, 5.0
+_ROUND_BYTES, _ROUND_MESSAGES = 1 << 20, 256  # a slow link must carry a round within the timeout
 
 
 async def ship(
@@ -49,7 +60,7 @@ async def ship(
                 await link.on_disk(shipper.go_back, from_seq)
             await link.run(shipper.send, retry=follow)
         finally:
-            await link.finish(lambda: None)
+            await link.finish()
     return shipper.report
 
 
@@ -67,32 +78,32 @@ class _Shipper:
         self._shipped.save([Place(folder.name, cursor_at(folder, seq), Mark()) for folder in folders], sent_past)
 
     async def send(self, stream: Stream) -> None:
-        on_disk = self._link.on_disk
-        self._places = await on_disk(self._shipped.load)
-        await self._forget_what_was_lost(stream)
+        self._places = await self._link.on_disk(self._shipped.load)
+        await self._forget(await lost_sessions(stream, self._places.values()))
         with closing(Outbox(self._root, self._places, self._names, stream.piece_bytes)) as outbox:
-            while True:
-                changed = await on_disk(outbox.changed)
-                parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(changed, 1)}
-                while some := await on_disk(_one_round, parcels):
-                    await self._publish(stream, some)
-                    if self._progress:
-                        self._progress(order[some[-1].span.name], len(order))
-                self.report.skipped_sessions = list(outbox.skipped_sessions.values())
-                if not self._follow:
-                    return
-                await asyncio.sleep(_POLL_SECONDS)
+            await self._send_news(stream, outbox)
+            while self._follow:
+                check_at = time.monotonic() + _CHECK_SECONDS
+                while time.monotonic() < check_at:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    await self._send_news(stream, outbox)
+                if await stream.was_replaced():  # asking also notices a server that has frozen
+                    await self._forget(list(self._places))
+                    raise ServerUnreachableError(f"The stream {stream.name} was deleted, so every session goes again.")
 
-    async def _forget_what_was_lost(self, stream: Stream) -> None:
-        """A server loses only its newest writes, so the search ends at the first message that it still holds."""
-        lost = []
-        for place in sorted(self._places.values(), key=lambda place: place.mark, reverse=True):
-            if not await stream.has_lost(place.mark):
-                break
-            lost.append(self._places.pop(place.name).name)
-        if lost:
-            warn("the server has lost messages that it acknowledged, so their sessions go again", sessions=len(lost))
-            await self._link.on_disk(self._shipped.save, [], lost)
+    async def _forget(self, names: list[str]) -> None:
+        await self._link.on_disk(self._shipped.save, [], names)
+        for name in names:
+            del self._places[name]
+
+    async def _send_news(self, stream: Stream, outbox: Outbox) -> None:
+        changed = await self._link.on_disk(outbox.changed)
+        parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(changed, 1)}
+        while some := await self._link.on_disk(_one_round, parcels):
+            await self._publish(stream, some)
+            if self._progress:
+                self._progress(order[some[-1].span.name], len(order))
+        self.report.skipped_sessions = list(outbox.skipped_sessions.values())
 
     async def _publish(self, stream: Stream, parcels: Sequence[Parcel]) -> None:
         async def publish(piece: Piece) -> tuple[str, Mark]:
@@ -115,7 +126,7 @@ class _Shipper:
             self.report.sessions.update(each.session_id for each in parcels)
 
 
-def _one_round(items: Iterator[Any]) -> list[Any]:
+def _one_round(items: Iterator[Sendable]) -> list[Sendable]:
     """As many parcels or pieces as may be in memory and unacknowledged at once."""
     taken, size = [], 0
     for item in items:

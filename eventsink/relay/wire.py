@@ -54,6 +54,10 @@ class Piece:
         return len(self.data) == self.span.size
 
     @property
+    def is_last(self) -> bool:
+        return self.at + len(self.data) == self.span.end.offset
+
+    @property
     def headers(self) -> dict[str, str]:
         start, end = (str(Cursor(self.span.log_id, each)) for each in (self.span.start, self.span.end))
         return {_VERSION: VERSION, _FROM: start, _TO: end, _AT: str(self.at)}
