@@ -1,11 +1,13 @@
 """Rewind, fork and replay."""
 
+import asyncio
 import json
 
 import pytest
 from helpers import SAMPLES, assistant, calling, log_path, needs_samples, texts, user
 
 import eventsink as es
+from eventsink.runtimes.loop import EventSinkRecorder
 
 
 def spend(dollars, **fields):
@@ -167,8 +169,105 @@ def test_the_commands(cli, store, chat):
     assert "Would rewind s to record 4: 2 messages in the context, 3 only in the history." in dry
     assert "unanswered: search" in cli("rewind", "s", "--uuid", "call").stdout
     assert json.loads(cli("rewind", "s", "--at", 3, "--json").stdout)["dropped"][1] == "call"
-    assert "either a turn" in cli("rewind", "s", status=2).stderr
+    assert "Say where to go back to" in cli("rewind", "s", status=2).stderr
 
     assert cli("fork", "s", "--turn", 3, "--id", "again").stdout == "again\n"
     assert texts(store.session("again").context()) == TURNS[3]
     assert "exists already" in cli("fork", "s", "--id", "again", status=1).stderr
+
+
+@pytest.fixture(params=["rewind", "fork"])
+def go_back(request, store):
+    """Goes back to the end of a turn of `s`, and gives the session to carry on in."""
+
+    def go_back(turn):
+        return store.fork("s", turn=turn) if request.param == "fork" else store.rewind("s", turn=turn) and "s"
+
+    return go_back
+
+
+def exchange(number):
+    return [{"role": "user", "content": f"q{number}"}, {"role": "assistant", "content": f"a{number}"}]
+
+
+@pytest.mark.parametrize("turn", [1, 2, 3])
+@pytest.mark.parametrize("window", [0, 2, 100])
+def test_a_loop_with_changing_instructions_gets_that_turns_list_back(store, go_back, turn, window):
+    recorder, lists, earlier = EventSinkRecorder("s", store), {}, []
+    for number in 1, 2, 3, 4:
+        earlier = earlier[max(len(earlier) - window, 0) :] + exchange(number)
+        lists[number] = [{"role": "system", "content": f"It is {number} o'clock."}, *earlier]
+        recorder.record(lists[number], spend(1))
+
+    recorder = EventSinkRecorder(go_back(turn), store)
+    assert recorder.messages() == lists[turn]
+    recorder.record(lists[turn] + exchange(9), spend(1))
+    assert (recorder.messages(), store.costs().total.cost_usd) == (lists[turn] + exchange(9), 5)
+
+
+def test_a_chat_goes_back_with_what_it_had_consolidated(store, go_back):
+    async def chat():
+        async with es.SessionManager(store) as chats:
+            session = await chats.get_or_create("s")
+            for number in 1, 2, 3:
+                session.messages += exchange(number)
+                session.last_consolidated = 2 * (number - 1)
+                await chats.save_session(session)
+            session = await chats.get_or_create(go_back(1))
+            session.messages += exchange(9)
+            await chats.save_session(session)
+            return await chats.load_session(session.key)
+
+    session = asyncio.run(chat())
+
+    assert ([each["content"] for each in session.messages], session.last_consolidated) == (["q1", "a1", "q9", "a9"], 0)
+
+
+def test_a_stale_chat_save_adds_its_news_and_does_not_undo_a_rewind(store):
+    async def chat():
+        async with es.SessionManager(store) as chats:
+            stale = await chats.get_or_create("s")
+            stale.messages += exchange(1) + exchange(2)
+            await chats.save_session(stale)
+            store.rewind("s", turn=1)
+            stale.messages += exchange(3)
+            await chats.save_session(stale)
+
+    asyncio.run(chat())
+
+    assert texts(store.session("s").context()) == ["q1", "a1", "q3", "a3"]
+
+
+def test_a_transcript_carries_on_and_a_stale_save_is_refused(store, go_back):
+    transcripts, stale, messages = es.JsonlSessionStore(store), es.TranscriptMeta(title="Herbs"), []
+    for number in 1, 2, 3:
+        messages += exchange(number)
+        stale = transcripts.save("s", stale, messages)
+    session_id = go_back(1)
+
+    with pytest.raises(es.SequenceConflictError):
+        transcripts.save(session_id, stale, messages)
+    meta, messages = transcripts.load(session_id)
+    transcripts.save(session_id, meta, messages + exchange(9))
+    assert (meta.title, texts(transcripts.load(session_id)[1])) == ("Herbs", ["q1", "a1", "q9", "a9"])
+
+
+def test_an_openai_agent_carries_on(store, go_back):
+    from agents import Agent, Usage
+    from agents.testing import ScriptedModel, assistant_message
+
+    from eventsink.runtimes.openai_agents import EventSinkSession
+
+    async def run():
+        model = ScriptedModel([[assistant_message(f"a{n}")] for n in "129"], default_usage=Usage(1, input_tokens=10))
+        agent, session = Agent(name="a", model=model), EventSinkSession("s", store)
+        first = await session.run(agent, "q1")
+        await session.run(agent, "q2")
+        session_id = go_back(1)
+        session = session if session_id == "s" else EventSinkSession(session_id, store)
+        assert await session.get_items() == first.to_input_list()
+        await session.run(agent, "q9")
+        return session.reader
+
+    assert texts(asyncio.run(run()).context()) == ["q1", "a1", "q9", "a9"]
+    assert store.costs().total.requests == 3

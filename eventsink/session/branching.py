@@ -7,10 +7,20 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from eventsink.errors import InvalidArgumentError, SessionExistsError, storage_errors
-from eventsink.events import ContextSet, Event, InterruptCleared, Message, SessionUpdated, ToolResult, new_uuid
+from eventsink.events import (
+    ContextSet,
+    Event,
+    InterruptCleared,
+    Message,
+    SessionUpdated,
+    StateSaved,
+    ToolResult,
+    new_uuid,
+)
 from eventsink.events.base import LOG_FIELDS, now
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import Json, format_time
+from eventsink.formats._chat import CONSOLIDATED
 from eventsink.log.chain import Record
 from eventsink.log.scan import Log
 from eventsink.projections.meta import MESSAGE_TYPES, starts_turn
@@ -57,7 +67,7 @@ class Point(NamedTuple):
 
 def _end_of_turn(log: Log, turn: int) -> Record:
     """Turn 0 ends before the first prompt."""
-    point, turns, is_over = None, 0, False
+    point, turns, is_over, is_batch_open = None, 0, False, False
     for record in log.forward():
         fields = record.fields
         if starts_turn(fields):
@@ -65,7 +75,8 @@ def _end_of_turn(log: Log, turn: int) -> Record:
                 break
             turns += 1
         if "agent_id" not in fields and turns:
-            is_over = _lies_between_turns(fields, is_over)
+            is_over = _lies_between_turns(fields, is_over, is_batch_open)
+        is_batch_open = "more" in fields
         if not is_over:
             point = record
     if point is None or turn != turns:
@@ -73,12 +84,17 @@ def _end_of_turn(log: Log, turn: int) -> Record:
     return point
 
 
-def _lies_between_turns(record: Json, so_far: bool) -> bool:
-    """A compaction or a rewind after a turn's last message is no part of it. A reordering of its messages is."""
+def _lies_between_turns(record: Json, so_far: bool, is_batch_open: bool) -> bool:
+    """A compaction, a rewind or new instructions after a turn's last message are no part of it.
+
+    A reordering of its messages is, and so is the list that they were saved in.
+    """
     if record["type"] in MESSAGE_TYPES:
-        return bool(record.get("synthetic"))
-    is_cut = record["type"] == "context_set" and ("ranges" in record or "append" not in record)
-    return so_far or is_cut or record["type"] == "compaction_boundary"
+        return bool(record.get("synthetic")) or record.get("role") in ("system", "developer")
+    if record["type"] == "context_set":
+        is_saved_with_them = is_batch_open and record.get("reason") == "replaced"
+        return so_far or not (is_saved_with_them or ("append" in record and "ranges" not in record))
+    return so_far or record["type"] == "compaction_boundary"
 
 
 def plan_rewind(log: Log, state: SessionState, point: Point) -> tuple[Rewind, list[Event]]:
@@ -95,8 +111,20 @@ def plan_rewind(log: Log, state: SessionState, point: Point) -> tuple[Rewind, li
         events.append(ContextSet(ranges=[*ranges], agent_id=lane, reason="rewind"))
         if state.lane(lane).interrupt_seq is not None:
             events.append(InterruptCleared(agent_id=lane))
+        if lane is None and "state_saved" in state.meta.event_counts:
+            events += _consolidation_as_of(log, seq)
     orphans = [call for call in unanswered_calls(log, then) if call.agent_id == lane]
     return Rewind(seq, lane, len(kept), dropped, orphans), events  # type: ignore[arg-type]
+
+
+def _consolidation_as_of(log: Log, seq: int) -> list[Event]:
+    """A chat's `last_consolidated` is a place in its context. Left as it is, it would cover the next messages."""
+    then = latest = 0
+    for fields, _, _ in log.forward():
+        if fields["type"] == "state_saved" and CONSOLIDATED.items() <= fields.items():
+            latest = fields.get("value", 0)
+            then = latest if fields["seq"] <= seq else then
+    return [] if then == latest else [StateSaved(value=then, **CONSOLIDATED)]
 
 
 def fork(source: Log, target: Engine, point: Point) -> None:
