@@ -42,5 +42,6 @@ def _refusing_utf16(recognise: Callable[[Candidate], Source | None], candidate: 
 
 
 def _is_utf16_lines(file: Candidate) -> bool:
-    marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-    return file.path.suffix.lower() == ".jsonl" and file.first_bytes.startswith(marks)
+    starts = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    is_lines = file.path.suffix.lower() == ".jsonl"
+    return is_lines and file.first_bytes.startswith(starts) and 0 in file.first_bytes[2:4]  # a mark, then ASCII
