@@ -13,6 +13,7 @@ from eventsink.events import Event
 from eventsink.log.paths import PathLike
 from eventsink.session.reader import SessionReader
 from eventsink.session.recent import Context, RecentContext
+from eventsink.session.reentry import one_at_a_time
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
@@ -53,6 +54,15 @@ class Channel:
         """Tasks that plan off the event loop hold this, so that their batches keep their order."""
         return _turns.setdefault((asyncio.get_running_loop(), self.folder), asyncio.Lock())
 
+    async def in_turn(self, work: Callable[[], Sequence[Event]]) -> None:
+        """Do `work` off the event loop, and emit what it returns. A cancelled run does not lose what it has planned."""
+
+        async def take_turn() -> None:
+            async with self.turn():
+                await self.emit(*await asyncio.to_thread(work))
+
+        await asyncio.shield(take_turn())
+
     @contextmanager
     def exclusive(self, *, strict: bool = False) -> Iterator[Write]:
         """Keep other processes out, to read the session and then write on the strength of that.
@@ -67,7 +77,7 @@ class Channel:
         def write(events: Sequence[Event]) -> Sequence[Event]:
             if store and events:
                 with suppress(*excused):
-                    store(*events)
+                    one_at_a_time(store)(*events)
                     # Emitting is how the others hear. The sink passes over what it has stored.
                     return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
             return events

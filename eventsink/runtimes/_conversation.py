@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from eventsink.events import Event, SideEffect, ToolResult
 from eventsink.events.values import Json
@@ -13,6 +12,8 @@ from eventsink.runtimes._channel import Channel
 from eventsink.runtimes._items import Entry, ItemList, Said, key_of, listed
 
 Plan = Callable[[], Sequence[Event]]
+
+_ABSENT = 0, 0
 
 
 class Conversation(ItemList):
@@ -29,63 +30,43 @@ class Conversation(ItemList):
         super().__init__(agent_id, answered_call, side_effects)
         self.channel, self._to_item = channel, to_item
         self._lock = threading.RLock()
-        self._stamp: object = None
-        self._writes_under_way = 0
+        self._stamp: tuple[int, int] | None = None
 
     def write(self, plan: Plan) -> None:
         with self._lock:
-            self._catch_up()
-            with self._writing(plan) as events:
-                self.channel.emit_now(*events)
+            self.channel.emit_now(*self._store(plan))
 
     async def write_async(self, plan: Plan) -> None:
-        async def write() -> None:
-            if self._is_behind():
-                await asyncio.to_thread(self._catch_up)
-            with self._writing(plan) as events:
-                await self.channel.emit(*events)
-
-        await asyncio.shield(write())
+        await self.channel.in_turn(lambda: self._store(plan))
 
     def recall(self) -> list[Entry]:
         """What the lane once held and holds no longer. Its results can be arranged again."""
         present = {entry.event.uuid for entry in self.entries}
-        history = listed(self.channel.reader.lane(self.agent_id) if self.channel.folder.exists() else ())
+        history = listed(self.channel.reader.lane(self.agent_id) if self._is_begun() else ())
         past = [Entry(event, self._to_item(event)) for event in history if event.uuid not in present]
         self.results = {key_of(e.event): e for e in past if isinstance(e.event, ToolResult)} | self.results
         return past
 
-    @contextmanager
-    def _writing(self, plan: Plan) -> Iterator[Sequence[Event]]:
-        is_written = False
-        with self._lock:
-            self._writes_under_way += 1
-        try:
-            with self._lock:
-                events = plan()
-            yield events
-            is_written = True
-        finally:
-            with self._lock:
-                self._writes_under_way -= 1
-                self._stamp = self._stamp_now() if is_written and self._stamp else None
-
-    def _is_behind(self) -> bool:
-        if self._stamp and (self._writes_under_way or self.channel.sink.backlog):
-            return False  # the log is the one that lags
-        return self._stamp != self._stamp_now()
+    def _store(self, plan: Plan) -> Sequence[Event]:
+        with self._lock, self.channel.exclusive() as write:
+            self._catch_up()
+            self._stamp = None  # until the list and the log agree again
+            unsent = write(plan())
+            self._stamp = self._stamp_now()
+            return unsent
 
     def _catch_up(self) -> None:
-        with self._lock:
-            if self._is_behind():
-                stamp = self._stamp_now()
-                stored = self.channel.reader.context(self.agent_id) if self.channel.folder.exists() else []
-                known = {entry.event.uuid: entry for entry in self.entries}  # as they were before any redaction
-                self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
-                self._stamp = stamp
+        if self._stamp and (self.channel.sink.backlog or self._stamp == self._stamp_now()):
+            return  # with a backlog, the log is the one that lags
+        stored = self.channel.reader.context(self.agent_id) if self._is_begun() else []
+        known = {entry.event.uuid: entry for entry in self.entries}  # as they were before any redaction
+        self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
 
-    def _stamp_now(self) -> object:
+    def _is_begun(self) -> bool:
+        return self._stamp_now()[0] > 0
+
+    def _stamp_now(self) -> tuple[int, int]:
         folder = self.channel.folder
         with suppress(OSError):  # the write will name the cause
-            return folder.fs.stamp(folder.log) or "absent"
-        return "absent"
+            return folder.fs.stamp(folder.log) or _ABSENT
+        return _ABSENT

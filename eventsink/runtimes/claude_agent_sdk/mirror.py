@@ -21,7 +21,8 @@ from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Content
 from eventsink.session.corrections import correction_to, priced_afresh
 from eventsink.transfer.known import standing
 
-_SHARED = ("ts", "agent_id", "agent", "inherited")
+# Not `ts`: a record whose entry has no time bears that of its writing, and a usage's uuid may depend on it.
+_SHARED = ("agent_id", "agent", "inherited")
 
 
 class Mirror(Contents):

@@ -94,6 +94,8 @@ class RecordedCall:
         if key := self._recorded_call():
             self._key, self._is_listed = key, True
             loop.running.add(key)
+            if self._is_over:  # cancelled meanwhile, on another thread
+                self._release()
             return []
         message = Message(role="assistant", content=[call], synthetic=not self._has_id or None, **loop.lane)
         self._key, self._is_listed = (message.uuid, call.id), self._has_id

@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from eventsink.events import Event, Interrupt
+from eventsink.events import Interrupt
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.log.paths import Root
@@ -45,17 +45,17 @@ class Journal(View):
         return self._places[uuid]
 
     def piece(self, uuid: str, as_of: int | None = None) -> Piece:
-        piece = piece_of(self._event(self._offsets[uuid]))
+        piece = _piece_in(self.log.record_at(self._offsets[uuid]))
         for offset in self._amendments.get(uuid, ()):
             if as_of is None or offset < as_of:
-                piece = amended(piece, self._event(offset).native)
+                piece = amended(piece, native_in(self.log.record_at(offset)))
         return piece
 
     def saved_record(self) -> Json | None:
-        return None if self._saved_at is None else dict(self._event(self._saved_at).native["record"])
+        return None if self._saved_at is None else dict(native_in(self.log.record_at(self._saved_at))["record"])
 
     def pending_interrupt(self, lane: str | None) -> Interrupt | None:
-        event = self._event(self._interrupts[lane]) if self.state.lane(lane).interrupt_seq else None
+        event = from_record(self.log.record_at(self._interrupts[lane])) if self.state.lane(lane).interrupt_seq else None
         return event if isinstance(event, Interrupt) else None
 
     def entries_to(self, head_id: str | None, limit: int | None = None) -> list[Entry]:
@@ -66,9 +66,6 @@ class Journal(View):
             line.append(self.entries[head_id])
             head_id = line[-1].parent_id
         return line[::-1]
-
-    def _event(self, offset: int) -> Event:
-        return from_record(self.log.record_at(offset))
 
     def reset(self) -> None:
         super().reset()
@@ -86,8 +83,7 @@ class Journal(View):
         if kind in MESSAGE_TYPES:
             self._offsets[uuid], self._places[uuid] = offset, {"seq": record["seq"], "uuid": uuid}
             self._lanes[lane].append(self._places[uuid])
-            piece = native_in(record) if record.get("native_format") == RUNTIME else piece_of(from_record(record))
-            self._by_body[lane, digest(piece["body"])].append(uuid)
+            self._by_body[lane, digest(_piece_in(record)["body"])].append(uuid)
         elif kind == "usage":
             self._offsets[uuid] = offset
         elif kind == "interrupt":
@@ -106,6 +102,10 @@ class Journal(View):
         self._by_body[lane, digest(self.piece(uuid)["body"])].remove(uuid)
         self._amendments[uuid].append(offset)
         self._by_body[lane, digest(self.piece(uuid)["body"])].append(uuid)
+
+
+def _piece_in(record: Json) -> Piece:
+    return dict(native_in(record)) if record.get("native_format") == RUNTIME else piece_of(from_record(record))
 
 
 @lru_cache(maxsize=256)

@@ -87,9 +87,7 @@ def amendment(old: Piece, new: Piece) -> Piece:
 
 
 def piece_of(event: Event) -> Piece:
-    """The stored piece. An event from elsewhere, such as a closed orphan, is written out as one."""
-    if event.native_format == RUNTIME:
-        return dict(event.native)
+    """For an event from elsewhere, such as a closed orphan."""
     if isinstance(event, ToolResult):
         was_interrupted = event.audit and event.audit.exit_status == "interrupted"
         outcome: Any = "interrupted" if was_interrupted else "failed" if event.is_error else "success"

@@ -15,7 +15,7 @@ from eventsink.runtimes._registry import registry_update
 from eventsink.runtimes.pydantic_ai.journal import Journal
 from eventsink.runtimes.pydantic_ai.pause import waiting_for
 from eventsink.runtimes.pydantic_ai.pieces import bare
-from eventsink.runtimes.pydantic_ai.transcript import Batch, Cut, Transcript, cut_and_digest
+from eventsink.runtimes.pydantic_ai.transcript import Batch, Transcript, cut_and_digest
 from eventsink.runtimes.pydantic_ai.usage import Ledger, billed, priced_as, to_usage
 
 _STILL_CHANGING = 3  # a run goes on stamping its latest messages
@@ -27,7 +27,7 @@ class Run:
     def __init__(self, ctx: RunContext[Any], transcript: Transcript, started_by: str | None) -> None:
         self.transcript, self.session, self.ledger = transcript, transcript.session, Ledger.of(ctx.usage)
         self._ctx, self._started_by, self._has_begun = ctx, started_by, False
-        self._cuts: dict[int, tuple[ModelMessage, Cut]] = {}
+        self._settled: dict[int, tuple[ModelMessage, list[str]]] = {}  # by id: a message and its events' uuids
         self._decided: set[str] = set()
         if ctx.messages:
             transcript.continues(ctx.messages[-1])
@@ -73,7 +73,7 @@ class Run:
         def plan(journal: Journal) -> list[Event]:
             if messages is None and not self._has_begun:
                 return []
-            self._cuts.clear()
+            self._settled.clear()
             events = self._follow(journal, final)
             if isinstance(output, DeferredToolRequests):
                 return events + waiting_for(output, None, self.transcript.side_effects, **self.transcript.where)
@@ -88,7 +88,7 @@ class Run:
             uuid
             for index, message in enumerate(messages)
             if message.parts or isinstance(message, ModelResponse)  # a failed run ends with an empty request
-            for uuid in batch.place(message, self._cut(message, keep=index < settled))
+            for uuid in self._place(batch, message, is_settled=index < settled)
         ]
         batch.arrange([*uuids, *filter(batch.holds, transcript.early)])
         for response in batch.charged:
@@ -106,13 +106,13 @@ class Run:
             events.append(Custom(name="subagent", data={"tool_call_id": self._started_by}, **where))
         return events
 
-    def _cut(self, message: ModelMessage, *, keep: bool) -> Cut:
-        if id(message) in self._cuts:
-            return self._cuts[id(message)][1]
-        pieces = cut_and_digest(message)
-        if keep:
-            self._cuts[id(message)] = message, pieces
-        return pieces
+    def _place(self, batch: Batch, message: ModelMessage, *, is_settled: bool) -> list[str]:
+        if (known := self._settled.get(id(message))) and batch.take(known[1]):
+            return known[1]
+        uuids = batch.place(message, cut_and_digest(message))
+        if is_settled:
+            self._settled[id(message)] = message, uuids
+        return uuids
 
     def _tools(self, journal: Journal, tools: Sequence[Any]) -> list[Event]:
         is_first = not self._has_begun and self.transcript.lane is None

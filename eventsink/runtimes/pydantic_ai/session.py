@@ -35,8 +35,4 @@ class Session:
             with self._channel.exclusive(strict=strict) as write, self._journal.reading() as journal:
                 return write(plan(journal))
 
-        async def take_turn() -> None:
-            async with self._channel.turn():
-                await self._channel.emit(*await asyncio.to_thread(write_now))
-
-        await asyncio.shield(take_turn())  # a cancelled run must not lose what it has planned
+        await self._channel.in_turn(write_now)

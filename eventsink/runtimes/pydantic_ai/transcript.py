@@ -81,6 +81,12 @@ class Batch:
             uuids.append(uuid)
         return uuids
 
+    def take(self, uuids: Sequence[str]) -> bool:
+        """The quick way to place a message whose events are known. False if they are no longer to be had."""
+        if is_free := self._taken.isdisjoint(uuids) and all(map(self.holds, uuids)):
+            self._taken.update(uuids)
+        return is_free
+
     def add(self, piece: Piece, **fields: Any) -> str:
         transcript = self._transcript
         event = to_event(piece, transcript.side_effects, **transcript.where | fields)

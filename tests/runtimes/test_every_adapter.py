@@ -1,0 +1,174 @@
+"""What must hold whichever runtime made the session."""
+
+import json
+import shutil
+
+import pytest
+from runtimes.chats import RESUMABLE, ClaudeAgentSDK, LangGraph, OpenAIAgents, OpenTelemetry, OwnLoop, PydanticAI, said
+
+from eventsink import EventStore, Message, SessionPersistenceSink, ToolResult, Usage
+from eventsink.errors import DamagedLogError, EventSinkError
+from eventsink.testing import MemoryFileSystem
+
+ALL = [*RESUMABLE, OpenTelemetry]
+
+
+def after_two_turns(api, store):
+    chat = api(store)
+    chat.turn(1)
+    chat.turn(2)
+    assert chat.history() == said(1, 2)
+    return chat
+
+
+def context(store, chat):
+    return [event.text for event in store.session(chat.id).context() if event.text]
+
+
+def log_of(store, chat):
+    store.close()
+    return store.session(chat.id).session_dir / "events.jsonl"
+
+
+def damage_and_repair(store, chat, *marks):
+    """Of the first record that holds all the marks."""
+    log = log_of(store, chat)
+    line = next(line for line in log.read_bytes().splitlines() if all(mark in line for mark in marks))
+    log.write_bytes(log.read_bytes().replace(line, b"#" + line[1:]))
+    assert store.repair(chat.id)
+
+
+def elsewhere(store):
+    """The same logs, in a root that this process knows nothing of."""
+    store.close()
+    return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
+
+
+def test_the_commands_read_every_adapters_session(store, cli):
+    ids = {after_two_turns(api, store).id for api in ALL}
+    store.close()
+
+    cli("verify")
+    costs = json.loads(cli("cost", "--json").stdout)
+    assert {row["session"]: (row["requests"], row["output_tokens"]) for row in costs["rows"]} == dict.fromkeys(
+        ids, (4, 40)
+    )
+    assert [row["session"] for row in costs["rows"] if row["unpriced_requests"]] == [OpenTelemetry.id]  # no provider
+    hits = json.loads(cli("search", '"rain on day 2"', "--json").stdout)
+    assert sorted(hit["session_id"] for hit in hits) == sorted(ids)
+    assert ["weather", str(2 * len(ids))] in [line.split()[:2] for line in cli("tools").stdout.splitlines()]
+    for session_id in ids:
+        shown = cli("show", session_id).stdout
+        assert [shown.count(text) for text in said(2)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("api", ALL)
+def test_a_session_can_be_exported_as_a_page(store, cli, tmp_path, api):
+    cli("export", after_two_turns(api, store).id, "--format", "html", "-o", page := tmp_path / "page.html")
+
+    assert [text for text in said(1, 2) if text not in page.read_text()] == []
+
+
+@pytest.mark.parametrize("api", ALL)
+def test_each_message_names_the_one_before_it_and_each_result_its_call(store, api):
+    session = store.session(after_two_turns(api, store).id)
+
+    events = session.events(types=(Message, ToolResult))
+    assert [event.parent_uuid for event in events] == [None, *(event.uuid for event in events[:-1])]
+    assert [event.call_message_uuid for event in events[2::4]] == [event.uuid for event in events[1::4]]
+    assert [usage.message_uuid for usage in session.events(types=Usage)] == [event.uuid for event in events[1::2]]
+    assert [lane.agent_id for lane in session.lanes()] == [None]
+
+
+@pytest.mark.parametrize("api", ALL)
+def test_another_file_system_will_do(root, api):
+    store = EventStore(root, fs=MemoryFileSystem())
+    first = api(store)
+    first.turn(1)
+    second = api(store)
+    second.messages = getattr(first, "messages", None)
+
+    second.turn(2)
+
+    assert [event.text for event in store.session(api.id).events(types=Message) if "question" in event.text] == [
+        "question 1",
+        "question 2",
+    ]
+    assert (second.history(), root.exists()) == (said(1, 2), False)
+
+
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_subscriber_hears_each_stored_event_once(store, api):
+    heard = []
+    with SessionPersistenceSink(store, strict=True) as sink:
+        sink.bus.subscribe(lambda _, event: heard.append(event.uuid))
+        after_two_turns(api, sink)
+
+    assert heard == [event.uuid for event in store.session(api.id).events()[1:]]
+
+
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_restart_adds_only_what_is_new(store, api):
+    after_two_turns(api, store)
+
+    api(store := elsewhere(store)).turn(3)
+
+    assert (store.session(api.id).meta.message_count, store.costs().total.requests) == (12, 6)
+
+
+@pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_session_that_is_deleted_under_an_adapter_begins_again(store, api, keep_usage):
+    chat = after_two_turns(api, store)
+
+    store.delete(chat.id, keep_usage=keep_usage)
+
+    assert chat.history() == []
+    chat.turn(3)
+    assert chat.history() == context(store, chat) == said(3)
+    assert store.costs().total.requests == (6 if keep_usage else 2)
+
+
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_rewind_reaches_the_adapters_that_resume_from_the_context(store, api):
+    chat = after_two_turns(api, store)
+
+    store.rewind(chat.id, turn=1)
+    chat.turn(3)
+
+    assert chat.history() == (said(1, 3) if api in (OpenAIAgents, OwnLoop) else said(1, 2, 3))
+    assert context(store, chat) == (said(1, 3) if api is ClaudeAgentSDK else chat.history())
+    assert (store.session(chat.id).meta.message_count, store.costs().total.requests) == (12, 6)
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_repaired_session_carries_on_without_the_lost_message(store, api, is_live):
+    chat = after_two_turns(api, store)
+    damage_and_repair(store, chat, b'"type":"message"', b"answer 1")
+    chat = chat if is_live else api(store := elsewhere(store))
+
+    chat.turn(3)
+
+    assert chat.history() == context(store, chat) == [text for text in said(1, 2, 3) if text != "answer 1"]
+    assert store.costs().total.requests == 6
+
+
+@pytest.mark.parametrize(("api", "mark"), [(LangGraph, b'"lists":{"'), (PydanticAI, b'"entries":[{')])
+def test_saved_state_that_rests_on_a_lost_record_names_the_cause(store, api, mark):
+    chat = after_two_turns(api, store)
+    damage_and_repair(store, chat, mark)
+
+    with pytest.raises(EventSinkError, match="has lost to damage a record"):
+        chat.history()
+
+
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_log_that_has_lost_its_end_is_not_resumed_as_if_it_were_whole(store, api):
+    log = log_of(store, chat := after_two_turns(api, store))
+    lines = log.read_bytes().splitlines(keepends=True)
+    last = next(at for at in reversed(range(len(lines) // 2)) if b'"more":true' not in lines[at])
+    log.write_bytes(b"".join(lines[: last + 1]))
+
+    with pytest.raises(DamagedLogError):
+        chat.turn(3)
