@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, suppress
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from eventsink.session.writer import open_engine
 
 UNWRITABLE = (SessionLockedError, DamagedLogError, UnsupportedFormatError)
 _LOCK_SECONDS = 0.25  # a session that someone holds must not hold up the rest
+_SYNCS_AT_ONCE = 8
 
 
 class Appended(NamedTuple):
@@ -67,9 +69,10 @@ class CopyWriter:
         self._unsynced.add(copy)
 
     def sync(self) -> None:
-        while self._unsynced:
-            with suppress(*UNWRITABLE), self._open(self._unsynced.pop()) as engine:  # whoever took it found it synced
-                engine.log.sync()
+        """Side by side, since a disk takes little longer over several syncs than over one."""
+        copies, self._unsynced = self._unsynced, set()
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE, "eventsink-relay-sync") as threads:
+            list(threads.map(self._flush, copies))
         self._raise_failure()
 
     def close(self) -> None:
@@ -82,6 +85,10 @@ class CopyWriter:
     def _raise_failure(self) -> None:
         if self._sync_failure:
             raise self._sync_failure
+
+    def _flush(self, copy: SessionFolder) -> None:
+        with suppress(*UNWRITABLE), self._open(copy) as engine:  # whoever took it over found it synced
+            engine.flush()
 
     def _extend(self, engine: Engine, span: Span, data: bytes, records: list[Record]) -> int:
         size = engine.state.meta.head.offset

@@ -21,6 +21,8 @@ from eventsink.relay.wire import MalformedError, Piece, Span, subject_of
 from eventsink.session.derived import load_state
 from eventsink.session.tombstones import deleted_at
 
+_SESSIONS_A_SYNC = 32  # few enough to be still open in the pool
+
 
 class Message(Protocol):
     @property
@@ -51,8 +53,10 @@ class Receiver:
                     by_session[piece.span.name].append(piece)
                 except MalformedError as error:
                     self._set_aside(message.subject, message.headers, message.data, error)
-            for name, pieces in by_session.items():
+            for number, (name, pieces) in enumerate(by_session.items(), 1):
                 self._take(self._root.folder_named(name), pieces)
+                if number % _SESSIONS_A_SYNC == 0 or number == len(by_session):
+                    self._writer.sync()
 
     def review(self, names: Sequence[str] | None = None) -> None:
         """Try again what is held, and report what still is."""
@@ -91,8 +95,9 @@ class Receiver:
                 done.append(waiting)
             elif waiting.span.start.offset > max(map(_size, copies_of(folder))):
                 break  # and so are all later ones
-        self._writer.sync()
-        self._held.remove(done)
+        if done:
+            self._writer.sync()
+            self._held.remove(done)
 
     def _place_held(self, folder: SessionFolder, waiting: Waiting) -> bool:
         span, copies = waiting.span, list(copies_of(folder))
