@@ -221,6 +221,16 @@ def test_a_closed_pipe_is_silent_and_leaves_the_exit_status_alone(root, emit, co
     assert (done.returncode, done.stderr) == (status, b"")
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="only Linux has a device that is always full")
+def test_a_full_disk_for_the_output_is_told_once(root, emit):
+    emit("s", user())
+    with Path("/dev/full").open("wb") as full:
+        arguments = [sys.executable, "-m", "eventsink", "--root", root, "seal"]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+
+    assert (done.returncode, done.stderr) == (1, "eventsink: [Errno 28] No space left on device\n")
+
+
 def test_ctrl_c_is_silent_and_keeps_what_was_recorded(root, store):
     arguments = [sys.executable, "-m", "eventsink", "--root", root, "record", "s"]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as child:

@@ -7,6 +7,7 @@ import gc
 import io
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -133,4 +134,6 @@ def main() -> None:
         from eventsink.cli.common import complain
 
         complain(str(error))
+        with suppress(OSError):
+            sys.stdout.close()  # if it is what failed, Python would try it again on the way out
         sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)
