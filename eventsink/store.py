@@ -12,7 +12,8 @@ from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFou
 from eventsink.events import Gap
 from eventsink.events.base import now
 from eventsink.events.codec import Redact, to_draft
-from eventsink.index.catalog.brief import SessionFilter, microseconds, spellings
+from eventsink.events.values import microseconds
+from eventsink.index.catalog.brief import SessionFilter, spellings
 from eventsink.index.listing import SessionList, SkippedSession
 from eventsink.log.filesystem import FileSystem
 from eventsink.log.paths import PathLike, Root, new_session_id
@@ -25,9 +26,9 @@ from eventsink.session.pool import WriterPool
 from eventsink.session.reader import SessionReader
 from eventsink.session.repair import rebuild, repair
 from eventsink.session.resume import ResumedWriter
-from eventsink.session.seals import Seal
+from eventsink.session.seals import Seal, seal
 from eventsink.session.tombstones import deleted_at
-from eventsink.session.verify import Verification, seal, verify_all
+from eventsink.session.verify import Verification, verify_all
 
 if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
     from eventsink.index.catalog.catalog import Catalog, Located

@@ -23,6 +23,7 @@ from eventsink.events.base import Model
 Json = dict[str, Any]
 
 EXACT = Context(prec=120)  # wider than any amount of money, whatever precision the host program has set
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 MAX_DEPTH = 128
 MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
@@ -52,6 +53,10 @@ def format_time(moment: datetime) -> str:
     if moment.tzinfo is UTC and moment.microsecond:
         return to_json(moment)[1:-1].decode()  # the same text, three times as fast
     return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
+
+
+def microseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // datetime.resolution
 
 
 def format_decimal(number: Decimal) -> str:

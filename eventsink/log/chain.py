@@ -71,7 +71,7 @@ def line_ending(record_hash: str) -> bytes:
 
 def stated_hash(line: bytes) -> str | None:
     """The hash that a line ends with, right or wrong."""
-    if line[-_SUFFIX:-66] != _HASH_KEY or not line.endswith(b'"}'):
+    if line[-_SUFFIX:-66] != _HASH_KEY or line[-2:] != b'"}':
         return None
     return line[-66:-2].decode("latin-1")
 

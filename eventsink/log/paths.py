@@ -106,7 +106,7 @@ class Root:
     def folder_names(self) -> list[str]:
         with storage_errors("list", self.sessions):
             try:
-                return sorted(name for name in self.fs.list_dir(self.sessions) if not name.startswith("."))
+                return sorted([name for name in self.fs.list_dir(self.sessions) if name[0] != "."])
             except FileNotFoundError:
                 return []
 

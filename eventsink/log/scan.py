@@ -29,6 +29,7 @@ from eventsink.log.lines import line_number, lines_backward, lines_forward
 from eventsink.log.paths import SessionFolder, folder_name
 
 CONVERTED_LINE_ENDS = "its lines end in CRLF, so a program has converted the file; change them back to LF"
+MISFITS = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError)  # what folding a wrong record can raise
 
 
 class Log:
@@ -89,6 +90,9 @@ class Log:
 
     def damage(self, offset: int, reason: str) -> DamagedLogError:
         return DamagedLogError(self.folder.log, line_number(self.file, offset), offset, reason)
+
+    def misfit(self, offset: int) -> DamagedLogError:
+        return self.damage(offset, "the record's fields do not fit its type")
 
     def shortfall(self, head: Position) -> DamagedLogError | None:
         """How a log that ends at `head` contradicts `meta.json`, if it does."""

@@ -87,8 +87,11 @@ def select_backward(ranges: Sequence[Range], newest_first: Iterator[Json]) -> It
     """The records that `ranges` choose, last first, taking no more from `newest_first` than are needed."""
     if len(ranges) == 1:  # the usual case, which need not remember what it has passed
         ((first, last),) = ranges
-        yield from (record for record in newest_first if first <= record["seq"] <= last)
-        return
+        return (record for record in newest_first if first <= record["seq"] <= last)
+    return _select_scattered(ranges, newest_first)
+
+
+def _select_scattered(ranges: Sequence[Range], newest_first: Iterator[Json]) -> Iterator[Json]:
     taken: list[Json] = []
     for first, last in reversed(ranges):
         index = bisect_left(taken, -last, key=lambda record: -record["seq"])

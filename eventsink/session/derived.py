@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from eventsink.log.chain import Position, Record
 from eventsink.log.filesystem import read_file, replace_file
 from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log
+from eventsink.log.scan import MISFITS, Log
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.projections.state import SessionState
 
@@ -73,8 +73,8 @@ def fold(log: Log, state: SessionState, records: Iterable[Record]) -> SessionSta
     for record in records:
         try:
             state.apply(record.fields, record.end)
-        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
-            raise log.damage(record.offset, "the record's fields do not fit its type") from None
+        except MISFITS:
+            raise log.misfit(record.offset) from None
     return state
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from eventsink.errors import InvalidArgumentError, storage_errors
-from eventsink.log.paths import PathLike
+from eventsink.events.base import now
+from eventsink.events.values import format_time
+from eventsink.log.paths import PathLike, SessionFolder
+from eventsink.log.scan import open_log
+from eventsink.session.derived import catch_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +28,23 @@ class Seal:
     seq: int
     hash: str
     sealed_at: str = ""
+
+
+def seal(folder: SessionFolder) -> Seal:
+    """Checks the whole chain, and syncs what it seals: a power cut must not look like tampering."""
+    with open_log(folder) as log:
+        meta = catch_up(log, None).meta
+        if loss := log.shortfall(meta.head):
+            raise loss
+        if meta.head != log.synced:
+            try:
+                log.file.sync()
+                folder.fs.sync_dir(folder.path)
+                folder.fs.sync_dir(folder.root.sessions)
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EINVAL, errno.EBADF):  # read-only media have nothing to sync
+                    raise
+    return Seal(meta.id, meta.log_id, meta.head.seq, meta.head.hash, format_time(now()))
 
 
 def read_seals(path: PathLike) -> list[Seal]:

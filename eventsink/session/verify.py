@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Literal
 
 from eventsink.errors import DamagedLogError, SessionNotFoundError, StorageError, UnsupportedFormatError
-from eventsink.events.base import now
 from eventsink.events.values import Json, format_time
 from eventsink.log.chain import Record
 from eventsink.log.filesystem import read_file
@@ -20,7 +18,7 @@ from eventsink.log.lines import line_number
 from eventsink.log.paths import Root, SessionFolder
 from eventsink.log.scan import CONVERTED_LINE_ENDS, Log, open_log
 from eventsink.log.survey import survey
-from eventsink.session.derived import catch_up, empty_state, fold
+from eventsink.session.derived import empty_state, fold
 from eventsink.session.seals import Seal
 from eventsink.session.tombstones import deleted_at
 
@@ -92,23 +90,6 @@ def sessions_to_verify(root: Root, seals: Iterable[Seal]) -> dict[SessionFolder,
     for each in seals:
         sessions[root.folder(each.session_id)].append(each)
     return sessions
-
-
-def seal(folder: SessionFolder) -> Seal:
-    """Checks the whole chain, and syncs what it seals: a power cut must not look like tampering."""
-    with open_log(folder) as log:
-        meta = catch_up(log, None).meta
-        if loss := log.shortfall(meta.head):
-            raise loss
-        if meta.head != log.synced:
-            try:
-                log.file.sync()
-                folder.fs.sync_dir(folder.path)
-                folder.fs.sync_dir(folder.root.sessions)
-            except OSError as error:
-                if error.errno not in (errno.EROFS, errno.EINVAL, errno.EBADF):  # read-only media have nothing to sync
-                    raise
-    return Seal(meta.id, meta.log_id, meta.head.seq, meta.head.hash, format_time(now()))
 
 
 class _Check:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from eventsink.log.chain import START, Position, Record
-from eventsink.log.scan import Log
+from eventsink.log.scan import MISFITS, Log
 from eventsink.projections.bill import Bill
 from eventsink.projections.totals import USAGE_TYPES, CostTotals
-
-_MISFITS = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 def read_whole(log: Log, take: Callable[[Record], object]) -> Position:
@@ -18,8 +16,8 @@ def read_whole(log: Log, take: Callable[[Record], object]) -> Position:
     for record in log.forward():
         try:
             take(record)
-        except _MISFITS:
-            raise log.damage(record.offset, "the record's fields do not fit its type") from None
+        except MISFITS:
+            raise log.misfit(record.offset) from None
     head = record.end if record else START
     if loss := log.shortfall(head):
         raise loss

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
-from eventsink.index.catalog.charges import EPOCH
+from eventsink.events.values import microseconds
 from eventsink.index.listing import has_tags
 from eventsink.log.paths import PathLike
 from eventsink.projections.meta import SessionMeta, meta_adapter
@@ -61,10 +60,6 @@ def spellings(workspace: PathLike | None) -> frozenset[str] | None:
         return None
     resolved = os.path.realpath(os.path.expanduser(workspace))  # noqa: PTH111 - Path's raises for an unknown user
     return frozenset({str(workspace), str(Path(workspace)), resolved})
-
-
-def microseconds(moment: datetime) -> int:
-    return (moment - EPOCH) // datetime.resolution
 
 
 def digest(data: bytes) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, fields
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal, localcontext
 from functools import lru_cache
 from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 from eventsink.events.usage import COUNTS
-from eventsink.events.values import EXACT, Json, format_decimal
+from eventsink.events.values import EPOCH, EXACT, Json, format_decimal
 from eventsink.pricing.rates import UNITS
 from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals
 
 SLOT_SECONDS = 900  # every zone in use is a whole number of these from UTC
-EPOCH, SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
+SECOND = timedelta(seconds=1)
 
 # When its slot begins, in seconds; model; provider; agent; and the response's own tags, as pairs.
 Key = tuple[int, str, str | None, str | None, tuple[tuple[str, str], ...]]

@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, TypeVar
 
+from eventsink.events.values import EPOCH
 from eventsink.index.catalog.brief import Brief
-from eventsink.index.catalog.charges import EPOCH, SLOT_SECONDS, Key
+from eventsink.index.catalog.charges import SLOT_SECONDS, Key
 from eventsink.index.catalog.database import Part
 from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.tally import Tally

@@ -26,7 +26,7 @@ from eventsink.index.catalog.database import PARTS, Part
 from eventsink.index.catalog.skim import skim
 from eventsink.index.catalog.unitemised import RunningTotal, gap_over, running_total_of
 from eventsink.log.chain import START, Position
-from eventsink.log.scan import Log
+from eventsink.log.scan import MISFITS, Log
 from eventsink.projections.bill import SHARED_PREFIX, Response
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
 from eventsink.projections.totals import BILL_TYPES
@@ -137,8 +137,8 @@ class Tally:
             if record["type"] not in self._types:
                 return True
             self._apply(record, offset, log)
-        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
-            raise log.damage(offset, "the record's fields do not fit its type") from None
+        except MISFITS:
+            raise log.misfit(offset) from None
         if not self._began and not record.get("inherited"):
             self._began = record["ts"]
             self._types -= MESSAGE_TYPES

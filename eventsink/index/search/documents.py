@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from eventsink.events.values import Json
@@ -30,7 +30,6 @@ _BLOCK_TEXT = {
     "image": (),
 }
 _HEADINGS = {"label": "label", "model_change": "model change", "thinking_level_change": "thinking level change"}
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
 class Document(NamedTuple):
@@ -88,16 +87,12 @@ def read_document(log: Log, record: Record) -> Document | None:
             return document
     except (KeyError, TypeError, ValueError):
         pass
-    raise log.damage(record.offset, "the record's fields do not fit its type")
+    raise log.misfit(record.offset)
 
 
 def session_facets(workspace: str | None, tags: Mapping[str, str]) -> set[str]:
     facets = {f"tag:{json.dumps(tag)}" for tag in tags.items()}
     return facets if workspace is None else facets | {f"workspace:{workspace}"}
-
-
-def microseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
 
 
 def _are_blocks(content: Any, *, known_only: bool) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from eventsink.events import Event
 from eventsink.events.codec import from_record
@@ -82,17 +83,8 @@ def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[Span]]:
 
 def _best_matches(text: str, query: SearchQuery) -> list[Span]:
     """The matches in the stretch of `text` that holds the most of the query, in order and apart."""
-    words, reach = f" {fold(text)} ", _WIDTH - _LEAD - _SLACK
-    places = [
-        match.start()
-        for pattern in query.patterns[:_PLACES_TRIED]
-        for match, _ in zip(pattern.finditer(words), range(_PLACES_TRIED), strict=False)
-    ]
-    start = max(
-        sorted(places),
-        key=lambda at: sum(bool(pattern.search(words, at, at + reach)) for pattern in query.patterns[:_PLACES_TRIED]),
-        default=0,
-    )
+    words = f" {fold(text)} "
+    start = _best_start(words, query.patterns[:_PLACES_TRIED])
     stop = start + 3 * _WIDTH  # folding can make three characters of one
     found = sorted(
         (match.start(), match.end() - 2)  # its first and last character, less the added space
@@ -107,3 +99,12 @@ def _best_matches(text: str, query: SearchQuery) -> list[Span]:
             edges += first, last
     origins = unfold(text, edges)
     return [(first, last + 1) for first, last in zip(origins, origins, strict=True)]
+
+
+def _best_start(words: str, patterns: list[re.Pattern[str]]) -> int:
+    """The first match that has the most of `patterns` within a snippet's reach."""
+    if len(patterns) == 1:
+        return first.start() if (first := patterns[0].search(words)) else 0
+    reach = _WIDTH - _LEAD - _SLACK
+    places = sorted(match.start() for pattern in patterns for match in islice(pattern.finditer(words), _PLACES_TRIED))
+    return max(places, key=lambda at: sum(bool(each.search(words, at, at + reach)) for each in patterns), default=0)

@@ -14,7 +14,7 @@ from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchHit, SearchResults, make_hit
 from eventsink.index.search.query import Progress, SearchQuery
 from eventsink.index.search.schema import Place
-from eventsink.index.search.update import Update, log_path, log_stamps
+from eventsink.index.search.update import Update, log_stamps
 from eventsink.index.search.view import View
 from eventsink.log.chain import parse_line
 
@@ -66,7 +66,7 @@ class SearchIndex:
     def _read_hit(self, place: Place, score: float, query: SearchQuery) -> SearchHit | None:
         """None if the record is no longer what was indexed."""
         try:
-            with open(log_path(self._root, place.name), "rb", buffering=0) as file:  # noqa: PTH123
+            with open(f"{self._root.sessions}/{place.name}/events.jsonl", "rb", buffering=0) as file:  # noqa: PTH123
                 file.seek(place.offset)
                 line = file.read(place.length)
         except OSError:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import EVENT_CLASSES
-from eventsink.index.search.documents import microseconds, session_facets
+from eventsink.events.values import microseconds
+from eventsink.index.search.documents import session_facets
 from eventsink.index.search.words import compose, fold, required_spellings
 from eventsink.log.paths import PathLike
 

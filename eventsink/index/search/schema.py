@@ -14,7 +14,8 @@ from typing import NamedTuple
 import tantivy
 from blake3 import blake3
 
-from eventsink.index.search.documents import Document, microseconds
+from eventsink.events.values import microseconds
+from eventsink.index.search.documents import Document
 from eventsink.index.search.words import fold
 from eventsink.log.chain import Position, Record
 

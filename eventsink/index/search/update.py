@@ -30,17 +30,12 @@ _UNREADABLE: Stamp = (2**63, 0, 0)
 _NO_LOG: Stamp = (0, 0, 0)
 
 
-def log_path(root: Root, name: str) -> str:
-    """`SessionFolder.log`, which takes longer to build than the file takes to stat."""
-    return f"{root.sessions!s}/{name}/events.jsonl"
-
-
 def log_stamps(root: Root, names: Iterable[str]) -> dict[str, Stamp]:
     """All that an unchanged session costs a search."""
-    stamps = {}
+    stamps, sessions = {}, str(root.sessions)  # a Path takes longer to build than its file takes to stat
     for name in names:
         try:
-            status = os.stat(log_path(root, name))  # noqa: PTH116
+            status = os.stat(f"{sessions}/{name}/events.jsonl")  # noqa: PTH116
             stamps[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:
             if root.folder_named(name).exists():  # reading it will name the cause
