@@ -83,7 +83,7 @@ class Channel:
             return events
 
         with ExitStack() as stack:
-            if not (excused and sink.backlog):
+            if strict or not (sink.bus.batch_signal.is_muted or (excused and sink.backlog)):
                 with suppress(*excused):
                     store = stack.enter_context(sink.exclusive(self.session_id))
             yield write

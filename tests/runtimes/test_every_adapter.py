@@ -1,10 +1,21 @@
 """What must hold whichever runtime made the session."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
-from runtimes.chats import RESUMABLE, ClaudeAgentSDK, LangGraph, OpenAIAgents, OpenTelemetry, OwnLoop, PydanticAI, said
+from runtimes.chats import (
+    RESUMABLE,
+    ClaudeAgentSDK,
+    LangGraph,
+    OpenAIAgents,
+    OpenTelemetry,
+    OwnLoop,
+    PydanticAI,
+    pydantic_texts,
+    said,
+)
 
 from eventsink import EventStore, Message, SessionPersistenceSink, ToolResult, Usage
 from eventsink.errors import DamagedLogError, EventSinkError
@@ -116,6 +127,30 @@ def test_a_restart_adds_only_what_is_new(store, api):
     assert (store.session(api.id).meta.message_count, store.costs().total.requests) == (12, 6)
 
 
+@pytest.mark.parametrize("api", [ClaudeAgentSDK, OwnLoop, OpenTelemetry])
+def test_a_lenient_sink_keeps_what_it_cannot_write_until_the_session_is_free(store, api, monkeypatch):
+    with SessionPersistenceSink(store, lock_timeout=0.02) as sink:
+        (chat := api(sink)).turn(1)
+        if api is OwnLoop:  # reading back would raise while there is a backlog
+            monkeypatch.setattr(chat.recorder, "messages", chat.recorder.messages().copy)
+        elif api is ClaudeAgentSDK:
+            monkeypatch.setattr(chat, "entries", chat.entries().copy)
+        with store.resume(chat.id):
+            chat.turn(2)
+            assert sink.backlog
+        sink.flush()
+
+    assert (context(store, chat), store.costs().total.requests) == (said(1, 2), 4)
+
+
+@pytest.mark.parametrize("api", [LangGraph, ClaudeAgentSDK, OwnLoop, OpenTelemetry])
+def test_a_muted_bus_records_nothing(sink, api):
+    with sink.bus.batch_signal.muted():
+        api(sink).turn(1)
+
+    assert api.id not in sink.store
+
+
 @pytest.mark.parametrize("keep_usage", [False, True])
 @pytest.mark.parametrize("api", RESUMABLE)
 def test_a_session_that_is_deleted_under_an_adapter_begins_again(store, api, keep_usage):
@@ -161,6 +196,13 @@ def test_saved_state_that_rests_on_a_lost_record_names_the_cause(store, api, mar
 
     with pytest.raises(EventSinkError, match="has lost to damage a record"):
         chat.history()
+
+    if api is LangGraph:  # as the error advises
+        chat.saver.delete_thread(chat.id)
+        chat.turn(3)
+        assert chat.history() == context(store, chat) == said(3)
+    else:
+        assert pydantic_texts(asyncio.run(chat.capability.message_history(chat.id))) == said(1, 2)
 
 
 @pytest.mark.parametrize("api", RESUMABLE)

@@ -24,8 +24,8 @@ class Threads:
     """The latest stay in memory, and read only what is new."""
 
     def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
-        self.sink, self.side_effects = as_sink(target), dict(side_effects or {})
-        sink = self.sink
+        self.sink = sink = as_sink(target)
+        self.side_effects = dict(side_effects or {})
 
         @lru_cache(_THREADS_KEPT)
         def open_thread(session_id: str) -> tuple[Channel, Thread]:
