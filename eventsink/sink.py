@@ -120,7 +120,7 @@ class SessionPersistenceSink:
         if self.backlog:
             self.flush()
         with self._locked(session_id, self._lock_timeout) as write:
-            yield lambda *events: write([to_draft(event, self._redact) for event in events], self._sync)
+            yield one_at_a_time(lambda *events: write([to_draft(each, self._redact) for each in events], self._sync))
 
     @one_at_a_time
     def flush(self) -> None:

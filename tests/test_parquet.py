@@ -174,7 +174,7 @@ def test_wrong_arguments_and_a_missing_extra_are_named(store, monkeypatch):
         es.export_parquet(store, "file")
     with pytest.raises(es.SessionNotFoundError):
         es.export_parquet(store, "tables", ["nobody"])
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(es.EventSinkError, match=r"eventsink\[parquet\]"):
         es.export_parquet(store, "tables")
     assert not Path("tables").exists()

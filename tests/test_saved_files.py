@@ -55,7 +55,7 @@ def save(path, data):
     return path
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", UTF8_FORMS)
 def test_event_lines_and_prices(cli, store, root, form):
     save(root / "prices.toml", FORMS[form](PRICES))
     cli("record", "s", save(Path(FOLDER, "events.jsonl"), FORMS[form](EVENTS)))
@@ -69,15 +69,19 @@ def test_event_lines_that_were_joined_or_end_in_a_bare_cr(cli, store):
     assert texts(store.session("s").context()) == [SAID, SAID]
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        EVENTS.encode() + EVENTS.splitlines()[1].encode("cp1252"),
-        FORMS["powershell"](EVENTS + EVENTS.splitlines()[1])[:-1],
-    ],
-    ids=["windows-1252", "cut utf-16"],
-)
-def test_a_line_that_is_not_text_is_named_and_costs_only_itself(cli, store, data):
+@pytest.mark.parametrize("form", UTF16_FORMS)
+def test_utf16_events_prices_and_seals_are_refused_by_name(cli, store, root, form):
+    assert "line 1: It is not UTF-8 text" in cli("record", "s", stdin=FORMS[form](EVENTS), status=1).stderr
+    assert "s" not in store
+    save(root / "prices.toml", FORMS[form](PRICES))
+    assert "it is not UTF-8 text" in cli("record", "s", stdin=EVENTS, status=1).stderr
+    with pytest.raises(es.EventSinkError, match="not UTF-8"):
+        read_seals(save(Path("seals"), FORMS[form](lines(asdict(store.seal("s"))))))
+
+
+def test_a_line_that_is_not_text_is_named_and_costs_only_itself(cli, store):
+    data = EVENTS.encode() + EVENTS.splitlines()[1].encode("cp1252")
+
     assert "line 3: It is not UTF-8 text" in cli("record", "s", stdin=data, status=1).stderr
     assert [record["type"] for record in stored(store)] == ["session_started", "message", "usage"]
 
@@ -89,7 +93,7 @@ def test_prices_in_another_encoding_are_named_and_nothing_is_mispriced(cli, stor
     assert store.session("s").meta.cost.unpriced_requests == 1
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", UTF8_FORMS)
 def test_seal_files(store, emit, form):
     emit(SAID, user())
     seal = store.seal(SAID)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Literal, cast
+from typing import Annotated, BinaryIO, Literal
 
 import typer
 
@@ -20,10 +19,6 @@ from eventsink.events.values import is_encodable, too_deep
 from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.render.text import plural
 from eventsink.sink import SessionPersistenceSink
-
-# Bytes that are not text become a lone surrogate, which decoded text never holds. They cost only their own line.
-_MARK = "eventsink.mark"
-codecs.register_error(_MARK, lambda error: ("\udfff", cast("UnicodeDecodeError", error).end))
 
 
 def record(
@@ -62,7 +57,7 @@ def record(
             complain("Reading events from the keyboard, one JSON object a line. Ctrl-D ends.")
         if tags:
             bus.emit(session, tagging(tags=dict(tags)))
-        for number, line in enumerate(_lines(cast("io.BufferedReader", source)), 1):
+        for number, line in enumerate(_lines(source), 1):
             try:
                 events = _parse(line)
                 bus.emit(session, *events)
@@ -82,9 +77,9 @@ def record(
     exit_if(bad_lines)
 
 
-def _lines(source: io.BufferedReader) -> Iterator[str | None]:
+def _lines(source: BinaryIO) -> Iterator[str | None]:
     """None stands for a line past the limit, whose rest is read and thrown away."""
-    with io.TextIOWrapper(source, json.detect_encoding(source.peek(4)), _MARK) as text:
+    with io.TextIOWrapper(source, "utf-8", "surrogateescape") as text:  # a bad byte costs only its own line
         while line := text.readline(MAX_RECORD_BYTES + 1):
             if len(line) <= MAX_RECORD_BYTES:
                 yield line

@@ -1,4 +1,4 @@
-"""`ship`, `collect` and `pull`."""
+"""`ship`, `collect` and `pull`. Each imports the relay itself, so that its help works without the extra."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import signal
 import ssl
 from collections.abc import Coroutine
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from eventsink.cli.common import AsJson, complain, exit_if, open_store, print_json, progress, resolve, say
-from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.errors import InvalidArgumentError
 from eventsink.render.text import one_line, plural
 
 if TYPE_CHECKING:
@@ -69,11 +68,13 @@ def ship(
     Example:
       eventsink ship --server nats://broker:4222 --follow
     """
+    from eventsink import relay
+
     store, options = open_store(context), _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
     chosen = [resolve(store, name) for name in sessions] if sessions else None
     with progress("Shipping") as bar:
         options |= {"stream": stream, "follow": follow, "progress": None if follow else bar}
-        report = _run(_relay().ship(store, server, sessions=chosen, from_seq=from_seq, **options), follow)
+        report = _run(relay.ship(store, server, sessions=chosen, from_seq=from_seq, **options), follow)
     if as_json:
         print_json(report.to_json())
     else:
@@ -99,9 +100,11 @@ def collect(
     Example:
       eventsink collect --server nats://broker:4222 --follow
     """
+    from eventsink import relay
+
     options = _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
     with progress("Collecting") as bar:
-        work = _relay().collect(open_store(context), server, stream=stream, follow=follow, progress=bar, **options)
+        work = relay.collect(open_store(context), server, stream=stream, follow=follow, progress=bar, **options)
         report = _run(work, follow)
     _print(report, "Collected", as_json)
 
@@ -124,18 +127,12 @@ def pull(
     Example:
       eventsink pull telegram:42 --server nats://broker:4222
     """
+    from eventsink import relay
+
     options = _client_options(creds, nkey, tls_ca, tls_cert, tls_key)
     with progress("Pulling") as bar:
-        report = _run(_relay().pull(open_store(context), server, session, stream=stream, progress=bar, **options))
+        report = _run(relay.pull(open_store(context), server, session, stream=stream, progress=bar, **options))
     _print(report, "Pulled", as_json)
-
-
-def _relay() -> ModuleType:
-    try:
-        from eventsink import relay
-    except ImportError as error:
-        raise EventSinkError(str(error)) from None
-    return relay
 
 
 def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
@@ -157,7 +154,6 @@ def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
 
 def _client_options(creds: Path | None, nkey: Path | None, *tls: Path | None) -> dict[str, Any]:
     """Passwords and tokens have no flag, since other users can see a command line."""
-    _relay()
     from nats.aio.client import RawCredentials
 
     options: dict[str, Any] = {name: os.environ.get(f"NATS_{name.upper()}") for name in ("user", "password", "token")}

@@ -90,7 +90,7 @@ def from_record(record: Json) -> Event:
     if "more" in record or "native_encoded" in record:
         record = record.copy()
         record.pop("more", None)
-        if record.pop("native_encoded", None):
+        if record.pop("native_encoded", None) and "native" in record:  # a view may have dropped it
             record["native"] = decode_native(record["native"])
     event: Event
     try:

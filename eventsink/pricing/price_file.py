@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import tomllib
 from datetime import UTC, date
 from decimal import Decimal
@@ -57,8 +56,7 @@ class PriceFile(BaseModel):
     @classmethod
     def parse(cls, data: bytes, path: Path) -> PriceFile:
         try:
-            text = data.decode(json.detect_encoding(data))  # UTF-8, or the UTF-16 that PowerShell writes
-            return cls.model_validate(tomllib.loads(text, parse_float=Decimal))
+            return cls.model_validate(tomllib.loads(data.decode("utf-8-sig"), parse_float=Decimal))
         except ValidationError as error:
             cause = "; ".join(map(_describe, error.errors()))
         except UnicodeDecodeError:

@@ -13,7 +13,6 @@ from eventsink.events import Event
 from eventsink.log.paths import PathLike
 from eventsink.session.reader import SessionReader
 from eventsink.session.recent import Context, RecentContext
-from eventsink.session.reentry import one_at_a_time
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
@@ -77,7 +76,7 @@ class Channel:
         def write(events: Sequence[Event]) -> Sequence[Event]:
             if store and events:
                 with suppress(*excused):
-                    one_at_a_time(store)(*events)
+                    store(*events)
                     # Emitting is how the others hear. The sink passes over what it has stored.
                     return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
             return events

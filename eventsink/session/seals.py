@@ -52,7 +52,7 @@ def read_seals(path: PathLike) -> list[Seal]:
     with storage_errors("read", Path(path)):
         data = Path(path).read_bytes()
     try:
-        documents = _documents(data.decode(json.detect_encoding(data)))
+        documents = _documents(data.decode("utf-8-sig"))
         entries = [entry for each in documents for entry in (each if isinstance(each, list) else [each])]
         seals = TypeAdapter(list[Seal]).validate_python(entries)
     except ValidationError as error:

@@ -145,6 +145,7 @@ def _find(store: EventStore, places: list[Path], format: str | None, report: Imp
     if not sessions and not failures:
         raise NothingToImportError(
             f"No transcripts in {', '.join(map(str, places))}. Looked at the content of each .jsonl and .json file "
-            f"for these formats: {', '.join(each.name for each in wanted)}."
+            f"for these formats: {', '.join(each.name for each in wanted)}. A transcript has one JSON object a "
+            "line, ending in LF or CRLF."
         )
     return list(sessions.values())

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eventsink.errors import EventSinkError, InvalidArgumentError, storage_errors
+from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.values import Json
+from eventsink.extras import require
 from eventsink.index.listing import SkippedSession
 from eventsink.index.scope import Names, Progress, chosen_folders, from_each
 from eventsink.log.filesystem import LocalFileSystem, make_dirs, rename
@@ -118,8 +119,7 @@ class _Table:
 
 
 def _pyarrow() -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise EventSinkError("A Parquet export needs pyarrow. Run: pip install 'eventsink[parquet]'") from error
+    require("pyarrow", extra="parquet")
+    import pyarrow.parquet
+
     return pyarrow

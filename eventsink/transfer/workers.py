@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import os
 import signal
+import sys
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,13 +46,27 @@ def run_in_processes(
     pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root,))
     try:
         largest_first = sorted(jobs, key=lambda job: -job.size)
-        futures = {pool.submit(_work, job.sources, options): job for job in largest_first}
+        with _interrupts_held():
+            futures = {pool.submit(_work, job.sources, options): job for job in largest_first}
         for future in as_completed(futures):
             yield futures[future], future.result()
     except BrokenExecutor:
         raise EventSinkError("An import process was killed. What is imported so far is kept: run it again.") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Workers inherit the mask, so Ctrl-C cannot reach them before they have begun to ignore it."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:

@@ -267,7 +267,7 @@ def test_a_failure_is_one_audited_result(store):
 
     handled, raised = store.session("t").events(types=ToolResult)
     assert (handled.is_error, handled.audit.exit_status) == (True, "error")
-    assert (raised.audit.error, store.session("t").meta.status) == ("OSError: no disk", "failed")
+    assert (raised.audit.error, store.session("t").meta.status) == ("OSError: no disk", "crashed")
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])

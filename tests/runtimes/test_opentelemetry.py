@@ -138,7 +138,7 @@ def test_failed_tools_are_audited(store, quiet):
         (call_id, True, "error") for call_id in "abc"
     ]
     assert results[-1].audit.error == "OSError: disk"
-    assert store.session("s").meta.status == "failed"
+    assert store.session("s").meta.status == "crashed"
 
 
 def test_a_cancelled_tool_is_interrupted(store, quiet):

@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -108,7 +109,8 @@ class Database:
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
         uri = f"{self.path.as_uri()}?mode=rw"  # it falls back to reading, and never creates a file with its own rights
-        with _connection_mutex, closing(sqlite3.connect(uri, PATIENCE_SECONDS, isolation_level=None, uri=True)) as made:
+        connect = partial(sqlite3.connect, uri, timeout=PATIENCE_SECONDS, isolation_level=None, uri=True)
+        with _connection_mutex, closing(connect()) as made:
             yield made
 
     @contextmanager

@@ -194,7 +194,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                         tools.record_failure(batch, run.failed_calls.pop())
             is_refused = isinstance(error, ToolAlreadyStartedError | GraphBubbleUp)
             if root.run_id == run_id and not root.is_paused and not is_refused and not run.task:
-                status = {"ok": "completed", "error": "failed"}.get(exit_status(error), "interrupted")
+                status = {"ok": "completed", "error": "crashed"}.get(exit_status(error), "interrupted")
                 with self._write(run) as batch:
                     if batch.thread.state.meta.head.seq and batch.thread.state.meta.status != status:
                         batch.events.append(SessionFinished(status=status))

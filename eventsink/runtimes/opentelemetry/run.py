@@ -23,7 +23,7 @@ from eventsink.runtimes._items import Said
 from eventsink.runtimes.opentelemetry import history, messages, spans
 from eventsink.session.orphans import INTERRUPTED
 
-_ENDINGS = {"ok": "completed", "error": "failed", "interrupted": "interrupted"}
+_ENDINGS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}
 
 
 class Run:
