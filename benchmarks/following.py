@@ -30,7 +30,7 @@ def show_last(root: Path) -> None:
                 sink.bus.emit(name, Message(**message))
     run = partial(subprocess.run, stdout=subprocess.DEVNULL, check=True)
     shows = (partial(run, command(root, "show", name, "--last", "20")) for name in ("long", "short"))
-    long, short = race(*shows, rounds=7)
+    long, short = race(*shows, rounds=31)
     heading()
     row("`show --last 20`, 100,000 messages", long, "1,000 messages", short, 1.2)
 
