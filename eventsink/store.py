@@ -31,10 +31,11 @@ from eventsink.session.tombstones import deleted_at
 from eventsink.session.verify import Verification, verify_all
 
 if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
+    from eventsink.diagnostics import Progress
     from eventsink.index.catalog.catalog import Catalog, Located
     from eventsink.index.costs import CostReport
     from eventsink.index.search.hits import SearchResults
-    from eventsink.index.search.query import Moment, Names, Progress
+    from eventsink.index.search.query import Moment, Names
     from eventsink.index.search.searcher import Searcher
     from eventsink.session.branching import Rewind
     from eventsink.session.following import Cursors, Follower, Update

@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass, field
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import storage_errors
 from eventsink.events import UsageCorrection
 from eventsink.events.codec import to_draft
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SkippedSession
-from eventsink.index.scope import Days, Names, Patterns, Progress, chosen_folders, from_each
+from eventsink.index.scope import Days, Names, Patterns, chosen_folders, from_each
 from eventsink.log.chain import Position
 from eventsink.log.filesystem import read_file
 from eventsink.log.paths import SessionFolder

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, get_args
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_time
 from eventsink.index.catalog.brief import spellings
 from eventsink.index.listing import SkippedSession, has_tags
-from eventsink.index.scope import Days, Names, Patterns, Progress, as_list, chosen_folders, from_each
+from eventsink.index.scope import Days, Names, Patterns, as_list, chosen_folders, from_each
 from eventsink.log.paths import PathLike, SessionFolder
 from eventsink.log.scan import Log, open_log
 from eventsink.projections.meta import SessionMeta

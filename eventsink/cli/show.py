@@ -14,13 +14,13 @@ from eventsink.log.chain import START, Record
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import open_log
 from eventsink.projections.state import SessionState
-from eventsink.render.terminal.excerpt import Tally, between, context_records, count_back
+from eventsink.render.terminal.excerpt import Tally, context_records, count_back
 from eventsink.render.terminal.notes import facts
 from eventsink.render.terminal.pairing import Pairing
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import Transcript, View, heading
 from eventsink.render.text import one_line
-from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.derived import load_state, state_at
 from eventsink.session.reader import SessionReader
 
 Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
@@ -76,14 +76,14 @@ def print_session(
         if at is not None:
             if at > state.meta.head.seq:
                 raise InvalidArgumentError(f"--at {at} is past the last record, which is {state.meta.head.seq}.")
-            state = fold(log, empty_state(folder), between(log, START, at))
+            state = state_at(log, at)
         meta, agent_id = state.meta, _lane_named(state, lane)
         view = View(full or as_json, None if lane is None else frozenset([agent_id]))
         start, tally = (START, Tally()) if last is None or as_context else count_back(log, meta, last, view.shows)
 
     def read() -> Iterator[Record]:  # a generator, so that a failure to print is not blamed on the log
         with open_log(folder) as log:
-            yield from context_records(log, state, agent_id, last) if as_context else between(log, start, meta.head.seq)
+            yield from context_records(log, state, agent_id, last) if as_context else log.up_to(meta.head.seq, start)
 
     if as_json:
         print_records(record for record in read() if view.in_lane(record.fields))

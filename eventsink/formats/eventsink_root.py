@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from urllib.parse import unquote
 
 from eventsink.errors import UnreadableSourceError
+from eventsink.events.base import LOG_FIELDS
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.formats._format import Format, Source
@@ -48,7 +49,7 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
     bill = Bill()
     with open_source(source, reading.fs) as log:
         for record in log.forward():
-            fields = {name: value for name, value in record.fields.items() if name not in ("seq", "more", "hash")}
+            fields = {name: value for name, value in record.fields.items() if name not in LOG_FIELDS}
             uuids[record.fields["seq"]] = fields["uuid"]
             reading.bytes_read += len(record.line)
             if fields.get("usage_uuid", fields["uuid"]).startswith(SHARED_PREFIX):

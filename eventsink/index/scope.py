@@ -7,7 +7,7 @@ from datetime import date, datetime, tzinfo
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from eventsink.diagnostics import warn
+from eventsink.diagnostics import Progress, warn
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
 from eventsink.index.costs import parse_day, parse_zone
 from eventsink.index.listing import SkippedSession
@@ -15,7 +15,6 @@ from eventsink.log.paths import Root, SessionFolder
 
 T = TypeVar("T")
 Names = str | Iterable[str] | None
-Progress = Callable[[int, int], object]
 
 
 class Days:

@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 
 MAX_ID_LENGTH = 1024
 _MAX_FOLDER_NAME = 200
+_LOG = "events.jsonl"
 # Capitals would collide on case-insensitive disks. Windows drops a final dot and reserves device names.
 _UNSAFE = re.compile(r"[^a-z0-9_.-]|\A\.|\.\Z|\A(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|\Z)).")
 
@@ -103,6 +104,10 @@ class Root:
                 return SessionFolder(self, name, str(json.loads(header)["session_id"]))
         return folder
 
+    def log_stamp(self, name: str) -> tuple[int, int] | None:
+        """By folder name, without working out the session's id."""
+        return self.fs.stamp(self.sessions / name / _LOG)
+
     def folder_names(self) -> list[str]:
         with storage_errors("list", self.sessions):
             try:
@@ -140,7 +145,7 @@ class SessionFolder:
 
     @cached_property
     def log(self) -> Path:
-        return self.path / "events.jsonl"
+        return self.path / _LOG
 
     @cached_property
     def meta(self) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -67,6 +67,10 @@ class Log:
                 if error.offset == suspect:
                     raise
                 start, suspect = last.end if last else start, error.offset
+
+    def up_to(self, seq: int, start: Position = START) -> Iterator[Record]:
+        """`forward`, ending with that record even in the middle of a batch."""
+        return takewhile(lambda record: record.fields["seq"] <= seq, self.forward(start))
 
     def backward(self, head: Position) -> Iterator[Record]:
         """The records up to `head`, last first, reading no further back than the caller asks."""

@@ -137,6 +137,11 @@ class SessionMeta:
             self.model, self.provider = record["to_model"], record.get("to_provider")
 
 
+def was_reshaped(meta: SessionMeta) -> bool:
+    """If not, each lane's context is simply all its messages."""
+    return "context_set" in meta.event_counts or "compaction_boundary" in meta.event_counts
+
+
 def starts_turn(record: Json) -> bool:
     """A turn begins at each prompt in the history: what a person said in the main lane. They count from 1."""
     is_from_user = record.get("role") == "user" and record["type"] == "message"

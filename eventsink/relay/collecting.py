@@ -16,12 +16,12 @@ from nats.js import JetStreamContext
 from nats.js.api import DeliverPolicy
 from nats.js.errors import NotFoundError
 
-from eventsink.diagnostics import warn
+from eventsink.diagnostics import Progress, warn
 from eventsink.errors import SessionNotFoundError, storage_errors
 from eventsink.index.listing import SkippedSession
 from eventsink.log.filesystem import make_dirs, read_file, replace_file
 from eventsink.log.paths import Root
-from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Progress, Servers, Stream, alone
+from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, Stream, alone
 from eventsink.relay.copies import reaches
 from eventsink.relay.deliveries import consume, consumer_config, mark_of
 from eventsink.relay.receiver import Receiver

@@ -28,7 +28,6 @@ from eventsink.relay.wire import HEADER_BYTES
 
 T = TypeVar("T")
 Servers = str | Sequence[str]
-Progress = Callable[[int, int], None]
 
 DEFAULT_STREAM = "eventsink"
 PIECE_BYTES = 256 * 1024

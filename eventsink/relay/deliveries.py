@@ -10,7 +10,8 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 from nats.js.api import AckPolicy, ConsumerConfig
 
-from eventsink.relay.connection import Mark, Progress, ServerUnreachableError, Stream
+from eventsink.diagnostics import Progress
+from eventsink.relay.connection import Mark, ServerUnreachableError, Stream
 
 _LOT_MESSAGES = 16_384
 _LOT_BYTES, _FETCH_MESSAGES = 16 << 20, 64

@@ -73,7 +73,7 @@ class Outbox:
 
     def _stamp(self, name: str) -> str:
         try:
-            return str(self._root.fs.stamp(self._root.sessions / name / "events.jsonl"))
+            return str(self._root.log_stamp(name))
         except OSError:
             return "unreadable"  # opening it will name the cause
 

@@ -8,19 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.search.query import Names, as_set
 from eventsink.log.paths import Root, folder_name
-from eventsink.relay.connection import (
-    DEFAULT_STREAM,
-    Link,
-    Mark,
-    Progress,
-    Servers,
-    ServerUnreachableError,
-    Stream,
-    alone,
-)
+from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, ServerUnreachableError, Stream, alone
 from eventsink.relay.outbox import Outbox, Parcel, cursor_at
 from eventsink.relay.reports import ShipReport
 from eventsink.relay.shipped import Place, Shipped, lost_sessions

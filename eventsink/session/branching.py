@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from eventsink.errors import InvalidArgumentError, SessionExistsError, storage_errors
@@ -27,7 +26,7 @@ from eventsink.projections.meta import MESSAGE_TYPES, starts_turn
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.session.context import context_backward
-from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.derived import load_state, state_at
 from eventsink.session.engine import Engine
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.resending import resent
@@ -101,7 +100,7 @@ def plan_rewind(log: Log, state: SessionState, point: Point) -> tuple[Rewind, li
     """What a rewind would do, and the events that do it. A record in a subagent's lane rewinds that lane."""
     last = point.find(log).fields
     seq, lane = last["seq"], last.get("agent_id") if point.turn is None else None
-    then = fold(log, empty_state(log.folder), takewhile(lambda record: record.fields["seq"] <= seq, log.forward()))
+    then = state_at(log, seq)
     kept = [fields["seq"] for fields in context_backward(log, then, lane)]
     current, stays = list(context_backward(log, state, lane)), set(kept)
     dropped = [from_record(fields) for fields in reversed(current) if fields["seq"] not in stays]
@@ -134,8 +133,7 @@ def fork(source: Log, target: Engine, point: Point) -> None:
     with storage_errors("read", source.folder.log):
         if loss := source.shortfall(load_state(source).meta.head):
             raise loss
-        stop = None if point == Point() else point.find(source).fields["seq"]
-        records = takewhile(lambda record: stop is None or record.fields["seq"] <= stop, source.forward())
+        records = source.forward() if point == Point() else source.up_to(point.find(source).fields["seq"])
         drafts: list[Draft] = []
         for batch in resent(records, bool(source.repaired_gaps)):
             drafts += [Draft(_inherited(fields, source.folder.session_id), True) for fields in batch]

@@ -15,7 +15,7 @@ from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
 from eventsink.log.scan import Log
 from eventsink.projections.context import Range, select_backward
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, was_reshaped
 from eventsink.projections.state import SessionState
 from eventsink.session.fill import Find, is_same_event
 
@@ -83,7 +83,7 @@ def rearrange(
     whole = _entries(after, follows)
     remove = _entries([seq for seq in before if seq not in kept], follows)
     append = _entries(after[in_order:], follows)
-    if len(whole) < len(remove) + len(append) or not _was_reshaped(state):
+    if len(whole) < len(remove) + len(append) or not was_reshaped(state.meta):
         change = ContextSet(ranges=whole, agent_id=agent_id, reason="replaced")
     else:
         change = ContextSet(remove=remove or None, append=append or None, agent_id=agent_id, reason="replaced")
@@ -155,11 +155,7 @@ class _Matcher:
 def _ranges(state: SessionState, agent_id: str | None) -> list[Range]:
     """A lane opens at its first message, but notes may stand before that."""
     head = state.meta.head.seq
-    return state.lane(agent_id).ranges(head) if _was_reshaped(state) else [(1, head)]
-
-
-def _was_reshaped(state: SessionState) -> bool:
-    return not state.meta.event_counts.keys().isdisjoint(("context_set", "compaction_boundary"))
+    return state.lane(agent_id).ranges(head) if was_reshaped(state.meta) else [(1, head)]
 
 
 def _entries(events: Sequence[int | str], follows: dict[int, int]) -> list[Range | str]:

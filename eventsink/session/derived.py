@@ -45,6 +45,11 @@ def load_state(log: Log) -> SessionState:
     return catch_up(log, read_checkpoint(log))
 
 
+def state_at(log: Log, seq: int) -> SessionState:
+    """As it was just after that record."""
+    return fold(log, empty_state(log.folder), log.up_to(seq))
+
+
 def catch_up(log: Log, checkpoint: SessionState | None) -> SessionState:
     state = checkpoint or empty_state(log.folder)
     return fold(log, state, log.forward(state.meta.head))

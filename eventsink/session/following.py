@@ -141,7 +141,7 @@ class Follower:
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
         try:
-            return self._root.fs.stamp(self._root.sessions / name / "events.jsonl")
+            return self._root.log_stamp(name)
         except OSError:
             return None  # opening it will name the cause
 

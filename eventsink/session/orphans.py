@@ -9,7 +9,7 @@ from eventsink.events import Audit, ContextSet, Event, ToolResult
 from eventsink.events.values import Json
 from eventsink.log.scan import Log
 from eventsink.projections.context import select_backward
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, was_reshaped
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall, OpenToolCalls, calls_in
 
@@ -17,8 +17,7 @@ INTERRUPTED = "Interrupted: the run stopped before this tool returned. It may or
 
 
 def unanswered_calls(log: Log, state: SessionState) -> list[OpenToolCall]:
-    was_reshaped = "context_set" in state.meta.event_counts or "compaction_boundary" in state.meta.event_counts
-    if not was_reshaped:
+    if not was_reshaped(state.meta):
         return list(state.open_calls)
     calls = OpenToolCalls()
     for context in _contexts(log, state).values():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
@@ -21,7 +21,7 @@ from eventsink.projections.meta import SessionMeta
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.session.context import context_backward
-from eventsink.session.derived import empty_state, fold, load_state
+from eventsink.session.derived import load_state, state_at
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.resending import resent
 from eventsink.session.seals import Seal
@@ -101,11 +101,7 @@ class SessionReader:
     ) -> list[Message | ToolResult]:
         """What a lane's model should see next, or would have seen after the record whose `seq` is `at`."""
         with open_log(self._folder) as log:
-            if at is None:
-                state = _state(log)
-            else:
-                earlier = takewhile(lambda record: record.fields["seq"] <= at, log.forward())
-                state = fold(log, empty_state(self._folder), earlier)
+            state = _state(log) if at is None else state_at(log, at)
             chosen = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
             return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from eventsink.formats._format import Source
 from eventsink.formats.eventsink_root import open_source
-from eventsink.log.chain import Record
+from eventsink.log.chain import Record, batches
 from eventsink.session.engine import Engine
 from eventsink.session.tombstones import deleted_at
 from eventsink.transfer.options import ImportOptions, Merged
@@ -31,9 +31,9 @@ def copy_log(engine: Engine, source: Source, options: ImportOptions) -> Merged |
 
 def _whole_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     group: list[Record] = []
-    for record in records:
-        group.append(record)
-        if "more" not in record.fields and record.offset - group[0].offset > _GROUP_BYTES:
+    for batch in batches(records):
+        group += batch
+        if group[-1].offset - group[0].offset > _GROUP_BYTES:
             yield group
             group = []
     if group:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
@@ -70,7 +71,7 @@ def import_sessions(
     redact: Redact | None = None,
     tz: str | tzinfo | None = None,
     processes: int = 1,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> ImportReport:
     """Add whatever is new in the transcripts at or under `paths`, or else in the usual folder of `format`.
 
@@ -105,7 +106,7 @@ def _run(
     processes: int,
     report: ImportReport,
     ledger: Ledger,
-    progress: Callable[[int, int], None] | None,
+    progress: Progress | None,
 ) -> None:
     done, total = 0, sum(job.size for job in jobs)
     count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)

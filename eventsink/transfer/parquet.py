@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.values import Json
 from eventsink.extras import require
 from eventsink.index.listing import SkippedSession
-from eventsink.index.scope import Names, Progress, chosen_folders, from_each
+from eventsink.index.scope import Names, chosen_folders, from_each
 from eventsink.log.filesystem import LocalFileSystem, make_dirs, rename
 from eventsink.log.paths import PathLike
 from eventsink.store import EventStore

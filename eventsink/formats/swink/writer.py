@@ -28,6 +28,7 @@ from eventsink.formats._format import Export, Transcript
 from eventsink.formats._reading import derived_uuid
 from eventsink.formats._transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, transcript_meta
 from eventsink.formats.swink.lines import LineWriter, model_spec, native_of, seconds
+from eventsink.projections.meta import was_reshaped
 
 _NOT_IN_AN_ID = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f]|\.(?=\.|\Z)')
 _LONGEST_ID = 200
@@ -35,7 +36,7 @@ _LOST = {"approval": "approvals", "compaction_boundary": "compaction boundaries"
 
 
 def write(transcript: Transcript) -> Export:
-    if transcript.meta.event_counts.keys().isdisjoint(("context_set", "compaction_boundary")):
+    if not was_reshaped(transcript.meta):
         # A lane opens at its first message, but notes may stand before that.
         transcript = replace(transcript, chosen=[event for event in transcript.history if not event.agent_id])
     export, session_id = Export(), _valid_id(transcript.meta.id)

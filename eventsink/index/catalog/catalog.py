@@ -9,12 +9,13 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.index.catalog.brief import Brief, SessionFilter, digest
 from eventsink.index.catalog.database import Database
-from eventsink.index.catalog.reading import Progress, Reading
+from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.stamps import UNKNOWN, read_stamps
 from eventsink.index.catalog.tally import Tally, fingerprints
 from eventsink.index.listing import SessionList, SkippedSession

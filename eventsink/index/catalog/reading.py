@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from eventsink.diagnostics import Progress
 from eventsink.index.catalog.database import PARTS, Database, Part
 from eventsink.index.catalog.stamps import UNKNOWN, has_only_grown, log_size, read_stamps
 from eventsink.index.catalog.tally import Tally
@@ -16,8 +17,6 @@ from eventsink.index.listing import SkippedSession, read_each
 from eventsink.log.paths import Root, SessionFolder
 from eventsink.log.scan import Log
 from eventsink.projections.meta import SessionMeta
-
-Progress = Callable[[int, int], None]
 
 _SAVE_SECONDS = 0.25  # keeps each transaction short, and is the most work that an interruption loses
 _REPORT_BYTES = 4 << 20

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 
+from eventsink.diagnostics import Progress
 from eventsink.index.catalog.brief import Brief
 from eventsink.index.catalog.charges import SAVED, UNPRICED, WITHOUT_RATES, Amounts, Sums, add_up, plain, totals_of
 from eventsink.index.catalog.forks import Gap, uncharged_inheritance, unitemised_spend
-from eventsink.index.catalog.reading import Progress, Reading
+from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.selection import Group, Selection
 from eventsink.index.costs import CacheUse, CostQuery, CostReport, CostRow
 from eventsink.log.paths import Root, folder_name

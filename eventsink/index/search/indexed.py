@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import TypeVar
 
-from eventsink.diagnostics import warn
+from eventsink.diagnostics import Progress, warn
 from eventsink.errors import StorageError, storage_errors
 from eventsink.index.listing import SkippedSession
 from eventsink.index.search.documents import Document
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchHit, SearchResults, make_hit
-from eventsink.index.search.query import Progress, SearchQuery
+from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.schema import Place
 from eventsink.index.search.update import Update, log_stamps
 from eventsink.index.search.view import View

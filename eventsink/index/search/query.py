@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
@@ -19,7 +19,6 @@ from eventsink.log.paths import PathLike
 
 Names = str | Iterable[str] | None
 Moment = date | str | None
-Progress = Callable[[int, int], None]
 Choices = list[set[str]]  # one of each set must be there
 
 _QUOTE = re.compile('["\u201c\u201d]')

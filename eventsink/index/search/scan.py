@@ -8,10 +8,11 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from eventsink.diagnostics import Progress
 from eventsink.index.listing import SkippedSession, read_each
 from eventsink.index.search.documents import Document, read_document, session_facets
 from eventsink.index.search.hits import SearchResults, make_hit
-from eventsink.index.search.query import Progress, SearchQuery, satisfies
+from eventsink.index.search.query import SearchQuery, satisfies
 from eventsink.index.search.words import fold
 from eventsink.log.paths import SessionFolder
 from eventsink.log.scan import Log

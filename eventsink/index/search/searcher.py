@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from eventsink.diagnostics import warn
+from eventsink.diagnostics import Progress, warn
 from eventsink.errors import StorageError, storage_errors
 from eventsink.index.listing import SkippedSession
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchResults
-from eventsink.index.search.query import Names, Progress, SearchQuery, as_set
+from eventsink.index.search.query import Names, SearchQuery, as_set
 from eventsink.index.search.scan import scan
 from eventsink.log.filesystem import LocalFileSystem
 from eventsink.log.paths import Root, SessionFolder

@@ -10,9 +10,9 @@ from functools import partial
 
 import tantivy
 
+from eventsink.diagnostics import Progress
 from eventsink.index.listing import SkippedSession, read_each
 from eventsink.index.search.documents import read_document, session_facets
-from eventsink.index.search.query import Progress
 from eventsink.index.search.schema import Stamp, position_document, record_document
 from eventsink.index.search.view import View
 from eventsink.log.chain import START, Position

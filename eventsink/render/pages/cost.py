@@ -8,10 +8,10 @@ from decimal import Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import EXACT
-from eventsink.index.catalog.reading import Progress
 from eventsink.index.costs import CostReport, parse_dollars, parse_keys, parse_zone
 from eventsink.index.scope import Names, as_list
 from eventsink.log.paths import PathLike
@@ -19,7 +19,7 @@ from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
 from eventsink.render.pages.cost_shares import ranked
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats
 from eventsink.store import EventStore
-from eventsink.transfer.exporting import refuse_existing
+from eventsink.transfer.exporting import refuse_existing, write_files
 
 _ALWAYS_BY = ("day", "model", "session", "workspace")
 _MOST_SERIES = 5  # and the rest: base.css has six colours
@@ -46,7 +46,7 @@ def export_cost_page(
 
     In `by`, `day`, `week` or `month` sets the length of the chart's bars, and any other key adds a table.
     """
-    from eventsink.render.pages.environment import render_page, write_page  # a program that only records skips Jinja2
+    from eventsink.render.pages.environment import render_page  # a program that only records skips Jinja2
 
     limit = None if budget is None else parse_dollars(budget)
     target = Path(path).expanduser().absolute()
@@ -88,7 +88,7 @@ def export_cost_page(
             caveats=cost_caveats(report),
             **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
         )
-    write_page(target, page, overwrite=overwrite)
+    write_files({target: page.encode()}, overwrite)
     return report
 
 

@@ -11,9 +11,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from eventsink.log.paths import PathLike
 from eventsink.render.text import cost_label, dollars, duration, one_line, plural, printable
-from eventsink.transfer.exporting import write_files
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -29,13 +27,6 @@ def render_page(template: str, *, styles: Sequence[str] = (), scripts: Sequence[
         "base-uri 'none'; form-action 'none'"
     )
     return environment().get_template(template).render(values, policy=Markup(policy), style=style, script=script)
-
-
-def write_page(path: PathLike, page: str, *, overwrite: bool = False) -> Path:
-    """Returns where it went. The file is as private as the logs."""
-    target = Path(path).expanduser().absolute()
-    write_files({target: page.encode()}, overwrite)
-    return target
 
 
 @cache

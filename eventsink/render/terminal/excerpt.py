@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from itertools import islice, takewhile
+from itertools import islice
 
 from pydantic_core import to_json
 
@@ -48,15 +48,11 @@ def count_back(log: Log, meta: SessionMeta, count: int, counts: Callable[[Json],
     return START, Tally()
 
 
-def between(log: Log, start: Position, last_seq: int) -> Iterator[Record]:
-    return takewhile(lambda record: record.fields["seq"] <= last_seq, log.forward(start))
-
-
 def context_records(log: Log, state: SessionState, lane: str | None, last: int | None) -> Iterator[Record]:
     """A lane's context. One that was never rearranged can be as long as the log, so it is streamed."""
     match state.lane(lane).ranges(state.meta.head.seq):
         case [(first, end)] if last is None:
-            for record in between(log, START, end):
+            for record in log.up_to(end):
                 found = record.fields
                 if found["seq"] >= first and found["type"] in MESSAGE_TYPES and found.get("agent_id") == lane:
                     yield record

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from eventsink.diagnostics import Progress
 from eventsink.errors import (
     InvalidArgumentError,
     InvalidEventError,
@@ -34,7 +35,7 @@ from eventsink.formats._transcripts import (
 )
 from eventsink.index.listing import SkippedSession
 from eventsink.index.search.hits import SearchResults
-from eventsink.index.search.query import Moment, Names, Progress, as_set
+from eventsink.index.search.query import Moment, Names, as_set
 from eventsink.log.filesystem import FileSystem, make_dirs
 from eventsink.log.paths import PathLike, Root
 from eventsink.session.engine import Durability, Engine, is_synced
