@@ -1,9 +1,22 @@
 """The public names. `eventsink` hands them out on first use."""
 
-from eventsink.audit.budget import Budget, BudgetStatus
-from eventsink.audit.repricing import RepriceReport, reprice
-from eventsink.audit.tools import AuditedCall, ToolAudit, ToolReport
+from eventsink.billing.explanation import CostExplanation
+from eventsink.billing.totals import CostTotals
+from eventsink.budgets.budget import Budget, BudgetStatus
 from eventsink.bus import EventBus
+from eventsink.compat.chat import ChatSession, SessionManager
+from eventsink.compat.transcripts import (
+    CompactionNote,
+    CustomMessage,
+    CustomMessageRegistry,
+    JsonlSessionStore,
+    MigrationError,
+    SessionHit,
+    SessionMigrator,
+    SessionStore,
+    TranscriptMeta,
+)
+from eventsink.disk.filesystem import FileSystem
 from eventsink.errors import (
     DamagedLogError,
     EventSinkError,
@@ -70,36 +83,24 @@ from eventsink.events import (
 from eventsink.index.catalog.catalog import Located
 from eventsink.index.catalog.unitemised import UnitemisedSpend
 from eventsink.index.costs import CacheUse, CostReport, CostRow
-from eventsink.index.listing import SessionList, SkippedSession
+from eventsink.index.listing import SessionList
 from eventsink.index.search.hits import SearchHit, SearchResults
-from eventsink.log.filesystem import FileSystem
-from eventsink.projections.explanation import CostExplanation
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.projections.totals import CostTotals
 from eventsink.render.export import TranscriptReport, export_session
 from eventsink.render.pages.cost import export_cost_page
-from eventsink.session.branching import Rewind
+from eventsink.repricing import RepriceReport, reprice
 from eventsink.session.following import Update
+from eventsink.session.many import SkippedSession
 from eventsink.session.reader import LaneInfo, SessionReader
 from eventsink.session.resume import ResumedWriter
+from eventsink.session.rewind import Rewind
 from eventsink.session.seals import Seal, read_seals
 from eventsink.session.verify import Finding, Verification
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
-from eventsink.stores.chat import ChatSession, SessionManager
-from eventsink.stores.transcripts import (
-    CompactionNote,
-    CustomMessage,
-    CustomMessageRegistry,
-    JsonlSessionStore,
-    MigrationError,
-    SessionHit,
-    SessionMigrator,
-    SessionStore,
-    TranscriptMeta,
-)
+from eventsink.tool_audit import AuditedCall, ToolAudit, ToolReport
 from eventsink.transfer.exporting import ExportReport
 from eventsink.transfer.importing import ImportReport, import_sessions
 from eventsink.transfer.parquet import ParquetReport, export_parquet

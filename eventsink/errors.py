@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+Location = Path | str  # where something is stored: a path, or a backend's own words
+
 
 class EventSinkError(Exception):
     """The root of all eventsink errors."""
@@ -81,7 +83,7 @@ class StorageError(EventSinkError, OSError):
 class DamagedLogError(EventSinkError):
     """A log holds bytes that eventsink did not write, or lacks some that it did."""
 
-    def __init__(self, path: Path, line: int, offset: int, reason: str) -> None:
+    def __init__(self, path: Location, line: int, offset: int, reason: str) -> None:
         super().__init__(
             f"{path}, line {line}, offset {offset}: {reason}. "
             "`eventsink verify` lists the damage, and `eventsink repair` steps over it."
@@ -133,7 +135,7 @@ class UncheckedToolsWarning(UserWarning):
     """A session was resumed with tools, but holds no tool hash to compare them with."""
 
 
-def storage_error(action: str, path: Path, error: OSError) -> StorageError:
+def storage_error(action: str, path: Location, error: OSError) -> StorageError:
     wrapped = StorageError(
         f"Cannot {action} {path}: {error.strerror or error}. Earlier records are intact; fix the cause and try again."
     )
@@ -142,7 +144,7 @@ def storage_error(action: str, path: Path, error: OSError) -> StorageError:
 
 
 @contextmanager
-def storage_errors(action: str, path: Path) -> Iterator[None]:
+def storage_errors(action: str, path: Location) -> Iterator[None]:
     """Report the operating system's errors as `StorageError`."""
     try:
         yield

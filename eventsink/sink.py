@@ -24,21 +24,21 @@ from eventsink.errors import (
 from eventsink.events import Event
 from eventsink.events.base import now
 from eventsink.events.codec import Draft, Redact, to_draft
-from eventsink.log.locks import LOCK_TIMEOUT
 from eventsink.session import background
 from eventsink.session.engine import Durability, is_synced
+from eventsink.session.pool import PoolUser
 from eventsink.session.reentry import is_catching_up, one_at_a_time
-from eventsink.session.tombstones import deleted_at
-from eventsink.session.writer import SessionWriter
+from eventsink.session.writer import AttachedWriter, SessionWriter
+from eventsink.storage.backend import LOCK_TIMEOUT
 from eventsink.store import EventStore
 
 ErrorCallback = Callable[[str, Exception], object]
 
 RETRY_SECONDS = 1.0
-_HOPELESS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
+_PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
 
 
-class _Batch(NamedTuple):
+class _QueuedBatch(NamedTuple):
     """Serialised, so that the sender can change its own objects while the batch waits."""
 
     data: bytes
@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
 
 class _Queue:
     def __init__(self) -> None:
-        self.batches: deque[_Batch] = deque()
+        self.batches: deque[_QueuedBatch] = deque()
         self.draining = threading.Lock()
 
 
@@ -62,8 +62,7 @@ class SessionPersistenceSink:
     `redact` gets each event before it is hashed, and returns the one to store. See `redact_secrets`.
     """
 
-    _attached: dict[str, SessionWriter]
-    _unsynced: dict[str, EventSinkError]
+    _attached: dict[str, AttachedWriter]
 
     def __init__(
         self,
@@ -80,11 +79,13 @@ class SessionPersistenceSink:
         if not isinstance(store, EventStore):
             raise InvalidArgumentError("A sink takes an EventStore. To write through a SessionWriter, attach it.")
         self.store, self.bus = store, bus or EventBus()
-        self._sync, self._strict, self._on_error = is_synced(durability), strict, on_error
+        self._sync, self.strict, self._on_error = is_synced(durability), strict, on_error
         self._lock_timeout, self._backlog_limit = lock_timeout, backlog_bytes
         self._redact = redact
-        self._after_fork()
-        background.register(self)
+        self._backend, self._writers = store.internals.backend, store.internals.writers
+        self._start_empty()
+        background.after_fork(self._start_empty)
+        background.at_exit(self._flush_at_exit)
         self.bus.batch_signal.connect(self._receive, weak=False)
 
     @property
@@ -99,17 +100,20 @@ class SessionPersistenceSink:
 
     def attach(self, writer: SessionWriter) -> None:
         """Send the writer's session through it, until it is closed. The caller still owns it."""
-        if writer.session_dir.resolve().parent != self.store._layout.sessions.resolve():
-            raise InvalidArgumentError(f"The writer is not in this sink's root, {self.store.root}. Use the same root.")
+        attached = AttachedWriter(writer)
+        if not self._backend.is_same_place(attached.engine.session.backend):
+            raise InvalidArgumentError(
+                f"The writer is not in this sink's root, {self._backend.location}. Use the same root."
+            )
         with self._mutex:
-            self._attached = {name: other for name, other in self._attached.items() if not other.closed}
-            self._attached[writer.session_id] = writer
+            self._attached = {name: other for name, other in self._attached.items() if not other.engine.closed}
+            self._attached[writer.session_id] = attached
         self._drain(writer.session_id, timeout=0)
 
-    def _redactions(self, session_id: str) -> list[Redact]:
+    def redactions(self, session_id: str) -> list[Redact]:
         """What a session's events pass through, in order: this sink's redaction, and an attached writer's."""
         writer = self._writer(session_id)
-        return [redact for redact in (self._redact, writer and writer._redact) if redact]
+        return [redact for redact in (self._redact, writer and writer.redact) if redact]
 
     @contextmanager
     def exclusive(self, session_id: str) -> Iterator[Callable[..., None]]:
@@ -125,14 +129,14 @@ class SessionPersistenceSink:
     @one_at_a_time
     def flush(self) -> None:
         """Retry the backlog, sync all sessions, and raise if any event since the last flush is not safely stored."""
-        self._settle(self.store._writers.flush)
+        self._flush_all(self._writers.flush)
 
     @one_at_a_time
     def close(self) -> None:
         """Leave the bus, flush, and release the borrowed sessions. If this raises, `flush` can try again."""
         self.bus.batch_signal.disconnect(self._receive)
         self._closed = True
-        self._settle(self.store._writers.close)
+        self._flush_all(self._writers.close)
 
     def __enter__(self) -> Self:
         return self
@@ -140,21 +144,17 @@ class SessionPersistenceSink:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
-        with self._mutex:
-            self._unsynced[session_id] = error
-
-    def _before_exit(self) -> None:
+    def _flush_at_exit(self) -> None:
         if not self._closed:
             self.flush()  # still connected, since a later exit handler may emit
 
-    def _after_fork(self) -> None:
+    def _start_empty(self) -> None:
         """The backlog and the attached writers stay with the parent."""
         self._mutex = threading.Lock()
         self._attached = {}
         self._queues: dict[str, _Queue] = {}
         self._queued_bytes = self._dropped = 0
-        self._unsynced = {}
+        self._pool_user = PoolUser()
         self._last_error: Exception | None = None
         self._retrying = self._closed = False
 
@@ -166,7 +166,7 @@ class SessionPersistenceSink:
             if session_id not in self._queues:
                 return self._write(session_id, drafts, self._lock_timeout)
         except Exception as error:
-            if self._strict:
+            if self.strict:
                 raise
             if drafts and _is_worth_retrying(error):
                 self._enqueue(session_id, drafts)
@@ -176,19 +176,19 @@ class SessionPersistenceSink:
         self._enqueue(session_id, drafts)
         return self._drain(session_id, timeout=0)
 
-    def _writer(self, session_id: str) -> SessionWriter | None:
+    def _writer(self, session_id: str) -> AttachedWriter | None:
         writer = self._attached.get(session_id)
-        return writer if writer and not writer.closed else None
+        return writer if writer and not writer.engine.closed else None
 
     def _write(self, session_id: str, drafts: Sequence[Draft], timeout: float) -> None:
         if writer := self._writer(session_id):
-            writer._write_drafts(drafts, self._sync)
+            writer.write(drafts, self._sync)
         else:
-            self.store._writers.write(session_id, drafts, self._sync, timeout, self)
+            self._writers.write(session_id, drafts, self._sync, timeout, self._pool_user)
 
-    def _write_queued(self, session_id: str, batch: _Batch, timeout: float) -> None:
+    def _write_queued(self, session_id: str, batch: _QueuedBatch, timeout: float) -> None:
         def is_still_wanted() -> bool:
-            deleted = deleted_at(self.store._layout.folder(session_id))
+            deleted = self._backend.session(session_id).deleted_at()
             if unwanted := deleted is not None and deleted >= batch.queued_at:
                 warn("waiting events were discarded, as their session was deleted", session=session_id)
             return not unwanted
@@ -201,14 +201,14 @@ class SessionPersistenceSink:
     @contextmanager
     def _locked(self, session_id: str, timeout: float) -> Iterator[Callable[[Sequence[Draft], bool], None]]:
         if writer := self._writer(session_id):
-            with writer._engine.mutex:
-                yield writer._write_drafts
+            with writer.engine.mutex:
+                yield writer.write
         else:
-            with self.store._writers.borrow(session_id, timeout, self) as engine:
+            with self._writers.borrow(session_id, timeout, self._pool_user) as engine:
                 yield engine.write
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
-        batch = _Batch(to_json(drafts), len(drafts), now())
+        batch = _QueuedBatch(to_json(drafts), len(drafts), now())
         with self._mutex:
             if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
                 self._queued_bytes += len(batch.data)
@@ -240,7 +240,7 @@ class SessionPersistenceSink:
         for reason, events in refused:  # outside the lock: the callback may emit or flush
             self._report(session_id, reason, dropped=events)
 
-    def _next_batch(self, session_id: str, queue: _Queue) -> _Batch | None:
+    def _next_batch(self, session_id: str, queue: _Queue) -> _QueuedBatch | None:
         with self._mutex:
             if queue.batches:
                 return queue.batches[0]
@@ -259,19 +259,19 @@ class SessionPersistenceSink:
             for session_id in waiting:
                 self._drain(session_id, min(self._lock_timeout, RETRY_SECONDS))
 
-    def _settle(self, sync_borrowed: Callable[[Self], None]) -> None:
+    def _flush_all(self, sync_borrowed: Callable[[PoolUser], None]) -> None:
         deadline = time.monotonic() + self._lock_timeout
         for session_id in list(self._queues):
             self._drain(session_id, max(deadline - time.monotonic(), 0), wait=True)
-        sync_borrowed(self)
+        sync_borrowed(self._pool_user)
         for session_id, writer in list(self._attached.items()):
             try:
-                writer.flush()
+                writer.engine.flush()
             except EventSinkError as error:
-                self._sync_failed(session_id, error)
+                self._pool_user.sync_failed(session_id, error)
         with self._mutex:
             dropped, self._dropped = self._dropped, 0
-            unsynced, self._unsynced = self._unsynced, {}
+        unsynced = self._pool_user.take_failures()
         for session_id, failure in unsynced.items():
             self._report(session_id, failure)
         if (waiting := self.backlog) or dropped:
@@ -294,4 +294,4 @@ class SessionPersistenceSink:
 
 
 def _is_worth_retrying(error: Exception) -> bool:
-    return isinstance(error, EventSinkError | OSError) and not isinstance(error, _HOPELESS)
+    return isinstance(error, EventSinkError | OSError) and not isinstance(error, _PERMANENT_ERRORS)

@@ -4,41 +4,40 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta, tzinfo
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, storage_errors
+from eventsink.disk.filesystem import FileSystem, PathLike
+from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
 from eventsink.events import Gap
 from eventsink.events.base import now
-from eventsink.events.codec import Redact, to_draft
+from eventsink.events.codec import Redact
 from eventsink.events.values import microseconds
 from eventsink.index.catalog.brief import SessionFilter, spellings
-from eventsink.index.listing import SessionList, SkippedSession
-from eventsink.log.filesystem import FileSystem
-from eventsink.log.paths import PathLike, Root, new_session_id
-from eventsink.log.scan import open_log
+from eventsink.index.listing import SessionList
+from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
-from eventsink.session.deletion import delete, delete_text
-from eventsink.session.derived import load_state
+from eventsink.session.backends import as_folder, open_backend
+from eventsink.session.deletion import delete_text
 from eventsink.session.engine import Durability
-from eventsink.session.pool import WriterPool
+from eventsink.session.many import Names, SkippedSession, as_list
 from eventsink.session.reader import SessionReader
-from eventsink.session.repair import rebuild, repair
 from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal, seal
-from eventsink.session.tombstones import deleted_at
-from eventsink.session.verify import Verification, verify_all
+from eventsink.session.state import fresh_snapshot, load_state
+from eventsink.session.verify import Verification, sessions_to_verify, verify
+from eventsink.storage.backend import Backend, existing, not_found
+from eventsink.storage.ids import new_session_id
+from eventsink.storage.reader import warn_of_lost_tail
 
 if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
     from eventsink.diagnostics import Progress
-    from eventsink.index.catalog.catalog import Catalog, Located
+    from eventsink.index.catalog.catalog import Located
     from eventsink.index.costs import CostReport
     from eventsink.index.search.hits import SearchResults
-    from eventsink.index.search.query import Moment, Names
-    from eventsink.index.search.searcher import Searcher
-    from eventsink.session.branching import Rewind
+    from eventsink.index.search.query import Moment
     from eventsink.session.following import Cursors, Follower, Update
+    from eventsink.session.rewind import Rewind
 
 
 class EventStore:
@@ -47,16 +46,16 @@ class EventStore:
     Nothing is created until something is written.
     """
 
-    def __init__(self, root: PathLike | None = None, *, fs: FileSystem | None = None) -> None:
-        self._layout = Root.find(root, fs)
-        self._writers = WriterPool.shared(self._layout)
-        self._prices = self._writers.prices
+    def __init__(self, root: PathLike | Backend | None = None, *, fs: FileSystem | None = None) -> None:
+        self._backend = open_backend(root, fs)
+        self.internals = StoreInternals(self._backend)
+        self._writers = self.internals.writers
 
     def __repr__(self) -> str:
-        return f"EventStore({str(self.root)!r})"
+        return f"EventStore({str(self._backend.location)!r})"
 
     def __contains__(self, session_id: str) -> bool:
-        return self._layout.folder(session_id).exists()
+        return self._backend.session(session_id).exists()
 
     def __enter__(self) -> Self:
         return self
@@ -66,17 +65,14 @@ class EventStore:
 
     @property
     def root(self) -> Path:
-        return self._layout.path
+        return as_folder(self._backend.location)
 
     def close(self) -> None:
         """Sync and release now what sinks and adapters have borrowed, as exit does. The store can still be used."""
         self._writers.close()
 
     def session(self, session_id: str) -> SessionReader:
-        folder = self._layout.folder(session_id)
-        if not folder.exists():
-            raise folder.not_found()
-        return SessionReader(folder)
+        return SessionReader(existing(self._backend.session(session_id)))
 
     def sessions(
         self,
@@ -92,24 +88,26 @@ class EventStore:
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
         before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
-        return self._catalog.sessions(SessionFilter(tags, spellings(workspace), status, before), limit, progress)
+        return self.internals.catalog.sessions(
+            SessionFilter(tags, spellings(workspace), status, before), limit, progress
+        )
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
         if name in self:
             return name
-        if deleted_at(self._layout.folder(name)):  # so that deleting `chat-1` twice does not delete `chat-10`
+        if self._backend.session(name).deleted_at():  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
         elif name == "last":
             matches = [meta.id for meta in self.sessions(limit=1, progress=progress)]
         else:
-            folders = map(self._layout.folder_named, self._layout.folder_names())
-            matches = [each.session_id for each in folders if each.session_id.startswith(name) and each.exists()]
+            sessions = map(self._backend.session_by_key, self._backend.keys())
+            matches = [each.id for each in sessions if each.id.startswith(name) and each.exists()]
         if len(matches) > 1:
             shown = ", ".join(map(repr, matches[:5])) + (", ..." if len(matches) > 5 else "")
             raise InvalidArgumentError(f"{len(matches)} sessions begin with {name!r}: {shown}. Give more of the id.")
         if not matches:
-            raise self._layout.folder(name).not_found()
+            raise not_found(self._backend.session(name))
         return matches[0]
 
     def costs(
@@ -131,13 +129,12 @@ class EventStore:
         """
         from eventsink.index.catalog.spending import cost_report
         from eventsink.index.costs import CostQuery, parse_day, parse_keys, parse_zone
-        from eventsink.index.search.query import as_set
 
         days = parse_day(since, date.min), parse_day(until, date.max)
-        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_set(models))
-        ids = as_set(sessions)
+        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_list(models))
+        ids = as_list(sessions)
         chosen = None if ids is None else [self.session(session_id).session_id for session_id in ids]
-        return cost_report(self._layout, query, chosen, progress)
+        return cost_report(self._backend, query, chosen, progress)
 
     def search(
         self,
@@ -158,11 +155,11 @@ class EventStore:
         from eventsink.index.search.query import SearchQuery
 
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
-        return self._searcher.search(parsed, sessions, progress)
+        return self.internals.searcher.search(parsed, sessions, progress)
 
     def locate(self, keys: Iterable[str]) -> Located:
         """Every event, in any session, that has one of `keys` among its `lookup_keys`."""
-        return self._catalog.locate(keys)
+        return self.internals.catalog.locate(keys)
 
     def follow(
         self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
@@ -189,18 +186,17 @@ class EventStore:
         dry_run: bool = False,
     ) -> Rewind:
         """Make the context what it was at the end of a turn, or after the record with `uuid` or `seq` `at`."""
-        from eventsink.session.branching import Point, plan_rewind
+        from eventsink.session.rewind import plan_rewind, rewind
+        from eventsink.session.turns import Point
 
         point = Point(turn, uuid, at)
         if dry_run or session_id not in self:
-            with open_log(self._layout.folder(session_id)) as log:
-                return plan_rewind(log, load_state(log), point)[0]
-        with self._writers.borrow(session_id) as engine, storage_errors("read", engine.folder.log):
-            rewind, events = plan_rewind(engine.log, engine.state, point)
-            engine.write(list(map(to_draft, events)))
-            engine.flush()
+            with self._backend.session(session_id).read(warn_of_lost_tail) as log:
+                return plan_rewind(log, load_state(log), point).result
+        with self._writers.borrow(session_id) as engine:
+            result = rewind(engine, point)
         self._writers.release(session_id)
-        return rewind
+        return result
 
     def fork(
         self,
@@ -212,11 +208,12 @@ class EventStore:
         new_id: str | None = None,
     ) -> str:
         """Copy a session, or its history up to a turn or a record, and return the new id. The copy is not charged."""
-        from eventsink.session.branching import Point, fork
+        from eventsink.session.fork import fork
+        from eventsink.session.turns import Point
 
         new_id = new_session_id(self.session(session_id).meta.workspace) if new_id is None else new_id
         try:
-            with open_log(self._layout.folder(session_id)) as source, self._writers.borrow(new_id) as target:
+            with self._backend.session(session_id).read() as source, self._writers.borrow(new_id) as target:
                 fork(source, target, Point(turn, uuid, at))
         finally:
             self._writers.release(new_id)
@@ -224,30 +221,32 @@ class EventStore:
 
     def open_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
         """Bring the index up to date now, or raise if it cannot be kept. Returns the sessions that it had to skip."""
-        return self._searcher.catch_up(progress)
+        return self.internals.searcher.catch_up(progress)
 
     def rebuild_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
         """`open_search_index`, starting from nothing."""
-        return self._searcher.rebuild(progress)
+        return self.internals.searcher.rebuild(progress)
 
     def verify(self, seals: Iterable[Seal] = ()) -> list[Verification]:
         """Check every session, and that each sealed one still holds what it held."""
-        return list(verify_all(self._layout, seals))
+        return [verify(*each) for each in sessions_to_verify(self._backend, seals).items()]
 
     def seal(self, session_id: str) -> Seal:
         """The head of a verified session, to be kept where its writers cannot reach."""
-        return seal(self._layout.folder(session_id))
+        return seal(self._backend.session(session_id))
 
     def repair(self, session_id: str, *, dry_run: bool = False) -> list[Gap]:
         """Append a record that names the damage, so that readers step over it. Returns what it newly names."""
         self._writers.release(session_id)
-        return repair(self._layout.folder(session_id), dry_run=dry_run)
+        session = existing(self._backend.session(session_id))
+        # The check takes no lock, so that a sound session's writer is left in peace.
+        return [] if verify(session).ok else session.repair(fresh_snapshot, dry_run=dry_run)
 
     def rebuild(self, session_id: str) -> None:
         """Make a session's derived files again from its log."""
         self._writers.release(session_id)
-        self._catalog.forget(session_id)
-        rebuild(self._layout.folder(session_id))
+        self.internals.catalog.forget(session_id)
+        self._backend.session(session_id).rebuild(fresh_snapshot)
 
     def delete(
         self,
@@ -271,12 +270,15 @@ class EventStore:
         if dry_run or not chosen:
             return chosen
         failures = []
-        with self._searcher.without_index():
+        with self.internals.searcher.without_index():
             for each in chosen:
                 self._writers.release(each)
                 try:
-                    (delete_text if keep_usage else delete)(self._layout.folder(each))
-                    self._catalog.forget(each)
+                    if keep_usage:
+                        delete_text(self._backend.session(each))
+                    else:
+                        self._backend.session(each).delete()
+                    self.internals.catalog.forget(each)
                 except EventSinkError as error:
                     failures.append(error)
         if failures:
@@ -301,31 +303,18 @@ class EventStore:
         if session_id is None:
             session_id = self._latest_unfinished(workspace)
         self._writers.release(session_id)
-        folder = self._layout.folder(session_id)
+        session = self._backend.session(session_id)
         writer = ResumedWriter(
-            folder, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact
+            session, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact
         )
         if close_orphans:
             writer.close_orphans()
         return writer
 
-    @cached_property
-    def _catalog(self) -> Catalog:
-        from eventsink.index.catalog.catalog import Catalog
-
-        return Catalog(self._layout)
-
-    @cached_property
-    def _searcher(self) -> Searcher:
-        from eventsink.index.search.searcher import Searcher
-
-        return Searcher(self._layout)
-
     def _follower(self, sessions: Names, cursors: Cursors | None) -> Follower:
-        from eventsink.index.search.query import as_set
         from eventsink.session.following import Follower
 
-        return Follower(self._layout, as_set(sessions), cursors)
+        return Follower(self._backend, as_list(sessions), cursors)
 
     def _latest_unfinished(self, workspace: PathLike | None) -> str:
         unfinished = [meta.id for meta in self.sessions(workspace=workspace) if meta.status in UNFINISHED]
@@ -333,4 +322,6 @@ class EventStore:
             if self.session(session_id).liveness() != "live":
                 return session_id
         live = f" ({len(unfinished)} still running)" if unfinished else ""
-        raise SessionNotFoundError(f"There is no unfinished session to resume in {self.root}{live}. Start a new one.")
+        raise SessionNotFoundError(
+            f"There is no unfinished session to resume in {self._backend.location}{live}. Start a new one."
+        )

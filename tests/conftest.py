@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from textwrap import dedent
@@ -8,6 +9,9 @@ from helpers import program
 from hypothesis import HealthCheck, settings
 
 from eventsink import EventStore, SessionPersistenceSink
+
+# A background job ignores Ctrl-C, and so would every process that a test starts and then interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **QUIET)

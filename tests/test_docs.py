@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from eventsink.billing.price_file import PriceFile
 from eventsink.cli import COMMANDS
-from eventsink.pricing.price_file import PriceFile
 
 PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import eventually, log_path, meta_file, texts, user
+from helpers import eventually, fs_of, log_path, meta_file, texts, user
 
 import eventsink as es
 from eventsink.session import pool
@@ -236,7 +236,7 @@ writer.append(Message(role="user", content="hello"))
 def test_a_signal_handler_may_write_and_close_in_the_middle_of_a_write(through):
     store, pending = es.EventStore("/root", fs=MemoryFileSystem()), ["signal"]
     if through == "writer":
-        target = es.SessionWriter.create(".", "g", "m", "p", root=store._layout, session_id="s")
+        target = es.SessionWriter.create(".", "g", "m", "p", root=store.internals.backend, session_id="s")
         write = target.write
     else:
         target = es.SessionPersistenceSink(store, strict=True)
@@ -246,7 +246,7 @@ def test_a_signal_handler_may_write_and_close_in_the_middle_of_a_write(through):
         write(user("from the handler"))
         target.close()
 
-    store._layout.fs.before = lambda *at: (
+    fs_of(store).before = lambda *at: (
         at == ("write", log_path(store)) and pending and pending.pop() and signal.raise_signal(signal.SIGUSR1)
     )
     previous = signal.signal(signal.SIGUSR1, handler)

@@ -22,7 +22,7 @@ def catalog_rows(store):
 
 
 def write(store, *batches):
-    with store._writers.borrow("s") as engine, store._catalog.keeping_up(engine):
+    with store.internals.writers.borrow("s") as engine, store.internals.catalog.keeping_up(engine):
         for batch in batches:
             engine.write([to_draft(event) for event in batch])
         engine.flush()
@@ -31,7 +31,7 @@ def write(store, *batches):
 
 def assert_catalog_is_as_if_read(store):
     rows = catalog_rows(store)
-    store._catalog.rebuild()
+    store.internals.catalog.rebuild()
     assert rows
     assert rows == catalog_rows(store)
 

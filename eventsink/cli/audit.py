@@ -46,7 +46,7 @@ def verify(
       eventsink verify last --seal seals.jsonl
     """
     store, seals = open_store(context), read_seals(seal_file) if seal_file else []
-    work = {folder.session_id: (folder, own) for folder, own in checks.sessions_to_verify(store._layout, seals).items()}
+    work = {each.id: (each, own) for each, own in checks.sessions_to_verify(store.internals.backend, seals).items()}
     names = list(dict.fromkeys(name if name in work else resolve(store, name) for name in sessions or work))
     if not names:
         found_nothing(store)
@@ -119,9 +119,9 @@ def rebuild(context: typer.Context, sessions: SessionNames = None, as_json: AsJs
     """
     store = open_store(context)
     rebuilt, failed = for_each(chosen_sessions(store, sessions), store.rebuild, "Rebuilding")
-    if not sessions and store._layout.sessions.exists():
+    if not sessions and store.internals.backend.keys():
         with progress("Cataloguing") as report:
-            unread = store._catalog.rebuild(progress=report)
+            unread = store.internals.catalog.rebuild(progress=report)
         with progress("Indexing") as report:
             unread += store.rebuild_search_index(progress=report)
         failed = list(dict.fromkeys([*failed, *(each.session_id for each in unread)]))

@@ -22,8 +22,9 @@ import typer
 
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.values import format_decimal
-from eventsink.log.chain import Record
 from eventsink.render.text import one_line, printable
+from eventsink.session import many
+from eventsink.storage.chain import Record
 from eventsink.store import EventStore
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def named_sessions(store: EventStore, names: Sequence[str] | None) -> list[str] 
 
 
 def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]:
-    chosen = named_sessions(store, names) or [folder.session_id for folder in store._layout.folders()]
+    chosen = named_sessions(store, names) or [each.id for each in many.chosen_sessions(store.internals.backend)]
     if not chosen:
         found_nothing(store)
     return chosen
@@ -90,8 +91,8 @@ def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]
 
 def found_nothing(store: EventStore, message: str | None = None) -> None:
     """Say why there is no output. An empty store is the likeliest reason, and is often the wrong store."""
-    if not store._layout.folder_names():
-        complain(f"No sessions in {store.root}. Record or import some, or name another store with --root.")
+    if not (backend := store.internals.backend).keys():
+        complain(f"No sessions in {backend.location}. Record or import some, or name another store with --root.")
     elif message:
         complain(message)
 

@@ -15,8 +15,8 @@ from eventsink.cli.common import say
 from eventsink.cli.cost import print_report
 from eventsink.cli.show import print_session
 from eventsink.events.base import now
-from eventsink.log.paths import new_session_id
 from eventsink.sink import SessionPersistenceSink
+from eventsink.storage.ids import new_session_id
 from eventsink.store import EventStore
 
 MODEL, SMALL_MODEL = "claude-sonnet-4-6", "claude-haiku-4-5"
@@ -36,7 +36,7 @@ def demo(context: typer.Context) -> None:
     with SessionPersistenceSink(store, strict=True) as sink:
         _ScriptedAgent(sink.bus, session_id).fix_the_test()
     session = store.session(session_id)
-    print_session(store._layout.folder(session_id))
+    print_session(store.internals.backend.session(session_id))
     say("")
     print_report(store.costs("model", sessions=[session_id]))
     say(f"\nThe files are in {session.session_dir}")

@@ -16,9 +16,9 @@ from eventsink.cli.common import AsJson, Redacting, complain, exit_if, open_stor
 from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
 from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event, redact_secrets
 from eventsink.events.values import is_encodable, too_deep
-from eventsink.log.chain import MAX_RECORD_BYTES
 from eventsink.render.text import plural
 from eventsink.sink import SessionPersistenceSink
+from eventsink.storage.chain import MAX_RECORD_BYTES
 
 
 def record(
@@ -73,7 +73,7 @@ def record(
         complain(f"{plural(accepted, 'event')} stored; {plural(len(bad_lines), 'line')} refused.")
     elif not accepted:
         complain("There were no events to store. `eventsink record --help` shows what a line holds.")
-    store._prices.check()
+    store.internals.prices.check()
     exit_if(bad_lines)
 
 

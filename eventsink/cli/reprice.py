@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from eventsink.audit import repricing
+from eventsink import repricing
 from eventsink.cli.common import (
     AsJson,
     DryRun,

@@ -10,9 +10,6 @@ import typer
 
 from eventsink.cli.common import AsJson, SessionName, complain, open_store, print_records, resolve, until_unwanted
 from eventsink.errors import InvalidArgumentError
-from eventsink.log.chain import START, Record
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import open_log
 from eventsink.projections.state import SessionState
 from eventsink.render.terminal.excerpt import Tally, context_records, count_back
 from eventsink.render.terminal.notes import facts
@@ -20,8 +17,11 @@ from eventsink.render.terminal.pairing import Pairing
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import Transcript, View, heading
 from eventsink.render.text import one_line
-from eventsink.session.derived import load_state, state_at
 from eventsink.session.reader import SessionReader
+from eventsink.session.state import load_state, state_at
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import START, Record
+from eventsink.storage.reader import ignore_lost_tail
 
 Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
 
@@ -50,17 +50,17 @@ def show(
       eventsink show last --context --at 2
     """
     store = open_store(context)
-    folder = store._layout.folder(resolve(store, session))
+    stored = store.internals.backend.session(resolve(store, session))
     last = last and min(last, sys.maxsize)
     with until_unwanted():
         if as_json and not as_context and lane is None and at is None:
-            print_records(SessionReader(folder).records(last))
+            print_records(SessionReader(stored).records(last))
         else:
-            print_session(folder, last=last, full=full, as_context=as_context, lane=lane, at=at, as_json=as_json)
+            print_session(stored, last=last, full=full, as_context=as_context, lane=lane, at=at, as_json=as_json)
 
 
 def print_session(
-    folder: SessionFolder,
+    stored: StoredSession,
     *,
     last: int | None = None,
     full: bool = False,
@@ -69,10 +69,8 @@ def print_session(
     at: int | None = None,
     as_json: bool = False,
 ) -> None:
-    with open_log(folder) as log:
+    with stored.read(lambda loss: complain(f"records may be missing: {loss}")) as log:
         state = load_state(log)
-        if loss := log.shortfall(state.meta.head):
-            complain(f"records may be missing: {loss}")
         if at is not None:
             if at > state.meta.head.seq:
                 raise InvalidArgumentError(f"--at {at} is past the last record, which is {state.meta.head.seq}.")
@@ -82,7 +80,7 @@ def print_session(
         start, tally = (START, Tally()) if last is None or as_context else count_back(log, meta, last, view.shows)
 
     def read() -> Iterator[Record]:  # a generator, so that a failure to print is not blamed on the log
-        with open_log(folder) as log:
+        with stored.read(ignore_lost_tail) as log:
             yield from context_records(log, state, agent_id, last) if as_context else log.up_to(meta.head.seq, start)
 
     if as_json:

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from eventsink.audit.tools import OUTCOMES, AuditedCall, ToolAudit, ToolReport, ToolStats
 from eventsink.cli.common import (
     AsCsv,
     AsJson,
@@ -37,6 +36,7 @@ from eventsink.cli.common import (
 from eventsink.errors import InvalidArgumentError
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
 from eventsink.store import EventStore
+from eventsink.tool_audit import OUTCOMES, AuditedCall, ToolAudit, ToolReport, ToolStats
 
 _NOTHING = "No tool calls found. Try other sessions, or fewer filters."
 

@@ -35,14 +35,13 @@ from eventsink.cli.common import (
 )
 from eventsink.cli.show import Full
 from eventsink.errors import InvalidArgumentError
-from eventsink.log.chain import Record
-from eventsink.log.scan import open_log
 from eventsink.render.terminal.excerpt import Tally
 from eventsink.render.terminal.feed import Feed, paced, written_at
 from eventsink.render.terminal.pairing import Pairing
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import Transcript, View, heading
-from eventsink.session.derived import load_state
+from eventsink.session.state import load_state
+from eventsink.storage.chain import Record
 from eventsink.store import EventStore
 
 _SLOWEST, _LONGEST_PAUSE = 0.01, 86_400
@@ -101,7 +100,7 @@ def tail(
     """
     store, view = open_store(context), View(full or as_json)
     chosen = named_sessions(store, sessions)
-    feed = Feed(store._layout, view)
+    feed = Feed(store.internals.backend, view)
     write = partial(_print_json, with_id=len(sessions or ()) != 1) if as_json else feed.show
     with until_unwanted(), suppress(KeyboardInterrupt):
         updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future
@@ -156,7 +155,7 @@ class _Backlog:
         return bool(for_each([meta.id for meta in sessions], self._take, "Reading")[1] or sessions.skipped_sessions)
 
     def _take(self, session_id: str) -> None:
-        with open_log(self._store._layout.folder(session_id)) as log:
+        with self._store.internals.backend.session(session_id).read() as log:
             meta = load_state(log).meta
             self.heads[session_id], moment = meta.head.seq, None
             shown = (record for record in log.backward(meta.head) if self._view.shows(record.fields))

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from eventsink.events.base import Count, Event, Name
+
+_INTERNAL = "The state is an adapter's own, so transcripts leave it out."
 
 
 class StateSaved(Event):
@@ -14,12 +18,15 @@ class StateSaved(Event):
     namespace: str = ""
     key: str
     value: Any = None
+    internal: bool | None = Field(default=None, description=_INTERNAL)
+    rewinds: bool | None = Field(default=None, description="A rewind puts back the value that the key had then.")
 
 
 class StateDeleted(Event):
     type: Literal["state_deleted"] = "state_deleted"
     namespace: str = ""
     key: str
+    internal: bool | None = Field(default=None, description=_INTERNAL)
 
 
 class ModelChange(Event):

@@ -18,7 +18,8 @@ from eventsink.formats._openai_chat import from_chat, plain_event, to_chat
 from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, derived_uuid
 
 CLAWFT, NANOBOT = "clawft", "nanobot"
-CONSOLIDATED: Json = {"namespace": "chat", "key": "last_consolidated"}  # where `StateSaved` keeps that number
+# A `StateSaved` keeps that number. It is a place in the context, so it must go back with a rewind.
+CONSOLIDATED: Json = {"namespace": "chat", "key": "last_consolidated", "internal": True, "rewinds": True}
 
 _OTHER_PROGRAMS_KEYS = frozenset({"id", "uuid", "type", "title"})
 
@@ -131,3 +132,9 @@ def _header_events(header: Json, message_count: int, source: Source, reading: Re
         count = 0
     yield SessionUpdated(uuid=derived_uuid("header", header), metadata=metadata, native=header, **shared)
     yield StateSaved(uuid=derived_uuid("consolidated", header), value=count, **CONSOLIDATED, **shared)
+
+
+def is_consolidation(record: Json) -> bool:
+    return record["type"] == "state_saved" and all(
+        record.get(name) == CONSOLIDATED[name] for name in ("namespace", "key")
+    )

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 from pydantic_core import from_json, to_json
 
+from eventsink.disk.filesystem import File, FileSystem, LocalFileSystem
+from eventsink.disk.lines import lines_forward
 from eventsink.errors import InvalidEventError, RecordTooLargeError
 from eventsink.events import Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
-from eventsink.log.chain import MAX_RECORD_BYTES
-from eventsink.log.filesystem import File, FileSystem, LocalFileSystem
-from eventsink.log.lines import lines_forward
+from eventsink.storage.chain import MAX_RECORD_BYTES
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, ArithmeticError)
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from eventsink.events import Event, Image, Message, SessionUpdated, StateSaved, Text, Thinking, ToolCall, ToolResult
+from eventsink.events import Image, Message, SessionUpdated, StateSaved, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.base import now
 from eventsink.events.values import Json, canonical_json
 from eventsink.formats import _chat
-from eventsink.formats._chat import CLAWFT, CONSOLIDATED, time_text, to_line
+from eventsink.formats._chat import CLAWFT, is_consolidation, time_text, to_line
 from eventsink.formats._chat_names import clawft_name
 from eventsink.formats._format import Export, Format, Source, Transcript
 from eventsink.formats._openai_chat import blocks_of
@@ -50,8 +50,8 @@ def _header(transcript: Transcript) -> Json:
             header |= event.native  # its times have nanoseconds
         elif event.native_format != CLAWFT:
             header["updated_at"] = updated
-        if isinstance(event, StateSaved) and _is_consolidation(event):
-            header["last_consolidated"] = event.value
+        if isinstance(event, StateSaved) and is_consolidation(vars(event)):
+            header["last_consolidated"] = event.value or 0
     return header | {"_type": "metadata", "metadata": meta.metadata}
 
 
@@ -72,7 +72,7 @@ def _left_out(transcript: Transcript) -> Iterator[str]:
         yield "session details"
     for event in transcript.history:
         if not isinstance(event, Message | ToolResult):
-            if event.type not in _REFLECTED and not _is_consolidation(event):
+            if event.type not in _REFLECTED and not is_consolidation(vars(event)):
                 yield _PLURALS.get(event.type, event.type.replace("_", " ") + "s")
         elif event.uuid not in in_context:
             yield "subagent messages" if event.agent_id else "messages outside the context"
@@ -90,10 +90,6 @@ def _left_out_of(event: Message | ToolResult) -> Iterator[str]:
         yield from ["tool audits"] * bool(event.audit) + ["error marks on tool results"] * event.is_error
     else:
         yield from ["models and stop reasons of messages"] * bool(event.model or event.stop_reason)
-
-
-def _is_consolidation(event: Event) -> bool:
-    return isinstance(event, StateSaved) and {"namespace": event.namespace, "key": event.key} == CONSOLIDATED
 
 
 def _usual_folder() -> Path:

@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
+from eventsink.billing.bill import SHARED_PREFIX, Bill
+from eventsink.disk.filesystem import FileSystem
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.base import LOG_FIELDS
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.formats._format import Format, Source
 from eventsink.formats._reading import Candidate, Reading
-from eventsink.log.filesystem import FileSystem
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log, open_log
-from eventsink.projections.bill import SHARED_PREFIX, Bill
 from eventsink.projections.context import RANGE_FIELDS
+from eventsink.storage.files.backend import FileSession
+from eventsink.storage.files.paths import SessionFolder
+from eventsink.storage.reader import LogReader
 
 NAME = "eventsink"
 
@@ -33,9 +34,9 @@ def recognise(candidate: Candidate) -> Source | None:
 
 
 @contextmanager
-def open_source(source: Source, fs: FileSystem) -> Iterator[Log]:
-    with open_log(SessionFolder.around(source.files[0], source.session_id, fs)) as log:
-        if log.file.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+def open_source(source: Source, fs: FileSystem) -> Iterator[LogReader]:
+    with FileSession(SessionFolder.around(source.files[0], source.session_id, fs)).read() as log:
+        if log.data.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
             raise UnreadableSourceError(
                 "It begins with a byte-order mark, so a program has saved it again and its hashes do not hold. "
                 "Copy the original byte for byte."

@@ -11,11 +11,11 @@ from functools import reduce
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from eventsink.billing.totals import CostTotals
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.catalog.unitemised import UnitemisedSpend
-from eventsink.index.listing import SkippedSession
-from eventsink.projections.totals import CostTotals
+from eventsink.session.many import SkippedSession
 
 GROUP_KEYS = ("session", "day", "week", "month", "model", "provider", "workspace", "agent")
 

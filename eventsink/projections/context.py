@@ -10,11 +10,16 @@ from eventsink.events.values import Json
 
 Range = tuple[int, int]
 RANGE_FIELDS = ("ranges", "remove", "append")  # of a context_set
+RESHAPING_TYPES = ("context_set", "compaction_boundary")
 
 
 @dataclass(slots=True)
 class Lane:
-    """One agent's thread. Its context is its messages in `chosen`, in that order, then those from `open_from` on."""
+    """A lane is one agent's thread. Its context is its messages in `chosen`, in order, then those from `open_from` on.
+
+    `reshapes` counts its compactions and `ContextSet`s. `context_size` is the number of messages in its context. It is
+    None after a reshape, since a fold cannot count those. A rewind sets it again if no call is parted from its result.
+    """
 
     agent_id: str | None = None
     agent: str | None = None
@@ -24,18 +29,24 @@ class Lane:
     open_from: int = 1
     awaited_summary: str | None = None
     interrupt_seq: int | None = None
+    first_seq: int = 1
+    reshapes: int = 0
+    context_size: int | None = field(default=0, compare=False)
 
     def ranges(self, head_seq: int) -> list[Range]:
         return joined([*self.chosen, (self.open_from, head_seq)])
 
     def add_message(self, record: Json, seq: int) -> None:
         self.message_count += 1
+        if self.context_size is not None:
+            self.context_size += 1
         self.last_uuid = record["uuid"]
         self.agent = record.get("agent", self.agent)
         if self.last_uuid == self.awaited_summary:
             self._choose([(seq, seq), *self.ranges(seq - 1)], seq)
 
     def compact(self, boundary: Json, seq: int) -> None:
+        self.reshapes += 1
         summary = [(boundary["summary_seq"],) * 2] if "summary_seq" in boundary else []
         uncovered = without(self.ranges(seq), [(1, boundary.get("last_covered_seq", seq))])
         kept = _ranges(boundary.get("kept_ranges"))
@@ -44,13 +55,14 @@ class Lane:
             self.awaited_summary = boundary.get("summary_uuid")
 
     def set_context(self, record: Json, seq: int) -> None:
+        self.reshapes += 1
         base = _ranges(record["ranges"]) if "ranges" in record else self.ranges(seq)
         appended = _ranges(record.get("append"))
         self._choose([*without(base, _ranges(record.get("remove")) + appended), *appended], seq)
 
     def _choose(self, ranges: Iterable[Range], seq: int) -> None:
         self.chosen = joined((first, min(last, seq)) for first, last in ranges)
-        self.open_from, self.awaited_summary = seq + 1, None
+        self.open_from, self.awaited_summary, self.context_size = seq + 1, None, None
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:

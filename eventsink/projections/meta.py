@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, TypeAdapter
 
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
 from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json, format_time
-from eventsink.log.chain import START, Position
-from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals, is_charged
+from eventsink.storage.chain import START, Position
 
 MESSAGE_TYPES = frozenset({"message", "tool_result"})
 UNFINISHED = frozenset({"active", "interrupted", "paused", "crashed"})

@@ -5,38 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from eventsink.events.values import Json
-from eventsink.log.chain import START, Position
 from eventsink.projections.context import Lane
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
 from eventsink.projections.tool_calls import OpenToolCalls
+from eventsink.storage.chain import Position
 
 _MAIN_LANE = ""
-_MARK_SPACING = 64 * 1024
-_MOST_MARKS, _RECENT_MARKS = 32, 8
-
-
-@dataclass(slots=True)
-class UuidMarks:
-    """Bounds the search for a uuid. UUIDv7s sort by time, so a fresh one is above all that the log holds."""
-
-    newest: str = ""
-    marks: list[tuple[Position, str]] = field(default_factory=list)
-
-    def apply(self, uuid: str, end: Position, ends_batch: bool) -> None:
-        if uuid > self.newest and _is_time_ordered(uuid):
-            self.newest = uuid
-        if ends_batch and end.offset >= (self.marks[-1][0].offset if self.marks else 0) + _MARK_SPACING:
-            self.marks.append((end, self.newest))
-            if len(self.marks) > _MOST_MARKS:
-                del self.marks[1:-_RECENT_MARKS:2]
-
-    def search_from(self, uuid: str) -> Position | None:
-        """A position before which `uuid` cannot be, or None if it is nowhere in the log."""
-        if not _is_time_ordered(uuid):
-            return START
-        if uuid > self.newest:
-            return None
-        return next((position for position, newest in reversed(self.marks) if uuid > newest), START)
 
 
 @dataclass(slots=True)
@@ -47,14 +21,12 @@ class SessionState:
     awaiting_approval: dict[str, str | None] = field(default_factory=dict)  # call id: lane of its interrupt
     model_is_declared: bool = False  # else `meta.model` is only the first one seen
     last_msg_id: str = "msg_000"  # not `message_count`, which a repair can lower
-    uuids: UuidMarks = field(default_factory=UuidMarks)
 
     def lane(self, agent_id: str | None) -> Lane:
         return self.lanes.get(agent_id or _MAIN_LANE) or Lane(agent_id)
 
     def apply(self, record: Json, end: Position) -> None:
         self.meta.apply(record, end)
-        self.uuids.apply(record["uuid"], end, "more" not in record)
         kind = record["type"]
         if kind in MESSAGE_TYPES:
             self._lane_of(record, end).add_message(record, end.seq)
@@ -83,9 +55,5 @@ class SessionState:
     def _lane_of(self, record: Json, end: Position) -> Lane:
         key = record.get("agent_id", _MAIN_LANE)
         if key not in self.lanes:
-            self.lanes[key] = Lane(key or None, open_from=end.seq)
+            self.lanes[key] = Lane(key or None, first_seq=end.seq, open_from=end.seq)
         return self.lanes[key]
-
-
-def _is_time_ordered(uuid: str) -> bool:
-    return len(uuid) == 36 and uuid[14] == "7" and uuid[0] == "0"

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import NamedTuple, cast
-
-from pydantic import TypeAdapter
+from typing import NamedTuple
 
 from eventsink.errors import DamagedLogError, UnsupportedFormatError
-from eventsink.log.chain import START, Record
-from eventsink.log.filesystem import File
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log
-from eventsink.projections.state import SessionState
 from eventsink.relay.wire import MalformedError, Span
-from eventsink.session.derived import empty_state, fold
+from eventsink.session.state import empty_state, fold, state_adapter
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import START, Record
+from eventsink.storage.reader import LogReader, ignore_lost_tail
 
 
 class _Window(NamedTuple):
@@ -26,12 +21,13 @@ class _Window(NamedTuple):
     def read(self, offset: int, size: int) -> bytes:
         return self.data[offset - self.start : offset - self.start + size] if offset >= self.start else b""
 
-    def stat(self) -> tuple[int, bool]:
-        return self.start + len(self.data), True
+    @property
+    def size(self) -> int:
+        return self.start + len(self.data)
 
 
-def records_of(span: Span, data: bytes, folder: SessionFolder) -> list[Record]:
-    log = Log(folder, cast("File", _Window(span.start.offset, data)), span.end, first_offset=span.start.offset)
+def records_of(span: Span, data: bytes, session: StoredSession) -> list[Record]:
+    log = LogReader(session, _Window(span.start.offset, data), span.end, on_lost_tail=ignore_lost_tail)
     try:
         records = list(log.forward(span.start))
         _try_out(log, records)
@@ -48,14 +44,9 @@ def records_of(span: Span, data: bytes, folder: SessionFolder) -> list[Record]:
     return records
 
 
-def _try_out(log: Log, records: list[Record]) -> None:
+def _try_out(log: LogReader, records: list[Record]) -> None:
     """Once appended, a record whose fold cannot be saved and read back would stop every reader of its session."""
     if records and records[0].offset == 0:
         log.check_header(records[0].line, records[0].fields)
-    state = fold(log, empty_state(log.folder), records)
-    _state_adapter().validate_json(_state_adapter().dump_json(state, warnings=False))
-
-
-@cache
-def _state_adapter() -> TypeAdapter[SessionState]:
-    return TypeAdapter(SessionState)
+    state = fold(log, empty_state(log.session.id), records)
+    state_adapter().validate_json(state_adapter().dump_json(state, warnings=False))

@@ -17,10 +17,7 @@ from nats.js.api import DeliverPolicy
 from nats.js.errors import NotFoundError
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import SessionNotFoundError, storage_errors
-from eventsink.index.listing import SkippedSession
-from eventsink.log.filesystem import make_dirs, read_file, replace_file
-from eventsink.log.paths import Root
+from eventsink.errors import SessionNotFoundError
 from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, Stream, alone
 from eventsink.relay.copies import reaches
 from eventsink.relay.deliveries import consume, consumer_config, mark_of
@@ -28,7 +25,9 @@ from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
 from eventsink.relay.shipped import Place, Shipped, lost_sessions
 from eventsink.relay.wire import MalformedError, Piece, subject_of
-from eventsink.session.following import Cursor
+from eventsink.session.many import SkippedSession
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor
 from eventsink.store import EventStore
 
 _REVIEW_SECONDS = 5.0
@@ -47,10 +46,10 @@ async def collect(
 
     With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
     """
-    link, receiver = Link(server, stream, options), Receiver(store._layout)
-    with alone(store._layout, f"collect-{link.key}"):
+    link, receiver = Link(server, stream, options), Receiver(store.internals.backend)
+    with alone(store.internals.backend, f"collect-{link.key}"):
         try:
-            await link.run(_Collector(store._layout, link, receiver, follow, progress).consume, retry=follow)
+            await link.run(_Collector(store.internals.backend, link, receiver, follow, progress).consume, retry=follow)
         finally:
             await link.finish(receiver.close)
     return receiver.report
@@ -66,9 +65,9 @@ async def pull(
     **options: Any,
 ) -> CollectReport:
     """Fetch one session, to be resumed here. `ship` then sends only what is added to it."""
-    folder = store._layout.folder(session_id)
-    link, receiver = Link(server, stream, options), Receiver(store._layout, restores_deleted=True)
-    shipped = Shipped(store._layout, link.key)
+    session = store.internals.backend.session(session_id)
+    link, receiver = Link(server, stream, options), Receiver(store.internals.backend, restores_deleted=True)
+    shipped = Shipped(store.internals.backend, link.key)
     places: list[Place] = []
 
     def take(messages: Sequence[Msg]) -> None:
@@ -76,20 +75,20 @@ async def pull(
         for message in messages:
             with suppress(MalformedError):
                 span = Piece.parse(message.subject, message.headers, message.data).span
-                if reaches(folder, span.end) and (not places or places[0].cursor.position.seq <= span.end.seq):
-                    places[:] = [Place(folder.name, Cursor(span.log_id, span.end), mark_of(message))]
+                if reaches(session, span.end) and (not places or places[0].cursor.position.seq <= span.end.seq):
+                    places[:] = [Place(session.key, Cursor(span.log_id, span.end), mark_of(message))]
 
     async def fetch(found: Stream) -> None:
         earlier = await link.on_disk(shipped.load)  # this session's newer mark would hide a loss from `ship`
         await link.on_disk(shipped.save, [], await lost_sessions(found, earlier.values()))
         config = consumer_config(inactive_threshold=60)
-        subscription = await found.js.pull_subscribe(subject_of(stream, folder.name), stream=stream, config=config)
+        subscription = await found.js.pull_subscribe(subject_of(stream, session.key), stream=stream, config=config)
         if not await consume(found, subscription, partial(link.on_disk, take), progress=progress):
             raise SessionNotFoundError(f"The stream holds nothing of {session_id!r}: it was not shipped, or expired.")
 
     try:
         await link.run(fetch, retry=False)
-        await link.on_disk(receiver.review, [folder.name])
+        await link.on_disk(receiver.review, [session.key])
         await link.on_disk(shipped.save, places)
     finally:
         await link.finish(receiver.close)
@@ -99,9 +98,11 @@ async def pull(
 class _Collector:
     """The root says how far it has got, not the server, which can lose its newest state or outlive a restored root."""
 
-    def __init__(self, root: Root, link: Link, receiver: Receiver, follow: bool, progress: Progress | None) -> None:
-        self._root, self._link, self._receiver, self._follow, self._progress = root, link, receiver, follow, progress
-        self._file = root.relay / f"collected-{link.key}.json"
+    def __init__(
+        self, backend: Backend, link: Link, receiver: Receiver, follow: bool, progress: Progress | None
+    ) -> None:
+        self._link, self._receiver, self._follow, self._progress = link, receiver, follow, progress
+        self._documents, self._name = backend.documents, f"relay/collected-{link.key}.json"
         self._consumer, self._mark = f"collect-{os.urandom(6).hex()}", Mark()
         self._review_at = 0.0
         self._troubles: dict[MissingRecords | SkippedSession, bool] = {}  # whether each has been logged
@@ -162,12 +163,10 @@ class _Collector:
         self._review_at = began + max(_REVIEW_SECONDS, 10 * (time.monotonic() - began))  # a tenth of the time at most
 
     def _load(self) -> None:
-        with storage_errors("read", self._file), suppress(ValueError, LookupError, TypeError):  # then from the start
-            saved = json.loads(read_file(self._root.fs, self._file) or b"")
+        with suppress(ValueError, LookupError, TypeError):  # then from the start
+            saved = json.loads(self._documents.read(self._name) or b"")
             self._consumer, self._mark = str(saved["consumer"]), Mark(int(saved["seq"]), str(saved["digest"]))
 
     def _save(self) -> None:
-        with storage_errors("write", self._file):
-            make_dirs(self._root.fs, self._file.parent)
-            saved = json.dumps({"consumer": self._consumer} | self._mark._asdict())
-            replace_file(self._root.fs, self._file, saved.encode(), durable=False)
+        saved = json.dumps({"consumer": self._consumer} | self._mark._asdict())
+        self._documents.write(self._name, saved.encode(), durable=False)

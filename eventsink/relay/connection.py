@@ -19,12 +19,10 @@ from nats.js.api import StorageType, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, ServiceUnavailableError
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, InvalidArgumentError, storage_errors
-from eventsink.log.filesystem import make_dirs
-from eventsink.log.locks import LockFile
-from eventsink.log.paths import Root
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.relay.client import Client
 from eventsink.relay.wire import HEADER_BYTES
+from eventsink.storage.backend import Backend
 
 T = TypeVar("T")
 Servers = str | Sequence[str]
@@ -191,13 +189,12 @@ class Link:
 
 
 @contextmanager
-def alone(root: Root, job: str) -> Iterator[None]:
-    with storage_errors("lock", root.locks):
-        make_dirs(root.fs, root.locks)
-        lock = LockFile(root.fs, root.locks / f".{job}")
-    with closing(lock):
+def alone(backend: Backend, job: str) -> Iterator[None]:
+    with closing(backend.job_lock(job)) as lock:
         if not lock.take():
-            raise RelayError(f"Another `eventsink {job.partition('-')[0]}` is running on {root.path}. One is enough.")
+            raise RelayError(
+                f"Another `eventsink {job.partition('-')[0]}` is running on {backend.location}. One is enough."
+            )
         yield
 
 

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, suppress
-from itertools import count, takewhile
 from typing import NamedTuple
 
 from eventsink.errors import (
     DamagedLogError,
-    EventSinkError,
     SessionLockedError,
     SessionNotFoundError,
     UnsupportedFormatError,
 )
-from eventsink.log.chain import START, Position, Record
-from eventsink.log.filesystem import make_dirs, rename, write_all
-from eventsink.log.lines import chunks
-from eventsink.log.paths import Root, SessionFolder
-from eventsink.log.scan import open_log
 from eventsink.relay.reports import Conflict
 from eventsink.relay.wire import MalformedError, Span
-from eventsink.session.engine import Engine
-from eventsink.session.pool import WriterPool
-from eventsink.session.writer import open_engine
+from eventsink.session.engine import Engine, open_engine
+from eventsink.session.pool import PoolUser, WriterPool
+from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.chain import START, Position, Record
 
 UNWRITABLE = (SessionLockedError, DamagedLogError, UnsupportedFormatError)
 _LOCK_SECONDS = 0.25  # a session that someone holds must not hold up the rest
@@ -39,19 +32,18 @@ class Appended(NamedTuple):
 
 
 class CopyWriter:
-    def __init__(self, root: Root) -> None:
-        self._root, self._pool = root, WriterPool.shared(root)
-        self._unsynced: set[SessionFolder] = set()
-        self._sync_failure: EventSinkError | None = None
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._pool, self._pool_user = backend, WriterPool.shared(backend), PoolUser()
+        self._unsynced: set[StoredSession] = set()
 
-    def append(self, folder: SessionFolder, span: Span, data: bytes, records: list[Record]) -> Appended | None:
+    def append(self, session: StoredSession, span: Span, data: bytes, records: list[Record]) -> Appended | None:
         """None if no copy has the span's start."""
-        if span.start != START and not folder.exists():
+        if span.start != START and not session.exists():
             return None
-        partings: list[tuple[int, SessionFolder]] = []
-        for copy in copies_of(folder):
+        partings: list[tuple[int, StoredSession]] = []
+        for copy in copies_of(session):
             with self._open(copy) as engine:
-                if not engine.log.reaches(span.start):
+                if not engine.log.contains(span.start):
                     continue
                 if (seq := _first_difference(engine, span, records)) is None:
                     return Appended(self._extend(engine, span, data, records))
@@ -59,12 +51,12 @@ class CopyWriter:
         if not partings:
             return None
         seq, source = partings[0]
-        branch = _branch_off(folder, source, span.start)
+        branch = session.add_conflicting_copy(source, span.start)
         with self._open(branch) as engine:
-            conflict = Conflict(folder.session_id, seq, str(branch.root.path))
+            conflict = Conflict(session.id, seq, str(branch.backend.location))
             return Appended(self._extend(engine, span, data, records), conflict)
 
-    def rely_on(self, copy: SessionFolder) -> None:
+    def rely_on(self, copy: StoredSession) -> None:
         """A record that is there already may never have been synced."""
         self._unsynced.add(copy)
 
@@ -73,20 +65,13 @@ class CopyWriter:
         copies, self._unsynced = self._unsynced, set()
         with ThreadPoolExecutor(_SYNCS_AT_ONCE, "eventsink-relay-sync") as threads:
             list(threads.map(self._flush, copies))
-        self._raise_failure()
+        self._pool_user.raise_failure()
 
     def close(self) -> None:
-        self._pool.close(self)
-        self._raise_failure()
+        self._pool.close(self._pool_user)
+        self._pool_user.raise_failure()
 
-    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
-        self._sync_failure = error
-
-    def _raise_failure(self) -> None:
-        if self._sync_failure:
-            raise self._sync_failure
-
-    def _flush(self, copy: SessionFolder) -> None:
+    def _flush(self, copy: StoredSession) -> None:
         with suppress(*UNWRITABLE), self._open(copy) as engine:  # whoever took it over found it synced
             engine.flush()
 
@@ -97,24 +82,22 @@ class CopyWriter:
                 engine.copy(news, data[size - span.start.offset :])
             except DamagedLogError as error:
                 raise MalformedError(error.reason) from None
-        self.rely_on(engine.folder)
+        self.rely_on(engine.session)
         return len(news)
 
-    def _open(self, copy: SessionFolder) -> AbstractContextManager[Engine]:
-        if copy.root == self._root:
-            return self._pool.borrow(copy.session_id, _LOCK_SECONDS, self)
+    def _open(self, copy: StoredSession) -> AbstractContextManager[Engine]:
+        if copy.backend == self._backend:
+            return self._pool.borrow(copy.id, _LOCK_SECONDS, self._pool_user)
         return closing(open_engine(copy))
 
 
-def copies_of(folder: SessionFolder) -> Iterator[SessionFolder]:
-    """The session first. Each other copy is a root inside its folder, so that it goes when the session is deleted."""
-    yield folder
-    yield from takewhile(SessionFolder.exists, _conflict_folders(folder))
+def copies_of(session: StoredSession) -> list[StoredSession]:
+    return [session, *session.conflicting_copies()]
 
 
-def reaches(folder: SessionFolder, position: Position) -> bool:
-    with suppress(SessionNotFoundError, DamagedLogError), open_log(folder) as log:
-        return log.reaches(position)
+def reaches(session: StoredSession, position: Position) -> bool:
+    with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:
+        return log.contains(position)
     return position == START
 
 
@@ -124,26 +107,6 @@ def _first_difference(engine: Engine, span: Span, records: list[Record]) -> int 
     for record in records:
         if position == head:
             return None
-        if not engine.log.reaches(position := record.end):
+        if not engine.log.contains(position := record.end):
             return position.seq
     return None
-
-
-def _branch_off(folder: SessionFolder, source: SessionFolder, shared: Position) -> SessionFolder:
-    """A new copy that holds `source` up to the place where the two part."""
-    branch, fs = next(each for each in _conflict_folders(folder) if not each.exists()), folder.fs
-    make_dirs(fs, branch.path)
-    temporary = branch.path / ".events.jsonl.tmp"
-    with open_log(source) as log, closing(fs.open(temporary, "append")) as file:
-        file.truncate(0)
-        for chunk in chunks(log.file, 0, shared.offset):
-            write_all(file, 0, chunk)
-        file.sync()
-    rename(fs, temporary, branch.log)
-    fs.sync_dir(branch.path)
-    return branch
-
-
-def _conflict_folders(folder: SessionFolder) -> Iterator[SessionFolder]:
-    for number in count(1):
-        yield SessionFolder(Root(folder.conflict(number), folder.fs), folder.name, folder.session_id)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from eventsink.errors import EventSinkError
-from eventsink.log.chain import Position, batches
-from eventsink.log.scan import Log
+from eventsink.storage.chain import Position, Record
+from eventsink.storage.reader import LogReader
 
 
 class Stretch(NamedTuple):
@@ -16,32 +16,28 @@ class Stretch(NamedTuple):
     start: Position
     end: Position
     records: int
-    first_hash: str
 
     def joined(self, later: Stretch) -> Stretch:
-        return Stretch(self.start, later.end, self.records + later.records, self.first_hash)
+        return Stretch(self.start, later.end, self.records + later.records)
 
 
-def cut(log: Log, start: Position, stop: int, size: int) -> Iterator[Stretch]:
-    """The whole batches from `start` up to offset `stop`, in stretches of `size` bytes where they fit."""
-    return _packed(_smallest(log, start, stop), size)
+def cut(log: LogReader, start: Position, new: Iterable[list[Record]], size: int) -> Iterator[Stretch]:
+    """The `new` batches, which begin at `start`, in stretches of `size` bytes where they fit."""
+    return _packed(_smallest(log, start, new), size)
 
 
-def _smallest(log: Log, start: Position, stop: int) -> Iterator[Stretch]:
+def _smallest(log: LogReader, start: Position, new: Iterable[list[Record]]) -> Iterator[Stretch]:
     """Single batches, except that damaged bytes stay with all up to the repair record that steps over them."""
-    unsent = Log(log.folder, log.file, log.synced, first_offset=start.offset)
-    gaps = [gap for offset, gap in unsent.repaired_gaps.items() if offset >= start.offset]
-    records, first_hash = 0, ""
-    for batch in batches(unsent.forward(start, stop)):
+    gaps = [gap for offset, gap in log.repaired_gaps(since=start.offset).items() if offset >= start.offset]
+    records = 0
+    for batch in new:
         last, end = batch[-1].fields, batch[-1].end
-        records, first_hash = records + len(batch), first_hash or batch[0].fields["hash"]
+        records += len(batch)
         if last["type"] == "repair":
             gaps = [gap for gap in gaps if gap not in last.get("gaps", ())]
         if not any(gap["start"] < end.offset for gap in gaps):
-            yield Stretch(start, end, records, first_hash)
-            start, records, first_hash = end, 0, ""
-    if loss := log.shortfall(start):
-        raise loss
+            yield Stretch(start, end, records)
+            start, records = end, 0
 
 
 def _packed(stretches: Iterator[Stretch], size: int) -> Iterator[Stretch]:

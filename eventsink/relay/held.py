@@ -7,14 +7,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
-from eventsink.log.filesystem import make_dirs, read_file, replace_file
-from eventsink.log.paths import Root
+from eventsink.errors import Location
 from eventsink.relay.wire import MalformedError, Piece, Span, subject_of
+from eventsink.storage.backend import Backend, Documents
 
 _PART_NAME = re.compile(r"([0-9]+)-([0-9a-f]+)-([0-9]+)-([0-9]+)")
 
@@ -52,25 +51,20 @@ class Held:
     Another collector on the root may append and remove any of them at any time.
     """
 
-    def __init__(self, root: Root) -> None:
-        self._root, self._fs = root, root.fs
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def names(self) -> list[str]:
-        return self._list(self._root.held)
+        return self._backend.keys("pending")
 
     def add(self, piece: Piece) -> None:
         span, content = piece.span, _packed({"headers": piece.headers}, piece.data)
         digest = blake3(f"{span.log_id} {span.start.hash} {span.end.hash}".encode()).hexdigest(8)
-        path = self._path(span.name, _Part(span.start.offset, digest, piece.at, len(piece.data)))
-        try:
-            replace_file(self._fs, path, content)
-        except FileNotFoundError:
-            make_dirs(self._fs, path.parent)
-            self.add(piece)
+        self._documents(span.name).write(str(_Part(span.start.offset, digest, piece.at, len(piece.data))), content)
 
     def waiting(self, name: str, from_offset: int = 0) -> Iterator[Waiting]:
         """The spans that start at `from_offset` or later, earliest first."""
-        names = filter(None, map(_PART_NAME.fullmatch, self._list(self._root.held / name)))
+        names = filter(None, map(_PART_NAME.fullmatch, self._documents(name).names()))
         parts = sorted(_Part(int(each[1]), each[2], int(each[3]), int(each[4])) for each in names)
         for (offset, _), group in groupby(parts, key=lambda part: part[:2]):
             of_one_span = list(group)
@@ -91,32 +85,23 @@ class Held:
     def remove(self, done: Sequence[Waiting]) -> None:
         for span, parts in done:
             for part in parts:
-                with suppress(FileNotFoundError):
-                    self._fs.remove(self._path(span.name, part))
-            with suppress(OSError):  # others still wait there
-                self._fs.remove(self._root.held / span.name)
+                self._documents(span.name).remove(str(part))
 
-    def set_aside(self, subject: str, headers: Mapping[str, str] | None, data: bytes, reason: str) -> Path:
+    def set_aside(self, subject: str, headers: Mapping[str, str] | None, data: bytes, reason: str) -> Location:
         """Named by content alone, so that nothing in a message chooses the path."""
         content = _packed({"reason": reason, "subject": subject, "headers": headers}, data)
-        make_dirs(self._fs, folder := self._root.relay / "set-aside")
-        replace_file(self._fs, path := folder / f"{blake3(content).hexdigest(8)}.msg", content)
-        return path
+        name = f"relay/set-aside/{blake3(content).hexdigest(8)}.msg"
+        self._backend.documents.write(name, content)
+        return self._backend.documents.location(name)
 
-    def _path(self, name: str, part: _Part) -> Path:
-        return self._root.held / name / str(part)
+    def _documents(self, name: str) -> Documents:
+        return self._backend.session_by_key(name).pending
 
     def _piece(self, name: str, part: _Part) -> Piece | None:
-        line, _, data = (read_file(self._fs, self._path(name, part)) or b"").partition(b"\n")
+        line, _, data = (self._documents(name).read(str(part)) or b"").partition(b"\n")
         with suppress(ValueError, LookupError, TypeError, MalformedError):
             return Piece.parse(subject_of("", name), json.loads(line)["headers"], data)
         return None
-
-    def _list(self, folder: Path) -> list[str]:
-        try:
-            return [name for name in self._fs.list_dir(folder) if not name.startswith(".")]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
 
 
 def _packed(facts: Mapping[str, object], data: bytes) -> bytes:

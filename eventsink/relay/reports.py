@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 
 from eventsink.events.values import Json
-from eventsink.index.listing import SkippedSession
+from eventsink.session.many import SkippedSession
 
 
 @dataclass(slots=True)

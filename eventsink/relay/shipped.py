@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
+import platformdirs
+
 from eventsink.diagnostics import warn
+from eventsink.disk.filesystem import LocalFileSystem, make_dirs
 from eventsink.errors import StorageError, storage_errors
-from eventsink.log.filesystem import LocalFileSystem, make_dirs
-from eventsink.log.paths import Root
 from eventsink.relay.connection import Mark, Stream
-from eventsink.session.following import Cursor
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor
+from eventsink.storage.version import Version
 
 
 class Place(NamedTuple):
-    """`mark` is the session's last message. `stamp` is that of its log, if all of it had then been sent."""
+    """`mark` is the session's last message. `version` is that of the session, if all of it had then been sent."""
 
     name: str
     cursor: Cursor
     mark: Mark
-    stamp: str = ""
+    version: Version | None = None
 
 
 async def lost_sessions(stream: Stream, places: Iterable[Place]) -> list[str]:
@@ -37,15 +41,18 @@ async def lost_sessions(stream: Stream, places: Iterable[Place]) -> list[str]:
 
 
 class Shipped:
-    def __init__(self, root: Root, key: str) -> None:
-        self._path = root.path / "cache" / f"shipped-{key}.sqlite"
+    def __init__(self, backend: Backend, key: str) -> None:
+        root = (
+            backend.folder.path if backend.folder else Path(platformdirs.user_cache_dir("eventsink", appauthor=False))
+        )
+        self._path = root / "cache" / f"shipped-{key}.sqlite"
 
     def load(self) -> dict[str, Place]:
         try:
             with self._connect() as db:
                 rows = db.execute("SELECT * FROM shipped")
                 return {
-                    name: Place(name, Cursor.parse(cursor), Mark(seq, digest), stamp)
+                    name: Place(name, Cursor.parse(cursor), Mark(seq, digest), _parse_version(stamp))
                     for name, cursor, seq, digest, stamp in rows
                 }
         except (StorageError, ValueError):
@@ -56,7 +63,7 @@ class Shipped:
     def save(self, places: Iterable[Place], forget: Iterable[str] = ()) -> None:
         with self._connect() as db:
             db.executemany("DELETE FROM shipped WHERE name = ?", [(name,) for name in forget])
-            rows = [(name, str(cursor), *mark, stamp) for name, cursor, mark, stamp in places]
+            rows = [(name, str(cursor), *mark, str(version or "")) for name, cursor, mark, version in places]
             db.executemany("REPLACE INTO shipped VALUES (?, ?, ?, ?, ?)", rows)
 
     @contextmanager
@@ -72,3 +79,9 @@ class Shipped:
                 yield db
         except sqlite3.Error as error:
             raise StorageError(f"Cannot use {self._path}: {error}. It can be deleted.") from None
+
+
+def _parse_version(text: str) -> Version | None:
+    with suppress(ValueError):  # it is empty, or an older eventsink wrote it
+        return Version.parse(text)
+    return None

@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any, TypeVar
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
-from eventsink.index.search.query import Names, as_set
-from eventsink.log.paths import Root, folder_name
 from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, ServerUnreachableError, Stream, alone
 from eventsink.relay.outbox import Outbox, Parcel, cursor_at
 from eventsink.relay.reports import ShipReport
 from eventsink.relay.shipped import Place, Shipped, lost_sessions
 from eventsink.relay.wire import Piece, subject_of
-from eventsink.session.following import Cursor
+from eventsink.session.many import Names, as_list
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor
+from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 
 Sendable = TypeVar("Sendable", Parcel, Piece)
@@ -43,10 +43,10 @@ async def ship(
     """
     if from_seq is not None and from_seq < 1:
         raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
-    link, ids = Link(server, stream, options), as_set(sessions)
-    names = None if ids is None else {folder_name(each if follow else store.session(each).session_id) for each in ids}
-    shipper = _Shipper(store._layout, link, names, follow, progress)
-    with alone(store._layout, f"ship-{link.key}"):
+    link, ids = Link(server, stream, options), as_list(sessions)
+    names = None if ids is None else {session_key(each if follow else store.session(each).session_id) for each in ids}
+    shipper = _Shipper(store.internals.backend, link, names, follow, progress)
+    with alone(store.internals.backend, f"ship-{link.key}"):
         try:
             if from_seq:
                 await link.on_disk(shipper.go_back, from_seq)
@@ -57,31 +57,33 @@ async def ship(
 
 
 class _Shipper:
-    def __init__(self, root: Root, link: Link, names: set[str] | None, follow: bool, progress: Progress | None) -> None:
-        self._root, self._link, self._names, self._follow, self._progress = root, link, names, follow, progress
-        self._shipped = Shipped(root, link.key)
+    def __init__(
+        self, backend: Backend, link: Link, names: set[str] | None, follow: bool, progress: Progress | None
+    ) -> None:
+        self._backend, self._link, self._names, self._follow, self._progress = backend, link, names, follow, progress
+        self._shipped = Shipped(backend, link.key)
         self._places: dict[str, Place] = {}
         self.report = ShipReport()
 
     def go_back(self, seq: int) -> None:
         places = [each for each in self._shipped.load().values() if self._names is None or each.name in self._names]
         sent_past = [place.name for place in places if place.cursor.position.seq >= seq]
-        folders = filter(lambda folder: seq > 1 and folder.exists(), map(self._root.folder_named, sent_past))
-        self._shipped.save([Place(folder.name, cursor_at(folder, seq), Mark()) for folder in folders], sent_past)
+        sessions = filter(lambda session: seq > 1 and session.exists(), map(self._backend.session_by_key, sent_past))
+        self._shipped.save([Place(session.key, cursor_at(session, seq), Mark()) for session in sessions], sent_past)
 
     async def send(self, stream: Stream) -> None:
         self._places = await self._link.on_disk(self._shipped.load)
         await self._forget(await lost_sessions(stream, self._places.values()))
-        with closing(Outbox(self._root, self._places, self._names, stream.piece_bytes)) as outbox:
-            await self._send_news(stream, outbox)
-            while self._follow:
-                check_at = time.monotonic() + _CHECK_SECONDS
-                while time.monotonic() < check_at:
-                    await asyncio.sleep(_POLL_SECONDS)
-                    await self._send_news(stream, outbox)
-                if await stream.was_replaced():  # asking also notices a server that has frozen
-                    await self._forget(list(self._places))
-                    raise ServerUnreachableError(f"The stream {stream.name} was deleted, so every session goes again.")
+        outbox = Outbox(self._backend, self._places, self._names, stream.piece_bytes)
+        await self._send_news(stream, outbox)
+        while self._follow:
+            check_at = time.monotonic() + _CHECK_SECONDS
+            while time.monotonic() < check_at:
+                await asyncio.sleep(_POLL_SECONDS)
+                await self._send_news(stream, outbox)
+            if await stream.was_replaced():  # asking also notices a server that has frozen
+                await self._forget(list(self._places))
+                raise ServerUnreachableError(f"The stream {stream.name} was deleted, so every session goes again.")
 
     async def _forget(self, names: list[str]) -> None:
         await self._link.on_disk(self._shipped.save, [], names)
@@ -90,7 +92,7 @@ class _Shipper:
 
     async def _send_news(self, stream: Stream, outbox: Outbox) -> None:
         changed = await self._link.on_disk(outbox.changed)
-        parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(changed, 1)}
+        parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(sorted(changed), 1)}
         while some := await self._link.on_disk(_one_round, parcels):
             await self._publish(stream, some)
             if self._progress:
@@ -108,8 +110,8 @@ class _Shipper:
         while window := _one_round(pieces):
             marks.update(await asyncio.gather(*map(publish, window)))
         places = {
-            span.name: Place(span.name, Cursor(span.log_id, span.end), marks[span.name], stamp)
-            for _, span, _, _, stamp in parcels
+            span.name: Place(span.name, Cursor(span.log_id, span.end), marks[span.name], version)
+            for _, span, _, _, version in parcels
         }
         await self._link.on_disk(self._shipped.save, places.values())
         self._places.update(places)

@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from eventsink.errors import EventSinkError, InvalidArgumentError
-from eventsink.log.chain import START, Position
-from eventsink.log.paths import folder_name
-from eventsink.session.following import Cursor
+from eventsink.storage.chain import START, Cursor, Position
+from eventsink.storage.ids import session_key
 
 VERSION = "1"
 HEADER_BYTES = 1024  # room for them in a message
@@ -86,10 +85,10 @@ def subject_of(stream: str, name: str) -> str:
 
 
 def _name_in(subject: str) -> str:
-    """Only a name that `folder_name` could have made, so that it cannot lead out of the root."""
+    """Only a name that `session_key` could have made, so that it cannot lead out of the root."""
     name = subject.partition(".")[2].replace("=", ".")
     try:
-        if _SHORTENED_NAME.fullmatch(name) or folder_name(unquote(name)) == name:
+        if _SHORTENED_NAME.fullmatch(name) or session_key(unquote(name)) == name:
             return name
     except InvalidArgumentError:
         pass

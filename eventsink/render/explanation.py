@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from decimal import Decimal
 
+from eventsink.billing.explanation import CostExplanation, ExplainedCorrection, ExplainedResponse
+from eventsink.billing.rates import UNITS
+from eventsink.billing.totals import CostTotals
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, format_decimal, format_time
-from eventsink.pricing.rates import UNITS
-from eventsink.projections.explanation import CostExplanation, ExplainedCorrection, ExplainedResponse
-from eventsink.projections.totals import CostTotals
 from eventsink.render.text import one_line, plural
 
 _DETAILS = ("model", "provider", "agent", "agent_id", "tier", "region", "request_id")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json
-from eventsink.log.paths import PathLike, folder_name
 from eventsink.render.outline import Outline
 from eventsink.render.outline_reading import read_outline
 from eventsink.session.verify import Verification
+from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import ExportReport, export_for_program, write_files, writers
 from eventsink.transfer.parquet import export_parquet
@@ -33,10 +34,10 @@ def export_session(
 ) -> ExportReport:
     """Write to the file `path`, or into that folder under the names that the format's program looks for."""
     if format in _SUFFIXES:
-        outline = read_outline(store._layout.folder(session_id))
+        outline = read_outline(store.internals.backend.session(session_id))
         target = Path(path).expanduser().absolute()
         if target.is_dir():
-            target /= folder_name(session_id) + _SUFFIXES[format]
+            target /= session_key(session_id) + _SUFFIXES[format]
         write_files({target: _transcript(outline, format).encode()}, overwrite)
         return TranscriptReport([str(target)], {}, outline.verification)
     if format == "parquet":

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from eventsink import events as ev
-from eventsink.projections.totals import CostTotals
+from eventsink.billing.totals import CostTotals
 from eventsink.render.markdown_text import code_span, escaped, fenced, joined, quoted, rewritten, table_row, verbatim
 from eventsink.render.outline import Call, Item, Note, Outline, Said, Subagent, Turn
 from eventsink.render.outline_notes import decided

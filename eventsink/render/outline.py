@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
+from eventsink.billing.totals import CostTotals
 from eventsink.events import Message, ToolResult
 from eventsink.events.blocks import Block
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_runs import ToolRun
-from eventsink.projections.totals import CostTotals
 from eventsink.session.verify import Verification
 
 NoteKind = Literal["compaction", "rewind", "interrupt", "approval", "damage", "change", "label", "data"]

@@ -10,38 +10,38 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from eventsink import events as ev
+from eventsink.billing.bill import Bill
+from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged
 from eventsink.errors import DamagedLogError
 from eventsink.events.blocks import Block
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.log.chain import Record
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log, open_log
-from eventsink.log.survey import survey
-from eventsink.projections.bill import Bill
 from eventsink.projections.context import Range, without
 from eventsink.projections.meta import starts_turn
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_runs import ToolRun, ToolRuns
-from eventsink.projections.totals import USAGE_TYPES, CostTotals, is_charged
 from eventsink.render.outline import Call, Item, Note, Outline, Said, Span, Subagent, Turn
 from eventsink.render.outline_notes import context_note, note_on
 from eventsink.render.text import plural
-from eventsink.session.derived import empty_state, fold
+from eventsink.session.state import empty_state, fold
 from eventsink.session.verify import verify
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Record
+from eventsink.storage.damage import find_damage
+from eventsink.storage.reader import LogReader, ignore_lost_tail
 
 _PROMPT_COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens")
 _DEEPEST = 8  # subagents within subagents; a deeper one is shown at the top again
 
 
-def read_outline(folder: SessionFolder) -> Outline:
+def read_outline(session: StoredSession) -> Outline:
     """Damage does not raise: the outline has what can be read, and `verification` says what is wrong."""
-    with open_log(folder) as log:
-        verification = verify(folder)
+    with session.read(ignore_lost_tail) as log:
+        verification = verify(session)
         if not verification.ok:  # step over the damage as a repair would, but write nothing
-            log.repaired_gaps |= {gap.start: gap.model_dump() for gap in survey(log).gaps}
+            log.step_over(find_damage(log).gaps)
         records = list(_readable(log))
-        builder = _Builder(empty_state(folder), records)
+        builder = _Builder(empty_state(session.id), records)
         for record in records:
             builder.take(record, log)
     builder.charge()
@@ -49,7 +49,7 @@ def read_outline(folder: SessionFolder) -> Outline:
     return Outline(builder.state.meta, turns, verification, builder.bookkeeping)
 
 
-def _readable(log: Log) -> Iterator[Record]:
+def _readable(log: LogReader) -> Iterator[Record]:
     with suppress(DamagedLogError):  # the verification names it
         for record in log.forward():
             record.fields.pop("native", None)  # often most of the record, and never shown
@@ -100,7 +100,7 @@ class _Builder:
         self._billed_at: dict[str, _Place] = {}
         self._last_seq = 0
 
-    def take(self, record: Record, log: Log) -> None:
+    def take(self, record: Record, log: LogReader) -> None:
         fields, seq = record.fields, record.fields["seq"]
         if (lost := seq - self._last_seq - 1) > 0:
             self.turns[-1].items.append(Note("damage", f"{plural(lost, 'record')} cannot be read here", seq - 1))

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 
-from eventsink.audit.repricing import PriceChange, RepriceReport
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.explanation import exact_dollars
 from eventsink.render.text import dollars, one_line, plural
+from eventsink.repricing import PriceChange, RepriceReport
 
 
 def changes_table(report: RepriceReport, room: int | None) -> Iterator[str]:

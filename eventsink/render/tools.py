@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
-from eventsink.audit.tools import AuditedCall, ToolReport
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import duration, one_line, plural
+from eventsink.tool_audit import AuditedCall, ToolReport
 
 _ALWAYS = {"calls": "calls", "failures": "failed", "unanswered": "unanswered"}
 _COUNTS = _ALWAYS | {"rejected": "rejected", "interrupted": "interrupted", "awaiting_approval": "waiting"}

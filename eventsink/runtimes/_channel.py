@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import WriterClosedError
 from eventsink.events import Event
-from eventsink.log.paths import PathLike
 from eventsink.session.reader import SessionReader
 from eventsink.session.recent import Context, RecentContext
-from eventsink.session.writer import SessionWriter
+from eventsink.session.writer import AttachedWriter, SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 
@@ -33,12 +33,12 @@ class Channel:
 
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
-        self.folder = self.sink.store._layout.folder(session_id)
-        self._recent = RecentContext(self.folder)
+        self.session = self.sink.store.internals.backend.session(session_id)
+        self._recent = RecentContext(self.session)
 
     @property
     def reader(self) -> SessionReader:
-        return SessionReader(self.folder)
+        return SessionReader(self.session)
 
     async def emit(self, *events: Event) -> None:
         self._check_open()
@@ -51,7 +51,7 @@ class Channel:
 
     def turn(self) -> asyncio.Lock:
         """Tasks that plan off the event loop hold this, so that their batches keep their order."""
-        return _turns.setdefault((asyncio.get_running_loop(), self.folder), asyncio.Lock())
+        return _turns.setdefault((asyncio.get_running_loop(), self.session), asyncio.Lock())
 
     async def in_turn(self, work: Callable[[], Sequence[Event]]) -> None:
         """Do `work` off the event loop, and emit what it returns. A cancelled run does not lose what it has planned."""
@@ -71,7 +71,7 @@ class Channel:
         """
         self._check_open()
         sink, store = self.sink, None
-        excused = () if strict or sink._strict else (Exception,)
+        excused = () if strict or sink.strict else (Exception,)
 
         def write(events: Sequence[Event]) -> Sequence[Event]:
             if store and events:
@@ -98,7 +98,7 @@ class Channel:
 
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
         self.flush_backlog()
-        return query(self.reader) if self.folder.exists() else None
+        return query(self.reader) if self.session.exists() else None
 
     async def recent_context(self, last: int) -> Context:
         """`reader.context(last=last)`, reading only what is new. The events are shared between calls."""
@@ -115,7 +115,7 @@ def as_sink(target: Target) -> SessionPersistenceSink:
     if isinstance(target, SessionPersistenceSink):
         return target
     if isinstance(target, SessionWriter):
-        sink = SessionPersistenceSink(EventStore(target.session_dir.parent.parent), strict=True)
+        sink = SessionPersistenceSink(EventStore(AttachedWriter(target).engine.session.backend), strict=True)
         sink.attach(target)
         return sink
     return SessionPersistenceSink(target if isinstance(target, EventStore) else EventStore(target), strict=True)

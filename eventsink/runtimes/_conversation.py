@@ -6,14 +6,16 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from eventsink.errors import EventSinkError
 from eventsink.events import Event, SideEffect, ToolResult
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
 from eventsink.runtimes._items import Entry, ItemList, Said, key_of, listed
+from eventsink.session.state import CheckpointedState
+from eventsink.storage.chain import Cursor
+from eventsink.storage.tracker import Tracker
 
 Plan = Callable[[], Sequence[Event]]
-
-_ABSENT = 0, 0
 
 
 class Conversation(ItemList):
@@ -30,7 +32,9 @@ class Conversation(ItemList):
         super().__init__(agent_id, answered_call, side_effects)
         self.channel, self._to_item = channel, to_item
         self._lock = threading.RLock()
-        self._stamp: tuple[int, int] | None = None
+        self._tracker = Tracker(CheckpointedState(channel.session_id))
+        self._is_in_step = False
+        self._cursor: Cursor | None = None  # where the log ended when the two last agreed
 
     def write(self, plan: Plan) -> None:
         with self._lock:
@@ -50,23 +54,24 @@ class Conversation(ItemList):
     def _store(self, plan: Plan) -> Sequence[Event]:
         with self._lock, self.channel.exclusive() as write:
             self._catch_up()
-            self._stamp = None  # until the list and the log agree again
+            self._is_in_step = False  # until the list and the log agree again
             unsent = write(plan())
-            self._stamp = self._stamp_now()
+            self._is_in_step, self._cursor = True, self._read_cursor()
             return unsent
 
     def _catch_up(self) -> None:
-        if self._stamp and (self.channel.sink.backlog or self._stamp == self._stamp_now()):
+        if self._is_in_step and (self.channel.sink.backlog or (self._cursor and self._cursor == self._read_cursor())):
             return  # with a backlog, the log is the one that lags
         stored = self.channel.reader.context(self.agent_id) if self._is_begun() else []
         known = {entry.event.uuid: entry for entry in self.entries}  # as they were before any redaction
         self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
 
     def _is_begun(self) -> bool:
-        return self._stamp_now()[0] > 0
+        version = self.channel.session.version()
+        return bool(version and version.size)
 
-    def _stamp_now(self) -> tuple[int, int]:
-        folder = self.channel.folder
-        with suppress(OSError):  # the write will name the cause
-            return folder.fs.stamp(folder.log) or _ABSENT
-        return _ABSENT
+    def _read_cursor(self) -> Cursor | None:
+        with suppress(EventSinkError):  # the next read or write will name the cause
+            self._tracker.refresh(self.channel.session)
+            return self._tracker.cursor
+        return None

@@ -10,80 +10,64 @@ from typing import Any, Self
 from eventsink.errors import EventSinkError, SessionNotFoundError
 from eventsink.events.native import decode_native
 from eventsink.events.values import Json
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log, open_log
-from eventsink.session.derived import empty_state
+from eventsink.session.state import StateProjection
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Record
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Tracker
 
 
-class View:
-    """A subclass extends `reset` and gives `apply`. Use it only inside `reading`.
+class SessionView(StateProjection):
+    """A session view is an adapter's projection. A subclass extends `reset` and `apply`, and is used inside `reading`.
 
     One that learns of events before they are written sets `expected` to the uuid of the last.
     """
 
-    log: Log
+    log: LogReader
 
-    def __init__(self, folder: SessionFolder) -> None:
-        self.folder, self.lock = folder, threading.RLock()
-        self.reset()
+    def __init__(self, session: StoredSession) -> None:
+        super().__init__(session.id)
+        self.session, self.lock, self.tracker = session, threading.RLock(), Tracker(self)
 
     def reset(self) -> None:
-        self.state = empty_state(self.folder)
+        super().reset()
         self.expected: str | None = None
 
-    def apply(self, record: Json, offset: int) -> None:
-        raise NotImplementedError
+    def apply(self, record: Record) -> None:
+        super().apply(record)
+        if record.fields["uuid"] == self.expected:
+            self.expected = None
 
     @contextmanager
     def reading(self, *, is_behind: bool = False) -> Iterator[Self]:
-        """`is_behind` says that the sink has a backlog, so what is expected may yet come."""
+        """Catch up, and keep the log open. `is_behind` says that the sink has a backlog, so `expected` may yet come."""
         with self.lock, ExitStack() as stack:
             try:
-                self.log = stack.enter_context(open_log(self.folder))
+                self.log = stack.enter_context(self.session.read())
             except SessionNotFoundError:
                 if self.state.meta.head.seq or not is_behind:
-                    self.reset()
+                    self.tracker.reset()
             else:
-                self._catch_up(is_behind)
+                self.tracker.catch_up(self.log)
+                if self.expected and not is_behind:  # the write failed, or was dropped
+                    self.tracker.reset()
+                    self.tracker.catch_up(self.log)
             yield self
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """A failure leaves a view half changed, so it is read again."""
+        """Start again if the block fails, since it may leave the view half changed."""
         try:
             yield
         except BaseException:
-            self.reset()
+            self.tracker.reset()
             raise
 
     def lost(self, advice: str) -> EventSinkError:
-        """For saved state that refers to a record which a repair has stepped over."""
+        """Return the error for saved state that refers to a record which a repair has stepped over."""
         return EventSinkError(
-            f"Session {self.folder.session_id!r} has lost to damage a record that its saved state needs. {advice}"
+            f"Session {self.session.id!r} has lost to damage a record that its saved state needs. {advice}"
         )
-
-    def _catch_up(self, is_behind: bool) -> None:
-        with self.changing():
-            if not self._read_on() or (self.expected and not is_behind):  # the write failed, or was dropped
-                self.reset()
-                self._read_on()
-        if loss := self.log.shortfall(self.state.meta.head):
-            raise loss
-
-    def _read_on(self) -> bool:
-        """False if what was read earlier no longer holds: the session was deleted and begun again, or repaired."""
-        start = self.state.meta.head
-        if not self.log.reaches(start):
-            return False
-        for record in self.log.forward(start):
-            fields = record.fields
-            if fields["type"] == "repair" and start.seq:
-                return False
-            if fields["uuid"] == self.expected:
-                self.expected = None
-            self.state.apply(fields, record.end)
-            self.apply(fields, record.offset)
-        return True
 
 
 def native_in(record: Json) -> Any:

@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from eventsink.diagnostics import warn
@@ -31,14 +32,6 @@ class OpenSession(Protocol):
     def abandon(self) -> None: ...
 
 
-class Owner(Protocol):
-    """Holds sessions, or events on their way to one."""
-
-    def _before_exit(self) -> None: ...
-
-    def _after_fork(self) -> None: ...
-
-
 class _Process:
     def __init__(self) -> None:
         self.sessions: WeakKeyDictionary[OpenSession, None] = WeakKeyDictionary()
@@ -49,7 +42,9 @@ class _Process:
 
 
 _process = _Process()
-_owners: WeakKeyDictionary[Owner, None] = WeakKeyDictionary()
+# Each maps an object to one of its class's functions. A bound method would keep the object alive.
+_Hooks = WeakKeyDictionary[object, Callable[[Any], object]]
+_exit_hooks, _fork_hooks = _Hooks(), _Hooks()
 
 
 def watch(session: OpenSession) -> None:
@@ -58,8 +53,14 @@ def watch(session: OpenSession) -> None:
         _process.flushing = _process.flushing or start_thread(_flush_until_idle, "eventsink-flush")
 
 
-def register(owner: Owner) -> None:
-    _owners[owner] = None
+def at_exit(method: Any) -> None:
+    """Call a bound method when the process exits, if its object is still alive. Later objects come first."""
+    _exit_hooks[method.__self__] = method.__func__
+
+
+def after_fork(method: Any) -> None:
+    """Call a bound method in each forked child, if its object is still alive."""
+    _fork_hooks[method.__self__] = method.__func__
 
 
 def is_exiting() -> bool:
@@ -101,23 +102,26 @@ def _flush_all() -> None:
 
 def _before_exit() -> None:
     _process.exiting = True
-    owners = [owner for ref in reversed(_owners.keyrefs()) if (owner := ref())]
-    for finish in [*(owner._before_exit for owner in owners), *(session.close for session in _open_sessions())]:
+    for finish in [*reversed(_bound(_exit_hooks)), *(session.close for session in _open_sessions())]:
         try:
             finish()
         except EventSinkError as error:
             warn("could not flush at exit", error=str(error))
 
 
-def _after_fork() -> None:
+def _in_forked_child() -> None:
     global _process
     inherited, _process = _open_sessions(), _Process()
     for session in inherited:
         session.abandon()
-    for owner in list(_owners):
-        owner._after_fork()
+    for hook in _bound(_fork_hooks):
+        hook()
+
+
+def _bound(hooks: _Hooks) -> list[Callable[[], object]]:
+    return [partial(hooks[owner], owner) for ref in hooks.keyrefs() if (owner := ref()) is not None]
 
 
 atexit.register(_before_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_in_forked_child)

@@ -13,11 +13,11 @@ from pydantic_core import to_json
 from eventsink.events import ContextSet, new_uuid
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
-from eventsink.log.scan import Log
 from eventsink.projections.context import Range, select_backward
 from eventsink.projections.meta import MESSAGE_TYPES, was_reshaped
 from eventsink.projections.state import SessionState
 from eventsink.session.fill import Find, is_same_event
+from eventsink.storage.reader import LogReader
 
 Placed = Json | Draft  # a record that is stored already, or an event to be written
 
@@ -25,7 +25,7 @@ _TELLING_FIELDS = ("type", "role", "content", "tool_call_id", "name", "data", "t
 
 
 def context_backward(
-    log: Log, state: SessionState, agent_id: str | None = None, types: Container[str] = MESSAGE_TYPES
+    log: LogReader, state: SessionState, agent_id: str | None = None, types: Container[str] = MESSAGE_TYPES
 ) -> Iterator[Json]:
     """A lane's context, last first. With more `types`, also the notes that stand among its messages."""
     ranges = _ranges(state, agent_id)

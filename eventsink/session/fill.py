@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from eventsink.billing.price_book import PRICE_FIELDS, PriceBook, price_difference
+from eventsink.billing.rates import NoPriceError
 from eventsink.errors import InvalidEventError
 from eventsink.events.codec import Draft
 from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json
-from eventsink.pricing.book import PRICE_FIELDS, PriceBook, price_difference
-from eventsink.pricing.rates import NoPriceError
 from eventsink.projections.context import RANGE_FIELDS, Range, joined
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.state import SessionState
@@ -24,6 +24,8 @@ _ASSIGNED = frozenset(
     {"seq", "more", "hash", "msg_id", "inherited", "session_id", "format", "summary_seq", "kept_ranges"}
     | {"last_covered_seq", "made_at", "price_note", "replaces"}
 )
+# Left out by an older eventsink, which may have stored the first copy.
+_FLAGS = ("internal", "rewinds")
 # Set by the writer where the event leaves them out.
 _DEFAULTED = {
     "message": ("parent_uuid",),
@@ -70,7 +72,7 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
         event = _as_update(event)
     elif kind == "context_set" and "seq" in stored:  # not its twin in the same batch
         event = event | _resolved_ranges(event, find)
-    ignored = {*_ASSIGNED, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
+    ignored = {*_ASSIGNED, *_FLAGS, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
     if not draft.ts_given or kind == "usage_correction":
         ignored.add("ts")
     if "audit" in event and "audit" in stored:

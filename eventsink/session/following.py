@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Self
 
-from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, storage_errors
+from eventsink.errors import EventSinkError, SessionNotFoundError
 from eventsink.events import Event
 from eventsink.events.base import now
 from eventsink.events.codec import from_record
-from eventsink.log.activity import Activity
-from eventsink.log.chain import START, Position, Record, batches
-from eventsink.log.paths import Root, SessionFolder, folder_name
-from eventsink.log.scan import Log, open_log
-from eventsink.session.derived import load_state
-from eventsink.session.tombstones import deleted_at
+from eventsink.session.many import skip
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.chain import START, Cursor, Record
+from eventsink.storage.ids import session_key
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import PassThrough, Tracker
+from eventsink.storage.version import Version
 
 Cursors = Mapping[str, str | None]
 
@@ -47,122 +45,90 @@ class Update:
         return [from_record(record.fields) for record in self.records]
 
 
-class Cursor(NamedTuple):
-    """A position, and the log that it is in: an id can be deleted and used again."""
-
-    log_id: str = ""
-    position: Position = START
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"(\w*):([0-9]{1,18}):([0-9]{1,18}):(\w*)", text) if isinstance(text, str) else None
-        if match is None:
-            raise InvalidArgumentError(f"{text!r} is not a cursor. Pass one that an Update gave, unchanged.")
-        return cls(match[1], Position(int(match[2]), int(match[3]), match[4]))
-
-    def __str__(self) -> str:
-        return f"{self.log_id}:{self.position.seq}:{self.position.offset}:{self.position.hash}"
-
-
 class Follower:
-    """Sessions that `cursors` does not name are read from their start; without it, all are read from now on."""
+    """A follower reads sessions from `cursors`, and any others from their start. Without `cursors`, from now on."""
 
-    def __init__(self, root: Root, session_ids: Iterable[str] | None, cursors: Cursors | None) -> None:
-        self._root, self._activity, self._began = root, Activity(root), now()
-        self._chosen = None if session_ids is None else {folder_name(each): each for each in session_ids}
-        self._ids = {folder_name(each): each for each in cursors or ()} | (self._chosen or {})
-        self._cursors = {folder_name(each): Cursor.parse(text) for each, text in (cursors or {}).items() if text}
-        self._unchecked = set(self._cursors)  # they may have been deleted since
-        self._stamps: dict[str, tuple[int, int] | None] = {}
-        self._sizes_at_start: dict[str, int] = {}  # a cursor is worked out only for a session that stirs
+    def __init__(self, backend: Backend, session_ids: Iterable[str] | None, cursors: Cursors | None) -> None:
+        self._backend, self._began = backend, now()
+        chosen = None if session_ids is None else {session_key(each): each for each in session_ids}
+        self._chosen_keys = None if chosen is None else list(chosen)
+        self._ids = {session_key(each): each for each in cursors or ()} | (chosen or {})
+        self._cursors = {session_key(each): Cursor.parse(text) for each, text in (cursors or {}).items() if text}
+        self._versions: dict[str, Version | None] = dict.fromkeys(self._cursors)  # they may have been deleted since
+        self._token: object = None
         self._failures: dict[str, EventSinkError] = {}
         if cursors is None:
-            self._stamps = {name: self._stamp(name) for name in self._suspects()}
-            self._sizes_at_start = {name: stamp[0] for name, stamp in self._stamps.items() if stamp}
+            self._versions = self._changed()
+        # A cursor is worked out only for a session that changes.
+        self._sizes_at_start = {key: version.size for key, version in self._versions.items() if version}
 
     def updates(self, timeout: float | None) -> Iterator[Update]:
         """Until nothing has come for `timeout` seconds. It then raises if a session could not be read."""
-        with closing(self._activity):
-            latest = time.monotonic()
-            while True:
-                for update in self._poll():
-                    yield update
-                    latest = time.monotonic()
-                if self._is_over(latest, timeout):
-                    return
-                time.sleep(POLL_SECONDS)
+        latest = time.monotonic()
+        while True:
+            for update in self._poll():
+                yield update
+                latest = time.monotonic()
+            if self._is_over(latest, timeout):
+                return
+            time.sleep(POLL_SECONDS)
 
     async def updates_async(self, timeout: float | None) -> AsyncIterator[Update]:
         import asyncio
 
-        with closing(self._activity):
-            latest = time.monotonic()
-            while True:
-                poll = self._poll()
-                while updates := await asyncio.to_thread(_take, poll):
-                    for update in updates:
-                        yield update
-                    latest = time.monotonic()
-                if self._is_over(latest, timeout):
-                    return
-                await asyncio.sleep(POLL_SECONDS)
+        latest = time.monotonic()
+        while True:
+            poll = self._poll()
+            while updates := await asyncio.to_thread(_take, poll):
+                for update in updates:
+                    yield update
+                latest = time.monotonic()
+            if self._is_over(latest, timeout):
+                return
+            await asyncio.sleep(POLL_SECONDS)
 
     def _is_over(self, latest: float, timeout: float | None) -> bool:
         is_over = timeout is not None and time.monotonic() - latest >= timeout
-        if self._failures and (is_over or len(self._failures) == len(self._chosen or ())):
+        if self._failures and (is_over or len(self._failures) == len(self._chosen_keys or ())):
             raise next(iter(self._failures.values()))
         return is_over
 
+    def _changed(self) -> dict[str, Version | None]:
+        changes = self._backend.changes(self._token, self._chosen_keys)
+        self._token = changes.token
+        return changes.against(self._versions)
+
     def _poll(self) -> Iterator[Update]:
-        for name in sorted(self._suspects()):
-            stamp = self._stamp(name)  # first, so that a write meanwhile is noticed next time
-            if name in self._stamps and self._stamps[name] == stamp:
-                continue
-            self._stamps[name] = stamp
-            self._failures.pop(name, None)
-            folder = self._root.folder(self._ids[name]) if name in self._ids else self._root.folder_named(name)
+        for key, version in sorted(self._changed().items()):
+            self._versions[key] = version
+            self._failures.pop(key, None)
+            session = self._backend.session(self._ids[key]) if key in self._ids else self._backend.session_by_key(key)
             try:
-                yield from self._read(folder)
+                yield from self._read(session)
             except SessionNotFoundError:
-                self._sizes_at_start.pop(name, None)
-                if self._cursors.pop(name, Cursor()).position != START:
-                    yield Update(folder.session_id, [], None, restarted=True)
+                del self._versions[key]
+                self._sizes_at_start.pop(key, None)
+                if self._cursors.pop(key, Cursor()).position != START:
+                    yield Update(session.id, [], None, restarted=True)
             except EventSinkError as error:
-                self._failures[name] = error
-                if len(self._chosen or ()) != 1:
-                    warn("a session was skipped", session=folder.session_id, error=str(error))
+                self._failures[key] = error
+                if len(self._chosen_keys or ()) != 1:
+                    skip(session.id, error)
 
-    def _suspects(self) -> Iterable[str]:
-        if self._chosen is not None:
-            return self._chosen
-        unchecked, self._unchecked = self._unchecked, set()
-        with storage_errors("watch", self._root.path):
-            return self._activity.suspects() | unchecked
+    def _read(self, session: StoredSession) -> Iterator[Update]:
+        with session.read() as log:
+            self._ids[session.key] = session.id
+            if session.key in self._sizes_at_start:
+                self._cursors[session.key] = self._cursor_at(log, self._sizes_at_start[session.key])
+                del self._sizes_at_start[session.key]
+            tracker = Tracker(PassThrough(), self._cursors.get(session.key))
+            for batch in tracker.batches(log):
+                self._cursors[session.key] = tracker.cursor
+                restarted, tracker.projection.was_reset = tracker.projection.was_reset, False
+                yield Update(session.id, batch, str(tracker.cursor), restarted)
 
-    def _stamp(self, name: str) -> tuple[int, int] | None:
-        try:
-            return self._root.log_stamp(name)
-        except OSError:
-            return None  # opening it will name the cause
-
-    def _read(self, folder: SessionFolder) -> Iterator[Update]:
-        with open_log(folder) as log:
-            self._ids[folder.name] = folder.session_id
-            if folder.name in self._sizes_at_start:
-                self._cursors[folder.name] = self._cursor_at(log, self._sizes_at_start[folder.name])
-                del self._sizes_at_start[folder.name]
-            cursor = self._cursors.get(folder.name, Cursor())
-            if restarted := not log.reaches(cursor.position):
-                cursor = Cursor()
-            for batch in batches(log.forward(cursor.position)):
-                cursor = self._cursors[folder.name] = Cursor(cursor.log_id or batch[0].fields["hash"], batch[-1].end)
-                yield Update(folder.session_id, batch, str(cursor), restarted)
-                restarted = False
-            if loss := log.shortfall(cursor.position):
-                raise loss
-
-    def _cursor_at(self, log: Log, size: int) -> Cursor:
-        if (deleted := deleted_at(log.folder)) and deleted >= self._began:
+    def _cursor_at(self, log: LogReader, size: int) -> Cursor:
+        if (deleted := log.session.deleted_at()) and deleted >= self._began:
             return Cursor()
         meta = load_state(log).meta
         ends = (record.end for record in log.backward(meta.head) if "more" not in record.fields)

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 
 from eventsink.events import Audit, ContextSet, Event, ToolResult
 from eventsink.events.values import Json
-from eventsink.log.scan import Log
 from eventsink.projections.context import select_backward
 from eventsink.projections.meta import MESSAGE_TYPES, was_reshaped
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_calls import OpenToolCall, OpenToolCalls, calls_in
+from eventsink.storage.reader import LogReader
 
 INTERRUPTED = "Interrupted: the run stopped before this tool returned. It may or may not have taken effect."
 
 
-def unanswered_calls(log: Log, state: SessionState) -> list[OpenToolCall]:
+def unanswered_calls(log: LogReader, state: SessionState) -> list[OpenToolCall]:
     if not was_reshaped(state.meta):
         return list(state.open_calls)
     calls = OpenToolCalls()
@@ -26,7 +26,7 @@ def unanswered_calls(log: Log, state: SessionState) -> list[OpenToolCall]:
     return list(calls)
 
 
-def closing_events(log: Log, state: SessionState, orphans: Sequence[OpenToolCall], content: str) -> list[Event]:
+def closing_events(log: LogReader, state: SessionState, orphans: Sequence[OpenToolCall], content: str) -> list[Event]:
     """A result for each orphan. Providers want it straight after its call, so an older one is moved up there."""
     results = {
         call: ToolResult(
@@ -72,7 +72,7 @@ def _with_answers_in_place(context: Iterable[Json], answers: Iterable[tuple[int,
     return order + due
 
 
-def _contexts(log: Log, state: SessionState) -> dict[str | None, list[Json]]:
+def _contexts(log: LogReader, state: SessionState) -> dict[str | None, list[Json]]:
     """Every lane's context, from one pass over the log."""
     head = state.meta.head
     ranges = {lane.agent_id: lane.ranges(head.seq) for lane in state.lanes.values()}

@@ -7,28 +7,38 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
 from weakref import WeakValueDictionary
 
+from eventsink.billing.price_book import PriceBook
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, SessionLockedError, StorageError, storage_errors
+from eventsink.errors import EventSinkError, SessionLockedError, StorageError
 from eventsink.events.codec import Draft
-from eventsink.log.locks import LOCK_TIMEOUT, LockFile, SessionLock, is_bell_ringing, read_holder, show_presence
-from eventsink.log.paths import Root
-from eventsink.pricing.book import PriceBook
 from eventsink.session import background
 from eventsink.session.engine import Engine
-from eventsink.session.uuids import UuidIndex
+from eventsink.storage.backend import LOCK_TIMEOUT, Backend, Lock
 
 IDLE_SECONDS = 60.0
 _PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
 
-_pools: WeakValueDictionary[Root, WriterPool] = WeakValueDictionary()
+_pools: WeakValueDictionary[Backend, WriterPool] = WeakValueDictionary()
 
 
-class User(Protocol):
-    def _sync_failed(self, session_id: str, error: EventSinkError) -> None:
-        """Events that were written may not be durable. Called on any thread, and must not write."""
+class PoolUser:
+    """A pool user is one writer through a pool, such as a sink. It collects the failed syncs of its sessions."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, EventSinkError] = {}
+
+    def sync_failed(self, session_id: str, error: EventSinkError) -> None:
+        self._failures[session_id] = error
+
+    def take_failures(self) -> dict[str, EventSinkError]:
+        """Return the failures since the last call, by session id. Events that were written may not be durable."""
+        return {key: error for key in list(self._failures) if (error := self._failures.pop(key, None))}
+
+    def raise_failure(self) -> None:
+        for error in self.take_failures().values():
+            raise error
 
 
 class _Slot:
@@ -38,36 +48,36 @@ class _Slot:
         self.session_id = session_id
         self.mutex = threading.RLock()  # re-entrant, so that one left held by Ctrl-C cannot hang the exit
         self.engine: Engine | None = None
-        self.uuids: UuidIndex | None = None  # outlives a handover, so that taking turns does not reread the log
         self.used_at = time.monotonic()
         self.wanted = False
-        self.users: set[User] = set()
-        self.presence: LockFile | None = None
+        self.users: set[PoolUser] = set()
+        self.tool_running_mark: Lock | None = None
 
     @property
     def is_running_a_tool(self) -> bool:
         engine = self.engine
-        return self.presence is not None or (engine is not None and engine.has_open_calls)
+        return self.tool_running_mark is not None or (engine is not None and engine.has_open_calls)
 
-    def withdraw(self) -> None:
-        presence, self.presence = self.presence, None
-        if presence:
-            presence.close()
+    def clear_tool_running_mark(self) -> None:
+        mark, self.tool_running_mark = self.tool_running_mark, None
+        if mark:
+            mark.close()
 
 
 class WriterPool:
     """Use `shared`: two pools on one root would have to take each session from each other."""
 
-    def __init__(self, root: Root) -> None:
-        self._root, self.prices = root, PriceBook(root)
-        self._after_fork()
-        background.register(self)
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.prices = backend, PriceBook(backend.documents)
+        self._start_empty()
+        background.after_fork(self._start_empty)
+        background.at_exit(self.close)
 
     @classmethod
-    def shared(cls, root: Root) -> WriterPool:
-        return _pools.get(root) or _pools.setdefault(root, cls(root))
+    def shared(cls, backend: Backend) -> WriterPool:
+        return _pools.get(backend) or _pools.setdefault(backend, cls(backend))
 
-    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: User) -> None:
+    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: PoolUser) -> None:
         """`borrow` and one write, without the cost of a context manager."""
         slot, engine = self._take(session_id, timeout)
         try:
@@ -81,7 +91,7 @@ class WriterPool:
             slot.mutex.release()
 
     @contextmanager
-    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: User | None = None) -> Iterator[Engine]:
+    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: PoolUser | None = None) -> Iterator[Engine]:
         """The session for this thread alone. An unknown one is created by its first write."""
         slot, engine = self._take(session_id, timeout)
         try:
@@ -97,7 +107,7 @@ class WriterPool:
         finally:
             slot.mutex.release()
 
-    def flush(self, user: User) -> None:
+    def flush(self, user: PoolUser) -> None:
         """Sync the sessions that `user` has written. It hears of any failure."""
         for slot in self._slots_of(user):
             try:
@@ -111,20 +121,17 @@ class WriterPool:
             with slot.mutex:
                 self._drop(slot)
 
-    def close(self, user: User | None = None) -> None:
+    def close(self, user: PoolUser | None = None) -> None:
         """Release the sessions that `user` has written, or all. The pool can still be used afterwards."""
         for slot in self._slots_of(user):
             self.release(slot.session_id)
 
-    def _before_exit(self) -> None:
-        self.close()
-
-    def _after_fork(self) -> None:
+    def _start_empty(self) -> None:
         self._slots: dict[str, _Slot] = {}
         self._mutex = threading.Lock()
         self._watching = False
 
-    def _slots_of(self, user: User | None) -> list[_Slot]:
+    def _slots_of(self, user: PoolUser | None) -> list[_Slot]:
         return [slot for slot in self._slots.copy().values() if user is None or user in slot.users]
 
     def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
@@ -150,7 +157,7 @@ class WriterPool:
         """Returns what is left of `timeout`."""
         deadline = time.monotonic() + timeout
         if not slot.mutex.acquire(timeout=max(timeout, _PROBE_SECONDS)):
-            holder = read_holder(self._root.folder(slot.session_id))
+            holder = self._backend.session(slot.session_id).holder()
             raise SessionLockedError(slot.session_id, holder and holder.pid, holder and holder.host)
         return max(deadline - time.monotonic(), 0)
 
@@ -165,7 +172,7 @@ class WriterPool:
             self._close(slot)
 
     def _add_slot(self, session_id: str) -> _Slot:
-        self._root.folder(session_id)  # refuses a bad id
+        self._backend.session(session_id)  # refuses a bad id
         size = _size_for_open_file_limit()
         if len(self._slots) >= size:
             for oldest in sorted(self._slots.copy().values(), key=lambda slot: (slot.is_running_a_tool, slot.used_at)):
@@ -179,12 +186,8 @@ class WriterPool:
             return self._slots.setdefault(session_id, _Slot(session_id))
 
     def _open(self, slot: _Slot, timeout: float) -> Engine:
-        folder = self._root.folder(slot.session_id)
-        with storage_errors("lock", folder.path):
-            lock = SessionLock(folder, borrowed=True, timeout=timeout)
-        engine = Engine(folder, lock, self.prices, slot.uuids)
-        slot.uuids = engine.uuids
-        slot.withdraw()
+        engine = Engine(self._backend.session(slot.session_id).lease("pooled", timeout=timeout), self.prices)
+        slot.clear_tool_running_mark()
         return engine
 
     def _close(self, slot: _Slot) -> None:
@@ -195,21 +198,21 @@ class WriterPool:
             except EventSinkError as error:
                 warn("a session could not be synced", session=slot.session_id, error=str(error))
                 for user in slot.users:
-                    user._sync_failed(slot.session_id, error)
+                    user.sync_failed(slot.session_id, error)
         slot.users = set()
 
     def _hand_over(self, slot: _Slot) -> None:
         """A session whose tool is still running must not look crashed while another process writes to it."""
         users = slot.users
-        if slot.engine and slot.engine.has_open_calls and slot.presence is None:
+        if slot.engine and slot.engine.has_open_calls and slot.tool_running_mark is None:
             with suppress(OSError):
-                slot.presence = show_presence(slot.engine.folder)
+                slot.tool_running_mark = slot.engine.session.mark_tool_running()
         self._close(slot)
         slot.users = users
 
     def _drop(self, slot: _Slot) -> None:
         self._close(slot)
-        slot.withdraw()
+        slot.clear_tool_running_mark()
         if self._slots.get(slot.session_id) is slot:
             del self._slots[slot.session_id]
 
@@ -226,10 +229,10 @@ class WriterPool:
                 self._let_go(slots)
 
     def _let_go(self, slots: list[_Slot]) -> None:
-        ringing, idle_since = is_bell_ringing(self._root), time.monotonic() - IDLE_SECONDS
+        has_waiters, idle_since = self._backend.has_waiters(), time.monotonic() - IDLE_SECONDS
         for slot in slots:
             engine = slot.engine
-            if ringing and engine and engine.lock.is_wanted():
+            if has_waiters and engine and engine.log.is_wanted():
                 slot.wanted = True  # a busy slot is closed by its next user
             if slot.wanted or slot.used_at < idle_since:
                 with _if_free(slot) as free:

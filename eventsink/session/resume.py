@@ -12,11 +12,10 @@ from eventsink.events import SessionUpdated, ToolSpec
 from eventsink.events.codec import Redact
 from eventsink.events.tools import tool_registry
 from eventsink.events.values import Json
-from eventsink.log.locks import has_presence
-from eventsink.log.paths import SessionFolder
 from eventsink.projections.meta import SessionMeta
-from eventsink.session.engine import Durability, is_synced
-from eventsink.session.writer import SessionWriter, open_engine
+from eventsink.session.engine import Durability, is_synced, open_engine
+from eventsink.session.writer import SessionWriter
+from eventsink.storage.backend import StoredSession
 
 
 class ResumedWriter(SessionWriter):
@@ -28,7 +27,7 @@ class ResumedWriter(SessionWriter):
 
     def __init__(
         self,
-        folder: SessionFolder,
+        session: StoredSession,
         tools: Iterable[Any] | None,
         *,
         allow_tool_changes: bool,
@@ -37,8 +36,8 @@ class ResumedWriter(SessionWriter):
     ) -> None:
         is_synced(durability)
         specs = None if tools is None else [ToolSpec.of(tool) for tool in tools]
-        # A borrower is a running agent, so it is not asked to hand the session over.
-        engine = open_engine(folder, must_exist=True, ask_borrower=False)
+        # A pooled writer is a running agent, so it is not asked to hand the session over.
+        engine = open_engine(session, "immediate", must_exist=True)
         super().__init__(engine, durability, redact)
         try:
             meta = engine.state.meta
@@ -47,16 +46,16 @@ class ResumedWriter(SessionWriter):
                 replace(call, side_effect=call.side_effect or effects.get(call.tool_name) or "external")
                 for call in self.reader.orphaned_tool_calls()
             ]
-            if self.orphans and has_presence(folder):  # not orphans, but tools that are still running
+            if self.orphans and session.has_tool_running():  # not orphans, but tools that are still running
                 raise SessionLockedError(meta.id, None, None)
             self.awaiting_approval = self.reader.calls_awaiting_approval()
-            dropped = engine.lock.left_unclean or bool(self.orphans)
+            dropped = engine.log.was_left_unclean or bool(self.orphans)
             self.crashed = meta.status == "crashed" or (meta.status == "active" and dropped)
             if specs is not None and (new_tools := _check_tools(meta, specs, allow_tool_changes)):
                 self.write(SessionUpdated(**new_tools))
             self._activate()
         except BaseException:
-            engine.close(clean=not engine.lock.left_unclean)  # the next try should still see the crash
+            engine.close(keep_crash_mark=True)  # the next try should still see the crash
             raise
 
 

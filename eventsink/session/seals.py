@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.base import now
 from eventsink.events.values import format_time
-from eventsink.log.paths import PathLike, SessionFolder
-from eventsink.log.scan import open_log
-from eventsink.session.derived import catch_up
+from eventsink.session.state import catch_up
+from eventsink.storage.backend import StoredSession
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +29,11 @@ class Seal:
     sealed_at: str = ""
 
 
-def seal(folder: SessionFolder) -> Seal:
-    """Checks the whole chain, and syncs what it seals: a power cut must not look like tampering."""
-    with open_log(folder) as log:
-        meta = catch_up(log, None).meta
-        if loss := log.shortfall(meta.head):
-            raise loss
-        if meta.head != log.synced:
-            try:
-                log.file.sync()
-                folder.fs.sync_dir(folder.path)
-                folder.fs.sync_dir(folder.root.sessions)
-            except OSError as error:
-                if error.errno not in (errno.EROFS, errno.EINVAL, errno.EBADF):  # read-only media have nothing to sync
-                    raise
+def seal(session: StoredSession) -> Seal:
+    """Check the whole chain and return its head. The log is synced first: a power cut must not look like tampering."""
+    with session.read() as log:
+        meta = catch_up(log).meta
+        log.sync()
     return Seal(meta.id, meta.log_id, meta.head.seq, meta.head.hash, format_time(now()))
 
 

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import count, takewhile
-from pathlib import Path
 from typing import Literal
 
-from eventsink.errors import DamagedLogError, SessionNotFoundError, StorageError, UnsupportedFormatError
+from eventsink.errors import DamagedLogError, Location, SessionNotFoundError, StorageError, UnsupportedFormatError
 from eventsink.events.values import Json, format_time
-from eventsink.log.chain import Record
-from eventsink.log.filesystem import read_file
-from eventsink.log.lines import line_number
-from eventsink.log.paths import Root, SessionFolder
-from eventsink.log.scan import CONVERTED_LINE_ENDS, Log, open_log
-from eventsink.log.survey import survey
-from eventsink.session.derived import empty_state, fold
+from eventsink.session.many import chosen_sessions
 from eventsink.session.seals import Seal
-from eventsink.session.tombstones import deleted_at
+from eventsink.session.state import empty_state, fold
+from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.chain import Record
+from eventsink.storage.damage import find_damage
+from eventsink.storage.reader import CONVERTED_LINE_ENDS, LogReader, is_own_repair
 
 Severity = Literal["damage", "loss", "note"]
 
@@ -59,43 +54,45 @@ class Verification:
     def to_json(self) -> Json:
         return {"session_id": self.session_id, "ok": self.ok} | asdict(self)
 
-    def add(self, severity: Severity, message: str, file: Path, *place: int) -> None:
+    def add(self, severity: Severity, message: str, file: Location, *place: int) -> None:
         self.findings.append(Finding(severity, message, str(file), *place))
 
 
-def verify(folder: SessionFolder, seals: Sequence[Seal] = ()) -> Verification:
-    result = Verification(folder.session_id)
+def verify(session: StoredSession, seals: Sequence[Seal] = ()) -> Verification:
+    result = Verification(session.id)
+    losses: list[DamagedLogError] = []
     try:
-        with open_log(folder) as log:
-            _Check(log, result, seals).run()
-            for copy in takewhile(folder.fs.stamp, map(folder.conflict, count(1))):
-                result.add("note", "another host wrote other records under this id; this root holds them", copy)
+        with session.read(losses.append) as log:
+            _Check(log, result, seals, losses).run()
+        for copy in session.conflicting_copies():
+            result.add(
+                "note", "another host wrote other records under this id; this root holds them", copy.backend.location
+            )
     except DamagedLogError as error:
         result.add("damage", error.reason, error.path, error.line, error.offset)
     except (StorageError, UnsupportedFormatError) as error:
-        result.add("damage", str(error), folder.log)
+        result.add("damage", str(error), session.log_location)
     except SessionNotFoundError:
         for log_id in {each.log_id for each in seals}:
-            result.add("damage", f"the session was sealed, and {_fate(folder, log_id, 'is gone')}", folder.path)
+            result.add("damage", f"the session was sealed, and {_fate(session, log_id, 'is gone')}", session.location)
     return result
 
 
-def verify_all(root: Root, seals: Iterable[Seal] = ()) -> Iterator[Verification]:
-    return (verify(folder, its_seals) for folder, its_seals in sessions_to_verify(root, seals).items())
-
-
-def sessions_to_verify(root: Root, seals: Iterable[Seal]) -> dict[SessionFolder, list[Seal]]:
-    """Those that exist and those that a seal says should."""
-    sessions: defaultdict[SessionFolder, list[Seal]] = defaultdict(list, {folder: [] for folder in root.folders()})
+def sessions_to_verify(backend: Backend, seals: Iterable[Seal]) -> dict[StoredSession, list[Seal]]:
+    """Return the sessions that exist and those that a seal says should, each with its seals."""
+    sessions: dict[StoredSession, list[Seal]] = {session: [] for session in chosen_sessions(backend)}
     for each in seals:
-        sessions[root.folder(each.session_id)].append(each)
+        sessions.setdefault(backend.session(each.session_id), []).append(each)
     return sessions
 
 
 class _Check:
-    def __init__(self, log: Log, result: Verification, seals: Sequence[Seal]) -> None:
+    def __init__(
+        self, log: LogReader, result: Verification, seals: Sequence[Seal], losses: list[DamagedLogError]
+    ) -> None:
+        self.losses = losses  # where the reader reports a lost tail
         self.log, self.result, self.seals = log, result, [each for each in seals if each.seq]
-        self.state = empty_state(log.folder)
+        self.state = empty_state(log.session.id)
         self.uuids: set[int] = set()  # hashes of them, to save memory
         self.unseen_parents: dict[int, int] = {}
         self.sealed: dict[int, Record] = {}
@@ -108,7 +105,7 @@ class _Check:
         except DamagedLogError as error:
             if error.reason == CONVERTED_LINE_ENDS:
                 raise
-            gaps = [gap for gap in survey(log).gaps if not log.has_repaired(gap)]
+            gaps = find_damage(log).gaps
             if not gaps or gaps[0].start != error.offset:
                 result.add("damage", error.reason, error.path, error.line, error.offset)
             for gap in gaps:
@@ -126,12 +123,12 @@ class _Check:
         for record in records:
             fields = record.fields
             if (uuid := hash(fields["uuid"])) in uuids:
-                raise self.log.damage(record.offset, "an earlier record has the same uuid")
+                raise self.log.damage_at(record.offset, "an earlier record has the same uuid")
             uuids.add(uuid)
             if "parent_uuid" in fields and (parent := hash(str(fields["parent_uuid"]))) not in uuids:
                 self.unseen_parents.setdefault(parent, record.offset)
             yield record
-            if fields["type"] == "repair" and not fields.get("inherited"):
+            if is_own_repair(fields):
                 self._list_losses(fields)
             if fields["seq"] in watched:
                 self.sealed[fields["seq"]] = record
@@ -140,17 +137,16 @@ class _Check:
 
     def _check_the_end(self) -> None:
         log, head = self.log, self.state.meta.head
-        if loss := log.shortfall(head):
+        for loss in self.losses:
             self.result.add("damage", loss.reason, loss.path, loss.line, loss.offset)
         if log.size > head.offset:
             self._add_at("note", f"{log.size - head.offset} bytes of an unfinished write follow", head.offset)
         if missing := [offset for parent, offset in self.unseen_parents.items() if parent not in self.uuids]:
             self._add_at("note", f"{len(missing)} parent link(s) point outside the session, first here", missing[0])
         if any(lane.awaited_summary for lane in self.state.lanes.values()):
-            self.result.add("note", "a compaction names a summary that is not in the session", log.folder.log)
-        for name in sorted(log.folder.fs.list_dir(log.folder.path)):
-            if name.startswith("unfinished-"):
-                self.result.add("note", "an unfinished write was set aside here", log.folder.path / name)
+            self.result.add("note", "a compaction names a summary that is not in the session", log.location)
+        for location in log.session.set_aside_writes():
+            self.result.add("note", "an unfinished write was set aside here", location)
 
     def _check_seal(self, seal: Seal) -> None:
         meta, record = self.state.meta, self.sealed.get(seal.seq)
@@ -168,7 +164,7 @@ class _Check:
             else:
                 self._add_at("damage", "the text was deleted from a log that did not match the seal", 0)
         elif meta.head.seq and meta.log_id != seal.log_id:
-            fate = _fate(self.log.folder, seal.log_id, "has been rewritten or replaced")
+            fate = _fate(self.log.session, seal.log_id, "has been rewritten or replaced")
             self._add_at("damage", f"this is not the log that was sealed, which {fate}", 0)
         elif record:
             self._add_at(
@@ -180,8 +176,7 @@ class _Check:
             )
 
     def _read_meta(self) -> Json | None:
-        path = self.log.folder.meta
-        data = read_file(self.log.folder.fs, path)
+        path, data = self.log.session.meta_location, self.log.session.stored_meta()
         if data is not None and not self.log.synced.seq and self.log.size:
             self.result.add("note", "it is unreadable, and will be made again from the log", path)
         try:
@@ -195,18 +190,18 @@ class _Check:
         # An older eventsink wrote fewer fields, and a newer one may write more.
         if wrong := [name for name, value in expected.items() if stored.get(name, value) != value]:
             message = f"it disagrees with the log about {', '.join(wrong)}; `eventsink rebuild` makes it again"
-            self.result.add("damage", message, self.log.folder.meta)
+            self.result.add("damage", message, self.log.session.meta_location)
 
     def _list_losses(self, repair: Json) -> None:
         self.repairs.append(repair)
         for gap in repair["gaps"]:
             size = f"{gap['end'] - gap['start']} bytes are stepped over" if gap["end"] > gap["start"] else "noted"
-            self.result.add("loss", f"{gap['reason']} ({size})", self.log.folder.log, gap["line"], gap["start"])
+            self.result.add("loss", f"{gap['reason']} ({size})", self.log.location, gap["line"], gap["start"])
 
     def _add_at(self, severity: Severity, message: str, offset: int) -> None:
-        self.result.add(severity, message, self.log.folder.log, line_number(self.log.file, offset), offset)
+        self.result.add(severity, message, self.log.location, self.log.line_number(offset), offset)
 
 
-def _fate(folder: SessionFolder, log_id: str, otherwise: str) -> str:
-    deleted = deleted_at(folder, log_id)
+def _fate(session: StoredSession, log_id: str, otherwise: str) -> str:
+    deleted = session.deleted_at(log_id)
     return f"was deleted through eventsink at {format_time(deleted)}" if deleted else otherwise

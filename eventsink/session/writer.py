@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from eventsink.errors import InvalidArgumentError, InvalidEventError, SessionExistsError, storage_errors
+from eventsink.disk.filesystem import PathLike
+from eventsink.errors import InvalidArgumentError, InvalidEventError, SessionExistsError
 from eventsink.events import (
     Audit,
     CompactionBoundary,
@@ -21,13 +22,13 @@ from eventsink.events import (
 from eventsink.events.codec import Draft, Redact, from_record, to_draft
 from eventsink.events.lifecycle import STATUS_SYNONYMS
 from eventsink.events.tools import tool_registry
-from eventsink.log.locks import lock_alone
-from eventsink.log.paths import PathLike, Root, SessionFolder, new_session_id
-from eventsink.pricing.book import PriceBook
-from eventsink.session.engine import Durability, Engine, is_synced
+from eventsink.session.backends import as_folder, open_backend, session_in_folder
+from eventsink.session.engine import Durability, Engine, is_synced, open_engine
 from eventsink.session.orphans import INTERRUPTED, closing_events, unanswered_calls
 from eventsink.session.reader import SessionReader
 from eventsink.session.reentry import one_at_a_time
+from eventsink.storage.backend import Backend
+from eventsink.storage.ids import new_session_id
 
 _STATUSES = ("completed", "failed", "crashed", "interrupted", "paused", "active")
 
@@ -47,7 +48,7 @@ class SessionWriter:
         model: str,
         provider: str,
         *,
-        root: PathLike | Root | None = None,
+        root: PathLike | Backend | None = None,
         session_id: str | None = None,
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
@@ -77,7 +78,7 @@ class SessionWriter:
         tool_specs: Iterable[Any],
         preset: str | None = None,
         *,
-        root: PathLike | Root | None = None,
+        root: PathLike | Backend | None = None,
         session_id: str | None = None,
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
@@ -88,9 +89,8 @@ class SessionWriter:
         path, tools = Path(workspace).expanduser().resolve(), list(tool_specs)
         details = {"workspace": str(path), "goal": goal, "model": model, "provider": provider, "preset": preset}
         started = SessionStarted(**details, tags=tags, **(tool_registry(tools) if tools else {}))  # type: ignore[arg-type]
-        root = root if isinstance(root, Root) else Root.find(root)
-        folder = root.folder(new_session_id(path) if session_id is None else session_id)
-        writer = cls(open_engine(folder), durability, redact)
+        session = open_backend(root).session(new_session_id(path) if session_id is None else session_id)
+        writer = cls(open_engine(session), durability, redact)
         try:
             if writer._engine.state.meta.head.seq:
                 raise SessionExistsError(f"Session {session_id!r} exists already. Resume it, or choose another id.")
@@ -107,21 +107,17 @@ class SessionWriter:
     ) -> Self:
         """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools."""
         is_synced(durability)
-        path = Path(session_dir).expanduser().resolve()
-        folder = Root(path.parent.parent).folder_named(path.name)
-        if path.parent.name != "sessions":
-            raise InvalidArgumentError(f"{path} is not a session folder. Those are at <root>/sessions/<id>.")
-        writer = cls(open_engine(folder, must_exist=True), durability, redact)
+        writer = cls(open_engine(session_in_folder(session_dir), must_exist=True), durability, redact)
         writer._activate()
         return writer
 
     @property
     def session_id(self) -> str:
-        return self._engine.folder.session_id
+        return self._engine.session.id
 
     @property
     def session_dir(self) -> Path:
-        return self._engine.folder.path
+        return as_folder(self._engine.session.location)
 
     @property
     def message_count(self) -> int:
@@ -141,18 +137,12 @@ class SessionWriter:
 
     @property
     def reader(self) -> SessionReader:
-        return SessionReader(self._engine.folder)
+        return SessionReader(self._engine.session)
 
     @one_at_a_time
     def write(self, *events: Event) -> None:
         """Store events of any type, as one batch."""
         self._engine.write([to_draft(event, self._redact) for event in events], self._sync)
-
-    def _write_drafts(self, drafts: Sequence[Draft], sync: bool) -> None:
-        """For a sink that this writer is attached to. Both redactions and the stricter durability apply."""
-        if self._redact:
-            drafts = [Draft(to_draft(from_record(fields), self._redact).fields, given) for fields, given in drafts]
-        self._engine.write(drafts, sync or self._sync)
 
     def append(
         self, message: Message | ToolResult, parent_uuid_override: str | None = None, usage: Usage | None = None
@@ -212,7 +202,7 @@ class SessionWriter:
     def close_orphans(self, content: str = INTERRUPTED) -> list[ToolResult]:
         """Answer each orphaned tool call as interrupted, so that a provider accepts the context."""
         engine = self._engine
-        with engine.mutex, storage_errors("read", engine.folder.log):
+        with engine.mutex:
             state = engine.state
             orphans = [c for c in unanswered_calls(engine.log, state) if c.tool_call_id not in state.awaiting_approval]
             events = closing_events(engine.log, state, orphans, content) if orphans else []
@@ -251,5 +241,14 @@ class SessionWriter:
             self.write(SessionUpdated(status="active"))
 
 
-def open_engine(folder: SessionFolder, *, must_exist: bool = False, ask_borrower: bool = True) -> Engine:
-    return Engine(folder, lock_alone(folder, must_exist=must_exist, ask_borrower=ask_borrower), PriceBook(folder.root))
+class AttachedWriter:
+    """An attached writer is how a sink writes through a `SessionWriter` that its caller still owns."""
+
+    def __init__(self, writer: SessionWriter) -> None:
+        self.engine, self.redact, self._sync = writer._engine, writer._redact, writer._sync
+
+    def write(self, drafts: Sequence[Draft], sync: bool) -> None:
+        """Store the sink's drafts. The writer's redaction applies too, and so does the stricter durability."""
+        if self.redact:
+            drafts = [Draft(to_draft(from_record(fields), self.redact).fields, given) for fields, given in drafts]
+        self.engine.write(drafts, sync or self._sync)

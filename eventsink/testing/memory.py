@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from eventsink.log.filesystem import Mode
+from eventsink.disk.filesystem import Mode
 
 Hook = Callable[[str, Path], object]
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from eventsink.formats._format import Source
 from eventsink.formats.eventsink_root import open_source
-from eventsink.log.chain import Record, batches
 from eventsink.session.engine import Engine
-from eventsink.session.tombstones import deleted_at
+from eventsink.storage.chain import Record, batches
 from eventsink.transfer.options import ImportOptions, Merged
 
 _GROUP_BYTES = 4 * 1024 * 1024
@@ -16,16 +15,14 @@ _GROUP_BYTES = 4 * 1024 * 1024
 
 def copy_log(engine: Engine, source: Source, options: ImportOptions) -> Merged | None:
     """None if the two have gone separate ways, or the events must be changed or chosen among."""
-    if options.redact or options.usage_only or deleted_at(engine.folder):
+    if options.redact or options.usage_only or engine.session.deleted_at():
         return None
     with open_source(source, options.fs) as log:
         start = engine.state.meta.head
-        if not log.reaches(start) or log.repaired_gaps:
+        if not log.contains(start) or log.repaired_gaps():
             return None
         for group in _whole_batches(log.forward(start)):
             engine.copy(group)
-        if loss := log.shortfall(engine.state.meta.head):
-            raise loss
     return Merged(added=engine.state.meta.head.seq - start.seq)
 
 

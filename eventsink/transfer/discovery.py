@@ -15,7 +15,7 @@ _SUFFIXES = (".jsonl", ".json", ".jsonl.record", ".jsonl.zst")
 
 
 def find_sources(
-    paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError], leave_out: Path
+    paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError], leave_out: Path | None
 ) -> list[Source]:
     """Each session once, in the order of its path. What cannot be read goes into `failures`."""
     sources: dict[Source, None] = {}
@@ -38,7 +38,7 @@ def _recognise(file: Candidate, formats: Sequence[Format], failures: list[OSErro
         return None
 
 
-def _files(path: Path, failures: list[OSError], leave_out: Path) -> Iterator[Path]:
+def _files(path: Path, failures: list[OSError], leave_out: Path | None) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():

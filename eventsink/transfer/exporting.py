@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from eventsink.disk.filesystem import LocalFileSystem, PathLike, make_dirs, replace_file
 from eventsink.errors import EventSinkError, InvalidArgumentError, storage_errors
 from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
 from eventsink.formats._format import Export, Transcript
-from eventsink.log.filesystem import LocalFileSystem, make_dirs, replace_file
-from eventsink.log.paths import PathLike, SessionFolder
-from eventsink.log.scan import open_log
 from eventsink.projections.context import select_backward
-from eventsink.session.derived import empty_state, fold
+from eventsink.session.state import empty_state, fold
+from eventsink.storage.backend import StoredSession
 from eventsink.store import EventStore
 
 
@@ -39,7 +38,7 @@ def export_for_program(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
-    export = writers()[format](read_transcript(store._layout.folder(session_id)))
+    export = writers()[format](read_transcript(store.internals.backend.session(session_id)))
     files = dict(
         zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
     )
@@ -47,12 +46,10 @@ def export_for_program(
     return ExportReport(list(map(str, files)), dict(+export.left_out))
 
 
-def read_transcript(folder: SessionFolder) -> Transcript:
-    with open_log(folder) as log:
+def read_transcript(session: StoredSession) -> Transcript:
+    with session.read() as log:
         records = list(log.forward())
-        state = fold(log, empty_state(folder), records)
-        if loss := log.shortfall(state.meta.head):
-            raise loss
+        state = fold(log, empty_state(session.id), records)
     events = {record.fields["seq"]: from_record(record.fields) for record in records}
     main_lane = (record.fields for record in reversed(records) if "agent_id" not in record.fields)
     ranges = state.lane(None).ranges(state.meta.head.seq)

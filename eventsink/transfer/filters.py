@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from eventsink.billing.totals import BILL_TYPES
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json, format_time
-from eventsink.projections.totals import BILL_TYPES
 from eventsink.session.deletion import without_text
 from eventsink.session.engine import Engine
-from eventsink.session.tombstones import deleted_at
 from eventsink.transfer.options import Merged
 
 _DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "parent_session_id", "tags")
@@ -29,7 +28,7 @@ def timed(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
 
 def survivors(drafts: Iterator[Draft], engine: Engine, result: Merged) -> Iterator[Draft]:
     """What happened after the session was last deleted. A note on the session alone does not bring it back."""
-    deleted = deleted_at(engine.folder)
+    deleted = engine.session.deleted_at()
     return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
 
 

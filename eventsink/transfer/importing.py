@@ -11,6 +11,7 @@ from datetime import tzinfo
 from pathlib import Path
 
 from eventsink.diagnostics import Progress
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
@@ -18,8 +19,7 @@ from eventsink.formats import format_named, formats
 from eventsink.formats._format import Source
 from eventsink.formats._reading import BadLine
 from eventsink.index.costs import parse_zone
-from eventsink.log.filesystem import LocalFileSystem
-from eventsink.log.paths import PathLike
+from eventsink.session.backends import sessions_folder
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
 from eventsink.transfer.ledger import Ledger
@@ -79,7 +79,7 @@ def import_sessions(
     counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
     """
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
-    report, ledger = ImportReport(), Ledger(store._layout, options)
+    report, ledger = ImportReport(), Ledger(store.internals.backend, options)
     jobs = []
     for sources in _find(store, _places(paths, format), format, report):
         job = Job(sources, *ledger.measure(sources))
@@ -91,7 +91,8 @@ def import_sessions(
         ledger.is_settled = False
         try:
             _run(store, jobs, options, processes, report, ledger, progress)
-            unsettled = [FailedImport(str(store._layout.folder(id).log), str(e)) for id, e in Settlement(store).run()]
+            failures = ((store.internals.backend.session(each), error) for each, error in Settlement(store).run())
+            unsettled = [FailedImport(str(session.log_location), str(error)) for session, error in failures]
             report.failed += unsettled
             ledger.is_settled = not unsettled
         finally:
@@ -110,8 +111,11 @@ def _run(
 ) -> None:
     done, total = 0, sum(job.size for job in jobs)
     count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
-    in_processes = count > 1 and isinstance(store._layout.fs, LocalFileSystem)
-    outcomes = run_in_processes(store.root, jobs, options, count) if in_processes else run_here(store, jobs, options)
+    backend = store.internals.backend
+    in_processes = count > 1 and (backend.folder is None or backend.folder.is_local)
+    outcomes = (
+        run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
+    )
     with closing(outcomes):
         for (sources, fingerprint, size), outcome in outcomes:
             if isinstance(outcome, str):
@@ -140,7 +144,7 @@ def _find(store: EventStore, places: list[Path], format: str | None, report: Imp
     wanted = [format_named(format)] if format else list(formats().values())
     failures: list[OSError] = []
     sessions: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in find_sources(places, wanted, failures, leave_out=store._layout.sessions.resolve()):
+    for source in find_sources(places, wanted, failures, leave_out=sessions_folder(store.internals.backend)):
         sessions[source.session_id].append(source)
     report.failed += [FailedImport(str(error.filename), f"It cannot be read: {error.strerror}.") for error in failures]
     if not sessions and not failures:

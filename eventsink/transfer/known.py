@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from eventsink.billing.bill import SHARED_PREFIX, Bill, Response
+from eventsink.billing.corrections import correction_to, priced_afresh
+from eventsink.billing.price_book import PriceBook
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import Json, format_time
-from eventsink.pricing.book import PriceBook
-from eventsink.projections.bill import SHARED_PREFIX, Bill, Response
 from eventsink.projections.context import RANGE_FIELDS
-from eventsink.session.corrections import correction_to, priced_afresh
 from eventsink.session.engine import Engine
 
 _REFERRING = ("compaction_boundary", "context_set")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,25 +10,26 @@ from contextlib import suppress
 from blake3 import blake3
 
 from eventsink.formats._format import Source
-from eventsink.log.filesystem import make_dirs, read_file, replace_file
-from eventsink.log.paths import Root
+from eventsink.storage.backend import Backend
+from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
 
 _VERSION = 1  # raise it when a format learns to read more: every file is then read again
 _SAVE_EVERY_SECONDS = 5
+_DOCUMENT = "cache/imports.json"
 
 
 class Ledger:
     """Only a cache: without it, an import compares each source with its log."""
 
-    def __init__(self, root: Root, options: ImportOptions) -> None:
-        self._root, self._options, self._path = root, options, root.path / "cache" / "imports.json"
+    def __init__(self, backend: Backend, options: ImportOptions) -> None:
+        self._backend, self._options = backend, options
         self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only)
         self._entries: dict[str, list[str | int]] = {}
         self._saved_at = time.monotonic()
         self.is_settled = False
         with suppress(OSError, ValueError, TypeError, KeyError):
-            saved = json.loads(read_file(root.fs, self._path) or b"{}")
+            saved = json.loads(backend.documents.read(_DOCUMENT) or b"{}")
             self._entries, self.is_settled = dict(saved["files"]), saved["settled"] is True
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
@@ -50,14 +50,10 @@ class Ledger:
             self.save()
 
     def save(self) -> None:
-        """Imports may run side by side, so each writes a file of its own first."""
-        fs, own = self._root.fs, self._path.with_suffix(f".{os.getpid()}")
         with suppress(OSError):
-            make_dirs(fs, own.parent)
             saved = {"settled": self.is_settled, "files": self._entries}
-            replace_file(fs, own, json.dumps(saved).encode(), durable=False)
-            fs.replace(own, self._path)
+            self._backend.documents.write(_DOCUMENT, json.dumps(saved).encode(), durable=False)
         self._saved_at = time.monotonic()
 
     def _log_size(self, source: Source) -> int:
-        return (self._root.fs.stamp(self._root.folder(source.session_id).log) or (0, 0))[0]
+        return (self._backend.session(source.session_id).version() or Version()).size

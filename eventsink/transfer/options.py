@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
 
+from eventsink.disk.filesystem import FileSystem, LocalFileSystem
 from eventsink.events.codec import Redact
 from eventsink.formats._reading import BadLine
-from eventsink.log.filesystem import FileSystem, LocalFileSystem
 
 
 @dataclass(frozen=True)

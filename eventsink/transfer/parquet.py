@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from eventsink.diagnostics import Progress
+from eventsink.disk.filesystem import LocalFileSystem, PathLike, make_dirs, rename
 from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.values import Json
 from eventsink.extras import require
-from eventsink.index.listing import SkippedSession
-from eventsink.index.scope import Names, chosen_folders, from_each
-from eventsink.log.filesystem import LocalFileSystem, make_dirs, rename
-from eventsink.log.paths import PathLike
+from eventsink.session.many import Names, SkippedSession, chosen_sessions, from_each
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import ExportReport, refuse_existing
 from eventsink.transfer.parquet_rows import COLUMNS, DIGITS, PLACES, session_rows
@@ -47,7 +45,10 @@ def export_parquet(
 ) -> ParquetReport:
     """Write `usage.parquet`, `events.parquet` and `sessions.parquet`. None is put in place until all are complete."""
     arrow, fs, target = _pyarrow(), LocalFileSystem(), Path(folder).expanduser().absolute()
-    folders, paths = chosen_folders(store._layout, sessions), {name: target / f"{name}.parquet" for name in COLUMNS}
+    chosen, paths = (
+        chosen_sessions(store.internals.backend, sessions),
+        {name: target / f"{name}.parquet" for name in COLUMNS},
+    )
     if target.is_file():
         raise InvalidArgumentError(f"{target} is a file, and a Parquet export is a folder of three. Name a folder.")
     if not overwrite:
@@ -59,7 +60,7 @@ def export_parquet(
         tables = {
             name: stack.enter_context(closing(_Table(arrow, path, COLUMNS[name]))) for name, path in paths.items()
         }
-        for name, row, size in from_each(folders, lambda each: session_rows(each, left_out), skipped, progress):
+        for name, row, size in from_each(chosen, lambda each: session_rows(each, left_out), skipped, progress):
             tables[name].add(row, size)
         for table in tables.values():
             table.finish()

@@ -8,15 +8,13 @@ from dataclasses import fields
 from datetime import datetime
 from decimal import Decimal
 
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
 from eventsink.events.blocks import BLOCK_TYPES
 from eventsink.events.values import EXACT, Json, canonical_json, format_decimal
-from eventsink.log.chain import Record
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import open_log
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
-from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals, is_charged
-from eventsink.session.derived import empty_state
-from eventsink.session.whole import read_whole
+from eventsink.session.state import apply_each, empty_state
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Record
 
 DIGITS, PLACES = 38, 24  # the widest decimal that DuckDB and Spark read; a rate's 18 places, per million tokens
 
@@ -47,10 +45,10 @@ COLUMNS = {
 }
 
 
-def session_rows(folder: SessionFolder, left_out: Counter[str]) -> Iterator[tuple[str, Json, int]]:
+def session_rows(session: StoredSession, left_out: Counter[str]) -> Iterator[tuple[str, Json, int]]:
     """Each row, with its table and rough size. The log is checked to its end first, so a damaged one gives none."""
-    with open_log(folder) as log:
-        meta, held = empty_state(folder).meta, []
+    with session.read() as log:
+        meta, held = empty_state(session.id).meta, []
         corrected: dict[str, Json] = {}
 
         def take(record: Record) -> None:
@@ -60,7 +58,8 @@ def session_rows(folder: SessionFolder, left_out: Counter[str]) -> Iterator[tupl
             if meta.head.offset <= _HELD_BYTES:
                 held.append(record)
 
-        head = read_whole(log, take)
+        apply_each(log, log.forward(), take)
+        head = meta.head
         records: Iterable[Record] = held if head.offset <= _HELD_BYTES else log.forward(stop=head.offset)
         for record in records:
             yield "events", _event_row(record, meta), 2 * len(record.line)

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
+from eventsink.billing.bill import Bill
+from eventsink.billing.corrections import correction_to
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
 from eventsink.index.catalog.catalog import Holder
-from eventsink.projections.bill import Bill
-from eventsink.session.corrections import correction_to
 from eventsink.store import EventStore
 from eventsink.transfer.known import standing
 
@@ -30,7 +30,7 @@ class Settlement:
 
     def run(self) -> Iterator[tuple[str, EventSinkError]]:
         """Yields the sessions that could not be written."""
-        for uuid, holders in self._store._catalog.shared_responses().items():
+        for uuid, holders in self._store.internals.catalog.shared_responses().items():
             payer = self._choose_payer(uuid, [holder for holder in holders if not holder.inherited])
             for copier in (holder.session_id for holder in holders if holder.session_id != payer):
                 self._in_common[copier].update(holder.session_id for holder in holders)
@@ -49,7 +49,7 @@ class Settlement:
                 if step.func == self._correct:
                     return
             finally:
-                self._store._writers.release(session_id)
+                self._store.internals.writers.release(session_id)
 
     def _choose_payer(self, uuid: str, unmarked: Sequence[Holder]) -> str | None:
         """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
@@ -73,7 +73,7 @@ class Settlement:
     def _correct(self, session_id: str, charges: Mapping[str, Json | None], paying: bool) -> None:
         if chosen := {uuid: wanted for uuid, wanted in charges.items() if bool(wanted) == paying}:
             reason = "this session made the request" if paying else "a copy of another session's response"
-            with self._store._writers.borrow(session_id) as engine:
+            with self._store.internals.writers.borrow(session_id) as engine:
                 responses = Bill.of(record.fields for record in engine.log.forward()).responses
                 made = (correction_to(responses[uuid], chosen[uuid], reason) for uuid in chosen if uuid in responses)
                 engine.write([to_draft(correction) for correction in made if correction], sync=True)
@@ -84,6 +84,6 @@ class Settlement:
         parent = max(sorted(payers), key=self._in_common[session_id].__getitem__)
         is_open = meta.parent_session_id is None or meta.parent_session_id in payers - {parent}
         if is_open and meta.updated_at and self._meta(parent).parent_session_id != session_id:
-            with self._store._writers.borrow(session_id) as engine:
+            with self._store.internals.writers.borrow(session_id) as engine:
                 if not engine.is_empty:
                     engine.write([to_draft(SessionUpdated(parent_session_id=parent, ts=meta.updated_at))])

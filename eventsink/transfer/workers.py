@@ -9,10 +9,9 @@ import sys
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, Location
 from eventsink.formats._format import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
@@ -37,7 +36,7 @@ def run_here(store: EventStore, jobs: Sequence[Job], options: ImportOptions) -> 
 
 
 def run_in_processes(
-    root: Path, jobs: Sequence[Job], options: ImportOptions, count: int
+    root: Location, jobs: Sequence[Job], options: ImportOptions, count: int
 ) -> Generator[Outcome, None, None]:
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
@@ -72,21 +71,21 @@ def _interrupts_held() -> Iterator[None]:
 def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:
     session_id, total = sources[0].session_id, Merged()
     try:
-        with store._writers.borrow(session_id) as engine, store._catalog.keeping_up(engine):
+        with store.internals.writers.borrow(session_id) as engine, store.internals.catalog.keeping_up(engine):
             for source in sources:
                 total += merge(engine, source, options)
             engine.flush()
     except EventSinkError as error:
         return str(error)
     finally:
-        store._writers.release(session_id)
+        store.internals.writers.release(session_id)
     return total
 
 
 _store: EventStore
 
 
-def _start_worker(root: Path) -> None:
+def _start_worker(root: Location) -> None:
     global _store
     _store = EventStore(root)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from runtimes.claude_api import SIGNATURE, THINKING, Api, call, say
+from claude_api import SIGNATURE, THINKING, Api, call, say
 
 from eventsink.events import Approval, CompactionBoundary, Message, ToolResult, Usage, hash_arguments
 from eventsink.transfer.importing import import_sessions

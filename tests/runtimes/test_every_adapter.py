@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from runtimes.chats import (
+from chats import (
     RESUMABLE,
     ClaudeAgentSDK,
     LangGraph,

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from runtimes.chats import RESUMABLE, KeyedChats, LangGraph, PydanticAI, Transcripts, pydantic_texts, said
+from chats import RESUMABLE, KeyedChats, LangGraph, PydanticAI, Transcripts, pydantic_texts, said
 
 from eventsink import EventStore
 

@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
+import langgraph_parts
 import pytest
-import test_langgraph_parts
+from helpers import files_of
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
@@ -24,7 +25,7 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
-from test_langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
+from langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
 
 from eventsink import EventStore, SessionPersistenceSink
 from eventsink.errors import EventSinkError
@@ -171,7 +172,7 @@ def test_a_sinks_redaction_and_subscribers_apply(store):
         graph.invoke({"messages": "again"}, CONFIG)
 
         assert graph.get_state(CONFIG).values["value"] == Point(1, "[REDACTED]")
-    assert secret not in store._layout.folder("t").log.read_text()
+    assert secret not in files_of(store, "t").log.read_text()
     assert heard == ["user", "assistant", "user", "assistant"]
 
 
@@ -272,7 +273,7 @@ def test_a_failure_is_one_audited_result(store):
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
 def test_a_killed_tool_is_not_run_again_unasked(store, tmp_path, durability):
-    command = [sys.executable, test_langgraph_parts.__file__, tmp_path, durability]
+    command = [sys.executable, langgraph_parts.__file__, tmp_path, durability]
     assert subprocess.run(command, env={"HOME": str(tmp_path)}, check=False).returncode == -signal.SIGKILL
     assert [call.tool_name for call in store.session("t").orphaned_tool_calls()] == ["pay"]
     agent, handler, model = paying_agent(tmp_path, [reply("I will check")])
@@ -349,13 +350,13 @@ def test_pruning_keeps_what_a_delta_channel_needs(store):
     graph = one_node(lambda state: {"log": ["b"]}, State)(saver)
     for _ in range(4):
         graph.invoke({"log": ["a"]}, CONFIG)
-    before = store._layout.folder("t").log.read_bytes()
+    before = files_of(store, "t").log.read_bytes()
 
     saver.prune(["t"])
 
     assert graph.get_state(CONFIG).values == {"log": ["a", "b"] * 4}
     assert len(list(saver.list(CONFIG))) < 12
-    assert store._layout.folder("t").log.read_bytes().startswith(before)
+    assert files_of(store, "t").log.read_bytes().startswith(before)
 
 
 def test_copies_and_deletions(store):
@@ -380,7 +381,7 @@ def test_an_unreadable_session_is_not_passed_over(store):
     one_node(lambda state: {})(EventSinkSaver(store)).invoke({"messages": "hi"}, CONFIG)
     store.close()
     other = elsewhere(store)
-    log = other._layout.folder("t").log
+    log = files_of(other, "t").log
     log.write_bytes(log.read_bytes().replace(b'"hi"', b'"ho"'))
 
     with pytest.raises(EventSinkError, match=r"could not be read.*'t'"):
@@ -391,7 +392,7 @@ def test_a_turn_takes_the_same_room_however_long_the_thread(store):
     graph, sizes = one_node(lambda state: {"messages": [reply("x" * 1000)]})(EventSinkSaver(store)), []
     for _ in range(60):
         graph.invoke({"messages": "y" * 1000}, CONFIG)
-        sizes.append(store._layout.folder("t").log.stat().st_size)
+        sizes.append(files_of(store, "t").log.stat().st_size)
 
     assert sizes[-1] - sizes[-11] < 1.1 * (sizes[11] - sizes[1]) < 100_000
 
@@ -470,7 +471,7 @@ def test_state_that_is_sent_to_a_node_is_not_stored_again(store):
     graph.add_conditional_edges(START, lambda state: [Send("node", state), Send("node", state)])
     graph.compile(EventSinkSaver(store)).invoke({"messages": [HumanMessage("needle")]}, CONFIG, durability="sync")
 
-    assert store._layout.folder("t").log.read_text().count("needle") == 1
+    assert files_of(store, "t").log.read_text().count("needle") == 1
     tasks = list(EventSinkSaver(elsewhere(store)).list(CONFIG))[1].checkpoint["channel_values"]["__pregel_tasks"]
     assert [(send.node, send.arg["messages"][0].content) for send in tasks] == [("node", "needle")] * 2
     assert store.session("t").meta.cost.requests == 2

@@ -1,30 +1,23 @@
 import asyncio
 import gc
-import json
 import weakref
-from pathlib import Path
 
 import pytest
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from helpers import TESTS
+from opentelemetry.sdk.trace import SpanLimits
 from pydantic import BaseModel
 from pydantic_ai import (
-    Agent,
     DeferredToolRequests,
     DeferredToolResults,
-    ModelResponse,
     ModelRetry,
-    RequestUsage,
     TextPart,
     ThinkingPart,
-    ToolCallPart,
 )
-from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
-from pydantic_ai.models.instrumented import InstrumentationSettings
+from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
 from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 
 
 @pytest.fixture(autouse=True)
@@ -37,39 +30,6 @@ def quiet(caplog):
     """The processor logs its own errors, so a silent log is part of passing."""
     yield
     assert [record.message for record in caplog.get_records("call") if record.name == "eventsink"] == []
-
-
-def traced(target, limits=None, **options):
-    provider = TracerProvider(span_limits=limits, shutdown_on_exit=False)
-    provider.add_span_processor(EventSinkSpanProcessor(target, **options))
-    return provider
-
-
-def scripted(*steps):
-    remaining = iter(steps)
-
-    async def respond(messages, info):
-        await asyncio.sleep(0)
-        if isinstance(step := next(remaining), Exception):
-            raise step
-        usage = RequestUsage(input_tokens=1000, cache_read_tokens=300, cache_write_tokens=100, output_tokens=50)
-        return ModelResponse([TextPart(step)] if isinstance(step, str) else step, usage=usage)
-
-    return FunctionModel(respond, model_name="gpt-4o")
-
-
-def agent_on(provider, model, *, settings=None, name="main", **options):
-    tracing = Instrumentation(InstrumentationSettings(tracer_provider=provider, **settings or {}))
-    return Agent(model, name=name, capabilities=[tracing], **options)
-
-
-def call(name, call_id, **arguments):
-    return ToolCallPart(name, json.dumps(arguments), call_id)
-
-
-def run(agent, prompt=None, after=None, **options):
-    history = after and after.all_messages()
-    return asyncio.run(agent.run(prompt, conversation_id="s", message_history=history, **options))
 
 
 def of_type(store, kind):
@@ -162,8 +122,8 @@ def test_a_cancelled_tool_is_interrupted(store, quiet):
 
 def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
     child = spawn(f"""
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from test_opentelemetry import agent_on, call, run, scripted, traced
+        sys.path.insert(0, {str(TESTS / "support")!r})
+        from traced_agent import agent_on, call, run, scripted, traced
 
         def pay() -> None:
             print("running")

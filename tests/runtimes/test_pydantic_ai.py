@@ -2,9 +2,9 @@
 
 import asyncio
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
+from helpers import TESTS
 from pydantic_ai import Conversation, DeferredToolRequests, ModelRetry, RunContext, Tool, ToolDenied, ToolReturn
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -23,7 +23,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.usage import RequestUsage, RunUsage, UsageLimits
-from test_pydantic_ai_script import call, scripted
+from pydantic_ai_script import call, scripted
 
 from eventsink import SessionPersistenceSink, SessionWriter
 from eventsink.errors import SessionLockedError, WriterClosedError
@@ -195,7 +195,7 @@ def test_a_killed_run_resumes_without_running_its_tool_again(store, recorder, co
         """
         sys.path.insert(0, sys.argv[1])
         import asyncio
-        from test_pydantic_ai_script import call, scripted
+        from pydantic_ai_script import call, scripted
         from eventsink.runtimes.pydantic_ai import EventSinkCapability
 
         async def quick():
@@ -212,7 +212,7 @@ def test_a_killed_run_resumes_without_running_its_tool_again(store, recorder, co
         agent = scripted([call("pay", "a"), call("quick", "b")], tools=[pay, quick], capabilities=[recorder])
         agent.run_sync("Pay.", message_history=asyncio.run(recorder.message_history("c")))
         """,
-        Path(__file__).parent,
+        TESTS / "support",
     )
     assert child.stdout.readline() == "paying\n"
     child.kill()

@@ -12,12 +12,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
+from eventsink.disk.filesystem import FileSystem
+from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
 from eventsink.formats._fields import name_or_none
 from eventsink.formats._format import Source
 from eventsink.formats._reading import MALFORMED, Candidate
-from eventsink.log.filesystem import FileSystem
-from eventsink.log.lines import lines_backward
 
 NAME = "claude-code"
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
+from eventsink.billing.bill import SHARED_PREFIX
 from eventsink.events import ModelTotal, provider_usage
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import Converter, Json
 from eventsink.formats._fields import count_or_none, name_or_none
 from eventsink.formats._reading import MALFORMED
-from eventsink.projections.bill import SHARED_PREFIX
 
 LOCAL_MODEL = "<synthetic>"
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from eventsink.events.values import Json, format_time
 from eventsink.formats._reading import MALFORMED, Line, Reading, describe, uuid_of
-from eventsink.log.chain import MAX_RECORD_BYTES
+from eventsink.storage.chain import MAX_RECORD_BYTES
 
 NAME = "codex"
 

@@ -10,11 +10,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
 from eventsink.formats._format import Source
 from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading
 from eventsink.formats.codex.entries import NAME, born, dig, parse
-from eventsink.log.filesystem import FileSystem
 
 COMPRESSED = ".zst"
 

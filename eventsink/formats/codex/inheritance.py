@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cached_property
 
+from eventsink.disk.filesystem import FileSystem
 from eventsink.formats._reading import Reading
 from eventsink.formats.codex.entries import Entries, Entry, born, dig, digest
 from eventsink.formats.codex.files import Header, find_rollout
-from eventsink.log.filesystem import FileSystem
 
 _ALWAYS_NAMES_TURNS = (0, 135)
 

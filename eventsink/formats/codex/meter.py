@@ -8,14 +8,14 @@ from datetime import datetime
 from itertools import takewhile
 from typing import NamedTuple
 
+from eventsink.billing.bill import SHARED_PREFIX
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Event, ModelTotal, RunningTotal, Usage
 from eventsink.events.provider_usage import openai_responses
 from eventsink.events.values import Json
 from eventsink.formats.codex import tools
 from eventsink.formats.codex.entries import Entries, Entry, dig, digest, is_unique, text
 from eventsink.formats.codex.files import Header
-from eventsink.projections.bill import SHARED_PREFIX
-from eventsink.projections.totals import UNKNOWN_MODEL
 
 PROVIDER = "openai"
 

@@ -9,14 +9,14 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 from eventsink import events as ev
+from eventsink.billing.rates import NoPriceError, cost_of
+from eventsink.disk.filesystem import read_file
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft
 from eventsink.events.lifecycle import STATUS_SYNONYMS
 from eventsink.events.values import Json, format_decimal
 from eventsink.formats._format import Source
 from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, derived_uuid
-from eventsink.log.filesystem import read_file
-from eventsink.pricing.rates import NoPriceError, cost_of
 
 NAME = "recursive"
 META, TRANSCRIPT, COST = ".meta.json", "transcript.jsonl", "cost.json"

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from eventsink import events as ev
+from eventsink.billing.totals import USAGE_TYPES, CostTotals
 from eventsink.events.values import Json
 from eventsink.formats._format import Export, Transcript
 from eventsink.formats.recursive.read import COST, EPOCH, META, NAME, STATUSES, TRANSCRIPT
-from eventsink.log.paths import folder_name
 from eventsink.projections.meta import SessionMeta
-from eventsink.projections.totals import USAGE_TYPES, CostTotals
+from eventsink.storage.ids import session_key
 
 _ROLES = ("system", "user", "assistant")
 _IN_META = ("session_started", "session_updated", "session_finished", "context_set")
@@ -28,7 +28,7 @@ def write(transcript: Transcript) -> Export:
     entries = _Entries(transcript, export.left_out)
     lines = [json.dumps(entry, ensure_ascii=False, separators=(",", ":")) + "\n" for entry in entries]
     slug = re.sub(r"[^A-Za-z0-9_.]", "-", meta.workspace or "").lstrip("-.")[:80] or "workspace"
-    name = meta.id if re.fullmatch(r"\w[\w.-]{0,199}", meta.id, re.ASCII) else folder_name(meta.id)
+    name = meta.id if re.fullmatch(r"\w[\w.-]{0,199}", meta.id, re.ASCII) else session_key(meta.id)
     documents = {META: _meta(meta, entries.count)}
     if meta.cost.requests and not meta.cost.unpriced_requests:
         documents[COST] = _cost(meta)

@@ -7,12 +7,12 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from eventsink.billing.rates import UNITS
+from eventsink.billing.totals import CostTotals
 from eventsink.events import Event, Message, Usage, UsageCorrection
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
 from eventsink.formats.swink.entries import COUNTS, NAME
-from eventsink.pricing.rates import UNITS
-from eventsink.projections.totals import CostTotals
 
 
 @dataclass

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.events.values import microseconds
 from eventsink.index.listing import has_tags
-from eventsink.log.paths import PathLike
 from eventsink.projections.meta import SessionMeta, meta_adapter
 
 

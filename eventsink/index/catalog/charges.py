@@ -11,10 +11,10 @@ from functools import lru_cache
 from itertools import repeat
 from typing import Any, Generic, TypeVar
 
+from eventsink.billing.rates import UNITS
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import EPOCH, EXACT, Json, format_decimal
-from eventsink.pricing.rates import UNITS
-from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals
 
 SLOT_SECONDS = 900  # every zone in use is a whole number of these from UTC
 SECOND = timedelta(seconds=1)

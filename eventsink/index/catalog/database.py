@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eventsink.diagnostics import warn
+from eventsink.disk.filesystem import Folder, LocalFileSystem, make_dirs
 from eventsink.errors import storage_errors
-from eventsink.log.filesystem import LocalFileSystem, make_dirs
-from eventsink.log.paths import Root
+from eventsink.storage.backend import Backend
 
-VERSION = 2  # raise it when a part or a fold changes: a catalog of any other version is made again
+VERSION = 3  # raise it when a part or a fold changes: a catalog of any other version is made again
 PATIENCE_SECONDS = 5.0
 
 # The most read come first, since SQLite walks through a row to reach a later column.
@@ -48,9 +48,10 @@ if hasattr(os, "register_at_fork"):
 class Database:
     """One query's use of the file. After a failure it does without: it reads nothing, or it writes nothing."""
 
-    def __init__(self, root: Root) -> None:
-        self._root, self.path = root, root.path / "cache" / "catalog.sqlite"
-        self._can_read = self._can_write = self.is_local = type(root.fs) is LocalFileSystem
+    def __init__(self, backend: Backend) -> None:
+        root = backend.folder or Folder(Path(), LocalFileSystem())
+        self._backend, self._root, self.path = backend, root, root.path / "cache" / "catalog.sqlite"
+        self._can_read = self._can_write = self.is_local = bool(backend.folder and root.is_local)
 
     def rows(self, parts: Sequence[Part], names: Sequence[str] | None = None) -> Iterator[Row]:
         """No lock is held between pages, so a row that is rewritten meanwhile may come twice, or not at all."""
@@ -78,7 +79,7 @@ class Database:
                 connection.executemany(
                     f"REPLACE INTO sessions VALUES (?, ?{', ?' * len(PARTS)})",
                     # A deletion removes the log and then the row, so this cannot bring a row back.
-                    (row for row in sealed if (self._root.sessions / str(row[0])).exists()),
+                    (row for row in sealed if self._backend.session_by_key(str(row[0])).exists()),
                 )
         except (sqlite3.Error, OSError, UnicodeError) as error:
             self._can_write = self._recover(error)

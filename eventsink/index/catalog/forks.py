@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from eventsink.billing.totals import CostTotals
 from eventsink.errors import InvalidSessionIdError
 from eventsink.index.catalog.brief import Brief
 from eventsink.index.catalog.charges import COST, Amounts, Charge, Key, add_up, seconds, totals_of
@@ -14,8 +15,7 @@ from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.selection import Selection
 from eventsink.index.catalog.tally import fingerprints
 from eventsink.index.catalog.unitemised import RunningTotal, UnitemisedSpend, starting_point, unitemised
-from eventsink.log.paths import folder_name
-from eventsink.projections.totals import CostTotals
+from eventsink.storage.ids import session_key
 
 
 class Gap(NamedTuple):
@@ -74,7 +74,7 @@ def _parents(forks: Iterable[Brief]) -> set[str]:
     names = set()
     for fork in forks:
         with suppress(InvalidSessionIdError):  # none, or one that no session can have
-            names.add(folder_name(fork.parent_session_id or ""))
+            names.add(session_key(fork.parent_session_id or ""))
     return names
 
 

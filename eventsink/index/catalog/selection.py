@@ -16,8 +16,8 @@ from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.tally import Tally
 from eventsink.index.costs import CostQuery
 from eventsink.index.listing import has_tags
-from eventsink.log.scan import Log
 from eventsink.projections.meta import SessionMeta
+from eventsink.storage.reader import LogReader
 
 T = TypeVar("T")
 Group = tuple[str | None, ...]
@@ -56,7 +56,7 @@ class Selection:
         try:
             return self._choose(brief, entries(stored), SLOT_SECONDS)
         except _SplitSlotError:
-            finer = self._reading.read_log(self._reading.root.folder(brief.id), _by_the_second)
+            finer = self._reading.read_log(self._reading.backend.session(brief.id), _by_the_second)
             return self._choose(brief, entries(finer[part]), 1) if finer else []
 
     def covers(self, brief: Brief, second: int, model: str) -> bool:
@@ -92,7 +92,7 @@ def _column(name: str) -> Column:
     return _COLUMNS.get(name, lambda brief, key, day, tags: tags.get(name.removeprefix("tag:")))
 
 
-def _by_the_second(log: Log, meta: SessionMeta) -> dict[Part, Any]:
+def _by_the_second(log: LogReader, meta: SessionMeta) -> dict[Part, Any]:
     tally = Tally(slot_seconds=1)
     tally.read(log, meta.head)
     return tally.parts()

@@ -7,22 +7,22 @@ from collections.abc import Container, Iterator
 
 from blake3 import blake3
 
-from eventsink.log.chain import Position, Record, line_ending, parse_line
-from eventsink.log.lines import lines_forward
-from eventsink.log.scan import Log
+from eventsink.disk.lines import lines_forward
+from eventsink.storage.chain import Position, Record, line_ending, parse_line
+from eventsink.storage.reader import LogReader
 
 _OPENING = re.compile(rb'\{"seq":\d+,"type":"(\w+)"')
 _KEYED = b'"lookup_keys":'
 _ENDING = len(line_ending("0" * 64)) - 1
 
 
-def skim(log: Log, start: Position, head: Position, types: Container[str]) -> Iterator[Record]:
+def skim(log: LogReader, start: Position, head: Position, types: Container[str]) -> Iterator[Record]:
     """The records of `types`, and any with lookup keys, after `start` and up to a `head` that a full read has found.
 
     `types` may change meanwhile, and a few other records may come too.
     """
     seq, end, previous = start.seq, start.offset, start.hash.encode()
-    for offset, line in lines_forward(log.file, start.offset, head.offset):
+    for offset, line in lines_forward(log.data, start.offset, head.offset):
         opening, digest = _OPENING.match(line), blake3(previous + line[:-_ENDING]).hexdigest().encode()
         if opening is None or line[-_ENDING:] != b',"hash":"%b"}' % digest:
             break

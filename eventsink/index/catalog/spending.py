@@ -13,18 +13,19 @@ from eventsink.index.catalog.forks import Gap, uncharged_inheritance, unitemised
 from eventsink.index.catalog.reading import Reading
 from eventsink.index.catalog.selection import Group, Selection
 from eventsink.index.costs import CacheUse, CostQuery, CostReport, CostRow
-from eventsink.log.paths import Root, folder_name
+from eventsink.storage.backend import Backend
+from eventsink.storage.ids import session_key
 
 
 def cost_report(
-    root: Root, query: CostQuery, session_ids: Iterable[str] | None, progress: Progress | None
+    backend: Backend, query: CostQuery, session_ids: Iterable[str] | None, progress: Progress | None
 ) -> CostReport:
-    reading = Reading(root, progress)
+    reading = Reading(backend, progress)
     selection = Selection(reading, query)
     groups: Sums[Group] = Sums()
     unpriced: Counter[str] = Counter()
     heirs, gaps = {}, []
-    names = None if session_ids is None else map(folder_name, session_ids)
+    names = None if session_ids is None else map(session_key, session_ids)
     for name, (fields, spend) in reading.parts(["brief", "spend"], names):
         brief, (_, inherits, excess, forked_at) = Brief(*fields), spend
         if query.workspaces is not None and brief.workspace not in query.workspaces:

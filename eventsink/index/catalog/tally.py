@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from eventsink.billing.bill import SHARED_PREFIX, Response
+from eventsink.billing.totals import BILL_TYPES
 from eventsink.errors import DamagedLogError
 from eventsink.events.values import EXACT, Json
 from eventsink.index.catalog.brief import Brief
@@ -25,11 +27,9 @@ from eventsink.index.catalog.charges import (
 from eventsink.index.catalog.database import PARTS, Part
 from eventsink.index.catalog.skim import skim
 from eventsink.index.catalog.unitemised import RunningTotal, gap_over, running_total_of
-from eventsink.log.chain import START, Position
-from eventsink.log.scan import MISFITS, Log
-from eventsink.projections.bill import SHARED_PREFIX, Response
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
-from eventsink.projections.totals import BILL_TYPES
+from eventsink.storage.chain import START, Position, Record
+from eventsink.storage.reader import INVALID_RECORD_ERRORS, LogReader
 
 
 def fingerprints(uuids: Iterable[str]) -> list[int]:
@@ -105,7 +105,7 @@ class Tally:
             "resume": (*place, self._covered_offset, len(covered), self._began, self._is_fork),
         }
 
-    def read(self, log: Log, head: Position, reached: Callable[[int], None] | None = None) -> bool:
+    def read(self, log: LogReader, head: Position, reached: Callable[[int], None] | None = None) -> bool:
         """Fold the log up to `head`. False at a repair, which may have made earlier records unreadable."""
         for record, _, offset in skim(log, self.head, head, self._types):
             if not self._take(record, offset, log):
@@ -115,20 +115,20 @@ class Tally:
         self.head = head
         return True
 
-    def follow(self, log: Log, start: Position, end: Position, records: Iterable[tuple[Json, int]]) -> None:
+    def follow(self, log: LogReader, records: Sequence[Record]) -> None:
         """Fold a batch as it is written. After one that was missed or cannot be folded, `head` stays behind."""
         with suppress(DamagedLogError):
-            if start == self.head and all(self._take(record, offset, log) for record, offset in records):
-                self.head = end
+            if records[0].offset == self.head.offset and all(self._take(each, at, log) for each, _, at in records):
+                self.head = records[-1].end
 
-    def to_row(self, log: Log, meta: SessionMeta) -> list[bytes]:
+    def to_row(self, log: LogReader, meta: SessionMeta) -> list[bytes]:
         try:
             parts = self.parts() | {"brief": Brief.of(meta)}
         except (TypeError, ValueError, ArithmeticError):
-            raise log.damage(0, "a record's fields do not fit its type") from None
+            raise log.damage_at(0, "a record's fields do not fit its type") from None
         return [to_json(parts[part]) for part in PARTS]
 
-    def _take(self, record: Json, offset: int, log: Log) -> bool:
+    def _take(self, record: Json, offset: int, log: LogReader) -> bool:
         if record["type"] == "repair":
             return self.head == START
         try:
@@ -137,8 +137,8 @@ class Tally:
             if record["type"] not in self._types:
                 return True
             self._apply(record, offset, log)
-        except MISFITS:
-            raise log.misfit(offset) from None
+        except INVALID_RECORD_ERRORS:
+            raise log.invalid_record(offset) from None
         if not self._began and not record.get("inherited"):
             self._began = record["ts"]
             self._types -= MESSAGE_TYPES
@@ -148,7 +148,7 @@ class Tally:
         self._keys += fingerprints(keys)
         self._key_offsets += [offset] * len(keys)
 
-    def _apply(self, record: Json, offset: int, log: Log) -> None:
+    def _apply(self, record: Json, offset: int, log: LogReader) -> None:
         kind, inherited = record["type"], record.get("inherited")
         if inherited:
             self._is_fork = True
@@ -167,7 +167,7 @@ class Tally:
                 self._covered.add(key, amounts)
             self._later, self._covered_offset = Sums(), offset
 
-    def _correct(self, correction: Json, offset: int, log: Log) -> None:
+    def _correct(self, correction: Json, offset: int, log: LogReader) -> None:
         uuid = correction["usage_uuid"]
         saving = cache_saving({})
         if uuid in self._offsets:  # else the usage lies in a repaired gap, and its correction still counts

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from eventsink.events.values import Json
 from eventsink.index.search.words import compose, spellings
-from eventsink.log.chain import Record
-from eventsink.log.scan import Log
+from eventsink.storage.chain import Record
+from eventsink.storage.reader import LogReader
 
 # Stored indexes hold what these produce: raise `VERSION` in `folder.py` when any of it changes.
 _RECORD_TEXT = {
@@ -80,14 +80,14 @@ class Document(NamedTuple):
         return facets
 
 
-def read_document(log: Log, record: Record) -> Document | None:
+def read_document(log: LogReader, record: Record) -> Document | None:
     try:
         document = Document.of(record.fields)
         if document is None or document.ts.tzinfo:
             return document
     except (KeyError, TypeError, ValueError):
         pass
-    raise log.misfit(record.offset)
+    raise log.invalid_record(record.offset)
 
 
 def session_facets(workspace: str | None, tags: Mapping[str, str]) -> set[str]:

@@ -10,13 +10,12 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
+from eventsink.disk.filesystem import Folder, make_dirs, read_file, replace_file
 from eventsink.errors import storage_errors
-from eventsink.log.filesystem import make_dirs, read_file, replace_file
-from eventsink.log.locks import LockFile
-from eventsink.log.paths import Root
+from eventsink.storage.backend import Backend, Lock
 
-VERSION = f"1, Unicode {unicodedata.unidata_version}"  # an index of any other version is made again
-PATIENCE_SECONDS = 60.0
+VERSION = f"2, Unicode {unicodedata.unidata_version}"  # an index of any other version is made again
+TIMEOUT_SECONDS = 60.0
 _POLL_SECONDS = 0.002
 _COMMIT_FILE = "meta.json"  # tantivy's; the only one of its files, hidden ones aside, that is ever rewritten
 
@@ -26,19 +25,15 @@ Files = dict[str, list[int]]
 class IndexFolder:
     """`<root>/cache/search`. Whoever opens or changes the index holds `locked`."""
 
-    def __init__(self, root: Root) -> None:
-        self.root, self.path = root, root.path / "cache" / "search"
+    def __init__(self, backend: Backend, root: Folder) -> None:
+        self.backend, self.root, self.path = backend, root, root.path / "cache" / "search"
         self._manifest = self.path / ".manifest"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Excludes threads and processes alike. It waits for as long as the holder keeps committing."""
-        fs, path = self.root.fs, self.root.locks / ".search"
-        with storage_errors("lock", path):
-            make_dirs(fs, path.parent)
-            lock = LockFile(fs, path)
-        with closing(lock):
-            with storage_errors("lock", path):
+        with closing(self.backend.job_lock("search")) as lock:
+            with storage_errors("lock", self.path):
                 self._wait_for(lock)
             yield
 
@@ -85,12 +80,12 @@ class IndexFolder:
         except (ValueError, KeyError, TypeError):
             return False
 
-    def _wait_for(self, lock: LockFile) -> None:
+    def _wait_for(self, lock: Lock) -> None:
         commit_file = self.path / _COMMIT_FILE
         seen, since = None, time.monotonic()
         while not lock.take():
             if (stamp := self.root.fs.stamp(commit_file)) != seen:
                 seen, since = stamp, time.monotonic()
-            if time.monotonic() - since > PATIENCE_SECONDS:
+            if time.monotonic() - since > TIMEOUT_SECONDS:
                 raise OSError(errno.EBUSY, "another process holds the search index and is making no progress")
             time.sleep(_POLL_SECONDS)

@@ -11,16 +11,16 @@ from itertools import islice, takewhile
 from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json, format_time
-from eventsink.index.listing import SkippedSession
 from eventsink.index.search.documents import Document
 from eventsink.index.search.query import SearchQuery, satisfies
 from eventsink.index.search.words import fold, unfold
+from eventsink.session.many import SkippedSession
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
 _WIDTH, _LEAD = 200, 60  # a snippet's characters, and how many of them come before the match
 _SLACK = 15  # how far a cut may move to fall between words
-_PLACES_TRIED = 20
+_MAX_STARTS_TRIED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class SearchHit:
     agent_id: str | None
     score: float
     snippet: str
-    highlights: list[Span]
+    highlights: list[TextRange]
     _fields: Json = field(repr=False, compare=False)
 
     @property
@@ -67,7 +67,7 @@ def make_hit(session_id: str, document: Document, score: float, query: SearchQue
     return SearchHit(*identity, document.role, tool, fields.get("agent_id"), score, snippet, highlights, fields)
 
 
-def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[Span]]:
+def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[TextRange]]:
     spans = _best_matches(text, query)
     first = spans[0][0] if spans else 0
     start = max(0, min(first - _LEAD, len(text) - _WIDTH))
@@ -81,10 +81,10 @@ def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[Span]]:
     return before + text[start:end] + after, [(a + shift, min(b, end) + shift) for a, b in spans if a < end]
 
 
-def _best_matches(text: str, query: SearchQuery) -> list[Span]:
+def _best_matches(text: str, query: SearchQuery) -> list[TextRange]:
     """The matches in the stretch of `text` that holds the most of the query, in order and apart."""
     words = f" {fold(text)} "
-    start = _best_start(words, query.patterns[:_PLACES_TRIED])
+    start = _best_start(words, query.patterns[:_MAX_STARTS_TRIED])
     stop = start + 3 * _WIDTH  # folding can make three characters of one
     found = sorted(
         (match.start(), match.end() - 2)  # its first and last character, less the added space
@@ -106,5 +106,7 @@ def _best_start(words: str, patterns: list[re.Pattern[str]]) -> int:
     if len(patterns) == 1:
         return first.start() if (first := patterns[0].search(words)) else 0
     reach = _WIDTH - _LEAD - _SLACK
-    places = sorted(match.start() for pattern in patterns for match in islice(pattern.finditer(words), _PLACES_TRIED))
+    places = sorted(
+        match.start() for pattern in patterns for match in islice(pattern.finditer(words), _MAX_STARTS_TRIED)
+    )
     return max(places, key=lambda at: sum(bool(each.search(words, at, at + reach)) for each in patterns), default=0)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import cached_property
 from pathlib import Path
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import EVENT_CLASSES
 from eventsink.events.values import microseconds
 from eventsink.index.search.documents import session_facets
 from eventsink.index.search.words import compose, fold, required_spellings
-from eventsink.log.paths import PathLike
+from eventsink.session.many import Names, as_list
 
-Names = str | Iterable[str] | None
 Moment = date | str | None
 Choices = list[set[str]]  # one of each set must be there
 
@@ -59,7 +59,7 @@ class SearchQuery:
             raise InvalidArgumentError(f"since ({since}) is after until ({until}). Swap them.")
         text = compose(text)
         phrases = dict.fromkeys(tuple(fold(quoted or bare).split()) for quoted, bare in _TERM.findall(text))
-        filters = {"type": _known_types(as_set(types)), "role": as_set(roles), "tool": as_set(tools)}
+        filters = {"type": _known_types(as_list(types)), "role": as_list(roles), "tool": as_list(tools)}
         of_record = [{f"{kind}:{name}" for name in names} for kind, names in filters.items() if names is not None]
         of_record += [{spelling} for spelling in required_spellings(_QUOTE.sub(" ", text))]
         of_session = [{tag} for tag in session_facets(None, tags or {})]
@@ -82,11 +82,7 @@ def satisfies(facets: set[str], choices: Choices) -> bool:
     return not any(map(facets.isdisjoint, choices))
 
 
-def as_set(names: Names) -> set[str] | None:
-    return None if names is None else {names} if isinstance(names, str) else set(names)
-
-
-def _known_types(types: set[str] | None) -> set[str] | None:
+def _known_types(types: list[str] | None) -> list[str] | None:
     for name in types or ():
         if name not in EVENT_CLASSES:
             raise InvalidArgumentError(f"Unknown record type {name!r}. Use one of: {', '.join(EVENT_CLASSES)}.")

@@ -5,18 +5,18 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from eventsink.diagnostics import Progress
-from eventsink.index.listing import SkippedSession, read_each
 from eventsink.index.search.documents import Document, read_document, session_facets
 from eventsink.index.search.hits import SearchResults, make_hit
 from eventsink.index.search.query import SearchQuery, satisfies
 from eventsink.index.search.words import fold
-from eventsink.log.paths import SessionFolder
-from eventsink.log.scan import Log
 from eventsink.projections.meta import SessionMeta
+from eventsink.session.many import SkippedSession, from_each
+from eventsink.session.state import load_state
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.reader import LogReader
 
 _USUAL_LENGTH = 500
 
@@ -27,21 +27,19 @@ class _Match(NamedTuple):
     document: Document
 
 
-def scan(folders: Sequence[SessionFolder], query: SearchQuery, progress: Progress) -> SearchResults:
+def scan(sessions: Sequence[StoredSession], query: SearchQuery, progress: Progress) -> SearchResults:
     skipped: list[SkippedSession] = []
     best = partial(heapq.nlargest, query.limit, key=lambda match: (match.score, match.document.ts))
 
-    def with_progress() -> Iterator[SessionFolder]:
-        for done, folder in enumerate(folders, 1):
-            yield folder
-            progress(done, len(folders))
+    def best_of(session: StoredSession) -> list[_Match]:
+        with session.read() as log:
+            return best(_matches(log, load_state(log).meta, query))
 
-    by_session = read_each(with_progress(), lambda log, meta: best(_matches(log, meta, query)), skipped)
-    matches = best(chain.from_iterable(by_session))
+    matches = best(from_each(sessions, best_of, skipped, progress))
     return SearchResults((make_hit(name, document, score, query) for score, name, document in matches), skipped)
 
 
-def _matches(log: Log, meta: SessionMeta, query: SearchQuery) -> Iterator[_Match]:
+def _matches(log: LogReader, meta: SessionMeta, query: SearchQuery) -> Iterator[_Match]:
     if not satisfies(session_facets(meta.workspace, meta.tags), query.of_session):
         return
     for record in log.forward(stop=meta.head.offset):

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import StorageError, storage_errors
-from eventsink.index.listing import SkippedSession
+from eventsink.errors import StorageError
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchResults
-from eventsink.index.search.query import Names, SearchQuery, as_set
+from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.scan import scan
-from eventsink.log.filesystem import LocalFileSystem
-from eventsink.log.paths import Root, SessionFolder
+from eventsink.session.many import Names, SkippedSession, chosen_sessions
+from eventsink.storage.backend import Backend
 
 if TYPE_CHECKING:
     from eventsink.index.search.indexed import SearchIndex
@@ -24,26 +23,29 @@ _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Searcher:
-    def __init__(self, root: Root) -> None:
-        self._root, self._folder = root, IndexFolder(root)
-        self._is_local = type(root.fs) is LocalFileSystem  # tantivy reads and writes the disk itself
+    """A searcher answers one store's searches. tantivy needs the real disk, so any other store is scanned."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, root = backend, backend.folder
+        self._folder = IndexFolder(backend, root) if root and root.is_local else None
         self._open_index: SearchIndex | None = None
 
-    def search(self, query: SearchQuery, sessions: Names, progress: Progress | None) -> SearchResults:
-        chosen, report = self._chosen(sessions), progress or _ignore
-        if not query.phrases or not query.limit or self._has_no_sessions():
+    def search(self, query: SearchQuery, session_ids: Names, progress: Progress | None) -> SearchResults:
+        chosen, report = (
+            None if session_ids is None else chosen_sessions(self._backend, session_ids),
+            progress or _ignore,
+        )
+        if not query.phrases or not query.limit:
             return SearchResults([], [])
-        if self._is_local:
+        if self._folder and (self._open_index or self._backend.keys()):  # an empty store is left as it is
             try:
-                return self._index.search(query, None if chosen is None else {each.name for each in chosen}, report)
+                return self._index.search(query, None if chosen is None else {each.key for each in chosen}, report)
             except StorageError as error:
                 if error.errno not in _READ_ONLY:
                     warn("searching without the index", error=str(error))
-        return scan(self._root.folders() if chosen is None else chosen, query, report)
+        return scan(chosen_sessions(self._backend) if chosen is None else chosen, query, report)
 
     def catch_up(self, progress: Progress | None) -> list[SkippedSession]:
-        if not self._is_local:
-            raise StorageError("A search index needs the local file system. `search` works without one.")
         return self._index.catch_up(progress or _ignore)
 
     def rebuild(self, progress: Progress | None) -> list[SkippedSession]:
@@ -57,31 +59,23 @@ class Searcher:
 
         tantivy keeps a deleted document's words in its files until a merge, which cannot be asked for.
         """
-        with self._folder.locked():
-            self._open_index = None
-            self._folder.clear()
+        root = self._backend.folder  # even one that is not local, since a wrapper may hide an indexed root
+        with ExitStack() as stack:
+            if root:
+                stack.enter_context((folder := IndexFolder(self._backend, root)).locked())
+                self._open_index = None
+                folder.clear()
             yield
 
     @property
     def _index(self) -> SearchIndex:
+        if self._folder is None:
+            raise StorageError("A search index needs the local file system. `search` works without one.")
         if (index := self._open_index) is None:
             from eventsink.index.search.indexed import SearchIndex  # loads tantivy
 
             self._open_index = index = SearchIndex(self._folder)
         return index
-
-    def _has_no_sessions(self) -> bool:
-        with storage_errors("read", self._root.sessions):
-            return self._root.fs.stamp(self._root.sessions) is None
-
-    def _chosen(self, sessions: Names) -> list[SessionFolder] | None:
-        if (ids := as_set(sessions)) is None:
-            return None
-        folders = sorted(map(self._root.folder, ids), key=lambda folder: folder.name)
-        for folder in folders:
-            if not folder.exists():
-                raise folder.not_found()
-        return folders
 
 
 def _ignore(done: int, total: int) -> None:

@@ -1,71 +1,52 @@
-"""Bringing the index level with the logs."""
+"""This module brings the search index level with the logs."""
 
 from __future__ import annotations
 
-import os
 import time
-from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
 
 import tantivy
 
 from eventsink.diagnostics import Progress
-from eventsink.index.listing import SkippedSession, read_each
 from eventsink.index.search.documents import read_document, session_facets
-from eventsink.index.search.schema import Stamp, position_document, record_document
-from eventsink.index.search.view import View
-from eventsink.log.chain import START, Position
-from eventsink.log.paths import Root
-from eventsink.log.scan import Log
-from eventsink.projections.meta import SessionMeta
+from eventsink.index.search.schema import cursor_document, record_document
+from eventsink.index.search.view import IndexView
+from eventsink.session.many import SkippedSession, skipping
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor, Record
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Projection, Tracker
+from eventsink.storage.version import Version
 
 _HEAP_BYTES = 48_000_000
 _COMMIT_SECONDS = 10.0  # the most work that an interruption loses
 _REPORT_BYTES = 1 << 20
 
-# Stamps that no log has. A log is larger than the first, so it is read on; and not than the second, so it is checked.
-_PART_READ: Stamp = (-1, 0, 0)
-_UNREADABLE: Stamp = (2**63, 0, 0)
-_NO_LOG: Stamp = (0, 0, 0)
 
+class IndexUpdate:
+    """An index update is one turn as the index's writer. The caller holds the index's lock, and closes this.
 
-def log_stamps(root: Root, names: Iterable[str]) -> dict[str, Stamp]:
-    """All that an unchanged session costs a search."""
-    stamps, sessions = {}, str(root.sessions)  # a Path takes longer to build than its file takes to stat
-    for name in names:
-        try:
-            status = os.stat(f"{sessions}/{name}/events.jsonl")  # noqa: PTH116
-            stamps[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:
-            if root.folder_named(name).exists():  # reading it will name the cause
-                stamps[name] = _NO_LOG
-    return stamps
+    `versions` says what the index holds of each session. None stands for one that is unreadable or partly indexed.
+    """
 
-
-class Update:
-    """One turn as the index's writer. The caller holds the lock, and closes it."""
-
-    def __init__(self, root: Root, view: View, progress: Progress) -> None:
-        self.stamps = dict(view.stamps)
+    def __init__(self, backend: Backend, view: IndexView, progress: Progress) -> None:
+        self.versions = dict(view.versions)
         self.skipped_sessions: list[SkippedSession] = []
-        self._root, self._view, self._progress = root, view, progress
+        self._backend, self._view, self._progress = backend, view, progress
         self._open_writer: tantivy.IndexWriter | None = None
         self._done = self._total = 0
         self._commit_at = time.monotonic() + _COMMIT_SECONDS
 
-    def run(self, names: Collection[str], suspects: Collection[str]) -> bool:
-        """Catch up on these sessions, and check `suspects` from their first record. Returns whether it wrote."""
-        now = log_stamps(self._root, sorted(names))
-        for name in names:
-            if name not in now:
-                self._forget(name)
-        now = {name: stamp for name, stamp in now.items() if stamp != self.stamps.get(name) or name in suspects}
-        work = self._bytes_to_read(now)
+    def run(self, stale: Mapping[str, Version | None], mismatched: Collection[str]) -> bool:
+        """Catch up on the `stale` sessions, and index the `mismatched` ones afresh. Returns whether it wrote."""
+        for key in [*mismatched, *(key for key, version in stale.items() if version is None)]:
+            self.forget(key)
+        work = {key: self._bytes_to_read(key, version) for key, version in sorted(stale.items()) if version}
         self._total, done = sum(work.values()), 0
-        for name, stamp in now.items():
-            self._update(name, stamp, suspect=name in suspects)
-            self._done = done = done + work[name]
+        for key, size in work.items():
+            self._update(key)
+            self._done = done = done + size
             self._pause()
         if self._open_writer:
             self._open_writer.commit()
@@ -76,65 +57,79 @@ class Update:
         if self._open_writer:
             self._open_writer.wait_merging_threads()
 
+    def add(self, key: str, document: tantivy.Document) -> None:
+        self.versions.setdefault(key, None)  # so that a failure half way is cleaned up
+        self._writer.add_document(document)
+
+    def forget(self, key: str) -> None:
+        if key in self.versions:
+            del self.versions[key]
+            self._writer.delete_documents_by_term("session", key)
+
     @property
     def _writer(self) -> tantivy.IndexWriter:
         self._open_writer = self._open_writer or self._view.index.writer(_HEAP_BYTES, num_threads=1)
         return self._open_writer
 
-    def _bytes_to_read(self, now: Mapping[str, Stamp]) -> dict[str, int]:
-        grown = {name: stamp[0] - max(self.stamps.get(name, _NO_LOG)[0], 0) for name, stamp in now.items()}
-        return {name: count if count > 0 else now[name][0] for name, count in grown.items()}
+    def _bytes_to_read(self, key: str, now: Version) -> int:
+        grown = now.size - (self.versions.get(key) or Version()).size
+        return grown if grown > 0 else now.size
 
-    def _update(self, name: str, stamp: Stamp, *, suspect: bool) -> None:
-        failures = len(self.skipped_sessions)
-        read = partial(self._read, name, stamp, suspect)
-        if list(read_each([self._root.folder_named(name)], read, self.skipped_sessions)):
+    def _update(self, key: str) -> None:
+        session, failures = self._backend.session_by_key(key), len(self.skipped_sessions)
+        cursor = self._view.cursor(key) if key in self.versions else Cursor()
+        is_known_unreadable = key in self.versions and cursor == Cursor() and self.versions[key] is None
+        with skipping(session.id, self.skipped_sessions), session.read() as log:
+            self._read(log, cursor)
             return
         if len(self.skipped_sessions) == failures:  # deleted meanwhile
-            self._forget(name)
-        elif self.stamps.get(name) != _UNREADABLE and name.isascii():  # no other name is a session's
-            self._forget(name)
-            self._save(name, _UNREADABLE, START)
+            self.forget(key)
+        elif key.isascii() and (self._open_writer or not is_known_unreadable):  # no other key is a session's
+            self.forget(key)
+            self._save(key, None, Cursor())
 
-    def _read(self, name: str, stamp: Stamp, suspect: bool, log: Log, meta: SessionMeta) -> None:
-        then, start = self.stamps.get(name), START
-        if then is not None:
-            if suspect or stamp[0] <= then[0]:  # changed, though not by an append
-                deque((read_document(log, record) for record in log.forward(stop=meta.head.offset)), maxlen=0)
-            start = self._view.position(name)
-        if start == START or suspect or not log.reaches(start) or not self._add(name, log, start, meta.head):
-            self._forget(name)
-            self._add(name, log, START, meta.head)
-        self._save(name, stamp, meta.head, session_facets(meta.workspace, meta.tags))
-
-    def _add(self, name: str, log: Log, start: Position, head: Position) -> bool:
-        """False at a repair, which may have made earlier records unreadable."""
-        self.stamps[name] = self.stamps.get(name, _PART_READ)  # so that a failure half way is cleaned up
-        add, reported = self._writer.add_document, start.offset
-        for record in log.forward(start, head.offset):
-            if document := read_document(log, record):
-                add(record_document(name, record, document))
-            elif start != START and record.fields["type"] == "repair" and record.fields.get("gaps"):
-                return False
-            if record.offset - reported > _REPORT_BYTES and "more" not in record.fields:
-                self._done, reported = self._done + record.offset - reported, record.offset
-                self._save(name, _PART_READ, record.end)
+    def _read(self, log: LogReader, cursor: Cursor) -> None:
+        key, meta = log.session.key, load_state(log).meta
+        tracker = Tracker(_SessionDocuments(self, log), cursor, self.versions.get(key))
+        reported = cursor.position.offset
+        for batch in tracker.batches(log):
+            if (offset := batch[-1].offset) - reported > _REPORT_BYTES:
+                self._done, reported = self._done + offset - reported, offset
+                self._save(key, None, tracker.cursor)
                 self._pause()
-        return True
+        self._save(key, tracker.version, tracker.cursor, session_facets(meta.workspace, meta.tags))
 
     def _pause(self) -> None:
-        """Called only when every session's position matches its documents."""
+        """Report progress and commit if it is time. Call it only when every session's cursor matches its documents."""
         self._progress(min(self._done, self._total), self._total)
         if self._open_writer and time.monotonic() >= self._commit_at:
             self._open_writer.commit()
             self._commit_at = time.monotonic() + _COMMIT_SECONDS
 
-    def _save(self, name: str, stamp: Stamp, position: Position, facets: Iterable[str] = ()) -> None:
-        if name in self.stamps:
-            self._writer.delete_documents_by_term("position_of", name)
-        self._writer.add_document(position_document(name, stamp, position, facets))
-        self.stamps[name] = stamp
+    def _save(self, key: str, version: Version | None, cursor: Cursor, facets: Iterable[str] = ()) -> None:
+        if key in self.versions:
+            self._writer.delete_documents_by_term("cursor_of", key)
+        self._writer.add_document(cursor_document(key, version, cursor, facets))
+        self.versions[key] = version
 
-    def _forget(self, name: str) -> None:
-        if self.stamps.pop(name, None):
-            self._writer.delete_documents_by_term("session", name)
+
+class _SessionDocuments(Projection):
+    """This projection is one session's documents in the index."""
+
+    def __init__(self, update: IndexUpdate, log: LogReader) -> None:
+        self._update, self._log, self._key = update, log, log.session.key
+
+    def reset(self) -> None:
+        self._update.forget(self._key)
+
+    def apply(self, record: Record) -> None:
+        if document := read_document(self._log, record):
+            indexed = record_document(self._key, record, document)
+            try:
+                self._update.add(self._key, indexed)
+            except ValueError as error:  # which the tracker would blame on the record
+                raise IndexFailedError from error
+
+
+class IndexFailedError(Exception):
+    """tantivy could not take a document."""

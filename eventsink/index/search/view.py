@@ -10,45 +10,46 @@ from tantivy import FieldType, Occur, Query
 
 from eventsink.index.search.folder import Files, IndexFolder
 from eventsink.index.search.query import Choices, SearchQuery
-from eventsink.index.search.schema import SCHEMA, Place, Stamp, read_position, read_stamps, term
-from eventsink.log.chain import Position
+from eventsink.index.search.schema import SCHEMA, RecordAddress, read_cursor, read_versions, term
+from eventsink.storage.chain import Cursor
+from eventsink.storage.version import Version
 
 
 @dataclass(frozen=True)
-class View:
+class IndexView:
     """It never changes, so threads share it without a lock. It is current while the folder still has `files`."""
 
     index: tantivy.Index
     searcher: tantivy.Searcher
-    stamps: dict[str, Stamp]
+    versions: dict[str, Version | None]
     files: Files
 
     @classmethod
-    def open(cls, folder: IndexFolder, stamps: dict[str, Stamp] | None = None) -> View:
-        """The caller holds the lock, and gives `stamps` if it has just written them."""
+    def open(cls, folder: IndexFolder, versions: dict[str, Version | None] | None = None) -> IndexView:
+        """The caller holds the lock, and gives `versions` if it has just written them."""
         index = tantivy.Index(SCHEMA, str(folder.path))
         index.config_reader(reload_policy="manual")
         searcher = index.searcher()
-        stamps = read_stamps(searcher, Query.all_query()) if stamps is None else stamps
-        return cls(index, searcher, stamps, folder.files())
+        versions = read_versions(searcher, Query.all_query()) if versions is None else versions
+        return cls(index, searcher, versions, folder.files())
 
-    def position(self, name: str) -> Position:
-        ((_, address),) = self.searcher.search(_any_of("position_of", [name]), 1, count=False).hits
-        return read_position(self.searcher.doc(address))
+    def cursor(self, key: str) -> Cursor:
+        ((_, address),) = self.searcher.search(_any_of("cursor_of", [key]), 1, count=False).hits
+        return read_cursor(self.searcher.doc(address))
 
-    def find(self, query: SearchQuery, names: Collection[str] | None) -> list[tuple[float, Place]]:
-        """The best records in the sessions with these folder names, or in all."""
+    def find(self, query: SearchQuery, keys: Collection[str] | None) -> list[tuple[float, RecordAddress]]:
+        """The best records in the sessions with these keys, or in all."""
         filters = _facet_filters(query.of_record)
-        if names is not None:
-            filters.append(_any_of("session", names))
+        if keys is not None:
+            filters.append(_any_of("session", keys))
         if query.of_session:
-            filters.append(_any_of("session", read_stamps(self.searcher, _all_of(_facet_filters(query.of_session)))))
+            filters.append(_any_of("session", read_versions(self.searcher, _all_of(_facet_filters(query.of_session)))))
         if query.since is not None or query.until is not None:
             filters.append(Query.range_query(SCHEMA, "ts", FieldType.Integer, query.since, query.until))
         whole = _all_of([*map(_phrase, query.phrases), *(Query.const_score_query(each, 0) for each in filters)])
         limit = min(query.limit, self.searcher.num_docs)  # tantivy reserves room for `limit` hits, and panics at 0
         hits = self.searcher.search(whole, limit, count=False).hits if limit else []
-        return [(score, Place.of(self.searcher.doc(address))) for score, address in hits]
+        return [(score, RecordAddress.of(self.searcher.doc(address))) for score, address in hits]
 
 
 def _phrase(words: tuple[str, ...]) -> Query:

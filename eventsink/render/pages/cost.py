@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from eventsink.diagnostics import Progress
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import EXACT
 from eventsink.index.costs import CostReport, parse_dollars, parse_keys, parse_zone
-from eventsink.index.scope import Names, as_list
-from eventsink.log.paths import PathLike
 from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
 from eventsink.render.pages.cost_shares import ranked
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats
+from eventsink.session.many import Names, as_list
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing, write_files
 

@@ -8,13 +8,13 @@ from itertools import islice
 
 from pydantic_core import to_json
 
+from eventsink.billing.totals import CostTotals, is_charged
 from eventsink.events.values import EXACT, Json
-from eventsink.log.chain import START, Position, Record
-from eventsink.log.scan import Log
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, starts_turn
 from eventsink.projections.state import SessionState
-from eventsink.projections.totals import CostTotals, is_charged
 from eventsink.session.context import context_backward
+from eventsink.storage.chain import START, Position, Record
+from eventsink.storage.reader import LogReader
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class Tally:
             self.cost.add(CostTotals(**counts, cost_usd=EXACT.minus(amount.cost_usd)))
 
 
-def count_back(log: Log, meta: SessionMeta, count: int, counts: Callable[[Json], bool]) -> tuple[Position, Tally]:
+def count_back(log: LogReader, meta: SessionMeta, count: int, counts: Callable[[Json], bool]) -> tuple[Position, Tally]:
     """The place before the last `count` records that `counts` accepts, and the tally there."""
     tally = Tally(meta.turn_count, replace(meta.cost))
     for record in log.backward(meta.head):
@@ -48,7 +48,7 @@ def count_back(log: Log, meta: SessionMeta, count: int, counts: Callable[[Json],
     return START, Tally()
 
 
-def context_records(log: Log, state: SessionState, lane: str | None, last: int | None) -> Iterator[Record]:
+def context_records(log: LogReader, state: SessionState, lane: str | None, last: int | None) -> Iterator[Record]:
     """A lane's context. One that was never rearranged can be as long as the log, so it is streamed."""
     match state.lane(lane).ranges(state.meta.head.seq):
         case [(first, end)] if last is None:

@@ -8,15 +8,15 @@ from datetime import datetime
 from rich.text import Text
 
 from eventsink.errors import SessionNotFoundError
-from eventsink.log.chain import Record
-from eventsink.log.paths import Root
-from eventsink.log.scan import open_log
 from eventsink.render.terminal.excerpt import Tally, count_back
 from eventsink.render.terminal.pairing import Pairing
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import Transcript, View
 from eventsink.render.text import one_line
-from eventsink.session.derived import load_state
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Record
+from eventsink.storage.reader import ignore_lost_tail
 
 _SESSIONS_REMEMBERED = 256
 
@@ -24,8 +24,8 @@ _SESSIONS_REMEMBERED = 256
 class Feed:
     """Names the session whenever it changes. Turn numbers and running costs are each session's own."""
 
-    def __init__(self, root: Root, view: View) -> None:
-        self._root, self._view, self._screen = root, view, Screen()
+    def __init__(self, backend: Backend, view: View) -> None:
+        self._backend, self._view, self._screen = backend, view, Screen()
         self._sessions: dict[str, tuple[Pairing, Transcript]] = {}
         self._current: str | None = None
 
@@ -51,7 +51,7 @@ class Feed:
     def _join(self, session_id: str, seq: int) -> tuple[Pairing, Transcript]:
         tally = Tally()
         if seq > 2:  # before that, there is only `session_started`
-            with open_log(self._root.folder(session_id)) as log:
+            with self._backend.session(session_id).read(ignore_lost_tail) as log:
                 _, tally = count_back(log, load_state(log).meta, 1, lambda record: record["seq"] <= seq)
         return Pairing(), Transcript(self._view, tally)
 

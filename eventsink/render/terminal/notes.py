@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from eventsink import events as ev
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals
 from eventsink.events.values import Json
-from eventsink.projections.totals import UNKNOWN_MODEL, CostTotals
 from eventsink.render.terminal.content import as_json
 from eventsink.render.text import cost_label, dollars, plural
 

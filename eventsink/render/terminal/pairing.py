@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from eventsink import events as ev
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.log.chain import Record
 from eventsink.projections.meta import starts_turn
 from eventsink.projections.tool_runs import UNKNOWN_TOOL, Answer, Decision, ToolRun
 from eventsink.render.terminal.content import signature
+from eventsink.storage.chain import Record
 
 _MOST_RECORDS, _MOST_BYTES = 1000, 8 * 1024 * 1024  # held back while a call waits for its result
 _MOST_OPEN_CALLS = 1000

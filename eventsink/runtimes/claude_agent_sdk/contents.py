@@ -8,14 +8,15 @@ from pathlib import PurePosixPath
 
 from claude_agent_sdk import project_key_for_directory
 
+from eventsink.billing.bill import Bill
 from eventsink.events import Event, StateDeleted, StateSaved
 from eventsink.events.values import Json
 from eventsink.formats._reading import derived_uuid
 from eventsink.formats.claude_code.entries import AGENT_META, lane_named
 from eventsink.formats.claude_code.files import NAME
-from eventsink.projections.bill import Bill
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.runtimes._view import View, native_in
+from eventsink.runtimes._view import SessionView, native_in
+from eventsink.storage.chain import Record
 
 NAMESPACE = "claude-agent-sdk"
 AGENT_METADATA = "agent_metadata"  # the SDK's name for `AGENT_META`
@@ -31,15 +32,17 @@ def project_mark(project_key: str) -> str:
 
 def claim(project_key: str, session_id: str) -> Event:
     mark = project_mark(project_key)
-    return StateSaved(uuid=_CLAIM, namespace=NAMESPACE, key="session_id", value=session_id, lookup_keys=[mark])
+    return StateSaved(
+        uuid=_CLAIM, namespace=NAMESPACE, key="session_id", value=session_id, lookup_keys=[mark], internal=True
+    )
 
 
 def subpath_added(subpath: str, lane: str) -> Event:
-    return StateSaved(namespace=_SUBPATHS, key=lane, value=subpath)
+    return StateSaved(namespace=_SUBPATHS, key=lane, value=subpath, internal=True)
 
 
 def subpath_deleted(lane: str) -> Event:
-    return StateDeleted(namespace=_SUBPATHS, key=lane)
+    return StateDeleted(namespace=_SUBPATHS, key=lane, internal=True)
 
 
 def entry_of(record: Json) -> Json:
@@ -47,7 +50,7 @@ def entry_of(record: Json) -> Json:
     return entry | {"type": AGENT_METADATA} if entry.get("type") == AGENT_META else entry
 
 
-class Contents(View):
+class Contents(SessionView):
     """A transcript is a lane, and its entries are the `native` of that lane's records, whoever wrote them."""
 
     def reset(self) -> None:
@@ -86,7 +89,9 @@ class Contents(View):
     def transcript(self, lane: str | None) -> Iterator[Json]:
         return (entry_of(self.log.record_at(offset)) for offset in self._offsets.get(lane, ()))
 
-    def apply(self, record: Json, offset: int) -> None:
+    def apply(self, stored: Record) -> None:
+        super().apply(stored)
+        record, offset = stored.fields, stored.offset
         kind, uuid = record["type"], record["uuid"]
         self.uuids.add(uuid)
         self.bill.apply(record)

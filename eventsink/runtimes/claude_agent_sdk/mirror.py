@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from eventsink.billing.corrections import correction_to, priced_afresh
+from eventsink.billing.price_book import PriceBook
 from eventsink.events import Custom, Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import Json
@@ -15,10 +17,8 @@ from eventsink.formats.claude_code.entries import AGENT_META, Entry, time_of
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies
 from eventsink.formats.claude_code.reader import Progress, started
-from eventsink.log.paths import SessionFolder
-from eventsink.pricing.book import PriceBook
 from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
-from eventsink.session.corrections import correction_to, priced_afresh
+from eventsink.storage.backend import StoredSession
 from eventsink.transfer.known import standing
 
 # Not `ts`: a record whose entry has no time bears that of its writing, and a usage's uuid may depend on it.
@@ -28,9 +28,9 @@ _SHARED = ("agent_id", "agent", "inherited")
 class Mirror(Contents):
     """It takes the events that it returns to be stored, so it must be reset if they are not."""
 
-    def __init__(self, folder: SessionFolder, sdk_id: str, prices: PriceBook) -> None:
+    def __init__(self, session: StoredSession, sdk_id: str, prices: PriceBook) -> None:
         self._sdk_id, self._prices = sdk_id, prices
-        super().__init__(folder)
+        super().__init__(session)
 
     def reset(self) -> None:
         super().reset()

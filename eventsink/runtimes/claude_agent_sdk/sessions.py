@@ -30,7 +30,7 @@ class Sessions:
 
         @lru_cache(_MIRRORS_KEPT)
         def mirror(session_id: str, sdk_id: str) -> Mirror:
-            return Mirror(sink.store._layout.folder(session_id), sdk_id, sink.store._prices)
+            return Mirror(sink.store.internals.backend.session(session_id), sdk_id, sink.store.internals.prices)
 
         self._mirror = mirror
 
@@ -74,4 +74,4 @@ def _own_id(key: SessionListSubkeysKey) -> str:
 
 
 def _serves(mirror: Mirror, key: SessionListSubkeysKey) -> bool:
-    return mirror.folder.session_id != key["session_id"] or mirror.is_open_to(key["project_key"])
+    return mirror.session.id != key["session_id"] or mirror.is_open_to(key["project_key"])

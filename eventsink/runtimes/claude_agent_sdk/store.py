@@ -107,7 +107,7 @@ class EventSinkSessionStore(SessionStore):
 
         if "subpath" in key:
             await self._sessions.write(key, withdraw)
-        elif session_id := await self._sessions.read(key, lambda s: s.folder.session_id if s.entries else None):
+        elif session_id := await self._sessions.read(key, lambda s: s.session.id if s.entries else None):
             await asyncio.to_thread(self._store.delete, session_id)
 
     async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
@@ -126,11 +126,11 @@ class EventSinkSessionStore(SessionStore):
         await self._sessions.write(key, plan)
 
     def _list(self, project_key: str) -> list[SessionStoreListEntry]:
-        layout, listed = self._store._layout, []
+        backend, listed = self._store.internals.backend, []
         for session_id, events in self._store.locate([project_mark(project_key)]).events.items():
-            claim, stamp = events[0], layout.fs.stamp(layout.folder(session_id).log)
-            if stamp and isinstance(claim, StateSaved):
-                listed.append(SessionStoreListEntry(session_id=claim.value, mtime=stamp[1] // 1_000_000))
+            claim, version = events[0], backend.session(session_id).version()
+            if version and isinstance(claim, StateSaved):
+                listed.append(SessionStoreListEntry(session_id=claim.value, mtime=version.modified_ns // 1_000_000))
         return listed
 
 

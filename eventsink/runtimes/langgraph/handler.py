@@ -19,7 +19,6 @@ from langgraph.types import Command
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionFinished, SideEffect
 from eventsink.events.values import Json
-from eventsink.log.paths import new_session_id
 from eventsink.runtimes._audit import exit_status
 from eventsink.runtimes._channel import Target
 from eventsink.runtimes.langgraph import models, pauses, tools
@@ -30,6 +29,7 @@ from eventsink.runtimes.langgraph.thread import CallKey
 from eventsink.runtimes.langgraph.threads import Threads
 from eventsink.runtimes.langgraph.values import LenientValues
 from eventsink.session.writer import SessionWriter
+from eventsink.storage.ids import new_session_id
 
 
 class ToolAlreadyStartedError(EventSinkError):

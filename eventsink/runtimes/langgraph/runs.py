@@ -32,7 +32,7 @@ class Root:
 
     @property
     def session_id(self) -> str:
-        return self.thread.folder.session_id
+        return self.thread.session.id
 
 
 @dataclass(slots=True)

@@ -24,12 +24,12 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events import ContextSet, InterruptCleared, Message, SessionStarted, SideEffect, ToolResult, new_uuid
 from eventsink.events.values import Json
-from eventsink.index.listing import SkippedSession
 from eventsink.runtimes._channel import Target
 from eventsink.runtimes.langgraph import checkpoints, removal
 from eventsink.runtimes.langgraph.thread import RUNTIME, Address, Thread
 from eventsink.runtimes.langgraph.threads import Threads
 from eventsink.runtimes.langgraph.values import Values
+from eventsink.session.many import SkippedSession
 
 
 class EventSinkSaver(BaseCheckpointSaver[int]):

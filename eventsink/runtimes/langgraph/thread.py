@@ -12,13 +12,15 @@ from langchain_core.messages import BaseMessage
 
 from eventsink.events import Audit
 from eventsink.events.values import Json
-from eventsink.log.paths import SessionFolder
+from eventsink.lru import BoundedDict
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.runtimes._view import View, native_in
+from eventsink.runtimes._view import SessionView, native_in
 from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_answer_to, from_native, likeness, native_of
 from eventsink.runtimes.langgraph.values import Values
 from eventsink.session.context import is_in_context
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Record
 
 RUNTIME = "langgraph"
 LOST = "@lost"  # never stored: it stands for a value whose record a repair has stepped over
@@ -64,14 +66,14 @@ class Lane:
 
     history: list[Entry] = field(default_factory=list)
     context: list[Entry] = field(default_factory=list)
-    loose: dict[Entry, None] = field(default_factory=dict)
+    loose: BoundedDict[Entry, None] = field(default_factory=lambda: BoundedDict(_MOST_LOOSE))
     has_state: bool = False
     extra_input: Any = None
 
 
-class Thread(View):
-    def __init__(self, folder: SessionFolder) -> None:
-        super().__init__(folder)
+class Thread(SessionView):
+    def __init__(self, session: StoredSession) -> None:
+        super().__init__(session)
         self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
         self.failures: dict[CallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
 
@@ -99,8 +101,6 @@ class Thread(View):
         entry, lane = self.entries.setdefault(uuid, Entry(uuid, lane_id)), self.lanes[lane_id]
         lane.context.append(entry)
         lane.loose[entry] = None
-        if len(lane.loose) > _MOST_LOOSE:
-            del lane.loose[next(iter(lane.loose))]
         return entry
 
     def remember(self, form: Form, message_id: str | None) -> None:
@@ -137,7 +137,9 @@ class Thread(View):
             wanted = min(wanted, shared)
         return [form for part in reversed(parts) for form in part]
 
-    def apply(self, record: Json, offset: int) -> None:
+    def apply(self, stored: Record) -> None:
+        super().apply(stored)
+        record = stored.fields
         kind, lane = record["type"], record.get("agent_id")
         if kind in MESSAGE_TYPES:
             self._apply_message(record, lane)

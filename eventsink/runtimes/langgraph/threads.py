@@ -9,15 +9,15 @@ from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from eventsink.events import SideEffect
-from eventsink.log.paths import SessionFolder
 from eventsink.runtimes._channel import Channel, Target, as_sink
 from eventsink.runtimes.langgraph.batch import Batch
 from eventsink.runtimes.langgraph.thread import Thread
 from eventsink.runtimes.langgraph.values import Values
+from eventsink.storage.backend import StoredSession
 
 _THREADS_KEPT = 64
 _registering = threading.Lock()
-_threads: WeakValueDictionary[SessionFolder, Thread] = WeakValueDictionary()
+_threads: WeakValueDictionary[StoredSession, Thread] = WeakValueDictionary()
 
 
 class Threads:
@@ -31,7 +31,7 @@ class Threads:
         def open_thread(session_id: str) -> tuple[Channel, Thread]:
             channel = Channel(session_id, sink)
             with _registering:
-                return channel, _threads.setdefault(channel.folder, Thread(channel.folder))
+                return channel, _threads.setdefault(channel.session, Thread(channel.session))
 
         self._open = open_thread
 

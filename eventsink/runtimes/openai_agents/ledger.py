@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from agents import ModelSettings
 from agents.models import get_default_model
 
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Usage
-from eventsink.projections.totals import UNKNOWN_MODEL
 
 
 class Counts(NamedTuple):

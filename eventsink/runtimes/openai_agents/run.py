@@ -12,10 +12,10 @@ from typing import Any
 from agents import Agent, ItemHelpers, ModelResponse, Tool, UserError, default_tool_error_function
 from agents.tool_context import ToolContext
 
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Audit, Custom, Event, Message, SessionFinished, SideEffect, ToolCall, ToolResult
 from eventsink.events.base import now
 from eventsink.events.values import Json
-from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._audit import ExitStatus, describe, exit_status
 from eventsink.runtimes._items import Said
 from eventsink.runtimes._usage import UNREPORTED

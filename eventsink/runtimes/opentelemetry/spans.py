@@ -9,10 +9,10 @@ from typing import Any
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Approval, Audit, Usage
 from eventsink.events.values import Json
 from eventsink.formats._fields import count_or_none, name_or_none
-from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._audit import ExitStatus
 from eventsink.runtimes._usage import AUDIO, usage_from
 from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT

@@ -103,7 +103,7 @@ class EventSinkCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
         await self._run.before_tool(ctx, call)
-        outer = _callers.set({**_callers.get({}), self._sink.store._layout: (self._run, call.tool_call_id)})
+        outer = _callers.set({**_callers.get({}), self._sink.store.internals.backend: (self._run, call.tool_call_id)})
         timer = ToolTimer()
         try:
             value = await handler(args)
@@ -121,7 +121,7 @@ class EventSinkCapability(AbstractCapability[Any]):
 
     def _start(self, ctx: RunContext[Any]) -> Run:
         conversation_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
-        if (caller := _callers.get({}).get(self._sink.store._layout)) is None:
+        if (caller := _callers.get({}).get(self._sink.store.internals.backend)) is None:
             session = Session(conversation_id, self._sink)
             return Run(ctx, Transcript(session, self._side_effects, None, agent, ctx.run_id), None)
         parent, call_id = caller

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from eventsink.events import Interrupt
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.log.paths import Root
 from eventsink.projections.context import select_backward
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.runtimes._view import View, native_in
+from eventsink.runtimes._view import SessionView, native_in
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, amended, digest, piece_of
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Record
 
 CONVERSATION = "conversation"  # the key of the state that a store saves; any other key is the uuid of a piece
 
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
     saved_at: int = 0  # an offset in the log, which is not stored
 
 
-class Journal(View):
+class Journal(SessionView):
     def __contains__(self, uuid: str) -> bool:
         return uuid in self._offsets
 
@@ -78,7 +79,9 @@ class Journal(View):
         self._interrupts: dict[str | None, int] = {}
         self._saved_at: int | None = None
 
-    def apply(self, record: Json, offset: int) -> None:
+    def apply(self, stored: Record) -> None:
+        super().apply(stored)
+        record, offset = stored.fields, stored.offset
         kind, uuid, lane = record["type"], record["uuid"], record.get("agent_id")
         if kind in MESSAGE_TYPES:
             self._offsets[uuid], self._places[uuid] = offset, {"seq": record["seq"], "uuid": uuid}
@@ -109,8 +112,8 @@ def _piece_in(record: Json) -> Piece:
 
 
 @lru_cache(maxsize=256)
-def journal_of(root: Root, session_id: str) -> Journal:
-    return Journal(root.folder(session_id))
+def journal_of(backend: Backend, session_id: str) -> Journal:
+    return Journal(backend.session(session_id))
 
 
 if hasattr(os, "register_at_fork"):  # a mutex may be held by a thread that the child lacks

@@ -9,8 +9,8 @@ from pydantic_ai import DeferredToolRequests, RunContext, ToolApproved, ToolDeni
 from pydantic_ai.agent import CallToolsNode
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, ToolResult
-from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._registry import registry_update
 from eventsink.runtimes.pydantic_ai.journal import Journal
 from eventsink.runtimes.pydantic_ai.pause import waiting_for

@@ -89,7 +89,11 @@ def record_events(journal: Journal, record: ConversationRecord, added: Sequence[
 
 def delete(journal: Journal) -> list[Event]:
     cleared = waiting_for(None, journal.pending_interrupt(None), {})
-    return [StateDeleted(namespace=RUNTIME, key=CONVERSATION), ContextSet(ranges=[], reason="clear"), *cleared]
+    return [
+        StateDeleted(namespace=RUNTIME, key=CONVERSATION, internal=True),
+        ContextSet(ranges=[], reason="clear"),
+        *cleared,
+    ]
 
 
 def _shown(record: Json) -> Json:

@@ -18,7 +18,7 @@ Plan = Callable[[Journal], list[Event]]
 class Session:
     def __init__(self, session_id: str, sink: SessionPersistenceSink) -> None:
         self.id, self.sink, self._channel = session_id, sink, Channel(session_id, sink)
-        self._journal = journal_of(sink.store._layout, session_id)
+        self._journal = journal_of(sink.store.internals.backend, session_id)
 
     async def read(self, query: Callable[[Journal], T]) -> T:
         return await asyncio.to_thread(self.read_now, query)

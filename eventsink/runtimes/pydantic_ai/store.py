@@ -18,13 +18,13 @@ from pydantic_ai.conversation_store import (
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, SessionNotFoundError
 from eventsink.events import Event, SideEffect
-from eventsink.index.listing import SkippedSession
 from eventsink.runtimes._channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai import saving
 from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Journal
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME
 from eventsink.runtimes.pydantic_ai.session import Session
 from eventsink.runtimes.pydantic_ai.transcript import Transcript
+from eventsink.session.many import SkippedSession
 
 _MOST_HINTS = 1024
 

@@ -131,7 +131,7 @@ class Batch:
         yield from self._journal.holding(transcript.lane, body_digest)
         call_id = answered_call(piece)
         yield from [uuid for uuid, answered in transcript.early.items() if answered == call_id]
-        if redactions := transcript.session.sink._redactions(transcript.session.id):
+        if redactions := transcript.session.sink.redactions(transcript.session.id):
             event: Event = to_event(piece, {})
             for redact in redactions:
                 event = redact(event)
@@ -156,7 +156,7 @@ class Batch:
         if not (uuid in self._journal or in_this_batch or (uuid in transcript.charged and self._is_behind)):
             transcript.charged.add(uuid)
             if transcript.lane:
-                _charged_to_callers.append((uuid, transcript.session.sink.store._layout))
+                _charged_to_callers.append((uuid, transcript.session.sink.store.internals.backend))
             if transcript.suspended and usage_uuid(transcript.suspended) != uuid:
                 response, transcript.suspended = beyond(response, transcript.suspended), None
             self.events += usage_events(response, message_uuid=message_uuid, **transcript.where)
@@ -169,5 +169,5 @@ class Batch:
         if message.run_id and message.run_id == transcript.run_id:
             return False
         if origin == transcript.session.id and isinstance(message, ModelResponse):
-            return not transcript.lane and (usage_uuid(message), store._layout) in _charged_to_callers
+            return not transcript.lane and (usage_uuid(message), store.internals.backend) in _charged_to_callers
         return bool(origin and origin != transcript.session.id and origin in store)

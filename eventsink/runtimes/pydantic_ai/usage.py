@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.usage import RequestUsage, RunUsage
 
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Usage
-from eventsink.projections.totals import UNKNOWN_MODEL
 from eventsink.runtimes._usage import AUDIO, usage_from
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, digest
 from eventsink.runtimes.pydantic_ai.translation import aware

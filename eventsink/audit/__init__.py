@@ -1,1 +1,0 @@
-"""Watching and checking what agents spend and do: budgets, repricing and tool calls."""

@@ -1,0 +1,138 @@
+"""Where each dollar of a session comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from datetime import datetime
+from decimal import Context, Decimal
+
+from eventsink.billing.bill import Bill, Response
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
+from eventsink.events.values import Json, format_decimal, format_time
+
+_AS_STORED = ("provider", "agent", "agent_id", "tier", "region", "request_id", "message_uuid", "note")
+_LENIENT = Context(prec=60, Emin=-60, Emax=60, traps=[])
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainedCorrection:
+    seq: int
+    uuid: str
+    made_at: datetime
+    reason: str | None
+    difference: CostTotals
+    priced_by: str | None
+    rates: dict[str, Decimal]
+
+    @classmethod
+    def of(cls, record: Json) -> ExplainedCorrection:
+        made_at, get = datetime.fromisoformat(record["made_at"]), record.get
+        return cls(
+            record["seq"],
+            record["uuid"],
+            made_at,
+            get("reason"),
+            CostTotals.of(record),
+            get("priced_by"),
+            _rates(record),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainedResponse:
+    """`cost` is `written` plus the corrections. `charged` is the part of it that is in the session's total."""
+
+    seq: int
+    uuid: str
+    ts: datetime
+    model: str
+    provider: str | None
+    agent: str | None
+    agent_id: str | None
+    tier: str | None
+    region: str | None
+    request_id: str | None
+    message_uuid: str | None
+    note: str | None
+    priced_by: str | None
+    rates: dict[str, Decimal]
+    price_note: str | None
+    marks: list[str]
+    cost: CostTotals
+    charged: CostTotals
+    written: CostTotals
+    corrections: list[ExplainedCorrection]
+
+    @classmethod
+    def of(cls, response: Response) -> ExplainedResponse:
+        usage, now, cost, charged = response.usage, response.corrected(), response.totals, CostTotals()
+        for record in filter(is_charged, (usage, *response.corrections)):
+            charged.add(CostTotals.of(record))
+        was_lost, unpriced = usage["type"] != "usage", cost.unpriced_requests > 0
+        marks = {
+            "unpriced": unpriced,
+            "lower_bound": cost.lower_bound_requests > 0,
+            "inherited": usage.get("inherited"),
+            "voided": cost.requests <= 0 and not was_lost,
+            "usage_lost": was_lost,
+        }
+        return cls(
+            seq=usage["seq"],
+            uuid=usage["uuid"],
+            ts=datetime.fromisoformat(usage["ts"]),
+            model=usage.get("model") or UNKNOWN_MODEL,
+            **{name: usage.get(name) for name in _AS_STORED},
+            priced_by=None if unpriced or marks["voided"] else now.get("priced_by", "reported"),
+            rates={} if marks["voided"] else _rates(now),
+            price_note=now.get("price_note", "a correction withdrew its price") if unpriced else None,
+            marks=[mark for mark, holds in marks.items() if holds],
+            cost=cost,
+            charged=charged,
+            written=CostTotals.of(usage),
+            corrections=[ExplainedCorrection.of(record) for record in response.corrections],
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class CostExplanation:
+    """A session's responses in their order. `total` is its `meta.cost`; `inherited` lies outside that."""
+
+    session_id: str
+    responses: list[ExplainedResponse]
+    total: CostTotals
+    inherited: CostTotals
+
+    @classmethod
+    def of(cls, session_id: str, bill: Bill) -> CostExplanation:
+        responses = sorted(map(ExplainedResponse.of, bill.responses.values()), key=lambda response: response.seq)
+        total, inherited = CostTotals(), CostTotals()
+        for response in bill.responses.values():
+            for record in (response.usage, *response.corrections):
+                (total if is_charged(record) else inherited).add(CostTotals.of(record))
+        return cls(session_id, responses, total, inherited)
+
+    def to_json(self) -> Json:
+        return _to_json(self)  # type: ignore[return-value]
+
+
+def _rates(record: Json) -> dict[str, Decimal]:
+    """A sender's own `rates` can be any text. What is not a number stays in the record alone."""
+    rates = {name: _LENIENT.create_decimal(rate) for name, rate in record.get("rates", {}).items()}
+    return {name: rate for name, rate in rates.items() if rate.is_finite()}
+
+
+def _to_json(value: object) -> object:
+    match value:
+        case CostExplanation() | ExplainedResponse() | ExplainedCorrection():
+            return {field.name: _to_json(getattr(value, field.name)) for field in fields(value)}
+        case CostTotals():
+            return value.to_json()
+        case list():
+            return [_to_json(item) for item in value]
+        case dict():
+            return {name: _to_json(item) for name, item in value.items()}
+        case Decimal():
+            return format_decimal(value)
+        case datetime():
+            return format_time(value)
+    return value

@@ -1,0 +1,88 @@
+"""The user's own rates, from `prices.toml`."""
+
+from __future__ import annotations
+
+import tomllib
+from datetime import UTC, date
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from eventsink.billing.rates import UNITS, Rates, Request
+from eventsink.errors import Location, PriceFileError
+
+Rate = Annotated[Decimal, Field(ge=0, max_digits=30, decimal_places=18)] | None
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    provider: str | None = None
+    tier: str | None = None
+    region: str | None = None
+    since: date = date.min
+    above_prompt_tokens: int = -1
+
+    input: Rate = None
+    cache_read: Rate = None
+    cache_write: Rate = None
+    cache_write_1h: Rate = None
+    output: Rate = None
+    reasoning: Rate = None
+    web_search: Rate = None
+    request: Rate = None
+
+    def covers(self, request: Request) -> bool:
+        return (
+            self.provider in (None, request.provider)
+            and (self.tier, self.region) == (request.tier, request.region)
+            and self.since <= request.time.astimezone(UTC).date()
+            and request.prompt_tokens > self.above_prompt_tokens
+        )
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class PriceFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    models: dict[str, Annotated[list[_Entry], BeforeValidator(_as_list)]] = Field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Location) -> PriceFile:
+        try:
+            return cls.model_validate(tomllib.loads(data.decode("utf-8-sig"), parse_float=Decimal))
+        except ValidationError as error:
+            cause = "; ".join(map(_describe, error.errors()))
+        except UnicodeDecodeError:
+            raise PriceFileError(f"Cannot use {path}: it is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            cause = str(error)
+        raise PriceFileError(
+            f'Cannot use {path}: {cause}. Give each model a table such as [models."gpt-4.1"], '
+            f"with rates named {', '.join(UNITS)}."
+        )
+
+    def rates(self, request: Request) -> Rates | None:
+        """The closest entry wins: by name (exact, then the longest pattern), provider, date and band."""
+        model = request.model.lower()
+        matches = [
+            ((name.lower() == model, len(name), bool(entry.provider), entry.since, entry.above_prompt_tokens), entry)
+            for name, entries in self.models.items()
+            if name.lower() == model or fnmatchcase(model, name.lower())
+            for entry in entries
+            if entry.covers(request)
+        ]
+        if not matches:
+            return None
+        _, entry = max(matches, key=lambda match: match[0])
+        return {rate: value for rate in UNITS if (value := getattr(entry, rate)) is not None}
+
+
+def _describe(problem: Any) -> str:
+    place = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    return f"unknown key {place}" if problem["type"] == "extra_forbidden" else f"{place}: {problem['msg'].lower()}"

@@ -1,0 +1,1 @@
+"""Two storage APIs that follow other programs' session stores: `JsonlSessionStore` and `SessionManager`."""

@@ -1,0 +1,72 @@
+"""`ChatSession`: a caller's own copy of a conversation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from eventsink.compat.chat.history import for_provider
+from eventsink.errors import InvalidArgumentError
+from eventsink.events.base import now
+from eventsink.events.values import MAX_DEPTH, Json, too_deep
+from eventsink.formats._chat import time_text
+
+T = TypeVar("T")
+
+
+class Version(NamedTuple):
+    """A conversation as it was loaded or saved. Nothing in it is ever changed, so versions share their messages."""
+
+    log_id: str
+    uuids: list[str]
+    messages: list[Json]
+    metadata: Json
+    last_consolidated: int
+
+
+@dataclass
+class ChatSession:
+    """Change it freely: nothing is stored until `SessionManager.save_session`.
+
+    `last_consolidated` is how many leading messages the program has summarised elsewhere.
+    """
+
+    key: str
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    created_at: datetime = field(default_factory=now)
+    updated_at: datetime = field(default_factory=now)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    last_consolidated: int = 0
+    _base: Version | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    def add_message(self, role: str, content: Any, extras: Mapping[str, Any] | None = None, **more: Any) -> None:
+        """Add a message with the time. `extras` and further keywords, such as `tool_calls`, become its other keys."""
+        self.updated_at = now()
+        self.messages.append(
+            {"role": role, "content": content, "timestamp": time_text(self.updated_at), **(extras or {}), **more}
+        )
+
+    def get_history(self, max_messages: int | None = None) -> list[dict[str, Any]]:
+        """At most the last `max_messages`, as a provider takes them. It never starts on a cut-off tool result."""
+        if max_messages is not None and max_messages < 0:
+            raise InvalidArgumentError(f"max_messages must be 0 or more, not {max_messages}.")
+        start = 0 if max_messages is None else max(len(self.messages) - max_messages, 0)
+        return copied(for_provider(self.messages[start:]))
+
+    def clear(self) -> None:
+        """Start afresh, keeping `metadata`. Messages that were saved stay in the session's history."""
+        self.messages, self.last_consolidated, self.updated_at = [], 0, now()
+
+
+def copied(value: T, depth: int = 0) -> T:
+    """A copy of the dicts and lists. Other values are shared, so that the copy is equal even if they never are."""
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    copy: Any = value
+    if isinstance(value, dict):
+        copy = {key: item if type(item) is str else copied(item, depth + 1) for key, item in value.items()}
+    elif isinstance(value, list):
+        copy = [copied(item, depth + 1) for item in value]
+    return copy  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+"""A stored session as a conversation, kept current by reading only what was added to its log."""
+
+from __future__ import annotations
+
+from eventsink.compat.chat.session import ChatSession, Version, copied
+from eventsink.errors import SessionNotFoundError, UnsupportedFormatError
+from eventsink.events import Message, ToolResult
+from eventsink.events.codec import from_record
+from eventsink.events.values import Json
+from eventsink.formats._chat import is_consolidation, to_line
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.session.context import context_backward
+from eventsink.session.state import CheckpointedState
+from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Cursor, Record
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Tracker
+
+
+class ChatView(CheckpointedState):
+    """A chat view is the main lane's context. `seqs` maps each message's uuid to its record, in the same order."""
+
+    def __init__(self, stored: StoredSession) -> None:
+        super().__init__(stored.id)
+        self._stored, self._tracker = stored, Tracker(self)
+
+    def reset(self) -> None:
+        super().reset()
+        self.seqs: dict[str, int] = {}
+        self.messages: list[Json] = []
+        self.last_consolidated, self._is_reshaped = 0, True
+
+    def restore(self, log: LogReader) -> Cursor:
+        cursor = super().restore(log)
+        if "state_saved" in self.state.meta.event_counts:
+            saved = (record.fields for record in log.backward(cursor.position) if is_consolidation(record.fields))
+            self.last_consolidated = _count_in(next(saved, {}))
+        return cursor
+
+    def apply(self, record: Record) -> None:
+        fields, open_from = record.fields, self.state.lane(None).open_from
+        super().apply(record)
+        if self.state.lane(None).open_from != open_from:
+            self._is_reshaped = True
+        elif is_consolidation(fields):
+            self.last_consolidated = _count_in(fields)
+        elif fields["type"] in MESSAGE_TYPES and "agent_id" not in fields:
+            self._add(fields)
+
+    def refresh(self) -> ChatView:
+        """Read what is new, without a lock. A session that does not exist gives an empty view."""
+        try:
+            with self._stored.read() as log:
+                self._tracker.catch_up(log)
+                if self._is_reshaped:
+                    self.seqs, self.messages, self._is_reshaped = {}, [], False
+                    for record in reversed(list(context_backward(log, self.state))):
+                        self._add(record)
+        except SessionNotFoundError:
+            self._tracker.reset()
+        return self
+
+    @property
+    def exists(self) -> bool:
+        return self.state.meta.head.seq > 0
+
+    def version(self) -> Version:
+        meta = self.state.meta
+        return Version(meta.log_id, list(self.seqs), self.messages.copy(), meta.metadata, self.last_consolidated)
+
+    def session(self) -> ChatSession:
+        meta = self.state.meta
+        session = ChatSession(meta.id, copied(self.messages), metadata=copied(meta.metadata), _base=self.version())
+        session.last_consolidated = self.last_consolidated
+        session.created_at = meta.created_at or session.created_at
+        session.updated_at = meta.updated_at or session.created_at
+        return session
+
+    def _add(self, record: Json) -> None:
+        if not isinstance(event := from_record(record), Message | ToolResult):
+            raise UnsupportedFormatError(
+                f"Record {record['seq']} of {self._stored.log_location} is a message that this eventsink cannot read. "
+                "Upgrade eventsink."
+            )
+        if event.uuid not in self.seqs:
+            self.seqs[event.uuid] = record["seq"]
+            self.messages.append(to_line(event))
+
+
+def _count_in(consolidation: Json) -> int:
+    return value if type(value := consolidation.get("value")) is int else 0

@@ -1,0 +1,20 @@
+"""`JsonlSessionStore`: saving and loading whole transcripts."""
+
+from eventsink.compat.transcripts.migration import MigrationError, SessionMigrator
+from eventsink.compat.transcripts.protocol import SessionStore
+from eventsink.compat.transcripts.registry import CustomMessageRegistry
+from eventsink.compat.transcripts.search import SessionHit
+from eventsink.compat.transcripts.store import JsonlSessionStore
+from eventsink.formats._transcripts import CompactionNote, CustomMessage, TranscriptMeta
+
+__all__ = [
+    "CompactionNote",
+    "CustomMessage",
+    "CustomMessageRegistry",
+    "JsonlSessionStore",
+    "MigrationError",
+    "SessionHit",
+    "SessionMigrator",
+    "SessionStore",
+    "TranscriptMeta",
+]

@@ -1,0 +1,63 @@
+"""Swink's flat files in a root. Each is taken over on first use, and none is ever changed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from eventsink.disk.filesystem import names_in
+from eventsink.errors import UnreadableSourceError, storage_errors
+from eventsink.events.codec import Redact
+from eventsink.formats import format_named
+from eventsink.formats._reading import Candidate
+from eventsink.session.many import SkippedSession, skipping
+from eventsink.store import EventStore
+from eventsink.transfer.takeover import take_over
+
+_SUFFIX = ".jsonl"
+_LONGEST_NAME = 255
+
+
+class OldFiles:
+    def __init__(self, store: EventStore, redact: Redact | None) -> None:
+        self._store, self._backend, self._redact = store, store.internals.backend, redact
+
+    def take_over(self, session_id: str) -> None:
+        if file := self._waiting(session_id):
+            with storage_errors("read", file.path):
+                source = format_named("swink").recognise(file)
+            if source is None:
+                raise UnreadableSourceError(
+                    f"{file.path} is empty, damaged or not a Swink session. Restore it, move it away, or delete the "
+                    "session."
+                )
+            take_over(self._store, source, self._redact)
+
+    def take_over_all(self) -> list[SkippedSession]:
+        root = self._backend.folder
+        skipped: list[SkippedSession] = []
+        for name in names_in(root.fs, root.path) if root else ():
+            if (session_id := name.removesuffix(_SUFFIX)) != name:
+                with skipping(session_id, skipped):
+                    self.take_over(session_id)
+        return skipped
+
+    def delete_unread(self, session_id: str) -> bool:
+        """Mark a session as deleted if it is only an old file, which need not be readable. Returns whether it was."""
+        if not self._waiting(session_id):
+            return False
+        with self._store.internals.writers.borrow(session_id) as engine:
+            if is_unread := engine.is_empty:
+                engine.log.mark_deleted()
+        return is_unread
+
+    def _waiting(self, session_id: str) -> Candidate | None:
+        """Return the old file of a session that the store has not got, and never had."""
+        root, session, name = self._backend.folder, self._backend.session(session_id), session_id + _SUFFIX
+        if not root or Path(name).name != name or "\0" in name or len(name.encode()) > _LONGEST_NAME:
+            return None
+        with storage_errors("read", path := root.path / name):
+            if root.fs.stamp(path) is None:
+                return None
+        # A log without a stored meta may be what a crash left of an earlier takeover, which `take_over` can tell.
+        is_stored = (version := session.version()) and version.size and session.stored_meta() is not None
+        return None if is_stored or session.deleted_at() else Candidate(path, root.fs)

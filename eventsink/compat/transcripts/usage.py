@@ -1,0 +1,82 @@
+"""Which of the `Usage` events in a saved transcript are responses that have not been counted yet."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from eventsink.compat.transcripts.view import TranscriptView
+from eventsink.events.codec import Draft
+from eventsink.events.values import Json
+from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.session.context import Placed, fields_of, likeness, says_the_same
+from eventsink.session.fill import Find
+
+
+class Charge(NamedTuple):
+    """A usage, the reply that it is for, and whether the message before it had been stored already."""
+
+    usage: Draft
+    reply: Json | None
+    is_old: bool
+
+    def linked_to(self, message_uuid: str | None) -> Draft:
+        link = {"message_uuid": message_uuid} if message_uuid else {}
+        return self.usage._replace(fields=self.usage.fields | link)
+
+    def to_draft(self, find: Find) -> Draft:
+        """One that is stored already keeps its link, so the engine knows it and refuses changed figures."""
+        if stored := find(self.usage.fields["uuid"]):
+            return self.linked_to(stored.get("message_uuid"))
+        return self.linked_to(self.reply["uuid"] if self.reply else None)
+
+
+def charges(drafts: Sequence[Draft], placed: Sequence[Placed]) -> Iterator[Charge]:
+    """`placed` has what became of each draft that is no usage. A usage is for the reply it names, or else follows."""
+    entries = (draft for draft in drafts if draft.fields["type"] != "usage")
+    by_uuid = {draft.fields["uuid"]: each for draft, each in zip(entries, placed, strict=True)}
+    rest = iter(placed)
+    reply: Placed | None = None
+    message: Placed | None = None
+    for draft in drafts:
+        fields = draft.fields
+        if fields["type"] != "usage":
+            each = next(rest)
+            message = each if fields["type"] in MESSAGE_TYPES else message
+            reply = each if fields.get("role") == "assistant" else reply
+            continue
+        owner = by_uuid.get(fields["message_uuid"]) if "message_uuid" in fields else reply
+        yield Charge(draft, fields_of(owner) if owner else None, not isinstance(owner or message, Draft))
+
+
+def uncounted(saved: Sequence[Charge], current: Sequence[Json], view: TranscriptView, find: Find) -> list[Draft]:
+    """A usage that the caller built anew is known by its figures and by what its reply says."""
+    drafts = {charge.usage.fields["uuid"]: charge.to_draft(find) for charge in saved}
+    doubtful = [charge for charge in saved if charge.is_old and not find(charge.usage.fields["uuid"])]
+    if not doubtful:
+        return list(drafts.values())
+    doubtful.reverse()  # newest first, as the log is read
+    replies = {record["uuid"]: record for record in [*current, *(c.reply for c in doubtful if c.reply)]}
+    # A window may have cut a usage off from its reply, which can then be anywhere.
+    oldest = min(record["seq"] for record in replies.values()) if all(c.reply for c in doubtful) else 0
+    stored: defaultdict[int | None, list[Json]] = defaultdict(list)
+    for record in takewhile(lambda record: record["seq"] > oldest, view.history_backward()):
+        if record["type"] == "usage" and record["uuid"] not in drafts:
+            reply = replies.get(record.get("message_uuid"))
+            stored[likeness(reply) if reply else None].append(record)
+    for charge in sorted(doubtful, key=lambda charge: charge.reply is None):
+        for records in [stored[likeness(charge.reply)]] if charge.reply else stored.values():
+            if _take_twin(charge, records, find):
+                drafts.pop(charge.usage.fields["uuid"], None)
+                break
+    return list(drafts.values())
+
+
+def _take_twin(charge: Charge, records: list[Json], find: Find) -> bool:
+    for index, record in enumerate(records):
+        if says_the_same(charge.linked_to(record.get("message_uuid")), record, find):
+            del records[index]
+            return True
+    return False

@@ -1,0 +1,37 @@
+"""`StoreInternals` holds the parts of a store that the rest of eventsink works with."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from eventsink.session.pool import WriterPool
+from eventsink.storage.backend import Backend
+
+if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
+    from eventsink.index.catalog.catalog import Catalog
+    from eventsink.index.search.searcher import Searcher
+
+
+class StoreInternals:
+    """These parts are for eventsink's own modules. They are not public API, and any release may change them.
+
+    Read a session through `backend.session(id).read()`, and write one through `writers.borrow(id)`.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.writers = WriterPool.shared(backend)
+        self.prices = self.writers.prices
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        from eventsink.index.catalog.catalog import Catalog
+
+        return Catalog(self.backend)
+
+    @cached_property
+    def searcher(self) -> Searcher:
+        from eventsink.index.search.searcher import Searcher
+
+        return Searcher(self.backend)

@@ -1,1 +1,0 @@
-"""Bytes on disk: paths, the hash chain, appending, scanning and locks."""

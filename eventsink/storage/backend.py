@@ -1,0 +1,254 @@
+"""These interfaces are all that the rest of eventsink knows about where sessions are kept.
+
+A `Backend` holds sessions. A `StoredSession` is one of them: it opens a `LogReader` without a lock, or a `LogWriter`
+with one. Every offset counts bytes of the log as plain JSON Lines, however the backend really stores it.
+`tests/storage/test_conformance.py` holds the rules that every backend must pass.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import datetime
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+from eventsink.disk.filesystem import Folder
+from eventsink.errors import Location, SessionNotFoundError, StorageError
+from eventsink.events import Gap
+from eventsink.storage.chain import Position, Record
+from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
+from eventsink.storage.version import Changes, Version
+
+LOCK_TIMEOUT = 10.0
+
+# A `pooled` lease waits for any holder, and is handed over when another writer waits for it. An `exclusive` lease waits
+# only for a pooled holder, and is never handed over. An `immediate` lease is an exclusive one that does not wait.
+LeaseKind = Literal["pooled", "exclusive", "immediate"]
+
+
+class Holder(NamedTuple):
+    """A holder is the process that has a session's lease, or that last had it and did not release it cleanly."""
+
+    pid: int
+    host: str
+    is_alive: bool
+
+
+class Snapshot(NamedTuple):
+    """A snapshot is what a log folds to up to `head`: the public meta as JSON, and the private checkpoint."""
+
+    head: Position
+    meta: bytes
+    checkpoint: bytes
+
+
+MakeSnapshot = Callable[[LogReader], Snapshot]
+
+
+class Lock(Protocol):
+    """A lock excludes other threads and processes until it is closed or its process ends."""
+
+    def take(self) -> bool:
+        """Take the lock if it is free, and return whether it is now held."""
+
+    def close(self) -> None: ...
+
+
+class Documents(Protocol):
+    """Documents are small named values that are kept beside the logs. A name may hold `/`, as a path does."""
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Replace the document in one step. Unless it is `durable`, a power cut may lose or garble it."""
+
+    def remove(self, name: str) -> None: ...
+
+    def names(self) -> list[str]: ...
+
+    def version(self, name: str) -> Version | None: ...
+
+    def location(self, name: str) -> Location: ...
+
+
+class LogWriter(LogReader):
+    """A log writer holds a session's lease and appends to its log. The caller keeps threads apart, except for `sync`
+    and `save_snapshot`, which may run beside an append.
+
+    `was_left_unclean` says that the last holder did not release the lease cleanly. `sync_failure` is set for good once
+    a sync has failed.
+    """
+
+    was_left_unclean: bool
+    sync_failure: StorageError | None = None
+
+    @abstractmethod
+    def recover(self, head: Position) -> bool:
+        """Prepare to append after `head`, the last whole record. Returns True if that took a new repair record."""
+
+    @abstractmethod
+    def append(self, records: Sequence[Record], *, expect: Position, sync: bool, data: bytes | None = None) -> None:
+        """Append whole batches, all or nothing. Raises `StorageError` unless the log still ends at `expect`.
+
+        Pass `data` to store exactly those bytes, where a copied repair record steps over some between the records.
+        """
+
+    @abstractmethod
+    def save_snapshot(self, snapshot: Snapshot) -> None:
+        """Store a snapshot. The log must have been synced up to its head."""
+
+    @abstractmethod
+    def check_lease(self) -> None:
+        """Raise `StorageError` if the log that this writer opened is no longer the session's."""
+
+    @abstractmethod
+    def is_wanted(self) -> bool:
+        """Return whether another writer is waiting for this session."""
+
+    @abstractmethod
+    def mark_deleted(self) -> None:
+        """Record a deletion of a session that has no log, so that an older copy of it is not imported."""
+
+    @abstractmethod
+    def release(self, *, clean: bool) -> None:
+        """Give up the lease. Unless it is `clean`, the session reads as crashed. An empty log leaves nothing behind."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Close a parent's writer in a forked child, without touching the log or the lease."""
+
+
+class StoredSession(Protocol):
+    """A stored session is the place of one session id in a backend, whether or not the session exists yet.
+
+    It holds nothing open, and two that name the same place are equal.
+    """
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def key(self) -> str:
+        """The key is the id as `session_key` encodes it."""
+
+    @property
+    def location(self) -> Location:
+        """The three locations name the session, its log and its stored meta in messages."""
+
+    @property
+    def log_location(self) -> Location: ...
+
+    @property
+    def meta_location(self) -> Location: ...
+
+    @property
+    def pending(self) -> Documents:
+        """These documents hold data that belongs to the session and is not in its log yet. A deletion erases them."""
+
+    def exists(self) -> bool: ...
+
+    def version(self) -> Version | None:
+        """Return the current version, or None if there is no such session. It never raises: `read` names the cause."""
+
+    def read(self, on_lost_tail: OnLostTail = raise_lost_tail) -> AbstractContextManager[LogReader]:
+        """Open the log for reading. This takes no lock and changes nothing. Raises `SessionNotFoundError`."""
+
+    def read_bytes(self, offset: int, size: int) -> bytes:
+        """Read part of the log without any check, for a caller that has its own checksum of it."""
+
+    def stored_meta(self) -> bytes | None:
+        """Return the meta of the last snapshot. It may be behind the log, or garbled."""
+
+    def lease(self, kind: LeaseKind, *, timeout: float = LOCK_TIMEOUT, must_exist: bool = False) -> LogWriter:
+        """Take the right to write the session. Raises `SessionLockedError` if another writer keeps it."""
+
+    def holder(self) -> Holder | None: ...
+
+    def mark_tool_running(self) -> Lock:
+        """Show, until the result is closed, that a process which has handed the lease over is still running a tool."""
+
+    def has_tool_running(self) -> bool: ...
+
+    def repair(self, make_snapshot: MakeSnapshot, *, dry_run: bool) -> list[Gap]:
+        """Append a record that names the damage, and store a new snapshot. Returns the gaps that it newly names."""
+
+    def rebuild(self, make_snapshot: MakeSnapshot) -> None:
+        """Store a new snapshot, and make anything else that is derived from the log again."""
+
+    def delete(self) -> None:
+        """Erase the session, even a damaged one, and record that it was deleted."""
+
+    def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
+        """Erase the session as `delete` does, and put a new log in its place in the same step."""
+
+    def deleted_at(self, log_id: str | None = None) -> datetime | None:
+        """Return when this id, or the log with this `log_id`, was last deleted."""
+
+    def conflicting_copies(self) -> list[StoredSession]:
+        """Return the other logs that were written elsewhere under this id. A deletion erases them."""
+
+    def add_conflicting_copy(self, source: StoredSession, shared: Position) -> StoredSession:
+        """Start another such log with the records of `source` up to `shared`."""
+
+    def set_aside_writes(self) -> list[Location]:
+        """Return where the unfinished writes are that recovery has moved out of the log."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A backend keeps sessions. It holds nothing open, and two that name the same place are equal."""
+
+    @property
+    def location(self) -> Location:
+        """The location names the backend in messages."""
+
+    @property
+    def folder(self) -> Folder | None:
+        """This is the root folder, if there is one. Only features that need real files may use it."""
+
+    @property
+    def documents(self) -> Documents: ...
+
+    def __hash__(self) -> int: ...
+
+    def is_same_place(self, other: Backend) -> bool:
+        """Return whether both hold the same sessions, though their locations may be spelt differently."""
+
+    def session(self, session_id: str) -> StoredSession: ...
+
+    def session_by_key(self, key: str) -> StoredSession: ...
+
+    def keys(self, which: Literal["stored", "deleted", "pending"] = "stored") -> list[str]:
+        """List the keys of the sessions that are stored, were ever deleted, or have pending documents, in order.
+
+        This is quick because it does not check each one: a stored key may turn out to have no session.
+        """
+
+    def changes(self, token: object = None, keys: Collection[str] | None = None) -> Changes:
+        """Return the versions of the sessions with these `keys`, else of those that may have changed since `token`.
+
+        Without either, it checks every session.
+        """
+
+    def has_waiters(self) -> bool:
+        """Return whether any writer is waiting for any session. This is cheaper than asking each `LogWriter`."""
+
+    def job_lock(self, name: str) -> Lock:
+        """Return the lock, not yet taken, of a job that only one process may do at a time."""
+
+
+def not_found(session: StoredSession) -> SessionNotFoundError:
+    return SessionNotFoundError(
+        f"There is no session {session.id!r} in {session.backend.location}. `eventsink ls` lists the sessions there."
+    )
+
+
+def existing(session: StoredSession) -> StoredSession:
+    """Return the session, or raise `SessionNotFoundError`."""
+    if not session.exists():
+        raise not_found(session)
+    return session

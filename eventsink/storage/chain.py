@@ -1,0 +1,143 @@
+"""One line of a log, and the hash that ties it to the line before."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from blake3 import blake3
+from pydantic_core import from_json, to_json
+
+from eventsink.disk.lines import MAX_LINE_BYTES
+from eventsink.errors import InvalidArgumentError, RecordTooLargeError
+from eventsink.events.values import Json
+
+MAX_RECORD_BYTES = MAX_LINE_BYTES
+
+_HASH_KEY = b',"hash":"'
+_SUFFIX = len(_HASH_KEY) + 64 + len(b'"}')
+
+
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` is slow to build
+class Position:
+    """The place just after a record: its `seq`, the offset of the next byte, and its hash."""
+
+    seq: int = 0
+    offset: int = 0
+    hash: str = ""
+
+
+START = Position()
+
+
+class Cursor(NamedTuple):
+    """A cursor is a position together with the id of its log, since a session id can be deleted and used again."""
+
+    log_id: str = ""
+    position: Position = START
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(\w*):([0-9]{1,18}):([0-9]{1,18}):(\w*)", text) if isinstance(text, str) else None
+        if match is None:
+            raise InvalidArgumentError(f"{text!r} is not a cursor. Pass one that an Update gave, unchanged.")
+        return cls(match[1], Position(int(match[2]), int(match[3]), match[4]))
+
+    def __str__(self) -> str:
+        return f"{self.log_id}:{self.position.seq}:{self.position.offset}:{self.position.hash}"
+
+
+class Record(NamedTuple):
+    """A record as it is stored. `line` has no newline."""
+
+    fields: Json
+    line: bytes
+    offset: int
+
+    @property
+    def end(self) -> Position:
+        return Position(self.fields["seq"], self.offset + len(self.line) + 1, self.fields["hash"])
+
+
+def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    for record in records:
+        batch.append(record)
+        if "more" not in record.fields:
+            yield batch
+            batch = []
+    if batch:  # a repair or the caller has cut it short
+        yield batch
+
+
+def encode_record(fields: Json, previous: Position) -> Record:
+    """Make the record that follows `previous`, and add its hash to `fields`.
+
+    `fields` must begin with `seq`, and end with `more` if they have it.
+    """
+    body = to_json(fields)[:-1]
+    if len(body) + _SUFFIX > MAX_RECORD_BYTES:
+        raise RecordTooLargeError(
+            f"A {fields['type']} record of {len(body) + _SUFFIX:,} bytes is over the limit of 64 MiB. "
+            "Store the content elsewhere and record a reference to it, or split it."
+        )
+    digest = fields["hash"] = blake3(previous.hash.encode() + body).hexdigest()
+    return Record(fields, b"".join((body, _HASH_KEY, digest.encode(), b'"}')), previous.offset)
+
+
+def joined_lines(records: Iterable[Record]) -> bytes:
+    return b"\n".join([record.line for record in records]) + b"\n"
+
+
+def line_ending(record_hash: str) -> bytes:
+    return b'%b%b"}\n' % (_HASH_KEY, record_hash.encode())
+
+
+def stated_hash(line: bytes) -> str | None:
+    """The hash that a line ends with, right or wrong."""
+    if line[-_SUFFIX:-66] != _HASH_KEY or line[-2:] != b'"}':
+        return None
+    return line[-66:-2].decode("latin-1")
+
+
+def ends_batch(line: bytes) -> bool:
+    """Whether a line, however damaged, looks like the last record of a batch."""
+    if (fields := parse_line(line)) is not None:
+        return "more" not in fields
+    return stated_hash(line) is not None and not line.endswith(b',"more":true', 0, -_SUFFIX)
+
+
+def parse_line(line: bytes) -> Json | None:
+    """The fields of a line that has the shape of a record."""
+    try:
+        fields = from_json(line, cache_strings="keys")
+        if type(fields["seq"]) is int and type(fields["type"]) is type(fields["uuid"]) is type(fields["hash"]) is str:
+            return fields  # type: ignore[no-any-return]
+    except (ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def json_field(data: bytes, name: str) -> Any:
+    """Return one field of a JSON object, or None if the data is not an object that has it."""
+    try:
+        return from_json(data)[name]
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
+    """Whether a line is unchanged, and was written after the record with `previous_hash`."""
+    digest = blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()  # `chain_hash`, less a call for each record
+    return digest == fields["hash"] and line[-_SUFFIX:-66] == _HASH_KEY
+
+
+def chain_hash(line: bytes, previous_hash: str) -> str:
+    """The hash that a line should end with."""
+    return blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()
+
+
+def line_hash(line: bytes) -> str:
+    return blake3(line).hexdigest()

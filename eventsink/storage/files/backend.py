@@ -1,0 +1,227 @@
+"""These classes implement `Backend` and `StoredSession` on a folder. `storage/backend.py` documents each method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Literal, cast
+
+from eventsink.disk.filesystem import make_dirs, names_in, read_file
+from eventsink.disk.lines import chunks
+from eventsink.disk.lockfile import LockFile, is_held
+from eventsink.errors import EventSinkError, Location, storage_errors
+from eventsink.events import Gap
+from eventsink.storage.backend import (
+    LOCK_TIMEOUT,
+    Backend,
+    Holder,
+    LeaseKind,
+    MakeSnapshot,
+    StoredSession,
+    existing,
+    not_found,
+)
+from eventsink.storage.chain import Position
+from eventsink.storage.damage import plan_repair
+from eventsink.storage.files import erasure, journal
+from eventsink.storage.files.documents import FileDocuments
+from eventsink.storage.files.locks import SessionLock, read_holder
+from eventsink.storage.files.paths import Root, SessionFolder
+from eventsink.storage.files.reader import FileLogReader, open_log
+from eventsink.storage.files.repair import repair
+from eventsink.storage.files.tombstones import deleted_at
+from eventsink.storage.files.writer import FileLogWriter
+from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
+from eventsink.storage.version import Changes, Version
+
+
+@dataclass(frozen=True)
+class FileBackend:
+    folder: Root
+
+    @property
+    def location(self) -> Path:
+        return self.folder.path
+
+    @cached_property
+    def documents(self) -> FileDocuments:
+        return FileDocuments(self.folder)
+
+    def is_same_place(self, other: Backend) -> bool:
+        return isinstance(other, FileBackend) and self.folder.sessions.resolve() == other.folder.sessions.resolve()
+
+    def session(self, session_id: str) -> FileSession:
+        return FileSession(self.folder.folder(session_id))
+
+    def session_by_key(self, key: str) -> FileSession:
+        return FileSession(self.folder.folder_by_key(key))
+
+    def keys(self, which: Literal["stored", "deleted", "pending"] = "stored") -> list[str]:
+        root = self.folder
+        if which == "deleted":
+            return sorted(name.removesuffix(".jsonl") for name in names_in(root.fs, root.tombstones))
+        return root.keys() if which == "stored" else names_in(root.fs, root.pending)
+
+    def changes(self, token: object = None, keys: Collection[str] | None = None) -> Changes:
+        root, is_all = self.folder, False
+        if keys is None:
+            with storage_errors("watch", root.path):
+                keys, is_all, token = journal.read_on(root, cast("journal.JournalPosition | None", token))
+        versions = {key: version for key in sorted(keys) if (version := root.version(key))}
+        return Changes(versions, None if is_all else keys, token)
+
+    def has_waiters(self) -> bool:
+        return is_held(self.folder.fs, self.folder.any_waiter_lock)
+
+    def job_lock(self, name: str) -> LockFile:
+        with storage_errors("lock", path := self.folder.locks / f".{name}"):
+            make_dirs(self.folder.fs, path.parent)
+            return LockFile(self.folder.fs, path)
+
+
+@dataclass(frozen=True)
+class FileSession:
+    folder: SessionFolder
+
+    @property
+    def backend(self) -> FileBackend:
+        return FileBackend(self.folder.root)
+
+    @property
+    def id(self) -> str:
+        return self.folder.session_id
+
+    @property
+    def key(self) -> str:
+        return self.folder.key
+
+    @property
+    def location(self) -> Path:
+        return self.folder.path
+
+    @property
+    def log_location(self) -> Path:
+        return self.folder.log
+
+    @property
+    def meta_location(self) -> Path:
+        return self.folder.meta
+
+    @property
+    def pending(self) -> FileDocuments:
+        return FileDocuments(Root(self.folder.root.pending / self.key, self.folder.fs))
+
+    def exists(self) -> bool:
+        return self.folder.exists()
+
+    def version(self) -> Version | None:
+        return self.folder.root.version(self.folder.key)
+
+    def read(self, on_lost_tail: OnLostTail = raise_lost_tail) -> AbstractContextManager[FileLogReader]:
+        return open_log(self, self.folder, on_lost_tail)
+
+    def read_bytes(self, offset: int, size: int) -> bytes:
+        with storage_errors("read", self.folder.log), closing(self.folder.fs.open(self.folder.log, "read")) as file:
+            return file.read(offset, size)
+
+    def stored_meta(self) -> bytes | None:
+        with storage_errors("read", self.folder.meta):
+            return read_file(self.folder.fs, self.folder.meta)
+
+    def lease(self, kind: LeaseKind, *, timeout: float = LOCK_TIMEOUT, must_exist: bool = False) -> FileLogWriter:
+        lock = self._lock(kind, timeout, must_exist)
+        with ExitStack() as undo, storage_errors("open", self.folder.log):
+            undo.callback(lock.release, clean=not lock.was_left_unclean)
+            writer = FileLogWriter(self, self.folder, lock)
+            undo.pop_all()
+        return writer
+
+    def holder(self) -> Holder | None:
+        with storage_errors("read the lock of", self.location):
+            return read_holder(self.folder)
+
+    def mark_tool_running(self) -> LockFile:
+        lock = LockFile(self.folder.fs, self.folder.tool_running_lock)
+        lock.take()  # if another process holds it, that says the same
+        return lock
+
+    def has_tool_running(self) -> bool:
+        with storage_errors("read the lock of", self.location):
+            return is_held(self.folder.fs, self.folder.tool_running_lock)
+
+    def repair(self, make_snapshot: MakeSnapshot, *, dry_run: bool) -> list[Gap]:
+        if dry_run and self.folder.fs.stamp(self.folder.log) is None:
+            return [Gap(start=0, end=0, line=1, reason="the log is missing")]
+        if dry_run:
+            with self.read() as reader:
+                return plan_repair(reader).gaps
+        log = self.lease("exclusive", must_exist=True)
+        try:
+            with storage_errors("repair", self.location):
+                return repair(log, make_snapshot)
+        finally:
+            log.release(clean=not log.was_left_unclean)
+
+    def rebuild(self, make_snapshot: MakeSnapshot) -> None:
+        with self._maintaining("rebuild"), self.read() as log:
+            log.rebuild(make_snapshot(log))
+
+    def delete(self) -> None:
+        with self._maintaining("delete"):
+            erasure.delete(self.folder, self._log_id())
+
+    def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
+        with self._maintaining("delete the text of"):
+            with self.read() as old:
+                erasure.prepare_replacement(self.folder, make_lines(old))
+            erasure.replace_log(self.folder, self._log_id())
+            with self.read() as new:
+                new.rebuild(make_snapshot(new))
+
+    def deleted_at(self, log_id: str | None = None) -> datetime | None:
+        return deleted_at(self.folder, log_id)
+
+    def conflicting_copies(self) -> list[StoredSession]:
+        return list(map(FileSession, takewhile(SessionFolder.exists, map(self.folder.conflict, count(1)))))
+
+    def add_conflicting_copy(self, source: StoredSession, shared: Position) -> FileSession:
+        copy = self.folder.conflict(len(self.conflicting_copies()) + 1)
+        with storage_errors("write", copy.log), source.read() as log:
+            make_dirs(copy.fs, copy.path)
+            erasure.write_new_log(copy, chunks(log.data, 0, shared.offset))
+            erasure.install_new_log(copy)
+        return FileSession(copy)
+
+    def set_aside_writes(self) -> list[Location]:
+        names = names_in(self.folder.fs, self.location)
+        return [self.location / name for name in names if name.startswith("unfinished-")]
+
+    def _lock(self, kind: LeaseKind, timeout: float, must_exist: bool) -> SessionLock:
+        if must_exist:
+            existing(self)  # before the lock, whose file would stay
+        with storage_errors("lock", self.location):
+            lock = SessionLock(self.folder, kind, timeout)
+        if must_exist and not self.exists():  # deleted while this waited
+            lock.release(clean=True)
+            raise not_found(self)
+        return lock
+
+    @contextmanager
+    def _maintaining(self, action: str) -> Iterator[None]:
+        """Hold the session's lock without running the session, so that the mark of a crash stays."""
+        lock = self._lock("exclusive", LOCK_TIMEOUT, must_exist=True)
+        try:
+            with storage_errors(action, self.location):
+                yield
+        finally:
+            lock.release(clean=not lock.was_left_unclean or not self.exists())
+
+    def _log_id(self) -> str | None:
+        with suppress(EventSinkError), self.read() as log:
+            return (log.header() or {}).get("hash")
+        return None

@@ -1,0 +1,57 @@
+"""This module erases a session's files. The caller holds the session's lock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from eventsink.disk.filesystem import remove_tree, rename, write_all
+from eventsink.storage.files import journal
+from eventsink.storage.files.paths import SessionFolder
+from eventsink.storage.files.tombstones import write_tombstone
+
+
+def delete(folder: SessionFolder, log_id: str | None) -> None:
+    """Remove the folder. The tombstone comes first, so that a crash half way leaves a session to delete again."""
+    write_tombstone(folder, log_id, kept_usage=False)
+    _remove_all_but(folder, folder.log)
+    with journal.changing_folder(folder):
+        remove_tree(folder.fs, folder.path)
+    folder.fs.sync_dir(folder.root.sessions)
+
+
+def prepare_replacement(folder: SessionFolder, lines: Iterable[bytes]) -> None:
+    """Remove everything but the log and its meta, and write the new log beside the old one."""
+    _remove_all_but(folder, folder.log, folder.meta)
+    write_new_log(folder, lines)
+
+
+def replace_log(folder: SessionFolder, log_id: str | None) -> None:
+    write_tombstone(folder, log_id, kept_usage=True)
+    with suppress(FileNotFoundError):
+        folder.fs.remove(folder.meta)
+    folder.fs.sync_dir(folder.path)
+    install_new_log(folder)
+
+
+def write_new_log(folder: SessionFolder, parts: Iterable[bytes]) -> None:
+    with closing(folder.fs.open(folder.new_log, "append")) as file:
+        file.truncate(0)
+        for part in parts:
+            write_all(file, 0, part)
+        file.sync()
+
+
+def install_new_log(folder: SessionFolder) -> None:
+    rename(folder.fs, folder.new_log, folder.log)
+    folder.fs.sync_dir(folder.path)
+
+
+def _remove_all_but(folder: SessionFolder, *kept: Path) -> None:
+    for name in folder.fs.list_dir(folder.path):
+        if (path := folder.path / name) not in kept:
+            remove_tree(folder.fs, path)
+    folder.fs.sync_dir(folder.path)
+    with suppress(FileNotFoundError):
+        remove_tree(folder.fs, folder.root.pending / folder.key)

@@ -1,0 +1,33 @@
+"""Content-free notes that a session was deleted. They keep older events from bringing it back."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+
+from eventsink.disk.filesystem import make_dirs, read_file, replace_file
+from eventsink.errors import storage_errors
+from eventsink.events.base import now
+from eventsink.events.values import format_time
+from eventsink.storage.files.paths import SessionFolder
+
+
+def write_tombstone(folder: SessionFolder, log_id: str | None, *, kept_usage: bool) -> None:
+    """One line per deletion, since an id can be used again. The caller holds the lock."""
+    line = json.dumps({"deleted_at": format_time(now()), "log_id": log_id, "kept_usage": kept_usage})
+    make_dirs(folder.fs, folder.tombstones.parent)
+    replace_file(folder.fs, folder.tombstones, (read_file(folder.fs, folder.tombstones) or b"") + line.encode() + b"\n")
+
+
+def deleted_at(folder: SessionFolder, log_id: str | None = None) -> datetime | None:
+    """When this id, or this very log, was last deleted."""
+    with storage_errors("read", folder.tombstones):
+        lines = (read_file(folder.fs, folder.tombstones) or b"").splitlines()
+    for line in reversed(lines):
+        try:
+            note = json.loads(line)
+            if log_id in (None, note["log_id"]):
+                return datetime.fromisoformat(note["deleted_at"])
+        except (ValueError, KeyError, TypeError):
+            continue
+    return None

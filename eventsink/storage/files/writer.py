@@ -1,0 +1,176 @@
+"""This module appends to a log file, and recovers one whose last writer did not finish."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from eventsink.diagnostics import warn
+from eventsink.disk.filesystem import make_dirs, write_all
+from eventsink.disk.lines import chunks
+from eventsink.errors import DamagedLogError, StorageError, storage_error, storage_errors
+from eventsink.events import Event, Gap, Repair, SessionStarted
+from eventsink.events.codec import to_draft
+from eventsink.events.lifecycle import FORMAT
+from eventsink.storage.backend import LogWriter, StoredSession
+from eventsink.storage.chain import START, Position, Record, encode_record, joined_lines
+from eventsink.storage.files import journal
+from eventsink.storage.files.locks import SessionLock
+from eventsink.storage.files.paths import SessionFolder
+from eventsink.storage.files.reader import FileLogReader, read_synced
+from eventsink.storage.files.tombstones import write_tombstone
+from eventsink.storage.files.uuids import UuidIndex
+
+
+class FileLogWriter(FileLogReader, LogWriter):
+    """This implements `LogWriter` on a log file. It owns `lock` once it has been created."""
+
+    def __init__(self, session: StoredSession, folder: SessionFolder, lock: SessionLock) -> None:
+        synced = read_synced(folder)
+        if folder.fs.stamp(folder.path) is None:
+            with journal.changing_folder(folder), suppress(FileExistsError):
+                make_dirs(folder.fs, folder.root.sessions)
+                folder.fs.make_dir(folder.path)
+        super().__init__(session, folder, folder.fs.open(folder.log, "append"), synced, self._refuse_lost_tail)
+        self._lock = lock
+        self.was_left_unclean = self._must_rewrite = lock.was_left_unclean
+        self._name_is_synced = synced.seq > 0
+        # These are counts, since a sync may run beside an append. What an earlier writer left is the first change.
+        self._changes, self._changes_synced = 1, 0
+
+    def recover(self, head: Position) -> bool:
+        with storage_errors("open", self.location):
+            loss, self.has_lost_tail = self.missing_tail(head), False
+            if self.size > head.offset:
+                warn("an unfinished write was set aside", path=str(self.set_aside_tail(head.offset)))
+            if loss:
+                # meta.json is the only evidence of the loss and is about to be replaced, so the log takes note of it.
+                warn("synced records are missing", error=str(loss))
+                self.append_repair(head, [Gap(start=head.offset, end=head.offset, line=loss.line, reason=loss.reason)])
+            elif self._must_rewrite:
+                self._rewrite_unsynced(head)
+            self._must_rewrite = False
+            self._uuids = UuidIndex(self.folder, self, self._read_checkpoint()[0])
+        return loss is not None
+
+    def append(self, records: Sequence[Record], *, expect: Position, sync: bool, data: bytes | None = None) -> None:
+        try:
+            self.write_at_end(expect.offset, data or joined_lines(records), sync)
+        except StorageError:
+            raise
+        except OSError as error:
+            raise storage_error("write", self.location, error) from error
+        self._uuids.add(records, records[-1].end)
+
+    def write_at_end(self, offset: int, data: bytes, sync: bool) -> None:
+        """Write all of `data` or none of it at `offset`, which must be the end of the file."""
+        if self.sync_failure:
+            raise self.sync_failure
+        if self.file.stat() != (offset, True):
+            raise self._changed()
+        try:
+            write_all(self.file, offset, data)
+            self._changes += 1
+            if sync:
+                self.sync()
+        except BaseException:
+            with suppress(OSError):  # what stays is an unfinished tail, which the next writer sets aside
+                self.file.truncate(offset)
+            self._changes += 1
+            raise
+
+    def sync(self) -> None:
+        """Sync the log. A failure is final: the kernel may drop the pages, so a second try can falsely succeed."""
+        if self.sync_failure:
+            raise self.sync_failure
+        if (changes := self._changes) != self._changes_synced:
+            try:
+                self.file.sync()
+            except OSError as error:
+                self.sync_failure = storage_error("sync", self.location, error)
+                raise self.sync_failure from error
+            self._changes_synced = changes
+        if not self._name_is_synced:
+            with storage_errors("sync", self.folder.path):
+                self._sync_name()
+            self._name_is_synced = True
+
+    def check_lease(self) -> None:
+        with storage_errors("read", self.location):
+            if not self.file.is_at(self.folder.log):
+                raise self._changed()
+
+    def is_wanted(self) -> bool:
+        return self._lock.is_wanted()
+
+    def mark_deleted(self) -> None:
+        with storage_errors("delete", self.folder.path):
+            write_tombstone(self.folder, None, kept_usage=False)
+
+    def release(self, *, clean: bool) -> None:
+        with storage_errors("close", self.location), closing(self.file):
+            try:
+                with suppress(OSError):
+                    if self.size == 0 and self.synced == START and self.file.is_at(self.folder.log):
+                        with journal.changing_folder(self.folder):
+                            self.folder.fs.remove(self.folder.log)
+                            self.folder.fs.remove(self.folder.path)
+            finally:
+                self._lock.release(clean=clean)
+
+    def abandon(self) -> None:
+        self.file.close()
+
+    def set_aside_tail(self, offset: int) -> Path:
+        """Move the bytes from `offset` on into a file of their own, and return its path."""
+        fs, number = self.folder.fs, 1
+        while fs.stamp(path := self.folder.path / f"unfinished-{offset}-{number}.bin"):
+            number += 1
+        try:
+            with closing(fs.open(path, "append")) as copy:
+                for chunk in chunks(self.data, offset, self.size):
+                    write_all(copy, 0, chunk)
+                copy.sync()
+            fs.sync_dir(self.folder.path)
+        except OSError:
+            with suppress(OSError):
+                fs.remove(path)
+            raise
+        self.file.truncate(offset)
+        self._changes += 1
+        self.sync()
+        return path
+
+    def append_repair(self, last: Position, gaps: list[Gap]) -> None:
+        """End the log with a record that names `gaps`, chained to the last intact record."""
+        events: list[Event] = [Repair(gaps=gaps)]
+        if (size := self.size) == 0:
+            events.insert(0, SessionStarted(session_id=self.session.id, format=FORMAT))
+        records = []
+        for event in events:
+            records.append(encode_record({"seq": last.seq + 1} | to_draft(event).fields, last))
+            last = records[-1].end
+        lacks_newline = size > 0 and self.data.read(size - 1, 1) != b"\n"
+        self.write_at_end(size, b"\n" * lacks_newline + joined_lines(records), sync=True)
+        self.synced, self._gaps = START, {}
+
+    def _refuse_lost_tail(self, loss: DamagedLogError) -> None:
+        """Raise, unless the log was cut inside a batch. That looks like a torn write, and `recover` deals with it."""
+        if not loss.offset < self.size < self.synced.offset:
+            raise loss
+
+    def _rewrite_unsynced(self, head: Position) -> None:
+        """Write the same bytes again. After a failed sync they may be in memory alone, yet no longer marked dirty."""
+        offset = self.synced.offset
+        with closing(self.folder.fs.open(self.folder.log, "overwrite")) as file:
+            for chunk in chunks(self.data, offset, head.offset):
+                write_all(file, offset, chunk)
+                offset += len(chunk)
+        self._changes += 1
+
+    def _changed(self) -> StorageError:
+        return StorageError(
+            f"{self.location} was deleted, replaced or changed by another program while it was being written. "
+            "Run `eventsink verify`, then open the session again."
+        )

@@ -1,1 +1,0 @@
-"""Whole-transcript and keyed-chat stores, on the same log."""
