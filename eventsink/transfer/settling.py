@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
-from eventsink.billing.bill import Bill
+from eventsink.billing.bill import SHARED_PREFIX, Bill
 from eventsink.billing.corrections import correction_to
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
-from eventsink.index.catalog.catalog import Holder
+from eventsink.index.catalog.catalog import ResponseCopy
 from eventsink.store import EventStore
 from eventsink.transfer.known import standing
 
@@ -30,7 +30,7 @@ class Settlement:
 
     def run(self) -> Iterator[tuple[str, EventSinkError]]:
         """Yields the sessions that could not be written."""
-        for uuid, holders in self._store.internals.catalog.shared_responses().items():
+        for uuid, holders in self._store.internals.catalog.shared_responses(SHARED_PREFIX).items():
             payer = self._choose_payer(uuid, [holder for holder in holders if not holder.inherited])
             for copier in (holder.session_id for holder in holders if holder.session_id != payer):
                 self._in_common[copier].update(holder.session_id for holder in holders)
@@ -51,7 +51,7 @@ class Settlement:
             finally:
                 self._store.internals.writers.release(session_id)
 
-    def _choose_payer(self, uuid: str, unmarked: Sequence[Holder]) -> str | None:
+    def _choose_payer(self, uuid: str, unmarked: Sequence[ResponseCopy]) -> str | None:
         """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
         charged = [holder.session_id for holder in unmarked if holder.requests]
         if len(unmarked) < 2 or not charged:

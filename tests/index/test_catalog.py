@@ -269,11 +269,11 @@ def test_shared_responses_name_each_holder(store):
     write(store, "a", *copies("response:1", "response:2", "response:alone", "plain"))
     write(store, "b:1", *copies("response:1", "plain", inherited=True))
     write(store, "c", *copies("response:1", "response:2"))
-    assert store.internals.catalog.shared_responses()["response:2"] == [("a", False, 1), ("c", False, 1)]
+    assert store.internals.catalog.shared_responses("response:")["response:2"] == [("a", False, 1), ("c", False, 1)]
 
     write(store, "c", es.UsageCorrection(usage_uuid="response:1", requests=-1, cost_usd=-1))
     write(store, "a", es.UsageCorrection(usage_uuid="response:1", cost_usd=1))
-    assert store.internals.catalog.shared_responses() == {
+    assert store.internals.catalog.shared_responses("response:") == {
         "response:1": [("a", False, 1), ("b:1", True, 1), ("c", False, 0)],
         "response:2": [("a", False, 1), ("c", False, 1)],
     }

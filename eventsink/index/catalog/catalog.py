@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from eventsink.billing.bill import SHARED_PREFIX
 from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.events import Event
@@ -29,7 +28,7 @@ from eventsink.storage.reader import LogReader
 T = TypeVar("T")
 
 
-class Holder(NamedTuple):
+class ResponseCopy(NamedTuple):
     """A session that has a copy of a response. `requests` is after corrections: 0 once it has been voided."""
 
     session_id: str
@@ -92,18 +91,18 @@ class Catalog:
         metas = [meta for brief in chosen if (meta := self._meta(brief, wanted, reading))]
         return SessionList(metas, reading.skipped_sessions)
 
-    def shared_responses(self) -> dict[str, list[Holder]]:
-        """By uuid, each response that two or more sessions hold under `SHARED_PREFIX`. Holders are in order of id."""
+    def shared_responses(self, prefix: str) -> dict[str, list[ResponseCopy]]:
+        """By uuid, each response that two or more sessions hold under `prefix`. Holders are in order of id."""
         reading = Reading(self._backend)
         marks = {name: each for name, (each,) in reading.parts(["fingerprints"])}
         repeated = _repeated(marks.values())
         suspects = [name for name, each in marks.items() if repeated and not repeated.isdisjoint(each)]
         held = {brief[0]: each for _, (brief, each) in reading.parts(["brief", "held"], suspects)}
-        shared = {uuid for uuid in _repeated(uuids for uuids, _ in held.values()) if uuid.startswith(SHARED_PREFIX)}
-        holders: dict[str, list[Holder]] = {uuid: [] for uuid in sorted(shared)}
+        shared = {uuid for uuid in _repeated(uuids for uuids, _ in held.values()) if uuid.startswith(prefix)}
+        holders: dict[str, list[ResponseCopy]] = {uuid: [] for uuid in sorted(shared)}
         for session_id, (uuids, unusual) in sorted(held.items()):
             for uuid in shared.intersection(uuids):
-                holders[uuid].append(Holder(session_id, *unusual.get(uuid, (False, 1))))
+                holders[uuid].append(ResponseCopy(session_id, *unusual.get(uuid, (False, 1))))
         return holders
 
     def locate(self, keys: Iterable[str]) -> Located:
