@@ -8,6 +8,7 @@ from eventsink.billing.bill import Response
 from eventsink.billing.price_book import PRICE_FIELDS, PriceBook
 from eventsink.billing.totals import CostTotals
 from eventsink.events import UsageCorrection
+from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json
 
 
@@ -36,3 +37,21 @@ def correction_to(response: Response, wanted: Json | None, reason: str) -> Usage
         **{name: getattr(target, name) - getattr(now, name) for name in counts},
         **{name: wanted[name] for name in ("priced_by", "rates") if wanted and name in wanted},
     )
+
+
+def completeness(usage: Json) -> tuple[int, bool]:
+    """Return a key that ranks reports of one response: more tokens rank higher, and a final count breaks a tie."""
+    return sum(usage.get(name, 0) for name in COUNTS), not usage.get("lower_bound")
+
+
+def correction_if_more_complete(
+    response: Response, usage: Json, prices: PriceBook, reason: str
+) -> UsageCorrection | None:
+    """Return the correction that brings `response` up to `usage`, another report of the same response.
+
+    Return None if `usage` is no more complete than what is stored, or if the response has been taken off this session's
+    bill. A `usage` that has no cost is priced with `prices`.
+    """
+    if not response.totals.requests or completeness(usage) <= completeness(response.corrected()):
+        return None
+    return correction_to(response, usage if "cost_usd" in usage else priced_afresh(usage, prices), reason)

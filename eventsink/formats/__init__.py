@@ -14,13 +14,13 @@ from functools import cache, partial
 from importlib import import_module
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.formats._format import Format, Source
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.reading import Candidate
 
 
 @cache
 def formats() -> dict[str, Format]:
-    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+    names = (module.name for module in pkgutil.iter_modules(__path__) if module.name != "common")
     found: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in names]
     return {each.name: replace(each, recognise=partial(_refusing_utf16, each.recognise)) for each in found}
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from eventsink.events import Image, Message, SessionUpdated, StateSaved, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.base import now
 from eventsink.events.values import Json, canonical_json
-from eventsink.formats import _chat
-from eventsink.formats._chat import CLAWFT, is_consolidation, time_text, to_line
-from eventsink.formats._chat_names import clawft_name
-from eventsink.formats._format import Export, Format, Source, Transcript
-from eventsink.formats._openai_chat import blocks_of
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common import chat_files
+from eventsink.formats.common.chat_files import CLAWFT, is_consolidation, time_text, to_line
+from eventsink.formats.common.chat_names import clawft_name
+from eventsink.formats.common.format import Export, Format, SessionToExport, Source
+from eventsink.formats.common.openai_chat import blocks_of
+from eventsink.formats.common.reading import Candidate
 
 # These only shape what the file does hold.
 _REFLECTED = frozenset({"session_started", "session_updated", "context_set", "repair"})
@@ -31,17 +31,17 @@ _DETAILS = ("goal", "workspace", "model", "provider", "preset", "parent_session_
 
 
 def recognise(candidate: Candidate) -> Source | None:
-    source = _chat.recognise(candidate)
+    source = chat_files.recognise(candidate)
     return source if source and source.format == CLAWFT else None
 
 
-def write(transcript: Transcript) -> Export:
+def write(transcript: SessionToExport) -> Export:
     lines = [_header(transcript), *map(_line, transcript.context)]
     data = "".join(canonical_json(line) + "\n" for line in lines).encode()
     return Export({clawft_name(transcript.meta.id): data}, Counter(_left_out(transcript)))
 
 
-def _header(transcript: Transcript) -> Json:
+def _header(transcript: SessionToExport) -> Json:
     meta = transcript.meta
     created, updated = (time_text(moment or now()) for moment in (meta.created_at, meta.updated_at))
     header: Json = {"created_at": created, "updated_at": updated, "last_consolidated": 0}
@@ -64,7 +64,7 @@ def _line(event: Message | ToolResult) -> Json:
     return line | {"role": role, "content": event.text, "timestamp": time_text(event.ts)}
 
 
-def _left_out(transcript: Transcript) -> Iterator[str]:
+def _left_out(transcript: SessionToExport) -> Iterator[str]:
     meta, in_context = transcript.meta, {event.uuid for event in transcript.context}
     yield from ["tags"] * len(meta.tags)
     yield from ("session details" for name in _DETAILS if getattr(meta, name))
@@ -96,4 +96,6 @@ def _usual_folder() -> Path:
     return Path.home() / ".clawft" / "workspace" / "sessions"
 
 
-FORMAT = Format(CLAWFT, recognise, _chat.read, write, _usual_folder, rewrites_files=True, kin=(_chat.NANOBOT,))
+FORMAT = Format(
+    CLAWFT, recognise, chat_files.read, write, _usual_folder, rewrites_files=True, related_formats=(chat_files.NANOBOT,)
+)

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from eventsink.billing.bill import SHARED_PREFIX, Bill
+from eventsink.billing.bill import Bill
 from eventsink.disk.filesystem import FileSystem
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.base import LOG_FIELDS
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
-from eventsink.formats._format import Format, Source
-from eventsink.formats._reading import Candidate, Reading
+from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.reading import Candidate, SourceReader
+from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.storage.files.backend import FileSession
 from eventsink.storage.files.paths import SessionFolder
@@ -44,7 +45,7 @@ def open_source(source: Source, fs: FileSystem) -> Iterator[LogReader]:
         yield log
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     """Two roots correct an imported response each for itself, so its figures are passed on, not its corrections."""
     uuids: dict[int, str] = {}
     bill = Bill()
@@ -53,7 +54,7 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
             fields = {name: value for name, value in record.fields.items() if name not in LOG_FIELDS}
             uuids[record.fields["seq"]] = fields["uuid"]
             reading.bytes_read += len(record.line)
-            if fields.get("usage_uuid", fields["uuid"]).startswith(SHARED_PREFIX):
+            if is_response_uuid(fields.get("usage_uuid", fields["uuid"])):
                 bill.apply(fields)
                 if fields["type"] == "usage_correction":
                     response = bill.responses[fields["usage_uuid"]]

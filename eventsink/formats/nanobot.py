@@ -6,28 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eventsink.events.codec import Draft
-from eventsink.formats import _chat
-from eventsink.formats._format import Format, Source
-from eventsink.formats._reading import Candidate, Reading
+from eventsink.formats.common import chat_files
+from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.reading import Candidate, SourceReader
 
 
 def recognise(candidate: Candidate) -> Source | None:
-    source = _chat.recognise(candidate)
-    return source if source and source.format == _chat.NANOBOT else None
+    source = chat_files.recognise(candidate)
+    return source if source and source.format == chat_files.NANOBOT else None
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     """The checkpoint is an unfinished turn, whose messages reach the main file when it ends."""
-    yield from _chat.read(source, reading)
+    yield from chat_files.read(source, reading)
     if checkpoint := reading.document(source.files[1]):
-        yield from _chat.note(checkpoint, "checkpoint", source, reading)
+        yield from chat_files.note(checkpoint, "checkpoint", source, reading)
 
 
 FORMAT = Format(
-    _chat.NANOBOT,
+    chat_files.NANOBOT,
     recognise,
     read,
     usual_folder=lambda: Path.home() / ".nanobot",
     rewrites_files=True,
-    kin=(_chat.CLAWFT,),
+    related_formats=(chat_files.CLAWFT,),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from eventsink.formats._format import Source
+from eventsink.formats.common.format import Source
 from eventsink.formats.eventsink_root import open_source
 from eventsink.session.engine import Engine
 from eventsink.storage.chain import Record, batches

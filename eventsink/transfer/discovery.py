@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.formats._format import Format, Source
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.reading import Candidate
 
 _SUFFIXES = (".jsonl", ".json", ".jsonl.record", ".jsonl.zst")
 

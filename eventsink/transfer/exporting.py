@@ -12,7 +12,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
-from eventsink.formats._format import Export, Transcript
+from eventsink.formats.common.format import Export, SessionToExport
 from eventsink.projections.context import select_backward
 from eventsink.session.state import empty_state, fold
 from eventsink.storage.backend import StoredSession
@@ -30,7 +30,7 @@ class ExportReport:
         return asdict(self)
 
 
-def writers() -> dict[str, Callable[[Transcript], Export]]:
+def writers() -> dict[str, Callable[[SessionToExport], Export]]:
     return {name: each.write for name, each in formats().items() if each.write}
 
 
@@ -46,7 +46,7 @@ def export_for_program(
     return ExportReport(list(map(str, files)), dict(+export.left_out))
 
 
-def read_transcript(session: StoredSession) -> Transcript:
+def read_transcript(session: StoredSession) -> SessionToExport:
     with session.read() as log:
         records = list(log.forward())
         state = fold(log, empty_state(session.id), records)
@@ -55,7 +55,7 @@ def read_transcript(session: StoredSession) -> Transcript:
     ranges = state.lane(None).ranges(state.meta.head.seq)
     chosen = [events[fields["seq"]] for fields in select_backward(ranges, main_lane)][::-1]
     context = [event for event in chosen if isinstance(event, Message | ToolResult)]
-    return Transcript(state.meta, list(events.values()), context, chosen)
+    return SessionToExport(state.meta, list(events.values()), context, chosen)
 
 
 def write_files(files: dict[Path, bytes], overwrite: bool) -> None:

@@ -16,15 +16,15 @@ from eventsink.errors import InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named, formats
-from eventsink.formats._format import Source
-from eventsink.formats._reading import BadLine
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import BadLine
 from eventsink.index.costs import parse_zone
 from eventsink.session.backends import sessions_folder
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
-from eventsink.transfer.ledger import Ledger
+from eventsink.transfer.import_cache import ImportCache
 from eventsink.transfer.options import ImportOptions, Merged
-from eventsink.transfer.settling import Settlement
+from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.workers import Job, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
@@ -79,7 +79,7 @@ def import_sessions(
     counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
     """
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
-    report, ledger = ImportReport(), Ledger(store.internals.backend, options)
+    report, ledger = ImportReport(), ImportCache(store.internals.backend, options)
     jobs = []
     for sources in _find(store, _places(paths, format), format, report):
         job = Job(sources, *ledger.measure(sources))
@@ -91,7 +91,7 @@ def import_sessions(
         ledger.is_settled = False
         try:
             _run(store, jobs, options, processes, report, ledger, progress)
-            failures = ((store.internals.backend.session(each), error) for each, error in Settlement(store).run())
+            failures = ((store.internals.backend.session(each), error) for each, error in assign_payers(store))
             unsettled = [FailedImport(str(session.log_location), str(error)) for session, error in failures]
             report.failed += unsettled
             ledger.is_settled = not unsettled
@@ -106,7 +106,7 @@ def _run(
     options: ImportOptions,
     processes: int,
     report: ImportReport,
-    ledger: Ledger,
+    ledger: ImportCache,
     progress: Progress | None,
 ) -> None:
     done, total = 0, sum(job.size for job in jobs)

@@ -8,12 +8,12 @@ from eventsink.errors import storage_errors
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.formats import eventsink_root, format_named
-from eventsink.formats._format import Source
-from eventsink.formats._reading import Reading
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import SourceReader
 from eventsink.session.engine import Engine
 from eventsink.transfer.copying import copy_log
+from eventsink.transfer.deduplication import Deduplicator
 from eventsink.transfer.filters import only_usage, survivors, timed
-from eventsink.transfer.known import Known
 from eventsink.transfer.options import ImportOptions, Merged
 from eventsink.transfer.snapshot import snapshot
 
@@ -30,17 +30,17 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> Merged:
 
 
 def _merge_events(engine: Engine, source: Source, options: ImportOptions) -> Merged:
-    format, reading = format_named(source.format), Reading(options.fs, options.zone)
-    result, known = Merged(bad_lines=reading.bad_lines), Known(engine)
+    format, reading = format_named(source.format), SourceReader(options.fs, options.zone)
+    result, known = Merged(bad_lines=reading.bad_lines), Deduplicator(engine)
     _, modified = next(filter(None, map(options.fs.stamp, source.files)), (0, 0))
     drafts = survivors(timed(format.read(source, reading), modified), engine, result)
     if options.usage_only:
-        batches = _batches(known.news(only_usage(drafts)), reading)
+        batches = _batches(known.new_events(only_usage(drafts)), reading)
     elif format.rewrites_files:
         whole = list(drafts)
-        batches = iter([snapshot(whole, list(known.news(whole)), engine, format)])
+        batches = iter([snapshot(whole, list(known.new_events(whole)), engine, format)])
     else:
-        batches = _batches(known.news(drafts), reading)
+        batches = _batches(known.new_events(drafts), reading)
     for batch in batches:
         engine.write([_prepared(draft, options) for draft in batch] if options.tags or options.redact else batch)
         result.added += len(batch)
@@ -49,7 +49,7 @@ def _merge_events(engine: Engine, source: Source, options: ImportOptions) -> Mer
     return result
 
 
-def _batches(drafts: Iterable[Draft], reading: Reading) -> Iterator[list[Draft]]:
+def _batches(drafts: Iterable[Draft], reading: SourceReader) -> Iterator[list[Draft]]:
     batch: list[Draft] = []
     start = reading.bytes_read
     for draft in drafts:

@@ -8,7 +8,7 @@ from datetime import tzinfo
 
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem
 from eventsink.events.codec import Redact
-from eventsink.formats._reading import BadLine
+from eventsink.formats.common.reading import BadLine
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import dropwhile
 
 from eventsink.events import ContextSet
 from eventsink.events.codec import Draft, to_draft
-from eventsink.formats._format import Format
+from eventsink.formats.common.format import Format
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.context import context_backward
 from eventsink.session.engine import Engine
@@ -23,7 +23,7 @@ def snapshot(drafts: list[Draft], new: list[Draft], engine: Engine, format: Form
     """The batch for the `new` ones among a file's `drafts`. An older copy of the file adds only to the history."""
     if not new or engine.is_empty:
         return new
-    newest, family = max(draft.fields["ts"] for draft in drafts), (format.name, *format.kin)
+    newest, family = max(draft.fields["ts"] for draft in drafts), (format.name, *format.related_formats)
     imported = (r.fields for r in engine.log.forward() if r.fields.get("native_format") in family)
     moved: list[str] = []
     if any(record["ts"] > newest for record in imported):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from eventsink.errors import EventSinkError, Location
-from eventsink.formats._format import Source
+from eventsink.formats.common.format import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, Merged

@@ -29,9 +29,9 @@ from eventsink import (
 )
 from eventsink.events.codec import to_draft
 from eventsink.formats import formats
-from eventsink.formats._chat_names import is_valid_key
-from eventsink.formats._openai_chat import from_chat, to_chat
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common.chat_names import is_valid_key
+from eventsink.formats.common.openai_chat import from_chat, to_chat
+from eventsink.formats.common.reading import Candidate
 from eventsink.testing import MemoryFileSystem
 from eventsink.transfer.importing import import_sessions
 

@@ -26,7 +26,7 @@ from eventsink import (
 )
 from eventsink.events.codec import from_record, to_draft
 from eventsink.formats import format_named
-from eventsink.formats._reading import Candidate, Reading
+from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.testing import MemoryFileSystem
 
 CLASSES = {
@@ -422,7 +422,7 @@ def test_whatever_a_field_holds_the_events_are_ones_that_the_models_would_make(d
     shutil.rmtree("claude", ignore_errors=True)
     format, path = format_named("claude-code"), t.write().resolve()
 
-    for draft in format.read(format.recognise(Candidate(path)), Reading()):
+    for draft in format.read(format.recognise(Candidate(path)), SourceReader()):
         made = to_draft(from_record(draft.fields)).fields
         assert made.items() >= draft.fields.items()
     store = in_memory()

@@ -25,7 +25,7 @@ from eventsink import (
 )
 from eventsink.events import RunningTotal, ThinkingLevelChange
 from eventsink.formats import format_named
-from eventsink.formats._reading import Candidate, Reading
+from eventsink.formats.common.reading import Candidate, SourceReader
 
 START = datetime(2026, 12, 25, 10, tzinfo=UTC)
 BIG, SMALL = "gpt-5.5", "gpt-5.4-mini"
@@ -676,7 +676,7 @@ def test_a_deleted_thread_may_go_on_and_be_compacted(home, imported, store):
 
 
 def drafts_of(path):
-    return CODEX.read(CODEX.recognise(Candidate(path)), Reading())
+    return CODEX.read(CODEX.recognise(Candidate(path)), SourceReader())
 
 
 def test_memory_does_not_follow_the_size_of_the_text(home):

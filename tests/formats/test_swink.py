@@ -31,7 +31,7 @@ from eventsink import (
 )
 from eventsink.compat.transcripts import CustomMessage, JsonlSessionStore
 from eventsink.events.codec import to_draft
-from eventsink.formats._transcripts import kind_of
+from eventsink.formats.common.transcripts import kind_of
 from eventsink.transfer.importing import import_sessions
 
 SWINK = SAMPLES / "swink"

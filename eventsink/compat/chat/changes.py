@@ -12,7 +12,7 @@ from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import ContextSet, Event, SessionStarted, SessionUpdated, StateSaved
 from eventsink.events.base import now
 from eventsink.events.values import Json, canonical_json
-from eventsink.formats._chat import CONSOLIDATED, from_line
+from eventsink.formats.common.chat_files import CONSOLIDATED, from_line
 from eventsink.projections.context import Range
 
 

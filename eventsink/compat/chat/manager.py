@@ -16,7 +16,7 @@ from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
-from eventsink.formats._chat_names import check_key
+from eventsink.formats.common.chat_names import check_key
 from eventsink.session.engine import Durability, is_synced
 from eventsink.store import EventStore
 

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import FileSystem, make_dirs, names_in
 from eventsink.errors import EventSinkError, UnreadableSourceError, storage_errors
-from eventsink.formats._chat import header_of, recognise
-from eventsink.formats._chat_names import (
+from eventsink.formats.common.chat_files import header_of, recognise
+from eventsink.formats.common.chat_names import (
     SUFFIX,
     FileKey,
     base64_stem,
@@ -22,8 +22,8 @@ from eventsink.formats._chat_names import (
     percent_stem,
     underscore_stem,
 )
-from eventsink.formats._format import Source
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import Candidate
 from eventsink.storage.backend import Backend
 
 

@@ -11,7 +11,7 @@ from eventsink.compat.chat.history import for_provider
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import MAX_DEPTH, Json, too_deep
-from eventsink.formats._chat import time_text
+from eventsink.formats.common.chat_files import time_text
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from eventsink.events import Event
 from eventsink.events.base import now
 from eventsink.events.codec import Redact, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._chat import from_line
-from eventsink.formats._chat_names import is_valid_key
+from eventsink.formats.common.chat_files import from_line
+from eventsink.formats.common.chat_names import is_valid_key
 from eventsink.lru import BoundedDict
 from eventsink.session.engine import Engine
 from eventsink.session.many import chosen_sessions

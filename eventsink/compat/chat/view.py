@@ -7,7 +7,7 @@ from eventsink.errors import SessionNotFoundError, UnsupportedFormatError
 from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.formats._chat import is_consolidation, to_line
+from eventsink.formats.common.chat_files import is_consolidation, to_line
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.context import context_backward
 from eventsink.session.state import CheckpointedState

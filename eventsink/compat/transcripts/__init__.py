@@ -5,7 +5,7 @@ from eventsink.compat.transcripts.protocol import SessionStore
 from eventsink.compat.transcripts.registry import CustomMessageRegistry
 from eventsink.compat.transcripts.search import SessionHit
 from eventsink.compat.transcripts.store import JsonlSessionStore
-from eventsink.formats._transcripts import CompactionNote, CustomMessage, TranscriptMeta
+from eventsink.formats.common.transcripts import CompactionNote, CustomMessage, TranscriptMeta
 
 __all__ = [
     "CompactionNote",

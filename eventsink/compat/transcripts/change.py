@@ -16,7 +16,7 @@ from eventsink.events import ContextSet, SessionStarted, SessionUpdated, StateSa
 from eventsink.events.base import now
 from eventsink.events.codec import Draft, Redact, to_draft
 from eventsink.events.values import canonical_json
-from eventsink.formats._transcripts import (
+from eventsink.formats.common.transcripts import (
     STATE_KEY,
     STATE_NAMESPACE,
     TranscriptMeta,

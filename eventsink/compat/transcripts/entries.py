@@ -10,8 +10,8 @@ from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import Custom, Event, Label, Message, ModelChange, ThinkingLevelChange, ToolResult, parse_event
 from eventsink.events.codec import Draft, Redact, from_record, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._openai_chat import from_chat
-from eventsink.formats._transcripts import ENTRY_KINDS, TRANSCRIPT_TYPES, CustomMessage, specialised
+from eventsink.formats.common.openai_chat import from_chat
+from eventsink.formats.common.transcripts import ENTRY_KINDS, TRANSCRIPT_TYPES, CustomMessage, specialised
 
 T = TypeVar("T")
 Saveable = Iterable[Event | Mapping[str, Any]]

@@ -11,7 +11,7 @@ from eventsink.compat.transcripts.entries import Entries, Saveable, to_drafts, t
 from eventsink.compat.transcripts.view import TranscriptView
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.values import Json
-from eventsink.formats._transcripts import CUSTOM_MESSAGE, FIRST_VERSION, TranscriptMeta, kind_of
+from eventsink.formats.common.transcripts import CUSTOM_MESSAGE, FIRST_VERSION, TranscriptMeta, kind_of
 
 
 class MigrationError(EventSinkError):

@@ -8,7 +8,7 @@ from eventsink.disk.filesystem import names_in
 from eventsink.errors import UnreadableSourceError, storage_errors
 from eventsink.events.codec import Redact
 from eventsink.formats import format_named
-from eventsink.formats._reading import Candidate
+from eventsink.formats.common.reading import Candidate
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.store import EventStore
 from eventsink.transfer.takeover import take_over

@@ -10,7 +10,7 @@ from eventsink.compat.transcripts.entries import Entries, Messages, Saveable
 from eventsink.compat.transcripts.registry import CustomMessageRegistry
 from eventsink.compat.transcripts.search import SessionHit
 from eventsink.events import Interrupt
-from eventsink.formats._transcripts import TranscriptMeta
+from eventsink.formats.common.transcripts import TranscriptMeta
 
 
 @runtime_checkable

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from eventsink.diagnostics import warn
 from eventsink.errors import InvalidArgumentError
-from eventsink.formats._transcripts import CustomMessage
+from eventsink.formats.common.transcripts import CustomMessage
 
 
 class CustomMessageRegistry:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from eventsink.compat.transcripts.view import open_view
 from eventsink.errors import SessionNotFoundError
 from eventsink.events import Event
-from eventsink.formats._transcripts import kind_of, specialised
+from eventsink.formats.common.transcripts import kind_of, specialised
 from eventsink.index.search.hits import SearchHit, SearchResults
 from eventsink.projections.state import SessionState
 from eventsink.session.context import is_in_context

@@ -32,7 +32,7 @@ from eventsink.events import Interrupt, InterruptCleared, new_uuid, parse_event
 from eventsink.events.base import now
 from eventsink.events.codec import Draft, Redact, from_record, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._transcripts import (
+from eventsink.formats.common.transcripts import (
     CUSTOM_MESSAGE,
     ENTRY_KINDS,
     CustomMessage,

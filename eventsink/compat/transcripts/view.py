@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from eventsink.events.values import Json
-from eventsink.formats._transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, TranscriptMeta, transcript_meta
+from eventsink.formats.common.transcripts import (
+    STATE_KEY,
+    STATE_NAMESPACE,
+    TRANSCRIPT_TYPES,
+    TranscriptMeta,
+    transcript_meta,
+)
 from eventsink.projections.state import SessionState
 from eventsink.session.context import context_backward
 from eventsink.session.state import load_state

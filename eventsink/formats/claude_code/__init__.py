@@ -1,7 +1,7 @@
 """Claude Code's transcripts, from 1.0 on."""
 
-from eventsink.formats._format import Format
 from eventsink.formats.claude_code.files import NAME, recognise, usual_folder
 from eventsink.formats.claude_code.reader import read
+from eventsink.formats.common.format import Format
 
 FORMAT = Format(NAME, recognise, read, usual_folder=usual_folder)

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eventsink.events.values import Json, format_time
-from eventsink.formats._fields import name_or_none
-from eventsink.formats._reading import MALFORMED, Line, Reading
+from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.reading import MALFORMED, SourceLine, SourceReader
 
 AGENT_META = "agent-meta"  # the type given to what a subagent's `.meta.json` holds
 
 
-class Entry(NamedTuple):
+class ClaudeEntry(NamedTuple):
     """`shared` holds the fields that all of the line's events get."""
 
-    line: Line
+    line: SourceLine
     shared: Json
 
 
-def time_of(text: Any, reading: Reading) -> str | None:
+def time_of(text: Any, reading: SourceReader) -> str | None:
     """A line that has no usable time is still worth its words and its tokens."""
     try:
         if len(text) == 24 and text[10::13] == "TZ" and text[19] == "." and datetime.fromisoformat(text).year > 1969:
@@ -32,7 +32,7 @@ def time_of(text: Any, reading: Reading) -> str | None:
         return None
 
 
-def main_entries(path: Path, reading: Reading) -> Iterator[Entry]:
+def main_entries(path: Path, reading: SourceReader) -> Iterator[ClaudeEntry]:
     """Version 1.0 writes its subagents here too, each as a chain of its own."""
     lanes: dict[Any, str | None] = {}
     for line in reading.lines(path):
@@ -41,14 +41,14 @@ def main_entries(path: Path, reading: Reading) -> Iterator[Entry]:
             uuid, parent = name_or_none(value.get("uuid")), name_or_none(value.get("parentUuid"))
             lanes[uuid] = name_or_none(value.get("agentId")) or (parent and lanes.get(parent)) or uuid
             shared["agent_id"] = lanes[uuid] or "sidechain"
-        yield Entry(line, shared)
+        yield ClaudeEntry(line, shared)
 
 
 def lane_named(file_stem: str) -> str:
     return file_stem.removeprefix("agent-") or file_stem
 
 
-def subagent_entries(path: Path, reading: Reading) -> Iterator[Entry]:
+def subagent_entries(path: Path, reading: SourceReader) -> Iterator[ClaudeEntry]:
     stem = path.name.split(".")[0]
     lane: Json = {"agent_id": lane_named(stem)}
     about = reading.document(path.with_name(f"{stem}.meta.json"))
@@ -59,17 +59,17 @@ def subagent_entries(path: Path, reading: Reading) -> Iterator[Entry]:
         if agent_id := name_or_none(line.value.get("agentId")):
             shared["agent_id"] = agent_id
         if about:
-            yield Entry(about._replace(value={"type": AGENT_META} | about.value), shared.copy())
+            yield ClaudeEntry(about._replace(value={"type": AGENT_META} | about.value), shared.copy())
             about = None
-        yield Entry(line, shared)
+        yield ClaudeEntry(line, shared)
 
 
-def interleaved(main: Iterator[Entry], subagents: Sequence[Path], reading: Reading) -> Iterator[Entry]:
+def interleaved(main: Iterator[ClaudeEntry], subagents: Sequence[Path], reading: SourceReader) -> Iterator[ClaudeEntry]:
     """By time, keeping each file's own order. A file is open only from its first line to its last."""
     if not subagents:
         yield from main
         return
-    queue: list[tuple[str, int, Entry | None, Iterator[Entry]]] = [("", 0, None, main)]
+    queue: list[tuple[str, int, ClaudeEntry | None, Iterator[ClaudeEntry]]] = [("", 0, None, main)]
     for number, path in enumerate(subagents, 1):
         queue.append((_first_time(path, reading), number, None, subagent_entries(path, reading)))
     heapq.heapify(queue)
@@ -81,11 +81,11 @@ def interleaved(main: Iterator[Entry], subagents: Sequence[Path], reading: Readi
             heapq.heappush(queue, (entry.shared.get("ts", ts), number, entry, rest))
 
 
-def _timed(line: Line, reading: Reading) -> Json:
+def _timed(line: SourceLine, reading: SourceReader) -> Json:
     ts = time_of(line.value.get("timestamp"), reading)
     return {"ts": ts} if ts else {}
 
 
-def _first_time(path: Path, reading: Reading) -> str:
-    times = (time_of(line.value.get("timestamp"), reading) for line in Reading(reading.fs).lines(path))
+def _first_time(path: Path, reading: SourceReader) -> str:
+    times = (time_of(line.value.get("timestamp"), reading) for line in SourceReader(reading.fs).lines(path))
     return next(filter(None, times), "")

@@ -15,9 +15,9 @@ from typing import cast
 from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
-from eventsink.formats._fields import name_or_none
-from eventsink.formats._format import Source
-from eventsink.formats._reading import MALFORMED, Candidate
+from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import MALFORMED, Candidate
 
 NAME = "claude-code"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from eventsink.events.values import Json
-from eventsink.formats._fields import name_or_none
-from eventsink.formats.claude_code.entries import Entry
+from eventsink.formats.claude_code.entries import ClaudeEntry
+from eventsink.formats.common.fields import name_or_none
 
 
 def named_parent(entry: Json, session_id: str) -> str | None:
@@ -16,13 +16,13 @@ def named_parent(entry: Json, session_id: str) -> str | None:
     return None if parent == session_id else name_or_none(parent)
 
 
-def mark_older_copies(entries: Iterator[Entry]) -> Iterator[Entry]:
+def mark_older_copies(entries: Iterator[ClaudeEntry]) -> Iterator[ClaudeEntry]:
     """Some versions name no parent. Their copies come first, and are older than the bookkeeping above them.
 
     A prompt may be a moment older than that too, so only a run that holds a reply or a summary counts as copied.
     """
     opened_at = None
-    held: list[Entry] = []
+    held: list[ClaudeEntry] = []
     is_copied = False
     for entry in entries:
         value, ts = entry.line.value, entry.shared.get("ts")
@@ -40,7 +40,7 @@ def mark_older_copies(entries: Iterator[Entry]) -> Iterator[Entry]:
     yield from entries
 
 
-def _as_copy(entry: Entry) -> Entry:
+def _as_copy(entry: ClaudeEntry) -> ClaudeEntry:
     if "uuid" in entry.line.value:
         entry.shared["inherited"] = True
     return entry

@@ -9,17 +9,17 @@ from itertools import chain
 from eventsink.events import Event, SessionFinished, SessionStarted, SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._format import Source
-from eventsink.formats._reading import Reading, derived_uuid
-from eventsink.formats.claude_code.entries import Entry, interleaved, main_entries
+from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main_entries
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
 from eventsink.formats.claude_code.translator import Translator
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import SourceReader, derived_uuid
 
 _LOOKAHEAD = 200
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     main, *subagents = source.files
     own = mark_older_copies(main_entries(main, reading)) if reading.fs.stamp(main) else iter(())
     entries = interleaved(own, subagents, reading)
@@ -27,13 +27,13 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
     if not head:
         return
     yield started(source.session_id, head)
-    progress = Progress(source.session_id)
+    progress = SessionConverter(source.session_id)
     for entry in chain(head, entries):
         yield from progress.drafts(entry, reading)
     yield from progress.closing()
 
 
-class Progress:
+class SessionConverter:
     """How far a session has been read, whether from its files or as it runs."""
 
     def __init__(self, session_id: str) -> None:
@@ -41,7 +41,7 @@ class Progress:
         self._parent: str | None = None
         self._latest, self._last_uuid = "", None
 
-    def drafts(self, entry: Entry, reading: Reading) -> list[Draft]:
+    def drafts(self, entry: ClaudeEntry, reading: SourceReader) -> list[Draft]:
         (line, shared), links = entry, []
         if "uuid" in line.value and "agent_id" not in shared:
             self._last_uuid = line.value["uuid"]
@@ -68,7 +68,7 @@ def forked_from(parent: str) -> SessionUpdated:
     return SessionUpdated(uuid=derived_uuid("parent", parent), parent_session_id=parent)
 
 
-def _up_to_a_workspace(entries: Iterator[Entry]) -> list[Entry]:
+def _up_to_a_workspace(entries: Iterator[ClaudeEntry]) -> list[ClaudeEntry]:
     head = []
     for entry in entries:
         head.append(entry)
@@ -77,7 +77,7 @@ def _up_to_a_workspace(entries: Iterator[Entry]) -> list[Entry]:
     return head
 
 
-def started(session_id: str, head: list[Entry]) -> Draft:
+def started(session_id: str, head: list[ClaudeEntry]) -> Draft:
     """The workspace is part of the uuid, so that a file which was first read before it had one gets it later."""
     cwd = head[-1].line.value.get("cwd")
     details: Json = {"workspace": cwd} if isinstance(cwd, str) else {}

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
-from eventsink.billing.bill import SHARED_PREFIX
 from eventsink.events import ModelTotal, provider_usage
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import Converter, Json
-from eventsink.formats._fields import count_or_none, name_or_none
-from eventsink.formats._reading import MALFORMED
+from eventsink.formats.common.fields import count_or_none, name_or_none
+from eventsink.formats.common.reading import MALFORMED
+from eventsink.formats.common.response_uuids import response_uuid
 
 LOCAL_MODEL = "<synthetic>"
 
@@ -73,7 +73,7 @@ class Responses:
         suffix = f":{request_id[:200]}" if request_id and is_reused else "" if request_id else f":{shared.get('ts')}"
         fields = {
             "type": "usage",
-            "uuid": f"{SHARED_PREFIX}{message_id}:{prompt}{suffix}",
+            "uuid": response_uuid(f"{message_id}:{prompt}{suffix}"),
             **shared,
             **_model(model),
         }

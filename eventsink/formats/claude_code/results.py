@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from eventsink.events.values import Json
-from eventsink.formats._anthropic import result_content
-from eventsink.formats._fields import name, name_or_none
+from eventsink.formats.common.anthropic import result_content
+from eventsink.formats.common.fields import name, name_or_none
 
 SIDE_EFFECTS = {
     **dict.fromkeys(("Read", "Grep", "Glob", "LS", "NotebookRead", "WebSearch", "WebFetch"), "read_only"),

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eventsink.events.values import Json
-from eventsink.formats._anthropic import message_content
-from eventsink.formats._fields import count_or_none, name, name_or_none, text
-from eventsink.formats._reading import uuid_of
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.responses import LOCAL_MODEL, Responses, running_totals
 from eventsink.formats.claude_code.results import INTERRUPTED_BY_USER, SIDE_EFFECTS, tool_result
+from eventsink.formats.common.anthropic import message_content
+from eventsink.formats.common.fields import count_or_none, name, name_or_none, text
+from eventsink.formats.common.reading import uuid_of
 
 _TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
 _NOT_TYPED = ("<local-command-", "<command-name>", "<bash-std", "<task-notification>", INTERRUPTED_BY_USER)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from eventsink.formats._format import Format
 from eventsink.formats.codex.entries import NAME
 from eventsink.formats.codex.files import recognise
 from eventsink.formats.codex.reader import read
+from eventsink.formats.common.format import Format
 
 
 def _usual_folder() -> Path:

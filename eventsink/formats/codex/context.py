@@ -9,7 +9,7 @@ from typing import NamedTuple
 from eventsink.events import CompactionBoundary, ContextSet, Event, Message, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.codex import items, tools
-from eventsink.formats.codex.entries import Entry, digest, text
+from eventsink.formats.codex.entries import RolloutEntry, digest, text
 
 
 class Place(NamedTuple):
@@ -30,7 +30,7 @@ class Context:
     def add(self, item: Json, uuid: str) -> None:
         self.places.append(self._place(item, uuid))
 
-    def compact(self, entry: Entry, tokens_before: int | None) -> tuple[list[Event], list[Place]]:
+    def compact(self, entry: RolloutEntry, tokens_before: int | None) -> tuple[list[Event], list[Place]]:
         """The events that make the context the replacement history, and its places once they are stored."""
         summary, history = text(entry.payload, "message"), entry.payload.get("replacement_history")
         # An event may name only this file's messages: it must read the same whether or not a parent file is there.
@@ -69,7 +69,7 @@ class Context:
         arrangement = ContextSet(ranges=[*order], reason="replacement history", **entry.further("order"))
         return [boundary, *added[::-1], arrangement], places
 
-    def roll_back(self, entry: Entry) -> tuple[list[Event], list[Place]]:
+    def roll_back(self, entry: RolloutEntry) -> tuple[list[Event], list[Place]]:
         """The last turns leave the context."""
         starts = [index for index, place in enumerate(self.places) if place.starts_turn]
         count = entry.payload["num_turns"]

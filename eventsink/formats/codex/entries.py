@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from eventsink.events.values import Json, format_time
-from eventsink.formats._reading import MALFORMED, Line, Reading, describe, uuid_of
+from eventsink.formats.common.reading import MALFORMED, SourceLine, SourceReader, describe, uuid_of
 from eventsink.storage.chain import MAX_RECORD_BYTES
 
 NAME = "codex"
@@ -26,10 +26,10 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular
 
 
 @dataclass(slots=True)
-class Entry:
+class RolloutEntry:
     """One line. `is_item` marks what the model saw or wrote; other lines are Codex's own notes."""
 
-    line: Line
+    line: SourceLine
     kind: str
     is_item: bool
     payload: Json
@@ -71,30 +71,30 @@ class Entry:
         return fields
 
 
-class Entries:
+class RolloutEntries:
     """A file's entries in order, with a look at those to come."""
 
-    def __init__(self, path: Path, thread_id: str, reading: Reading) -> None:
+    def __init__(self, path: Path, thread_id: str, reading: SourceReader) -> None:
         self._unread = _entries(path, thread_id, reading)
-        self._waiting: deque[Entry] = deque()
+        self._waiting: deque[RolloutEntry] = deque()
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[RolloutEntry]:
         for entry in self._unread:
             yield entry
             while self._waiting:
                 yield self._waiting.popleft()
 
-    def ahead(self) -> Iterator[Entry]:
+    def ahead(self) -> Iterator[RolloutEntry]:
         yield from self._waiting
         for entry in self._unread:
             self._waiting.append(entry)
             yield entry
 
 
-def parse(line: Line, reading: Reading) -> Entry:
+def parse(line: SourceLine, reading: SourceReader) -> RolloutEntry:
     value = line.value
     ts = reading.time(value["timestamp"]) if "timestamp" in value else None
-    return Entry(line, *_unwrapped(value), ts, format_time(ts) if ts else None)
+    return RolloutEntry(line, *_unwrapped(value), ts, format_time(ts) if ts else None)
 
 
 def text(value: Json, key: str) -> str | None:
@@ -143,7 +143,7 @@ def _unwrapped(value: Json) -> tuple[str, bool, Json]:
     return kind, False, payload if isinstance(payload, dict) else {}
 
 
-def _entries(path: Path, thread_id: str, reading: Reading) -> Iterator[Entry]:
+def _entries(path: Path, thread_id: str, reading: SourceReader) -> Iterator[RolloutEntry]:
     item_ids: set[str] = set()
     moment = None
     alike: dict[str, int] = {}  # lines that say the same at the same moment

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
-from eventsink.formats._format import Source
-from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading
 from eventsink.formats.codex.entries import NAME, born, dig, parse
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
 
 COMPRESSED = ".zst"
 
@@ -36,7 +36,7 @@ class Header:
 
     @classmethod
     def read(cls, path: Path, fs: FileSystem) -> Header:
-        reading, name = Reading(fs), _FILE_NAME.fullmatch(path.name)
+        reading, name = SourceReader(fs), _FILE_NAME.fullmatch(path.name)
         meta: Json = {}
         with suppress(StopIteration, *MALFORMED):
             first = parse(next(reading.lines(path)), reading)
@@ -123,7 +123,7 @@ def find_rollout(rollout_id: str, beside: Path, fs: FileSystem) -> Path | None:
     return None
 
 
-def ordinal(line: Line) -> int:
+def ordinal(line: SourceLine) -> int:
     number = line.value.get("ordinal")
     return number if isinstance(number, int) else line.number - 1
 
@@ -154,7 +154,7 @@ def _names(folder: Path, fs: FileSystem) -> list[str]:
 def _reaches(path: Path, end: int, size: Any, fs: FileSystem) -> bool:
     if isinstance(size, int) and 0 < size <= (fs.stamp(path) or (0, 0))[0]:
         return True
-    return any(ordinal(line) >= end - 1 for line in Reading(fs).lines(path))
+    return any(ordinal(line) >= end - 1 for line in SourceReader(fs).lines(path))
 
 
 def _is_rollout_line(line: Json) -> bool:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import cached_property
 
 from eventsink.disk.filesystem import FileSystem
-from eventsink.formats._reading import Reading
-from eventsink.formats.codex.entries import Entries, Entry, born, dig, digest
+from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, born, dig, digest
 from eventsink.formats.codex.files import Header, find_rollout
+from eventsink.formats.common.reading import SourceReader
 
 _ALWAYS_NAMES_TURNS = (0, 135)
 
@@ -29,7 +29,7 @@ class Inheritance:
         """Whether copies may be passing for the file's own lines."""
         return self._is_matching and not self._parents_lines
 
-    def is_copy(self, entry: Entry) -> bool:
+    def is_copy(self, entry: RolloutEntry) -> bool:
         """Take each entry in turn."""
         kind, payload = entry.kind, entry.payload
         if kind == "token_usage_record" and payload.get("thread_id"):
@@ -59,16 +59,16 @@ class Inheritance:
     def _parents_lines(self) -> set[str]:
         with suppress(OSError):
             if path := find_rollout(self.parent_id or "", self._header.path, self._fs):
-                entries = Entries(path, "", Reading(self._fs))
+                entries = RolloutEntries(path, "", SourceReader(self._fs))
                 return {_fingerprint(entry) for entry in entries if entry.is_item or _total(entry)}
         return set()
 
 
-def _total(entry: Entry) -> object:
+def _total(entry: RolloutEntry) -> object:
     return dig(entry.payload, "info", "total_token_usage", "total_tokens") if entry.kind == "token_count" else None
 
 
-def _fingerprint(entry: Entry) -> str:
+def _fingerprint(entry: RolloutEntry) -> str:
     if entry.is_item:
         return digest(entry.essence)
     totals = entry.payload["info"]["total_token_usage"]

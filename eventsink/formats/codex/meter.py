@@ -8,14 +8,14 @@ from datetime import datetime
 from itertools import takewhile
 from typing import NamedTuple
 
-from eventsink.billing.bill import SHARED_PREFIX
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Event, ModelTotal, RunningTotal, Usage
 from eventsink.events.provider_usage import openai_responses
 from eventsink.events.values import Json
 from eventsink.formats.codex import tools
-from eventsink.formats.codex.entries import Entries, Entry, dig, digest, is_unique, text
+from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, dig, digest, is_unique, text
 from eventsink.formats.codex.files import Header
+from eventsink.formats.common.response_uuids import response_uuid
 
 PROVIDER = "openai"
 
@@ -86,7 +86,7 @@ class _Response:
 class Meter:
     """Follows one file. `origin` is the thread that its history began in."""
 
-    def __init__(self, header: Header, entries: Entries, standing: Standing) -> None:
+    def __init__(self, header: Header, entries: RolloutEntries, standing: Standing) -> None:
         self.model, self._total, self._recorded = standing
         self.origin = header.thread_id
         self.turn_id: str | None = None
@@ -114,7 +114,7 @@ class Meter:
             self.apply_settings(context)
         self._response, self._has_turn_context = _Response(searches=self._response.searches), True
 
-    def apply_output(self, entry: Entry) -> None:
+    def apply_output(self, entry: RolloutEntry) -> None:
         """Take an item that the model wrote."""
         response = self._response
         if response.message_uuid is None:
@@ -125,16 +125,16 @@ class Meter:
         elif _is_search(entry):
             response.searches += 1
 
-    def close_turn(self, entry: Entry, *, inherited: bool) -> list[Event]:
+    def close_turn(self, entry: RolloutEntry, *, inherited: bool) -> list[Event]:
         """Searches are billed even if their response never finished."""
         response, self._response, self._has_turn_context = self._response, _Response(), False
         if inherited or not response.searches:  # a copy may stop short of the usage that its parent has
             return []
         fields = entry.further("searches") | {"lower_bound": True, "note": _CUT_OFF}
-        fields["uuid"] = SHARED_PREFIX + self._numbered(f"{self.turn_id or self.origin}:searches")
+        fields["uuid"] = response_uuid(self._numbered(f"{self.turn_id or self.origin}:searches"))
         return [self._usage(Counts(), self.model, response, fields)]
 
-    def record(self, entry: Entry) -> list[Event]:
+    def record(self, entry: RolloutEntry) -> list[Event]:
         """A `token_usage_record`: one response, by its id."""
         record = entry.payload
         counts, response_id = Counts.of(record["usage"]), text(record, "response_id")
@@ -147,13 +147,13 @@ class Meter:
         except UndecidedError:
             self._recorded += (counts,)
             raise
-        fields = entry.main(SHARED_PREFIX + identity) | {"request_id": response_id} | doubts
+        fields = entry.main(response_uuid(identity)) | {"request_id": response_id} | doubts
         usage = self._usage(counts, model, self._response, fields)
         self._identities.update({identity, exactly})
         self._response, self._recorded = _Response(), (*self._recorded[-100:], counts)
         return [usage]
 
-    def count(self, entry: Entry, note: str | None) -> list[Event]:
+    def count(self, entry: RolloutEntry, note: str | None) -> list[Event]:
         """A `token_count`: a response only if the running total has moved, and no record has told of it."""
         if not (info := entry.payload.get("info")):
             return []
@@ -173,13 +173,13 @@ class Meter:
             response = _Response(searches=response.searches + self._searches_counted_early)
         identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
         model = self.model or dig(self._settings, "model")
-        usage = self._usage(last, model, response, entry.main(SHARED_PREFIX + identity) | {"note": note})
+        usage = self._usage(last, model, response, entry.main(response_uuid(identity)) | {"note": note})
         if not entry.inherited and not self._recorded and (previous or not self._has_parent):
             self._add_gap(total.less(previous or Counts()).less(last), model)
         self._total, self._response = total, _Response()
         return [usage]
 
-    def running_total(self, last: Entry) -> list[Event]:
+    def running_total(self, last: RolloutEntry) -> list[Event]:
         """This file's own spend, if Codex's total shows more of it than the file itemises."""
         if not self._has_gaps:
             return []
@@ -190,7 +190,7 @@ class Meter:
     def _has_parent(self) -> bool:
         return bool(self._header.parent_id or self._header.base_id)
 
-    def _repeats_parent(self, entry: Entry, total: Counts, last: Counts) -> bool:
+    def _repeats_parent(self, entry: RolloutEntry, total: Counts, last: Counts) -> bool:
         """A fork may open with its parent's total. It comes before the model has written anything."""
         if self._total or entry.inherited or self._response.message_uuid:
             return False
@@ -244,19 +244,19 @@ class Meter:
         return identity if (times := self._identities[identity]) == 1 else f"{identity}:{times}"
 
 
-def is_summary(entry: Entry) -> bool:
+def is_summary(entry: RolloutEntry) -> bool:
     return dig(entry.line.value, "metadata", "compaction_output") is True
 
 
-def is_output(entry: Entry) -> bool:
+def is_output(entry: RolloutEntry) -> bool:
     return entry.kind == "reasoning" or entry.kind in tools.CALLS or entry.payload.get("role") == "assistant"
 
 
-def _is_of_one_response(entry: Entry) -> bool:
+def _is_of_one_response(entry: RolloutEntry) -> bool:
     """Early releases write the count first, then the response's items with their results."""
     return entry.is_item and (is_output(entry) or entry.kind in tools.RESULTS)
 
 
-def _is_search(entry: Entry) -> bool:
+def _is_search(entry: RolloutEntry) -> bool:
     """Opening a page, or looking within one, is the same kind of item but is not charged."""
     return entry.kind == "web_search_call" and dig(entry.payload, "action", "type") in (None, "search")

@@ -10,17 +10,17 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events import ContextSet, Event, SessionFinished, SessionStarted
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._format import Source
-from eventsink.formats._reading import MALFORMED, Reading
-from eventsink.formats.codex.entries import NAME, Entries, digest
+from eventsink.formats.codex.entries import NAME, RolloutEntries, digest
 from eventsink.formats.codex.files import COMPRESSED, Header, bases
 from eventsink.formats.codex.meter import PROVIDER
 from eventsink.formats.codex.rollout import Handover, Rollout
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import MALFORMED, SourceReader
 
 _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "agent_role", "agent_path")
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     path = source.files[0]
     if path.suffix.lower() == COMPRESSED:
         raise UnreadableSourceError(
@@ -28,7 +28,7 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         )
     header = Header.read(path, reading.fs)
     if (started := _started(header, reading)) is None:
-        for _ in Entries(path, header.thread_id, reading):  # only to note its bad lines
+        for _ in RolloutEntries(path, header.thread_id, reading):  # only to note its bad lines
             pass
         return
     yield started
@@ -45,9 +45,9 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         yield from reading.convert(rollout.last.line, lambda _: _closing(header, rollout, len(earlier)))
 
 
-def _started(header: Header, reading: Reading) -> Draft | None:
+def _started(header: Header, reading: SourceReader) -> Draft | None:
     """None for a file without one line that can be read."""
-    first = next(iter(Entries(header.path, header.thread_id, _aside(reading))), None)
+    first = next(iter(RolloutEntries(header.path, header.thread_id, _aside(reading))), None)
     if first is None:
         return None
     details = {name: header.detail(name) for name in _METADATA} | {"git_branch": header.detail("git", "branch")}
@@ -81,6 +81,6 @@ def _closing(header: Header, rollout: Rollout, files_before: int) -> list[Event]
     return events
 
 
-def _aside(reading: Reading) -> Reading:
+def _aside(reading: SourceReader) -> SourceReader:
     """For lines whose faults are reported elsewhere."""
-    return Reading(reading.fs, reading.zone)
+    return SourceReader(reading.fs, reading.zone)

@@ -15,13 +15,13 @@ from eventsink.events import (
     ThinkingLevelChange,
 )
 from eventsink.events.codec import Draft
-from eventsink.formats._reading import MALFORMED, BadLine, Reading, describe
 from eventsink.formats.codex import items, tools
 from eventsink.formats.codex.context import Context, Place
-from eventsink.formats.codex.entries import NAME, Entries, Entry, born, is_unique, text
+from eventsink.formats.codex.entries import NAME, RolloutEntries, RolloutEntry, born, is_unique, text
 from eventsink.formats.codex.files import Header, ordinal
 from eventsink.formats.codex.inheritance import Inheritance
 from eventsink.formats.codex.meter import PROVIDER, Meter, Standing, UndecidedError, is_output, is_summary
+from eventsink.formats.common.reading import MALFORMED, BadLine, SourceReader, describe
 from eventsink.projections.meta import MESSAGE_TYPES
 
 _MAY_BE_COPIED = "it may be the parent's: this release names no turns, and the parent's file was not found"
@@ -38,12 +38,12 @@ class Handover(NamedTuple):
 class Rollout:
     """Inherited lines give history and usage, but never change the session's model, name or status."""
 
-    def __init__(self, header: Header, reading: Reading, start: Handover, *, is_inherited: bool = False) -> None:
-        self.entries = Entries(header.path, header.thread_id, reading)
+    def __init__(self, header: Header, reading: SourceReader, start: Handover, *, is_inherited: bool = False) -> None:
+        self.entries = RolloutEntries(header.path, header.thread_id, reading)
         self.context = Context(header.rollout_id, start.places)
         self.meter = Meter(header, self.entries, start.standing)
         self.outcome: str | None = None  # of the last turn, if it has ended
-        self.last: Entry | None = None
+        self.last: RolloutEntry | None = None
         self.handover = start
         self._header, self._reading, self._agent, self._is_inherited = header, reading, header.agent, is_inherited
         self._inheritance, self._tools = Inheritance(header, reading.fs), tools.Tools()
@@ -52,7 +52,7 @@ class Rollout:
         self._marks_turns = self._is_in_turn = self._is_turn_inherited = False
         self._is_interrupted = start.is_interrupted
         self._reshaped: list[Place] | None = None
-        self._handlers: dict[str, Callable[[Entry], list[Event]]] = {
+        self._handlers: dict[str, Callable[[RolloutEntry], list[Event]]] = {
             "session_meta": self._session_meta,
             "turn_context": self._turn_context,
             "thread_settings_applied": self._settings,
@@ -83,7 +83,7 @@ class Rollout:
     def _handover(self) -> Handover:
         return Handover(tuple(self.context.places), self.meter.standing)
 
-    def _convert(self, entry: Entry) -> list[Draft]:
+    def _convert(self, entry: RolloutEntry) -> list[Draft]:
         self._reshaped = None
         try:
             drafts = self._drafts(entry)
@@ -101,7 +101,7 @@ class Rollout:
                 self.context.add(entry.payload, draft.fields["uuid"])
         return drafts
 
-    def _drafts(self, entry: Entry) -> list[Draft]:
+    def _drafts(self, entry: RolloutEntry) -> list[Draft]:
         """Exactly one of them keeps the line: a `Custom` event, if no other does. There are none if it is bad."""
         try:
             events = self._events(entry)
@@ -120,13 +120,13 @@ class Rollout:
                 draft.fields["native"] = entry.line.value
         return drafts
 
-    def _events(self, entry: Entry) -> list[Event]:
+    def _events(self, entry: RolloutEntry) -> list[Event]:
         is_copy = self._inheritance.is_copy(entry)
         entry.inherited, entry.agent = is_copy or self._is_inherited, None if is_copy else self._agent
         handler = self._item if entry.is_item else self._handlers.get(entry.kind)
         return handler(entry) if handler else []
 
-    def _item(self, entry: Entry) -> list[Event]:
+    def _item(self, entry: RolloutEntry) -> list[Event]:
         item, model = entry.payload, self.meter.model
         events: list[Event]
         if entry.kind in tools.CALLS:
@@ -149,11 +149,11 @@ class Rollout:
             self.outcome = "completed" if entry.kind == "message" and item.get("phase") != "commentary" else None
         return events
 
-    def _letter(self, entry: Entry) -> list[Event]:
+    def _letter(self, entry: RolloutEntry) -> list[Event]:
         entry.payload = entry.payload | {"type": entry.kind}
         return [items.message(entry.payload, None, entry.main())]
 
-    def _session_meta(self, entry: Entry) -> list[Event]:
+    def _session_meta(self, entry: RolloutEntry) -> list[Event]:
         """Only the first identifies the file. Copies of its ancestors' follow, the oldest last."""
         if (thread_id := text(entry.payload, "id")) in (None, self._header.thread_id):
             return []
@@ -163,7 +163,7 @@ class Rollout:
             return []
         return [SessionUpdated(parent_session_id=thread_id, **entry.further("parent"))]
 
-    def _turn_context(self, entry: Entry) -> list[Event]:
+    def _turn_context(self, entry: RolloutEntry) -> list[Event]:
         context = entry.payload
         model, effort = text(context, "model"), text(context, "effort")
         self.meter.apply_turn_context(context)
@@ -182,15 +182,15 @@ class Rollout:
         self._model, self._effort = model or self._model, effort or self._effort
         return events
 
-    def _settings(self, entry: Entry) -> list[Event]:
+    def _settings(self, entry: RolloutEntry) -> list[Event]:
         self.meter.apply_settings(entry.payload["thread_settings"])
         return []
 
-    def _rename(self, entry: Entry) -> list[Event]:
+    def _rename(self, entry: RolloutEntry) -> list[Event]:
         name = text(entry.payload, "thread_name")
         return [SessionUpdated(name=name, **entry.further("name"))] if name and not entry.inherited else []
 
-    def _start_turn(self, entry: Entry) -> list[Event]:
+    def _start_turn(self, entry: RolloutEntry) -> list[Event]:
         events = self.meter.close_turn(entry, inherited=self._is_turn_inherited)
         if self._is_in_turn and not self._is_turn_inherited:
             events.append(Interrupt(reason="Codex stopped in the middle of a turn", **entry.further("stopped")))
@@ -200,10 +200,10 @@ class Rollout:
         self._is_turn_inherited, self.outcome = entry.inherited, None
         return events if entry.inherited else events + self._resume(entry)
 
-    def _complete_turn(self, entry: Entry) -> list[Event]:
+    def _complete_turn(self, entry: RolloutEntry) -> list[Event]:
         return self._end_turn(entry, "failed" if entry.payload.get("error") else "completed")
 
-    def _abort_turn(self, entry: Entry) -> list[Event]:
+    def _abort_turn(self, entry: RolloutEntry) -> list[Event]:
         reason = text(entry.payload, "reason") or "interrupted"
         events = self._end_turn(entry, "interrupted")
         if entry.inherited:
@@ -211,21 +211,21 @@ class Rollout:
         self._is_interrupted = True
         return [*events, Interrupt(reason=reason, model=self._model, **entry.main())]
 
-    def _end_turn(self, entry: Entry, outcome: str) -> list[Event]:
+    def _end_turn(self, entry: RolloutEntry, outcome: str) -> list[Event]:
         self._is_in_turn, self.outcome = False, None if entry.inherited else outcome
         return self.meter.close_turn(entry, inherited=entry.inherited)
 
-    def _resume(self, entry: Entry) -> list[Event]:
+    def _resume(self, entry: RolloutEntry) -> list[Event]:
         was_interrupted, self._is_interrupted = self._is_interrupted, False
         return [InterruptCleared(**entry.further("resumed"))] if was_interrupted else []
 
-    def _count(self, entry: Entry) -> list[Event]:
+    def _count(self, entry: RolloutEntry) -> list[Event]:
         return self.meter.count(entry, _MAY_BE_COPIED if self._inheritance.is_in_doubt else None)
 
-    def _compact(self, entry: Entry) -> list[Event]:
+    def _compact(self, entry: RolloutEntry) -> list[Event]:
         events, self._reshaped = self.context.compact(entry, self.meter.prompt_tokens)
         return events
 
-    def _roll_back(self, entry: Entry) -> list[Event]:
+    def _roll_back(self, entry: RolloutEntry) -> list[Event]:
         events, self._reshaped = self.context.roll_back(entry)
         return events

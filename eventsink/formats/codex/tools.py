@@ -12,7 +12,7 @@ from typing import Any, Literal
 from eventsink.events import Approval, Audit, Event, Image, Message, SideEffect, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.codex import items
-from eventsink.formats.codex.entries import Entry, dig, text
+from eventsink.formats.codex.entries import RolloutEntry, dig, text
 
 Status = Literal["ok", "error", "interrupted", "rejected"]
 
@@ -56,7 +56,7 @@ class Tools:
         self._open: dict[str, _Run] = {}
         self._latest_call: str | None = None
 
-    def call(self, entry: Entry, model: str | None) -> list[Event]:
+    def call(self, entry: RolloutEntry, model: str | None) -> list[Event]:
         item, call = entry.payload, tool_call(entry.payload, entry.uuid)
         events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main())]
         if entry.kind not in HOSTED:
@@ -66,7 +66,7 @@ class Tools:
         run = _Run(status=_STATUSES.get(item.get("status") or "", "ok"))
         return [*events, _result(call.id, picture, run, entry.further("result"))]
 
-    def report(self, entry: Entry) -> list[Event]:
+    def report(self, entry: RolloutEntry) -> list[Event]:
         """Take the status and timing from the note that Codex wrote for its display."""
         note = entry.payload
         item = note["item"] if entry.kind == "item_completed" else note
@@ -88,7 +88,7 @@ class Tools:
         )
         return []
 
-    def result(self, entry: Entry) -> list[Event]:
+    def result(self, entry: RolloutEntry) -> list[Event]:
         item = entry.payload
         call_id = text(item, "call_id") or (self._latest_call if entry.kind == "tool_search_output" else None)
         output = output_of(item)
@@ -104,7 +104,7 @@ class Tools:
             return [Approval(tool_call_id=call_id, decision="rejected", by="user", **entry.further("approval")), result]
         return [result]
 
-    def review(self, entry: Entry) -> list[Event]:
+    def review(self, entry: RolloutEntry) -> list[Event]:
         """The verdict of Codex's automatic reviewer."""
         verdict = entry.payload
         if verdict.get("status") not in ("approved", "denied", "timed_out"):

@@ -1,6 +1,6 @@
 """Recursive: a folder with `.meta.json` and `transcript.jsonl`, an export document, or the older single file."""
 
-from eventsink.formats._format import Format
+from eventsink.formats.common.format import Format
 from eventsink.formats.recursive.read import NAME, read, recognise
 from eventsink.formats.recursive.write import write
 

@@ -15,8 +15,8 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft
 from eventsink.events.lifecycle import STATUS_SYNONYMS
 from eventsink.events.values import Json, format_decimal
-from eventsink.formats._format import Source
-from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, derived_uuid
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
 NAME = "recursive"
 META, TRANSCRIPT, COST = ".meta.json", "transcript.jsonl", "cost.json"
@@ -32,7 +32,7 @@ def _mentions_goal(start: bytes) -> bool:
 
 
 def recognise(file: Candidate) -> Source | None:
-    path, reading = file.path, Reading(file.fs)
+    path, reading = file.path, SourceReader(file.fs)
     if path.name == META or any(str(line.get("id")).startswith("msg_") and "role" in line for line in file.first_lines):
         transcript = path.with_name(TRANSCRIPT) if path.name == META else path
         meta = reading.document(path.with_name(META))
@@ -48,14 +48,14 @@ def recognise(file: Candidate) -> Source | None:
     return None
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     if len(source.files) == 1:
         meta, cost = reading.document(source.files[0]), None
         lines = _lines_of_document(meta) if meta else []
     else:
         transcript, meta, cost = source.files[0], *map(reading.document, source.files[1:])
         lines = list(reading.lines(transcript))
-    meta = meta or Line({}, source.files[0], 1, 0)
+    meta = meta or SourceLine({}, source.files[0], 1, 0)
     if meta.value.get("schema_version", meta.value.get("version", 1)) != 1:
         raise UnreadableSourceError("It was written by a newer Recursive. Upgrade eventsink.")
     session = _Session(source, reading, meta.value, cost.value if cost else {})
@@ -68,12 +68,12 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
 
 
 class _Session:
-    def __init__(self, source: Source, reading: Reading, meta: Json, cost: Json) -> None:
+    def __init__(self, source: Source, reading: SourceReader, meta: Json, cost: Json) -> None:
         self.source, self.reading, self.meta = source, reading, meta
         self.rates = _rates(cost, meta)
         self.last_uuid: str | None = None
 
-    def started(self, lines: list[Line]) -> ev.Event:
+    def started(self, lines: list[SourceLine]) -> ev.Event:
         details: Json = {name: self.meta.get(name) for name in _DETAILS}
         began = self.meta.get("created_at") or (lines and lines[0].value.get("timestamp"))
         uuid = derived_uuid(NAME, self.source.session_id)
@@ -127,7 +127,7 @@ class _Session:
         return (read_file(self.reading.fs, above[3] / "path.txt") or b"").decode("utf-8-sig").strip() or None
 
 
-def _lines_of_document(document: Line) -> list[Line]:
+def _lines_of_document(document: SourceLine) -> list[SourceLine]:
     """Its entries, numbered from 1, with an export's boundaries back in their places."""
     try:
         entries = list(document.value.get("messages") or document.value.get("transcript") or ())

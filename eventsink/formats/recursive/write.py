@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from eventsink import events as ev
 from eventsink.billing.totals import USAGE_TYPES, CostTotals
 from eventsink.events.values import Json
-from eventsink.formats._format import Export, Transcript
+from eventsink.formats.common.format import Export, SessionToExport
 from eventsink.formats.recursive.read import COST, EPOCH, META, NAME, STATUSES, TRANSCRIPT
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.ids import session_key
@@ -23,7 +23,7 @@ _ERROR_BYTES = 512
 Said = ev.Message | ev.ToolResult
 
 
-def write(transcript: Transcript) -> Export:
+def write(transcript: SessionToExport) -> Export:
     meta, export = transcript.meta, Export()
     entries = _Entries(transcript, export.left_out)
     lines = [json.dumps(entry, ensure_ascii=False, separators=(",", ":")) + "\n" for entry in entries]
@@ -42,7 +42,7 @@ def write(transcript: Transcript) -> Export:
 class _Entries:
     """Recursive's context is all that follows the last boundary, so earlier history goes before one."""
 
-    def __init__(self, transcript: Transcript, left_out: Counter[str]) -> None:
+    def __init__(self, transcript: SessionToExport, left_out: Counter[str]) -> None:
         self.context, self.left_out = transcript.context, left_out
         self.count = 0
         self.earlier: list[Said | ev.CompactionBoundary] = []

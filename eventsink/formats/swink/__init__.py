@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from eventsink.formats._format import Format
+from eventsink.formats.common.format import Format
 from eventsink.formats.swink.reader import read, recognise
 from eventsink.formats.swink.writer import write
 

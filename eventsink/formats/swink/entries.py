@@ -24,8 +24,8 @@ from eventsink.events import (
     Usage,
 )
 from eventsink.events.values import Json
-from eventsink.formats._reading import Reading
-from eventsink.formats._transcripts import CompactionNote, CustomMessage
+from eventsink.formats.common.reading import SourceReader
+from eventsink.formats.common.transcripts import CompactionNote, CustomMessage
 
 NAME = "swink"
 COUNTS = {name: f"{name}_tokens" for name in ("input", "output", "cache_read", "cache_write")}
@@ -47,7 +47,7 @@ def untagged(line: Json) -> tuple[str, Json]:
     return (line["entry_type"], line["data"]) if "entry_type" in line else ("message", line)
 
 
-def line_events(line: Json, reading: Reading) -> list[Event]:
+def line_events(line: Json, reading: SourceReader) -> list[Event]:
     if line.get("_custom") is True:
         uuid = reading.uuid("custom message", line["type"], line.get("data"))
         return [CustomMessage(uuid=uuid, name=line["type"], data=line.get("data"), **origin(line))]
@@ -59,7 +59,7 @@ def line_events(line: Json, reading: Reading) -> list[Event]:
     return [message, *_usage(data, message.uuid, reading)]
 
 
-def interrupt(state: Json, reading: Reading) -> Interrupt:
+def interrupt(state: Json, reading: SourceReader) -> Interrupt:
     uuid = reading.uuid("interrupt", state)
     moment = from_seconds(state["interrupted_at"])
     return Interrupt(
@@ -119,7 +119,7 @@ def _block(block: Json) -> Block:
     return Extension(name=block["type"], data=block)
 
 
-def _usage(data: Json, message_uuid: str, reading: Reading) -> list[Usage]:
+def _usage(data: Json, message_uuid: str, reading: SourceReader) -> list[Usage]:
     """Its uuid ignores the message's text, so that a response counts once even if that is edited."""
     counts: Json = {ours: (data.get("usage") or {}).get(theirs, 0) for theirs, ours in COUNTS.items()}
     cost = _reported_cost((data.get("cost") or {}).get("total"))

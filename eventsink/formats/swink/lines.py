@@ -23,8 +23,8 @@ from eventsink.events import (
 )
 from eventsink.events.base import Model
 from eventsink.events.values import Json
-from eventsink.formats._format import Transcript
-from eventsink.formats._transcripts import CompactionNote, CustomMessage, specialised
+from eventsink.formats.common.format import SessionToExport
+from eventsink.formats.common.transcripts import CompactionNote, CustomMessage, specialised
 from eventsink.formats.swink.bills import Bills
 from eventsink.formats.swink.entries import NAME, untagged
 
@@ -51,7 +51,7 @@ def model_spec(model: str | None, provider: str | None, native: Json | None = No
 
 
 class LineWriter:
-    def __init__(self, transcript: Transcript, left_out: Counter[str]) -> None:
+    def __init__(self, transcript: SessionToExport, left_out: Counter[str]) -> None:
         self._transcript, self._left_out = transcript, left_out
         self._bills = Bills(transcript.history)
         self._indexes: dict[str, int] = {}  # of the messages written so far, by uuid

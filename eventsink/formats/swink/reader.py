@@ -12,9 +12,9 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events import Event, SessionStarted, SessionUpdated, StateSaved
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._format import Source
-from eventsink.formats._reading import BadLine, Candidate, Line, Reading, derived_uuid
-from eventsink.formats._transcripts import (
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.reading import BadLine, Candidate, SourceLine, SourceReader, derived_uuid
+from eventsink.formats.common.transcripts import (
     FIRST_VERSION,
     STATE_KEY,
     STATE_NAMESPACE,
@@ -31,8 +31,8 @@ _MARKS = ("_state", "_custom", "_append", "_meta")
 class _File:
     """What a file has committed. The last commit's header counts, since line 1 may be stale."""
 
-    headers: list[Line] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
+    headers: list[SourceLine] = field(default_factory=list)
+    lines: list[SourceLine] = field(default_factory=list)
     commits: int = 0
 
 
@@ -45,7 +45,7 @@ def recognise(candidate: Candidate) -> Source | None:
     return None
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     file = _committed(source, reading)
     updates = (reading.convert(line, partial(_update, reading=reading)) for line in reversed(file.headers))
     header: Json = next((drafts[0].fields["native"] for drafts in updates if drafts), {})
@@ -80,9 +80,9 @@ def _is_later_line(line: Json) -> bool:
     return is_message or any(line.get(mark) is True for mark in _MARKS)
 
 
-def _committed(source: Source, reading: Reading) -> _File:
+def _committed(source: Source, reading: SourceReader) -> _File:
     file = _File()
-    batch: list[Line] | None = None
+    batch: list[SourceLine] | None = None
 
     def discard(*, is_last: bool) -> None:
         for line in batch or ():
@@ -105,7 +105,7 @@ def _committed(source: Source, reading: Reading) -> _File:
     return file
 
 
-def _body(lines: list[Line], reading: Reading, rewrite: object) -> Iterator[Draft]:
+def _body(lines: list[SourceLine], reading: SourceReader, rewrite: object) -> Iterator[Draft]:
     def state(line: Json) -> list[Event]:
         uuid = derived_uuid("state", line["data"], rewrite)
         return [StateSaved(uuid=uuid, namespace=STATE_NAMESPACE, key=STATE_KEY, value=line["data"], native_format=NAME)]
@@ -122,7 +122,7 @@ def _body(lines: list[Line], reading: Reading, rewrite: object) -> Iterator[Draf
             yield from drafts
 
 
-def _update(header: Json, reading: Reading, changes: int = 0) -> list[Event]:
+def _update(header: Json, reading: SourceReader, changes: int = 0) -> list[Event]:
     meta = TranscriptMeta(
         created_at=_time(header["created_at"], reading),
         updated_at=_time(header["updated_at"], reading),
@@ -135,5 +135,5 @@ def _update(header: Json, reading: Reading, changes: int = 0) -> list[Event]:
     return [SessionUpdated(uuid=derived_uuid("header", header, changes), **details | origin(header))]
 
 
-def _time(value: str | int, reading: Reading) -> datetime:
+def _time(value: str | int, reading: SourceReader) -> datetime:
     return reading.time(value) if isinstance(value, str) else from_seconds(value)

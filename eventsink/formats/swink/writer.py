@@ -24,9 +24,9 @@ from eventsink.events import (
 )
 from eventsink.events.codec import parse_event
 from eventsink.events.values import Json, format_time
-from eventsink.formats._format import Export, Transcript
-from eventsink.formats._reading import derived_uuid
-from eventsink.formats._transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, transcript_meta
+from eventsink.formats.common.format import Export, SessionToExport
+from eventsink.formats.common.reading import derived_uuid
+from eventsink.formats.common.transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, transcript_meta
 from eventsink.formats.swink.lines import LineWriter, model_spec, native_of, seconds
 from eventsink.projections.meta import was_reshaped
 
@@ -35,7 +35,7 @@ _LONGEST_ID = 200
 _LOST = {"approval": "approvals", "compaction_boundary": "compaction boundaries", "session_finished": "final statuses"}
 
 
-def write(transcript: Transcript) -> Export:
+def write(transcript: SessionToExport) -> Export:
     if not was_reshaped(transcript.meta):
         # A lane opens at its first message, but notes may stand before that.
         transcript = replace(transcript, chosen=[event for event in transcript.history if not event.agent_id])
@@ -56,7 +56,7 @@ def _valid_id(session_id: str) -> str:
     return name if len(name.encode()) <= _LONGEST_ID else f"{name[:40]}_{derived_uuid(session_id)}"
 
 
-def _header(transcript: Transcript, session_id: str) -> Json:
+def _header(transcript: SessionToExport, session_id: str) -> Json:
     meta = transcript_meta(transcript.meta)
     imported = (native_of(event) for event in reversed(transcript.history) if isinstance(event, SessionUpdated))
     header = next(filter(None, imported), {}) | {"id": session_id, "title": meta.title}
@@ -71,14 +71,14 @@ def _is_written_as(text: object, moment: datetime) -> bool:
     return isinstance(text, str) and datetime.fromisoformat(text) == moment
 
 
-def _state(transcript: Transcript, left_out: Counter[str]) -> list[Json]:
+def _state(transcript: SessionToExport, left_out: Counter[str]) -> list[Json]:
     latest = {(e.namespace, e.key): e for e in transcript.history if isinstance(e, StateSaved | StateDeleted)}
     own = latest.pop((STATE_NAMESPACE, STATE_KEY), None)
     left_out["states saved under other keys"] += sum(isinstance(event, StateSaved) for event in latest.values())
     return [{"_state": True, "data": own.value}] if isinstance(own, StateSaved) else []
 
 
-def _interrupt(event: Interrupt, transcript: Transcript, writer: LineWriter, left_out: Counter[str]) -> Json:
+def _interrupt(event: Interrupt, transcript: SessionToExport, writer: LineWriter, left_out: Counter[str]) -> Json:
     native = native_of(event)
     left_out["runtime states of interrupts"] += event.state is not None
     calls = [{"tool_call_id": c.id, "tool_name": c.name, "arguments": c.arguments} for c in event.pending_tool_calls]
@@ -95,7 +95,7 @@ def _interrupt(event: Interrupt, transcript: Transcript, writer: LineWriter, lef
     }
 
 
-def _snapshot(event: Interrupt, transcript: Transcript, left_out: Counter[str]) -> list[Message | ToolResult]:
+def _snapshot(event: Interrupt, transcript: SessionToExport, left_out: Counter[str]) -> list[Message | ToolResult]:
     """The interrupt's own, if it is a list of messages, and else the context."""
     if event.context_snapshot is not None:
         with suppress(InvalidEventError, TypeError):
@@ -105,7 +105,7 @@ def _snapshot(event: Interrupt, transcript: Transcript, left_out: Counter[str]) 
     return transcript.context
 
 
-def _lost(transcript: Transcript) -> Iterator[str]:
+def _lost(transcript: SessionToExport) -> Iterator[str]:
     chosen = {event.uuid for event in transcript.chosen}
     yield from ("tags" for _ in transcript.meta.tags)
     for event in transcript.history:

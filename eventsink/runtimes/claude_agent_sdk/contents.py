@@ -11,9 +11,9 @@ from claude_agent_sdk import project_key_for_directory
 from eventsink.billing.bill import Bill
 from eventsink.events import Event, StateDeleted, StateSaved
 from eventsink.events.values import Json
-from eventsink.formats._reading import derived_uuid
 from eventsink.formats.claude_code.entries import AGENT_META, lane_named
 from eventsink.formats.claude_code.files import NAME
+from eventsink.formats.common.reading import derived_uuid
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.runtimes._view import SessionView, native_in
 from eventsink.storage.chain import Record

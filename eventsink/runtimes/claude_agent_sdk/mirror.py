@@ -6,20 +6,19 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from eventsink.billing.corrections import correction_to, priced_afresh
+from eventsink.billing.corrections import correction_if_more_complete
 from eventsink.billing.price_book import PriceBook
 from eventsink.events import Custom, Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import Json
-from eventsink.formats._fields import name_or_none
-from eventsink.formats._reading import Line, Reading
-from eventsink.formats.claude_code.entries import AGENT_META, Entry, time_of
+from eventsink.formats.claude_code.entries import AGENT_META, ClaudeEntry, time_of
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies
-from eventsink.formats.claude_code.reader import Progress, started
+from eventsink.formats.claude_code.reader import SessionConverter, started
+from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.reading import SourceLine, SourceReader
 from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
 from eventsink.storage.backend import StoredSession
-from eventsink.transfer.known import standing
 
 # Not `ts`: a record whose entry has no time bears that of its writing, and a usage's uuid may depend on it.
 _SHARED = ("agent_id", "agent", "inherited")
@@ -34,11 +33,11 @@ class Mirror(Contents):
 
     def reset(self) -> None:
         super().reset()
-        self._progress = Progress(self._sdk_id)
+        self._progress = SessionConverter(self._sdk_id)
         self._sent: set[str] = set()
         self._replayed = 0
         self._agents: dict[str | None, str] = {}  # by lane
-        self._opening: list[Entry] | None = []  # the main entries, while they may all be a fork's copies
+        self._opening: list[ClaudeEntry] | None = []  # the main entries, while they may all be a fork's copies
 
     def _replay(self) -> None:
         """Learn of the entries that another process, or an import, has stored."""
@@ -48,7 +47,7 @@ class Mirror(Contents):
                 entry = self._entry(entry_of(record), record.get("agent_id"))
                 entry.shared.update({name: record[name] for name in _SHARED if name in record})
                 self._note_opening([entry])
-                self._progress.drafts(entry, Reading())
+                self._progress.drafts(entry, SourceReader())
         self._replayed = len(self.entries)
 
     def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
@@ -67,26 +66,30 @@ class Mirror(Contents):
     def is_new(self, uuid: str) -> bool:
         return uuid not in self._sent and uuid not in self.uuids
 
-    def _entry(self, value: Json, lane: str | None) -> Entry:
+    def _entry(self, value: Json, lane: str | None) -> ClaudeEntry:
         if value.get("type") == AGENT_METADATA:
             value = value | {"type": AGENT_META}
             if agent := name_or_none(value.get("agentType")):
                 self._agents[lane] = agent
-        shared = {"ts": time_of(value.get("timestamp"), Reading()), "agent_id": lane, "agent": self._agents.get(lane)}
-        line = Line(value, Path(), 0, len(json.dumps(value)))
-        return Entry(line, {name: each for name, each in shared.items() if each})
+        shared = {
+            "ts": time_of(value.get("timestamp"), SourceReader()),
+            "agent_id": lane,
+            "agent": self._agents.get(lane),
+        }
+        line = SourceLine(value, Path(), 0, len(json.dumps(value)))
+        return ClaudeEntry(line, {name: each for name, each in shared.items() if each})
 
-    def _note_opening(self, entries: Sequence[Entry]) -> None:
+    def _note_opening(self, entries: Sequence[ClaudeEntry]) -> None:
         if self._opening is not None:
             self._opening += (entry for entry in entries if "agent_id" not in entry.shared)
             if any("uuid" in line.value and not shared.keys() & {"inherited", "agent_id"} for line, shared in entries):
                 self._opening = None
 
-    def _header(self, entries: Sequence[Entry]) -> Iterator[Draft]:
+    def _header(self, entries: Sequence[ClaudeEntry]) -> Iterator[Draft]:
         if self.workspace is None and (first := next((e for e in entries if "cwd" in e.line.value), None)):
             yield started(self._progress.session_id, [first])
 
-    def _drafts(self, values: Sequence[Json], entries: Sequence[Entry], lane: str | None) -> Iterator[Draft]:
+    def _drafts(self, values: Sequence[Json], entries: Sequence[ClaudeEntry], lane: str | None) -> Iterator[Draft]:
         held = self.entry_uuids(lane)
         for value, entry in zip(values, entries, strict=True):
             own = value.get("uuid")
@@ -95,7 +98,7 @@ class Mirror(Contents):
                 continue
             if isinstance(own, str):
                 held.add(own)
-            drafts = self._progress.drafts(entry, Reading())
+            drafts = self._progress.drafts(entry, SourceReader())
             carrier = next((fields for fields, _ in drafts if "native" in fields), None)
             if carrier is None or not self.is_new(carrier["uuid"]):  # the SDK needs it back, whatever it means
                 drafts.append(to_draft(Custom(name=f"{NAME}.entry", native=value, native_format=NAME, **entry.shared)))
@@ -103,16 +106,15 @@ class Mirror(Contents):
                 carrier["native"] = value
             yield from drafts
 
-    def _recount(self, entry: Entry) -> list[Draft]:
+    def _recount(self, entry: ClaudeEntry) -> list[Draft]:
         """An entry that is written again may have a better count."""
         line, shared = entry
         if line.value.get("type") != "assistant":
             return []
-        return Reading().convert_fields(line, lambda v: self._progress.translator.usage(v, v["uuid"], shared))
+        return SourceReader().convert_fields(line, lambda v: self._progress.translator.usage(v, v["uuid"], shared))
 
     def _correction(self, fields: Json) -> Event | None:
         """A response that was stored with its first lines may since have been given its final count."""
         response = self.bill.responses.get(fields["uuid"])
-        if not (response and response.totals.requests and standing(fields) > standing(response.corrected())):
-            return None
-        return correction_to(response, priced_afresh(fields, self._prices), "the SDK has since given fuller counts")
+        reason = "the SDK has since given fuller counts"
+        return correction_if_more_complete(response, fields, self._prices, reason) if response else None

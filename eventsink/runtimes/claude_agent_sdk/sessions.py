@@ -10,7 +10,7 @@ from typing import TypeVar
 from claude_agent_sdk import SessionListSubkeysKey
 
 from eventsink.events import Event
-from eventsink.formats._reading import derived_uuid
+from eventsink.formats.common.reading import derived_uuid
 from eventsink.runtimes._channel import Channel
 from eventsink.runtimes.claude_agent_sdk.contents import claim
 from eventsink.runtimes.claude_agent_sdk.mirror import Mirror

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from eventsink.events.values import Json
-from eventsink.formats._reading import Reading
+from eventsink.formats.common.reading import SourceReader
 
 LANE = "model-calls"
 
@@ -26,7 +26,7 @@ class SideCalls:
         self._taken = self._taken_at_boundary = self._unanswered = 0
 
     async def collect(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
-        reading, taken = Reading(), self._taken
+        reading, taken = SourceReader(), self._taken
         if (stamp := reading.fs.stamp(self._path)) == self._stamp:
             return
         if entries := await asyncio.to_thread(self._entries_after, taken, reading):
@@ -44,7 +44,7 @@ class SideCalls:
                 break
         self._taken_at_boundary, self._unanswered = self._taken, 0
 
-    def _entries_after(self, taken: int, reading: Reading) -> list[Json]:
+    def _entries_after(self, taken: int, reading: SourceReader) -> list[Json]:
         with suppress(FileNotFoundError):
             return [line.value for line in islice(reading.lines(self._path), taken, None)]
         return []

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from eventsink.errors import InvalidEventError
 from eventsink.events import Message, ToolCall, Usage
 from eventsink.events.values import MAX_DEPTH, Json, too_deep
-from eventsink.formats import _anthropic, _openai_chat
+from eventsink.formats.common import anthropic, openai_chat
 from eventsink.runtimes._items import Said
 
 ApiName = Literal["openai", "anthropic"]
@@ -62,7 +62,7 @@ def as_call(value: Any) -> ToolCall:
 
 
 def _calls_of(call: Any) -> list[ToolCall]:
-    event = _openai_chat.plain_event({"role": "assistant", "tool_calls": [call]})
+    event = openai_chat.plain_event({"role": "assistant", "tool_calls": [call]})
     return event.tool_calls if isinstance(event, Message) else []
 
 
@@ -72,7 +72,7 @@ def _from_chat(item: Json, is_error: bool = False, **fields: Any) -> Said:
             raise InvalidEventError("These are Anthropic's messages. Make the recorder with api='anthropic'.")
     if is_error:
         fields["is_error"] = True
-    return _openai_chat.from_chat(item, **fields)
+    return openai_chat.from_chat(item, **fields)
 
 
 APIS = {
@@ -80,17 +80,17 @@ APIS = {
         split=list,
         join=list,
         from_item=_from_chat,
-        to_item=_openai_chat.to_chat,
+        to_item=openai_chat.to_chat,
         answered_call=lambda item: item.get("tool_call_id") if item.get("role") == "tool" else None,
         usages=lambda response, **fields: [Usage.from_openai_chat(response, **fields)],
         stop_reason=lambda response: (response.get("choices") or [{}])[0].get("finish_reason"),
     ),
     "anthropic": Api(
-        split=_anthropic.split_messages,
-        join=_anthropic.join_items,
-        from_item=_anthropic.from_item,
-        to_item=_anthropic.to_item,
-        answered_call=_anthropic.answered_call,
+        split=anthropic.split_messages,
+        join=anthropic.join_items,
+        from_item=anthropic.from_item,
+        to_item=anthropic.to_item,
+        answered_call=anthropic.answered_call,
         usages=lambda response, **fields: [
             Usage.from_anthropic(response, **fields),
             *Usage.from_anthropic_advisors(response, **fields),

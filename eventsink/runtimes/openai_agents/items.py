@@ -20,7 +20,7 @@ from eventsink.events import (
     hash_arguments,
 )
 from eventsink.events.values import Json, canonical_json
-from eventsink.formats._openai_chat import parsed_arguments
+from eventsink.formats.common.openai_chat import parsed_arguments
 
 NATIVE_FORMAT = "openai-responses"
 

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 
 from eventsink.events import Message, ToolResult
 from eventsink.events.values import Converter, Json
-from eventsink.formats._fields import name_or_none
-from eventsink.formats._openai_chat import parsed_arguments
+from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.runtimes._items import Said
 
 NATIVE_FORMAT = "otel-genai"

@@ -17,7 +17,7 @@ from eventsink.events import (
     ToolResult,
 )
 from eventsink.events.values import Json
-from eventsink.formats._openai_chat import parsed_arguments
+from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes._items import Said
 from eventsink.runtimes.opentelemetry import history, messages, spans

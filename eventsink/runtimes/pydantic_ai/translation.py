@@ -8,7 +8,7 @@ from typing import Any
 
 from eventsink.events import Audit, Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.values import Json
-from eventsink.formats._openai_chat import parsed_arguments
+from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, is_response, parts_of
 
 _NEVER_RAN: dict[str, Any] = {"denied": "rejected", "interrupted": "interrupted"}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from eventsink.events import Event, Message, ToolResult
 from eventsink.events.codec import Draft
-from eventsink.formats._reading import Candidate, Reading
+from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.projections.meta import SessionMeta
 
 
@@ -27,7 +27,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Transcript:
+class SessionToExport:
     """A session to be exported. `context` is the main lane's, and `chosen` adds the notes that stand within it."""
 
     meta: SessionMeta
@@ -55,8 +55,8 @@ class Format:
 
     name: str
     recognise: Callable[[Candidate], Source | None]
-    read: Callable[[Source, Reading], Iterable[Draft]]
-    write: Callable[[Transcript], Export] | None = None
+    read: Callable[[Source, SourceReader], Iterable[Draft]]
+    write: Callable[[SessionToExport], Export] | None = None
     usual_folder: Callable[[], Path] | None = None
     rewrites_files: bool = False  # then a message that has left the file leaves the context too
-    kin: tuple[str, ...] = ()  # the formats of programs that carry on the same files
+    related_formats: tuple[str, ...] = ()  # the formats of programs that carry on the same files

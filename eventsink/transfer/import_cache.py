@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from eventsink.formats._format import Source
+from eventsink.formats.common.format import Source
 from eventsink.storage.backend import Backend
 from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
@@ -19,7 +19,7 @@ _SAVE_EVERY_SECONDS = 5
 _DOCUMENT = "cache/imports.json"
 
 
-class Ledger:
+class ImportCache:
     """Only a cache: without it, an import compares each source with its log."""
 
     def __init__(self, backend: Backend, options: ImportOptions) -> None:

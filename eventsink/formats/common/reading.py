@@ -46,7 +46,7 @@ class BadLine:
         return f"{self.file}, line {self.line}: {self.reason}"
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """A JSON object, and where it stands. A plain one holds nothing that a record would need a substitute for."""
 
     value: Json
@@ -57,7 +57,7 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Reading:
+class SourceReader:
     """One pass over a source. `zone` is assumed for times that have none; by default it is this machine's."""
 
     fs: FileSystem = field(default_factory=LocalFileSystem)
@@ -66,7 +66,7 @@ class Reading:
     bytes_read: int = 0
     _seen: Counter[str] = field(default_factory=Counter)
 
-    def lines(self, path: Path) -> Iterator[Line]:
+    def lines(self, path: Path) -> Iterator[SourceLine]:
         """The objects of a JSON Lines file. Blank lines are passed over, and bad ones noted."""
         for number, (data, is_whole) in enumerate(_raw_lines(self.fs, path), 1):
             if data is None:
@@ -75,12 +75,12 @@ class Reading:
             self.bytes_read += len(data)
             value, is_plain = _parse(data)
             if isinstance(value, dict):
-                yield Line(value, path, number, len(data), is_plain)
+                yield SourceLine(value, path, number, len(data), is_plain)
             elif data.removeprefix(b"\xef\xbb\xbf").strip():
                 reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
                 self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
 
-    def document(self, path: Path) -> Line | None:
+    def document(self, path: Path) -> SourceLine | None:
         """A file that holds one JSON object. None if it is absent, or bad, which is noted."""
         if (stamp := self.fs.stamp(path)) is None:
             return None
@@ -90,11 +90,11 @@ class Reading:
         with closing(self.fs.open(path, "read")) as file:
             value, _ = _parse(file.read(0, stamp[0]))
         if isinstance(value, dict):
-            return Line(value, path, 1, stamp[0])
+            return SourceLine(value, path, 1, stamp[0])
         self.bad_lines.append(BadLine(str(path), 1, "the file is not a JSON object in UTF-8"))
         return None
 
-    def convert(self, line: Line, to_events: Callable[[Json], Iterable[Event]]) -> list[Draft]:
+    def convert(self, line: SourceLine, to_events: Callable[[Json], Iterable[Event]]) -> list[Draft]:
         """All of a line's events, or none if `to_events` finds it malformed."""
         try:
             drafts = [to_draft(event) for event in to_events(line.value)]
@@ -103,7 +103,7 @@ class Reading:
             self.reject(line, describe(error))
             return []
 
-    def convert_fields(self, line: Line, to_fields: Callable[[Json], Iterable[Json]]) -> list[Draft]:
+    def convert_fields(self, line: SourceLine, to_fields: Callable[[Json], Iterable[Json]]) -> list[Draft]:
         """`convert` for a format in a hurry, which checks its own fields and so needs no models for a plain line."""
         try:
             if not line.is_plain or line.size >= MAX_RECORD_BYTES // 16:
@@ -114,7 +114,7 @@ class Reading:
             self.reject(line, describe(error))
             return []
 
-    def reject(self, line: Line, reason: str) -> None:
+    def reject(self, line: SourceLine, reason: str) -> None:
         self.bad_lines.append(BadLine(str(line.path), line.number, reason))
 
     def uuid(self, *content: Any) -> str:

@@ -12,10 +12,10 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events import Custom, Event, Message, SessionStarted, SessionUpdated, StateSaved, ToolResult
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
-from eventsink.formats._chat_names import is_session_file, key_of
-from eventsink.formats._format import Source
-from eventsink.formats._openai_chat import from_chat, plain_event, to_chat
-from eventsink.formats._reading import MALFORMED, Candidate, Line, Reading, derived_uuid
+from eventsink.formats.common.chat_names import is_session_file, key_of
+from eventsink.formats.common.format import Source
+from eventsink.formats.common.openai_chat import from_chat, plain_event, to_chat
+from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
 CLAWFT, NANOBOT = "clawft", "nanobot"
 # A `StateSaved` keeps that number. It is a place in the context, so it must go back with a rewind.
@@ -45,7 +45,7 @@ def header_of(candidate: Candidate) -> Json:
     return next(filter(_is_header, candidate.first_lines), {})
 
 
-def read(source: Source, reading: Reading) -> Iterator[Draft]:
+def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
     """No uuid depends on the format, since clawft carries on nanobot's files."""
     lines = list(reading.lines(source.files[0]))
     if not lines:
@@ -65,14 +65,14 @@ def read(source: Source, reading: Reading) -> Iterator[Draft]:
         yield from reading.convert(header, lambda value: _header_events(value, count, source, reading))
 
 
-def note(line: Line, name: str, source: Source, reading: Reading) -> list[Draft]:
+def note(line: SourceLine, name: str, source: Source, reading: SourceReader) -> list[Draft]:
     """Keeps something that is not a message."""
     return reading.convert(line, lambda value: [_note(value, name, source, reading)])
 
 
 def from_line(message: Json) -> Message | ToolResult:
     """The event for a message that a program hands over. Unlike an imported one, it holds its text only once."""
-    timed = _timed(message.get("timestamp"), Reading())
+    timed = _timed(message.get("timestamp"), SourceReader())
     return from_chat(message, {"timestamp": time_text(timed["ts"]) if timed else ...}, **timed)
 
 
@@ -102,7 +102,7 @@ def _is_zoneless(text: Any) -> bool:
     return False
 
 
-def _timed(text: Any, reading: Reading) -> Json:
+def _timed(text: Any, reading: SourceReader) -> Json:
     """An event's `ts` field. Neither program refuses a line for its time, so an unusable one is only left out."""
     with suppress(*MALFORMED, OSError):
         format_time(moment := reading.time(text))
@@ -110,7 +110,7 @@ def _timed(text: Any, reading: Reading) -> Json:
     return {}
 
 
-def _line_event(value: Json, source: Source, reading: Reading) -> Event:
+def _line_event(value: Json, source: Source, reading: SourceReader) -> Event:
     if not _is_message(value):
         return _note(value, str(value.get("_type", "metadata")), source, reading)
     fields = {"uuid": reading.uuid(value), "native": value, "native_format": source.format}
@@ -118,12 +118,12 @@ def _line_event(value: Json, source: Source, reading: Reading) -> Event:
     return event.replace(synthetic=True) if value.get("_hidden_history") and isinstance(event, Message) else event
 
 
-def _note(value: Json, name: str, source: Source, reading: Reading) -> Custom:
+def _note(value: Json, name: str, source: Source, reading: SourceReader) -> Custom:
     uuid = reading.uuid(name, value)
     return Custom(uuid=uuid, name=f"{source.format}.{name}", data=value, native=value, native_format=source.format)
 
 
-def _header_events(header: Json, message_count: int, source: Source, reading: Reading) -> Iterator[Event]:
+def _header_events(header: Json, message_count: int, source: Source, reading: SourceReader) -> Iterator[Event]:
     shared: Json = {"native_format": source.format} | _timed(header.get("updated_at"), reading)
     metadata = header["metadata"] if isinstance(header.get("metadata"), dict) else {}
     count = header.get("last_archived", header.get("last_consolidated", 0))

@@ -6,18 +6,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
-from eventsink.billing.bill import SHARED_PREFIX, Bill
-from eventsink.billing.corrections import correction_to
+from eventsink.billing.bill import Bill
+from eventsink.billing.corrections import completeness, correction_to
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
-from eventsink.index.catalog.catalog import ResponseCopy
+from eventsink.formats.common.response_uuids import RESPONSE_PREFIX
+from eventsink.index.catalog.catalog import Holder
 from eventsink.store import EventStore
-from eventsink.transfer.known import standing
 
 
-class Settlement:
+def assign_payers(store: EventStore) -> Iterator[tuple[str, EventSinkError]]:
+    return _PayerAssignment(store).run()
+
+
+class _PayerAssignment:
     """It depends only on what the sessions hold, so the order of imports does not matter."""
 
     def __init__(self, store: EventStore) -> None:
@@ -30,7 +34,7 @@ class Settlement:
 
     def run(self) -> Iterator[tuple[str, EventSinkError]]:
         """Yields the sessions that could not be written."""
-        for uuid, holders in self._store.internals.catalog.shared_responses(SHARED_PREFIX).items():
+        for uuid, holders in self._store.internals.catalog.shared_responses(RESPONSE_PREFIX).items():
             payer = self._choose_payer(uuid, [holder for holder in holders if not holder.inherited])
             for copier in (holder.session_id for holder in holders if holder.session_id != payer):
                 self._in_common[copier].update(holder.session_id for holder in holders)
@@ -51,7 +55,7 @@ class Settlement:
             finally:
                 self._store.internals.writers.release(session_id)
 
-    def _choose_payer(self, uuid: str, unmarked: Sequence[ResponseCopy]) -> str | None:
+    def _choose_payer(self, uuid: str, unmarked: Sequence[Holder]) -> str | None:
         """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
         charged = [holder.session_id for holder in unmarked if holder.requests]
         if len(unmarked) < 2 or not charged:
@@ -63,7 +67,7 @@ class Settlement:
                 return None  # a gateway that reuses its message id
             for session_id in charged:
                 self._charges[session_id][uuid] = None
-            self._charges[payer][uuid] = max(accounts, key=standing)
+            self._charges[payer][uuid] = max(accounts, key=completeness)
         return payer
 
     def _seniority(self, session_id: str) -> tuple[object, ...]:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from eventsink.billing.bill import SHARED_PREFIX, Bill, Response
-from eventsink.billing.corrections import correction_to, priced_afresh
+from eventsink.billing.bill import Bill, Response
+from eventsink.billing.corrections import correction_if_more_complete
 from eventsink.billing.price_book import PriceBook
 from eventsink.events.codec import Draft, to_draft
-from eventsink.events.usage import COUNTS
 from eventsink.events.values import Json, format_time
+from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.session.engine import Engine
 
 _REFERRING = ("compaction_boundary", "context_set")
 
 
-class Known:
+class Deduplicator:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._bill = engine, Bill()
         self._uuids: set[str] = set()
@@ -27,11 +27,11 @@ class Known:
             self._uuids.add(fields["uuid"])
             self._bill.apply(fields)
 
-    def news(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
+    def new_events(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         for draft in drafts:
             uuid, kind = draft.fields["uuid"], draft.fields["type"]
             if uuid in self._uuids:
-                if kind == "usage" and uuid.startswith(SHARED_PREFIX):
+                if kind == "usage" and is_response_uuid(uuid):
                     self._repeats[uuid] = draft.fields
             elif self._applies(draft.fields):
                 self._uuids.add(uuid)
@@ -42,9 +42,8 @@ class Known:
         corrections = []
         for uuid, usage in self._repeats.items():
             response = self._bill.responses.get(uuid) or Response(self._engine.find(uuid) or usage)
-            if response.totals.requests and standing(usage) > standing(response.corrected()):
-                wanted = usage if "cost_usd" in usage else priced_afresh(usage, prices)
-                corrections.append(correction_to(response, wanted, "the transcript has since given fuller counts"))
+            reason = "the transcript has since given fuller counts"
+            corrections.append(correction_if_more_complete(response, usage, prices, reason))
         return [to_draft(correction) for correction in corrections if correction]
 
     def _applies(self, fields: Json) -> bool:
@@ -60,8 +59,3 @@ class Known:
         if fields.get("last_covered_uuid") not in self._uuids:
             fields.pop("last_covered_uuid", None)
         return draft._replace(fields=fields)
-
-
-def standing(usage: Json) -> tuple[int, bool]:
-    """Of two accounts of one response, the better has more tokens, or else is final."""
-    return sum(usage.get(name, 0) for name in COUNTS), not usage.get("lower_bound")

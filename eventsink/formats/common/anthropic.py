@@ -13,8 +13,8 @@ from eventsink.errors import InvalidEventError
 from eventsink.events import Extension, Image, Message, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.base import Model
 from eventsink.events.values import Json
-from eventsink.formats._fields import name, text
-from eventsink.formats._openai_chat import blocks_of, restored, with_remainder
+from eventsink.formats.common.fields import name, text
+from eventsink.formats.common.openai_chat import blocks_of, restored, with_remainder
 
 NATIVE_FORMAT = "anthropic-messages"
 
