@@ -13,7 +13,7 @@ from eventsink.events import SessionUpdated
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
 from eventsink.formats.common.response_uuids import RESPONSE_PREFIX
-from eventsink.index.catalog.catalog import Holder
+from eventsink.index.catalog.catalog import ResponseCopy
 from eventsink.store import EventStore
 
 
@@ -55,7 +55,7 @@ class _PayerAssignment:
             finally:
                 self._store.internals.writers.release(session_id)
 
-    def _choose_payer(self, uuid: str, unmarked: Sequence[Holder]) -> str | None:
+    def _choose_payer(self, uuid: str, unmarked: Sequence[ResponseCopy]) -> str | None:
         """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
         charged = [holder.session_id for holder in unmarked if holder.requests]
         if len(unmarked) < 2 or not charged:
