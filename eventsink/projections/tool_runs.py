@@ -1,13 +1,16 @@
-"""Every tool call of a session, with its result and the decision on it."""
+"""This module joins every tool call of a session to its result and to the decision on it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from eventsink.events.values import Json
-from eventsink.projections.tool_calls import calls_in
+from eventsink.lru import BoundedDict
+from eventsink.projections.tool_calls import answered_call, calls_in
 
 Outcome = Literal["ok", "error", "rejected", "interrupted", "unanswered", "awaiting_approval"]
 UNKNOWN_TOOL = "unknown"
@@ -17,6 +20,8 @@ _ENDINGS: dict[object, Outcome] = {"ok": "ok", "error": "error", "rejected": "re
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """An answer is what a tool result says about how its call ended. `duration` comes from the result's audit."""
+
     seq: int
     ts: datetime
     outcome: Outcome
@@ -37,6 +42,8 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """A decision is what an approval record says about a call."""
+
     ts: datetime
     decision: str
     by: str | None
@@ -45,11 +52,18 @@ class Decision:
 
 @dataclass(slots=True, eq=False)
 class ToolRun:
-    """One call. Its arguments can be huge, so they stay in the log: they are call `index` of the record at `offset`.
+    """A tool run is one call, with its answer and the decision on it.
 
-    `source` is that record's type. It is not `message` if only an interrupt or a result tells of the call.
+    Attributes:
+        key: The `seq` and `index` that the run was created with. It never changes, and it orders a session's runs.
+        source: The type of the record that `seq`, `uuid` and `offset` name. It is `message`, unless only an interrupt
+            or a result tells of the call. If the message comes after the interrupt, these fields move to it.
+        index: Which of that record's calls this is. The arguments can be huge, so they stay in the log.
+        asked: Whether an interrupt ever listed the call as pending.
+        waiting_in: The lanes whose interrupts the call is waiting on now.
     """
 
+    key: tuple[int, int]
     id: str
     tool: str
     source: str
@@ -62,13 +76,21 @@ class ToolRun:
     agent: str | None
     inherited: bool
     asked: bool = False
-    waiting: bool = False
+    waiting_in: tuple[str | None, ...] = ()
     answer: Answer | None = None
     decision: Decision | None = None
 
     @property
+    def message_uuid(self) -> str:
+        return self.uuid
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self.waiting_in)
+
+    @property
     def is_own(self) -> bool:
-        """A fork's copy of a call counts there only if the tool ran there."""
+        """A run counts in this session unless it is a fork's copy of a call whose tool did not run in the fork."""
         answer = self.answer
         return not self.inherited or bool(answer and not answer.inherited and answer.outcome in ("ok", "error"))
 
@@ -84,7 +106,7 @@ class ToolRun:
 
     @property
     def timing(self) -> tuple[timedelta | None, bool]:
-        """How long the tool ran, and whether that is only estimated from the times of the records."""
+        """The pair says how long the tool ran, and whether that is only estimated from the times of the records."""
         answer = self.answer
         if answer is None or self.outcome not in ("ok", "error"):
             return None, False
@@ -96,62 +118,93 @@ class ToolRun:
         return (span, True) if span > timedelta(0) else (None, False)
 
 
-@dataclass(slots=True)
 class ToolRuns:
-    """A fold of a whole log. Models reuse call ids, so whatever names an id means its latest call in that lane."""
+    """This projection joins calls, results, interrupts and approvals, one record at a time.
 
-    runs: list[ToolRun] = field(default_factory=list)
-    _latest: dict[str, dict[str | None, ToolRun]] = field(default_factory=dict)
-    _open: dict[tuple[str, str | None], list[ToolRun]] = field(default_factory=dict)
-    _waiting: dict[str | None, list[ToolRun]] = field(default_factory=dict)  # by the lane of their interrupt
-    _early: dict[str, Json] = field(default_factory=dict)  # approvals that came before any such call
+    Models reuse call ids, so a record that names an id means the latest call with that id in its lane.
 
-    def apply(self, record: Json, offset: int) -> None:
+    Args:
+        runs: Earlier runs to carry on from. It is enough to give those that are `waiting`, and those whose id is among
+            the `call_ids_in` the records to come.
+        early_approvals: The earlier value of the attribute of that name, or its part for those same ids.
+        limit: How many call ids to remember. A result for a forgotten call becomes a run of its own.
+
+    Attributes:
+        runs: Every run, in order. With a `limit` it stays empty.
+        early_approvals: The approval records that came before their call, by call id.
+    """
+
+    def __init__(
+        self, runs: Iterable[ToolRun] = (), early_approvals: Mapping[str, Json] | None = None, limit: int | None = None
+    ) -> None:
+        self._limit = limit
+        self.runs: list[ToolRun] = []
+        self.early_approvals: dict[str, Json] = self._new_dict()
+        self.early_approvals.update(early_approvals or {})
+        self._latest: dict[str, dict[str | None, ToolRun]] = self._new_dict()  # by call id, then by lane
+        self._open: dict[str, deque[ToolRun]] = self._new_dict()
+        self._waiting: dict[ToolRun, None] = self._new_dict()
+        for run in sorted(runs, key=lambda run: run.key):
+            self._remember(run)
+
+    def apply(self, record: Json, offset: int) -> list[ToolRun]:
+        """Take the record at `offset`, and return the runs that it created or changed. A message has one per call."""
         match record["type"]:
             case "message":
-                for index, call in enumerate(calls_in(record)):
-                    self._call(call["id"], call["name"], record, offset, index)
+                return [self._call(c["id"], c["name"], record, offset, n) for n, c in enumerate(calls_in(record))]
             case "tool_result":
-                self._answer(record, offset)
+                return [self._answer(record, offset)]
             case "approval":
-                self._decide(record)
+                return self._decide(record)
             case "interrupt":
-                self._ask(record, offset)
+                return self._ask(record, offset)
             case "interrupt_cleared":
-                for run in self._waiting.pop(record.get("agent_id"), ()):
-                    run.waiting = False
+                return [self._release(run) for run in list(self._waiting) if record.get("agent_id") in run.waiting_in]
+        return []
+
+    def _new_dict(self) -> dict[Any, Any]:
+        return {} if self._limit is None else BoundedDict(self._limit)
+
+    def _remember(self, run: ToolRun) -> None:
+        lanes = self._latest[run.id] = self._latest.get(run.id) or self._new_dict()
+        lanes[run.agent_id] = run
+        if self._limit is None:
+            self.runs.append(run)
+        if not run.answer and run.source != "tool_result":
+            calls = self._open[run.id] = self._open.get(run.id) or deque(maxlen=self._limit)
+            calls.append(run)
+        if run.waiting:
+            self._waiting[run] = None
 
     def _call(self, call_id: str, tool: str, record: Json, offset: int, index: int = 0) -> ToolRun:
-        lane, source = record.get("agent_id"), record["type"]
+        lane, source, seq = record.get("agent_id"), record["type"], record["seq"]
         run = self._latest.get(call_id, {}).get(lane)
         if run and run.source == "interrupt" and source == "message" and not run.answer:  # its message came late
-            run.source, run.seq, run.uuid, run.offset, run.index = source, record["seq"], record["uuid"], offset, index
+            run.source, run.seq, run.uuid, run.offset, run.index = source, seq, record["uuid"], offset, index
             return run
-        place = record["seq"], record["uuid"], offset, index
         origin = datetime.fromisoformat(record["ts"]), lane, record.get("agent"), bool(record.get("inherited"))
-        run = self._latest.setdefault(call_id, {})[lane] = ToolRun(call_id, tool, source, *place, *origin)
-        self.runs.append(run)
-        if source != "tool_result":
-            self._open.setdefault((call_id, lane), []).append(run)
-        if approval := self._early.pop(call_id, None):
+        run = ToolRun((seq, index), call_id, tool, source, seq, record["uuid"], offset, index, *origin)
+        self._remember(run)
+        if approval := self.early_approvals.pop(call_id, None):
             self._decide(approval)
         return run
 
-    def _answer(self, result: Json, offset: int) -> None:
-        call_id, lane = key = result["tool_call_id"], result.get("agent_id")
-        message, calls = result.get("call_message_uuid"), self._open.get(key, [])
-        run = next((run for run in reversed(calls) if message in (None, run.uuid)), None)
-        if run:
-            calls.remove(run)
-            if not calls:
-                del self._open[key]
-        else:  # answered again, or never seen to be made
-            run = self._latest.get(call_id, {}).get(lane)
+    def _answer(self, result: Json, offset: int) -> ToolRun:
+        call_id = result["tool_call_id"]
+        if run := answered_call(self._open.get(call_id, ()), result):
+            self._open[call_id].remove(run)
+            if not self._open[call_id]:
+                del self._open[call_id]
+        else:  # the call is answered again, or was never seen to be made
+            run = self._latest.get(call_id, {}).get(result.get("agent_id"))
             if run is None or run.source == "tool_result":
                 run = self._call(call_id, result.get("tool_name") or UNKNOWN_TOOL, result, offset)
-        run.answer, run.waiting = Answer.of(result), False
+            elif run in self._open.get(call_id, ()):  # the result names another message, but no other call fits
+                self._open[call_id].remove(run)
+        run.answer = Answer.of(result)
+        return self._release(run)
 
-    def _decide(self, approval: Json) -> None:
+    def _decide(self, approval: Json) -> list[ToolRun]:
         call_id, lane, get = approval["tool_call_id"], approval.get("agent_id"), approval.get
         runs = self._latest.get(call_id, {})
         if lane is None and runs:  # a person's decision on a subagent's call need not name its lane
@@ -159,18 +212,34 @@ class ToolRuns:
         elif lane in runs:
             run = runs[lane]
         else:
-            self._early[call_id] = approval
-            return
+            self.early_approvals[call_id] = approval
+            return []
         run.decision = Decision(datetime.fromisoformat(approval["ts"]), approval["decision"], get("by"), get("reason"))
-        run.waiting = run.waiting and bool(get("deferred"))
+        return [run if get("deferred") else self._release(run)]
 
-    def _ask(self, interrupt: Json, offset: int) -> None:
-        lane = interrupt.get("agent_id")
+    def _ask(self, interrupt: Json, offset: int) -> list[ToolRun]:
+        lane, asked = interrupt.get("agent_id"), []
         for index, call in enumerate(interrupt.get("pending_tool_calls", ())):
             if runs := self._latest.get(call["id"]):
                 run = max(runs.values(), key=lambda run: (not run.answer, run.agent_id == lane, run.seq))
             else:
                 run = self._call(call["id"], call["name"], interrupt, offset, index)
             if not run.answer:
-                run.asked = run.waiting = True
-                self._waiting.setdefault(lane, []).append(run)
+                run.asked, run.waiting_in = True, tuple(dict.fromkeys((*run.waiting_in, lane)))
+                self._waiting[run] = None
+                asked.append(run)
+        return list(dict.fromkeys(asked))
+
+    def _release(self, run: ToolRun) -> ToolRun:
+        run.waiting_in = ()
+        self._waiting.pop(run, None)
+        return run
+
+
+def call_ids_in(record: Json) -> list[str]:
+    """Return the ids of the tool calls that a record makes, answers, decides or waits on."""
+    if record["type"] in ("tool_result", "approval"):
+        return [record["tool_call_id"]]
+    if record["type"] == "interrupt":
+        return [call["id"] for call in record.get("pending_tool_calls", ())]
+    return [call["id"] for call in calls_in(record)] if record["type"] == "message" else []

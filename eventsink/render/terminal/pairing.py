@@ -98,10 +98,11 @@ class Pairing:
                 pending = {call.id for call in event.pending_tool_calls}
                 for call in self._open:
                     if call.run.id in pending:
-                        call.run.asked = call.run.waiting = True
+                        call.run.asked, call.run.waiting_in = True, (event.agent_id,)
             case ev.InterruptCleared():
                 for call in self._open:
-                    call.run.waiting = call.run.waiting and event.agent_id not in (None, call.run.agent_id)
+                    if event.agent_id in (None, call.run.agent_id):
+                        call.run.waiting_in = ()
             case ev.CompactionBoundary():
                 self._scene += 1
         if (about := entry.about) and not about.is_shown and about.scene == self._scene:
@@ -111,7 +112,9 @@ class Pairing:
 
     def _call(self, event: ev.Event, call_id: str, name: str, label: str) -> Call:
         origin = event.ts, event.agent_id, event.agent, bool(event.inherited)
-        return Call(ToolRun(call_id, name, event.type, event.seq or 0, event.uuid, 0, 0, *origin), label, self._scene)
+        return Call(
+            ToolRun((0, 0), call_id, name, event.type, event.seq or 0, event.uuid, 0, 0, *origin), label, self._scene
+        )
 
     def _answer(self, result: ev.ToolResult) -> Call:
         for call in reversed(self._open):
@@ -127,6 +130,6 @@ class Pairing:
         for call in reversed(self._open):
             if call.run.id == approval.tool_call_id and approval.agent_id in (None, call.run.agent_id):
                 call.run.decision = Decision(approval.ts, approval.decision, approval.by, approval.reason)
-                call.run.waiting = call.run.waiting and bool(approval.deferred)
+                call.run.waiting_in = call.run.waiting_in if approval.deferred else ()
                 return call
         return None
