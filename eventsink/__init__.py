@@ -1,4 +1,4 @@
-"""eventsink: the flight recorder for AI agents."""
+"""eventsink is the flight recorder for AI agents."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,30 +6,27 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from eventsink._api import *  # noqa: F403
 else:
-    # Names load on first use. What recording needs comes from its own module, since `_api` loads everything.
-    _HOMES = {
-        "EventBus": "bus",
-        "EventStore": "store",
-        "SessionPersistenceSink": "sink",
-        "SessionReader": "session.reader",
-        "SessionWriter": "session.writer",
-    }
 
-    def _module_with(name):
-        if name in _HOMES:
-            return import_module(f"eventsink.{_HOMES[name]}")
-        errors = import_module("eventsink.errors")
-        if name.endswith(("Error", "Warning")) and hasattr(errors, name):
-            return errors
-        for module in map(import_module, ("eventsink.events", "eventsink._api")):
-            if name in module.__all__:
-                return module
-        raise AttributeError(f"module 'eventsink' has no attribute {name!r}")
+    def _read_api():
+        """Return the module of each public name, by running `_api` with an import statement that loads nothing."""
+        from importlib.util import find_spec
+        from types import SimpleNamespace
+
+        def note_import(module, _globals, _locals, names, _level):
+            return SimpleNamespace(**dict.fromkeys(names, module))
+
+        spec, modules = find_spec("eventsink._api"), {}
+        exec(spec.loader.get_code(spec.name), {"__builtins__": {"__import__": note_import}}, modules)
+        return {name: module for name, module in modules.items() if not name.startswith("_")}
+
+    _MODULES = _read_api()
+    __all__ = sorted(_MODULES)
 
     def __getattr__(name):
-        module = import_module("eventsink._api") if name == "__all__" else _module_with(name)
-        globals()[name] = value = getattr(module, name)
+        if name not in _MODULES:
+            raise AttributeError(f"module 'eventsink' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(_MODULES[name]), name)
         return value
 
     def __dir__():
-        return __getattr__("__all__")
+        return __all__

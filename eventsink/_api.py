@@ -1,221 +1,117 @@
-"""The public names. `eventsink` hands them out on first use."""
+"""This is the one list of public names. Type checkers import it, and `eventsink` loads each name on first use.
 
-from eventsink.billing.explanation import CostExplanation
-from eventsink.billing.totals import CostTotals
-from eventsink.budgets.budget import Budget, BudgetStatus
-from eventsink.bus import EventBus
-from eventsink.compat.chat import ChatSession, SessionManager
-from eventsink.compat.transcripts import (
-    CompactionNote,
-    CustomMessage,
-    CustomMessageRegistry,
-    JsonlSessionStore,
-    MigrationError,
-    SessionHit,
-    SessionMigrator,
-    SessionStore,
-    TranscriptMeta,
-)
-from eventsink.disk.filesystem import FileSystem
-from eventsink.errors import (
-    DamagedLogError,
-    EventSinkError,
-    EventsNotStoredError,
-    InvalidArgumentError,
-    InvalidEventError,
-    InvalidSessionIdError,
-    NothingToImportError,
-    PriceFileError,
-    RecordTooLargeError,
-    SequenceConflictError,
-    SessionExistsError,
-    SessionLockedError,
-    SessionNotFoundError,
-    StorageError,
-    ToolsChangedError,
-    UncheckedToolsWarning,
-    UnreadableSourceError,
-    UnsupportedFormatError,
-    UuidConflictError,
-    WriterClosedError,
-)
-from eventsink.events import (
-    Approval,
-    Audit,
-    Block,
-    CompactionBoundary,
-    ContextSet,
-    Custom,
-    Event,
-    Extension,
-    Gap,
-    Image,
-    Interrupt,
-    InterruptCleared,
-    Label,
-    Message,
-    ModelChange,
-    ModelTotal,
-    Repair,
-    RunningTotal,
-    SessionFinished,
-    SessionStarted,
-    SessionUpdated,
-    SideEffect,
-    StateDeleted,
-    StateSaved,
-    Text,
-    Thinking,
-    ThinkingLevelChange,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    UnknownBlock,
-    UnknownEvent,
-    Usage,
-    UsageCorrection,
-    hash_arguments,
-    map_text,
-    new_uuid,
-    parse_event,
-    redact_secrets,
-)
-from eventsink.index.catalog.catalog import Located
-from eventsink.index.catalog.unitemised import UnitemisedSpend
-from eventsink.index.costs import CacheUse, CostReport, CostRow
-from eventsink.index.listing import SessionList
-from eventsink.index.search.hits import SearchHit, SearchResults
-from eventsink.projections.meta import SessionMeta
-from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.render.export import TranscriptReport, export_session
-from eventsink.render.pages.cost import export_cost_page
-from eventsink.repricing import RepriceReport, reprice
-from eventsink.session.following import Update
-from eventsink.session.many import SkippedSession
-from eventsink.session.reader import LaneInfo, SessionReader
-from eventsink.session.resume import ResumedWriter
-from eventsink.session.rewind import Rewind
-from eventsink.session.seals import Seal, read_seals
-from eventsink.session.verify import Finding, Verification
-from eventsink.session.writer import SessionWriter
-from eventsink.sink import SessionPersistenceSink
-from eventsink.store import EventStore
-from eventsink.tool_audit import AuditedCall, ToolAudit, ToolReport
-from eventsink.transfer.exporting import ExportReport
-from eventsink.transfer.importing import ImportReport, import_sessions
-from eventsink.transfer.parquet import ParquetReport, export_parquet
+It may hold only lines of the form `from module import name as name`. The `as` marks a name as exported.
+"""
 
-__all__ = [
-    "Approval",
-    "Audit",
-    "AuditedCall",
-    "Block",
-    "Budget",
-    "BudgetStatus",
-    "CacheUse",
-    "ChatSession",
-    "CompactionBoundary",
-    "CompactionNote",
-    "ContextSet",
-    "CostExplanation",
-    "CostReport",
-    "CostRow",
-    "CostTotals",
-    "Custom",
-    "CustomMessage",
-    "CustomMessageRegistry",
-    "DamagedLogError",
-    "Event",
-    "EventBus",
-    "EventSinkError",
-    "EventStore",
-    "EventsNotStoredError",
-    "ExportReport",
-    "Extension",
-    "FileSystem",
-    "Finding",
-    "Gap",
-    "Image",
-    "ImportReport",
-    "Interrupt",
-    "InterruptCleared",
-    "InvalidArgumentError",
-    "InvalidEventError",
-    "InvalidSessionIdError",
-    "JsonlSessionStore",
-    "Label",
-    "LaneInfo",
-    "Located",
-    "Message",
-    "MigrationError",
-    "ModelChange",
-    "ModelTotal",
-    "NothingToImportError",
-    "OpenToolCall",
-    "ParquetReport",
-    "PriceFileError",
-    "RecordTooLargeError",
-    "Repair",
-    "RepriceReport",
-    "ResumedWriter",
-    "Rewind",
-    "RunningTotal",
-    "Seal",
-    "SearchHit",
-    "SearchResults",
-    "SequenceConflictError",
-    "SessionExistsError",
-    "SessionFinished",
-    "SessionHit",
-    "SessionList",
-    "SessionLockedError",
-    "SessionManager",
-    "SessionMeta",
-    "SessionMigrator",
-    "SessionNotFoundError",
-    "SessionPersistenceSink",
-    "SessionReader",
-    "SessionStarted",
-    "SessionStore",
-    "SessionUpdated",
-    "SessionWriter",
-    "SideEffect",
-    "SkippedSession",
-    "StateDeleted",
-    "StateSaved",
-    "StorageError",
-    "Text",
-    "Thinking",
-    "ThinkingLevelChange",
-    "ToolAudit",
-    "ToolCall",
-    "ToolReport",
-    "ToolResult",
-    "ToolSpec",
-    "ToolsChangedError",
-    "TranscriptMeta",
-    "TranscriptReport",
-    "UncheckedToolsWarning",
-    "UnitemisedSpend",
-    "UnknownBlock",
-    "UnknownEvent",
-    "UnreadableSourceError",
-    "UnsupportedFormatError",
-    "Update",
-    "Usage",
-    "UsageCorrection",
-    "UuidConflictError",
-    "Verification",
-    "WriterClosedError",
-    "export_cost_page",
-    "export_parquet",
-    "export_session",
-    "hash_arguments",
-    "import_sessions",
-    "map_text",
-    "new_uuid",
-    "parse_event",
-    "read_seals",
-    "redact_secrets",
-    "reprice",
-]
+from eventsink.billing.explanation import CostExplanation as CostExplanation
+from eventsink.billing.totals import CostTotals as CostTotals
+from eventsink.budgets.budget import Budget as Budget
+from eventsink.budgets.budget import BudgetStatus as BudgetStatus
+from eventsink.bus import EventBus as EventBus
+from eventsink.compat.chat import ChatSession as ChatSession
+from eventsink.compat.chat import SessionManager as SessionManager
+from eventsink.compat.transcripts import CompactionNote as CompactionNote
+from eventsink.compat.transcripts import CustomMessage as CustomMessage
+from eventsink.compat.transcripts import CustomMessageRegistry as CustomMessageRegistry
+from eventsink.compat.transcripts import JsonlSessionStore as JsonlSessionStore
+from eventsink.compat.transcripts import MigrationError as MigrationError
+from eventsink.compat.transcripts import SessionHit as SessionHit
+from eventsink.compat.transcripts import SessionMigrator as SessionMigrator
+from eventsink.compat.transcripts import SessionStore as SessionStore
+from eventsink.compat.transcripts import TranscriptMeta as TranscriptMeta
+from eventsink.disk.filesystem import FileSystem as FileSystem
+from eventsink.errors import DamagedLogError as DamagedLogError
+from eventsink.errors import EventSinkError as EventSinkError
+from eventsink.errors import EventsNotStoredError as EventsNotStoredError
+from eventsink.errors import InvalidArgumentError as InvalidArgumentError
+from eventsink.errors import InvalidEventError as InvalidEventError
+from eventsink.errors import InvalidSessionIdError as InvalidSessionIdError
+from eventsink.errors import NothingToImportError as NothingToImportError
+from eventsink.errors import PriceFileError as PriceFileError
+from eventsink.errors import RecordTooLargeError as RecordTooLargeError
+from eventsink.errors import SequenceConflictError as SequenceConflictError
+from eventsink.errors import SessionExistsError as SessionExistsError
+from eventsink.errors import SessionLockedError as SessionLockedError
+from eventsink.errors import SessionNotFoundError as SessionNotFoundError
+from eventsink.errors import StorageError as StorageError
+from eventsink.errors import ToolsChangedError as ToolsChangedError
+from eventsink.errors import UncheckedToolsWarning as UncheckedToolsWarning
+from eventsink.errors import UnreadableSourceError as UnreadableSourceError
+from eventsink.errors import UnsupportedFormatError as UnsupportedFormatError
+from eventsink.errors import UuidConflictError as UuidConflictError
+from eventsink.errors import WriterClosedError as WriterClosedError
+from eventsink.events import Approval as Approval
+from eventsink.events import Audit as Audit
+from eventsink.events import Block as Block
+from eventsink.events import CompactionBoundary as CompactionBoundary
+from eventsink.events import ContextSet as ContextSet
+from eventsink.events import Custom as Custom
+from eventsink.events import Event as Event
+from eventsink.events import Extension as Extension
+from eventsink.events import Gap as Gap
+from eventsink.events import Image as Image
+from eventsink.events import Interrupt as Interrupt
+from eventsink.events import InterruptCleared as InterruptCleared
+from eventsink.events import Label as Label
+from eventsink.events import Message as Message
+from eventsink.events import ModelChange as ModelChange
+from eventsink.events import ModelTotal as ModelTotal
+from eventsink.events import Repair as Repair
+from eventsink.events import RunningTotal as RunningTotal
+from eventsink.events import SessionFinished as SessionFinished
+from eventsink.events import SessionStarted as SessionStarted
+from eventsink.events import SessionUpdated as SessionUpdated
+from eventsink.events import SideEffect as SideEffect
+from eventsink.events import StateDeleted as StateDeleted
+from eventsink.events import StateSaved as StateSaved
+from eventsink.events import Text as Text
+from eventsink.events import Thinking as Thinking
+from eventsink.events import ThinkingLevelChange as ThinkingLevelChange
+from eventsink.events import ToolCall as ToolCall
+from eventsink.events import ToolResult as ToolResult
+from eventsink.events import ToolSpec as ToolSpec
+from eventsink.events import UnknownBlock as UnknownBlock
+from eventsink.events import UnknownEvent as UnknownEvent
+from eventsink.events import Usage as Usage
+from eventsink.events import UsageCorrection as UsageCorrection
+from eventsink.events import hash_arguments as hash_arguments
+from eventsink.events import map_text as map_text
+from eventsink.events import new_uuid as new_uuid
+from eventsink.events import parse_event as parse_event
+from eventsink.events import redact_secrets as redact_secrets
+from eventsink.index.catalog.catalog import Located as Located
+from eventsink.index.catalog.unitemised import UnitemisedSpend as UnitemisedSpend
+from eventsink.index.costs import CacheUse as CacheUse
+from eventsink.index.costs import CostReport as CostReport
+from eventsink.index.costs import CostRow as CostRow
+from eventsink.index.listing import SessionList as SessionList
+from eventsink.index.search.hits import SearchHit as SearchHit
+from eventsink.index.search.hits import SearchResults as SearchResults
+from eventsink.projections.meta import SessionMeta as SessionMeta
+from eventsink.projections.tool_calls import OpenToolCall as OpenToolCall
+from eventsink.render.export import TranscriptReport as TranscriptReport
+from eventsink.render.export import export_session as export_session
+from eventsink.render.pages.cost import export_cost_page as export_cost_page
+from eventsink.repricing import RepriceReport as RepriceReport
+from eventsink.repricing import reprice as reprice
+from eventsink.session.following import Update as Update
+from eventsink.session.many import SkippedSession as SkippedSession
+from eventsink.session.reader import LaneInfo as LaneInfo
+from eventsink.session.reader import SessionReader as SessionReader
+from eventsink.session.resume import ResumedWriter as ResumedWriter
+from eventsink.session.rewind import Rewind as Rewind
+from eventsink.session.seals import Seal as Seal
+from eventsink.session.seals import read_seals as read_seals
+from eventsink.session.verify import Finding as Finding
+from eventsink.session.verify import Verification as Verification
+from eventsink.session.writer import SessionWriter as SessionWriter
+from eventsink.sink import SessionPersistenceSink as SessionPersistenceSink
+from eventsink.store import EventStore as EventStore
+from eventsink.tool_audit import AuditedCall as AuditedCall
+from eventsink.tool_audit import ToolAudit as ToolAudit
+from eventsink.tool_audit import ToolReport as ToolReport
+from eventsink.transfer.exporting import ExportReport as ExportReport
+from eventsink.transfer.importing import ImportReport as ImportReport
+from eventsink.transfer.importing import import_sessions as import_sessions
+from eventsink.transfer.parquet import ParquetReport as ParquetReport
+from eventsink.transfer.parquet import export_parquet as export_parquet

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
@@ -15,7 +15,8 @@ from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.diagnostics import Progress
 from eventsink.events import UsageCorrection
 from eventsink.events.codec import to_draft
-from eventsink.events.values import EXACT, Json, format_decimal
+from eventsink.events.report_json import report_json
+from eventsink.events.values import EXACT, Json
 from eventsink.index.scope import Days, Patterns
 from eventsink.session.engine import open_engine
 from eventsink.session.many import Names, SkippedSession, chosen_sessions, from_each
@@ -44,8 +45,7 @@ class PriceChange:
         return EXACT.subtract(self.after_usd, self.before_usd)
 
     def to_json(self) -> Json:
-        amounts = ("before_usd", "after_usd", "difference_usd")
-        return asdict(self) | {name: format_decimal(getattr(self, name)) for name in amounts}
+        return report_json(self, "difference_usd")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +83,8 @@ class RepriceReport:
         return total
 
     def to_json(self) -> Json:
-        return asdict(self) | {
-            "changes": [change.to_json() for change in self.changes],
-            "skipped_sessions": [skipped.session_id for skipped in self.skipped_sessions],
-            "corrections": self.corrections,
-            "difference_usd": format_decimal(self.difference_usd),
-        }
+        skipped = [each.session_id for each in self.skipped_sessions]
+        return report_json(self, "corrections", "difference_usd") | {"skipped_sessions": skipped}
 
 
 def reprice(

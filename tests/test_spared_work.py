@@ -86,7 +86,9 @@ print(*sys.modules)
 
 
 def test_the_package_hands_out_the_public_names_and_no_others():
-    assert dir(es) == sorted(_api.__all__)
-    assert all(es.__getattr__(name) is getattr(_api, name) for name in _api.__all__)
-    assert {*es.events.__all__, *(name for name in vars(es.errors) if name.endswith("Error"))} <= set(_api.__all__)
+    listed = {name: value for name, value in vars(_api).items() if not name.startswith("_")}
+
+    assert dir(es) == es.__all__ == sorted(listed)
+    assert all(es.__getattr__(name) is value for name, value in listed.items())
+    assert {*es.events.__all__, *(name for name in vars(es.errors) if name.endswith("Error"))} <= set(listed)
     assert not hasattr(es, "storage_error")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from decimal import Context, Decimal
 
 from eventsink.billing.bill import Bill, Response
 from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
-from eventsink.events.values import Json, format_decimal, format_time
+from eventsink.events.report_json import report_json
+from eventsink.events.values import Json
 
 _AS_STORED = ("provider", "agent", "agent_id", "tier", "region", "request_id", "message_uuid", "note")
 _LENIENT = Context(prec=60, Emin=-60, Emax=60, traps=[])
@@ -112,27 +113,10 @@ class CostExplanation:
         return cls(session_id, responses, total, inherited)
 
     def to_json(self) -> Json:
-        return _to_json(self)  # type: ignore[return-value]
+        return report_json(self)
 
 
 def _rates(record: Json) -> dict[str, Decimal]:
     """A sender's own `rates` can be any text. What is not a number stays in the record alone."""
     rates = {name: _LENIENT.create_decimal(rate) for name, rate in record.get("rates", {}).items()}
     return {name: rate for name, rate in rates.items() if rate.is_finite()}
-
-
-def _to_json(value: object) -> object:
-    match value:
-        case CostExplanation() | ExplainedResponse() | ExplainedCorrection():
-            return {field.name: _to_json(getattr(value, field.name)) for field in fields(value)}
-        case CostTotals():
-            return value.to_json()
-        case list():
-            return [_to_json(item) for item in value]
-        case dict():
-            return {name: _to_json(item) for name, item in value.items()}
-        case Decimal():
-            return format_decimal(value)
-        case datetime():
-            return format_time(value)
-    return value

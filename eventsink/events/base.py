@@ -1,4 +1,4 @@
-"""What all events share."""
+"""This module holds what all events share: the base classes, new uuids, and the errors for invalid fields."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def new_uuid() -> str:
-    """A UUIDv7 whose twelve spare bits hold the fraction of the millisecond, so that later ones sort later."""
+    """Return a new UUIDv7. Its twelve spare bits hold the fraction of the millisecond, so later ones sort later."""
     ticks = time.time_ns() * 4096 // 1_000_000
     digits = (ticks >> 12 << 80 | (ticks & 0xFFF) << 64 | _UUID7_BITS | _random.getrandbits(62)).to_bytes(16).hex()
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
@@ -39,7 +39,11 @@ now = partial(datetime.now, UTC)
 
 
 class Model(BaseModel):
-    """Immutable. A constructor refuses unknown fields, which are typos; a stored record keeps them."""
+    """A model is an immutable event, or a part of one.
+
+    Its constructor refuses unknown fields, since they are typos. One that is read from a log keeps them, since a newer
+    eventsink may have written them.
+    """
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, hide_input_in_errors=True)
 
@@ -53,12 +57,29 @@ class Model(BaseModel):
             except ValidationError as error:
                 raise invalid_event(type(self).__name__, error) from None
 
-        # Tells pydantic not to send its own validation through this constructor.
+        # This tells pydantic not to send its own validation through this constructor.
         __init__.__pydantic_base_init__ = True
 
 
 class Event(Model):
-    """Something that happened. Read back from a log, it also has its `seq` and `hash`."""
+    """An event is something that happened in a session. Every event has these fields, and takes them by keyword.
+
+    Attributes:
+        type: The kind of event, as the log spells it. Each subclass sets it.
+        uuid: Any text that is unique in the session; a new UUIDv7 by default. An event sent twice is stored once.
+        parent_uuid: The event that this one follows. For a message or tool result, the writer fills in the previous
+            one in its lane.
+        ts: When it happened, with a time zone; now by default.
+        agent_id: The lane, which is one agent's own conversation: None for the main agent, else a subagent's id.
+        agent: The agent's name, which parallel subagents may share.
+        native: The runtime's own payload, kept exactly.
+        native_format: The name of the runtime or API whose payload `native` is.
+        lookup_keys: Strings by which `EventStore.locate` finds the event without its session's id.
+        inherited: Whether this is a copy of an event that is counted elsewhere, so that it adds to no total.
+        altered: Whether a value that JSON cannot carry was replaced by a substitute.
+        seq: The record's number in its log, from 1. Only an event that was read from a log has it.
+        hash: The record's hash. Only an event that was read from a log has it.
+    """
 
     type: str
     uuid: Name = Field(default_factory=new_uuid)
@@ -78,7 +99,7 @@ class Event(Model):
     hash: str | None = Field(default=None, exclude=True, repr=False)
 
     def replace(self, **changes: Any) -> Self:
-        """The same event, uuid included, with some fields changed. Unlike `model_copy`, it checks them."""
+        """Return a copy, with the same uuid, that has the fields in `changes`. Unlike `model_copy`, check them."""
         copy = self.model_copy()
         try:
             for name, value in changes.items():
@@ -89,7 +110,7 @@ class Event(Model):
 
 
 def invalid_event(name: str, error: ValidationError) -> InvalidEventError:
-    """Say what is wrong without quoting the input, which may be a secret."""
+    """Return an error that says which fields are wrong. It does not quote them, since they may hold a secret."""
     problems = error.errors(include_url=False, include_input=False)
     # A union fails once per branch. The branch that got furthest is the one that was meant.
     furthest: dict[object, Mapping[str, Any]] = {}

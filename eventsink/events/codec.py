@@ -1,4 +1,4 @@
-"""Events to and from the JSON objects that a log stores."""
+"""These functions convert events to and from the JSON objects that a log stores."""
 
 from __future__ import annotations
 
@@ -60,13 +60,14 @@ Redact = Callable[[Event], Event]
 
 
 class Draft(NamedTuple):
-    """An event as JSON, before the writer has filled it in."""
+    """A draft is an event as JSON, before the writer fills it in. `ts_given` says that the caller chose its time."""
 
     fields: Json
     ts_given: bool
 
 
 def to_draft(event: Event, redact: Redact | None = None) -> Draft:
+    """Convert an event to JSON, after passing it through `redact` if that is given."""
     if redact:
         return Draft(to_draft(redact(event)).fields, "ts" in event.__pydantic_fields_set__)
     if not isinstance(event, expected := EVENT_CLASSES.get(getattr(event, "type", ""), Event)):
@@ -86,7 +87,7 @@ def to_draft(event: Event, redact: Redact | None = None) -> Draft:
 
 
 def from_record(record: Json) -> Event:
-    """The event that a record holds. What a newer eventsink added is kept."""
+    """Return the event that a record holds. One of an unknown type, or with invalid fields, is an `UnknownEvent`."""
     if "more" in record or "native_encoded" in record:
         record = record.copy()
         record.pop("more", None)
@@ -102,9 +103,13 @@ def from_record(record: Json) -> Event:
 
 
 def parse_event(data: Any) -> Event:
-    """An event from a JSON object: a new one, or a whole record (with `seq` and `hash`) to be copied.
+    """Return the event that the JSON object `data` describes.
 
-    A new event keeps fields of the sender's own, except that a usage with a misspelt count would be miscounted.
+    It is either a new event, or a whole record, with `seq` and `hash`, that is to be copied. A new event keeps any
+    extra fields of the sender's own. A usage or a correction refuses them, since a misspelt count would go uncounted.
+
+    Raises:
+        InvalidEventError: The type is unknown, or a field is invalid.
     """
     if not isinstance(data, dict) or not isinstance(data.get("type"), str):
         raise InvalidEventError('An event is a JSON object with a "type", such as {"type":"message",...}.')

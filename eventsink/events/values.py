@@ -1,4 +1,4 @@
-"""Python values as JSON can carry them. `docs/format.md` lists the substitutes."""
+"""This module converts Python values to JSON. `docs/format.md` lists the substitutes for what JSON cannot carry."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=
 MAX_DEPTH = 128
 MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
 
-# Fields whose times and decimals are declared as such, and so read back as they were given.
+# These fields are declared as times or decimals, so they read back as they were given and need no substitute.
 _TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd"})
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False)
 
@@ -38,7 +38,7 @@ def too_deep() -> RecordTooLargeError:
 
 
 def is_encodable(text: str) -> bool:
-    """False for text with a lone surrogate."""
+    """Return whether text can be encoded as UTF-8, which it cannot if it has a lone surrogate."""
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError:
@@ -47,7 +47,7 @@ def is_encodable(text: str) -> bool:
 
 
 def format_time(moment: datetime) -> str:
-    """UTC with six decimals."""
+    """Spell a time as a log does: ISO 8601 in UTC, with six decimals."""
     if not _EARLIEST <= moment < _LATEST:  # there, a change of zone would overflow
         raise InvalidEventError("An event's time must lie in the years 2 to 9998. Correct it.")
     if moment.tzinfo is UTC and moment.microsecond:
@@ -60,13 +60,13 @@ def microseconds(moment: datetime) -> int:
 
 
 def format_decimal(number: Decimal) -> str:
-    """Plain digits, with no exponent and no trailing zeros."""
+    """Spell a number exactly in plain digits, with no exponent and no trailing zeros."""
     text = f"{number:f}" if number else "0"
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 class Converter:
-    """Copies values into JSON's types, and remembers whether any had to be replaced by a substitute."""
+    """A converter copies values into JSON's types. `altered` says whether it had to use a substitute for any."""
 
     __slots__ = ("altered",)
 
@@ -149,10 +149,10 @@ class Converter:
 
 
 def canonical_json(value: Any) -> str:
-    """Compact JSON with sorted keys: the same text for equal values."""
+    """Return compact JSON with sorted keys, so that equal values give the same text."""
     return _CANONICAL.encode(Converter().convert(value))
 
 
 def hash_arguments(arguments: Any) -> str:
-    """BLAKE3 of a tool call's arguments, whatever the order of their keys."""
+    """Return the BLAKE3 hash of a tool call's `arguments`, in hex. The order of their keys plays no part."""
     return blake3(canonical_json(arguments).encode()).hexdigest()

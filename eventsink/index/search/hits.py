@@ -10,7 +10,8 @@ from itertools import islice, takewhile
 
 from eventsink.events import Event
 from eventsink.events.codec import from_record
-from eventsink.events.values import Json, format_time
+from eventsink.events.report_json import report_json
+from eventsink.events.values import Json
 from eventsink.index.search.documents import Document
 from eventsink.index.search.query import SearchQuery, satisfies
 from eventsink.index.search.words import fold, unfold
@@ -46,8 +47,7 @@ class SearchHit:
         return from_record(self._fields)
 
     def to_json(self) -> Json:
-        plain = {name: getattr(self, name) for name in self.__slots__ if name != "_fields"}
-        return plain | {"ts": format_time(self.ts), "highlights": [list(span) for span in self.highlights]}
+        return report_json(self)
 
 
 class SearchResults(list[SearchHit]):
