@@ -1,4 +1,4 @@
-"""Bringing stored costs up to date with the prices, by appending corrections."""
+"""Repricing brings stored costs up to date with the prices, by appending corrections."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ _PRICE_TABLES = ("prices.toml", "genai-prices")
 
 @dataclass(slots=True)
 class PriceChange:
-    """The responses of one model in one session whose cost changed. Inherited ones are in no total."""
+    """A price change covers the responses of one model in one session whose cost changed. Inherited ones are in no
+    total.
+    """
 
     session_id: str
     model: str
@@ -50,7 +52,7 @@ class PriceChange:
 
 @dataclass(frozen=True, slots=True)
 class MissingPrice:
-    """Responses that today's prices do not cover. With `kept_old_price` they still have the one they had."""
+    """This counts responses that today's prices do not cover. With `kept_old_price` they still have a price."""
 
     model: str
     reason: str
@@ -60,7 +62,16 @@ class MissingPrice:
 
 @dataclass(frozen=True, slots=True)
 class RepriceReport:
-    """`unchanged`, `reported` and `voided` count the responses that were left alone, by cause."""
+    """This is the result of `reprice`.
+
+    Attributes:
+        changes: What changed, by session and model.
+        missing_prices: The responses that today's prices do not cover.
+        unchanged: How many responses had the right price already.
+        reported: How many were left alone because their cost is the sender's own figure.
+        voided: How many were left alone because they are no longer on their session's bill.
+        skipped_sessions: The sessions that could not be read or written.
+    """
 
     dry_run: bool
     changes: list[PriceChange]
@@ -72,17 +83,19 @@ class RepriceReport:
 
     @property
     def corrections(self) -> int:
+        """This counts the responses whose cost changed."""
         return sum(change.responses for change in self.changes)
 
     @property
     def difference_usd(self) -> Decimal:
-        """What the corrections add to the total cost."""
+        """This is what the corrections add to the total cost."""
         total = Decimal(0)
         for change in self.changes:
             total = total if change.inherited else EXACT.add(total, change.difference_usd)
         return total
 
     def to_json(self) -> Json:
+        """Return the report as `eventsink reprice --json` prints it."""
         skipped = [each.session_id for each in self.skipped_sessions]
         return report_json(self, "corrections", "difference_usd") | {"skipped_sessions": skipped}
 
@@ -100,7 +113,18 @@ def reprice(
 ) -> RepriceReport:
     """Price each response again, for its own time, and append a correction where the cost differs.
 
-    A reported cost stays, and so does a price that nothing would replace. Raises if `prices.toml` cannot be used.
+    A reported cost stays, and so does a price that nothing would replace. Raises `PriceFileError` if `prices.toml`
+    cannot be used.
+
+    Args:
+        store: The store to correct.
+        sessions: Only this session id, or these.
+        models: Only these models. A name may be a pattern such as `claude-*`, and its case is ignored.
+        since: The first day to correct, as a date or as text such as `"2026-12-25"`.
+        until: The last day to correct.
+        tz: The time zone in which days begin.
+        dry_run: Report what would change, and write nothing.
+        progress: A function that is called with how many sessions are done and the total.
     """
     repricer = _Repricer(store, Patterns(models), Days(since, until, tz), dry_run)
     store.internals.prices.check()
@@ -117,8 +141,8 @@ def reprice(
 
 
 @dataclass(slots=True)
-class _Plan:
-    """One session's corrections, as of `head`."""
+class _RepricePlan:
+    """A plan holds one session's corrections as of `head`."""
 
     session_id: str
     head: Position
@@ -147,7 +171,7 @@ class _Plan:
             self.left_alone["unchanged"] += 1
 
     def still_fits(self, log: LogReader) -> bool:
-        """Whether nobody has replaced the log or corrected it since."""
+        """Return whether the log has been neither replaced nor corrected since the plan was made."""
         later = (record.fields["type"] for record in log.forward(self.head))
         return log.contains(self.head) and "usage_correction" not in later
 
@@ -159,8 +183,8 @@ class _Repricer:
     days: Days
     dry_run: bool
 
-    def run(self, session: StoredSession) -> Iterator[_Plan]:
-        """The plan is made without the lock, so that a running agent waits only for the write."""
+    def run(self, session: StoredSession) -> Iterator[_RepricePlan]:
+        """Reprice one session. The plan is made without the lock, so that a running agent waits only for the write."""
         with session.read() as log:
             plan = self._plan(log)
         if plan.corrections and not self.dry_run:
@@ -174,9 +198,9 @@ class _Repricer:
                 engine.close(keep_crash_mark=True)
         yield plan
 
-    def _plan(self, log: LogReader) -> _Plan:
+    def _plan(self, log: LogReader) -> _RepricePlan:
         bill, head = Bill.read(log)
-        plan = _Plan(log.session.id, head)
+        plan = _RepricePlan(log.session.id, head)
         for response in bill.responses.values():
             usage = response.usage
             model = usage.get("model") or UNKNOWN_MODEL
@@ -186,7 +210,7 @@ class _Repricer:
 
 
 def _was_reported(response: Response) -> bool:
-    """Whether any of the cost is somebody's own figure: the agent's, or a correction's that names its dollars."""
+    """Return whether any of the cost is a sender's own figure, in the usage or in a correction."""
     reported = False
     for record in (response.usage, *response.corrections):
         from_table = record.get("priced_by", "").startswith(_PRICE_TABLES)

@@ -1,4 +1,4 @@
-"""`SessionPersistenceSink`: from the bus to the disk."""
+"""`SessionPersistenceSink` takes events from a bus and stores them."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatE
 
 
 class _QueuedBatch(NamedTuple):
-    """Serialised, so that the sender can change its own objects while the batch waits."""
+    """A queued batch waits in the backlog. It is serialised, so that the sender can change its own objects."""
 
     data: bytes
     events: int
@@ -53,13 +53,21 @@ class _Queue:
 
 
 class SessionPersistenceSink:
-    """Stores every event on a bus, in any number of sessions.
+    """A sink stores every event that is emitted on a bus, in any number of sessions.
 
-    A failure does not reach the agent. It is logged and passed to `on_error(session_id, error)`; the events wait in
-    a backlog of at most `backlog_bytes` and are retried in order; `flush` and `close` raise if any are not stored.
-    With `strict=True` there is no backlog, and `emit` raises.
+    By default a failure does not reach the agent. It is logged, the events wait in a backlog and are retried in order,
+    and `flush` and `close` raise if any are not stored.
 
-    `redact` gets each event before it is hashed, and returns the one to store. See `redact_secrets`.
+    Args:
+        store: Where the sessions are kept.
+        bus: The bus to listen on. By default the sink makes one, which is its `bus`.
+        durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
+            survives a power cut as soon as the call returns.
+        strict: Keep no backlog, and make `emit` raise when an event cannot be stored.
+        on_error: A function that is called with the session id and the error of each failure.
+        redact: A function that gets each event before it is hashed, and returns the one to store. See `redact_secrets`.
+        lock_timeout: How many seconds to wait for a session that another process is writing.
+        backlog_bytes: The most that the backlog may hold. Events past it are dropped and reported.
     """
 
     _attached: dict[str, AttachedWriter]
@@ -90,16 +98,17 @@ class SessionPersistenceSink:
 
     @property
     def backlog(self) -> int:
-        """How many events are waiting to be retried."""
+        """The backlog is the number of events that are waiting to be retried."""
         with self._mutex:
             return sum(batch.events for queue in self._queues.values() for batch in queue.batches)
 
     @property
     def closed(self) -> bool:
+        """This is true once `close` has been called."""
         return self._closed
 
     def attach(self, writer: SessionWriter) -> None:
-        """Send the writer's session through it, until it is closed. The caller still owns it."""
+        """Store the events of `writer`'s session through that writer, until it is closed. The caller still owns it."""
         attached = AttachedWriter(writer)
         if not self._backend.is_same_place(attached.engine.session.backend):
             raise InvalidArgumentError(
@@ -111,15 +120,17 @@ class SessionPersistenceSink:
         self._drain(writer.session_id, timeout=0)
 
     def redactions(self, session_id: str) -> list[Redact]:
-        """What a session's events pass through, in order: this sink's redaction, and an attached writer's."""
+        """Return the functions that the events of `session_id` pass through: this sink's `redact`, then an attached
+        writer's.
+        """
         writer = self._writer(session_id)
         return [redact for redact in (self._redact, writer and writer.redact) if redact]
 
     @contextmanager
     def exclusive(self, session_id: str) -> Iterator[Callable[..., None]]:
-        """Keep all other writers out of a session, to read it and then write on the strength of that.
+        """Keep all other writers out of the session `session_id`, to read it and then write on the strength of that.
 
-        Gives `write(*events)`, which stores one batch or raises. The bus is not told.
+        The block gets `write(*events)`, which stores one batch or raises. The bus is not told.
         """
         if self.backlog:
             self.flush()
@@ -149,7 +160,7 @@ class SessionPersistenceSink:
             self.flush()  # still connected, since a later exit handler may emit
 
     def _start_empty(self) -> None:
-        """The backlog and the attached writers stay with the parent."""
+        """Start with no backlog and no attached writers. In a forked child, those stay with the parent."""
         self._mutex = threading.Lock()
         self._attached = {}
         self._queues: dict[str, _Queue] = {}

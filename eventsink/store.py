@@ -1,4 +1,4 @@
-"""`EventStore`: the front door to a root folder."""
+"""`EventStore` is the entry point for reading, searching and maintaining stored sessions."""
 
 from __future__ import annotations
 
@@ -41,9 +41,14 @@ if TYPE_CHECKING:  # each loads on first use, so that a program which only recor
 
 
 class EventStore:
-    """The sessions under `root`: by default `$EVENTSINK_ROOT`, else the user's data folder.
+    """An event store holds the sessions under one root folder. Nothing is created until something is written.
 
-    Nothing is created until something is written.
+    To record, give the store to a `SessionPersistenceSink` or to a runtime's adapter. A store may be shared between
+    threads. Its `internals` are for eventsink's own modules, and are not public API.
+
+    Args:
+        root: The folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+        fs: A file system to use in place of the real disk, such as `eventsink.testing.MemoryFileSystem`.
     """
 
     def __init__(self, root: PathLike | Backend | None = None, *, fs: FileSystem | None = None) -> None:
@@ -65,13 +70,15 @@ class EventStore:
 
     @property
     def root(self) -> Path:
+        """The root is the absolute path of the store's folder."""
         return as_folder(self._backend.location)
 
     def close(self) -> None:
-        """Sync and release now what sinks and adapters have borrowed, as exit does. The store can still be used."""
+        """Sync and release the sessions that sinks and adapters have open, as exit does. The store stays usable."""
         self._writers.close()
 
     def session(self, session_id: str) -> SessionReader:
+        """Return a reader of the session `session_id`. Raises `SessionNotFoundError` if there is none."""
         return SessionReader(existing(self._backend.session(session_id)))
 
     def sessions(
@@ -84,7 +91,18 @@ class EventStore:
         limit: int | None = None,
         progress: Progress | None = None,
     ) -> SessionList:
-        """Each session's meta, most recently updated first."""
+        """List each session's meta, most recently updated first.
+
+        A session that cannot be read is left out, and named in the result's `skipped_sessions`.
+
+        Args:
+            tags: Only sessions that have all of these tags.
+            workspace: Only sessions that ran in this folder.
+            status: Only sessions with this status, such as `"active"` or `"completed"`.
+            older_than: Only sessions that were last updated longer ago than this.
+            limit: Return at most this many.
+            progress: A function that is called with how much is done and the total, while logs are read.
+        """
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
         before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
@@ -93,7 +111,12 @@ class EventStore:
         )
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
-        """The session id that a person means by `name`: an id, `last`, or a prefix that only one id has."""
+        """Return the id of the session that a person means by a name.
+
+        Args:
+            name: A session id, `last` for the most recently updated session, or a prefix that only one id has.
+            progress: A function that is called with how much is done and the total, while logs are read.
+        """
         if name in self:
             return name
         if self._backend.session(name).deleted_at():  # so that deleting `chat-1` twice does not delete `chat-10`
@@ -123,9 +146,19 @@ class EventStore:
         models: Names = None,
         progress: Progress | None = None,
     ) -> CostReport:
-        """Totals by session, day, week, month, model, provider, workspace, agent or `tag:KEY`.
+        """Add up cost and tokens in groups. Each response counts under its own time, model and tags.
 
-        Dates are inclusive, and `models` may be patterns such as `claude-*`.
+        Args:
+            by: What to group by: any of `session`, `day`, `week`, `month`, `model`, `provider`, `workspace`, `agent`
+                and `tag:KEY`.
+            since: The first day to count, as a date or as text such as `"2026-12-25"`.
+            until: The last day to count.
+            tz: The time zone in which days begin, as an IANA name or a `tzinfo`.
+            tags: Only responses that have all of these tags, of their own or from their session.
+            sessions: Only this session id, or these.
+            workspace: Only sessions that ran in this folder.
+            models: Only these models. A name may be a pattern such as `claude-*`, and its case is ignored.
+            progress: A function that is called with how much is done and the total, while logs are read.
         """
         from eventsink.index.catalog.spending import cost_report
         from eventsink.index.costs import CostQuery, parse_day, parse_keys, parse_zone
@@ -151,29 +184,54 @@ class EventStore:
         limit: int = 50,
         progress: Progress | None = None,
     ) -> SearchResults:
-        """The records that hold every word of `query`, best first. Quotes make a phrase; times are inclusive."""
+        """Find the records that hold every word of a query, best first.
+
+        Args:
+            query: The words to find. Words in double quotes must stand together as a phrase.
+            sessions: Only this session id, or these.
+            types: Only records of these types, such as `"message"`.
+            roles: Only messages with these roles.
+            tools: Only calls and results of these tools.
+            workspace: Only sessions that ran in this folder.
+            tags: Only sessions that have all of these tags.
+            since: Only records from this date or time on. A date is a whole day in UTC.
+            until: Only records up to and including this date or time.
+            limit: Return at most this many hits.
+            progress: A function that is called with how much is done and the total, while logs are read.
+        """
         from eventsink.index.search.query import SearchQuery
 
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
         return self.internals.searcher.search(parsed, sessions, progress)
 
     def locate(self, keys: Iterable[str]) -> Located:
-        """Every event, in any session, that has one of `keys` among its `lookup_keys`."""
+        """Find every event, in any session, that has one of `keys` among its `lookup_keys`."""
         return self.internals.catalog.locate(keys)
 
     def follow(
         self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
     ) -> Iterator[Update]:
-        """Each new batch of these sessions, or of all, until none has come for `timeout` seconds.
+        """Yield each new batch of records as it is written, by any process.
 
-        `cursors` holds one for each session that has been seen, and the others are read from their start. Without
-        it, only what is written from now on comes.
+        Args:
+            sessions: The id or ids to follow. By default it follows every session, new ones included.
+            cursors: The last `Update.cursor` of each session that has been seen. Other sessions are read from their
+                start. Without this argument, only what is written from now on comes.
+            timeout: Stop when nothing has come for this many seconds. By default it never stops.
         """
         return self._follower(sessions, cursors).updates(timeout)
 
     def follow_async(
         self, sessions: Names = None, *, cursors: Cursors | None = None, timeout: float | None = None
     ) -> AsyncIterator[Update]:
+        """Yield each new batch of records as `follow` does, without blocking the event loop.
+
+        Args:
+            sessions: The id or ids to follow. By default it follows every session, new ones included.
+            cursors: The last `Update.cursor` of each session that has been seen. Other sessions are read from their
+                start. Without this argument, only what is written from now on comes.
+            timeout: Stop when nothing has come for this many seconds. By default it never stops.
+        """
         return self._follower(sessions, cursors).updates_async(timeout)
 
     def rewind(
@@ -185,7 +243,17 @@ class EventStore:
         at: int | None = None,
         dry_run: bool = False,
     ) -> Rewind:
-        """Make the context what it was at the end of a turn, or after the record with `uuid` or `seq` `at`."""
+        """Make a session's context what it was at an earlier point. The history keeps everything.
+
+        Name the point in exactly one way. A record in a subagent's lane rewinds that lane.
+
+        Args:
+            session_id: The session to rewind.
+            turn: The last turn to keep. Turns count from 1, and turn 0 is what came before the first prompt.
+            uuid: The uuid of the last record to keep.
+            at: The `seq` of the last record to keep.
+            dry_run: Return what would happen, and change nothing.
+        """
         from eventsink.session.rewind import plan_rewind, rewind
         from eventsink.session.turns import Point
 
@@ -207,7 +275,17 @@ class EventStore:
         at: int | None = None,
         new_id: str | None = None,
     ) -> str:
-        """Copy a session, or its history up to a turn or a record, and return the new id. The copy is not charged."""
+        """Copy a session's history into a new session, and return the new id. The copy is not charged again.
+
+        Name at most one point. Without one, the whole history is copied.
+
+        Args:
+            session_id: The session to copy.
+            turn: The last turn to keep. Turns count from 1, and turn 0 is what came before the first prompt.
+            uuid: The uuid of the last record to keep.
+            at: The `seq` of the last record to keep.
+            new_id: The id of the copy. By default one is made up.
+        """
         from eventsink.session.fork import fork
         from eventsink.session.turns import Point
 
@@ -220,30 +298,44 @@ class EventStore:
         return new_id
 
     def open_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
-        """Bring the index up to date now, or raise if it cannot be kept. Returns the sessions that it had to skip."""
+        """Bring the search index up to date now, and return the sessions that it had to skip.
+
+        A search does this by itself, but goes on without an index where this raises `StorageError`. `progress` is
+        called with the bytes that are done and the total.
+        """
         return self.internals.searcher.catch_up(progress)
 
     def rebuild_search_index(self, *, progress: Progress | None = None) -> list[SkippedSession]:
-        """`open_search_index`, starting from nothing."""
+        """Make the search index again from the logs, and return the sessions that it had to skip.
+
+        `progress` is called with the bytes that are done and the total.
+        """
         return self.internals.searcher.rebuild(progress)
 
     def verify(self, seals: Iterable[Seal] = ()) -> list[Verification]:
-        """Check every session, and that each sealed one still holds what it held."""
+        """Check that every session is as it was written, and that it still holds what any of `seals` says it held."""
         return [verify(*each) for each in sessions_to_verify(self._backend, seals).items()]
 
     def seal(self, session_id: str) -> Seal:
-        """The head of a verified session, to be kept where its writers cannot reach."""
+        """Check the session `session_id` and return its head, to be kept where the session's writers cannot reach."""
         return seal(self._backend.session(session_id))
 
     def repair(self, session_id: str, *, dry_run: bool = False) -> list[Gap]:
-        """Append a record that names the damage, so that readers step over it. Returns what it newly names."""
+        """Make a damaged session readable again, and return the gaps that were found.
+
+        This appends a record that names the damaged bytes, so that readers step over them. The bytes stay in the log.
+
+        Args:
+            session_id: The session to repair. A sound one is left alone.
+            dry_run: Return the gaps, and change nothing.
+        """
         self._writers.release(session_id)
         session = existing(self._backend.session(session_id))
         # The check takes no lock, so that a sound session's writer is left in peace.
         return [] if verify(session).ok else session.repair(fresh_snapshot, dry_run=dry_run)
 
     def rebuild(self, session_id: str) -> None:
-        """Make a session's derived files again from its log."""
+        """Make `meta.json`, and all else that is derived from the log of `session_id`, again."""
         self._writers.release(session_id)
         self.internals.catalog.forget(session_id)
         self._backend.session(session_id).rebuild(fresh_snapshot)
@@ -257,9 +349,16 @@ class EventStore:
         keep_usage: bool = False,
         dry_run: bool = False,
     ) -> list[str]:
-        """Delete one session, or all that have `tags` and were last updated over `older_than` ago. Returns their ids.
+        """Delete one session, or all that match a filter, and return their ids.
 
-        `keep_usage` removes only the text. If one session cannot be deleted, the rest still are, and then it raises.
+        If one session cannot be deleted, the rest still are, and then this raises.
+
+        Args:
+            session_id: The one session to delete. Pass either this or a filter.
+            tags: Delete the sessions that have all of these tags.
+            older_than: Delete the sessions that were last updated longer ago than this.
+            keep_usage: Delete only the text, and keep token counts, costs, tags and times.
+            dry_run: Return the ids, and delete nothing.
         """
         if (session_id is None) == (not tags and older_than is None):
             raise InvalidArgumentError("Say what to delete: either a session id, or tags, older_than or both.")
@@ -296,9 +395,22 @@ class EventStore:
         durability: Durability = "written",
         redact: Redact | None = None,
     ) -> ResumedWriter:
-        """Carry on a session: by default the latest unfinished one (in `workspace`) that nobody is writing.
+        """Open a session to carry on writing it. The writer also says whether it crashed, and which calls are open.
 
-        Raises `SessionLockedError` if it is live, and `ToolsChangedError` if `tools` are not the ones it had.
+        Args:
+            session_id: The session. The default is the latest unfinished one that nobody is writing.
+            tools: The agent's tools, to be compared with those that the session was recorded with.
+            workspace: Without a `session_id`, choose only among the sessions that ran in this folder.
+            close_orphans: Answer each call that has no result as interrupted, so that a provider accepts the context.
+            allow_tool_changes: Accept different `tools`, and record them.
+            durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
+                survives a power cut as soon as the call returns.
+            redact: A function that gets each event before it is hashed, and returns the one to store. See
+                `redact_secrets`.
+
+        Raises:
+            SessionLockedError: Another writer is running the session.
+            ToolsChangedError: `tools` are not the ones that the session had.
         """
         if session_id is None:
             session_id = self._latest_unfinished(workspace)

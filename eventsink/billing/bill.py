@@ -1,4 +1,4 @@
-"""Each response as it stands after its corrections."""
+"""A `Bill` holds each response of a session as it stands after its corrections."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ SHARED_PREFIX = "response:"
 
 @dataclass(slots=True)
 class Response:
-    """A usage record, and the corrections to it in their order."""
+    """A response is a usage record together with the corrections to it, in their order."""
 
     usage: Json
     corrections: list[Json] = field(default_factory=list)
 
     @property
     def totals(self) -> CostTotals:
-        """`requests` is 0 for a response that has been taken off this session's bill."""
+        """The totals include the corrections. `requests` is 0 for a response that was taken off this session's bill."""
         totals = CostTotals.of(self.usage)
         for correction in self.corrections:
             totals.add(CostTotals.of(correction))
         return totals
 
     def corrected(self) -> Json:
-        """The usage record as it would be, had it been right at first."""
+        """Return the usage record as it would be, had it been right at first."""
         if not self.corrections:
             return self.usage
         totals, usage = self.totals, self.usage.copy()
@@ -46,7 +46,7 @@ class Response:
 
 @dataclass(slots=True)
 class Bill:
-    """A session's responses by uuid, inherited ones included."""
+    """A bill holds a session's responses by uuid, inherited ones included."""
 
     responses: dict[str, Response] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Where each dollar of a session comes from."""
+"""An explanation shows where each dollar of a session comes from."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class ExplainedCorrection:
 
 @dataclass(frozen=True, slots=True)
 class ExplainedResponse:
-    """`cost` is `written` plus the corrections. `charged` is the part of it that is in the session's total."""
+    """This explains one response. `cost` is `written` plus the corrections, and `charged` is the part in the total."""
 
     seq: int
     uuid: str
@@ -96,7 +96,13 @@ class ExplainedResponse:
 
 @dataclass(frozen=True, slots=True)
 class CostExplanation:
-    """A session's responses in their order. `total` is its `meta.cost`; `inherited` lies outside that."""
+    """This is the result of `SessionReader.explain_cost`.
+
+    Attributes:
+        responses: Each response in order, with its rates, the source of its price and its corrections.
+        total: What the session is charged, which equals its `meta.cost`.
+        inherited: What it holds of other sessions' responses. That is outside `total`.
+    """
 
     session_id: str
     responses: list[ExplainedResponse]
@@ -105,6 +111,7 @@ class CostExplanation:
 
     @classmethod
     def of(cls, session_id: str, bill: Bill) -> CostExplanation:
+        """Explain the `bill` of the session `session_id`."""
         responses = sorted(map(ExplainedResponse.of, bill.responses.values()), key=lambda response: response.seq)
         total, inherited = CostTotals(), CostTotals()
         for response in bill.responses.values():
@@ -113,10 +120,11 @@ class CostExplanation:
         return cls(session_id, responses, total, inherited)
 
     def to_json(self) -> Json:
+        """Return the explanation as `eventsink explain --json` prints it."""
         return report_json(self)
 
 
 def _rates(record: Json) -> dict[str, Decimal]:
-    """A sender's own `rates` can be any text. What is not a number stays in the record alone."""
+    """Return a record's rates as numbers. A sender's own can be any text, and what is not a number is left out."""
     rates = {name: _LENIENT.create_decimal(rate) for name, rate in record.get("rates", {}).items()}
     return {name: rate for name, rate in rates.items() if rate.is_finite()}

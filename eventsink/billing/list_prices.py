@@ -1,4 +1,4 @@
-"""Providers' list prices, from the table that ships inside genai-prices."""
+"""This module looks up providers' list prices in the table that ships inside genai-prices."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def source() -> str:
 
 
 def list_rates(request: Request) -> tuple[str, Rates]:
-    """The provider whose prices apply, and its rates at the request's time, tier and length."""
+    """Return the provider whose prices apply, and its rates at the request's time, tier and length."""
     found = _find(request.model, request.provider)
     if found is None:
         raise NoPriceError("the model is in neither prices.toml nor genai-prices")
@@ -70,7 +70,7 @@ def _find(model: str, provider: str | None) -> tuple[Provider, ModelInfo] | None
 
 
 def _tier_context(request: Request, provider: Provider, model: ModelInfo) -> dict[str, str] | None:
-    """genai-prices answers with the standard price for a tier that it lacks, so check that it has this one."""
+    """Return how to ask for the request's tier. genai-prices gives the standard price for a tier it lacks."""
     if request.tier is None:
         return None
     context = dict.fromkeys(("service_tier", "speed", "processing"), request.tier)
@@ -82,7 +82,7 @@ def _tier_context(request: Request, provider: Provider, model: ModelInfo) -> dic
 
 
 def _in_band(price: Any, request: Request) -> Decimal:
-    """Past a threshold, the whole request moves to the higher rate."""
+    """Return the rate for the request's length. Past a threshold, the whole request moves to the higher rate."""
     if isinstance(price, Decimal):
         return price
     band: Decimal = next((tier.price for tier in price.tiers[::-1] if request.prompt_tokens > tier.start), price.base)

@@ -1,4 +1,4 @@
-"""Prices a usage record: the reported figure, else `prices.toml`, else list prices."""
+"""This module prices a usage record: by the reported figure, else by `prices.toml`, else at list prices."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _format_rate = lru_cache(maxsize=1024)(format_decimal)
 
 
 class PriceBook:
-    """A root's prices. An edit to `prices.toml` applies from the next response on."""
+    """A price book holds a store's prices. An edit to `prices.toml` applies from the next response on."""
 
     def __init__(self, documents: Documents) -> None:
         self._documents = documents
@@ -33,7 +33,7 @@ class PriceBook:
         self._parse()
 
     def price(self, usage: Json) -> Json:
-        """The fields to add to a usage record."""
+        """Return the fields to add to a usage record: its cost and rates, or a note on why it has none."""
         if "cost_usd" in usage:
             return {"priced_by": usage.get("priced_by", "reported")}
         try:
@@ -72,7 +72,7 @@ class PriceBook:
 
 
 def price_difference(correction: Json, usage: Json) -> Json:
-    """A correction's counts at the rates frozen in the usage that it corrects, if it has them."""
+    """Price a correction's counts at the rates that are stored in the usage which it corrects, if it has them."""
     if "cost_usd" not in correction and "rates" in usage:
         with suppress(NoPriceError):
             cost = cost_of(correction, {rate: Decimal(value) for rate, value in usage["rates"].items()})

@@ -1,4 +1,4 @@
-"""The user's own rates, from `prices.toml`."""
+"""This module reads the user's own rates from `prices.toml`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from eventsink.errors import Location, PriceFileError
 Rate = Annotated[Decimal, Field(ge=0, max_digits=30, decimal_places=18)] | None
 
 
-class _Entry(BaseModel):
+class _PriceEntry(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
     provider: str | None = None
@@ -50,7 +50,7 @@ def _as_list(value: Any) -> Any:
 class PriceFile(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    models: dict[str, Annotated[list[_Entry], BeforeValidator(_as_list)]] = Field(default_factory=dict)
+    models: dict[str, Annotated[list[_PriceEntry], BeforeValidator(_as_list)]] = Field(default_factory=dict)
 
     @classmethod
     def parse(cls, data: bytes, path: Location) -> PriceFile:
@@ -68,7 +68,7 @@ class PriceFile(BaseModel):
         )
 
     def rates(self, request: Request) -> Rates | None:
-        """The closest entry wins: by name (exact, then the longest pattern), provider, date and band."""
+        """Return the closest entry's rates: by name (exact, then the longest pattern), provider, date and length."""
         model = request.model.lower()
         matches = [
             ((name.lower() == model, len(name), bool(entry.provider), entry.since, entry.above_prompt_tokens), entry)

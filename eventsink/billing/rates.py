@@ -1,4 +1,4 @@
-"""Rates, and the arithmetic that applies them."""
+"""This module defines rates, and the arithmetic that applies them."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ UNITS = {
 
 
 class NoPriceError(Exception):
-    """Says why a response has no price. It becomes the record's `price_note`."""
+    """This error says why a response has no price. It becomes the record's `price_note`."""
 
 
 class Request(NamedTuple):
-    """What decides the rates of one response."""
+    """A request holds the facts that decide the rates of one response."""
 
     model: str
     provider: str | None
@@ -52,7 +52,9 @@ class Request(NamedTuple):
 
 
 def cost_of(counts: Mapping[str, int], rates: Rates) -> Decimal:
-    """Reasoning is charged as output and requests are free, unless they have rates of their own."""
+    """Return what `counts` cost. Reasoning is charged as output and requests are free, unless they have their own
+    rates.
+    """
     millionths = Decimal(0)
     for rate, (count, unit) in UNITS.items():
         quantity = counts.get(count, 0)

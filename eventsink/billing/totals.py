@@ -1,4 +1,4 @@
-"""Cost totals."""
+"""This module decides how responses add up, and which ones a session is charged for."""
 
 from __future__ import annotations
 
@@ -19,7 +19,14 @@ UNKNOWN_MODEL = "unknown"
 
 @dataclass(slots=True)
 class CostTotals:
-    """`cost_usd` is the sum of what is priced. It is the whole cost only if `unpriced_requests` is 0."""
+    """Cost totals are the exact sum of some responses. The token counts are those of `Usage`.
+
+    Attributes:
+        requests: How many responses there were.
+        unpriced_requests: How many of them have no price.
+        lower_bound_requests: How many may have cost more than was recorded.
+        cost_usd: The sum of what is priced. It is the whole cost only if `unpriced_requests` is 0.
+    """
 
     requests: int = 0
     unpriced_requests: int = 0
@@ -35,7 +42,7 @@ class CostTotals:
 
     @classmethod
     def of(cls, record: Json) -> CostTotals:
-        """What one usage or correction record adds."""
+        """Return what one usage or correction `record` adds."""
         get = record.get
         cost = get("cost_usd")
         if record["type"] == "usage":
@@ -45,6 +52,7 @@ class CostTotals:
         return cls(*requests, *map(get, COUNTS, repeat(0)), cost_usd=Decimal(cost or 0))  # type: ignore[misc]
 
     def add(self, other: CostTotals) -> None:
+        """Add `other` to these totals, in place."""
         self.requests += other.requests
         self.unpriced_requests += other.unpriced_requests
         self.lower_bound_requests += other.lower_bound_requests
@@ -59,14 +67,15 @@ class CostTotals:
 
     @property
     def prompt_tokens(self) -> int:
-        """All input, cached or not."""
+        """This counts all input tokens, cached or not."""
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.cache_write_1h_tokens
 
     def to_json(self) -> Json:
+        """Return the totals as JSON, with the cost as a decimal string."""
         counts = {field.name: getattr(self, field.name) for field in fields(self)}
         return counts | {"cost_usd": format_decimal(self.cost_usd)}
 
 
 def is_charged(record: Json) -> bool:
-    """Whether a record adds to this session's totals. A fork is not charged for its parent."""
+    """Return whether a record adds to this session's totals. A fork is not charged for its parent."""
     return record["type"] in USAGE_TYPES and not record.get("inherited")

@@ -1,4 +1,4 @@
-"""`Budget`: tells a running agent when its session has spent too much."""
+"""`Budget` tells a running agent when its session has spent too much."""
 
 from __future__ import annotations
 
@@ -25,7 +25,12 @@ MAX_SESSIONS, MAX_FOLLOWED = 10_000, 512
 
 @dataclass(frozen=True, slots=True)
 class BudgetStatus:
-    """Where a session stands. `error` says why its log cannot be read, if it cannot."""
+    """A budget status says where one session stands against its limit.
+
+    Attributes:
+        cost: What the session has spent.
+        error: Why its log cannot be read, if it cannot.
+    """
 
     session_id: str
     limit_usd: Decimal
@@ -34,14 +39,14 @@ class BudgetStatus:
 
     @property
     def verdict(self) -> Verdict:
-        """`undecided` while the known cost is within the limit, but some of the cost is unknown."""
+        """The verdict is `over` or `within`, or `undecided` if the known cost fits but some of the cost is unknown."""
         if self.cost.cost_usd > self.limit_usd:
             return "over"
         return "undecided" if self.cost.unpriced_requests > 0 or self.error else "within"
 
     @property
     def remaining_usd(self) -> Decimal:
-        """Negative once it is over."""
+        """This is the limit less the known cost. It is negative once the session is over."""
         return EXACT.subtract(self.limit_usd, self.cost.cost_usd)
 
 
@@ -54,10 +59,15 @@ class _Account:
 
 
 class Budget:
-    """A limit for each session on a bus, or only for `session_id`. What a session spent earlier counts.
+    """A budget watches the cost of each session on a bus. What a session spent earlier counts too.
 
-    `on_alert(status)`, plain or async, is called once each time that a session becomes `over` or `undecided`. It runs
-    within that `emit`, after the event is stored. As for any receiver, what it raises is only logged.
+    Args:
+        store: The store that the sessions are in.
+        bus: The bus that their events are emitted on.
+        limit_usd: The most that one session may spend.
+        on_alert: A plain or async function that gets the `BudgetStatus` each time that a session becomes `over` or
+            `undecided`. It runs within that `emit`, after the event is stored. What it raises is only logged.
+        session_id: Watch only this session.
     """
 
     def __init__(
@@ -78,13 +88,13 @@ class Budget:
         self._leave = bus.subscribe(self._receive, session_id=session_id)
 
     def status(self, session_id: str) -> BudgetStatus:
-        """The session as it is now, with what other processes have written. It never calls `on_alert`."""
+        """Return where `session_id` stands now, with what other processes wrote. It never calls `on_alert`."""
         account = self._account(session_id)
         with account.mutex:
             return self._update(session_id, account, None)
 
     def close(self) -> None:
-        """Leave the bus. `status` still works."""
+        """Stop listening to the bus. `status` still works."""
         self._leave()
 
     def __enter__(self) -> Self:
@@ -127,7 +137,7 @@ class Budget:
         return BudgetStatus(session_id, self._limit, spending.total, spending.error)
 
     def _account(self, session_id: str) -> _Account:
-        """The least recently used accounts first give up what their logs can restore, and much later the rest."""
+        """Return a session's account. Idle ones first free what their logs can restore, and later are dropped."""
         with self._mutex:
             account = self._accounts.get(session_id)
             if account is None:

@@ -1,4 +1,4 @@
-"""What one running session has spent: its log's total, plus what was heard on a bus and is not in the log yet."""
+"""`Spending` is what a running session has spent: its log's total, plus what a bus has carried and the log lacks."""
 
 from __future__ import annotations
 
@@ -22,21 +22,65 @@ MAX_UNSTORED = 1_000
 _MAX_RECENT = 256
 
 
-class Spending(CheckpointedState):
+class Spending:
     """This follows the log, so it counts as the writer does: resent, inherited and other processes' responses too.
 
-    The caller keeps threads apart. `lowest` is the least that a correction brought the total to in the last update.
+    The caller keeps threads apart. `error` says why the last update could not read the log.
     """
 
     def __init__(self, session: StoredSession, prices: PriceBook) -> None:
-        super().__init__(session.id)
         self._session, self._prices = session, prices
-        self._unstored: BoundedDict[str, Json] = BoundedDict(MAX_UNSTORED)  # one that is forgotten stays in the total
-        self._unstored_total = CostTotals()
-        self._tracker = Tracker(self)
+        self._spent = _SpentProjection(session.id)
+        self._tracker = Tracker(self._spent)
         self.log_id = ""
         self.error: str | None = None
+
+    @property
+    def total(self) -> CostTotals:
+        return self._spent.total
+
+    @property
+    def lowest(self) -> CostTotals | None:
+        """This is the least that a correction brought the total to during the last update."""
+        return self._spent.lowest
+
+    def update(self, heard: Usage | UsageCorrection | None = None) -> None:
+        """Read what is new in the log, and count `heard` unless it is there."""
+        spent, known = self._spent, self._spent.state
+        self.error = spent.lowest = None
+        try:
+            self._tracker.refresh(self._session)
+        except EventSinkError as error:
+            self.error = str(error)
+            spent.state = spent.state if spent.state.meta.head.seq else known  # what was spent is still spent
+        self.log_id = spent.state.meta.log_id or self.log_id
+        if heard and heard.uuid not in spent.recently_stored and not self._find(heard.uuid):
+            # It is in a sink's backlog, or on a bus without a sink, and has been paid for all the same.
+            with suppress(InvalidEventError):  # a correction that no writer would take
+                spent.add_unstored(fill(to_draft(heard).fields, spent.state, self._find, self._prices))
+
+    def forget_log(self) -> None:
+        """Free what the next `update` can read again."""
+        self._tracker.reset()
+
+    def _find(self, uuid: str) -> Json | None:
+        """Return a record that has been counted. One that was stored since the last read has not."""
+        counted = self._spent.state.meta.head.seq
+        if counted and uuid not in self._spent.unstored:
+            with suppress(EventSinkError), self._session.read(ignore_lost_tail) as log:
+                stored = log.find(uuid)
+                return stored if stored and stored["seq"] <= counted else None
+        return self._spent.unstored.get(uuid)
+
+
+class _SpentProjection(CheckpointedState):
+    """This projection adds the `unstored` responses to the log's total, each until it turns up in the log."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(session_id)
+        self.unstored: BoundedDict[str, Json] = BoundedDict(MAX_UNSTORED)  # one that is forgotten stays in the total
         self.lowest: CostTotals | None = None
+        self._unstored_total = CostTotals()
 
     @property
     def total(self) -> CostTotals:
@@ -45,32 +89,16 @@ class Spending(CheckpointedState):
         total.add(self._unstored_total)
         return total
 
-    def update(self, heard: Usage | UsageCorrection | None = None) -> None:
-        """Read what is new in the log, and count `heard` unless it is there."""
-        self.error = self.lowest = None
-        known = self.state
-        try:
-            self._tracker.refresh(self._session)
-        except EventSinkError as error:
-            self.error = str(error)
-            self.state = self.state if self.state.meta.head.seq else known  # what was spent is still spent
-        self.log_id = self.state.meta.log_id or self.log_id
-        if heard and heard.uuid not in self._recently_stored:
-            self._hear(heard)
-
-    def forget_log(self) -> None:
-        """Free what the next `update` can read again."""
-        self._tracker.reset()
-
     def reset(self) -> None:
         super().reset()
-        self._recently_stored: BoundedDict[str, None] = BoundedDict(_MAX_RECENT)  # saves searching for the next event
+        self.recently_stored: BoundedDict[str, None] = BoundedDict(_MAX_RECENT)  # saves searching for the next event
 
     def restore(self, log: LogReader) -> Cursor:
-        with self._session.read(ignore_lost_tail) as lenient:  # what is left counts; the tracker reports the loss
+        with log.session.read(ignore_lost_tail) as lenient:  # what is left counts, and the tracker reports the loss
             cursor = super().restore(lenient)
-            for uuid in [uuid for uuid in self._unstored if lenient.find(uuid)]:
-                self._was_stored(uuid)
+            for uuid in list(self.unstored):
+                if (stored := lenient.find(uuid)) and stored["seq"] <= cursor.position.seq:
+                    self._was_stored(uuid)
         return cursor
 
     def apply(self, record: Record) -> None:
@@ -81,28 +109,16 @@ class Spending(CheckpointedState):
             passed = self.total, self.lowest or self.total
             self.lowest = min(passed, key=lambda total: (total.unpriced_requests, total.cost_usd))
 
+    def add_unstored(self, record: Json) -> None:
+        record.pop("native", None)
+        self.unstored[record["uuid"]] = record
+        if is_charged(record):
+            self._unstored_total.add(CostTotals.of(record))
+
     def _was_stored(self, uuid: str) -> None:
-        self._recently_stored[uuid] = None
-        if (record := self._unstored.pop(uuid, None)) and is_charged(record):
+        self.recently_stored[uuid] = None
+        if (record := self.unstored.pop(uuid, None)) and is_charged(record):
             self._unstored_total.add(_negated(CostTotals.of(record)))
-
-    def _hear(self, event: Usage | UsageCorrection) -> None:
-        """Count a response that is in a sink's backlog, or on a bus without a sink. It was paid for all the same."""
-        if self._find(event.uuid):
-            return
-        with suppress(InvalidEventError):  # a correction that no writer would take
-            record = self._unstored[event.uuid] = fill(to_draft(event).fields, self.state, self._find, self._prices)
-            record.pop("native", None)
-            if is_charged(record):
-                self._unstored_total.add(CostTotals.of(record))
-
-    def _find(self, uuid: str) -> Json | None:
-        """Return a record that has been counted. One that was stored since the last read has not."""
-        if uuid not in self._unstored and self.state.meta.head.seq:
-            with suppress(EventSinkError), self._session.read(ignore_lost_tail) as log:
-                stored = log.find(uuid)
-                return stored if stored and stored["seq"] <= self.state.meta.head.seq else None
-        return self._unstored.get(uuid)
 
 
 def _negated(cost: CostTotals) -> CostTotals:

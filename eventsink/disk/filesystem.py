@@ -1,4 +1,4 @@
-"""The few file operations that eventsink needs, so that tests can replace them or make them fail."""
+"""This module has the few file operations that eventsink needs, so that tests can replace them or make them fail."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ Mode = Literal["read", "append", "overwrite"]
 
 
 class File(Protocol):
-    """An unbuffered file. Failures are `OSError`s."""
+    """A file is open and unbuffered. Its failures are `OSError`s."""
 
     def read(self, offset: int, size: int) -> bytes: ...
 
     def write(self, offset: int, data: bytes) -> int:
-        """Return how many bytes were written, which may be too few. In `append` mode they go to the end."""
+        """Write, and return how many bytes were taken, which may be too few. In `append` mode they go to the end."""
 
     def stat(self) -> tuple[int, bool]:
-        """The size, and whether the file still has a name."""
+        """Return the file's size, and whether it still has a name."""
 
     def is_at(self, path: Path) -> bool: ...
 
@@ -43,24 +43,31 @@ class File(Protocol):
 
 
 class FileSystem(Protocol):
-    """Files and folders. What it creates is private to the user."""
+    """A file system is what a store keeps its files on. Pass one as `EventStore(root, fs=...)`.
+
+    Its failures are `OSError`s, and what it creates is private to the user.
+    """
 
     def open(self, path: Path, mode: Mode) -> File:
-        """Only `append` creates the file."""
+        """Open the file at `path`. `mode` is `read`, `append` or `overwrite`, and only `append` creates the file."""
 
     def stamp(self, path: Path) -> tuple[int, int] | None:
-        """A file's size and a number that changes when it is written, or None if there is nothing at `path`."""
+        """Return the file's size and a number that changes when it is written, or None if `path` is missing."""
 
-    def list_dir(self, path: Path) -> list[str]: ...
+    def list_dir(self, path: Path) -> list[str]:
+        """Return the names in the folder `path`, in any order."""
 
-    def make_dir(self, path: Path) -> None: ...
+    def make_dir(self, path: Path) -> None:
+        """Create the folder `path`, whose parent exists. Raises `FileExistsError` if it is there already."""
 
-    def sync_dir(self, path: Path) -> None: ...
+    def sync_dir(self, path: Path) -> None:
+        """Make the names in the folder `path` survive a power cut."""
 
-    def replace(self, source: Path, target: Path) -> None: ...
+    def replace(self, source: Path, target: Path) -> None:
+        """Rename `source` to `target` in one step, replacing any file that is there."""
 
     def remove(self, path: Path) -> None:
-        """Remove a file or an empty folder."""
+        """Remove the file or the empty folder at `path`."""
 
 
 class LocalFile:
@@ -109,7 +116,7 @@ class LocalFile:
 
 @dataclass(frozen=True)
 class LocalFileSystem:
-    """The real disk."""
+    """This file system is the real disk."""
 
     def open(self, path: Path, mode: Mode) -> File:
         flags = {"read": os.O_RDONLY, "append": os.O_RDWR | os.O_APPEND | os.O_CREAT, "overwrite": os.O_RDWR}[mode]
@@ -236,7 +243,7 @@ def replace_file(fs: FileSystem, path: Path, data: bytes, *, durable: bool = Tru
 
 
 def rename(fs: FileSystem, source: Path, target: Path) -> None:
-    """Windows refuses while a reader has the target open, so try a few times."""
+    """Rename a file. Windows refuses while a reader has the target open, so this tries a few times."""
     for pause in (0.005, 0.02, 0.1):
         with suppress(PermissionError):
             return fs.replace(source, target)

@@ -1,1 +1,1 @@
-"""Pure folds of records: into meta, cost totals, context and tool calls."""
+"""These are pure folds of a log's records: the meta, the lanes' contexts and the tool calls."""

@@ -1,4 +1,4 @@
-"""Lanes, and which of a lane's messages its model should see next."""
+"""This module decides which of a lane's messages its model should see next."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def joined(ranges: Iterable[Range]) -> list[Range]:
 
 
 def without(ranges: Iterable[Range], holes: Sequence[Range]) -> list[Range]:
-    """What is left of `ranges`, in their order."""
+    """Return what is left of `ranges` once `holes` are taken out, in the same order."""
     disjoint: list[Range] = []
     for first, last in sorted(holes):
         if disjoint and first <= disjoint[-1][1]:
@@ -96,7 +96,7 @@ def without(ranges: Iterable[Range], holes: Sequence[Range]) -> list[Range]:
 
 
 def select_backward(ranges: Sequence[Range], newest_first: Iterator[Json]) -> Iterator[Json]:
-    """The records that `ranges` choose, last first, taking no more from `newest_first` than are needed."""
+    """Yield the records that `ranges` choose, last first, taking no more from `newest_first` than are needed."""
     if len(ranges) == 1:  # the usual case, which need not remember what it has passed
         ((first, last),) = ranges
         return (record for record in newest_first if first <= record["seq"] <= last)

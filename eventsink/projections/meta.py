@@ -1,4 +1,4 @@
-"""`meta.json`: a session at a glance."""
+"""`SessionMeta` is the summary of a session that `meta.json` stores."""
 
 from __future__ import annotations
 
@@ -37,7 +37,20 @@ Time = Annotated[datetime, PlainSerializer(format_time, return_type=str, when_us
 
 @dataclass(slots=True)
 class SessionMeta:
-    """A fold of the log up to `head`. `log_id` is the hash of record 1, since an id can be deleted and used again."""
+    """A session's meta summarises its log up to `head`. `meta.json` holds the same fields.
+
+    Attributes:
+        name: The name that was set, or else the start of the first prompt.
+        status: `active`, `interrupted`, or what the session was finished with, such as `completed`.
+        updated_at: The latest time of any event.
+        message_count: The messages and tool results in all lanes.
+        turn_count: The prompts in the main lane, those that were rewound included.
+        event_counts: The number of records of each type.
+        cost: What this session is charged. It leaves out what a fork inherited.
+        text_deleted: Whether the text was deleted and only the usage kept.
+        log_id: The hash of the first record. It tells logs apart when an id is deleted and used again.
+        head: The `seq`, end offset and hash of the last record.
+    """
 
     id: str
     format: int = FORMAT
@@ -68,9 +81,11 @@ class SessionMeta:
     head: Position = START
 
     def to_json(self) -> Json:
+        """Return the meta as `meta.json` holds it."""
         return meta_adapter().dump_python(self, mode="json")  # type: ignore[no-any-return]
 
     def apply(self, record: Json, end: Position) -> None:
+        """Fold in the next `record`, which ends at the position `end`."""
         kind, moment = record["type"], datetime.fromisoformat(record["ts"])
         if self.updated_at is None:
             self.created_at, self.updated_at, self.log_id = moment, moment, end.hash
@@ -138,12 +153,12 @@ class SessionMeta:
 
 
 def was_reshaped(meta: SessionMeta) -> bool:
-    """If not, each lane's context is simply all its messages."""
+    """Return whether any context was compacted or rearranged. If not, each lane's context is all its messages."""
     return "context_set" in meta.event_counts or "compaction_boundary" in meta.event_counts
 
 
 def starts_turn(record: Json) -> bool:
-    """A turn begins at each prompt in the history: what a person said in the main lane. They count from 1."""
+    """Return whether a record begins a turn: it is a prompt, which is what a person said in the main lane."""
     is_from_user = record.get("role") == "user" and record["type"] == "message"
     return is_from_user and "agent_id" not in record and not record.get("synthetic")
 

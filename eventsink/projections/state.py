@@ -1,4 +1,4 @@
-"""All that a writer or a reader needs to know about a log without reading it again."""
+"""`SessionState` is all that a writer or a reader needs to know about a log without reading it again."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""One session: writing it, reading it and resuming it."""
+"""The session layer writes, reads, resumes, rewinds and verifies one session, on any backend."""

@@ -1,4 +1,4 @@
-"""What happens to open sessions unasked: a flush every second, a close at exit, and a hand-off at a fork."""
+"""This module looks after open sessions: it flushes them each second, closes them at exit and drops them at a fork."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def after_fork(method: Any) -> None:
 
 
 def is_exiting() -> bool:
-    """True once the exit flush has run. Nothing will flush a later write unless its writer does."""
+    """Return whether the exit flush has run. Nothing will flush a later write unless its writer does."""
     return _process.exiting
 
 

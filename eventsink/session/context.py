@@ -1,4 +1,4 @@
-"""Reading a lane's context from a log, and the least that must be appended to change it."""
+"""This module reads a lane's context from a log, and works out the least that must be appended to change it."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from eventsink.projections.state import SessionState
 from eventsink.session.fill import Find, is_same_event
 from eventsink.storage.reader import LogReader
 
-Placed = Json | Draft  # a record that is stored already, or an event to be written
+RecordOrDraft = Json | Draft  # a record that is stored already, or an event to be written
 
-_TELLING_FIELDS = ("type", "role", "content", "tool_call_id", "name", "data", "text")
+_CONTENT_FIELDS = ("type", "role", "content", "tool_call_id", "name", "data", "text")
 
 
 def context_backward(
     log: LogReader, state: SessionState, agent_id: str | None = None, types: Container[str] = MESSAGE_TYPES
 ) -> Iterator[Json]:
-    """A lane's context, last first. With more `types`, also the notes that stand among its messages."""
+    """Yield a lane's context, last first. With more `types`, it also yields the notes that stand among the messages."""
     ranges = _ranges(state, agent_id)
 
     def candidates(down_to: int) -> Iterator[Json]:
@@ -47,16 +47,18 @@ def is_in_context(record: Json, state: SessionState) -> bool:
 def difference(
     current: Sequence[Json], wanted: Sequence[Draft], state: SessionState, find: Find, agent_id: str | None = None
 ) -> list[Draft]:
-    """The batch that turns a lane's `current` records into `wanted`: what is new, and a `ContextSet` if needed."""
+    """Return the batch that turns a lane's `current` records into `wanted`: the new events, and a `ContextSet` if
+    needed.
+    """
     return rearrange(current, place(current, wanted, find), state, agent_id)
 
 
-def place(current: Sequence[Json], wanted: Sequence[Draft], find: Find) -> list[Placed]:
-    """For each draft, a stored record that says the same, or else the draft under a uuid that is free.
+def place(current: Sequence[Json], wanted: Sequence[Draft], find: Find) -> list[RecordOrDraft]:
+    """Match each draft to a stored record that says the same. A draft with no match stays a draft, under a free uuid.
 
-    An event is known by its uuid, and else by what it says, since callers rebuild their lists.
+    An event is recognised by its uuid, and else by its content, since callers rebuild their lists.
     """
-    placed: list[Placed] = []
+    placed: list[RecordOrDraft] = []
     uuids: set[str] = set()
     for draft, record in zip(wanted, _Matcher(current, find).match(wanted), strict=True):
         if record is None:
@@ -68,9 +70,11 @@ def place(current: Sequence[Json], wanted: Sequence[Draft], find: Find) -> list[
 
 
 def rearrange(
-    current: Sequence[Json], placed: Sequence[Placed], state: SessionState, agent_id: str | None = None
+    current: Sequence[Json], placed: Sequence[RecordOrDraft], state: SessionState, agent_id: str | None = None
 ) -> list[Draft]:
-    """The new events, and the shorter of the two ways to say where everything now stands."""
+    """Return the new events in `placed`, and the shorter of the two `ContextSet`s that would put the lane in that
+    order.
+    """
     new = [each for each in placed if isinstance(each, Draft)]
     before = [record["seq"] for record in current]
     after = [each.fields["uuid"] if isinstance(each, Draft) else each["seq"] for each in placed]
@@ -90,23 +94,25 @@ def rearrange(
     return [*new, to_draft(change)]
 
 
-def fields_of(placed: Placed) -> Json:
+def fields_of(placed: RecordOrDraft) -> Json:
     return placed.fields if isinstance(placed, Draft) else placed
 
 
-def likeness(fields: Json) -> int:
-    """Equal for events that say the same. It goes by their JSON, because to Python 1, 1.0 and True are equal."""
-    return hash(to_json([fields.get(name) for name in _TELLING_FIELDS]))
+def content_hash(fields: Json) -> int:
+    """Return a hash that is equal for events with the same content. It uses their JSON, as 1, 1.0 and True differ
+    there.
+    """
+    return hash(to_json([fields.get(name) for name in _CONTENT_FIELDS]))
 
 
 def says_the_same(draft: Draft, record: Json, find: Find) -> bool:
-    """Whatever their uuids."""
+    """Return whether a draft and a record are the same event, whatever their uuids."""
     renamed = Draft(draft.fields | {"uuid": record["uuid"]}, draft.ts_given)
-    return is_same_event(renamed, record, find) and likeness(draft.fields) == likeness(record)
+    return is_same_event(renamed, record, find) and content_hash(draft.fields) == content_hash(record)
 
 
 class _Matcher:
-    """Gives each stored record to one draft at most."""
+    """The matcher pairs drafts with stored records, and gives each record to one draft at most."""
 
     def __init__(self, current: Sequence[Json], find: Find) -> None:
         self._current, self._find = current, find
@@ -120,18 +126,19 @@ class _Matcher:
             record = matches[number] = matches[number] or self._by_content(draft, start)
             if record and record["uuid"] in self._index:
                 start, last_in_order = self._index[record["uuid"]] + 1, number
-        # What follows the last of those is new: one more "ok", and not the one that a window has just dropped.
+        # Trailing items are not matched against earlier records. If a sliding window drops an old "ok" and the user
+        # sends "ok" again, it is a new message.
         for number in range(last_in_order):
             matches[number] = matches[number] or self._by_content(wanted[number], 0)
         return matches
 
     @cached_property
-    def _alike(self) -> defaultdict[int, list[int]]:
-        alike = defaultdict(list)
+    def _by_hash(self) -> defaultdict[int, list[int]]:
+        by_hash = defaultdict(list)
         for index, record in enumerate(self._current):
             if record["uuid"] not in self._used:
-                alike[likeness(record)].append(index)
-        return alike
+                by_hash[content_hash(record)].append(index)
+        return by_hash
 
     def _by_uuid(self, draft: Draft) -> Json | None:
         uuid = draft.fields["uuid"]
@@ -139,7 +146,7 @@ class _Matcher:
         return record if record and self._take(draft, record) else None
 
     def _by_content(self, draft: Draft, start: int) -> Json | None:
-        indexes = self._alike[likeness(draft.fields)]
+        indexes = self._by_hash[content_hash(draft.fields)]
         for at in range(bisect_left(indexes, start), len(indexes)):
             if self._take(draft, self._current[indexes[at]]):
                 return self._current[indexes.pop(at)]
@@ -153,13 +160,13 @@ class _Matcher:
 
 
 def _ranges(state: SessionState, agent_id: str | None) -> list[Range]:
-    """A lane opens at its first message, but notes may stand before that."""
+    """Return the ranges of a lane's context. A lane opens at its first message, but notes may stand before that."""
     head = state.meta.head.seq
     return state.lane(agent_id).ranges(head) if was_reshaped(state.meta) else [(1, head)]
 
 
 def _entries(events: Sequence[int | str], follows: dict[int, int]) -> list[Range | str]:
-    """Stored records as the fewest ranges, and new events by uuid."""
+    """Describe a list for a `ContextSet`: stored records as the fewest ranges, and new events by uuid."""
     entries: list[Range | str] = []
     for event in events:
         last = entries[-1] if entries else None
@@ -173,6 +180,6 @@ def _entries(events: Sequence[int | str], follows: dict[int, int]) -> list[Range
 
 
 def _neighbours(seqs: Sequence[int], ranges: Sequence[Range]) -> dict[int, int]:
-    """For each record, the next one, if a single range can name both without taking in one that was left out."""
+    """Map each record to the next one, where a single range can name both without taking in one that was left out."""
     starts = sorted(first for first, _ in ranges)
     return {a: b for a, b in pairwise(seqs) if a < b and bisect_right(starts, a) == bisect_right(starts, b)}

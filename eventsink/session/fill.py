@@ -1,4 +1,4 @@
-"""The fields that a writer adds to an event, and how a resent event is recognised despite them."""
+"""This module adds the writer's own fields to an event, and recognises a resent event despite them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _DEFAULTED = {
 
 
 def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Json:
-    """The record for an event. The event itself is left as it is, since a failed write may send it again."""
+    """Return the record for an event. The event itself is left as it is, since a failed write may send it again."""
     kind = event["type"]
     record = {"seq": state.meta.head.seq + 1, "type": kind, "uuid": event["uuid"]}
     if kind in MESSAGE_TYPES:
@@ -67,6 +67,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
 
 
 def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
+    """Return whether `draft` is the event that was stored as `stored`, apart from what the writer filled in."""
     event, kind = draft.fields, draft.fields["type"]
     if kind == "session_started" and stored["type"] == "session_updated":
         event = _as_update(event)

@@ -1,4 +1,4 @@
-"""Reading what is new in sessions, from cursors that can be stored, while others write."""
+"""This module reads what is new in sessions while others write them, from cursors that can be stored."""
 
 from __future__ import annotations
 
@@ -29,10 +29,14 @@ _UPDATES_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Update:
-    """One batch of a session. Store `cursor` with what you make of it, to carry on from there.
+    """An update is one new batch of a session, as `EventStore.follow` yields it.
 
-    `restarted` means that what came before no longer holds, since the session or its text was deleted. If the session
-    is gone, there are no events and no cursor.
+    Attributes:
+        session_id: The session that was written.
+        records: The batch as it is stored.
+        cursor: Text to store with what you make of the batch, and to pass in `cursors` to carry on from there.
+        restarted: What came before no longer holds, since the session or its text was deleted. If the session is gone,
+            there are no records and no cursor.
     """
 
     session_id: str
@@ -42,6 +46,7 @@ class Update:
 
     @cached_property
     def events(self) -> list[Event]:
+        """These are the batch's records as events."""
         return [from_record(record.fields) for record in self.records]
 
 
@@ -63,7 +68,7 @@ class Follower:
         self._sizes_at_start = {key: version.size for key, version in self._versions.items() if version}
 
     def updates(self, timeout: float | None) -> Iterator[Update]:
-        """Until nothing has come for `timeout` seconds. It then raises if a session could not be read."""
+        """Yield updates until none has come for `timeout` seconds. It then raises if a session could not be read."""
         latest = time.monotonic()
         while True:
             for update in self._poll():

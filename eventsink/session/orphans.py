@@ -1,4 +1,4 @@
-"""Tool calls that a context leaves unanswered, and the events that close them."""
+"""This module finds the tool calls that a context leaves unanswered, and makes the events that close them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def unanswered_calls(log: LogReader, state: SessionState) -> list[OpenToolCall]:
 
 
 def closing_events(log: LogReader, state: SessionState, orphans: Sequence[OpenToolCall], content: str) -> list[Event]:
-    """A result for each orphan. Providers want it straight after its call, so an older one is moved up there."""
+    """Return a result for each orphan. Providers want it straight after its call, so an older one is moved up there."""
     results = {
         call: ToolResult(
             tool_call_id=call.tool_call_id,
@@ -54,7 +54,7 @@ def closing_events(log: LogReader, state: SessionState, orphans: Sequence[OpenTo
 
 
 def _with_answers_in_place(context: Iterable[Json], answers: Iterable[tuple[int, str]]) -> list[str]:
-    """Each answer goes at the end of the run of calls and results that its call belongs to."""
+    """Return the context's uuids, with each answer at the end of the run of calls and results that it belongs to."""
     by_call: defaultdict[int, list[str]] = defaultdict(list)
     for seq, uuid in answers:
         by_call[seq].append(uuid)
@@ -73,7 +73,7 @@ def _with_answers_in_place(context: Iterable[Json], answers: Iterable[tuple[int,
 
 
 def _contexts(log: LogReader, state: SessionState) -> dict[str | None, list[Json]]:
-    """Every lane's context, from one pass over the log."""
+    """Read every lane's context in one pass over the log."""
     head = state.meta.head
     ranges = {lane.agent_id: lane.ranges(head.seq) for lane in state.lanes.values()}
     oldest = min((first for lane in ranges.values() for first, _ in lane), default=head.seq)

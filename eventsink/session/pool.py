@@ -1,4 +1,4 @@
-"""Borrowed writers: a bounded number, each handed over when it is idle or wanted."""
+"""The writer pool lends sinks a bounded number of open sessions, and releases each when it is idle or wanted."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class PoolUser:
 
 
 class _Slot:
-    """One session's place in the pool. Whoever holds `mutex` may use, open or close its engine."""
+    """A slot is one session's place in the pool. Whoever holds `mutex` may use, open or close its engine."""
 
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
@@ -65,7 +65,10 @@ class _Slot:
 
 
 class WriterPool:
-    """Use `shared`: two pools on one root would have to take each session from each other."""
+    """A writer pool keeps one backend's engines open between writes.
+
+    Get it from `shared`, since two pools on one backend would have to take each session from each other.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.prices = backend, PriceBook(backend.documents)
@@ -78,7 +81,7 @@ class WriterPool:
         return _pools.get(backend) or _pools.setdefault(backend, cls(backend))
 
     def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: PoolUser) -> None:
-        """`borrow` and one write, without the cost of a context manager."""
+        """Borrow a session for one write, without the cost of a context manager."""
         slot, engine = self._take(session_id, timeout)
         try:
             engine.write(drafts, sync)
@@ -92,7 +95,7 @@ class WriterPool:
 
     @contextmanager
     def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: PoolUser | None = None) -> Iterator[Engine]:
-        """The session for this thread alone. An unknown one is created by its first write."""
+        """Lend a session's engine to this thread alone. An unknown session is created by its first write."""
         slot, engine = self._take(session_id, timeout)
         try:
             yield engine
@@ -108,7 +111,7 @@ class WriterPool:
             slot.mutex.release()
 
     def flush(self, user: PoolUser) -> None:
-        """Sync the sessions that `user` has written. It hears of any failure."""
+        """Sync the sessions that `user` has written, and tell it of any failure."""
         for slot in self._slots_of(user):
             try:
                 if engine := slot.engine:
@@ -135,7 +138,7 @@ class WriterPool:
         return [slot for slot in self._slots.copy().values() if user is None or user in slot.users]
 
     def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
-        """Returns with the slot's mutex held."""
+        """Return a session's slot and engine, with the slot's mutex held."""
         while True:
             slot = self._slots.get(session_id) or self._add_slot(session_id)
             try:
@@ -154,7 +157,7 @@ class WriterPool:
                 raise
 
     def _wait_for(self, slot: _Slot, timeout: float) -> float:
-        """Returns what is left of `timeout`."""
+        """Wait for a slot that another thread is using, and return what is left of `timeout`."""
         deadline = time.monotonic() + timeout
         if not slot.mutex.acquire(timeout=max(timeout, _PROBE_SECONDS)):
             holder = self._backend.session(slot.session_id).holder()
@@ -167,7 +170,7 @@ class WriterPool:
             self._drop(slot)
 
     def _after_failure(self, slot: _Slot, error: EventSinkError) -> None:
-        """The next write starts afresh, and a session that never began leaves nothing behind."""
+        """Close the engine after a storage error, so that the next write starts afresh, or if its log is empty."""
         if isinstance(error, StorageError) or (slot.engine and slot.engine.is_empty):
             self._close(slot)
 
@@ -202,7 +205,7 @@ class WriterPool:
         slot.users = set()
 
     def _hand_over(self, slot: _Slot) -> None:
-        """A session whose tool is still running must not look crashed while another process writes to it."""
+        """Release a session to a waiter. If its tool is still running, mark that, so that it does not look crashed."""
         users = slot.users
         if slot.engine and slot.engine.has_open_calls and slot.tool_running_mark is None:
             with suppress(OSError):
@@ -253,7 +256,7 @@ def _if_free(slot: _Slot) -> Iterator[bool]:
 
 
 def _size_for_open_file_limit() -> int:
-    """A writer holds two files, and most of the limit belongs to the host program."""
+    """Return how many writers to keep open. Each holds two files, and most of the limit belongs to the host program."""
     if sys.platform == "win32":
         return 128
     import resource

@@ -1,4 +1,4 @@
-"""Reading one session."""
+"""`SessionReader` reads one session."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ Liveness = Literal["live", "crashed", "idle"]
 
 @dataclass(frozen=True, slots=True)
 class LaneInfo:
-    """One agent's thread in a session. The main one has no `agent_id`."""
+    """This describes a lane, which is one agent's thread in a session. The main lane has no `agent_id`."""
 
     agent_id: str | None
     agent: str | None
@@ -45,7 +45,11 @@ class LaneInfo:
 
 
 class SessionReader:
-    """A view of a session. It holds no lock and no file, and each call sees all that has been written so far."""
+    """A session reader answers questions about one session. Get one from `EventStore.session`.
+
+    It holds no lock and no file, and each call sees all that has been written so far. If the end of the log has been
+    lost, it logs a warning and returns what is left. Other damage raises `DamagedLogError`.
+    """
 
     def __init__(self, session: StoredSession) -> None:
         self._session = session
@@ -55,19 +59,24 @@ class SessionReader:
 
     @property
     def session_id(self) -> str:
+        """This is the id of the session that is being read."""
         return self._session.id
 
     @property
     def session_dir(self) -> Path:
+        """This is the folder that holds the session's files."""
         return as_folder(self._session.location)
 
     @property
     def meta(self) -> SessionMeta:
+        """The meta is the session's current summary: its name, status, counts and cost."""
         with self._read() as log:
             return load_state(log).meta
 
     def records(self, last: int | None = None) -> Iterator[Record]:
-        """The history as it is stored, one record at a time."""
+        """Yield the history as it is stored, oldest first, or only its `last` records. Each has its `fields` and
+        `line`.
+        """
         with self._read() as log:
             if last is not None:
                 yield from reversed(list(islice(_backward(log), _limit(last))))
@@ -75,7 +84,7 @@ class SessionReader:
             yield from log.forward()
 
     def __iter__(self) -> Iterator[Event]:
-        """The history, in constant memory."""
+        """Yield the history as events, in constant memory."""
         return (from_record(record.fields) for record in self.records())
 
     @overload
@@ -85,7 +94,12 @@ class SessionReader:
     def events(self, last: int | None = None, *, types: type[E] | tuple[type[E], ...]) -> list[E]: ...
 
     def events(self, last: int | None = None, *, types: type[Event] | tuple[type[Event], ...] = Event) -> list[Any]:
-        """The history, or its `last` events, oldest first."""
+        """Return the history as events, oldest first.
+
+        Args:
+            last: Return only this many, from the end.
+            types: Return only instances of this event class, or of these.
+        """
         if last is None:
             return [event for event in self if isinstance(event, types)]
         with self._read() as log:
@@ -95,14 +109,23 @@ class SessionReader:
     def context(
         self, agent_id: str | None = None, *, last: int | None = None, at: int | None = None
     ) -> list[Message | ToolResult]:
-        """What a lane's model should see next, or would have seen after the record whose `seq` is `at`."""
+        """Return the messages and tool results that a lane's model should be sent next, in order.
+
+        Args:
+            agent_id: A subagent's lane. The default is the main lane.
+            last: Return only this many, from the end.
+            at: Return the context as it was after the record with this `seq`.
+        """
         with self._read() as log:
             state = load_state(log) if at is None else state_at(log, at)
             chosen = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
             return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
 
     def replay(self, bus: EventBus, session_id: str | None = None) -> int:
-        """Emit the history again, batch by batch, under this id or another. Returns how many events there were."""
+        """Emit the history again on `bus`, batch by batch, and return how many events there were.
+
+        The events go to this session's id, unless `session_id` names another.
+        """
         count = 0
         with self._read() as log:
             for batch in renumbered(log.forward(), bool(log.repaired_gaps())):
@@ -111,23 +134,24 @@ class SessionReader:
         return count
 
     def lanes(self) -> list[LaneInfo]:
-        """The main lane, then each subagent's in the order they began."""
+        """Describe the main lane, and then each subagent's in the order that they began."""
         with self._read() as log:
             state = load_state(log)
         lanes = [state.lane(None), *(lane for lane in state.lanes.values() if lane.agent_id)]
         return [LaneInfo(lane.agent_id, lane.agent, lane.message_count, lane.last_uuid) for lane in lanes]
 
     def lane(self, agent_id: str | None) -> list[Event]:
-        """One lane's whole history."""
+        """Return the whole history of the subagent `agent_id`, or of the main lane for None."""
         return [from_record(record.fields) for record in self.records() if record.fields.get("agent_id") == agent_id]
 
     def get(self, uuid: str) -> Event | None:
+        """Return the event that has this `uuid`, or None."""
         with self._read() as log:
             record = log.find(uuid)
         return from_record(record) if record else None
 
     def pending_interrupt(self, agent_id: str | None = None) -> Interrupt | None:
-        """The lane's latest interrupt, unless it has been cleared."""
+        """Return the latest interrupt of the main lane, or of the subagent `agent_id`, unless it has been cleared."""
         with self._read() as log:
             state = load_state(log)
             if (seq := state.lane(agent_id).interrupt_seq) is None:
@@ -136,7 +160,7 @@ class SessionReader:
         return event if isinstance(event, Interrupt) else None
 
     def saved_state(self, key: str, namespace: str = "") -> StateSaved | None:
-        """The latest state saved under a key, unless it has been deleted."""
+        """Return the latest state that was saved under `key` in `namespace`, unless it has been deleted."""
         wanted = {(kind, namespace, key) for kind in ("state_saved", "state_deleted")}
         with self._read() as log:
             changes = (record for record in _backward(log) if record.fields["type"].startswith("state_"))
@@ -144,20 +168,21 @@ class SessionReader:
         return event if isinstance(event, StateSaved) else None
 
     def orphaned_tool_calls(self) -> list[OpenToolCall]:
-        """Calls in any lane's context that have no result and await no approval."""
+        """Return the calls in any lane's context that have no result and await no approval."""
         return self._unanswered_calls(awaiting_approval=False)
 
     def calls_awaiting_approval(self) -> list[OpenToolCall]:
+        """Return the calls in any lane's context that an interrupt has left waiting for a decision."""
         return self._unanswered_calls(awaiting_approval=True)
 
     def explain_cost(self) -> CostExplanation:
-        """Each response with its rates, price source and corrections. Raises unless the whole log can be read."""
+        """Return each response with its rates, price source and corrections. A lost tail raises here too."""
         with self._session.read() as log:
             bill, _ = Bill.read(log)
         return CostExplanation.of(self.session_id, bill)
 
     def liveness(self) -> Liveness:
-        """`live` while a writer holds the session; `crashed` if an active one was dropped in mid-work."""
+        """Return `live` while a writer holds the session, `crashed` if it was dropped in mid-work, and else `idle`."""
         holder = self._session.holder()
         if (holder and holder.is_alive) or (self._session.has_tool_running() and self.orphaned_tool_calls()):
             return "live"
@@ -166,6 +191,7 @@ class SessionReader:
         return "crashed" if crashed else "idle"
 
     def verify(self, seals: Iterable[Seal] = ()) -> Verification:
+        """Check that the session is as it was written, and still holds what any of its `seals` says."""
         return verify(self._session, [seal for seal in seals if seal.session_id == self.session_id])
 
     def _read(self) -> AbstractContextManager[LogReader]:

@@ -1,4 +1,4 @@
-"""A log's records as events for a new log, in which they give the same contexts and totals."""
+"""This module turns a log's records into events for a new log, in which they give the same contexts and totals."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from eventsink.storage.chain import Record, batches
 
 
 def renumbered(records: Iterable[Record], has_gaps: bool) -> Iterator[list[Json]]:
-    """Batch by batch. Where a repair stepped over records, the rest move up and stop naming the lost ones."""
+    """Yield the events batch by batch. Where a repair stepped over records, the rest move up and stop naming them."""
     survivors = _Survivors()
     for batch in batches(records):
         yield [survivors.add(record.fields) if has_gaps else record.fields for record in batch]

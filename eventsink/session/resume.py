@@ -1,4 +1,4 @@
-"""The checks that come before carrying on a session."""
+"""This module makes the checks that come before carrying on a session."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from eventsink.storage.backend import StoredSession
 
 
 class ResumedWriter(SessionWriter):
-    """A writer that also says what it found.
+    """This is the writer that `EventStore.resume` returns. It also says what it found.
 
-    `crashed`: the last writer died or left work undone. `orphans`: calls without a result, which `close_orphans`
-    answers. `awaiting_approval`: calls that are unanswered on purpose.
+    Attributes:
+        crashed: Whether the last writer died or left work undone.
+        orphans: The calls that have no result, which `close_orphans` answers.
+        awaiting_approval: The calls that are unanswered on purpose.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class ResumedWriter(SessionWriter):
 
 
 def _check_tools(meta: SessionMeta, specs: list[ToolSpec], allow_changes: bool) -> Json | None:
-    """The hashes to store, if they differ from the stored ones."""
+    """Compare the tools with the stored hashes, and return the hashes to store if they differ."""
     registry = tool_registry(specs)
     if meta.tool_registry_hash is None:
         message = f"Session {meta.id!r} stored no tool hash, so a change in its tools cannot be detected."

@@ -1,4 +1,4 @@
-"""Seals: heads of logs, kept out of their writers' reach."""
+"""A seal is the head of a log, kept out of its writers' reach, so that a rewritten log can be detected."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from eventsink.storage.backend import StoredSession
 
 @dataclass(frozen=True, slots=True)
 class Seal:
-    """Record `seq` of this log had this hash, which stands for every record up to it."""
+    """A seal says that record `seq` of the log `log_id` had this `hash`, which stands for every record up to it."""
 
     session_id: str
     log_id: str
@@ -38,7 +38,7 @@ def seal(session: StoredSession) -> Seal:
 
 
 def read_seals(path: PathLike) -> list[Seal]:
-    """The output of one or more runs of `eventsink seal`."""
+    """Read the file at `path`, which holds the output of one or more runs of `eventsink seal`."""
     with storage_errors("read", Path(path)):
         data = Path(path).read_bytes()
     try:

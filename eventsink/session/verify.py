@@ -1,4 +1,4 @@
-"""Checks a session: the hash chain, the sequence, parent links, `meta.json` against the log, and seals."""
+"""This module checks a session: its hash chain, sequence and parent links, its stored meta, and any seals."""
 
 from __future__ import annotations
 
@@ -22,7 +22,14 @@ Severity = Literal["damage", "loss", "note"]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`damage` fails a verification. A `loss` was acknowledged by a repair or a deletion. A `note` is harmless."""
+    """A finding is one thing that a verification noticed.
+
+    Attributes:
+        severity: `damage` fails the verification. A `loss` was acknowledged by a repair or a deletion. A `note` is
+            harmless.
+        message: What was found.
+        file: Where it was found, with the `line` and the byte `offset` if it is inside a log.
+    """
 
     severity: Severity
     message: str
@@ -37,7 +44,13 @@ class Finding:
 
 @dataclass(slots=True)
 class Verification:
-    """The outcome for one session. It is true if nothing is damaged. `sealed_records` are those that a seal proves."""
+    """A verification is the result of checking one session. It is true if nothing is damaged.
+
+    Attributes:
+        records: How many records could be read.
+        sealed_records: How many of them a seal proves.
+        findings: Everything that was noticed.
+    """
 
     session_id: str
     records: int = 0
@@ -46,15 +59,20 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """This is true if no finding is damage."""
         return not any(finding.severity == "damage" for finding in self.findings)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_json(self) -> Json:
+        """Return the verification as `eventsink verify --json` prints it."""
         return {"session_id": self.session_id, "ok": self.ok} | asdict(self)
 
     def add(self, severity: Severity, message: str, file: Location, *place: int) -> None:
+        """Add a finding with this `severity` and `message` about `file`. `place` is its line and offset, if it has
+        them.
+        """
         self.findings.append(Finding(severity, message, str(file), *place))
 
 

@@ -1,4 +1,4 @@
-"""`SessionWriter`: one agent run, written directly."""
+"""`SessionWriter` writes one session directly, without a bus."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ _STATUSES = ("completed", "failed", "crashed", "interrupted", "paused", "active"
 
 
 class SessionWriter:
-    """Holds a session's lock until it is closed. Every call raises if it fails. Threads may share one."""
+    """A session writer holds one session's lock until it is closed. Every call raises if it fails.
+
+    Get one from `create`, `open_existing` or `EventStore.resume`. Threads may share it.
+    """
 
     def __init__(self, engine: Engine, durability: Durability = "written", redact: Redact | None = None) -> None:
         """Use `create`, `open_existing` or `EventStore.resume`."""
@@ -54,7 +57,21 @@ class SessionWriter:
         durability: Durability = "written",
         redact: Redact | None = None,
     ) -> Self:
-        """Start a session. The workspace is recorded, not written into."""
+        """Start a new session. Raises `SessionExistsError` if its id is taken.
+
+        Args:
+            workspace: The folder that the agent works in. It is recorded, and never written into.
+            goal: What the run is meant to achieve.
+            model: The model's name. It also prices any usage that names no model.
+            provider: The model's provider, such as `"openai"`.
+            root: The store's folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+            session_id: The new session's id. By default one is made from the time and the workspace.
+            tags: Labels to filter and group by, such as `{"customer": "acme"}`.
+            durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
+                survives a power cut as soon as the call returns.
+            redact: A function that gets each event before it is hashed, and returns the one to store. See
+                `redact_secrets`.
+        """
         return cls.create_with_tools(
             workspace,
             goal,
@@ -84,7 +101,23 @@ class SessionWriter:
         durability: Durability = "written",
         redact: Redact | None = None,
     ) -> Self:
-        """Start a session and store a hash of its tools, which `resume` checks. No tools, no hash."""
+        """Start a new session, and store a hash of its tools for `EventStore.resume` to check.
+
+        Args:
+            workspace: The folder that the agent works in. It is recorded, and never written into.
+            goal: What the run is meant to achieve.
+            model: The model's name. It also prices any usage that names no model.
+            provider: The model's provider, such as `"openai"`.
+            tool_specs: The tools, in any form that `ToolSpec.of` reads. If there are none, no hash is stored.
+            preset: The name of the agent's configuration, if it has one.
+            root: The store's folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+            session_id: The new session's id. By default one is made from the time and the workspace.
+            tags: Labels to filter and group by, such as `{"customer": "acme"}`.
+            durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
+                survives a power cut as soon as the call returns.
+            redact: A function that gets each event before it is hashed, and returns the one to store. See
+                `redact_secrets`.
+        """
         is_synced(durability)
         path, tools = Path(workspace).expanduser().resolve(), list(tool_specs)
         details = {"workspace": str(path), "goal": goal, "model": model, "provider": provider, "preset": preset}
@@ -105,7 +138,15 @@ class SessionWriter:
     def open_existing(
         cls, session_dir: PathLike, *, durability: Durability = "written", redact: Redact | None = None
     ) -> Self:
-        """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools."""
+        """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools.
+
+        Args:
+            session_dir: The session's folder, `<root>/sessions/<id>`.
+            durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
+                survives a power cut as soon as the call returns.
+            redact: A function that gets each event before it is hashed, and returns the one to store. See
+                `redact_secrets`.
+        """
         is_synced(durability)
         writer = cls(open_engine(session_in_folder(session_dir), must_exist=True), durability, redact)
         writer._activate()
@@ -113,41 +154,51 @@ class SessionWriter:
 
     @property
     def session_id(self) -> str:
+        """This is the id of the session that is being written."""
         return self._engine.session.id
 
     @property
     def session_dir(self) -> Path:
+        """This is the folder that holds the session's files."""
         return as_folder(self._engine.session.location)
 
     @property
     def message_count(self) -> int:
-        """Messages and tool results, in all lanes."""
+        """This counts the messages and tool results in all lanes."""
         with self._engine.mutex:
             return self._engine.state.meta.message_count
 
     @property
     def last_uuid(self) -> str | None:
-        """The uuid of the latest message or tool result."""
+        """This is the uuid of the latest message or tool result."""
         with self._engine.mutex:
             return self._engine.state.meta.last_uuid
 
     @property
     def closed(self) -> bool:
+        """This is true once the writer has been closed, and in a forked child."""
         return self._engine.closed
 
     @property
     def reader(self) -> SessionReader:
+        """The reader sees everything that this writer has stored so far."""
         return SessionReader(self._engine.session)
 
     @one_at_a_time
     def write(self, *events: Event) -> None:
-        """Store events of any type, as one batch."""
+        """Store `events` of any type as one batch, which is kept whole or not at all."""
         self._engine.write([to_draft(event, self._redact) for event in events], self._sync)
 
     def append(
         self, message: Message | ToolResult, parent_uuid_override: str | None = None, usage: Usage | None = None
     ) -> str:
-        """Store a message, with its usage in the same batch, and return its uuid."""
+        """Store a message, and return its uuid.
+
+        Args:
+            message: The message or tool result.
+            parent_uuid_override: The uuid of its parent. The default is the previous message in its lane.
+            usage: What the response used. It is stored in the same batch, and linked to the message.
+        """
         if not isinstance(message, Message | ToolResult):
             raise InvalidEventError(f"append takes a Message or ToolResult, not a {type(message).__name__}. Use write.")
         if parent_uuid_override is not None:
@@ -170,7 +221,14 @@ class SessionWriter:
         parent_uuid_override: str | None = None,
         usage: Usage | None = None,
     ) -> str:
-        """`append`, with the audit of a tool result."""
+        """Store a tool result with its audit, and return its uuid.
+
+        Args:
+            message: The message or tool result.
+            audit: How the tool ran. With None, this is the same as `append`.
+            parent_uuid_override: The uuid of its parent. The default is the previous message in its lane.
+            usage: What the response used. It is stored in the same batch, and linked to the message.
+        """
         if audit is not None:
             if not isinstance(message, ToolResult):
                 raise InvalidEventError("Only a ToolResult takes an audit. Pass audit=None for other messages.")
@@ -187,7 +245,16 @@ class SessionWriter:
         tokens_before: int | None = None,
         tokens_after: int | None = None,
     ) -> None:
-        """Cut the context to the summary, the kept messages and later ones. Count and chain stay as they are."""
+        """Cut the context down to a summary, the kept messages and whatever comes later. The history keeps everything.
+
+        Args:
+            turn: The number of the turn at which the compaction happened.
+            compacted_count: How many messages the summary stands for.
+            summary_uuid: The uuid of the summary message, which may be written before or after this call.
+            kept_uuids: The uuids of earlier messages that stay in the context.
+            tokens_before: The context's size before the compaction.
+            tokens_after: Its size afterwards.
+        """
         self.write(
             CompactionBoundary(
                 turn=turn,
@@ -200,7 +267,10 @@ class SessionWriter:
         )
 
     def close_orphans(self, content: str = INTERRUPTED) -> list[ToolResult]:
-        """Answer each orphaned tool call as interrupted, so that a provider accepts the context."""
+        """Answer each tool call that has no result with an error that says `content`, and return those results.
+
+        A provider refuses a context that has an unanswered call. Calls that await an approval are left open.
+        """
         engine = self._engine
         with engine.mutex:
             state = engine.state
@@ -210,10 +280,15 @@ class SessionWriter:
         return [event for event in events if isinstance(event, ToolResult)]
 
     def set_name(self, name: str) -> None:
+        """Give the session the `name` that listings show."""
         self.write(SessionUpdated(name=name))
 
     def finish(self, status: str = "completed") -> None:
-        """Store the status and flush. The writer stays open, and a later message makes the session active again."""
+        """Store the session's final `status` and flush. The writer stays open, and a later message makes it active
+        again.
+
+        The status is one of completed, failed, crashed, interrupted, paused and active.
+        """
         status = STATUS_SYNONYMS.get(status, status)
         if status not in _STATUSES:
             raise InvalidArgumentError(f"{status!r} is not a status. Use one of: {', '.join(_STATUSES)}.")

@@ -1,4 +1,4 @@
-"""One line of a log, and the hash that ties it to the line before."""
+"""This module defines one line of a log, and the hash that ties it to the line before."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SUFFIX = len(_HASH_KEY) + 64 + len(b'"}')
 
 @dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` is slow to build
 class Position:
-    """The place just after a record: its `seq`, the offset of the next byte, and its hash."""
+    """A position is the place just after a record: its `seq`, the offset of the next byte, and its hash."""
 
     seq: int = 0
     offset: int = 0
@@ -50,7 +50,7 @@ class Cursor(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A record as it is stored. `line` has no newline."""
+    """A record is an event as it is stored: its `fields`, its `line` without the newline, and the line's `offset`."""
 
     fields: Json
     line: bytes
@@ -62,6 +62,7 @@ class Record(NamedTuple):
 
 
 def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Group records into the batches that they were written in."""
     batch: list[Record] = []
     for record in records:
         batch.append(record)
@@ -96,21 +97,21 @@ def line_ending(record_hash: str) -> bytes:
 
 
 def stated_hash(line: bytes) -> str | None:
-    """The hash that a line ends with, right or wrong."""
+    """Return the hash that a line ends with, right or wrong."""
     if line[-_SUFFIX:-66] != _HASH_KEY or line[-2:] != b'"}':
         return None
     return line[-66:-2].decode("latin-1")
 
 
 def ends_batch(line: bytes) -> bool:
-    """Whether a line, however damaged, looks like the last record of a batch."""
+    """Return whether a line, however damaged, looks like the last record of a batch."""
     if (fields := parse_line(line)) is not None:
         return "more" not in fields
     return stated_hash(line) is not None and not line.endswith(b',"more":true', 0, -_SUFFIX)
 
 
 def parse_line(line: bytes) -> Json | None:
-    """The fields of a line that has the shape of a record."""
+    """Return a line's fields, or None if it does not have the shape of a record."""
     try:
         fields = from_json(line, cache_strings="keys")
         if type(fields["seq"]) is int and type(fields["type"]) is type(fields["uuid"]) is type(fields["hash"]) is str:
@@ -129,13 +130,13 @@ def json_field(data: bytes, name: str) -> Any:
 
 
 def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
-    """Whether a line is unchanged, and was written after the record with `previous_hash`."""
+    """Return whether a line is unchanged, and was written after the record with `previous_hash`."""
     digest = blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()  # `chain_hash`, less a call for each record
     return digest == fields["hash"] and line[-_SUFFIX:-66] == _HASH_KEY
 
 
 def chain_hash(line: bytes, previous_hash: str) -> str:
-    """The hash that a line should end with."""
+    """Return the hash that a line should end with."""
     return blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()
 
 

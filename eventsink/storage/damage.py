@@ -103,7 +103,9 @@ def _check_end(
 
 
 def _intact_record(line: bytes, last: Position, skipped: deque[bytes], next_line: bytes) -> tuple[int, Json] | None:
-    """The record that ends a line, and how many bytes come before it, if the log can go on from it."""
+    """Find a record at the end of a line that the log can go on from. Returns how many bytes precede it, and its
+    fields.
+    """
     for skip, fields in _records_ending(line):
         record, before = line[skip:], [*skipped, line[:skip]] if skip else list(skipped)
         if fields["seq"] <= last.seq:
@@ -121,7 +123,10 @@ def _intact_record(line: bytes, last: Position, skipped: deque[bytes], next_line
 
 
 def _lacks_only_its_predecessor(line: bytes, fields: Json, last: Position, before: list[bytes], after: bytes) -> bool:
-    """Nothing can check a record whose predecessor's hash is gone. It is kept unless something speaks against it."""
+    """Return whether to keep a record that cannot be checked because its predecessor's hash is gone.
+
+    It is kept unless something speaks against it.
+    """
     predecessor, successor = parse_line(before[-1]) if before else None, parse_line(after)
     renumbered = line.replace(b"%d" % fields["seq"], b"%d" % (last.seq + 1), 1)
     return (
@@ -133,7 +138,7 @@ def _lacks_only_its_predecessor(line: bytes, fields: Json, last: Position, befor
 
 
 def _records_ending(line: bytes) -> Iterator[tuple[int, Json]]:
-    """The line itself, or a record that damage has joined to the garbage before it."""
+    """Yield the line's own record, or those that damage may have joined to garbage before them, with their starts."""
     if (fields := parse_line(line)) is not None:
         yield 0, fields
     elif stated_hash(line):

@@ -190,6 +190,22 @@ def test_sessions_that_were_set_aside_keep_their_count_and_hear_once(budget, emi
     assert alerts == [(name, "over", "12") for name in "abc"]
 
 
+def test_a_live_budget_and_a_new_one_agree_after_a_repair(store, sink, emit):
+    live = es.Budget(store, sink.bus, "2.5")
+    for number in range(3):
+        emit("s", spend(1, request_id=f"request-{number}"))
+    assert live.status("s").verdict == "over"
+    store.close()
+    log_path(store).write_bytes(log_path(store).read_bytes().replace(b"request-1", b"request-X"))
+    damaged = live.status("s")
+
+    store.repair("s")
+
+    assert (damaged.cost.cost_usd, bool(damaged.error)) == (3, True)
+    assert live.status("s") == es.Budget(store, es.EventBus(), "2.5").status("s")
+    assert (live.status("s").verdict, live.status("s").cost) == ("within", store.session("s").meta.cost)
+
+
 def test_memory_stays_bounded(store, monkeypatch):
     monkeypatch.setattr(budgets, "MAX_SESSIONS", 20)
     monkeypatch.setattr(budgets, "MAX_FOLLOWED", 10)

@@ -259,7 +259,7 @@ def test_a_stuck_indexer_does_not_stop_searches_or_let_text_survive(store, root,
     write(store, "s", "word")
     monkeypatch.setattr(folder, "TIMEOUT_SECONDS", 0.02)
 
-    with folder.IndexFolder(store.internals.backend).locked():
+    with folder.IndexFolder(store.internals.backend, store.internals.backend.folder).locked():
         assert snippets(store) == ["word"]
         with pytest.raises(es.StorageError, match="no progress"):
             store.delete("s")

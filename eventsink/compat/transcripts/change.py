@@ -24,7 +24,7 @@ from eventsink.formats.common.transcripts import (
     kind_of,
     to_metadata,
 )
-from eventsink.session.context import Placed, fields_of, is_in_context, place, rearrange
+from eventsink.session.context import RecordOrDraft, fields_of, is_in_context, place, rearrange
 from eventsink.session.engine import Engine
 
 
@@ -40,7 +40,7 @@ class Change:
         """`drafts` take the place of everything of these kinds."""
         current, find = self.view.records(), self._engine.find
         placed = place(current, _without_usage(drafts), find)
-        woven: list[Placed] = weave(current, placed, _uuid, lambda each: kind_of(fields_of(each)) not in kinds)
+        woven: list[RecordOrDraft] = weave(current, placed, _uuid, lambda each: kind_of(fields_of(each)) not in kinds)
         self._batch += rearrange(current, woven, self.view.state)
         self._batch += uncounted(list(charges(drafts, placed)), current, self.view, find)
 
@@ -103,5 +103,5 @@ def _without_usage(drafts: Sequence[Draft]) -> list[Draft]:
     return [draft for draft in drafts if draft.fields["type"] != "usage"]
 
 
-def _uuid(placed: Placed) -> str:
+def _uuid(placed: RecordOrDraft) -> str:
     return str(fields_of(placed)["uuid"])

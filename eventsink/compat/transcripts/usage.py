@@ -11,7 +11,7 @@ from eventsink.compat.transcripts.view import TranscriptView
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.session.context import Placed, fields_of, likeness, says_the_same
+from eventsink.session.context import RecordOrDraft, content_hash, fields_of, says_the_same
 from eventsink.session.fill import Find
 
 
@@ -33,13 +33,13 @@ class Charge(NamedTuple):
         return self.linked_to(self.reply["uuid"] if self.reply else None)
 
 
-def charges(drafts: Sequence[Draft], placed: Sequence[Placed]) -> Iterator[Charge]:
+def charges(drafts: Sequence[Draft], placed: Sequence[RecordOrDraft]) -> Iterator[Charge]:
     """`placed` has what became of each draft that is no usage. A usage is for the reply it names, or else follows."""
     entries = (draft for draft in drafts if draft.fields["type"] != "usage")
     by_uuid = {draft.fields["uuid"]: each for draft, each in zip(entries, placed, strict=True)}
     rest = iter(placed)
-    reply: Placed | None = None
-    message: Placed | None = None
+    reply: RecordOrDraft | None = None
+    message: RecordOrDraft | None = None
     for draft in drafts:
         fields = draft.fields
         if fields["type"] != "usage":
@@ -65,9 +65,9 @@ def uncounted(saved: Sequence[Charge], current: Sequence[Json], view: Transcript
     for record in takewhile(lambda record: record["seq"] > oldest, view.history_backward()):
         if record["type"] == "usage" and record["uuid"] not in drafts:
             reply = replies.get(record.get("message_uuid"))
-            stored[likeness(reply) if reply else None].append(record)
+            stored[content_hash(reply) if reply else None].append(record)
     for charge in sorted(doubtful, key=lambda charge: charge.reply is None):
-        for records in [stored[likeness(charge.reply)]] if charge.reply else stored.values():
+        for records in [stored[content_hash(charge.reply)]] if charge.reply else stored.values():
             if _take_twin(charge, records, find):
                 drafts.pop(charge.usage.fields["uuid"], None)
                 break

@@ -1,1 +1,1 @@
-"""Full-text search: a tantivy index where one can be kept, and a scan of the logs where not."""
+"""Full-text search uses a tantivy index where one can be kept, and scans the logs where not."""

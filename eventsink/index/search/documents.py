@@ -1,4 +1,4 @@
-"""What is searched in a record, and what it can be filtered by."""
+"""This module decides what is searched in a record, and what a record can be filtered by."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _HEADINGS = {"label": "label", "model_change": "model change", "thinking_level_c
 
 
 class Document(NamedTuple):
-    """A record that has text."""
+    """A document is a record that has text to search."""
 
     fields: Json
     text: str
@@ -70,7 +70,7 @@ class Document(NamedTuple):
 
     @property
     def facets(self) -> set[str]:
-        """Everything that a query can require exactly."""
+        """The facets are everything that a query can require exactly."""
         facets = spellings(self.text)
         facets.add(f"type:{self.fields['type']}")
         if role := self.role:
@@ -96,7 +96,7 @@ def session_facets(workspace: str | None, tags: Mapping[str, str]) -> set[str]:
 
 
 def _are_blocks(content: Any, *, known_only: bool) -> bool:
-    """A tool may return a list of its own that only looks like blocks."""
+    """Return whether content is a list of blocks. A tool may return a list of its own that only looks like one."""
     return isinstance(content, list) and all(
         isinstance(block, dict) and isinstance(block.get("type"), str) and (not known_only or _is_result_block(block))
         for block in content
@@ -113,7 +113,7 @@ def _text_of(fields: Json, names: tuple[str, ...]) -> str:
 
 
 def _parts(value: Any) -> Iterator[str]:
-    """Keys and values as they read, since JSON's escapes would join `\\n` to the next word."""
+    """Yield keys and values as plain text, since JSON's escapes would join a newline's `n` to the next word."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):

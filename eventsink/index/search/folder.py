@@ -1,4 +1,4 @@
-"""The folder that holds the index: its lock, whether its files can be trusted, and its removal."""
+"""This module looks after the search index's folder: its lock, whether its files can be trusted, and its removal."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Files = dict[str, list[int]]
 
 
 class IndexFolder:
-    """`<root>/cache/search`. Whoever opens or changes the index holds `locked`."""
+    """The index folder is `<root>/cache/search`. Whoever opens or changes the index holds `locked`."""
 
     def __init__(self, backend: Backend, root: Folder) -> None:
         self.backend, self.root, self.path = backend, root, root.path / "cache" / "search"
@@ -31,7 +31,7 @@ class IndexFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Excludes threads and processes alike. It waits for as long as the holder keeps committing."""
+        """Keep other threads and processes out of the index. This waits for as long as the holder keeps committing."""
         with closing(self.backend.job_lock("search")) as lock:
             with storage_errors("lock", self.path):
                 self._wait_for(lock)
@@ -54,7 +54,9 @@ class IndexFolder:
             self.record()
 
     def record(self) -> None:
-        """Make tantivy's files private and note their stamps: it does not notice a changed byte by itself."""
+        """Make tantivy's files private and note their sizes and times, since it does not notice a changed byte by
+        itself.
+        """
         for path in self.path.iterdir():
             if path.stat().st_mode & 0o077:
                 path.chmod(0o600)
@@ -62,7 +64,9 @@ class IndexFolder:
         replace_file(self.root.fs, self._manifest, manifest.encode(), durable=False)
 
     def files(self) -> Files:
-        """A stamp for each file. It needs no lock: a folder that is being changed just compares as different."""
+        """Return each file's size and time. This needs no lock: a folder that is being changed just compares as
+        different.
+        """
         try:
             with os.scandir(self.path) as entries:
                 stats = {entry.name: entry.stat() for entry in entries if not entry.name.startswith(".")}

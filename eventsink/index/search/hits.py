@@ -1,4 +1,4 @@
-"""What a search returns."""
+"""This module defines what a search returns, and cuts the snippets."""
 
 from __future__ import annotations
 
@@ -26,7 +26,14 @@ _MAX_STARTS_TRIED = 20
 
 @dataclass(frozen=True, slots=True)
 class SearchHit:
-    """A record that matched. Each of `highlights` is the start and end of a match in `snippet`."""
+    """A search hit is a record that matched.
+
+    Attributes:
+        tool: The tool that the record calls or is the result of.
+        score: How well it matched. Higher is better.
+        snippet: About 200 characters around the best match.
+        highlights: The start and end of each match in `snippet`.
+    """
 
     session_id: str
     uuid: str
@@ -43,15 +50,16 @@ class SearchHit:
 
     @property
     def event(self) -> Event:
-        """The whole event. It has been read already."""
+        """This is the whole event. It has been read already."""
         return from_record(self._fields)
 
     def to_json(self) -> Json:
+        """Return the hit as `eventsink search --json` prints it."""
         return report_json(self)
 
 
 class SearchResults(list[SearchHit]):
-    """Hits, best first, and in `skipped_sessions` the sessions that could not be read."""
+    """Search results are a list of hits, best first. `skipped_sessions` names the sessions that could not be read."""
 
     def __init__(self, hits: Iterable[SearchHit], skipped: list[SkippedSession]) -> None:
         super().__init__(sorted(hits, key=lambda hit: (hit.score, hit.ts, hit.seq, hit.session_id), reverse=True))
@@ -82,7 +90,7 @@ def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[TextRange]]:
 
 
 def _best_matches(text: str, query: SearchQuery) -> list[TextRange]:
-    """The matches in the stretch of `text` that holds the most of the query, in order and apart."""
+    """Return the matches in the part of `text` that holds the most of the query, in order and without overlap."""
     words = f" {fold(text)} "
     start = _best_start(words, query.patterns[:_MAX_STARTS_TRIED])
     stop = start + 3 * _WIDTH  # folding can make three characters of one
@@ -102,7 +110,7 @@ def _best_matches(text: str, query: SearchQuery) -> list[TextRange]:
 
 
 def _best_start(words: str, patterns: list[re.Pattern[str]]) -> int:
-    """The first match that has the most of `patterns` within a snippet's reach."""
+    """Return the first match that has the most of `patterns` within a snippet's length after it."""
     if len(patterns) == 1:
         return first.start() if (first := patterns[0].search(words)) else 0
     reach = _WIDTH - _LEAD - _SLACK

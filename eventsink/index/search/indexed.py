@@ -1,4 +1,4 @@
-"""Searching through the index: catch up, ask it, and read the hits from the logs."""
+"""This module searches through the index: it catches up, asks the index, and reads the hits from the logs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ATTEMPTS = 3
 
 
 class SearchIndex:
-    """Raises `StorageError` when the index cannot be kept. Safe across threads, processes and `fork`."""
+    """The search index is safe across threads, processes and `fork`. It raises `StorageError` if it cannot be kept."""
 
     def __init__(self, folder: IndexFolder) -> None:
         self._folder, self._backend = folder, folder.backend
@@ -40,7 +40,7 @@ class SearchIndex:
         return self._rebuilding_on_failure(lambda: self._search(query, keys, progress))
 
     def _rebuilding_on_failure(self, work: Callable[[], T]) -> T:
-        """If tantivy fails, the index is made again, once."""
+        """Do `work`. If tantivy fails, remove the index and try once more."""
         for last_try in (False, True):
             try:
                 with storage_errors("update", self._folder.path):

@@ -1,4 +1,4 @@
-"""What a person asked for, as phrases and filters."""
+"""This module parses what a person asked for into phrases and filters."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _TERM = re.compile(r'["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]|([^\s"\u2
 
 @dataclass(frozen=True)
 class SearchQuery:
-    """`since` and `until` are in microseconds."""
+    """A search query holds the phrases to find and the filters to pass. `since` and `until` are in microseconds."""
 
     phrases: list[tuple[str, ...]]
     of_record: Choices
@@ -49,7 +49,7 @@ class SearchQuery:
         until: Moment,
         limit: int,
     ) -> SearchQuery:
-        """A term with punctuation inside, such as a path, is a phrase too. A quote without a partner is ignored."""
+        """Parse a query. A term with punctuation inside, such as a path, is a phrase too. A lone quote is ignored."""
         if not isinstance(text, str):
             raise InvalidArgumentError(f"A query is text, not {type(text).__name__}.")
         if not isinstance(limit, int) or limit < 0:
@@ -70,7 +70,7 @@ class SearchQuery:
 
     @cached_property
     def patterns(self) -> list[re.Pattern[str]]:
-        """Each phrase, as it stands in folded text that has a space added at each end."""
+        """Each pattern finds one phrase in folded text that has a space added at each end."""
         return [re.compile(f" {' +'.join(map(re.escape, phrase))}(?= )") for phrase in self.phrases]
 
     def covers(self, moment: datetime) -> bool:
@@ -90,7 +90,7 @@ def _known_types(types: list[str] | None) -> list[str] | None:
 
 
 def _parse_moment(moment: Moment, time_of_day: time) -> int | None:
-    """A day runs from midnight to midnight in UTC, and so does text that names no zone."""
+    """Return a date or a time in microseconds. A date, and text that names no zone, are in UTC."""
     if moment is None:
         return None
     if isinstance(moment, str):

@@ -1,4 +1,4 @@
-"""Searching by reading every log, for when there can be no index."""
+"""This module searches by reading every log, for when there can be no index."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _matches(log: LogReader, meta: SessionMeta, query: SearchQuery) -> Iterator[
 
 
 def _score(words: str, query: SearchQuery) -> float:
-    """BM25 without the rarity of words, which one pass cannot know. Zero unless every phrase is there."""
+    """Score by BM25 without the rarity of words, which one pass cannot know. A missing phrase scores zero."""
     score = 0.0
     for pattern in query.patterns:
         if not (count := len(pattern.findall(words))):

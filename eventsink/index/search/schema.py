@@ -1,4 +1,4 @@
-"""What the index holds: a document for each record that has text, and one for each session that says how far it goes.
+"""The index holds a document for each record that has text, and one for each session with its cursor and version.
 
 Both kinds are committed together, so a cursor is never ahead of the documents or behind them.
 """
@@ -35,7 +35,7 @@ SCHEMA = (
 
 
 class RecordAddress(NamedTuple):
-    """Where a record is, with enough to tell that it is still there."""
+    """An address says where a record is, with a checksum that tells whether it is still there."""
 
     key: str
     offset: int
@@ -81,7 +81,7 @@ def read_versions(searcher: tantivy.Searcher, among: tantivy.Query) -> dict[str,
 
 
 def term(text: str) -> str:
-    """Text that tantivy cannot hold, because it is too long or not Unicode, is stood for by its hash."""
+    """Return text as an index term. What is too long for tantivy, or is not Unicode, becomes its hash."""
     data = text.encode(errors="surrogatepass")
     return (
         text if len(text) <= _LONGEST_TERM and data == text.encode(errors="ignore") else f"#{blake3(data).hexdigest()}"
@@ -89,7 +89,7 @@ def term(text: str) -> str:
 
 
 def _shorten_words(words: str) -> str:
-    """A word that is too long covers one of these few probes, so the text need not be split."""
+    """Replace each overlong word by its hash. Such a word covers one of a few probes, so the text need not be split."""
     parts: list[str] = []
     start, step = 0, _LONGEST_TERM // 2
     for probe in range(0, len(words), step):

@@ -1,4 +1,4 @@
-"""One root's search: through the index where it can be kept, else by a scan."""
+"""A `Searcher` searches through the index where one can be kept, and else scans the logs."""
 
 from __future__ import annotations
 

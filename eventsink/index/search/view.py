@@ -1,4 +1,4 @@
-"""The index as of one commit, and the questions that it answers."""
+"""An `IndexView` is the search index as of one commit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from eventsink.storage.version import Version
 
 @dataclass(frozen=True)
 class IndexView:
-    """It never changes, so threads share it without a lock. It is current while the folder still has `files`."""
+    """A view never changes, so threads share it without a lock. It is current while the folder still has `files`."""
 
     index: tantivy.Index
     searcher: tantivy.Searcher
@@ -26,7 +26,7 @@ class IndexView:
 
     @classmethod
     def open(cls, folder: IndexFolder, versions: dict[str, Version | None] | None = None) -> IndexView:
-        """The caller holds the lock, and gives `versions` if it has just written them."""
+        """Open the index as it is now. The caller holds the lock, and passes `versions` if it has just written them."""
         index = tantivy.Index(SCHEMA, str(folder.path))
         index.config_reader(reload_policy="manual")
         searcher = index.searcher()
@@ -38,7 +38,7 @@ class IndexView:
         return read_cursor(self.searcher.doc(address))
 
     def find(self, query: SearchQuery, keys: Collection[str] | None) -> list[tuple[float, RecordAddress]]:
-        """The best records in the sessions with these keys, or in all."""
+        """Return the best records in the sessions with these keys, or in all, each with its score."""
         filters = _facet_filters(query.of_record)
         if keys is not None:
             filters.append(_any_of("session", keys))

@@ -1,4 +1,4 @@
-"""The one rule that turns text into words, for records and queries alike."""
+"""This module has the one rule that turns text into words, for records and queries alike."""
 
 from __future__ import annotations
 
@@ -51,14 +51,14 @@ def compose(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """The words of composed text, without case or accents, with one or more spaces between them."""
+    """Return the words of composed text, without case or accents, with one or more spaces between them."""
     if not text.isascii():
         text = _NON_ASCII.sub(lambda run: run[0].translate(_FOLDING), text)
     return text.encode().translate(_ASCII_WORDS).decode()
 
 
 def unfold(text: str, offsets: Iterable[int]) -> Iterator[int]:
-    """For ascending offsets into `fold(text)`, the offset of the character that each came from."""
+    """For ascending offsets into `fold(text)`, yield the offset of the character in `text` that each came from."""
     others = (at for run in _NON_ASCII.finditer("" if text.isascii() else text) for at in range(*run.span()))
     other, growth = next(others, None), 0
     for offset in offsets:
@@ -68,7 +68,7 @@ def unfold(text: str, offsets: Iterable[int]) -> Iterator[int]:
 
 
 def spellings(text: str) -> set[str]:
-    """The words whose punctuation is their meaning: flags such as `--force`, and names such as `C++`."""
+    """Return the words whose punctuation is their meaning: flags such as `--force`, and names such as `C++`."""
     found = {flag.lower() for flag in _FLAG.findall(text)} if "-" in text else set()
     found |= {flag[1:] for flag in found if flag[1] == "-"}
     if "++" in text or "#" in text:
@@ -77,6 +77,6 @@ def spellings(text: str) -> set[str]:
 
 
 def required_spellings(query: str) -> set[str]:
-    """Only a dash that begins a term is a flag: `well-known` also finds `well known`."""
+    """Return the spellings that a query asks for. Only a leading dash makes a flag: `well-known` finds `well known`."""
     matches = (_FLAG.match(term) or _LANGUAGE.match(term) for term in query.split())
     return {match[0].lower() for match in matches if match}

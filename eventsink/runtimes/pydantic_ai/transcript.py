@@ -16,7 +16,7 @@ from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, amendment, cut
 from eventsink.runtimes.pydantic_ai.session import Session
 from eventsink.runtimes.pydantic_ai.translation import answered_call, is_compaction, to_event
 from eventsink.runtimes.pydantic_ai.usage import beyond, usage_events, usage_uuid
-from eventsink.session.context import Placed, rearrange
+from eventsink.session.context import RecordOrDraft, rearrange
 
 Cut = list[tuple[Piece, str]]
 
@@ -111,7 +111,7 @@ class Batch:
             )
             self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
             return
-        placed: list[Placed] = [
+        placed: list[RecordOrDraft] = [
             Draft({"uuid": uuid}, False) if uuid in self.new else self._journal.place_of(uuid) for uuid in wanted
         ]
         changes = rearrange(current, placed, self._journal.state, lane)

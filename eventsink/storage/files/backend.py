@@ -187,7 +187,9 @@ class FileSession:
         return deleted_at(self.folder, log_id)
 
     def conflicting_copies(self) -> list[StoredSession]:
-        return list(map(FileSession, takewhile(SessionFolder.exists, map(self.folder.conflict, count(1)))))
+        with storage_errors("read", self.location):
+            copies = takewhile(lambda copy: copy.fs.stamp(copy.log), map(self.folder.conflict, count(1)))
+            return list(map(FileSession, copies))
 
     def add_conflicting_copy(self, source: StoredSession, shared: Position) -> FileSession:
         copy = self.folder.conflict(len(self.conflicting_copies()) + 1)

@@ -1,4 +1,4 @@
-"""Content-free notes that a session was deleted. They keep older events from bringing it back."""
+"""A tombstone notes that a session was deleted, without its content. It keeps older events from coming back."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from eventsink.storage.files.paths import SessionFolder
 
 
 def write_tombstone(folder: SessionFolder, log_id: str | None, *, kept_usage: bool) -> None:
-    """One line per deletion, since an id can be used again. The caller holds the lock."""
+    """Add a line for this deletion, since an id can be used and deleted again. The caller holds the lock."""
     line = json.dumps({"deleted_at": format_time(now()), "log_id": log_id, "kept_usage": kept_usage})
     make_dirs(folder.fs, folder.tombstones.parent)
     replace_file(folder.fs, folder.tombstones, (read_file(folder.fs, folder.tombstones) or b"") + line.encode() + b"\n")
 
 
 def deleted_at(folder: SessionFolder, log_id: str | None = None) -> datetime | None:
-    """When this id, or this very log, was last deleted."""
+    """Return when this id, or the log with this `log_id`, was last deleted."""
     with storage_errors("read", folder.tombstones):
         lines = (read_file(folder.fs, folder.tombstones) or b"").splitlines()
     for line in reversed(lines):
