@@ -602,3 +602,19 @@ async def test_discovery_prefers_clawfts_folder_then_nanobots():
         Path("two/.nanobot/sessions", name * 32).mkdir(parents=True)
     with pytest.raises(EventSinkError, match="2 workspaces"):
         await SessionManager.discover("two")
+
+
+@in_a_loop
+async def test_a_cached_session_loses_the_message_that_a_repair_lost(store):
+    chats = SessionManager(store)
+    for text in ("one", "two", "three"):
+        await chats.append_turn(KEY, "user", text)
+    assert len((await chats.get_or_create(KEY)).messages) == 3
+    await chats.close()
+    log = store.session(KEY).session_dir / "events.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"two"', b'"tw0"'))
+
+    assert store.repair(KEY)
+
+    for manager in (chats, SessionManager(store)):
+        assert [each["content"] for each in (await manager.get_or_create(KEY)).messages] == ["one", "three"]

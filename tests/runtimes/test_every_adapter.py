@@ -1,4 +1,4 @@
-"""What must hold whichever runtime made the session."""
+"""These tests check what must hold whichever runtime made the session."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ import pytest
 from chats import (
     RESUMABLE,
     ClaudeAgentSDK,
+    KeyedChats,
     LangGraph,
     OpenAIAgents,
     OpenTelemetry,
@@ -17,7 +18,7 @@ from chats import (
     said,
 )
 
-from eventsink import EventStore, Message, SessionPersistenceSink, ToolResult, Usage
+from eventsink import Budget, EventStore, Message, SessionPersistenceSink, StateDeleted, StateSaved, ToolResult, Usage
 from eventsink.errors import DamagedLogError, EventSinkError
 from eventsink.testing import MemoryFileSystem
 
@@ -42,7 +43,7 @@ def log_of(store, chat):
 
 
 def damage_and_repair(store, chat, *marks):
-    """Of the first record that holds all the marks."""
+    """Damage the first record that holds all the marks, and repair the session."""
     log = log_of(store, chat)
     line = next(line for line in log.read_bytes().splitlines() if all(mark in line for mark in marks))
     log.write_bytes(log.read_bytes().replace(line, b"#" + line[1:]))
@@ -50,7 +51,7 @@ def damage_and_repair(store, chat, *marks):
 
 
 def elsewhere(store):
-    """The same logs, in a root that this process knows nothing of."""
+    """Return a store with the same logs, in a root that this process knows nothing of."""
     store.close()
     return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
 
@@ -106,6 +107,19 @@ def test_another_file_system_will_do(root, api):
         "question 2",
     ]
     assert (second.history(), root.exists()) == (said(1, 2), False)
+
+
+@pytest.mark.parametrize("api", RESUMABLE)
+def test_a_resumed_writer_is_read_on_its_own_file_system(root, api):
+    store = EventStore(root, fs=MemoryFileSystem())
+    api(store).turn(1)
+
+    with store.resume(api.id) as writer:
+        chat = api(writer)
+        assert chat.history() == said(1)
+        chat.turn(2)
+
+    assert (context(store, chat), store.session(api.id).meta.message_count, root.exists()) == (said(1, 2), 8, False)
 
 
 @pytest.mark.parametrize("api", RESUMABLE)
@@ -177,7 +191,7 @@ def test_a_rewind_reaches_the_adapters_that_resume_from_the_context(store, api):
 
 
 @pytest.mark.parametrize("is_live", [True, False])
-@pytest.mark.parametrize("api", RESUMABLE)
+@pytest.mark.parametrize("api", [*RESUMABLE, KeyedChats])
 def test_a_repaired_session_carries_on_without_the_lost_message(store, api, is_live):
     chat = after_two_turns(api, store)
     damage_and_repair(store, chat, b'"type":"message"', b"answer 1")
@@ -186,7 +200,29 @@ def test_a_repaired_session_carries_on_without_the_lost_message(store, api, is_l
     chat.turn(3)
 
     assert chat.history() == context(store, chat) == [text for text in said(1, 2, 3) if text != "answer 1"]
-    assert store.costs().total.requests == 6
+    assert store.costs().total.requests == (0 if api is KeyedChats else 6)
+
+
+@pytest.mark.parametrize("api", ALL)
+def test_a_live_budget_forgets_the_usage_that_a_repair_lost(store, sink, api):
+    with Budget(store, sink.bus, 100) as live:
+        chat = api(sink)
+        chat.turn(1)
+        assert live.status(chat.id).cost.requests == 2
+        damage_and_repair(store, chat, b'"type":"usage"')
+
+        chat.turn(2)
+
+        with Budget(store, sink.bus, 100) as new:
+            assert live.status(chat.id).cost == new.status(chat.id).cost == store.session(chat.id).meta.cost
+        assert live.status(chat.id).cost.requests == 3
+
+
+@pytest.mark.parametrize("api", [PydanticAI, LangGraph, ClaudeAgentSDK])
+def test_an_adapter_marks_its_saved_state_as_its_own(store, api):
+    saved = store.session(after_two_turns(api, store).id).events(types=(StateSaved, StateDeleted))
+
+    assert {bool(event.internal or event.native_format) for event in saved} == {True}
 
 
 @pytest.mark.parametrize(("api", "mark"), [(LangGraph, b'"lists":{"'), (PydanticAI, b'"entries":[{')])

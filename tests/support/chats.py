@@ -12,11 +12,11 @@ import agents
 import pydantic_ai
 from agents.testing import ScriptedModel, assistant_message, function_call
 from langchain.agents import create_agent
+from langgraph_parts import Scripted, reply
 from opentelemetry.sdk.trace import TracerProvider
 from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.instrumented import InstrumentationSettings
-from runtimes.langgraph_parts import Scripted, reply
 
 from eventsink import JsonlSessionStore, Message, SessionManager, ToolCall, ToolResult, TranscriptMeta, Usage
 from eventsink.runtimes.claude_agent_sdk import EventSinkSessionStore
@@ -212,14 +212,16 @@ class Transcripts:
 
 
 class KeyedChats:
+    """One manager serves every turn, so reads go through its cache. A chat holds no usage."""
+
     id = "telegram:42"
 
     def __init__(self, store):
-        self.store = store
+        self.manager = SessionManager(store)
 
     def turn(self, n):
         async def run():
-            async with SessionManager(self.store) as chats:
+            async with self.manager as chats:
                 session = await chats.get_or_create(self.id)
                 for role, text in zip(("user", "assistant", "assistant"), said(n), strict=True):
                     session.add_message(role, text)
@@ -230,7 +232,7 @@ class KeyedChats:
 
     def session(self):
         async def read():
-            async with SessionManager(self.store) as chats:
+            async with self.manager as chats:
                 return await chats.get_or_create(self.id)
 
         return asyncio.run(read())

@@ -28,10 +28,11 @@ class ChatView(CheckpointedState):
         super().reset()
         self.seqs: dict[str, int] = {}
         self.messages: list[Json] = []
-        self.last_consolidated, self._is_reshaped = 0, True
+        self.last_consolidated = 0
+        self._must_reread = True  # the context has changed other than by growing
 
     def restore(self, log: LogReader) -> Cursor:
-        cursor = super().restore(log)
+        cursor, self._must_reread = super().restore(log), True
         if "state_saved" in self.state.meta.event_counts:
             saved = (record.fields for record in log.backward(cursor.position) if is_consolidation(record.fields))
             self.last_consolidated = _count_in(next(saved, {}))
@@ -41,10 +42,10 @@ class ChatView(CheckpointedState):
         fields, open_from = record.fields, self.state.lane(None).open_from
         super().apply(record)
         if self.state.lane(None).open_from != open_from:
-            self._is_reshaped = True
+            self._must_reread = True
         elif is_consolidation(fields):
             self.last_consolidated = _count_in(fields)
-        elif fields["type"] in MESSAGE_TYPES and "agent_id" not in fields:
+        elif fields["type"] in MESSAGE_TYPES and "agent_id" not in fields and not self._must_reread:
             self._add(fields)
 
     def refresh(self) -> ChatView:
@@ -52,8 +53,8 @@ class ChatView(CheckpointedState):
         try:
             with self._stored.read() as log:
                 self._tracker.catch_up(log)
-                if self._is_reshaped:
-                    self.seqs, self.messages, self._is_reshaped = {}, [], False
+                if self._must_reread:
+                    self.seqs, self.messages, self._must_reread = {}, [], False
                     for record in reversed(list(context_backward(log, self.state))):
                         self._add(record)
         except SessionNotFoundError:
