@@ -30,9 +30,10 @@ from eventsink.errors import NothingToImportError
 from eventsink.events import redact_secrets
 from eventsink.render.text import plural
 from eventsink.transfer.importing import ImportReport, import_sessions
+from eventsink.transfer.workers import collect_garbage_rarely
 
-_MOST_LINES_SHOWN = 20
-_MOST_PROCESSES = 8
+_MAX_LINES_SHOWN = 20
+_MAX_PROCESSES = 8
 _WATCH_SECONDS = 1
 
 
@@ -71,6 +72,7 @@ def import_(
       eventsink import --format claude-code --tag team=search
     """
     store = open_store(context)
+    collect_garbage_rarely()
 
     def import_once() -> ImportReport:
         with (progress if watch else busy)("Importing") as report_progress:
@@ -82,7 +84,7 @@ def import_(
                 usage_only=usage_only,
                 redact=redact_secrets if redact else None,
                 tz=tz,
-                processes=processes or min(os.cpu_count() or 1, _MOST_PROCESSES),
+                processes=processes or min(os.cpu_count() or 1, _MAX_PROCESSES),
                 progress=report_progress,
             )
 
@@ -99,32 +101,32 @@ def import_(
 
 def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
     """Each problem is told once. It rests longer after more work."""
-    told: set[object] = set()
+    reported: set[object] = set()
     with suppress(KeyboardInterrupt):
         while True:
             started = time.monotonic()
             try:
                 report = import_once()
             except NothingToImportError as error:
-                if str(error) not in told:
+                if str(error) not in reported:
                     complain(f"{error} Waiting for some.")
-                told.add(str(error))
+                reported.add(str(error))
             else:
-                bad_lines = [line for line in report.bad_lines if line not in told and not line.unfinished]
-                report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in told])
-                if report.events or not report.ok or not told:
+                bad_lines = [line for line in report.bad_lines if line not in reported and not line.unfinished]
+                report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in reported])
+                if report.events or not report.ok or not reported:
                     print_lines([json.dumps(report.to_json())]) if as_json else _print_import(report)
-                told.update(bad_lines, report.failed, ["the first round"])
+                reported.update(bad_lines, report.failed, ["the first round"])
             time.sleep(max(_WATCH_SECONDS, min(time.monotonic() - started, 10 * _WATCH_SECONDS)))
 
 
 def _print_import(report: ImportReport) -> None:
     for failure in report.failed:
         complain(failure.error if failure.error.startswith(failure.file) else f"{failure.file}: {failure.error}")
-    for line in report.bad_lines[:_MOST_LINES_SHOWN]:
+    for line in report.bad_lines[:_MAX_LINES_SHOWN]:
         complain(str(line))
-    if len(report.bad_lines) > _MOST_LINES_SHOWN:
-        complain(f"... and {len(report.bad_lines) - _MOST_LINES_SHOWN:,} more, which --json lists.")
+    if len(report.bad_lines) > _MAX_LINES_SHOWN:
+        complain(f"... and {len(report.bad_lines) - _MAX_LINES_SHOWN:,} more, which --json lists.")
     rest = [
         (report.unchanged, f"{plural(len(report.unchanged), 'session')} had nothing new"),
         (report.withheld, f"{plural(len(report.withheld), 'deleted session')} stayed deleted"),

@@ -12,12 +12,12 @@ from eventsink.events.values import Json, canonical_json
 from eventsink.formats.common import chat_files
 from eventsink.formats.common.chat_files import CLAWFT, is_consolidation, time_text, to_line
 from eventsink.formats.common.chat_names import clawft_name
-from eventsink.formats.common.format import Export, Format, SessionToExport, Source
+from eventsink.formats.common.format import ExportedFiles, Format, SessionToExport, Source
 from eventsink.formats.common.openai_chat import blocks_of
 from eventsink.formats.common.reading import Candidate
 
 # These only shape what the file does hold.
-_REFLECTED = frozenset({"session_started", "session_updated", "context_set", "repair"})
+_IMPLIED_TYPES = frozenset({"session_started", "session_updated", "context_set", "repair"})
 _PLURALS = {
     "usage": "usage records",
     "compaction_boundary": "compaction boundaries",
@@ -35,17 +35,17 @@ def recognise(candidate: Candidate) -> Source | None:
     return source if source and source.format == CLAWFT else None
 
 
-def write(transcript: SessionToExport) -> Export:
-    lines = [_header(transcript), *map(_line, transcript.context)]
+def write(session: SessionToExport) -> ExportedFiles:
+    lines = [_header(session), *map(_line, session.context)]
     data = "".join(canonical_json(line) + "\n" for line in lines).encode()
-    return Export({clawft_name(transcript.meta.id): data}, Counter(_left_out(transcript)))
+    return ExportedFiles({clawft_name(session.meta.id): data}, Counter(_left_out(session)))
 
 
-def _header(transcript: SessionToExport) -> Json:
-    meta = transcript.meta
+def _header(session: SessionToExport) -> Json:
+    meta = session.meta
     created, updated = (time_text(moment or now()) for moment in (meta.created_at, meta.updated_at))
     header: Json = {"created_at": created, "updated_at": updated, "last_consolidated": 0}
-    for event in transcript.history:
+    for event in session.history:
         if isinstance(event, SessionUpdated) and event.native_format == CLAWFT and isinstance(event.native, dict):
             header |= event.native  # its times have nanoseconds
         elif event.native_format != CLAWFT:
@@ -64,15 +64,15 @@ def _line(event: Message | ToolResult) -> Json:
     return line | {"role": role, "content": event.text, "timestamp": time_text(event.ts)}
 
 
-def _left_out(transcript: SessionToExport) -> Iterator[str]:
-    meta, in_context = transcript.meta, {event.uuid for event in transcript.context}
+def _left_out(session: SessionToExport) -> Iterator[str]:
+    meta, in_context = session.meta, {event.uuid for event in session.context}
     yield from ["tags"] * len(meta.tags)
     yield from ("session details" for name in _DETAILS if getattr(meta, name))
     if meta.name and not (meta.first_prompt or "").startswith(meta.name):
         yield "session details"
-    for event in transcript.history:
+    for event in session.history:
         if not isinstance(event, Message | ToolResult):
-            if event.type not in _REFLECTED and not is_consolidation(vars(event)):
+            if event.type not in _IMPLIED_TYPES and not is_consolidation(vars(event)):
                 yield _PLURALS.get(event.type, event.type.replace("_", " ") + "s")
         elif event.uuid not in in_context:
             yield "subagent messages" if event.agent_id else "messages outside the context"

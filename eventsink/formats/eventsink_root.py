@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from urllib.parse import unquote
 
 from eventsink.billing.bill import Bill
-from eventsink.disk.filesystem import FileSystem
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.base import LOG_FIELDS
 from eventsink.events.codec import Draft
@@ -35,8 +34,9 @@ def recognise(candidate: Candidate) -> Source | None:
 
 
 @contextmanager
-def open_source(source: Source, fs: FileSystem) -> Iterator[LogReader]:
-    with FileSession(SessionFolder.around(source.files[0], source.session_id, fs)).read() as log:
+def open_log(source: Source, reader: SourceReader) -> Iterator[LogReader]:
+    session = FileSession(SessionFolder.around(source.files[0], source.session_id, reader.fs))
+    with session.read(on_lost_tail=reader.errors.append) as log:
         if log.data.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
             raise UnreadableSourceError(
                 "It begins with a byte-order mark, so a program has saved it again and its hashes do not hold. "
@@ -45,15 +45,15 @@ def open_source(source: Source, fs: FileSystem) -> Iterator[LogReader]:
         yield log
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """Two roots correct an imported response each for itself, so its figures are passed on, not its corrections."""
     uuids: dict[int, str] = {}
     bill = Bill()
-    with open_source(source, reading.fs) as log:
+    with open_log(source, reader) as log:
         for record in log.forward():
             fields = {name: value for name, value in record.fields.items() if name not in LOG_FIELDS}
             uuids[record.fields["seq"]] = fields["uuid"]
-            reading.bytes_read += len(record.line)
+            reader.bytes_read += len(record.line)
             if is_response_uuid(fields.get("usage_uuid", fields["uuid"])):
                 bill.apply(fields)
                 if fields["type"] == "usage_correction":
@@ -61,10 +61,10 @@ def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
                     if response.usage["type"] != "usage" or response.totals.requests == 0:
                         continue
                     fields = response.corrected()
-            yield Draft(by_uuid(fields, uuids) if fields["type"] == "context_set" else fields, True)
+            yield Draft(_by_uuid(fields, uuids) if fields["type"] == "context_set" else fields, True)
 
 
-def by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
+def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     """The same choice of records, in terms that hold in any log."""
     last_seq = next(reversed(uuids))
     return context_set | {
@@ -79,4 +79,4 @@ def by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     }
 
 
-FORMAT = Format(NAME, recognise, read)
+FORMAT = Format(NAME, recognise, read, open_log=open_log)

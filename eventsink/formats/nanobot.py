@@ -16,11 +16,11 @@ def recognise(candidate: Candidate) -> Source | None:
     return source if source and source.format == chat_files.NANOBOT else None
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """The checkpoint is an unfinished turn, whose messages reach the main file when it ends."""
-    yield from chat_files.read(source, reading)
-    if checkpoint := reading.document(source.files[1]):
-        yield from chat_files.note(checkpoint, "checkpoint", source, reading)
+    yield from chat_files.read(source, reader)
+    if checkpoint := reader.document(source.files[1]):
+        yield from chat_files.note(checkpoint, "checkpoint", source, reader)
 
 
 FORMAT = Format(

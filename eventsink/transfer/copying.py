@@ -4,26 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from eventsink.formats.common.format import Source
-from eventsink.formats.eventsink_root import open_source
 from eventsink.session.engine import Engine
 from eventsink.storage.chain import Record, batches
-from eventsink.transfer.options import ImportOptions, Merged
+from eventsink.storage.reader import LogReader
+from eventsink.transfer.options import MergeResult
 
 _GROUP_BYTES = 4 * 1024 * 1024
 
 
-def copy_log(engine: Engine, source: Source, options: ImportOptions) -> Merged | None:
-    """None if the two have gone separate ways, or the events must be changed or chosen among."""
-    if options.redact or options.usage_only or engine.session.deleted_at():
+def copy_log(engine: Engine, log: LogReader) -> MergeResult | None:
+    start = engine.state.meta.head
+    if not log.contains(start) or log.repaired_gaps():
         return None
-    with open_source(source, options.fs) as log:
-        start = engine.state.meta.head
-        if not log.contains(start) or log.repaired_gaps():
-            return None
-        for group in _whole_batches(log.forward(start)):
-            engine.copy(group)
-    return Merged(added=engine.state.meta.head.seq - start.seq)
+    for group in _whole_batches(log.forward(start)):
+        engine.copy(group)
+    return MergeResult(added=engine.state.meta.head.seq - start.seq)
 
 
 def _whole_batches(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -12,7 +12,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
-from eventsink.formats.common.format import Export, SessionToExport
+from eventsink.formats.common.format import ExportedFiles, SessionToExport
 from eventsink.projections.context import select_backward
 from eventsink.session.state import empty_state, fold
 from eventsink.storage.backend import StoredSession
@@ -30,7 +30,7 @@ class ExportReport:
         return asdict(self)
 
 
-def writers() -> dict[str, Callable[[SessionToExport], Export]]:
+def writers() -> dict[str, Callable[[SessionToExport], ExportedFiles]]:
     return {name: each.write for name, each in formats().items() if each.write}
 
 
@@ -38,15 +38,15 @@ def export_for_program(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
     """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
-    export = writers()[format](read_transcript(store.internals.backend.session(session_id)))
+    export = writers()[format](_read_session(store.internals.backend.session(session_id)))
     files = dict(
-        zip(_places(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
+        zip(_paths(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
     )
     write_files(files, overwrite)
     return ExportReport(list(map(str, files)), dict(+export.left_out))
 
 
-def read_transcript(session: StoredSession) -> SessionToExport:
+def _read_session(session: StoredSession) -> SessionToExport:
     with session.read() as log:
         records = list(log.forward())
         state = fold(log, empty_state(session.id), records)
@@ -74,7 +74,7 @@ def refuse_existing(paths: Iterable[Path]) -> None:
         raise EventSinkError(f"{taken} exists already. Choose another place, or allow it to be overwritten (--force).")
 
 
-def _places(names: list[str], target: Path) -> list[Path]:
+def _paths(names: list[str], target: Path) -> list[Path]:
     main = Path(names[0])
     if target.suffix != main.suffix or target.is_dir():
         return [target / name for name in names]

@@ -10,12 +10,12 @@ from eventsink.events.codec import Draft
 from eventsink.events.values import Json, format_time
 from eventsink.session.deletion import without_text
 from eventsink.session.engine import Engine
-from eventsink.transfer.options import Merged
+from eventsink.transfer.options import MergeResult
 
 _DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "parent_session_id", "tags")
 
 
-def timed(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
+def with_times(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
     """Until the first event with a time, the file's own time serves, and `ts_given` stays false."""
     latest, is_known = format_time(datetime.fromtimestamp(modified_ns / 1e9, UTC)), False
     for draft in drafts:
@@ -26,7 +26,7 @@ def timed(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
             yield Draft(draft.fields | {"ts": latest}, is_known)
 
 
-def survivors(drafts: Iterator[Draft], engine: Engine, result: Merged) -> Iterator[Draft]:
+def after_deletion(drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:
     """What happened after the session was last deleted. A note on the session alone does not bring it back."""
     deleted = engine.session.deleted_at()
     return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
@@ -44,7 +44,7 @@ def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
             yield Draft(bare | {"uuid": f"{fields['uuid']}:usage"}, ts_given)
 
 
-def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: Merged) -> Iterator[Draft]:
+def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:
     header: Json = {}
     has_begun = False
     for draft in drafts:

@@ -27,10 +27,10 @@ class ImportCache:
         self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only)
         self._entries: dict[str, list[str | int]] = {}
         self._saved_at = time.monotonic()
-        self.is_settled = False
+        self.has_assigned_payers = False
         with suppress(OSError, ValueError, TypeError, KeyError):
             saved = json.loads(backend.documents.read(_DOCUMENT) or b"{}")
-            self._entries, self.is_settled = dict(saved["files"]), saved["settled"] is True
+            self._entries, self.has_assigned_payers = dict(saved["files"]), saved["settled"] is True
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
         """A fingerprint of a session's files as they are now, and their size."""
@@ -40,7 +40,7 @@ class ImportCache:
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
         match self._entries.get(str(sources[0].files[0])):
-            case [known, int(size)] if known == fingerprint:
+            case [saved, int(size)] if saved == fingerprint:
                 return self._log_size(sources[0]) >= size
         return False
 
@@ -51,7 +51,7 @@ class ImportCache:
 
     def save(self) -> None:
         with suppress(OSError):
-            saved = {"settled": self.is_settled, "files": self._entries}
+            saved = {"settled": self.has_assigned_payers, "files": self._entries}
             self._backend.documents.write(_DOCUMENT, json.dumps(saved).encode(), durable=False)
         self._saved_at = time.monotonic()
 

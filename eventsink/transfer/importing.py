@@ -23,9 +23,9 @@ from eventsink.session.backends import sessions_folder
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
 from eventsink.transfer.import_cache import ImportCache
-from eventsink.transfer.options import ImportOptions, Merged
+from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.shared_responses import assign_payers
-from eventsink.transfer.workers import Job, run_here, run_in_processes
+from eventsink.transfer.workers import ImportJob, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
 
@@ -55,7 +55,7 @@ class ImportReport:
     def to_json(self) -> Json:
         return {"ok": self.ok} | asdict(self)
 
-    def add(self, session_id: str, merged: Merged) -> None:
+    def add(self, session_id: str, merged: MergeResult) -> None:
         (self.imported if merged.added else self.withheld if merged.withheld else self.unchanged).append(session_id)
         self.events += merged.added
         self.bad_lines += merged.bad_lines
@@ -79,34 +79,34 @@ def import_sessions(
     counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
     """
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
-    report, ledger = ImportReport(), ImportCache(store.internals.backend, options)
+    backend = store.internals.backend
+    report, cache = ImportReport(), ImportCache(backend, options)
     jobs = []
-    for sources in _find(store, _places(paths, format), format, report):
-        job = Job(sources, *ledger.measure(sources))
-        if ledger.has(sources, job.fingerprint):
+    for sources in _find(store, _places_to_search(paths, format), format, report):
+        job = ImportJob(sources, *cache.measure(sources))
+        if cache.has(sources, job.fingerprint):
             report.unchanged.append(sources[0].session_id)
         else:
             jobs.append(job)
-    if jobs or (report.unchanged and not ledger.is_settled):
-        ledger.is_settled = False
+    if jobs or (report.unchanged and not cache.has_assigned_payers):
+        cache.has_assigned_payers = False
         try:
-            _run(store, jobs, options, processes, report, ledger, progress)
-            failures = ((store.internals.backend.session(each), error) for each, error in assign_payers(store))
-            unsettled = [FailedImport(str(session.log_location), str(error)) for session, error in failures]
-            report.failed += unsettled
-            ledger.is_settled = not unsettled
+            _run(store, jobs, options, processes, report, cache, progress)
+            failures = list(assign_payers(store))
+            report.failed += [FailedImport(str(backend.session(each).log_location), str(e)) for each, e in failures]
+            cache.has_assigned_payers = not failures
         finally:
-            ledger.save()
+            cache.save()
     return report
 
 
 def _run(
     store: EventStore,
-    jobs: Sequence[Job],
+    jobs: Sequence[ImportJob],
     options: ImportOptions,
     processes: int,
     report: ImportReport,
-    ledger: ImportCache,
+    cache: ImportCache,
     progress: Progress | None,
 ) -> None:
     done, total = 0, sum(job.size for job in jobs)
@@ -117,18 +117,18 @@ def _run(
         run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
     )
     with closing(outcomes):
-        for (sources, fingerprint, size), outcome in outcomes:
-            if isinstance(outcome, str):
-                report.failed.append(FailedImport(str(sources[0].files[0]), outcome))
-            else:
-                report.add(sources[0].session_id, outcome)
-                ledger.add(sources, fingerprint)
+        for (sources, fingerprint, size), result in outcomes:
+            report.failed += [FailedImport(str(sources[0].files[0]), error) for error in result.errors]
+            if result.added or not result.errors:
+                report.add(sources[0].session_id, result)
+            if not result.errors:
+                cache.add(sources, fingerprint)
             done += size
             if progress:
                 progress(done, total)
 
 
-def _places(paths: PathLike | Iterable[PathLike], format: str | None) -> list[Path]:
+def _places_to_search(paths: PathLike | Iterable[PathLike], format: str | None) -> list[Path]:
     places = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not places:
         if not (format and (usual_folder := format_named(format).usual_folder)):

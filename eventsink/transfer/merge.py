@@ -7,56 +7,61 @@ from collections.abc import Iterable, Iterator, Mapping
 from eventsink.errors import storage_errors
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
-from eventsink.formats import eventsink_root, format_named
-from eventsink.formats.common.format import Source
+from eventsink.formats import format_named
+from eventsink.formats.common.format import Format, Source
 from eventsink.formats.common.reading import SourceReader
 from eventsink.session.engine import Engine
 from eventsink.transfer.copying import copy_log
 from eventsink.transfer.deduplication import Deduplicator
-from eventsink.transfer.filters import only_usage, survivors, timed
-from eventsink.transfer.options import ImportOptions, Merged
-from eventsink.transfer.snapshot import snapshot
+from eventsink.transfer.filters import after_deletion, only_usage, with_times
+from eventsink.transfer.options import ImportOptions, MergeResult
+from eventsink.transfer.rewritten_files import batch_for_rewritten_file
 
 _BATCH_EVENTS, _BATCH_BYTES = 500, 8 * 1024 * 1024
 
 
-def merge(engine: Engine, source: Source, options: ImportOptions) -> Merged:
+def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult:
     """The caller has the engine to itself. A file that its program rewrites arrives as one batch, all or nothing."""
+    format, reader, result = format_named(source.format), SourceReader(options.fs, options.zone), None
     with storage_errors("import", source.files[0]):
-        result = copy_log(engine, source, options) if source.format == eventsink_root.NAME else None
-        result = result or _merge_events(engine, source, options)
+        if format.open_log and not (options.redact or options.usage_only or engine.session.deleted_at()):
+            with format.open_log(source, reader) as log:
+                result = copy_log(engine, log)
+        result = result or _merge_events(engine, source, format, reader, options)
     _tag(engine, options.tags)
+    result.bad_lines, result.errors = reader.bad_lines, list(map(str, reader.errors))
     return result
 
 
-def _merge_events(engine: Engine, source: Source, options: ImportOptions) -> Merged:
-    format, reading = format_named(source.format), SourceReader(options.fs, options.zone)
-    result, known = Merged(bad_lines=reading.bad_lines), Deduplicator(engine)
+def _merge_events(
+    engine: Engine, source: Source, format: Format, reader: SourceReader, options: ImportOptions
+) -> MergeResult:
+    result, deduplicator = MergeResult(), Deduplicator(engine)
     _, modified = next(filter(None, map(options.fs.stamp, source.files)), (0, 0))
-    drafts = survivors(timed(format.read(source, reading), modified), engine, result)
+    drafts = after_deletion(with_times(format.read(source, reader), modified), engine, result)
     if options.usage_only:
-        batches = _batches(known.new_events(only_usage(drafts)), reading)
+        batches = _batches(deduplicator.new_events(only_usage(drafts)), reader)
     elif format.rewrites_files:
         whole = list(drafts)
-        batches = iter([snapshot(whole, list(known.new_events(whole)), engine, format)])
+        batches = iter([batch_for_rewritten_file(whole, list(deduplicator.new_events(whole)), engine, format)])
     else:
-        batches = _batches(known.new_events(drafts), reading)
+        batches = _batches(deduplicator.new_events(drafts), reader)
     for batch in batches:
         engine.write([_prepared(draft, options) for draft in batch] if options.tags or options.redact else batch)
         result.added += len(batch)
-    engine.write(corrections := known.corrections(engine.prices))
+    engine.write(corrections := deduplicator.corrections(engine.prices))
     result.added += len(corrections)
     return result
 
 
-def _batches(drafts: Iterable[Draft], reading: SourceReader) -> Iterator[list[Draft]]:
+def _batches(drafts: Iterable[Draft], reader: SourceReader) -> Iterator[list[Draft]]:
     batch: list[Draft] = []
-    start = reading.bytes_read
+    start = reader.bytes_read
     for draft in drafts:
         batch.append(draft)
-        if len(batch) == _BATCH_EVENTS or reading.bytes_read - start > _BATCH_BYTES:
+        if len(batch) == _BATCH_EVENTS or reader.bytes_read - start > _BATCH_BYTES:
             yield batch
-            batch, start = [], reading.bytes_read
+            batch, start = [], reader.bytes_read
     yield batch
 
 

@@ -17,16 +17,17 @@ class ImportOptions:
     redact: Redact | None = None
     zone: tzinfo | None = None
     usage_only: bool = False
-    fs: FileSystem = field(default_factory=LocalFileSystem)  # the source's
+    fs: FileSystem = field(default_factory=LocalFileSystem)
 
 
 @dataclass
-class Merged:
+class MergeResult:
     """`withheld` counts the events that a deletion keeps out."""
 
     added: int = 0
     withheld: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
-    def __add__(self, other: Merged) -> Merged:
-        return Merged(self.added + other.added, self.withheld + other.withheld, self.bad_lines + other.bad_lines)
+    def __add__(self, other: MergeResult) -> MergeResult:
+        return MergeResult(**{name: value + getattr(other, name) for name, value in vars(self).items()})

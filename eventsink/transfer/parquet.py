@@ -45,10 +45,8 @@ def export_parquet(
 ) -> ParquetReport:
     """Write `usage.parquet`, `events.parquet` and `sessions.parquet`. None is put in place until all are complete."""
     arrow, fs, target = _pyarrow(), LocalFileSystem(), Path(folder).expanduser().absolute()
-    chosen, paths = (
-        chosen_sessions(store.internals.backend, sessions),
-        {name: target / f"{name}.parquet" for name in COLUMNS},
-    )
+    chosen = chosen_sessions(store.internals.backend, sessions)
+    paths = {name: target / f"{name}.parquet" for name in COLUMNS}
     if target.is_file():
         raise InvalidArgumentError(f"{target} is a file, and a Parquet export is a folder of three. Name a folder.")
     if not overwrite:
@@ -58,7 +56,7 @@ def export_parquet(
     with storage_errors("write", target), ExitStack() as stack:
         make_dirs(fs, target)
         tables = {
-            name: stack.enter_context(closing(_Table(arrow, path, COLUMNS[name]))) for name, path in paths.items()
+            name: stack.enter_context(closing(_TableWriter(arrow, path, COLUMNS[name]))) for name, path in paths.items()
         }
         for name, row, size in from_each(chosen, lambda each: session_rows(each, left_out), skipped, progress):
             tables[name].add(row, size)
@@ -71,7 +69,7 @@ def export_parquet(
     return ParquetReport(list(map(str, paths.values())), dict(left_out), rows, skipped)
 
 
-class _Table:
+class _TableWriter:
     """Writes a row group at a time to a private, hidden file, which `close` removes unless it has been renamed."""
 
     def __init__(self, arrow: Any, path: Path, columns: dict[str, str]) -> None:

@@ -18,7 +18,7 @@ from eventsink.storage.chain import Record
 
 DIGITS, PLACES = 38, 24  # the widest decimal that DuckDB and Spark read; a rate's 18 places, per million tokens
 
-_HELD_BYTES = 8 * 1024 * 1024
+_MAX_BUFFERED_BYTES = 8 * 1024 * 1024
 _SMALLEST, _TOO_LARGE = Decimal(f"1e-{PLACES}"), 10 ** (DIGITS - PLACES)
 _COUNTS = [field.name for field in fields(CostTotals) if field.name != "cost_usd"]
 _COST = dict.fromkeys(_COUNTS, "int") | {"cost_usd": "dollars", "cost_usd_exact": "text"}
@@ -48,19 +48,19 @@ COLUMNS = {
 def session_rows(session: StoredSession, left_out: Counter[str]) -> Iterator[tuple[str, Json, int]]:
     """Each row, with its table and rough size. The log is checked to its end first, so a damaged one gives none."""
     with session.read() as log:
-        meta, held = empty_state(session.id).meta, []
+        meta, buffered = empty_state(session.id).meta, []
         corrected: dict[str, Json] = {}
 
         def take(record: Record) -> None:
             meta.apply(record.fields, record.end)
             if record.fields["type"] == "usage_correction":
                 corrected[record.fields["usage_uuid"]] = {}
-            if meta.head.offset <= _HELD_BYTES:
-                held.append(record)
+            if meta.head.offset <= _MAX_BUFFERED_BYTES:
+                buffered.append(record)
 
         apply_each(log, log.forward(), take)
         head = meta.head
-        records: Iterable[Record] = held if head.offset <= _HELD_BYTES else log.forward(stop=head.offset)
+        records: Iterable[Record] = buffered if head.offset <= _MAX_BUFFERED_BYTES else log.forward(stop=head.offset)
         for record in records:
             yield "events", _event_row(record, meta), 2 * len(record.line)
             if is_charged(record.fields):

@@ -34,10 +34,10 @@ class _PayerAssignment:
 
     def run(self) -> Iterator[tuple[str, EventSinkError]]:
         """Yields the sessions that could not be written."""
-        for uuid, holders in self._store.internals.catalog.shared_responses(RESPONSE_PREFIX).items():
-            payer = self._choose_payer(uuid, [holder for holder in holders if not holder.inherited])
-            for copier in (holder.session_id for holder in holders if holder.session_id != payer):
-                self._in_common[copier].update(holder.session_id for holder in holders)
+        for uuid, copies in self._store.internals.catalog.shared_responses(RESPONSE_PREFIX).items():
+            payer = self._choose_payer(uuid, [copy for copy in copies if not copy.inherited])
+            for copier in (copy.session_id for copy in copies if copy.session_id != payer):
+                self._in_common[copier].update(copy.session_id for copy in copies)
                 self._payers[copier].update([payer] if payer else [])
         # A charge is made before its twin is taken off, so that a crash between the two loses nothing.
         steps = [
@@ -57,20 +57,20 @@ class _PayerAssignment:
 
     def _choose_payer(self, uuid: str, unmarked: Sequence[ResponseCopy]) -> str | None:
         """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
-        charged = [holder.session_id for holder in unmarked if holder.requests]
+        charged = [copy.session_id for copy in unmarked if copy.requests]
         if len(unmarked) < 2 or not charged:
             return next(iter(charged), None)
-        payer = min((holder.session_id for holder in unmarked), key=self._seniority)
+        payer = min((copy.session_id for copy in unmarked), key=self._age)
         if charged != [payer]:
-            accounts = [self._bill(session_id).responses[uuid].corrected() for session_id in charged]
-            if len({account.get("request_id") for account in accounts}) > 1:
+            reports = [self._bill(session_id).responses[uuid].corrected() for session_id in charged]
+            if len({report.get("request_id") for report in reports}) > 1:
                 return None  # a gateway that reuses its message id
             for session_id in charged:
                 self._charges[session_id][uuid] = None
-            self._charges[payer][uuid] = max(accounts, key=completeness)
+            self._charges[payer][uuid] = max(reports, key=completeness)
         return payer
 
-    def _seniority(self, session_id: str) -> tuple[object, ...]:
+    def _age(self, session_id: str) -> tuple[object, ...]:
         meta = self._meta(session_id)
         return meta.created_at, meta.updated_at, session_id
 

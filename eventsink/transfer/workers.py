@@ -15,12 +15,12 @@ from eventsink.errors import EventSinkError, Location
 from eventsink.formats.common.format import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
-from eventsink.transfer.options import ImportOptions, Merged
+from eventsink.transfer.options import ImportOptions, MergeResult
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # above what a batch holds: parsed JSON has no cycles to collect
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a batch holds
 
 
-class Job(NamedTuple):
+class ImportJob(NamedTuple):
     """One session's sources, and their fingerprint and size when they were found."""
 
     sources: Sequence[Source]
@@ -28,24 +28,28 @@ class Job(NamedTuple):
     size: int
 
 
-Outcome = tuple[Job, Merged | str]  # or why it failed
+Outcome = tuple[ImportJob, MergeResult]
 
 
-def run_here(store: EventStore, jobs: Sequence[Job], options: ImportOptions) -> Generator[Outcome, None, None]:
+def collect_garbage_rarely() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def run_here(store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions) -> Generator[Outcome, None, None]:
     return ((job, _import(store, job.sources, options)) for job in jobs)
 
 
 def run_in_processes(
-    root: Location, jobs: Sequence[Job], options: ImportOptions, count: int
+    root: Location, jobs: Sequence[ImportJob], options: ImportOptions, count: int
 ) -> Generator[Outcome, None, None]:
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
 
-    # Not forked: the caller may have threads, and open sessions.
+    # Spawn, because a fork would copy the caller's threads and open sessions.
     pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root,))
     try:
         largest_first = sorted(jobs, key=lambda job: -job.size)
-        with _interrupts_held():
+        with _interrupts_blocked():
             futures = {pool.submit(_work, job.sources, options): job for job in largest_first}
         for future in as_completed(futures):
             yield futures[future], future.result()
@@ -56,7 +60,7 @@ def run_in_processes(
 
 
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
+def _interrupts_blocked() -> Iterator[None]:
     """Workers inherit the mask, so Ctrl-C cannot reach them before they have begun to ignore it."""
     if sys.platform == "win32":
         yield
@@ -68,15 +72,16 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> Merged | str:
-    session_id, total = sources[0].session_id, Merged()
+def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> MergeResult:
+    """Merge one session's sources, and return a failure as part of the result so that the other sessions go on."""
+    session_id, total = sources[0].session_id, MergeResult()
     try:
         with store.internals.writers.borrow(session_id) as engine, store.internals.catalog.keeping_up(engine):
             for source in sources:
                 total += merge(engine, source, options)
             engine.flush()
     except EventSinkError as error:
-        return str(error)
+        return MergeResult(errors=[str(error)])
     finally:
         store.internals.writers.release(session_id)
     return total
@@ -88,7 +93,7 @@ _store: EventStore
 def _start_worker(root: Location) -> None:
     global _store
     _store = EventStore(root)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_garbage_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us between sessions
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -101,5 +106,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _work(sources: Sequence[Source], options: ImportOptions) -> Merged | str:
+def _work(sources: Sequence[Source], options: ImportOptions) -> MergeResult:
     return _import(_store, sources, options)

@@ -19,6 +19,7 @@ from eventsink import (
     Usage,
     UsageCorrection,
     import_sessions,
+    redact_secrets,
 )
 
 
@@ -163,6 +164,33 @@ def test_a_damaged_session_of_another_root_is_named_and_comes_over_once_repaired
     laptop.repair("s")
     assert import_sessions(store, laptop.root).ok
     assert (texts(store.session("s").context()), store.session("s").verify().ok) == (["one", "three"], True)
+
+
+@pytest.mark.parametrize("how", ["copied", "redacted", "diverged"])
+def test_a_log_that_has_lost_its_tail_is_imported_as_far_as_it_goes_and_reported(store, laptop, how):
+    record(laptop, user("one"), Usage(model="gpt-4o", input_tokens=10))
+    shortened = log_path(laptop).read_bytes()
+    record(laptop, user("two"))
+    whole = log_path(laptop).read_bytes()
+    log_path(laptop).write_bytes(shortened)
+    own = ["here"] if how == "diverged" else []
+    for words in own:
+        record(store, user(words))
+
+    def run():
+        return import_sessions(store, laptop.root, redact=redact_secrets if how == "redacted" else None)
+
+    first, again = run(), run()
+
+    assert (first.imported, again.imported, again.unchanged) == (["s"], [], [])
+    assert first.failed == again.failed
+    assert [(each.file, "ends after record 3" in each.error) for each in first.failed] == [
+        (str(log_path(laptop)), True)
+    ]
+    assert (texts(store.session("s").context()), store.costs().total.input_tokens) == ([*own, "one"], 10)
+    log_path(laptop).write_bytes(whole)
+    assert run().ok
+    assert texts(store.session("s").context()) == [*own, "one", "two"]
 
 
 def test_a_session_deleted_here_is_not_copied_back(store, laptop):

@@ -108,7 +108,7 @@ def test_large_sessions_are_streamed_in_row_groups_with_the_same_result(store, s
     es.export_parquet(store, "tables")
     whole = [rows(table) for table in parquet_rows.COLUMNS]
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 3000)
-    monkeypatch.setattr(parquet_rows, "_HELD_BYTES", 500)
+    monkeypatch.setattr(parquet_rows, "_MAX_BUFFERED_BYTES", 500)
 
     es.export_parquet(store, "tables", overwrite=True)
 

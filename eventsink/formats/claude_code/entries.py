@@ -22,21 +22,21 @@ class ClaudeEntry(NamedTuple):
     shared: Json
 
 
-def time_of(text: Any, reading: SourceReader) -> str | None:
+def time_of(text: Any, reader: SourceReader) -> str | None:
     """A line that has no usable time is still worth its words and its tokens."""
     try:
         if len(text) == 24 and text[10::13] == "TZ" and text[19] == "." and datetime.fromisoformat(text).year > 1969:
             return f"{text[:23]}000Z" if text < "9999" else None
-        return format_time(reading.time(text))
+        return format_time(reader.time(text))
     except (*MALFORMED, OSError):
         return None
 
 
-def main_entries(path: Path, reading: SourceReader) -> Iterator[ClaudeEntry]:
+def main_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
     """Version 1.0 writes its subagents here too, each as a chain of its own."""
     lanes: dict[Any, str | None] = {}
-    for line in reading.lines(path):
-        value, shared = line.value, _timed(line, reading)
+    for line in reader.lines(path):
+        value, shared = line.value, _timed(line, reader)
         if value.get("isSidechain"):
             uuid, parent = name_or_none(value.get("uuid")), name_or_none(value.get("parentUuid"))
             lanes[uuid] = name_or_none(value.get("agentId")) or (parent and lanes.get(parent)) or uuid
@@ -48,14 +48,14 @@ def lane_named(file_stem: str) -> str:
     return file_stem.removeprefix("agent-") or file_stem
 
 
-def subagent_entries(path: Path, reading: SourceReader) -> Iterator[ClaudeEntry]:
+def subagent_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
     stem = path.name.split(".")[0]
     lane: Json = {"agent_id": lane_named(stem)}
-    about = reading.document(path.with_name(f"{stem}.meta.json"))
+    about = reader.document(path.with_name(f"{stem}.meta.json"))
     if about and (agent := name_or_none(about.value.get("agentType"))):
         lane["agent"] = agent
-    for line in reading.lines(path):
-        shared = _timed(line, reading) | lane
+    for line in reader.lines(path):
+        shared = _timed(line, reader) | lane
         if agent_id := name_or_none(line.value.get("agentId")):
             shared["agent_id"] = agent_id
         if about:
@@ -64,14 +64,14 @@ def subagent_entries(path: Path, reading: SourceReader) -> Iterator[ClaudeEntry]
         yield ClaudeEntry(line, shared)
 
 
-def interleaved(main: Iterator[ClaudeEntry], subagents: Sequence[Path], reading: SourceReader) -> Iterator[ClaudeEntry]:
+def interleaved(main: Iterator[ClaudeEntry], subagents: Sequence[Path], reader: SourceReader) -> Iterator[ClaudeEntry]:
     """By time, keeping each file's own order. A file is open only from its first line to its last."""
     if not subagents:
         yield from main
         return
     queue: list[tuple[str, int, ClaudeEntry | None, Iterator[ClaudeEntry]]] = [("", 0, None, main)]
     for number, path in enumerate(subagents, 1):
-        queue.append((_first_time(path, reading), number, None, subagent_entries(path, reading)))
+        queue.append((_first_time(path, reader), number, None, subagent_entries(path, reader)))
     heapq.heapify(queue)
     while queue:
         ts, number, entry, rest = heapq.heappop(queue)
@@ -81,11 +81,11 @@ def interleaved(main: Iterator[ClaudeEntry], subagents: Sequence[Path], reading:
             heapq.heappush(queue, (entry.shared.get("ts", ts), number, entry, rest))
 
 
-def _timed(line: SourceLine, reading: SourceReader) -> Json:
-    ts = time_of(line.value.get("timestamp"), reading)
+def _timed(line: SourceLine, reader: SourceReader) -> Json:
+    ts = time_of(line.value.get("timestamp"), reader)
     return {"ts": ts} if ts else {}
 
 
-def _first_time(path: Path, reading: SourceReader) -> str:
-    times = (time_of(line.value.get("timestamp"), reading) for line in SourceReader(reading.fs).lines(path))
+def _first_time(path: Path, reader: SourceReader) -> str:
+    times = (time_of(line.value.get("timestamp"), reader) for line in SourceReader(reader.fs).lines(path))
     return next(filter(None, times), "")

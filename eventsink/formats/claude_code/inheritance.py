@@ -22,21 +22,21 @@ def mark_older_copies(entries: Iterator[ClaudeEntry]) -> Iterator[ClaudeEntry]:
     A prompt may be a moment older than that too, so only a run that holds a reply or a summary counts as copied.
     """
     opened_at = None
-    held: list[ClaudeEntry] = []
+    pending: list[ClaudeEntry] = []
     is_copied = False
     for entry in entries:
         value, ts = entry.line.value, entry.shared.get("ts")
         if "uuid" not in value:
             opened_at = opened_at or ts
         elif not (ts and opened_at and ts < opened_at):
-            held.append(entry)
+            pending.append(entry)
             break
         is_copied = is_copied or value.get("type") == "assistant" or bool(value.get("isCompactSummary"))
-        held.append(entry)
+        pending.append(entry)
         if is_copied:
-            yield from map(_as_copy, held)
-            held = []
-    yield from held
+            yield from map(_as_copy, pending)
+            pending = []
+    yield from pending
     yield from entries
 
 

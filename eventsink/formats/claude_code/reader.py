@@ -12,24 +12,24 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main_entries
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
-from eventsink.formats.claude_code.translator import Translator
+from eventsink.formats.claude_code.translator import EntryTranslator
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
 
 _LOOKAHEAD = 200
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     main, *subagents = source.files
-    own = mark_older_copies(main_entries(main, reading)) if reading.fs.stamp(main) else iter(())
-    entries = interleaved(own, subagents, reading)
+    own = mark_older_copies(main_entries(main, reader)) if reader.fs.stamp(main) else iter(())
+    entries = interleaved(own, subagents, reader)
     head = _up_to_a_workspace(entries)
     if not head:
         return
     yield started(source.session_id, head)
     progress = SessionConverter(source.session_id)
     for entry in chain(head, entries):
-        yield from progress.drafts(entry, reading)
+        yield from progress.drafts(entry, reader)
     yield from progress.closing()
 
 
@@ -37,11 +37,11 @@ class SessionConverter:
     """How far a session has been read, whether from its files or as it runs."""
 
     def __init__(self, session_id: str) -> None:
-        self.session_id, self.translator = session_id, Translator()
+        self.session_id, self.translator = session_id, EntryTranslator()
         self._parent: str | None = None
         self._latest, self._last_uuid = "", None
 
-    def drafts(self, entry: ClaudeEntry, reading: SourceReader) -> list[Draft]:
+    def drafts(self, entry: ClaudeEntry, reader: SourceReader) -> list[Draft]:
         (line, shared), links = entry, []
         if "uuid" in line.value and "agent_id" not in shared:
             self._last_uuid = line.value["uuid"]
@@ -55,7 +55,7 @@ class SessionConverter:
                 self._latest = shared["ts"]
         elif self._latest:
             shared["ts"] = self._latest
-        return links + reading.convert_fields(line, partial(self.translator.translate, shared=shared))
+        return links + reader.convert_fields(line, partial(self.translator.translate, shared=shared))
 
     def closing(self) -> Iterator[Draft]:
         """What is due if nothing more comes."""

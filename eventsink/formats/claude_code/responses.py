@@ -16,7 +16,7 @@ from eventsink.formats.common.response_uuids import response_uuid
 
 LOCAL_MODEL = "<synthetic>"
 
-_PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _UNFINISHED = {"lower_bound": True, "note": "the transcript lacks the final output count"}
 _RUNNING_COUNTS = {
     "input_tokens": "inputTokens",
@@ -28,7 +28,7 @@ _RUNNING_COUNTS = {
 
 
 @dataclass(slots=True)
-class _Response:
+class _ReportedResponse:
     fields: Json  # whose it is, and when: all from its first line
     prompt: str
     output: int
@@ -50,18 +50,18 @@ class _Response:
             yield own | advisor | {"uuid": f"{own['uuid']}:advisor{number}"}
 
 
-class Responses:
+class ResponseCollector:
     """Each lane's latest response is held back while more of its lines may come."""
 
     def __init__(self) -> None:
-        self._by_request: dict[tuple[str, str], _Response] = {}
-        self._by_prompt: dict[tuple[str, str], _Response] = {}
-        self._latest: dict[str | None, _Response] = {}
+        self._by_request: dict[tuple[str, str], _ReportedResponse] = {}
+        self._by_prompt: dict[tuple[str, str], _ReportedResponse] = {}
+        self._latest: dict[str | None, _ReportedResponse] = {}
 
     def add(self, message: Json, request_id: str | None, shared: Json) -> list[Json]:
         """Take note of a line's usage. `shared` has the fields that say whose it is. Returns the usages now due."""
         raw, model = message.get("usage"), name_or_none(message.get("model"))
-        if not raw or model == LOCAL_MODEL or not any(map(raw.get, (*_PROMPT, "output_tokens"))):
+        if not raw or model == LOCAL_MODEL or not any(map(raw.get, _TOKENS)):
             return []  # a local message, or a zeroed copy
         message_id = (name_or_none(message.get("id")) or request_id or shared["message_uuid"])[:200]
         lane, prompt, is_final = shared.get("agent_id"), _prompt(raw), message.get("stop_reason") is not None
@@ -77,7 +77,7 @@ class Responses:
             **shared,
             **_model(model),
         }
-        response = _Response(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(raw))
+        response = _ReportedResponse(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(raw))
         self._by_prompt[message_id, prompt] = response
         if request_id:
             fields["request_id"], self._by_request[message_id, request_id] = request_id, response
@@ -85,7 +85,7 @@ class Responses:
         self._latest[lane] = response
         return due
 
-    def repair(self, lane: str, raw: Json) -> list[Json]:
+    def finish_subagent(self, lane: str, raw: Json) -> list[Json]:
         """A subagent's result repeats its last request's usage, with the final count that its own file may lack."""
         if (response := self._latest.get(lane)) and response.prompt == _prompt(raw):
             with suppress(*MALFORMED):  # the result is worth having without it
@@ -99,7 +99,7 @@ class Responses:
     def close_all(self) -> list[Json]:
         return [usage for lane in self._latest for usage in self.close(lane)]
 
-    def _find(self, message_id: str, request_id: str | None, prompt: str, lane: str | None) -> _Response | None:
+    def _find(self, message_id: str, request_id: str | None, prompt: str, lane: str | None) -> _ReportedResponse | None:
         if request_id and (response := self._by_request.get((message_id, request_id))):
             return response
         response = self._by_prompt.get((message_id, prompt))
@@ -119,7 +119,8 @@ def running_totals(cost_state: Json) -> Json:
 
 
 def _prompt(raw: Json) -> str:
-    return ".".join([str(raw.get(name) or 0) for name in _PROMPT])
+    read, written = raw.get("cache_read_input_tokens"), raw.get("cache_creation_input_tokens")
+    return f"{raw.get('input_tokens') or 0}.{read or 0}.{written or 0}"
 
 
 def _model(model: str | None) -> Json:
@@ -137,7 +138,7 @@ def _counts(raw: Json) -> list[Json]:
 def _checked(raw: Json) -> Json:
     counts = {name: value for name, value in provider_usage.anthropic_counts(raw).items() if value is not None}
     counts["reasoning_tokens"] = min(counts["reasoning_tokens"], counts["output_tokens"])
-    if None in [count_or_none(counts[name]) for name in COUNTS]:
+    if None in map(count_or_none, map(counts.get, COUNTS)):
         raise ValueError
     if any(name_or_none(counts[name]) is None for name in ("tier", "region") if name in counts):
         raise TypeError

@@ -10,7 +10,7 @@ from typing import Any
 
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.files import NAME
-from eventsink.formats.claude_code.responses import LOCAL_MODEL, Responses, running_totals
+from eventsink.formats.claude_code.responses import LOCAL_MODEL, ResponseCollector, running_totals
 from eventsink.formats.claude_code.results import INTERRUPTED_BY_USER, SIDE_EFFECTS, tool_result
 from eventsink.formats.common.anthropic import message_content
 from eventsink.formats.common.fields import count_or_none, name, name_or_none, text
@@ -21,7 +21,7 @@ _NOT_TYPED = ("<local-command-", "<command-name>", "<bash-std", "<task-notificat
 
 
 @dataclass(slots=True)
-class _Lane:
+class _TranslatedLane:
     seen: dict[str, int] = field(default_factory=dict)  # uuid: a hash of what it said
     messages: list[str] = field(default_factory=list)  # since the last compaction
     prompts: dict[str, int] = field(default_factory=dict)  # parent uuid: where in `messages` its prompt stands
@@ -31,13 +31,13 @@ class _Lane:
     is_interrupted: bool = False
 
 
-class Translator:
+class EntryTranslator:
     """`shared` holds the fields that all of an entry's events get: `ts`, `agent_id`, `agent` and `inherited`."""
 
     def __init__(self) -> None:
-        self.responses = Responses()
+        self.responses = ResponseCollector()
         self.ending: Json | None = None  # how the session has finished, if nothing more comes
-        self._lanes: defaultdict[str | None, _Lane] = defaultdict(_Lane)
+        self._lanes: defaultdict[str | None, _TranslatedLane] = defaultdict(_TranslatedLane)
         self._uuids: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._has_own_title = False
@@ -45,9 +45,9 @@ class Translator:
     def translate(self, entry: Json, shared: Json) -> list[Json]:
         kind, lane_id = entry.get("type"), shared.get("agent_id")
         lane, message = self._lanes[lane_id], entry.get("message")
-        said = hash(marshal.dumps(message.get("content") if type(message) is dict else kind, 2))
         own = name_or_none(entry.get("uuid"))
-        if own and lane.seen.get(own) == said:  # written again, perhaps with a better count
+        content_hash = hash(marshal.dumps(message.get("content") if type(message) is dict else kind, 2))
+        if own and lane.seen.get(own) == content_hash:  # written again, perhaps with a better count
             return self.usage(entry, own, shared) if kind == "assistant" else []
         uuid = own if own and own not in self._uuids else self._derived_uuid(entry, lane_id)
         if own in self._uuids and own not in lane.seen:  # replayed from another lane
@@ -57,7 +57,7 @@ class Translator:
         elif kind == "user":
             events, due = self._user(entry, uuid, lane, shared)
         else:
-            events, due = self._other(entry, uuid, lane, shared)
+            events, due = self._other_entry(entry, uuid, lane, shared)
         for number, event in enumerate(events):
             event |= shared
             if "uuid" not in event:
@@ -72,7 +72,7 @@ class Translator:
                 lane.messages.append(event["uuid"])
         self._uuids.add(uuid)
         if own:
-            lane.seen.setdefault(own, said)
+            lane.seen.setdefault(own, content_hash)
         if kind == "assistant":
             self._note_reply(entry, events[0], lane)
         return due + events
@@ -98,7 +98,7 @@ class Translator:
             event["stop_reason"] = text(message["stop_reason"])
         return [event]
 
-    def _note_reply(self, entry: Json, reply: Json, lane: _Lane) -> None:
+    def _note_reply(self, entry: Json, reply: Json, lane: _TranslatedLane) -> None:
         blocks = () if type(reply["content"]) is str else reply["content"]
         calls = [block for block in blocks if block["type"] == "tool_call"]
         for call in calls:
@@ -109,7 +109,7 @@ class Translator:
             goes_on = calls or reply.get("stop_reason") in ("tool_use", "pause_turn")
             self.ending = None if goes_on else {"status": "failed" if entry.get("isApiErrorMessage") else "completed"}
 
-    def _user(self, entry: Json, uuid: str, lane: _Lane, shared: Json) -> tuple[list[Json], list[Json]]:
+    def _user(self, entry: Json, uuid: str, lane: _TranslatedLane, shared: Json) -> tuple[list[Json], list[Json]]:
         content, lane_id = entry["message"]["content"], shared.get("agent_id")
         results = [] if type(content) is str else [block for block in content if block["type"] == "tool_result"]
         rest = [block for block in content if block["type"] != "tool_result"] if results else content
@@ -121,16 +121,18 @@ class Translator:
                 result["uuid"] = uuid
             events += [approval, result] if approval else [result]
             if lane.deferred:
-                events += _undeferred(block["tool_use_id"], lane)
+                events += _clear_deferral(block["tool_use_id"], lane)
         if rest or not results:
-            events += self._said(entry, message_content(rest), None if results else uuid, lane, lane_id)
+            events += self._user_message(entry, message_content(rest), None if results else uuid, lane, lane_id)
         due = self.responses.close(lane_id, only_final=bool(results))
         match entry.get("toolUseResult"):
             case {"agentId": str(subagent), "usage": dict(usage)}:
-                due += self.responses.repair(subagent, usage)
+                due += self.responses.finish_subagent(subagent, usage)
         return events, due
 
-    def _said(self, entry: Json, content: Any, uuid: str | None, lane: _Lane, lane_id: str | None) -> list[Json]:
+    def _user_message(
+        self, entry: Json, content: Any, uuid: str | None, lane: _TranslatedLane, lane_id: str | None
+    ) -> list[Json]:
         """What stands in the user's name, whether or not a person typed it."""
         message = {"type": "message", "role": "user", "content": content} | ({"uuid": uuid} if uuid else {})
         words = content if type(content) is str else content[0].get("text", "") if content else ""
@@ -146,7 +148,7 @@ class Translator:
         self.ending = None if lane_id is None else self.ending
         return [*before, message]
 
-    def _rewind(self, prompt: Json, lane: _Lane) -> list[Json]:
+    def _rewind(self, prompt: Json, lane: _TranslatedLane) -> list[Json]:
         """A second prompt from the same point means that the user went back to it."""
         parent = name_or_none(prompt.get("parentUuid"))
         if parent is None or parent not in lane.seen:
@@ -158,7 +160,9 @@ class Translator:
         lane.prompts = {uuid: at for uuid, at in lane.prompts.items() if at <= start}
         return [{"type": "context_set", "remove": abandoned, "reason": "rewind"}]
 
-    def _other(self, entry: Json, uuid: str, lane: _Lane, shared: Json) -> tuple[list[Json], list[Json]]:
+    def _other_entry(
+        self, entry: Json, uuid: str, lane: _TranslatedLane, shared: Json
+    ) -> tuple[list[Json], list[Json]]:
         kind, due, after = entry.get("type"), [], []
         event: Json = {"type": "custom", "name": f"{NAME}.{name_or_none(kind) or 'entry'}"}
         match entry:
@@ -173,7 +177,7 @@ class Translator:
                 self._has_own_title = kind == "custom-title"
             case {"type": "call-started", "toolUseId": call_id}:
                 lane.calls[name(call_id)] = shared.get("ts")
-                after = _undeferred(call_id, lane)
+                after = _clear_deferral(call_id, lane)
             case {"attachment": {"type": "hook_deferred_tool"} as deferral}:
                 after = [_deferred(deferral, f"{uuid}:deferred", lane)]
             case {"attachment": {"type": "model_call", "sent": dict(sent)}}:
@@ -183,7 +187,7 @@ class Translator:
                 due = self.responses.add({"model": lane.sent_model} | came, name_or_none(came.get("requestId")), whose)
         return [event | {"uuid": uuid}, *after], due + self.responses.close(shared.get("agent_id"), only_final=True)
 
-    def _boundary(self, entry: Json, lane: _Lane) -> Json:
+    def _boundary(self, entry: Json, lane: _TranslatedLane) -> Json:
         details = entry.get("compactMetadata") or {}
         preserved, present = details.get("preservedMessages") or {}, set(lane.messages)
         kept = [uuid for uuid in preserved.get("uuids") or () if uuid in present]
@@ -202,7 +206,7 @@ def clearing_uuid(interrupt_uuid: str) -> str:
     return f"{interrupt_uuid}:cleared"
 
 
-def _deferred(deferral: Json, uuid: str, lane: _Lane) -> Json:
+def _deferred(deferral: Json, uuid: str, lane: _TranslatedLane) -> Json:
     """A hook has put off a call, which ends the turn. The call is taken up when the session is resumed."""
     call = {"type": "tool_call", "id": name(deferral["toolUseID"]), "name": text(deferral["toolName"])}
     lane.deferred[call["id"]], lane.is_interrupted = uuid, True
@@ -210,7 +214,7 @@ def _deferred(deferral: Json, uuid: str, lane: _Lane) -> Json:
     return {"type": "interrupt", "uuid": uuid, "reason": "a tool call was deferred", "pending_tool_calls": pending}
 
 
-def _undeferred(call_id: str, lane: _Lane) -> list[Json]:
+def _clear_deferral(call_id: str, lane: _TranslatedLane) -> list[Json]:
     if (interrupt := lane.deferred.pop(call_id, None)) is None:
         return []
     lane.is_interrupted = False

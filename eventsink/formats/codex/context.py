@@ -12,77 +12,79 @@ from eventsink.formats.codex import items, tools
 from eventsink.formats.codex.entries import RolloutEntry, digest, text
 
 
-class Place(NamedTuple):
+class ContextMessage(NamedTuple):
     """A message in the context. A user's has `words`, a digest by which it is known in a replacement history."""
 
     uuid: str
     starts_turn: bool = False
-    words: str | None = None
+    content_hash: str | None = None
     rollout_id: str | None = None
 
 
-class Context:
+class ModelContext:
     """One file's view of `places`, which begin with those of the files that it continues."""
 
-    def __init__(self, rollout_id: str, places: Iterable[Place]) -> None:
-        self._rollout_id, self.places = rollout_id, list(places)
+    def __init__(self, rollout_id: str, messages: Iterable[ContextMessage]) -> None:
+        self._rollout_id, self.messages = rollout_id, list(messages)
 
     def add(self, item: Json, uuid: str) -> None:
-        self.places.append(self._place(item, uuid))
+        self.messages.append(self._message(item, uuid))
 
-    def compact(self, entry: RolloutEntry, tokens_before: int | None) -> tuple[list[Event], list[Place]]:
+    def compact(self, entry: RolloutEntry, tokens_before: int | None) -> tuple[list[Event], list[ContextMessage]]:
         """The events that make the context the replacement history, and its places once they are stored."""
         summary, history = text(entry.payload, "message"), entry.payload.get("replacement_history")
         # An event may name only this file's messages: it must read the same whether or not a parent file is there.
-        own = [place for place in self.places if place.words and place.rollout_id == self._rollout_id]
+        own = [message for message in self.messages if message.content_hash and message.rollout_id == self._rollout_id]
         prompts = []
         if history is None:  # older releases keep the prompts, and write only the summary
-            prompts = [place for place in own if place.starts_turn]
+            prompts = [message for message in own if message.starts_turn]
             history = [{"type": "message", "role": "user", "content": summary or ""}]
-        kept, originals = {place.uuid for place in prompts}, defaultdict[str | None, list[Place]](list)
-        for place in own:
-            originals[place.words].append(place)
+        kept, originals = {message.uuid for message in prompts}, defaultdict[str | None, list[ContextMessage]](list)
+        for message in own:
+            originals[message.content_hash].append(message)
 
         added: list[Event] = []
-        places, summary_uuid = [], None
+        messages, summary_uuid = [], None
         for index, item in reversed(list(enumerate(history))):  # what is kept is the newest
-            fields = entry.further(index)
-            place = self._place(item, fields["uuid"])
+            fields = entry.extra_fields(index)
+            message = self._message(item, fields["uuid"])
             if summary_uuid is None and _is_summary(item, summary):
-                summary_uuid, place = place.uuid, Place(place.uuid)
-            if originals[place.words]:
-                place = originals[place.words].pop()
-                kept.add(place.uuid)
+                summary_uuid, message = message.uuid, ContextMessage(message.uuid)
+            if originals[message.content_hash]:
+                message = originals[message.content_hash].pop()
+                kept.add(message.uuid)
             else:
                 added.append(_replacement(item, fields))
-            places.append(place)
+            messages.append(message)
 
-        places = prompts + places[::-1]
-        order = [place.uuid for place in places]
+        messages = prompts + messages[::-1]
+        order = [message.uuid for message in messages]
         boundary = CompactionBoundary(
             summary_uuid=summary_uuid,
             kept_uuids=[uuid for uuid in order if uuid in kept] or None,
             tokens_before=tokens_before,
-            **entry.main(),
+            **entry.main_fields(),
         )
         # A boundary puts the summary first, and Codex puts it last.
-        arrangement = ContextSet(ranges=[*order], reason="replacement history", **entry.further("order"))
-        return [boundary, *added[::-1], arrangement], places
+        arrangement = ContextSet(ranges=[*order], reason="replacement history", **entry.extra_fields("order"))
+        return [boundary, *added[::-1], arrangement], messages
 
-    def roll_back(self, entry: RolloutEntry) -> tuple[list[Event], list[Place]]:
+    def roll_back(self, entry: RolloutEntry) -> tuple[list[Event], list[ContextMessage]]:
         """The last turns leave the context."""
-        starts = [index for index, place in enumerate(self.places) if place.starts_turn]
+        starts = [index for index, message in enumerate(self.messages) if message.starts_turn]
         count = entry.payload["num_turns"]
         if count <= 0 or not starts:
-            return [], self.places
+            return [], self.messages
         cut = starts[-min(count, len(starts))]
-        gone = ContextSet(remove=[place.uuid for place in self.places[cut:]], reason="rolled back", **entry.main())
-        return [gone], self.places[:cut]
+        gone = ContextSet(
+            remove=[message.uuid for message in self.messages[cut:]], reason="rolled back", **entry.main_fields()
+        )
+        return [gone], self.messages[:cut]
 
-    def _place(self, item: Json, uuid: str) -> Place:
+    def _message(self, item: Json, uuid: str) -> ContextMessage:
         if item.get("type") != "message" or item["role"] != "user":
-            return Place(uuid, item.get("type") in items.FROM_OTHER_AGENTS)
-        return Place(uuid, items.is_prompt(item), digest(item["content"]), self._rollout_id)
+            return ContextMessage(uuid, item.get("type") in items.FROM_OTHER_AGENTS)
+        return ContextMessage(uuid, items.is_prompt(item), digest(item["content"]), self._rollout_id)
 
 
 def _is_summary(item: Json, summary: str | None) -> bool:

@@ -13,11 +13,10 @@ from typing import Any
 
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.reading import MALFORMED, SourceLine, SourceReader, describe, uuid_of
-from eventsink.storage.chain import MAX_RECORD_BYTES
 
 NAME = "codex"
 
-_SHORTEST_UNIQUE_ID, _LONGEST_ID = 24, 200  # gateways and test servers hand out ids such as `msg_1`
+_MIN_UNIQUE_ID_LENGTH, _MAX_ID_LENGTH = 24, 200  # gateways and test servers hand out ids such as `msg_1`
 _CONTENT = ("call_id", "role", "content", "summary", "message", "action")
 _UUID7 = re.compile("([0-9a-f]{8})-([0-9a-f]{4})-7[0-9a-f-]{21}", re.IGNORECASE)
 _RENAMED = {"turn_started": "task_started", "turn_complete": "task_complete"}
@@ -39,22 +38,17 @@ class RolloutEntry:
     agent: str | None = None
     inherited: bool = False
 
-    def main(self, uuid: str | None = None) -> Json:
+    def main_fields(self, uuid: str | None = None) -> Json:
         """The common fields of the one event that keeps this line. A plain line is added later, which is faster."""
         fields = self._fields(uuid or self.uuid) | {"native_format": NAME}
-        return fields if self.is_plain else fields | {"native": self.line.value}
+        return fields if self.line.is_plain else fields | {"native": self.line.value}
 
-    def further(self, part: object) -> Json:
+    def extra_fields(self, part: object) -> Json:
         """The common fields of another event from this line."""
         return self._fields(digest(self.uuid, part))
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a record can hold the line as it is."""
-        return self.line.is_plain and self.line.size < MAX_RECORD_BYTES // 16
-
-    @property
-    def essence(self) -> list[Any]:
+    def stable_content(self) -> list[Any]:
         """What the line says. It outlasts copying, and Codex's migration of a file to a newer layout."""
         if self.is_item or self.kind == "compacted":
             return [self.kind, *map(self.payload.get, _CONTENT)]
@@ -74,8 +68,8 @@ class RolloutEntry:
 class RolloutEntries:
     """A file's entries in order, with a look at those to come."""
 
-    def __init__(self, path: Path, thread_id: str, reading: SourceReader) -> None:
-        self._unread = _entries(path, thread_id, reading)
+    def __init__(self, path: Path, thread_id: str, reader: SourceReader) -> None:
+        self._unread = _entries(path, thread_id, reader)
         self._waiting: deque[RolloutEntry] = deque()
 
     def __iter__(self) -> Iterator[RolloutEntry]:
@@ -91,9 +85,9 @@ class RolloutEntries:
             yield entry
 
 
-def parse(line: SourceLine, reading: SourceReader) -> RolloutEntry:
+def parse(line: SourceLine, reader: SourceReader) -> RolloutEntry:
     value = line.value
-    ts = reading.time(value["timestamp"]) if "timestamp" in value else None
+    ts = reader.time(value["timestamp"]) if "timestamp" in value else None
     return RolloutEntry(line, *_unwrapped(value), ts, format_time(ts) if ts else None)
 
 
@@ -119,11 +113,13 @@ def digest(*parts: Any) -> str:
 def is_unique(identifier: object) -> bool:
     """Whether an id can be taken to name one thing in the world."""
     return (
-        isinstance(identifier, str) and identifier.isascii() and _SHORTEST_UNIQUE_ID <= len(identifier) <= _LONGEST_ID
+        isinstance(identifier, str)
+        and identifier.isascii()
+        and _MIN_UNIQUE_ID_LENGTH <= len(identifier) <= _MAX_ID_LENGTH
     )
 
 
-def born(identifier: object) -> int | None:
+def uuid7_time(identifier: object) -> int | None:
     """When a UUIDv7 was made, in milliseconds."""
     match = _UUID7.fullmatch(identifier) if isinstance(identifier, str) else None
     return int(match[1] + match[2], 16) if match else None
@@ -143,13 +139,13 @@ def _unwrapped(value: Json) -> tuple[str, bool, Json]:
     return kind, False, payload if isinstance(payload, dict) else {}
 
 
-def _entries(path: Path, thread_id: str, reading: SourceReader) -> Iterator[RolloutEntry]:
+def _entries(path: Path, thread_id: str, reader: SourceReader) -> Iterator[RolloutEntry]:
     item_ids: set[str] = set()
     moment = None
     alike: dict[str, int] = {}  # lines that say the same at the same moment
-    for line in reading.lines(path):
+    for line in reader.lines(path):
         try:
-            entry = parse(line, reading)
+            entry = parse(line, reader)
             item_id: Any = entry.payload.get("id") if entry.is_item else None
             if is_unique(item_id) and item_id not in item_ids:
                 item_ids.add(item_id)
@@ -157,10 +153,10 @@ def _entries(path: Path, thread_id: str, reading: SourceReader) -> Iterator[Roll
             else:
                 if entry.ts_text != moment:
                     moment, alike = entry.ts_text, {}
-                uuid = digest(thread_id, moment, entry.essence)
+                uuid = digest(thread_id, moment, entry.stable_content)
                 alike[uuid] = times = alike.get(uuid, 0) + 1
                 entry.uuid = uuid if times == 1 else digest(uuid, "again", times)
         except (*MALFORMED, RecursionError) as error:
-            reading.reject(line, describe(error))
+            reader.reject(line, describe(error))
         else:
             yield entry

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
-from eventsink.formats.codex.entries import NAME, born, dig, parse
+from eventsink.formats.codex.entries import NAME, dig, parse, uuid7_time
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
 
@@ -26,7 +26,7 @@ _LIVE, _ARCHIVED = "sessions", "archived_sessions"
 
 
 @dataclass(frozen=True)
-class Header:
+class RolloutHeader:
     """What a file says of itself. `meta` is empty if its first line is damaged or not yet written."""
 
     path: Path
@@ -35,19 +35,19 @@ class Header:
     meta: Json = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path, fs: FileSystem) -> Header:
-        reading, name = SourceReader(fs), _FILE_NAME.fullmatch(path.name)
+    def read(cls, path: Path, fs: FileSystem) -> RolloutHeader:
+        reader, name = SourceReader(fs), _FILE_NAME.fullmatch(path.name)
         meta: Json = {}
         with suppress(StopIteration, *MALFORMED):
-            first = parse(next(reading.lines(path)), reading)
-            meta = first.payload if first.kind == "session_meta" and _named(first.payload["id"]) else {}
-        if name and reading.bad_lines and meta.get("id") != name["thread"]:
+            first = parse(next(reader.lines(path)), reader)
+            meta = first.payload if first.kind == "session_meta" and _text_or_none(first.payload["id"]) else {}
+        if name and reader.bad_lines and meta.get("id") != name["thread"]:
             meta = {}  # what follows a lost header is an ancestor's
         thread_id = meta.get("id") or (name["thread"] if name else path.stem)
         return cls(path, thread_id, (name and name["rollout"]) or thread_id, meta)
 
     def detail(self, *keys: str) -> str | None:
-        return _named(dig(self.meta, *keys))
+        return _text_or_none(dig(self.meta, *keys))
 
     @property
     def parent_id(self) -> str | None:
@@ -78,10 +78,10 @@ class Header:
         return tuple(map(int, re.findall(r"\d{1,9}", self.detail("cli_version") or "")))
 
 
-class Base(NamedTuple):
+class HistoryBase(NamedTuple):
     """A file whose lines before the ordinal `end` are the start of another's history."""
 
-    header: Header
+    header: RolloutHeader
     end: int
 
 
@@ -92,25 +92,25 @@ def recognise(candidate: Candidate) -> Source | None:
         return Source(NAME, name["thread"], (path,)) if name and not fs.stamp(path.with_suffix("")) else None
     if not name and not any(map(_is_rollout_line, candidate.first_lines)):
         return None
-    header = Header.read(path, fs)
+    header = RolloutHeader.read(path, fs)
     return Source(NAME, header.thread_id, (path,), tuple(base.header.path for base in bases(header, fs)))
 
 
-def bases(header: Header, fs: FileSystem) -> list[Base]:
+def bases(header: RolloutHeader, fs: FileSystem) -> list[HistoryBase]:
     """The files that this one continues, oldest first, back to the first that is missing or cut short."""
-    found: list[Base] = []
+    found: list[HistoryBase] = []
     visited = {header.rollout_id}
     while (base_id := header.base_id) and base_id not in visited:
         visited.add(base_id)
         end, size = (dig(header.meta, "history_base", key) for key in ("end_ordinal_exclusive", "end_byte_offset"))
         try:
             path = find_rollout(base_id, header.path, fs)
-            if path is None or not isinstance(end, int) or not _reaches(path, end, size, fs):
+            if path is None or not isinstance(end, int) or not _has_lines_up_to(path, end, size, fs):
                 break
-            header = Header.read(path, fs)
+            header = RolloutHeader.read(path, fs)
         except OSError:
             break
-        found.append(Base(header, min(end, found[-1].end) if found else end))
+        found.append(HistoryBase(header, min(end, found[-1].end) if found else end))
     return found[::-1]
 
 
@@ -135,7 +135,7 @@ def _folders(rollout_id: str, beside: Path, fs: FileSystem) -> Iterator[Path]:
     if home is None:
         return
     with suppress(OverflowError):
-        made = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=born(rollout_id) or 0)
+        made = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=uuid7_time(rollout_id) or 0)
         yield from (home / _LIVE / f"{made + timedelta(days):%Y/%m/%d}" for days in (0, -1, 1))
     for top in (home / _ARCHIVED, home / _LIVE):
         level = [top]
@@ -151,7 +151,7 @@ def _names(folder: Path, fs: FileSystem) -> list[str]:
         return []
 
 
-def _reaches(path: Path, end: int, size: Any, fs: FileSystem) -> bool:
+def _has_lines_up_to(path: Path, end: int, size: Any, fs: FileSystem) -> bool:
     if isinstance(size, int) and 0 < size <= (fs.stamp(path) or (0, 0))[0]:
         return True
     return any(ordinal(line) >= end - 1 for line in SourceReader(fs).lines(path))
@@ -163,5 +163,5 @@ def _is_rollout_line(line: Json) -> bool:
     return line.get("record_type") == "state" or line.keys() - {"git"} == {"id", "timestamp", "instructions"}
 
 
-def _named(value: Any) -> str | None:
+def _text_or_none(value: Any) -> str | None:
     return value if isinstance(value, str) and value and is_encodable(value) else None

@@ -6,18 +6,18 @@ from contextlib import suppress
 from functools import cached_property
 
 from eventsink.disk.filesystem import FileSystem
-from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, born, dig, digest
-from eventsink.formats.codex.files import Header, find_rollout
+from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, dig, digest, uuid7_time
+from eventsink.formats.codex.files import RolloutHeader, find_rollout
 from eventsink.formats.common.reading import SourceReader
 
 _ALWAYS_NAMES_TURNS = (0, 135)
 
 
-class Inheritance:
+class CopyDetector:
     """A turn that is older than the thread is inherited. Where turns have no ids, the parent's file decides."""
 
-    def __init__(self, header: Header, fs: FileSystem) -> None:
-        self._header, self._fs, self._born = header, fs, born(header.thread_id)
+    def __init__(self, header: RolloutHeader, fs: FileSystem) -> None:
+        self._header, self._fs, self._created_at = header, fs, uuid7_time(header.thread_id)
         self.parent_id = header.parent_id
         self._may_have_parent = bool(header.parent_id) or not header.meta
         self._holds_copies = self._is_copying = bool(header.detail("forked_from_id")) and not header.base_id
@@ -41,8 +41,8 @@ class Inheritance:
                 return False
             self.parent_id = self.parent_id or payload["id"]
             self._may_have_parent = self._holds_copies = self._is_copying = True
-        elif kind in ("task_started", "turn_context") and (turn_born := born(payload.get("turn_id"))):
-            self._is_copying = self._may_have_parent and turn_born < (self._born or 0)
+        elif kind in ("task_started", "turn_context") and (turn_time := uuid7_time(payload.get("turn_id"))):
+            self._is_copying = self._may_have_parent and turn_time < (self._created_at or 0)
             self._has_begun, self._needs_parent = not self._is_copying, False
         elif kind == "thread_settings_applied" and payload.get("thread_id") == self._header.thread_id:
             self._is_copying = False
@@ -70,6 +70,6 @@ def _total(entry: RolloutEntry) -> object:
 
 def _fingerprint(entry: RolloutEntry) -> str:
     if entry.is_item:
-        return digest(entry.essence)
+        return digest(entry.stable_content)
     totals = entry.payload["info"]["total_token_usage"]
     return digest(*map(totals.get, ("input_tokens", "cached_input_tokens", "output_tokens")))

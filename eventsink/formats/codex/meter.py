@@ -14,12 +14,12 @@ from eventsink.events.provider_usage import openai_responses
 from eventsink.events.values import Json
 from eventsink.formats.codex import tools
 from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, dig, digest, is_unique, text
-from eventsink.formats.codex.files import Header
+from eventsink.formats.codex.files import RolloutHeader
 from eventsink.formats.common.response_uuids import response_uuid
 
 PROVIDER = "openai"
 
-_MOST_TOKENS = 10**13
+_MAX_TOKENS = 10**13
 _TIERS = {"fast": "priority", "default": None, "auto": None}
 _TOTALLED = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _AFTER_A_RESPONSE = ("compacted", "token_usage_record", "turn_context", "task_started", "task_complete", "turn_aborted")
@@ -28,11 +28,11 @@ _UNKNOWN_COMPACTOR = "a compaction, which may have been sent to the model before
 _CUT_OFF = "the response was cut off after searching, and its tokens were not recorded"
 
 
-class UndecidedError(Exception):
+class NeedsLaterLinesError(Exception):
     """A line cannot be read until those after it are written."""
 
 
-class Counts(NamedTuple):
+class CodexCounts(NamedTuple):
     """Input includes the cache, and output includes reasoning."""
 
     input_tokens: int = 0
@@ -42,14 +42,14 @@ class Counts(NamedTuple):
     reasoning_output_tokens: int = 0
 
     @classmethod
-    def of(cls, usage: Json) -> Counts:
+    def of(cls, usage: Json) -> CodexCounts:
         counts = [usage.get(name) or 0 for name in cls._fields]
-        if not all(type(count) is int and 0 <= count < _MOST_TOKENS for count in counts):
+        if not all(type(count) is int and 0 <= count < _MAX_TOKENS for count in counts):
             raise TypeError
         return cls(*counts)
 
-    def less(self, other: Counts) -> Counts:
-        return Counts(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
+    def minus(self, other: CodexCounts) -> CodexCounts:
+        return CodexCounts(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
     def disjoint(self) -> Json:
         usage = {
@@ -65,16 +65,16 @@ class Counts(NamedTuple):
         return {name: fields[name] for name in (*_TOTALLED, "reasoning_tokens")}
 
 
-class Standing(NamedTuple):
+class MeterState(NamedTuple):
     """What a fork takes over. `recorded` are the responses that the running total has yet to show."""
 
     model: str | None = None
-    total: Counts | None = None
-    recorded: tuple[Counts, ...] = ()
+    total: CodexCounts | None = None
+    recorded: tuple[CodexCounts, ...] = ()
 
 
 @dataclass(slots=True)
-class _Response:
+class _UnreportedResponse:
     """What has been written of the response whose usage is still to come."""
 
     message_uuid: str | None = None
@@ -83,17 +83,17 @@ class _Response:
     is_summary: bool = False
 
 
-class Meter:
+class UsageMeter:
     """Follows one file. `origin` is the thread that its history began in."""
 
-    def __init__(self, header: Header, entries: RolloutEntries, standing: Standing) -> None:
-        self.model, self._total, self._recorded = standing
+    def __init__(self, header: RolloutHeader, entries: RolloutEntries, meter_state: MeterState) -> None:
+        self.model, self._total, self._recorded = meter_state
         self.origin = header.thread_id
         self.turn_id: str | None = None
         self.prompt_tokens: int | None = None
         self._header, self._entries = header, entries
         self._settings: Json | None = None
-        self._response = _Response()
+        self._response = _UnreportedResponse()
         self._has_turn_context = False
         self._searches_counted_early = 0
         self._identities: Counter[str] = Counter()
@@ -101,8 +101,8 @@ class Meter:
         self._has_gaps = False
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.model, self._total, self._recorded)
+    def meter_state(self) -> MeterState:
+        return MeterState(self.model, self._total, self._recorded)
 
     def apply_settings(self, settings: Json) -> None:
         tier = text(settings, "service_tier") or "default"
@@ -112,7 +112,7 @@ class Meter:
         self.model = text(context, "model") or self.model
         if "service_tier" in context:
             self.apply_settings(context)
-        self._response, self._has_turn_context = _Response(searches=self._response.searches), True
+        self._response, self._has_turn_context = _UnreportedResponse(searches=self._response.searches), True
 
     def apply_output(self, entry: RolloutEntry) -> None:
         """Take an item that the model wrote."""
@@ -127,40 +127,42 @@ class Meter:
 
     def close_turn(self, entry: RolloutEntry, *, inherited: bool) -> list[Event]:
         """Searches are billed even if their response never finished."""
-        response, self._response, self._has_turn_context = self._response, _Response(), False
+        response, self._response, self._has_turn_context = self._response, _UnreportedResponse(), False
         if inherited or not response.searches:  # a copy may stop short of the usage that its parent has
             return []
-        fields = entry.further("searches") | {"lower_bound": True, "note": _CUT_OFF}
+        fields = entry.extra_fields("searches") | {"lower_bound": True, "note": _CUT_OFF}
         fields["uuid"] = response_uuid(self._numbered(f"{self.turn_id or self.origin}:searches"))
-        return [self._usage(Counts(), self.model, response, fields)]
+        return [self._usage(CodexCounts(), self.model, response, fields)]
 
     def record(self, entry: RolloutEntry) -> list[Event]:
         """A `token_usage_record`: one response, by its id."""
         record = entry.payload
-        counts, response_id = Counts.of(record["usage"]), text(record, "response_id")
+        counts, response_id = CodexCounts.of(record["usage"]), text(record, "response_id")
         exactly = f"{response_id}:{digest(record.get('turn_id'), counts, record.get('thread_token_usage'))}"
         if exactly in self._identities:
             return []
         identity = str(response_id) if is_unique(response_id) and response_id not in self._identities else exactly
         try:
-            model, doubts = self._model_asked(record)
-        except UndecidedError:
+            model, caveats = self._model_asked(record)
+        except NeedsLaterLinesError:
             self._recorded += (counts,)
             raise
-        fields = entry.main(response_uuid(identity)) | {"request_id": response_id} | doubts
+        fields = entry.main_fields(response_uuid(identity)) | {"request_id": response_id} | caveats
         usage = self._usage(counts, model, self._response, fields)
         self._identities.update({identity, exactly})
-        self._response, self._recorded = _Response(), (*self._recorded[-100:], counts)
+        self._response, self._recorded = _UnreportedResponse(), (*self._recorded[-100:], counts)
         return [usage]
 
     def count(self, entry: RolloutEntry, note: str | None) -> list[Event]:
         """A `token_count`: a response only if the running total has moved, and no record has told of it."""
         if not (info := entry.payload.get("info")):
             return []
-        total, previous = Counts.of(info["total_token_usage"]), self._total
+        total, previous = CodexCounts.of(info["total_token_usage"]), self._total
         if total == previous:
             return []
-        last = Counts.of(delta) if (delta := info.get("last_token_usage")) else total.less(previous or Counts())
+        last = (
+            CodexCounts.of(delta) if (delta := info.get("last_token_usage")) else total.minus(previous or CodexCounts())
+        )
         if last in self._recorded:
             self._total, self._recorded = total, self._recorded[self._recorded.index(last) + 1 :]
             return []
@@ -170,13 +172,13 @@ class Meter:
         response = self._response
         if response.message_uuid is None:
             self._searches_counted_early = sum(map(_is_search, takewhile(_is_of_one_response, self._entries.ahead())))
-            response = _Response(searches=response.searches + self._searches_counted_early)
+            response = _UnreportedResponse(searches=response.searches + self._searches_counted_early)
         identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
         model = self.model or dig(self._settings, "model")
-        usage = self._usage(last, model, response, entry.main(response_uuid(identity)) | {"note": note})
+        usage = self._usage(last, model, response, entry.main_fields(response_uuid(identity)) | {"note": note})
         if not entry.inherited and not self._recorded and (previous or not self._has_parent):
-            self._add_gap(total.less(previous or Counts()).less(last), model)
-        self._total, self._response = total, _Response()
+            self._add_gap(total.minus(previous or CodexCounts()).minus(last), model)
+        self._total, self._response = total, _UnreportedResponse()
         return [usage]
 
     def running_total(self, last: RolloutEntry) -> list[Event]:
@@ -184,13 +186,13 @@ class Meter:
         if not self._has_gaps:
             return []
         by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in self._spent.items()}
-        return [RunningTotal(by_model=by_model, **last.further("total"))]
+        return [RunningTotal(by_model=by_model, **last.extra_fields("total"))]
 
     @property
     def _has_parent(self) -> bool:
         return bool(self._header.parent_id or self._header.base_id)
 
-    def _repeats_parent(self, entry: RolloutEntry, total: Counts, last: Counts) -> bool:
+    def _repeats_parent(self, entry: RolloutEntry, total: CodexCounts, last: CodexCounts) -> bool:
         """A fork may open with its parent's total. It comes before the model has written anything."""
         if self._total or entry.inherited or self._response.message_uuid:
             return False
@@ -201,21 +203,21 @@ class Meter:
         named, response = text(record, "model"), self._response
         if named in (None, self.model) or not (self.model or self._header.base_id):
             return named or self.model or dig(self._settings, "model"), {}
-        sequel = next((entry.payload for entry in self._entries.ahead() if entry.kind in _AFTER_A_RESPONSE), None)
-        if sequel is None:  # only a compaction is sent before its turn has a context
+        following = next((entry.payload for entry in self._entries.ahead() if entry.kind in _AFTER_A_RESPONSE), None)
+        if following is None:  # only a compaction is sent before its turn has a context
             is_compaction = not self._has_turn_context and response.message_uuid is None
         else:
-            is_compaction = sequel.get("compaction_response_id", False) == record.get("response_id")
+            is_compaction = following.get("compaction_response_id", False) == record.get("response_id")
         if not is_compaction and not response.is_summary:
             return named, {}
-        earlier = self.model or dig(sequel, "resume_metadata", "previous_turn_settings", "model")
+        earlier = self.model or dig(following, "resume_metadata", "previous_turn_settings", "model")
         if isinstance(earlier, str):
             return earlier, {}
-        if sequel is None:
-            raise UndecidedError("it is a compaction whose model is named on a line that is not yet written")
+        if following is None:
+            raise NeedsLaterLinesError("it is a compaction whose model is named on a line that is not yet written")
         return named, {"lower_bound": True, "note": _UNKNOWN_COMPACTOR}
 
-    def _usage(self, counts: Counts, model: str | None, response: _Response, fields: Json) -> Usage:
+    def _usage(self, counts: CodexCounts, model: str | None, response: _UnreportedResponse, fields: Json) -> Usage:
         notes = (fields.get("note"), None if self._settings else _UNKNOWN_TIER)
         fields = fields | counts.disjoint() | {"note": "; ".join(filter(None, notes)) or None}
         if response.started_at:
@@ -233,7 +235,7 @@ class Meter:
         self.prompt_tokens = counts.input_tokens or self.prompt_tokens
         return usage
 
-    def _add_gap(self, gap: Counts, model: str | None) -> None:
+    def _add_gap(self, gap: CodexCounts, model: str | None) -> None:
         if any(gap) and min(gap) >= 0 and gap.cached_input_tokens + gap.cache_write_input_tokens <= gap.input_tokens:
             counts, self._has_gaps = gap.disjoint(), True
             self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in _TOTALLED})

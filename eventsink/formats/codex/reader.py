@@ -11,43 +11,45 @@ from eventsink.events import ContextSet, Event, SessionFinished, SessionStarted
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
 from eventsink.formats.codex.entries import NAME, RolloutEntries, digest
-from eventsink.formats.codex.files import COMPRESSED, Header, bases
+from eventsink.formats.codex.files import COMPRESSED, RolloutHeader, bases
 from eventsink.formats.codex.meter import PROVIDER
-from eventsink.formats.codex.rollout import Handover, Rollout
+from eventsink.formats.codex.rollout import RolloutConverter, RolloutState
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import MALFORMED, SourceReader
 
 _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "agent_role", "agent_path")
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     path = source.files[0]
     if path.suffix.lower() == COMPRESSED:
         raise UnreadableSourceError(
             f"{path} is compressed. Decompress it with `zstd -d`, keeping its name less the .zst, and import again."
         )
-    header = Header.read(path, reading.fs)
-    if (started := _started(header, reading)) is None:
-        for _ in RolloutEntries(path, header.thread_id, reading):  # only to note its bad lines
+    header = RolloutHeader.read(path, reader.fs)
+    if (started := _started(header, reader)) is None:
+        for _ in RolloutEntries(path, header.thread_id, reader):  # only to note its bad lines
             pass
         return
     yield started
 
-    earlier, handover = bases(header, reading.fs), Handover()
+    earlier, end_state = bases(header, reader.fs), RolloutState()
     for base, end in earlier:
-        rollout = Rollout(base, _aside(reading), handover, is_inherited=base.thread_id != header.thread_id)
+        rollout = RolloutConverter(
+            base, _without_reporting(reader), end_state, is_inherited=base.thread_id != header.thread_id
+        )
         yield from rollout.drafts(end)
-        handover = rollout.handover
-    rollout = Rollout(header, reading, handover)
+        end_state = rollout.end_state
+    rollout = RolloutConverter(header, reader, end_state)
     yield from rollout.drafts()
-    reading.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
+    reader.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
     if rollout.last:
-        yield from reading.convert(rollout.last.line, lambda _: _closing(header, rollout, len(earlier)))
+        yield from reader.convert(rollout.last.line, lambda _: _closing(header, rollout, len(earlier)))
 
 
-def _started(header: Header, reading: SourceReader) -> Draft | None:
+def _started(header: RolloutHeader, reader: SourceReader) -> Draft | None:
     """None for a file without one line that can be read."""
-    first = next(iter(RolloutEntries(header.path, header.thread_id, _aside(reading))), None)
+    first = next(iter(RolloutEntries(header.path, header.thread_id, _without_reporting(reader))), None)
     if first is None:
         return None
     details = {name: header.detail(name) for name in _METADATA} | {"git_branch": header.detail("git", "branch")}
@@ -62,25 +64,25 @@ def _started(header: Header, reading: SourceReader) -> Draft | None:
     }
     for moment in (header.detail("timestamp"), first.ts and first.ts.isoformat()):
         with suppress(*MALFORMED):
-            return to_draft(SessionStarted(ts=reading.time(moment or ""), **fields))
+            return to_draft(SessionStarted(ts=reader.time(moment or ""), **fields))
     return to_draft(SessionStarted(**fields))
 
 
-def _closing(header: Header, rollout: Rollout, files_before: int) -> list[Event]:
+def _closing(header: RolloutHeader, rollout: RolloutConverter, files_before: int) -> list[Event]:
     assert rollout.last
     last = replace(rollout.last, inherited=False)
     events = rollout.meter.running_total(last)
     if files_before or header.rollout_id != header.thread_id:
         # Stored once. The earlier history may have been imported after this file's lines, or reverted in part.
-        fields: Json = last.further(None) | {"uuid": digest(header.rollout_id, "history", files_before)}
+        fields: Json = last.extra_fields(None) | {"uuid": digest(header.rollout_id, "history", files_before)}
         events.append(
-            ContextSet(ranges=[place.uuid for place in rollout.context.places], reason="history base", **fields)
+            ContextSet(ranges=[message.uuid for message in rollout.context.messages], reason="history base", **fields)
         )
     if rollout.outcome:
-        events.append(SessionFinished(status=rollout.outcome, **last.further(("finished", files_before))))
+        events.append(SessionFinished(status=rollout.outcome, **last.extra_fields(("finished", files_before))))
     return events
 
 
-def _aside(reading: SourceReader) -> SourceReader:
+def _without_reporting(reader: SourceReader) -> SourceReader:
     """For lines whose faults are reported elsewhere."""
-    return SourceReader(reading.fs, reading.zone)
+    return SourceReader(reader.fs, reader.zone)

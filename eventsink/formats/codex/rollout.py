@@ -16,42 +16,44 @@ from eventsink.events import (
 )
 from eventsink.events.codec import Draft
 from eventsink.formats.codex import items, tools
-from eventsink.formats.codex.context import Context, Place
-from eventsink.formats.codex.entries import NAME, RolloutEntries, RolloutEntry, born, is_unique, text
-from eventsink.formats.codex.files import Header, ordinal
-from eventsink.formats.codex.inheritance import Inheritance
-from eventsink.formats.codex.meter import PROVIDER, Meter, Standing, UndecidedError, is_output, is_summary
-from eventsink.formats.common.reading import MALFORMED, BadLine, SourceReader, describe
+from eventsink.formats.codex.context import ContextMessage, ModelContext
+from eventsink.formats.codex.entries import NAME, RolloutEntries, RolloutEntry, is_unique, text, uuid7_time
+from eventsink.formats.codex.files import RolloutHeader, ordinal
+from eventsink.formats.codex.inheritance import CopyDetector
+from eventsink.formats.codex.meter import PROVIDER, MeterState, NeedsLaterLinesError, UsageMeter, is_output, is_summary
+from eventsink.formats.common.reading import MALFORMED, SourceReader, describe
 from eventsink.projections.meta import MESSAGE_TYPES
 
 _MAY_BE_COPIED = "it may be the parent's: this release names no turns, and the parent's file was not found"
 
 
-class Handover(NamedTuple):
+class RolloutState(NamedTuple):
     """Where a file leaves off, for one that continues it."""
 
-    places: tuple[Place, ...] = ()
-    standing: Standing = Standing()
+    messages: tuple[ContextMessage, ...] = ()
+    meter_state: MeterState = MeterState()
     is_interrupted: bool = False
 
 
-class Rollout:
+class RolloutConverter:
     """Inherited lines give history and usage, but never change the session's model, name or status."""
 
-    def __init__(self, header: Header, reading: SourceReader, start: Handover, *, is_inherited: bool = False) -> None:
-        self.entries = RolloutEntries(header.path, header.thread_id, reading)
-        self.context = Context(header.rollout_id, start.places)
-        self.meter = Meter(header, self.entries, start.standing)
+    def __init__(
+        self, header: RolloutHeader, reader: SourceReader, start: RolloutState, *, is_inherited: bool = False
+    ) -> None:
+        self.entries = RolloutEntries(header.path, header.thread_id, reader)
+        self.context = ModelContext(header.rollout_id, start.messages)
+        self.meter = UsageMeter(header, self.entries, start.meter_state)
         self.outcome: str | None = None  # of the last turn, if it has ended
         self.last: RolloutEntry | None = None
-        self.handover = start
-        self._header, self._reading, self._agent, self._is_inherited = header, reading, header.agent, is_inherited
-        self._inheritance, self._tools = Inheritance(header, reading.fs), tools.Tools()
+        self.end_state = start
+        self._header, self._reader, self._agent, self._is_inherited = header, reader, header.agent, is_inherited
+        self._copies, self._tools = CopyDetector(header, reader.fs), tools.ToolConverter()
         self._model: str | None = None
         self._effort: str | None = None
         self._marks_turns = self._is_in_turn = self._is_turn_inherited = False
         self._is_interrupted = start.is_interrupted
-        self._reshaped: list[Place] | None = None
+        self._new_context: list[ContextMessage] | None = None
         self._handlers: dict[str, Callable[[RolloutEntry], list[Event]]] = {
             "session_meta": self._session_meta,
             "turn_context": self._turn_context,
@@ -64,37 +66,37 @@ class Rollout:
             "token_count": self._count,
             "compacted": self._compact,
             "thread_rolled_back": self._roll_back,
-            "inter_agent_communication": self._letter,
+            "inter_agent_communication": self._agent_message,
             "guardian_assessment": self._tools.review,
             **dict.fromkeys(tools.REPORTS, self._tools.report),
         }
 
     def drafts(self, end: int | None = None) -> Iterator[Draft]:
         """`handover` is then as at the ordinal `end`. Later lines are read only if they are this session's own."""
-        handover = None
+        end_state = None
         for entry in self.entries:
-            if handover is None and end is not None and ordinal(entry.line) >= end:
-                handover = self._handover()
+            if end_state is None and end is not None and ordinal(entry.line) >= end:
+                end_state = self._current_state()
                 if self._is_inherited:
                     break
             yield from self._convert(entry)
-        self.handover = (handover or self._handover())._replace(is_interrupted=self._is_interrupted)
+        self.end_state = (end_state or self._current_state())._replace(is_interrupted=self._is_interrupted)
 
-    def _handover(self) -> Handover:
-        return Handover(tuple(self.context.places), self.meter.standing)
+    def _current_state(self) -> RolloutState:
+        return RolloutState(tuple(self.context.messages), self.meter.meter_state)
 
     def _convert(self, entry: RolloutEntry) -> list[Draft]:
-        self._reshaped = None
+        self._new_context = None
         try:
             drafts = self._drafts(entry)
-        except UndecidedError as reason:
-            self._reading.bad_lines.append(BadLine(str(entry.line.path), entry.line.number, str(reason), True))
+        except NeedsLaterLinesError as reason:
+            self._reader.reject(entry.line, str(reason), unfinished=True)
             return []
         if not drafts:
             return drafts
         self.last = entry
-        if self._reshaped is not None:
-            self.context.places = self._reshaped
+        if self._new_context is not None:
+            self.context.messages = self._new_context
             return drafts
         for draft in drafts:
             if draft.fields["type"] in MESSAGE_TYPES:
@@ -106,22 +108,22 @@ class Rollout:
         try:
             events = self._events(entry)
         except MALFORMED as error:
-            self._reading.reject(entry.line, describe(error))
+            self._reader.reject(entry.line, describe(error))
             return []
         name = f"{NAME}.{entry.kind}"
-        if not events and entry.is_plain and entry.ts_text:  # half of all lines, and nothing in them to check
-            drafts = [Draft({"type": "custom", **entry.main(), "ts": entry.ts_text, "name": name}, True)]
+        if not events and entry.line.is_plain and entry.ts_text:  # half of all lines, and nothing in them to check
+            drafts = [Draft({"type": "custom", **entry.main_fields(), "ts": entry.ts_text, "name": name}, True)]
         else:
             if not any(event.native_format for event in events):
-                events.insert(0, Custom(name=name, **entry.main()))
-            drafts = self._reading.convert(entry.line, lambda _: events)
+                events.insert(0, Custom(name=name, **entry.main_fields()))
+            drafts = self._reader.convert(entry.line, lambda _: events)
         for draft in drafts:
-            if entry.is_plain and "native_format" in draft.fields:
+            if entry.line.is_plain and "native_format" in draft.fields:
                 draft.fields["native"] = entry.line.value
         return drafts
 
     def _events(self, entry: RolloutEntry) -> list[Event]:
-        is_copy = self._inheritance.is_copy(entry)
+        is_copy = self._copies.is_copy(entry)
         entry.inherited, entry.agent = is_copy or self._is_inherited, None if is_copy else self._agent
         handler = self._item if entry.is_item else self._handlers.get(entry.kind)
         return handler(entry) if handler else []
@@ -134,7 +136,9 @@ class Rollout:
         elif entry.kind in tools.RESULTS:
             events = self._tools.result(entry)
         elif entry.kind in items.MESSAGES:
-            events = [items.message(item, model, entry.main() | ({"synthetic": True} if is_summary(entry) else {}))]
+            events = [
+                items.message(item, model, entry.main_fields() | ({"synthetic": True} if is_summary(entry) else {}))
+            ]
         else:
             return []
         if is_output(entry):
@@ -149,9 +153,9 @@ class Rollout:
             self.outcome = "completed" if entry.kind == "message" and item.get("phase") != "commentary" else None
         return events
 
-    def _letter(self, entry: RolloutEntry) -> list[Event]:
+    def _agent_message(self, entry: RolloutEntry) -> list[Event]:
         entry.payload = entry.payload | {"type": entry.kind}
-        return [items.message(entry.payload, None, entry.main())]
+        return [items.message(entry.payload, None, entry.main_fields())]
 
     def _session_meta(self, entry: RolloutEntry) -> list[Event]:
         """Only the first identifies the file. Copies of its ancestors' follow, the oldest last."""
@@ -159,26 +163,30 @@ class Rollout:
             return []
         if thread_id and is_unique(thread_id):
             self.meter.origin = thread_id
-        if self._is_inherited or self._header.parent_id or thread_id != self._inheritance.parent_id:
+        if self._is_inherited or self._header.parent_id or thread_id != self._copies.parent_id:
             return []
-        return [SessionUpdated(parent_session_id=thread_id, **entry.further("parent"))]
+        return [SessionUpdated(parent_session_id=thread_id, **entry.extra_fields("parent"))]
 
     def _turn_context(self, entry: RolloutEntry) -> list[Event]:
         context = entry.payload
         model, effort = text(context, "model"), text(context, "effort")
         self.meter.apply_turn_context(context)
-        if born(context.get("turn_id")):
+        if uuid7_time(context.get("turn_id")):
             self.meter.turn_id = context["turn_id"]
         if entry.inherited:
             return []
         events: list[Event] = []
         if model and model != self._model:
             if self._model:
-                events.append(ModelChange(from_model=self._model, to_model=model, to_provider=PROVIDER, **entry.main()))
+                events.append(
+                    ModelChange(from_model=self._model, to_model=model, to_provider=PROVIDER, **entry.main_fields())
+                )
             workspace = None if self._header.detail("cwd") else text(context, "cwd")
-            events.append(SessionUpdated(model=model, provider=PROVIDER, workspace=workspace, **entry.further("model")))
+            events.append(
+                SessionUpdated(model=model, provider=PROVIDER, workspace=workspace, **entry.extra_fields("model"))
+            )
         if effort and effort != self._effort:
-            events.append(ThinkingLevelChange(from_level=self._effort, to_level=effort, **entry.further("effort")))
+            events.append(ThinkingLevelChange(from_level=self._effort, to_level=effort, **entry.extra_fields("effort")))
         self._model, self._effort = model or self._model, effort or self._effort
         return events
 
@@ -188,14 +196,14 @@ class Rollout:
 
     def _rename(self, entry: RolloutEntry) -> list[Event]:
         name = text(entry.payload, "thread_name")
-        return [SessionUpdated(name=name, **entry.further("name"))] if name and not entry.inherited else []
+        return [SessionUpdated(name=name, **entry.extra_fields("name"))] if name and not entry.inherited else []
 
     def _start_turn(self, entry: RolloutEntry) -> list[Event]:
         events = self.meter.close_turn(entry, inherited=self._is_turn_inherited)
         if self._is_in_turn and not self._is_turn_inherited:
-            events.append(Interrupt(reason="Codex stopped in the middle of a turn", **entry.further("stopped")))
+            events.append(Interrupt(reason="Codex stopped in the middle of a turn", **entry.extra_fields("stopped")))
             self._is_interrupted = True
-        self.meter.turn_id = entry.payload["turn_id"] if born(entry.payload.get("turn_id")) else None
+        self.meter.turn_id = entry.payload["turn_id"] if uuid7_time(entry.payload.get("turn_id")) else None
         self._marks_turns = self._is_in_turn = True
         self._is_turn_inherited, self.outcome = entry.inherited, None
         return events if entry.inherited else events + self._resume(entry)
@@ -209,7 +217,7 @@ class Rollout:
         if entry.inherited:
             return events
         self._is_interrupted = True
-        return [*events, Interrupt(reason=reason, model=self._model, **entry.main())]
+        return [*events, Interrupt(reason=reason, model=self._model, **entry.main_fields())]
 
     def _end_turn(self, entry: RolloutEntry, outcome: str) -> list[Event]:
         self._is_in_turn, self.outcome = False, None if entry.inherited else outcome
@@ -217,15 +225,15 @@ class Rollout:
 
     def _resume(self, entry: RolloutEntry) -> list[Event]:
         was_interrupted, self._is_interrupted = self._is_interrupted, False
-        return [InterruptCleared(**entry.further("resumed"))] if was_interrupted else []
+        return [InterruptCleared(**entry.extra_fields("resumed"))] if was_interrupted else []
 
     def _count(self, entry: RolloutEntry) -> list[Event]:
-        return self.meter.count(entry, _MAY_BE_COPIED if self._inheritance.is_in_doubt else None)
+        return self.meter.count(entry, _MAY_BE_COPIED if self._copies.is_in_doubt else None)
 
     def _compact(self, entry: RolloutEntry) -> list[Event]:
-        events, self._reshaped = self.context.compact(entry, self.meter.prompt_tokens)
+        events, self._new_context = self.context.compact(entry, self.meter.prompt_tokens)
         return events
 
     def _roll_back(self, entry: RolloutEntry) -> list[Event]:
-        events, self._reshaped = self.context.roll_back(entry)
+        events, self._new_context = self.context.roll_back(entry)
         return events

@@ -39,7 +39,7 @@ _FAILED = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
+class _CallOutcome:
     """What is known of a call so far."""
 
     called_at: datetime | None = None
@@ -49,22 +49,22 @@ class _Run:
     finished_at: datetime | None = None
 
 
-class Tools:
+class ToolConverter:
     """Remembers the calls that await their results."""
 
     def __init__(self) -> None:
-        self._open: dict[str, _Run] = {}
+        self._open: dict[str, _CallOutcome] = {}
         self._latest_call: str | None = None
 
     def call(self, entry: RolloutEntry, model: str | None) -> list[Event]:
         item, call = entry.payload, tool_call(entry.payload, entry.uuid)
-        events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main())]
+        events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main_fields())]
         if entry.kind not in HOSTED:
-            self._open[call.id], self._latest_call = _Run(entry.ts), call.id
+            self._open[call.id], self._latest_call = _CallOutcome(entry.ts), call.id
             return events
         picture = [Image(media_type="image/png", data=item["result"])] if item.get("result") else None
-        run = _Run(status=_STATUSES.get(item.get("status") or "", "ok"))
-        return [*events, _result(call.id, picture, run, entry.further("result"))]
+        outcome = _CallOutcome(status=_STATUSES.get(item.get("status") or "", "ok"))
+        return [*events, _result(call.id, picture, outcome, entry.extra_fields("result"))]
 
     def report(self, entry: RolloutEntry) -> list[Event]:
         """Take the status and timing from the note that Codex wrote for its display."""
@@ -93,15 +93,20 @@ class Tools:
         call_id = text(item, "call_id") or (self._latest_call if entry.kind == "tool_search_output" else None)
         output = output_of(item)
         if call_id is None:  # sent to the model unasked
-            return [Message(role="user", content=output, synthetic=True, **entry.main())]
+            return [Message(role="user", content=output, synthetic=True, **entry.main_fields())]
         first_block = output[0] if isinstance(output, list) and output else None
-        words = output if isinstance(output, str) else getattr(first_block, "text", "")
-        run = _as_told(self._open.pop(call_id, _Run()), words)
-        if dig(item, "output", "success") is False and run.status == "ok":
-            run = replace(run, status="error")
-        result = _result(call_id, output, replace(run, finished_at=run.finished_at or entry.ts), entry.main())
-        if _REFUSED.match(words[:_PREAMBLE_LENGTH]):
-            return [Approval(tool_call_id=call_id, decision="rejected", by="user", **entry.further("approval")), result]
+        result_text = output if isinstance(output, str) else getattr(first_block, "text", "")
+        outcome = _with_result_text(self._open.pop(call_id, _CallOutcome()), result_text)
+        if dig(item, "output", "success") is False and outcome.status == "ok":
+            outcome = replace(outcome, status="error")
+        result = _result(
+            call_id, output, replace(outcome, finished_at=outcome.finished_at or entry.ts), entry.main_fields()
+        )
+        if _REFUSED.match(result_text[:_PREAMBLE_LENGTH]):
+            return [
+                Approval(tool_call_id=call_id, decision="rejected", by="user", **entry.extra_fields("approval")),
+                result,
+            ]
         return [result]
 
     def review(self, entry: RolloutEntry) -> list[Event]:
@@ -112,7 +117,7 @@ class Tools:
         call_id, is_approved = verdict.get("target_item_id") or verdict["id"], verdict["status"] == "approved"
         if not is_approved and call_id in self._open:
             self._open[call_id] = replace(self._open[call_id], status="rejected")
-        fields = {"tool_call_id": call_id, "by": "guardian", "reason": verdict.get("rationale"), **entry.main()}
+        fields = {"tool_call_id": call_id, "by": "guardian", "reason": verdict.get("rationale"), **entry.main_fields()}
         return [Approval(decision="approved" if is_approved else "rejected", **fields)]
 
 
@@ -135,43 +140,47 @@ def output_of(item: Json) -> Any:
     return items.content(output["content"] if isinstance(output, dict) else output)
 
 
-def _as_told(run: _Run, words: str) -> _Run:
+def _with_result_text(outcome: _CallOutcome, result_text: str) -> _CallOutcome:
     """Add what the text of the result says."""
-    opening = words[:_PREAMBLE_LENGTH]
-    code, seconds = _measurements(words)
-    status = run.status
+    opening = result_text[:_PREAMBLE_LENGTH]
+    code, seconds = _measurements(result_text)
+    status = outcome.status
     if _REFUSED.match(opening):
         status = "rejected"
     elif _ABORTED.match(opening):
         status = "interrupted"
-    elif status == "ok" and (code or run.exit_code or _FAILED.match(opening)):
+    elif status == "ok" and (code or outcome.exit_code or _FAILED.match(opening)):
         status = "error"
-    duration = timedelta(seconds=seconds) if run.duration is None and seconds is not None else run.duration
-    return _Run(run.called_at, status, run.exit_code or code, duration, run.finished_at)
+    duration = timedelta(seconds=seconds) if outcome.duration is None and seconds is not None else outcome.duration
+    return _CallOutcome(outcome.called_at, status, outcome.exit_code or code, duration, outcome.finished_at)
 
 
-def _measurements(words: str) -> tuple[int | None, float | None]:
+def _measurements(result_text: str) -> tuple[int | None, float | None]:
     """A command's exit code and running time."""
-    if words.startswith(_HAS_PREAMBLE):
-        preamble = words[:_PREAMBLE_LENGTH].partition("Output:")[0]
+    if result_text.startswith(_HAS_PREAMBLE):
+        preamble = result_text[:_PREAMBLE_LENGTH].partition("Output:")[0]
         code, wall = _EXIT_CODE.search(preamble), _WALL_TIME.search(preamble)
         return int(code[1]) if code else None, float(wall[1]) if wall else None
-    if words.startswith("{") and '"exit_code"' in words:
+    if result_text.startswith("{") and '"exit_code"' in result_text:
         with suppress(ValueError, RecursionError):
-            match json.loads(words):
+            match json.loads(result_text):
                 case {"output": _, "metadata": {"exit_code": int(status), **rest}}:
                     seconds = rest.get("duration_seconds")
                     return status, seconds if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
     return None, None
 
 
-def _result(call_id: str, content: Any, run: _Run, fields: Json) -> ToolResult:
-    started_at = run.called_at if run.duration is None or run.finished_at is None else run.finished_at - run.duration
+def _result(call_id: str, content: Any, outcome: _CallOutcome, fields: Json) -> ToolResult:
+    started_at = (
+        outcome.called_at
+        if outcome.duration is None or outcome.finished_at is None
+        else outcome.finished_at - outcome.duration
+    )
     audit = Audit(
         step_id=fields["uuid"],
         started_at=started_at,
-        finished_at=run.finished_at,
-        exit_status=run.status,
-        error=f"exit code {run.exit_code}" if run.status == "error" and run.exit_code else None,
+        finished_at=outcome.finished_at,
+        exit_status=outcome.status,
+        error=f"exit code {outcome.exit_code}" if outcome.status == "error" and outcome.exit_code else None,
     )
-    return ToolResult(tool_call_id=call_id, content=content, is_error=run.status != "ok", audit=audit, **fields)
+    return ToolResult(tool_call_id=call_id, content=content, is_error=outcome.status != "ok", audit=audit, **fields)

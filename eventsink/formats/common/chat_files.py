@@ -45,29 +45,29 @@ def header_of(candidate: Candidate) -> Json:
     return next(filter(_is_header, candidate.first_lines), {})
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """No uuid depends on the format, since clawft carries on nanobot's files."""
-    lines = list(reading.lines(source.files[0]))
+    lines = list(reader.lines(source.files[0]))
     if not lines:
         raise UnreadableSourceError(f"{source.files[0]} has no readable line. Restore it from a copy, or remove it.")
     header = next((line for line in reversed(lines) if _is_header(line.value)), None)
     times = [header.value.get("created_at") if header else None, *(line.value.get("timestamp") for line in lines)]
-    moments = [_timed(time, reading) for time in times if time is not None]
+    moments = [_timed(time, reader) for time in times if time is not None]
     if not all(moments):
         warn("times not in ISO 8601 were replaced by earlier ones", file=str(source.files[0]), count=moments.count({}))
     started = next(filter(None, moments), {})
     yield to_draft(SessionStarted(uuid=derived_uuid("chat", source.session_id), **started))
     for line in lines:
         if line is not header:
-            yield from reading.convert(line, lambda value: [_line_event(value, source, reading)])
+            yield from reader.convert(line, lambda value: [_line_event(value, source, reader)])
     if header:
         count = sum(_is_message(line.value) for line in lines)
-        yield from reading.convert(header, lambda value: _header_events(value, count, source, reading))
+        yield from reader.convert(header, lambda value: _header_events(value, count, source, reader))
 
 
-def note(line: SourceLine, name: str, source: Source, reading: SourceReader) -> list[Draft]:
+def note(line: SourceLine, name: str, source: Source, reader: SourceReader) -> list[Draft]:
     """Keeps something that is not a message."""
-    return reading.convert(line, lambda value: [_note(value, name, source, reading)])
+    return reader.convert(line, lambda value: [_note(value, name, source, reader)])
 
 
 def from_line(message: Json) -> Message | ToolResult:
@@ -102,29 +102,29 @@ def _is_zoneless(text: Any) -> bool:
     return False
 
 
-def _timed(text: Any, reading: SourceReader) -> Json:
+def _timed(text: Any, reader: SourceReader) -> Json:
     """An event's `ts` field. Neither program refuses a line for its time, so an unusable one is only left out."""
     with suppress(*MALFORMED, OSError):
-        format_time(moment := reading.time(text))
+        format_time(moment := reader.time(text))
         return {"ts": moment}
     return {}
 
 
-def _line_event(value: Json, source: Source, reading: SourceReader) -> Event:
+def _line_event(value: Json, source: Source, reader: SourceReader) -> Event:
     if not _is_message(value):
-        return _note(value, str(value.get("_type", "metadata")), source, reading)
-    fields = {"uuid": reading.uuid(value), "native": value, "native_format": source.format}
-    event = plain_event(value, **fields, **_timed(value.get("timestamp"), reading))
+        return _note(value, str(value.get("_type", "metadata")), source, reader)
+    fields = {"uuid": reader.uuid(value), "native": value, "native_format": source.format}
+    event = plain_event(value, **fields, **_timed(value.get("timestamp"), reader))
     return event.replace(synthetic=True) if value.get("_hidden_history") and isinstance(event, Message) else event
 
 
-def _note(value: Json, name: str, source: Source, reading: SourceReader) -> Custom:
-    uuid = reading.uuid(name, value)
+def _note(value: Json, name: str, source: Source, reader: SourceReader) -> Custom:
+    uuid = reader.uuid(name, value)
     return Custom(uuid=uuid, name=f"{source.format}.{name}", data=value, native=value, native_format=source.format)
 
 
-def _header_events(header: Json, message_count: int, source: Source, reading: SourceReader) -> Iterator[Event]:
-    shared: Json = {"native_format": source.format} | _timed(header.get("updated_at"), reading)
+def _header_events(header: Json, message_count: int, source: Source, reader: SourceReader) -> Iterator[Event]:
+    shared: Json = {"native_format": source.format} | _timed(header.get("updated_at"), reader)
     metadata = header["metadata"] if isinstance(header.get("metadata"), dict) else {}
     count = header.get("last_archived", header.get("last_consolidated", 0))
     if type(count) is not int or count < 0 or ("last_archived" in header and count > message_count):

@@ -15,8 +15,8 @@ from eventsink.events.values import Json, is_encodable
 
 SUFFIX = ".jsonl"
 
-_MOST_KEY_BYTES = 256
-_LONGEST_STEM = 240  # a name has 255 bytes, and a temporary file's is longer than the final one
+_MAX_KEY_BYTES = 256
+_MAX_STEM_LENGTH = 240  # a name has 255 bytes, and a temporary file's is longer than the final one
 _FORBIDDEN = re.compile(r"\.\.|[/\\\x00-\x08\x0a-\x1f]")
 _ESCAPE = re.compile("%[0-9A-Fa-f]{2}")
 
@@ -31,13 +31,13 @@ class FileKey(NamedTuple):
 def is_valid_key(key: object) -> bool:
     if not isinstance(key, str) or not is_encodable(key):
         return False
-    return 0 < len(key.encode()) <= _MOST_KEY_BYTES and not _FORBIDDEN.search(key)
+    return 0 < len(key.encode()) <= _MAX_KEY_BYTES and not _FORBIDDEN.search(key)
 
 
 def check_key(key: str) -> None:
     if not is_valid_key(key):
         raise InvalidSessionIdError(
-            f"A chat key must be text of 1 to {_MOST_KEY_BYTES} UTF-8 bytes, without '..', '/', '\\' or a control "
+            f"A chat key must be text of 1 to {_MAX_KEY_BYTES} UTF-8 bytes, without '..', '/', '\\' or a control "
             "character other than tab. Use one such as 'telegram:42'."
         )
 
@@ -60,10 +60,10 @@ def underscore_stem(key: str) -> str:
 
 def clawft_name(session_id: str) -> str:
     """An id that clawft would refuse, or could not write, gets a key that is like it and still its own."""
-    if is_valid_key(session_id) and len(stem := percent_stem(session_id)) <= _LONGEST_STEM:
+    if is_valid_key(session_id) and len(stem := percent_stem(session_id)) <= _MAX_STEM_LENGTH:
         return stem + SUFFIX
-    key, mark = _FORBIDDEN.sub("_", session_id)[:_LONGEST_STEM], "-" + blake3(session_id.encode()).hexdigest(4)
-    while len(stem := percent_stem(key + mark)) > _LONGEST_STEM:
+    key, mark = _FORBIDDEN.sub("_", session_id)[:_MAX_STEM_LENGTH], "-" + blake3(session_id.encode()).hexdigest(4)
+    while len(stem := percent_stem(key + mark)) > _MAX_STEM_LENGTH:
         key = key[:-1]
     return stem + SUFFIX
 

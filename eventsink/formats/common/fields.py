@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-_LONGEST_NAME = 1000  # leaves room for a suffix
+_MAX_NAME_LENGTH = 1000  # leaves room for a suffix
 
 
 def text(value: Any) -> str:
@@ -14,13 +14,13 @@ def text(value: Any) -> str:
 
 
 def name(value: Any) -> str:
-    if type(value) is not str or not 0 < len(value) <= _LONGEST_NAME:
+    if type(value) is not str or not 0 < len(value) <= _MAX_NAME_LENGTH:
         raise TypeError
     return value
 
 
 def name_or_none(value: Any) -> str | None:
-    return value if type(value) is str and 0 < len(value) <= _LONGEST_NAME else None
+    return value if type(value) is str and 0 < len(value) <= _MAX_NAME_LENGTH else None
 
 
 def count_or_none(value: Any) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from eventsink.events import Event, Message, ToolResult
 from eventsink.events.codec import Draft
 from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.projections.meta import SessionMeta
+from eventsink.storage.reader import LogReader
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ class SessionToExport:
     meta: SessionMeta
     history: list[Event]
     context: list[Message | ToolResult]
-    chosen: list[Event]
+    context_with_notes: list[Event]
 
 
 @dataclass
-class Export:
+class ExportedFiles:
     """Files by their path under the program's sessions folder, the main one first, and what they have no room for."""
 
     files: dict[str, bytes] = field(default_factory=dict)
@@ -56,7 +58,8 @@ class Format:
     name: str
     recognise: Callable[[Candidate], Source | None]
     read: Callable[[Source, SourceReader], Iterable[Draft]]
-    write: Callable[[SessionToExport], Export] | None = None
+    write: Callable[[SessionToExport], ExportedFiles] | None = None
     usual_folder: Callable[[], Path] | None = None
-    rewrites_files: bool = False  # then a message that has left the file leaves the context too
-    related_formats: tuple[str, ...] = ()  # the formats of programs that carry on the same files
+    rewrites_files: bool = False
+    related_formats: tuple[str, ...] = ()
+    open_log: Callable[[Source, SourceReader], AbstractContextManager[LogReader]] | None = None

@@ -19,7 +19,7 @@ NATIVE_FORMAT = "openai-chat"
 
 _OTHER_PART = "openai-chat.part"
 _DATA_URL = re.compile(r"data:([\w.+/-]+);base64,", re.ASCII)
-_LONGEST_NAME = 1024
+_MAX_NAME_LENGTH = 1024
 _DEPTH_OF_ARGUMENTS = 8  # generously: how deep in a record they stand
 
 
@@ -93,7 +93,7 @@ def blocks_of(event: Message | ToolResult) -> list[Model]:
 
 
 def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and 0 < len(value) <= _LONGEST_NAME and is_encodable(value)
+    return isinstance(value, str) and 0 < len(value) <= _MAX_NAME_LENGTH and is_encodable(value)
 
 
 def _content(content: Any) -> str | list[Any]:

@@ -19,7 +19,7 @@ from pydantic_core import from_json, to_json
 
 from eventsink.disk.filesystem import File, FileSystem, LocalFileSystem
 from eventsink.disk.lines import lines_forward
-from eventsink.errors import InvalidEventError, RecordTooLargeError
+from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
 from eventsink.events import Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
@@ -29,8 +29,9 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, Arithm
 
 _HEAD_LINES = 20
 _HEAD_BYTES = 64 * 1024
-_ROOM_FOR_NESTING = 8  # what an event puts around a part of its line
-_ROOM_FOR_FIELDS = 64 * 1024  # what the writer adds to a record
+_LARGE_LINE_BYTES = MAX_RECORD_BYTES // 16  # escapes and copies could take such a line past the record limit
+_ROOM_FOR_NESTING = 8  # the levels that an event adds around a part of its line
+_ROOM_FOR_FIELDS = 64 * 1024  # the bytes that the writer may add to a record
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,7 @@ class SourceReader:
     fs: FileSystem = field(default_factory=LocalFileSystem)
     zone: tzinfo | None = None
     bad_lines: list[BadLine] = field(default_factory=list)
+    errors: list[EventSinkError] = field(default_factory=list)
     bytes_read: int = 0
     _seen: Counter[str] = field(default_factory=Counter)
 
@@ -75,7 +77,7 @@ class SourceReader:
             self.bytes_read += len(data)
             value, is_plain = _parse(data)
             if isinstance(value, dict):
-                yield SourceLine(value, path, number, len(data), is_plain)
+                yield SourceLine(value, path, number, len(data), is_plain and len(data) < _LARGE_LINE_BYTES)
             elif data.removeprefix(b"\xef\xbb\xbf").strip():
                 reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
                 self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
@@ -98,7 +100,7 @@ class SourceReader:
         """All of a line's events, or none if `to_events` finds it malformed."""
         try:
             drafts = [to_draft(event) for event in to_events(line.value)]
-            return drafts if line.size < MAX_RECORD_BYTES // 16 else [_within_limit(draft) for draft in drafts]
+            return drafts if line.size < _LARGE_LINE_BYTES else [_within_limit(draft) for draft in drafts]
         except MALFORMED as error:
             self.reject(line, describe(error))
             return []
@@ -106,7 +108,7 @@ class SourceReader:
     def convert_fields(self, line: SourceLine, to_fields: Callable[[Json], Iterable[Json]]) -> list[Draft]:
         """`convert` for a format in a hurry, which checks its own fields and so needs no models for a plain line."""
         try:
-            if not line.is_plain or line.size >= MAX_RECORD_BYTES // 16:
+            if not line.is_plain:
                 Converter().convert(line.value, _ROOM_FOR_NESTING)  # too deep a line must not reach `to_fields`
                 return self.convert(line, lambda value: map(from_record, to_fields(value)))
             return [Draft(fields, "ts" in fields) for fields in to_fields(line.value)]
@@ -114,8 +116,8 @@ class SourceReader:
             self.reject(line, describe(error))
             return []
 
-    def reject(self, line: SourceLine, reason: str) -> None:
-        self.bad_lines.append(BadLine(str(line.path), line.number, reason))
+    def reject(self, line: SourceLine, reason: str, *, unfinished: bool = False) -> None:
+        self.bad_lines.append(BadLine(str(line.path), line.number, reason, unfinished))
 
     def uuid(self, *content: Any) -> str:
         """A stable uuid for something that has no id: from its content, and how often that has come before."""

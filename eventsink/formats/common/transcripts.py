@@ -53,7 +53,7 @@ class CustomMessage(Custom):
         return copy
 
 
-class _Figures(Model):
+class _CompactionFigures(Model):
     dropped_count: Count = 0
     tokens_before: Count = 0
     tokens_after: Count = 0
@@ -66,7 +66,7 @@ class CompactionNote(Custom):
     """
 
     name: Name = "compaction"
-    data: _Figures
+    data: _CompactionFigures
     entry_kind: Literal["compaction"] = "compaction"
 
     def __init__(self, *, dropped_count: int = 0, tokens_before: int = 0, tokens_after: int = 0, **fields: Any) -> None:

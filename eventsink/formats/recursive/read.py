@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 
 from eventsink import events as ev
@@ -14,14 +14,13 @@ from eventsink.disk.filesystem import read_file
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft
 from eventsink.events.lifecycle import STATUS_SYNONYMS
-from eventsink.events.values import Json, format_decimal
+from eventsink.events.values import EPOCH, Json, format_decimal
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
 NAME = "recursive"
 META, TRANSCRIPT, COST = ".meta.json", "transcript.jsonl", "cost.json"
 STATUSES = ("active", "completed", "crashed", "interrupted", "paused")
-EPOCH = datetime.fromtimestamp(0, UTC)
 
 _DETAILS = ("goal", "model", "provider", "preset", "tool_registry_hash")
 _RATES = {"input": "input_per_million", "output": "output_per_million", "cache_read": "cache_hit_input_per_million"}
@@ -32,44 +31,44 @@ def _mentions_goal(start: bytes) -> bool:
 
 
 def recognise(file: Candidate) -> Source | None:
-    path, reading = file.path, SourceReader(file.fs)
+    path, reader = file.path, SourceReader(file.fs)
     if path.name == META or any(str(line.get("id")).startswith("msg_") and "role" in line for line in file.first_lines):
         transcript = path.with_name(TRANSCRIPT) if path.name == META else path
-        meta = reading.document(path.with_name(META))
+        meta = reader.document(path.with_name(META))
         if path.name == META and not (meta and {"session_id", "goal"} <= meta.value.keys()):
             return None
         unnamed = path.parent.name if path.name == TRANSCRIPT else path.stem
         session_id = meta.value.get("session_id", unnamed) if meta else unnamed
         return Source(NAME, str(session_id), (transcript, path.with_name(META), path.with_name(COST)))
-    if path.suffix != ".jsonl" and _mentions_goal(file.first_bytes) and (document := reading.document(path)):
+    if path.suffix != ".jsonl" and _mentions_goal(file.first_bytes) and (document := reader.document(path)):
         keys = document.value.keys()
         if {"session_id", "messages", "goal"} <= keys or {"transcript", "steps_consumed"} <= keys:
             return Source(NAME, str(document.value.get("session_id", path.stem)), (path,))
     return None
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     if len(source.files) == 1:
-        meta, cost = reading.document(source.files[0]), None
+        meta, cost = reader.document(source.files[0]), None
         lines = _lines_of_document(meta) if meta else []
     else:
-        transcript, meta, cost = source.files[0], *map(reading.document, source.files[1:])
-        lines = list(reading.lines(transcript))
+        transcript, meta, cost = source.files[0], *map(reader.document, source.files[1:])
+        lines = list(reader.lines(transcript))
     meta = meta or SourceLine({}, source.files[0], 1, 0)
     if meta.value.get("schema_version", meta.value.get("version", 1)) != 1:
         raise UnreadableSourceError("It was written by a newer Recursive. Upgrade eventsink.")
-    session = _Session(source, reading, meta.value, cost.value if cost else {})
-    yield from reading.convert(meta, lambda _: [session.started(lines)])
+    converter = _RecursiveConverter(source, reader, meta.value, cost.value if cost else {})
+    yield from reader.convert(meta, lambda _: [converter.started(lines)])
     for line in lines:
-        yield from reading.convert(line, session.entry)
+        yield from reader.convert(line, converter.entry)
     if cost:
-        yield from reading.convert(cost, session.own_total)
-    yield from reading.convert(meta, session.updated)
+        yield from reader.convert(cost, converter.own_total)
+    yield from reader.convert(meta, converter.updated)
 
 
-class _Session:
-    def __init__(self, source: Source, reading: SourceReader, meta: Json, cost: Json) -> None:
-        self.source, self.reading, self.meta = source, reading, meta
+class _RecursiveConverter:
+    def __init__(self, source: Source, reader: SourceReader, meta: Json, cost: Json) -> None:
+        self.source, self.reader, self.meta = source, reader, meta
         self.rates = _rates(cost, meta)
         self.last_uuid: str | None = None
 
@@ -93,10 +92,10 @@ class _Session:
     def entry(self, entry: Json) -> Iterator[ev.Event]:
         if entry.get("subtype") == "compact_boundary":
             counts: Json = {name: entry.get(name) for name in ("turn", "compacted_count")}
-            common = self._common(entry, self.reading.uuid(self.last_uuid, counts), entry.get("timestamp"))
+            common = self._common(entry, self.reader.uuid(self.last_uuid, counts), entry.get("timestamp"))
             yield ev.CompactionBoundary(summary_uuid=entry.get("summary_uuid"), **counts, **common)
             return
-        uuid = entry.get("uuid") or self.reading.uuid(entry)
+        uuid = entry.get("uuid") or self.reader.uuid(entry)
         common = self._common(entry, uuid, entry.get("timestamp")) | {"parent_uuid": entry.get("parent_uuid")}
         yield _tool_result(entry, common) if entry.get("tool_call_id") else _message(entry, common)
         if usage := entry.get("usage"):
@@ -115,7 +114,7 @@ class _Session:
         return {"uuid": uuid, "native": native, "native_format": NAME} | self._at(time)
 
     def _at(self, time: object) -> Json:
-        return {"ts": self.reading.time(str(time))} if time else {}
+        return {"ts": self.reader.time(str(time))} if time else {}
 
     def _workspace(self) -> str | None:
         """A session folder is at <home>/workspaces/<hash>/sessions/<slug>/<id>, or under <workspace>/.recursive."""
@@ -124,7 +123,7 @@ class _Session:
             return None
         if above[3].name == ".recursive":
             return str(above[4])
-        return (read_file(self.reading.fs, above[3] / "path.txt") or b"").decode("utf-8-sig").strip() or None
+        return (read_file(self.reader.fs, above[3] / "path.txt") or b"").decode("utf-8-sig").strip() or None
 
 
 def _lines_of_document(document: SourceLine) -> list[SourceLine]:

@@ -10,9 +10,9 @@ from datetime import UTC, datetime, timedelta
 
 from eventsink import events as ev
 from eventsink.billing.totals import USAGE_TYPES, CostTotals
-from eventsink.events.values import Json
-from eventsink.formats.common.format import Export, SessionToExport
-from eventsink.formats.recursive.read import COST, EPOCH, META, NAME, STATUSES, TRANSCRIPT
+from eventsink.events.values import EPOCH, Json
+from eventsink.formats.common.format import ExportedFiles, SessionToExport
+from eventsink.formats.recursive.read import COST, META, NAME, STATUSES, TRANSCRIPT
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.ids import session_key
 
@@ -20,12 +20,12 @@ _ROLES = ("system", "user", "assistant")
 _IN_META = ("session_started", "session_updated", "session_finished", "context_set")
 _ERROR_BYTES = 512
 
-Said = ev.Message | ev.ToolResult
+_MessageOrResult = ev.Message | ev.ToolResult
 
 
-def write(transcript: SessionToExport) -> Export:
-    meta, export = transcript.meta, Export()
-    entries = _Entries(transcript, export.left_out)
+def write(session: SessionToExport) -> ExportedFiles:
+    meta, export = session.meta, ExportedFiles()
+    entries = _EntryBuilder(session, export.left_out)
     lines = [json.dumps(entry, ensure_ascii=False, separators=(",", ":")) + "\n" for entry in entries]
     slug = re.sub(r"[^A-Za-z0-9_.]", "-", meta.workspace or "").lstrip("-.")[:80] or "workspace"
     name = meta.id if re.fullmatch(r"\w[\w.-]{0,199}", meta.id, re.ASCII) else session_key(meta.id)
@@ -39,15 +39,15 @@ def write(transcript: SessionToExport) -> Export:
     return export
 
 
-class _Entries:
+class _EntryBuilder:
     """Recursive's context is all that follows the last boundary, so earlier history goes before one."""
 
-    def __init__(self, transcript: SessionToExport, left_out: Counter[str]) -> None:
-        self.context, self.left_out = transcript.context, left_out
+    def __init__(self, session: SessionToExport, left_out: Counter[str]) -> None:
+        self.context, self.left_out = session.context, left_out
         self.count = 0
-        self.earlier: list[Said | ev.CompactionBoundary] = []
+        self.earlier: list[_MessageOrResult | ev.CompactionBoundary] = []
         self.usage: defaultdict[str, CostTotals] = defaultdict(CostTotals)
-        self._sort(transcript.history)
+        self._divide_history(session.history)
 
     def __iter__(self) -> Iterator[Json]:
         boundary = None
@@ -56,22 +56,22 @@ class _Entries:
         for event in (*self.earlier, *filter(None, [boundary]), *self.context):
             yield _boundary(event) if isinstance(event, ev.CompactionBoundary) else self._entry(event)
 
-    def _sort(self, history: list[ev.Event]) -> None:
+    def _divide_history(self, history: list[ev.Event]) -> None:
         """Usage goes on its own message, else on the latest one from the model."""
-        in_context, homes = {event.uuid for event in self.context}, dict[str, str]()
+        in_context, owners = {event.uuid for event in self.context}, dict[str, str]()
         latest, boundaries = None, list[ev.CompactionBoundary]()
         for event in history:
             if event.type in USAGE_TYPES:
                 named = getattr(event, "usage_uuid", None) or getattr(event, "message_uuid", None)
-                if (home := homes.get(named or "", latest)) is None:
+                if (owner := owners.get(named or "", latest)) is None:
                     self.left_out["usage records that follow no reply"] += 1
                 elif not event.inherited:
-                    homes[event.uuid] = home
-                    self.usage[home].add(CostTotals.of(event.model_dump(exclude_none=True)))
+                    owners[event.uuid] = owner
+                    self.usage[owner].add(CostTotals.of(event.model_dump(exclude_none=True)))
             elif event.agent_id:
                 self.left_out["records of subagents"] += 1
-            elif isinstance(event, Said):
-                homes[event.uuid] = event.uuid
+            elif isinstance(event, _MessageOrResult):
+                owners[event.uuid] = event.uuid
                 latest = event.uuid if getattr(event, "role", None) == "assistant" else latest
                 if event.uuid not in in_context:
                     self.earlier += [*boundaries, event]
@@ -82,7 +82,7 @@ class _Entries:
                 self.left_out[f"{event.type} records"] += 1
         self.earlier += boundaries
 
-    def _entry(self, event: Said) -> Json:
+    def _entry(self, event: _MessageOrResult) -> Json:
         self.count += 1
         entry = {
             "uuid": event.uuid,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -23,44 +23,43 @@ from eventsink.events import (
     ToolResult,
     Usage,
 )
-from eventsink.events.values import Json
+from eventsink.events.values import EPOCH, Json
 from eventsink.formats.common.reading import SourceReader
 from eventsink.formats.common.transcripts import CompactionNote, CustomMessage
 
 NAME = "swink"
 COUNTS = {name: f"{name}_tokens" for name in ("input", "output", "cache_read", "cache_write")}
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _ROLES = {"user": "user", "assistant": "assistant"}
 
 
-def origin(native: Json) -> Json:
+def native_fields(native: Json) -> Json:
     return {"native": native, "native_format": NAME}
 
 
 def from_seconds(seconds: float) -> datetime:
-    return _EPOCH + timedelta(seconds=seconds)
+    return EPOCH + timedelta(seconds=seconds)
 
 
-def untagged(line: Json) -> tuple[str, Json]:
+def kind_and_data(line: Json) -> tuple[str, Json]:
     """An entry's kind and data. A bare line is a message."""
     return (line["entry_type"], line["data"]) if "entry_type" in line else ("message", line)
 
 
-def line_events(line: Json, reading: SourceReader) -> list[Event]:
+def line_events(line: Json, reader: SourceReader) -> list[Event]:
     if line.get("_custom") is True:
-        uuid = reading.uuid("custom message", line["type"], line.get("data"))
-        return [CustomMessage(uuid=uuid, name=line["type"], data=line.get("data"), **origin(line))]
-    kind, data = untagged(line)
-    common = {"uuid": reading.uuid(kind, _identity(data))} | _when(data) | origin(line)
+        uuid = reader.uuid("custom message", line["type"], line.get("data"))
+        return [CustomMessage(uuid=uuid, name=line["type"], data=line.get("data"), **native_fields(line))]
+    kind, data = kind_and_data(line)
+    common = {"uuid": reader.uuid(kind, _identity(data))} | _when(data) | native_fields(line)
     if kind != "message":
         return [_note(kind, data, common)]
     message = _message(data, common)
-    return [message, *_usage(data, message.uuid, reading)]
+    return [message, *_usage(data, message.uuid, reader)]
 
 
-def interrupt(state: Json, reading: SourceReader) -> Interrupt:
-    uuid = reading.uuid("interrupt", state)
+def interrupt(state: Json, reader: SourceReader) -> Interrupt:
+    uuid = reader.uuid("interrupt", state)
     moment = from_seconds(state["interrupted_at"])
     return Interrupt(
         uuid=uuid,
@@ -71,12 +70,12 @@ def interrupt(state: Json, reading: SourceReader) -> Interrupt:
             for call in state["pending_tool_calls"]
         ],
         context_snapshot=[
-            _message(data, {"uuid": reading.uuid(uuid), "ts": moment} | _when(data) | {"native_format": NAME})
+            _message(data, {"uuid": reader.uuid(uuid), "ts": moment} | _when(data) | {"native_format": NAME})
             for data in state["context_snapshot"]
         ],
         system_prompt=state["system_prompt"],
         model=state["model"]["model_id"],
-        **origin(state),
+        **native_fields(state),
     )
 
 
@@ -87,11 +86,11 @@ def _when(data: Json) -> Json:
 def _identity(data: Json) -> Json:
     """An entry without what a rewrite may change in it: a cache hint, and the nulls that newer versions write."""
 
-    def essence(value: Json) -> Json:
+    def stable(value: Json) -> Json:
         return {name: item for name, item in value.items() if item is not None and name != "cache_hint"}
 
     blocks = data.get("content")
-    return essence(data) | ({"content": list(map(essence, blocks))} if isinstance(blocks, list) else {})
+    return stable(data) | ({"content": list(map(stable, blocks))} if isinstance(blocks, list) else {})
 
 
 def _message(data: Json, common: Json) -> Message | ToolResult:
@@ -119,14 +118,14 @@ def _block(block: Json) -> Block:
     return Extension(name=block["type"], data=block)
 
 
-def _usage(data: Json, message_uuid: str, reading: SourceReader) -> list[Usage]:
+def _usage(data: Json, message_uuid: str, reader: SourceReader) -> list[Usage]:
     """Its uuid ignores the message's text, so that a response counts once even if that is edited."""
     counts: Json = {ours: (data.get("usage") or {}).get(theirs, 0) for theirs, ours in COUNTS.items()}
     cost = _reported_cost((data.get("cost") or {}).get("total"))
     if cost is None and not any(counts.values()):
         return []
     source = {"model": data.get("model_id"), "provider": data.get("provider")}
-    uuid = reading.uuid("usage", data.get("timestamp"), source, counts)
+    uuid = reader.uuid("usage", data.get("timestamp"), source, counts)
     fields: Json = source | counts | _when(data)
     return [Usage(uuid=uuid, message_uuid=message_uuid, cost_usd=cost, native_format=NAME, **fields)]
 

@@ -25,8 +25,8 @@ from eventsink.events.base import Model
 from eventsink.events.values import Json
 from eventsink.formats.common.format import SessionToExport
 from eventsink.formats.common.transcripts import CompactionNote, CustomMessage, specialised
-from eventsink.formats.swink.bills import Bills
-from eventsink.formats.swink.entries import NAME, untagged
+from eventsink.formats.swink.costs import MessageCosts
+from eventsink.formats.swink.entries import NAME, kind_and_data
 
 _UNKNOWN = "unknown"
 _STOP_REASONS = {
@@ -51,13 +51,13 @@ def model_spec(model: str | None, provider: str | None, native: Json | None = No
 
 
 class LineWriter:
-    def __init__(self, transcript: SessionToExport, left_out: Counter[str]) -> None:
-        self._transcript, self._left_out = transcript, left_out
-        self._bills = Bills(transcript.history)
+    def __init__(self, session: SessionToExport, left_out: Counter[str]) -> None:
+        self._session, self._left_out = session, left_out
+        self._costs = MessageCosts(session.history)
         self._indexes: dict[str, int] = {}  # of the messages written so far, by uuid
 
     def lines(self) -> Iterator[Json]:
-        for event in map(specialised, self._transcript.chosen):
+        for event in map(specialised, self._session.context_with_notes):
             if isinstance(event, Message | ToolResult):
                 self._left_out.update(_losses(event))
                 if data := self.message(event):
@@ -67,39 +67,42 @@ class LineWriter:
             elif isinstance(event, CustomMessage):
                 yield native_of(event) | {"_custom": True, "type": event.name, "data": event.data}
             else:
-                kept = native_of(event).get("data", {})
-                if note := self._note(event, kept):
-                    yield {"entry_type": note[0], "data": kept | note[1] | {"timestamp": seconds(event)}}
-        self._left_out.update(self._bills.losses(self._indexes))
+                native_data = native_of(event).get("data", {})
+                if note := self._note(event, native_data):
+                    yield {"entry_type": note[0], "data": native_data | note[1] | {"timestamp": seconds(event)}}
+        self._left_out.update(self._costs.losses(self._indexes))
 
     def message(self, event: Message | ToolResult) -> Json | None:
         """None for a role that Swink lacks."""
-        _, kept = untagged(native_of(event))
-        body = {"content": _content(event, kept.get("content", [])), "timestamp": seconds(event)}
+        _, native_data = kind_and_data(native_of(event))
+        body = {"content": _content(event, native_data.get("content", [])), "timestamp": seconds(event)}
         if isinstance(event, ToolResult):
             result = {"role": "tool_result", "tool_call_id": event.tool_call_id, "is_error": event.is_error}
-            return result | {"details": None} | kept | result | body
+            return result | {"details": None} | native_data | result | body
         if event.role == "assistant":
-            return {"role": "assistant"} | kept | self._response(event, kept) | body
-        return kept | {"role": "user"} | body if event.role == "user" else None
+            return {"role": "assistant"} | native_data | self._response(event, native_data) | body
+        return native_data | {"role": "user"} | body if event.role == "user" else None
 
-    def _response(self, event: Message, kept: Json) -> Json:
-        meta, bill = self._transcript.meta, self._bills.of(event.uuid)
-        model = event.model or bill.model or meta.model
-        provider = kept.get("provider") or bill.provider or (meta.provider if model == meta.model else None)
+    def _response(self, event: Message, native_data: Json) -> Json:
+        meta, cost = self._session.meta, self._costs.of(event.uuid)
+        model = event.model or cost.model or meta.model
+        provider = native_data.get("provider") or cost.provider or (meta.provider if model == meta.model else None)
         usual = "tool_use" if event.tool_calls else "stop"
-        return bill.figures(kept) | {
+        return cost.figures(native_data) | {
             "provider": provider or _UNKNOWN,
             "model_id": model or _UNKNOWN,
             "stop_reason": _STOP_REASONS.get(event.stop_reason or "", usual),
-            "error_message": kept.get("error_message"),
+            "error_message": native_data.get("error_message"),
         }
 
-    def _note(self, event: Event, kept: Json) -> tuple[str, Json] | None:
+    def _note(self, event: Event, native_data: Json) -> tuple[str, Json] | None:
         match event:
             case ModelChange():
-                before = model_spec(event.from_model, event.from_provider, kept.get("from"))
-                return event.type, {"from": before, "to": model_spec(event.to_model, event.to_provider, kept.get("to"))}
+                before = model_spec(event.from_model, event.from_provider, native_data.get("from"))
+                return event.type, {
+                    "from": before,
+                    "to": model_spec(event.to_model, event.to_provider, native_data.get("to")),
+                }
             case ThinkingLevelChange():
                 return event.type, {"from": event.from_level or "off", "to": event.to_level}
             case Label():
@@ -123,15 +126,15 @@ def _losses(event: Message | ToolResult) -> Iterator[str]:
         yield "native payloads of other programs"
 
 
-def _content(event: Message | ToolResult, kept: list[Json]) -> list[Json]:
+def _content(event: Message | ToolResult, native_data: list[Json]) -> list[Json]:
     content: Any = event.content
     is_blocks = isinstance(content, list) and all(isinstance(block, Model) for block in content)
     blocks = [_block(block) for block in content] if is_blocks else [{"type": "text", "text": event.text}]
-    if [block["type"] for block in blocks] != [block.get("type") for block in kept]:
+    if [block["type"] for block in blocks] != [block.get("type") for block in native_data]:
         return blocks
     return [
         old | new | {"partial_json": old["partial_json"]} if "partial_json" in old else old | new
-        for old, new in zip(kept, blocks, strict=True)
+        for old, new in zip(native_data, blocks, strict=True)
     ]
 
 

@@ -13,7 +13,7 @@ from eventsink.events import Event, SessionStarted, SessionUpdated, StateSaved
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
 from eventsink.formats.common.format import Source
-from eventsink.formats.common.reading import BadLine, Candidate, SourceLine, SourceReader, derived_uuid
+from eventsink.formats.common.reading import Candidate, SourceLine, SourceReader, derived_uuid
 from eventsink.formats.common.transcripts import (
     FIRST_VERSION,
     STATE_KEY,
@@ -22,13 +22,13 @@ from eventsink.formats.common.transcripts import (
     count_changes,
     to_metadata,
 )
-from eventsink.formats.swink.entries import NAME, from_seconds, interrupt, line_events, origin
+from eventsink.formats.swink.entries import NAME, from_seconds, interrupt, line_events, native_fields
 
 _MARKS = ("_state", "_custom", "_append", "_meta")
 
 
 @dataclass
-class _File:
+class _CommittedLines:
     """What a file has committed. The last commit's header counts, since line 1 may be stale."""
 
     headers: list[SourceLine] = field(default_factory=list)
@@ -45,27 +45,27 @@ def recognise(candidate: Candidate) -> Source | None:
     return None
 
 
-def read(source: Source, reading: SourceReader) -> Iterator[Draft]:
-    file = _committed(source, reading)
-    updates = (reading.convert(line, partial(_update, reading=reading)) for line in reversed(file.headers))
+def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    file = _committed(source, reader)
+    updates = (reader.convert(line, partial(_update, reader=reader)) for line in reversed(file.headers))
     header: Json = next((drafts[0].fields["native"] for drafts in updates if drafts), {})
     # Only a rewrite changes the state, and it drops the commits. So this is new after a rewrite, not after an append.
     rewrite = header["sequence"] - file.commits if "sequence" in header else header.get("updated_at")
-    drafts = list(_body(file.lines, reading, rewrite))
+    drafts = list(_body(file.lines, reader, rewrite))
     if not header and not drafts:
         raise UnreadableSourceError(f"{source.files[0]} has no line that can be read. Restore it from a backup.")
-    if side := reading.document(source.files[1]):
-        drafts += reading.convert(side, lambda state: [interrupt(state, reading)])
+    if side := reader.document(source.files[1]):
+        drafts += reader.convert(side, lambda state: [interrupt(state, reader)])
     times = ({"ts": draft.fields["ts"]} for draft in drafts if draft.ts_given)
-    start: Json = {"ts": _time(header["created_at"], reading)} if header else next(times, {})
+    start: Json = {"ts": _time(header["created_at"], reader)} if header else next(times, {})
     yield to_draft(
         SessionStarted(uuid=derived_uuid(NAME, source.session_id), name=header.get("title") or None, **start)
     )
     yield from drafts
     if header:
         changes = count_changes(Counter(draft.fields["type"] for draft in drafts))
-        yield from map(to_draft, _update(header, reading, changes))
-    reading.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
+        yield from map(to_draft, _update(header, reader, changes))
+    reader.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
 
 
 def _is_header(line: Json) -> bool:
@@ -80,15 +80,15 @@ def _is_later_line(line: Json) -> bool:
     return is_message or any(line.get(mark) is True for mark in _MARKS)
 
 
-def _committed(source: Source, reading: SourceReader) -> _File:
-    file = _File()
+def _committed(source: Source, reader: SourceReader) -> _CommittedLines:
+    file = _CommittedLines()
     batch: list[SourceLine] | None = None
 
     def discard(*, is_last: bool) -> None:
         for line in batch or ():
-            reading.bad_lines.append(BadLine(str(line.path), line.number, "its batch was never committed", is_last))
+            reader.reject(line, "its batch was never committed", unfinished=is_last)
 
-    for line in reading.lines(source.files[0]):
+    for line in reader.lines(source.files[0]):
         value = line.value
         if value.get("_append") is True:
             discard(is_last=False)
@@ -105,7 +105,7 @@ def _committed(source: Source, reading: SourceReader) -> _File:
     return file
 
 
-def _body(lines: list[SourceLine], reading: SourceReader, rewrite: object) -> Iterator[Draft]:
+def _body(lines: list[SourceLine], reader: SourceReader, rewrite: object) -> Iterator[Draft]:
     def state(line: Json) -> list[Event]:
         uuid = derived_uuid("state", line["data"], rewrite)
         return [StateSaved(uuid=uuid, namespace=STATE_NAMESPACE, key=STATE_KEY, value=line["data"], native_format=NAME)]
@@ -113,27 +113,27 @@ def _body(lines: list[SourceLine], reading: SourceReader, rewrite: object) -> It
     has_state = False
     for line in lines:
         if line.value.get("_state") is not True:
-            yield from reading.convert(line, partial(line_events, reading=reading))
+            yield from reader.convert(line, partial(line_events, reader=reader))
         elif has_state:
-            reading.reject(line, "only a file's first state counts")
+            reader.reject(line, "only a file's first state counts")
         else:
-            drafts = reading.convert(line, state)
+            drafts = reader.convert(line, state)
             has_state = bool(drafts)
             yield from drafts
 
 
-def _update(header: Json, reading: SourceReader, changes: int = 0) -> list[Event]:
+def _update(header: Json, reader: SourceReader, changes: int = 0) -> list[Event]:
     meta = TranscriptMeta(
-        created_at=_time(header["created_at"], reading),
-        updated_at=_time(header["updated_at"], reading),
+        created_at=_time(header["created_at"], reader),
+        updated_at=_time(header["updated_at"], reader),
         version=header.get("version", FIRST_VERSION),
         sequence=header.get("sequence", 0),
     )
     if not isinstance(meta.version, int) or not isinstance(meta.sequence, int):
         raise TypeError
     details: Json = {"name": header.get("title") or None, "metadata": to_metadata(meta, changes), "ts": meta.updated_at}
-    return [SessionUpdated(uuid=derived_uuid("header", header, changes), **details | origin(header))]
+    return [SessionUpdated(uuid=derived_uuid("header", header, changes), **details | native_fields(header))]
 
 
-def _time(value: str | int, reading: SourceReader) -> datetime:
-    return reading.time(value) if isinstance(value, str) else from_seconds(value)
+def _time(value: str | int, reader: SourceReader) -> datetime:
+    return reader.time(value) if isinstance(value, str) else from_seconds(value)

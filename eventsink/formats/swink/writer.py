@@ -24,41 +24,41 @@ from eventsink.events import (
 )
 from eventsink.events.codec import parse_event
 from eventsink.events.values import Json, format_time
-from eventsink.formats.common.format import Export, SessionToExport
+from eventsink.formats.common.format import ExportedFiles, SessionToExport
 from eventsink.formats.common.reading import derived_uuid
 from eventsink.formats.common.transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, transcript_meta
 from eventsink.formats.swink.lines import LineWriter, model_spec, native_of, seconds
 from eventsink.projections.meta import was_reshaped
 
 _NOT_IN_AN_ID = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f]|\.(?=\.|\Z)')
-_LONGEST_ID = 200
+_MAX_ID_BYTES = 200
 _LOST = {"approval": "approvals", "compaction_boundary": "compaction boundaries", "session_finished": "final statuses"}
 
 
-def write(transcript: SessionToExport) -> Export:
-    if not was_reshaped(transcript.meta):
+def write(session: SessionToExport) -> ExportedFiles:
+    if not was_reshaped(session.meta):
         # A lane opens at its first message, but notes may stand before that.
-        transcript = replace(transcript, chosen=[event for event in transcript.history if not event.agent_id])
-    export, session_id = Export(), _valid_id(transcript.meta.id)
-    writer = LineWriter(transcript, export.left_out)
-    lines = [_header(transcript, session_id), *writer.lines(), *_state(transcript, export.left_out)]
+        session = replace(session, context_with_notes=[event for event in session.history if not event.agent_id])
+    export, session_id = ExportedFiles(), _valid_id(session.meta.id)
+    writer = LineWriter(session, export.left_out)
+    lines = [_header(session, session_id), *writer.lines(), *_state(session, export.left_out)]
     export.files[f"{session_id}.jsonl"] = b"".join(to_json(line) + b"\n" for line in lines)
-    pauses = [e for e in transcript.history if e.type in ("interrupt", "interrupt_cleared") and not e.agent_id]
+    pauses = [e for e in session.history if e.type in ("interrupt", "interrupt_cleared") and not e.agent_id]
     if pauses and isinstance(pauses[-1], Interrupt):
-        state = _interrupt(pauses[-1], transcript, writer, export.left_out)
+        state = _interrupt(pauses[-1], session, writer, export.left_out)
         export.files[f"{session_id}.interrupt.json"] = to_json(state, indent=2)
-    export.left_out.update(_lost(transcript))
+    export.left_out.update(_lost(session))
     return export
 
 
 def _valid_id(session_id: str) -> str:
     name = _NOT_IN_AN_ID.sub(lambda match: f"%{ord(match[0]):02X}", session_id)
-    return name if len(name.encode()) <= _LONGEST_ID else f"{name[:40]}_{derived_uuid(session_id)}"
+    return name if len(name.encode()) <= _MAX_ID_BYTES else f"{name[:40]}_{derived_uuid(session_id)}"
 
 
-def _header(transcript: SessionToExport, session_id: str) -> Json:
-    meta = transcript_meta(transcript.meta)
-    imported = (native_of(event) for event in reversed(transcript.history) if isinstance(event, SessionUpdated))
+def _header(session: SessionToExport, session_id: str) -> Json:
+    meta = transcript_meta(session.meta)
+    imported = (native_of(event) for event in reversed(session.history) if isinstance(event, SessionUpdated))
     header = next(filter(None, imported), {}) | {"id": session_id, "title": meta.title}
     for name, moment in (("created_at", meta.created_at), ("updated_at", meta.updated_at)):
         if moment and not _is_written_as(header.get(name), moment):
@@ -71,44 +71,44 @@ def _is_written_as(text: object, moment: datetime) -> bool:
     return isinstance(text, str) and datetime.fromisoformat(text) == moment
 
 
-def _state(transcript: SessionToExport, left_out: Counter[str]) -> list[Json]:
-    latest = {(e.namespace, e.key): e for e in transcript.history if isinstance(e, StateSaved | StateDeleted)}
+def _state(session: SessionToExport, left_out: Counter[str]) -> list[Json]:
+    latest = {(e.namespace, e.key): e for e in session.history if isinstance(e, StateSaved | StateDeleted)}
     own = latest.pop((STATE_NAMESPACE, STATE_KEY), None)
     left_out["states saved under other keys"] += sum(isinstance(event, StateSaved) for event in latest.values())
     return [{"_state": True, "data": own.value}] if isinstance(own, StateSaved) else []
 
 
-def _interrupt(event: Interrupt, transcript: SessionToExport, writer: LineWriter, left_out: Counter[str]) -> Json:
+def _interrupt(event: Interrupt, session: SessionToExport, writer: LineWriter, left_out: Counter[str]) -> Json:
     native = native_of(event)
     left_out["runtime states of interrupts"] += event.state is not None
     calls = [{"tool_call_id": c.id, "tool_name": c.name, "arguments": c.arguments} for c in event.pending_tool_calls]
     if "context_snapshot" in native:
         snapshot = native["context_snapshot"]
     else:
-        snapshot = list(filter(None, map(writer.message, _snapshot(event, transcript, left_out))))
+        snapshot = list(filter(None, map(writer.message, _snapshot(event, session, left_out))))
     return native | {
         "interrupted_at": seconds(event),
         "pending_tool_calls": calls,
         "context_snapshot": snapshot,
         "system_prompt": event.system_prompt or "",
-        "model": native.get("model") or model_spec(event.model or transcript.meta.model, transcript.meta.provider),
+        "model": native.get("model") or model_spec(event.model or session.meta.model, session.meta.provider),
     }
 
 
-def _snapshot(event: Interrupt, transcript: SessionToExport, left_out: Counter[str]) -> list[Message | ToolResult]:
+def _snapshot(event: Interrupt, session: SessionToExport, left_out: Counter[str]) -> list[Message | ToolResult]:
     """The interrupt's own, if it is a list of messages, and else the context."""
     if event.context_snapshot is not None:
         with suppress(InvalidEventError, TypeError):
             events = [parse_event({"type": "message", "ts": event.ts} | each) for each in event.context_snapshot]
             return [each for each in events if isinstance(each, Message | ToolResult)]
         left_out["context snapshots of other programs"] += 1
-    return transcript.context
+    return session.context
 
 
-def _lost(transcript: SessionToExport) -> Iterator[str]:
-    chosen = {event.uuid for event in transcript.chosen}
-    yield from ("tags" for _ in transcript.meta.tags)
-    for event in transcript.history:
+def _lost(session: SessionToExport) -> Iterator[str]:
+    chosen = {event.uuid for event in session.context_with_notes}
+    yield from ("tags" for _ in session.meta.tags)
+    for event in session.history:
         if event.type in TRANSCRIPT_TYPES and event.uuid not in chosen:
             yield _outside(event)
         elif event.type in _LOST:

@@ -16,7 +16,7 @@ from eventsink.formats.swink.entries import COUNTS, NAME
 
 
 @dataclass
-class Bill:
+class MessageCost:
     """What one message cost. `parts` is known only where its rates are."""
 
     model: str | None = None
@@ -35,22 +35,22 @@ class Bill:
                 count, per = UNITS[name]
                 self.parts[part] += Decimal(rate) * record.get(count, 0) / per
 
-    def figures(self, kept: Json) -> Json:
+    def figures(self, native_data: Json) -> Json:
         """`usage` and `cost`: the imported message's own, unless they have been corrected since."""
         usage = {theirs: max(getattr(self.totals, ours), 0) for theirs, ours in COUNTS.items()}
         usage["cache_write"] += self.totals.cache_write_1h_tokens
         usage["total"] = sum(usage.values())
         cost = {name: float(self.parts[name]) for name in COUNTS} | {"total": float(self.totals.cost_usd)}
         if self.is_as_imported:
-            usage, cost = usage | (kept.get("usage") or {}), cost | (kept.get("cost") or {})
+            usage, cost = usage | (native_data.get("usage") or {}), cost | (native_data.get("cost") or {})
         return {"usage": usage, "cost": cost}
 
 
-class Bills:
+class MessageCosts:
     """A usage that names no message belongs to the last assistant message of its lane."""
 
     def __init__(self, history: Sequence[Event]) -> None:
-        self._bills: defaultdict[str | None, Bill] = defaultdict(Bill)
+        self._costs: defaultdict[str | None, MessageCost] = defaultdict(MessageCost)
         self._responses = {event.uuid for event in history if isinstance(event, Message) and event.role == "assistant"}
         latest: dict[str | None, str] = {}
         owners: dict[str, tuple[str | None, dict[str, str] | None]] = {}  # each usage's message and rates
@@ -59,17 +59,17 @@ class Bills:
                 latest[event.agent_id] = event.uuid
             elif isinstance(event, Usage):
                 owner, rates = owners[event.uuid] = event.message_uuid or latest.get(event.agent_id), event.rates
-                self._bills[owner].add(event, rates)
+                self._costs[owner].add(event, rates)
             elif isinstance(event, UsageCorrection):
                 owner, rates = owners.get(event.usage_uuid, (None, None))
-                self._bills[owner].add(event, rates)
+                self._costs[owner].add(event, rates)
 
-    def of(self, message_uuid: str) -> Bill:
-        return self._bills.get(message_uuid) or Bill()
+    def of(self, message_uuid: str) -> MessageCost:
+        return self._costs.get(message_uuid) or MessageCost()
 
     def losses(self, written: Container[str | None]) -> Iterator[str]:
-        for owner, bill in self._bills.items():
+        for owner, cost in self._costs.items():
             if owner not in written or owner not in self._responses:
-                yield from ["usage records without an exported reply"] * bill.totals.requests
-            elif not bill.is_as_imported:
-                yield from ["marks that a cost is unknown (it is written as 0)"] * bill.totals.unpriced_requests
+                yield from ["usage records without an exported reply"] * cost.totals.requests
+            elif not cost.is_as_imported:
+                yield from ["marks that a cost is unknown (it is written as 0)"] * cost.totals.unpriced_requests

@@ -19,7 +19,7 @@ _LATEST_WINS = frozenset(
 )
 
 
-def snapshot(drafts: list[Draft], new: list[Draft], engine: Engine, format: Format) -> list[Draft]:
+def batch_for_rewritten_file(drafts: list[Draft], new: list[Draft], engine: Engine, format: Format) -> list[Draft]:
     """The batch for the `new` ones among a file's `drafts`. An older copy of the file adds only to the history."""
     if not new or engine.is_empty:
         return new
