@@ -1,6 +1,6 @@
-"""`ship` and then `collect`, beside bare nats-py carrying the same records. It needs `nats-server` on the PATH.
+"""This times `ship` and then `collect`, beside bare nats-py with the same records. It needs `nats-server` on the PATH.
 
-The peer sends a record a message, and stores nothing. The last row gives it eventsink's own, larger messages instead.
+The peer sends one record in each message, and stores nothing. The last row gives it messages as large as eventsink's.
 """
 
 from __future__ import annotations
@@ -21,9 +21,11 @@ from common import heading, make_messages, race, row, scratch, seconds
 from importing import Command
 
 from eventsink import EventStore, Message, SessionPersistenceSink, relay
-from eventsink.relay.connection import PIECE_BYTES
-from eventsink.relay.outbox import Outbox
-from eventsink.relay.wire import subject_of
+from eventsink.relay.connection import MAX_FRAGMENT_BYTES
+from eventsink.relay.segments import split
+from eventsink.relay.wire import Fragment, subject_of
+from eventsink.session.many import chosen_sessions
+from eventsink.storage.tracker import PassThrough, Tracker
 
 _numbers = count()
 
@@ -42,7 +44,7 @@ def broker(folder: Path) -> Iterator[str]:
 
 
 def fill(root: Path, sessions: int, each: int) -> list[bytes]:
-    """Returns the logs."""
+    """Write the sessions, and return their logs."""
     messages = make_messages(each)
     with SessionPersistenceSink(EventStore(root), strict=True) as sink:
         for number in range(sessions):
@@ -58,17 +60,17 @@ async def ours(url: str, root: Path, records: int) -> None:
 
 
 async def bare(url: str, payloads: list[bytes]) -> None:
-    stream, lot = f"run{next(_numbers)}", max(min(500, (4 << 20) // len(payloads[1])), 1)
+    stream, batch = f"run{next(_numbers)}", max(min(500, (4 << 20) // len(payloads[1])), 1)
     async with await nats.connect(url) as client:
         js = client.jetstream(timeout=60)
         await js.add_stream(name=stream, subjects=[f"{stream}.>"])
-        for start in range(0, len(payloads), lot):
+        for start in range(0, len(payloads), batch):
             await asyncio.gather(
-                *[await js.publish_async(f"{stream}.s", each) for each in payloads[start : start + lot]]
+                *[await js.publish_async(f"{stream}.s", each) for each in payloads[start : start + batch]]
             )
         subscription, left = await js.pull_subscribe(f"{stream}.>", "reader"), len(payloads)
         while left:
-            for message in await subscription.fetch(min(left, lot), timeout=60):
+            for message in await subscription.fetch(min(left, batch), timeout=60):
                 await message.ack()
                 left -= 1
         await client.flush()
@@ -79,7 +81,9 @@ def compare(sessions: int, each: int, *, packed: bool = False) -> None:
         logs = fill(folder / "host", sessions, each)
         payloads = lines = [line for log in logs for line in log.splitlines(keepends=True)]
         if packed:
-            payloads = [log[at : at + PIECE_BYTES] for log in logs for at in range(0, len(log), PIECE_BYTES)]
+            payloads = [
+                log[at : at + MAX_FRAGMENT_BYTES] for log in logs for at in range(0, len(log), MAX_FRAGMENT_BYTES)
+            ]
         works = partial(ours, url, folder / "host", len(lines)), partial(bare, url, payloads)
         times = race(*(partial(lambda work: asyncio.run(work()), work) for work in works), rounds=3)
     work = f"{len(lines):,} records in {sessions:,} sessions: {len(lines) / times[0]:,.0f} a second"
@@ -87,16 +91,20 @@ def compare(sessions: int, each: int, *, packed: bool = False) -> None:
 
 
 def trickle(sessions: int, each: int) -> str:
-    """A fleet's traffic: every message holds one record, and its neighbours are of other sessions."""
+    """Time `collect` on a fleet's traffic, where each message holds one record and the sessions take turns."""
 
     async def publish(url: str, root: Path) -> None:
-        outbox = Outbox(EventStore(root)._layout, {}, None, span_bytes=1)
-        parcels = sorted(outbox.parcels(outbox.changed()), key=lambda parcel: parcel.span.end.seq)
+        fragments = []
+        for session in chosen_sessions(EventStore(root).internals.backend):
+            with session.read() as log:
+                for segment in split(log, Tracker(PassThrough()), log.size, max_bytes=1):
+                    offset = segment.start.offset
+                    fragments.append(Fragment(segment, offset, log.data.read(offset, segment.size)))
         async with await nats.connect(url) as client:
             await client.jetstream().add_stream(name="eventsink", subjects=["eventsink.>"])
-            for piece in (piece for parcel in parcels for piece in parcel.span.pieces(parcel.data, PIECE_BYTES)):
+            for fragment in sorted(fragments, key=lambda fragment: fragment.segment.end.seq):
                 await client.jetstream().publish(
-                    subject_of("eventsink", piece.span.name), piece.data, headers=piece.headers
+                    subject_of("eventsink", fragment.segment.key), fragment.data, headers=fragment.headers
                 )
 
     with scratch() as folder, broker(folder) as url:

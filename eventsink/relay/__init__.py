@@ -1,4 +1,4 @@
-"""Carry sessions from many hosts to one store, over NATS JetStream."""
+"""The relay carries sessions from many hosts to one store, over NATS JetStream."""
 
 from eventsink.extras import require
 

@@ -1,4 +1,4 @@
-"""`collect` and `pull`: from the stream into a root."""
+"""`collect` and `pull` copy records from the stream into a store."""
 
 from __future__ import annotations
 
@@ -18,19 +18,18 @@ from nats.js.errors import NotFoundError
 
 from eventsink.diagnostics import Progress, warn
 from eventsink.errors import SessionNotFoundError
-from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, Stream, alone
-from eventsink.relay.copies import reaches
-from eventsink.relay.deliveries import consume, consumer_config, mark_of
+from eventsink.relay.connection import DEFAULT_STREAM, Connector, MessageId, OpenStream, Servers, exclusive_job
+from eventsink.relay.consumer import consume, consumer_config, message_id_of
+from eventsink.relay.copies import log_contains
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
-from eventsink.relay.shipped import Place, Shipped, lost_sessions
-from eventsink.relay.wire import MalformedError, Piece, subject_of
+from eventsink.relay.ship_state import ShippedSession, ShipState, lost_sessions
+from eventsink.relay.wire import Fragment, MalformedError, subject_of
 from eventsink.session.many import SkippedSession
 from eventsink.storage.backend import Backend
-from eventsink.storage.chain import Cursor
 from eventsink.store import EventStore
 
-_REVIEW_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
 
 
 async def collect(
@@ -42,16 +41,27 @@ async def collect(
     progress: Progress | None = None,
     **options: Any,
 ) -> CollectReport:
-    """Append what has been shipped since this root last collected.
+    """Append what has been shipped since this store last collected.
 
-    With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
+    Args:
+        store: The store that receives the sessions.
+        server: A NATS URL, or several in a list or with commas between them.
+        stream: The name of the JetStream stream. It is created if it does not exist.
+        follow: Keep collecting, and reconnect after outages, until the task is cancelled.
+        progress: A function that is called with the number of messages done and the total, except with `follow`.
+        **options: Further arguments for `nats.connect`, such as credentials.
+
+    Raises:
+        ServerUnreachableError: The server did not answer. With `follow`, it is tried again instead.
+        RelayError: The server refused, or another `collect` is reading this stream into this store.
     """
-    link, receiver = Link(server, stream, options), Receiver(store.internals.backend)
-    with alone(store.internals.backend, f"collect-{link.key}"):
+    backend = store.internals.backend
+    connector, receiver = Connector(server, stream, options), Receiver(backend)
+    with exclusive_job(backend, f"collect-{connector.stream_id}"):
         try:
-            await link.run(_Collector(store.internals.backend, link, receiver, follow, progress).consume, retry=follow)
+            await connector.run(_Collector(backend, connector, receiver, follow, progress).consume, retry=follow)
         finally:
-            await link.finish(receiver.close)
+            await connector.finish(receiver.close)
     return receiver.report
 
 
@@ -64,109 +74,134 @@ async def pull(
     progress: Progress | None = None,
     **options: Any,
 ) -> CollectReport:
-    """Fetch one session, to be resumed here. `ship` then sends only what is added to it."""
-    session = store.internals.backend.session(session_id)
-    link, receiver = Link(server, stream, options), Receiver(store.internals.backend, restores_deleted=True)
-    shipped = Shipped(store.internals.backend, link.key)
-    places: list[Place] = []
+    """Fetch one session from the stream, so that it can be resumed here. `ship` then sends only what is added to it.
+
+    Args:
+        store: The store that receives the session, even if it was deleted there.
+        server: A NATS URL, or several in a list or with commas between them.
+        session_id: The session's whole id.
+        stream: The name of the JetStream stream.
+        progress: A function that is called with the number of messages done and the total.
+        **options: Further arguments for `nats.connect`, such as credentials.
+
+    Raises:
+        SessionNotFoundError: The stream holds nothing of the session.
+        RelayError: The server refused, or did not answer.
+    """
+    backend = store.internals.backend
+    session, connector = backend.session(session_id), Connector(server, stream, options)
+    receiver, state = Receiver(backend, restores_deleted=True), ShipState(backend, connector.stream_id)
+    furthest: list[ShippedSession] = []  # how much of the log the stream has, so that `ship` does not send that back
 
     def take(messages: Sequence[Msg]) -> None:
         receiver.receive(messages)
         for message in messages:
             with suppress(MalformedError):
-                span = Piece.parse(message.subject, message.headers, message.data).span
-                if reaches(session, span.end) and (not places or places[0].cursor.position.seq <= span.end.seq):
-                    places[:] = [Place(session.key, Cursor(span.log_id, span.end), mark_of(message))]
+                segment = Fragment.parse(message.subject, message.headers, message.data).segment
+                is_further = not furthest or furthest[0].cursor.position.seq <= segment.end.seq
+                if is_further and log_contains(session, segment.end):
+                    furthest[:] = [ShippedSession(session.key, segment.end_cursor, message_id_of(message))]
 
-    async def fetch(found: Stream) -> None:
-        earlier = await link.on_disk(shipped.load)  # this session's newer mark would hide a loss from `ship`
-        await link.on_disk(shipped.save, [], await lost_sessions(found, earlier.values()))
+    async def fetch(found: OpenStream) -> None:
+        # Look for lost messages now: once this session's newer message is saved, `ship` would stop its search there.
+        shipped = await connector.on_disk(state.load)
+        await connector.on_disk(state.save, [], await lost_sessions(found, shipped.values()))
         config = consumer_config(inactive_threshold=60)
         subscription = await found.js.pull_subscribe(subject_of(stream, session.key), stream=stream, config=config)
-        if not await consume(found, subscription, partial(link.on_disk, take), progress=progress):
+        if not await consume(found, subscription, partial(connector.on_disk, take), progress=progress):
             raise SessionNotFoundError(f"The stream holds nothing of {session_id!r}: it was not shipped, or expired.")
 
     try:
-        await link.run(fetch, retry=False)
-        await link.on_disk(receiver.review, [session.key])
-        await link.on_disk(shipped.save, places)
+        await connector.run(fetch, retry=False)
+        await connector.on_disk(receiver.retry_pending, [session.key])
+        await connector.on_disk(state.save, furthest)
     finally:
-        await link.finish(receiver.close)
+        await connector.finish(receiver.close)
     return receiver.report
 
 
 class _Collector:
-    """The root says how far it has got, not the server, which can lose its newest state or outlive a restored root."""
+    """A collector feeds the stream to a receiver, and keeps its position in the store.
+
+    It does not trust the server's record of that position, since a server can lose its newest state, and a store can be
+    restored from a backup.
+    """
 
     def __init__(
-        self, backend: Backend, link: Link, receiver: Receiver, follow: bool, progress: Progress | None
+        self, backend: Backend, connector: Connector, receiver: Receiver, follow: bool, progress: Progress | None
     ) -> None:
-        self._link, self._receiver, self._follow, self._progress = link, receiver, follow, progress
-        self._documents, self._name = backend.documents, f"relay/collected-{link.key}.json"
-        self._consumer, self._mark = f"collect-{os.urandom(6).hex()}", Mark()
-        self._review_at = 0.0
-        self._troubles: dict[MissingRecords | SkippedSession, bool] = {}  # whether each has been logged
+        self._connector, self._receiver, self._follow, self._progress = connector, receiver, follow, progress
+        self._documents, self._name = backend.documents, f"relay/collected-{connector.stream_id}.json"
+        self._consumer, self._last_message = f"collect-{os.urandom(6).hex()}", MessageId()
+        self._retry_at = 0.0
+        self._problems: dict[MissingRecords | SkippedSession, bool] = {}  # True once a problem has been logged
 
-    async def consume(self, stream: Stream) -> None:
-        await self._link.on_disk(self._load)
+    async def consume(self, stream: OpenStream) -> None:
+        await self._connector.on_disk(self._load)
         expired = max(stream.info.state.first_seq - 1, 0)
-        if await stream.has_lost(self._mark):
+        if await stream.has_lost(self._last_message):
             warn("the server has lost messages that were collected, so the stream is read again")
-            self._mark = Mark(expired)
-        elif expired > self._mark.seq:
-            self._missed(expired - self._mark.seq)
-            self._mark = Mark(expired)
-        subscription, store = await self._subscribe(stream), partial(self._link.on_disk, self._store)
+            self._last_message = MessageId(expired)
+        elif expired > self._last_message.seq:
+            self._count_missed(expired - self._last_message.seq)
+            self._last_message = MessageId(expired)
+        subscription, store = await self._subscribe(stream), partial(self._connector.on_disk, self._store)
         await consume(stream, subscription, store, follow=self._follow, progress=self._progress)
-        await self._link.on_disk(self._receiver.review)
+        await self._connector.on_disk(self._receiver.retry_pending)
 
-    async def _subscribe(self, stream: Stream) -> JetStreamContext.PullSubscription:
+    async def _subscribe(self, stream: OpenStream) -> JetStreamContext.PullSubscription:
+        """Use the durable consumer if it stands at the stored position, and otherwise make it again there."""
         js, name = stream.js, self._consumer
-        await self._link.on_disk(self._save)
+        await self._connector.on_disk(self._save)
         with suppress(NotFoundError):
             info = await js.consumer_info(stream.name, name)
-            if info.delivered and info.delivered.stream_seq == self._mark.seq and not info.num_ack_pending:
+            if info.delivered and info.delivered.stream_seq == self._last_message.seq and not info.num_ack_pending:
                 return await js.pull_subscribe_bind(name, stream.name)
             await js.delete_consumer(stream.name, name)
-        start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": self._mark.seq + 1}
+        start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": self._last_message.seq + 1}
         await js.add_consumer(stream.name, consumer_config(durable_name=name, **start))
         return await js.pull_subscribe_bind(name, stream.name)
 
     def _store(self, messages: Sequence[Msg]) -> None:
         if messages:
             self._receiver.receive(messages)
-            news = {each.metadata.sequence.stream: each for each in messages}
-            news = {seq: message for seq, message in news.items() if seq > self._mark.seq}
-            if news:
-                self._missed(max(news) - self._mark.seq - len(news))
-                self._mark = mark_of(news[max(news)])
+            new = {each.metadata.sequence.stream: each for each in messages}
+            new = {seq: message for seq, message in new.items() if seq > self._last_message.seq}
+            if new:
+                self._count_missed(max(new) - self._last_message.seq - len(new))
+                self._last_message = message_id_of(new[max(new)])
                 self._save()
-        if self._follow and time.monotonic() > self._review_at:
-            self._review()
+        if self._follow and time.monotonic() > self._retry_at:
+            self._retry_pending()
 
-    def _missed(self, count: int) -> None:
+    def _count_missed(self, count: int) -> None:
         if count:
             warn("messages left the stream uncollected; `ship --from 1` sends a host's again", count=count)
             self._receiver.report.missed_messages += count
 
-    def _review(self) -> None:
-        """Logs a trouble that two reviews in a row have found, once. The report is emptied, as nobody will read it."""
+    def _retry_pending(self) -> None:
+        """Retry what is pending, and log once each problem that two tries in a row have found.
+
+        Empty the report too, since a follower never returns it.
+        """
         began = time.monotonic()
-        self._receiver.review()
+        self._receiver.retry_pending()
         report, self._receiver.report = self._receiver.report, CollectReport()
-        before, self._troubles = self._troubles, {}
-        troubles: list[MissingRecords | SkippedSession] = [*report.gaps, *report.skipped_sessions]
-        for trouble in troubles:
-            self._troubles[trouble] = trouble in before
-            if before.get(trouble) is False:
-                warn("records are held back", **asdict(trouble))
-        self._review_at = began + max(_REVIEW_SECONDS, 10 * (time.monotonic() - began))  # a tenth of the time at most
+        before, self._problems = self._problems, {}
+        problems: list[MissingRecords | SkippedSession] = [*report.gaps, *report.skipped_sessions]
+        for problem in problems:
+            self._problems[problem] = problem in before
+            if before.get(problem) is False:
+                warn("records are held back", **asdict(problem))
+        # Retries may take a tenth of the time at most.
+        self._retry_at = began + max(_RETRY_SECONDS, 10 * (time.monotonic() - began))
 
     def _load(self) -> None:
-        with suppress(ValueError, LookupError, TypeError):  # then from the start
+        with suppress(ValueError, LookupError, TypeError):  # then the stream is read from its start
             saved = json.loads(self._documents.read(self._name) or b"")
-            self._consumer, self._mark = str(saved["consumer"]), Mark(int(saved["seq"]), str(saved["digest"]))
+            last_message = MessageId(int(saved["seq"]), str(saved["digest"]))
+            self._consumer, self._last_message = str(saved["consumer"]), last_message
 
     def _save(self) -> None:
-        saved = json.dumps({"consumer": self._consumer} | self._mark._asdict())
+        saved = json.dumps({"consumer": self._consumer} | self._last_message._asdict())
         self._documents.write(self._name, saved.encode(), durable=False)

@@ -1,4 +1,4 @@
-"""Reaching the stream, again and again if need be. No message here holds a credential."""
+"""This module connects to the stream, and reconnects when asked to. None of its errors quotes a credential."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, Servi
 
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, InvalidArgumentError
-from eventsink.relay.client import Client
+from eventsink.relay.client import TolerantClient
 from eventsink.relay.wire import HEADER_BYTES
 from eventsink.storage.backend import Backend
 
@@ -28,10 +28,10 @@ T = TypeVar("T")
 Servers = str | Sequence[str]
 
 DEFAULT_STREAM = "eventsink"
-PIECE_BYTES = 256 * 1024
+MAX_FRAGMENT_BYTES = 256 * 1024
 _TIMEOUT_SECONDS = 15.0
 _NOT_ALLOWED = re.compile("authoriz|authentication (?!timeout)|permissions|certificate", re.IGNORECASE)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.25, 30.0
 # A lost connection ends the attempt, so that each new one first checks what the server still holds.
 _CLIENT_OPTIONS = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
 
@@ -44,8 +44,11 @@ class ServerUnreachableError(RelayError):
     """The server did not answer, or cannot store more just now. Trying again may help."""
 
 
-class Mark(NamedTuple):
-    """A message in the stream. A server that has lost its newest writes gives their numbers to other messages."""
+class MessageId(NamedTuple):
+    """A message id is a message's number in the stream, together with a digest of it.
+
+    The number is not enough, since a server that has lost its newest messages gives their numbers to others.
+    """
 
     seq: int = 0
     digest: str = ""
@@ -56,39 +59,42 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stream:
-    """An open connection, and the stream as it was found."""
+class OpenStream:
+    """An open stream is a live connection, with the stream's `info` from when the connection was made."""
 
     name: str
-    client: Client
+    client: TolerantClient
     js: JetStreamContext
     info: StreamInfo
 
     @property
-    def piece_bytes(self) -> int:
+    def max_fragment_bytes(self) -> int:
         limits = [self.client.max_payload, self.info.config.max_msg_size or -1]
-        return max(min(PIECE_BYTES, *(limit - HEADER_BYTES for limit in limits if limit > 0)), 1)
+        return max(min(MAX_FRAGMENT_BYTES, *(limit - HEADER_BYTES for limit in limits if limit > 0)), 1)
 
-    async def has_lost(self, mark: Mark) -> bool:
-        """A message that has expired or was purged is not lost: it was there for its time."""
-        if mark.seq == 0 or mark.seq > self.info.state.last_seq:
-            return mark.seq > 0
+    async def has_lost(self, message_id: MessageId) -> bool:
+        """Return whether the server has lost this message. One that expired or was purged does not count as lost."""
+        if message_id.seq == 0 or message_id.seq > self.info.state.last_seq:
+            return message_id.seq > 0
         try:
-            message = await self.js.get_msg(self.name, mark.seq)
+            message = await self.js.get_msg(self.name, message_id.seq)
         except NotFoundError:
             return False
-        return mark != Mark.of(mark.seq, message.subject or "", message.data or b"")
+        return message_id != MessageId.of(message_id.seq, message.subject or "", message.data or b"")
 
     async def was_replaced(self) -> bool:
-        """Whether it has been deleted since it was found."""
+        """Return whether the stream has been deleted since the connection was made."""
         try:
             return (await self.js.stream_info(self.name)).created != self.info.created
         except NotFoundError:
             return True
 
 
-class Link:
-    """The way to one stream, and one thread for the disk work that goes with it."""
+class Connector:
+    """A connector runs work against one stream, and has one thread for the disk work that goes with it.
+
+    `stream_id` stands for the stream and its servers in the names of locks and state files.
+    """
 
     def __init__(self, servers: Servers, stream: str, options: Mapping[str, Any]) -> None:
         if not re.fullmatch(r"[\w-]{1,64}", stream, re.ASCII):
@@ -98,20 +104,21 @@ class Link:
         self._servers = [each.strip() for each in (servers.split(",") if isinstance(servers, str) else servers)]
         self._stream, self._options = stream, options
         self.address = ", ".join(sorted(map(_address, self._servers or [""])))
-        self.key = f"{stream}-{blake3(self.address.encode()).hexdigest(6)}"
+        self.stream_id = f"{stream}-{blake3(self.address.encode()).hexdigest(6)}"
         self._disk = ThreadPoolExecutor(1, "eventsink-relay")
 
     async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
-        """In order, so that work which an earlier connection began has ended first."""
+        """Run `work` on the disk thread. Calls run in order, so any that an earlier connection began end first."""
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
 
     async def finish(self, cleanup: Callable[[], object] = lambda: None) -> None:
-        """Waits for the disk work that is under way, then for `cleanup`."""
+        """Wait for the disk work that is under way, run `cleanup`, and end the disk thread."""
         last = self._disk.submit(cleanup)
         self._disk.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(last))
 
-    async def run(self, work: Callable[[Stream], Awaitable[None]], *, retry: bool) -> None:
+    async def run(self, work: Callable[[OpenStream], Awaitable[None]], *, retry: bool) -> None:
+        """Connect and run `work`. With `retry`, start it again after each outage, with a growing pause."""
         pause, clock = _FIRST_PAUSE, asyncio.get_running_loop().time
         while True:
             began = clock()
@@ -120,17 +127,18 @@ class Link:
             except ServerUnreachableError as error:
                 if not retry:
                     raise
-                pause = _FIRST_PAUSE if clock() - began > 2 * _LONGEST_PAUSE else pause
+                pause = _FIRST_PAUSE if clock() - began > 2 * _MAX_PAUSE else pause
                 warn("trying again", seconds=pause, error=str(error))
                 await asyncio.sleep(pause * random.uniform(0.5, 1))  # a fleet must not come back all at once
-                pause = min(pause * 2, _LONGEST_PAUSE)
+                pause = min(pause * 2, _MAX_PAUSE)
 
-    async def _attempt(self, work: Callable[[Stream], Awaitable[None]]) -> None:
-        client, ended = Client(), asyncio.get_running_loop().create_future()
-        heard: list[Exception] = []
+    async def _attempt(self, work: Callable[[OpenStream], Awaitable[None]]) -> None:
+        """Run `work` on one connection, and stop it as soon as that connection is lost."""
+        client, ended = TolerantClient(), asyncio.get_running_loop().create_future()
+        last_error: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
-            heard[:] = [error]
+            last_error[:] = [error]
             if "permissions violation" in str(error).lower():  # else the request would only time out
                 await on_closed()
 
@@ -148,13 +156,13 @@ class Link:
         try:
             await asyncio.wait([task, ended], return_when=asyncio.FIRST_COMPLETED)
             if not task.done() or task.cancelled():
-                raise (heard or [client.last_error or nats.errors.ConnectionClosedError()])[0]
+                raise (last_error or [client.last_error or nats.errors.ConnectionClosedError()])[0]
             task.result()
         except EventSinkError:
             raise
         except (nats.errors.Error, OSError) as error:
-            is_vague = heard and isinstance(error, nats.errors.NoServersError)
-            raise self._explain(heard[0] if is_vague else error) from None
+            is_vague = last_error and isinstance(error, nats.errors.NoServersError)
+            raise self._explain(last_error[0] if is_vague else error) from None
         finally:
             while task.cancel():  # the client swallows a cancellation that comes while it flushes
                 await asyncio.wait([task], timeout=0.1)
@@ -162,7 +170,7 @@ class Link:
             with suppress(Exception):
                 await asyncio.wait_for(client.close(), 2)
 
-    async def _open(self, client: Client) -> Stream:
+    async def _open(self, client: TolerantClient) -> OpenStream:
         js, name = client.jetstream(timeout=_TIMEOUT_SECONDS), self._stream
         try:
             info = await js.stream_info(name)
@@ -170,18 +178,19 @@ class Link:
             info = await js.add_stream(name=name, subjects=[f"{name}.>"], storage=StorageType.FILE)
         if not {f"{name}.>", f"{name}.*"}.intersection(info.config.subjects or ()):
             raise RelayError(f"The stream {name} exists for other subjects than {name}.>. Name another stream.")
-        return Stream(name, client, js, info)
+        return OpenStream(name, client, js, info)
 
     def _explain(self, error: Exception) -> RelayError:
+        """Turn the client's error into ours: a `ServerUnreachableError` if trying again may help."""
         cause = str(error).removeprefix("nats: ") or type(error).__name__
         if isinstance(error, APIError):
             cause = error.description or "JetStream does not answer; it needs nats-server -js"
         if isinstance(error, FileNotFoundError | PermissionError) and error.filename:
             return RelayError(f"Cannot read {error.filename}: {error.strerror}.")
-        is_passing = isinstance(error, ServiceUnavailableError | NoStreamResponseError | NotFoundError)
+        is_transient = isinstance(error, ServiceUnavailableError | NoStreamResponseError | NotFoundError)
         if _NOT_ALLOWED.search(cause):
             return RelayError(f"The NATS server at {self.address} cannot be used with these credentials: {cause}.")
-        if isinstance(error, APIError) and not is_passing:
+        if isinstance(error, APIError) and not is_transient:
             return RelayError(f"The NATS server at {self.address} refused: {cause}.")
         if isinstance(error, APIError) and error.description:
             return ServerUnreachableError(f"JetStream at {self.address} says: {cause}. Nothing is lost; try again.")
@@ -189,17 +198,17 @@ class Link:
 
 
 @contextmanager
-def alone(backend: Backend, job: str) -> Iterator[None]:
+def exclusive_job(backend: Backend, job: str) -> Iterator[None]:
+    """Hold the store's lock for a job during the block. Raises `RelayError` if another process has it."""
     with closing(backend.job_lock(job)) as lock:
         if not lock.take():
-            raise RelayError(
-                f"Another `eventsink {job.partition('-')[0]}` is running on {backend.location}. One is enough."
-            )
+            command = job.partition("-")[0]
+            raise RelayError(f"Another `eventsink {command}` is running on {backend.location}. One is enough.")
         yield
 
 
 def _address(server: str) -> str:
-    """Host and port. The URL may hold a password, so a bad one is not quoted."""
+    """Return a server's host and port. The error for a bad URL does not quote it, since it may hold a password."""
     with suppress(ValueError):
         url = urlsplit(server if "://" in server else f"nats://{server}")
         is_plain = "@" not in url.path + url.query + url.fragment

@@ -1,4 +1,8 @@
-"""Appending a span where it belongs: to a session's log, or to the other copy that a conflict has made of it."""
+"""This module appends a segment to the copy of its session that it continues.
+
+A session has one copy, its own log, until two hosts write different records under its id. Each further log is then
+kept whole as a conflicting copy.
+"""
 
 from __future__ import annotations
 
@@ -8,82 +12,95 @@ from typing import NamedTuple
 
 from eventsink.errors import (
     DamagedLogError,
+    EventSinkError,
     SessionLockedError,
     SessionNotFoundError,
     UnsupportedFormatError,
 )
 from eventsink.relay.reports import Conflict
-from eventsink.relay.wire import MalformedError, Span
+from eventsink.relay.wire import MalformedError, Segment
 from eventsink.session.engine import Engine, open_engine
 from eventsink.session.pool import PoolUser, WriterPool
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Position, Record
 
-UNWRITABLE = (SessionLockedError, DamagedLogError, UnsupportedFormatError)
-_LOCK_SECONDS = 0.25  # a session that someone holds must not hold up the rest
-_SYNCS_AT_ONCE = 8
+UNWRITABLE_ERRORS = (SessionLockedError, DamagedLogError, UnsupportedFormatError)
+_LOCK_SECONDS = 0.25  # a locked session must not delay the rest
+_PARALLEL_SYNCS = 8
 
 
 class Appended(NamedTuple):
-    """How many of a span's records were new."""
+    """This says how many of a segment's records were new, and names the conflict if they started a new copy."""
 
     records: int
     conflict: Conflict | None = None
 
 
 class CopyWriter:
+    """A copy writer appends checked segments, and syncs the logs that it has touched when asked to."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._pool, self._pool_user = backend, WriterPool.shared(backend), PoolUser()
         self._unsynced: set[StoredSession] = set()
+        self._sync_failures: dict[str, EventSinkError] = {}
 
-    def append(self, session: StoredSession, span: Span, data: bytes, records: list[Record]) -> Appended | None:
-        """None if no copy has the span's start."""
-        if span.start != START and not session.exists():
+    def append(self, session: StoredSession, segment: Segment, data: bytes, records: list[Record]) -> Appended | None:
+        """Append the segment's new records. If it differs from every copy that has its start, begin a conflicting copy.
+
+        Return None if no copy has the segment's start yet.
+        """
+        if segment.start != START and not session.exists():
             return None
-        partings: list[tuple[int, StoredSession]] = []
+        differences: list[tuple[int, StoredSession]] = []
         for copy in copies_of(session):
             with self._open(copy) as engine:
-                if not engine.log.contains(span.start):
+                if not engine.log.contains(segment.start):
                     continue
-                if (seq := _first_difference(engine, span, records)) is None:
-                    return Appended(self._extend(engine, span, data, records))
-                partings.append((seq, copy))
-        if not partings:
+                if (seq := _first_difference(engine, segment, records)) is None:
+                    return Appended(self._extend(engine, segment, data, records))
+                differences.append((seq, copy))
+        if not differences:
             return None
-        seq, source = partings[0]
-        branch = session.add_conflicting_copy(source, span.start)
-        with self._open(branch) as engine:
-            conflict = Conflict(session.id, seq, str(branch.backend.location))
-            return Appended(self._extend(engine, span, data, records), conflict)
+        seq, source = differences[0]
+        copy = session.add_conflicting_copy(source, segment.start)
+        with self._open(copy) as engine:
+            conflict = Conflict(session.id, seq, str(copy.backend.location))
+            return Appended(self._extend(engine, segment, data, records), conflict)
 
-    def rely_on(self, copy: StoredSession) -> None:
-        """A record that is there already may never have been synced."""
+    def mark_unsynced(self, copy: StoredSession) -> None:
+        """Include a copy in the next `sync`. Even a record that was there already may never have been synced."""
         self._unsynced.add(copy)
 
     def sync(self) -> None:
-        """Side by side, since a disk takes little longer over several syncs than over one."""
+        """Sync the marked copies in parallel, since a disk takes little longer over several syncs than over one."""
         copies, self._unsynced = self._unsynced, set()
-        with ThreadPoolExecutor(_SYNCS_AT_ONCE, "eventsink-relay-sync") as threads:
+        with ThreadPoolExecutor(_PARALLEL_SYNCS, "eventsink-relay-sync") as threads:
             list(threads.map(self._flush, copies))
-        self._pool_user.raise_failure()
+        self._raise_sync_failure()
 
     def close(self) -> None:
         self._pool.close(self._pool_user)
-        self._pool_user.raise_failure()
+        self._raise_sync_failure()
+
+    def _raise_sync_failure(self) -> None:
+        """Raise for a failed sync, and do so every time: a lost connection can discard the first error."""
+        self._sync_failures |= self._pool_user.take_failures()
+        for error in self._sync_failures.values():
+            raise error
 
     def _flush(self, copy: StoredSession) -> None:
-        with suppress(*UNWRITABLE), self._open(copy) as engine:  # whoever took it over found it synced
+        with suppress(*UNWRITABLE_ERRORS), self._open(copy) as engine:  # if it was handed over, it was synced
             engine.flush()
 
-    def _extend(self, engine: Engine, span: Span, data: bytes, records: list[Record]) -> int:
+    def _extend(self, engine: Engine, segment: Segment, data: bytes, records: list[Record]) -> int:
         size = engine.state.meta.head.offset
-        if news := [record for record in records if record.offset >= size]:
+        if new := [record for record in records if record.offset >= size]:
             try:
-                engine.copy(news, data[size - span.start.offset :])
+                engine.copy(new, data[size - segment.start.offset :])
             except DamagedLogError as error:
                 raise MalformedError(error.reason) from None
-        self.rely_on(engine.session)
-        return len(news)
+        self.mark_unsynced(engine.session)
+        return len(new)
 
     def _open(self, copy: StoredSession) -> AbstractContextManager[Engine]:
         if copy.backend == self._backend:
@@ -95,15 +112,16 @@ def copies_of(session: StoredSession) -> list[StoredSession]:
     return [session, *session.conflicting_copies()]
 
 
-def reaches(session: StoredSession, position: Position) -> bool:
+def log_contains(session: StoredSession, position: Position) -> bool:
+    """Return whether a session's log reaches `position`. A missing or unreadable log reaches only the start."""
     with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:
         return log.contains(position)
     return position == START
 
 
-def _first_difference(engine: Engine, span: Span, records: list[Record]) -> int | None:
-    """The `seq` at which a log that has the span's start goes another way, if it does."""
-    head, position = engine.state.meta.head, span.start
+def _first_difference(engine: Engine, segment: Segment, records: list[Record]) -> int | None:
+    """Return the `seq` of the first record that differs between the segment and a log with its start, if any."""
+    head, position = engine.state.meta.head, segment.start
     for record in records:
         if position == head:
             return None

@@ -1,4 +1,4 @@
-"""Putting messages into a root, whatever their order and however often they come. It knows nothing of NATS."""
+"""The receiver stores messages, whatever their order and however often they come. It knows nothing of NATS."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from typing import Protocol
 
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, storage_errors
-from eventsink.relay.checking import records_of
-from eventsink.relay.copies import UNWRITABLE, CopyWriter, copies_of, reaches
-from eventsink.relay.held import Held, Waiting
+from eventsink.relay.copies import UNWRITABLE_ERRORS, CopyWriter, copies_of, log_contains
+from eventsink.relay.pending import PendingFragments, PendingSegment
 from eventsink.relay.reports import CollectReport, MissingRecords, SetAside
-from eventsink.relay.wire import MalformedError, Piece, Span, subject_of
+from eventsink.relay.validation import checked_records
+from eventsink.relay.wire import Fragment, MalformedError, Segment, subject_of
 from eventsink.session.many import SkippedSession
 from eventsink.session.state import load_state
 from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.reader import ignore_lost_tail
 from eventsink.storage.version import Version
 
-_SESSIONS_A_SYNC = 32  # few enough to be still open in the pool
+_SESSIONS_PER_SYNC = 32  # few enough that their writers are still open in the pool
 
 
-class Message(Protocol):
+class IncomingMessage(Protocol):
+    """This is what the receiver needs of a message from the stream."""
+
     @property
     def subject(self) -> str: ...
 
@@ -35,35 +38,39 @@ class Message(Protocol):
 
 
 class Receiver:
-    """When `receive` returns, each message is synced: in a log, held, or set aside."""
+    """A receiver puts messages into a store, and says in `report` what became of them.
+
+    It drops the records of a log that was deleted here, unless `restores_deleted` is set.
+    """
 
     def __init__(self, backend: Backend, *, restores_deleted: bool = False) -> None:
-        self._backend, self._writer, self._held = backend, CopyWriter(backend), Held(backend)
+        self._backend, self._writer, self._pending = backend, CopyWriter(backend), PendingFragments(backend)
         self._restores_deleted = restores_deleted
-        self._unwritable: dict[str, SkippedSession] = {}  # not tried again until the next review
+        self._unwritable: dict[str, SkippedSession] = {}  # these are not tried again until `retry_pending`
         self.report = CollectReport()
 
-    def receive(self, messages: Iterable[Message]) -> None:
-        by_session: defaultdict[str, list[Piece]] = defaultdict(list)
+    def receive(self, messages: Iterable[IncomingMessage]) -> None:
+        """Store the messages. On return, each one that was kept is synced: in a log, pending, or set aside."""
+        by_session: defaultdict[str, list[Fragment]] = defaultdict(list)
         with storage_errors("write", self._backend.location):
             for message in messages:
                 try:
-                    piece = Piece.parse(message.subject, message.headers, message.data)
-                    by_session[piece.span.name].append(piece)
+                    fragment = Fragment.parse(message.subject, message.headers, message.data)
+                    by_session[fragment.segment.key].append(fragment)
                 except MalformedError as error:
                     self._set_aside(message.subject, message.headers, message.data, error)
-            for number, (name, pieces) in enumerate(by_session.items(), 1):
-                self._take(self._backend.session_by_key(name), pieces)
-                if number % _SESSIONS_A_SYNC == 0 or number == len(by_session):
+            for number, (key, fragments) in enumerate(by_session.items(), 1):
+                self._store_fragments(self._backend.session_by_key(key), fragments)
+                if number % _SESSIONS_PER_SYNC == 0 or number == len(by_session):
                     self._writer.sync()
 
-    def review(self, names: Sequence[str] | None = None) -> None:
-        """Try again what is held, and report what still is."""
+    def retry_pending(self, keys: Sequence[str] | None = None) -> None:
+        """Try again what is pending for these sessions, or for all, and report what still cannot be appended."""
         self._unwritable.clear()
         with storage_errors("write", self._backend.location):
-            sessions = [self._backend.session_by_key(name) for name in names or self._held.names()]
+            sessions = [self._backend.session_by_key(key) for key in keys or self._backend.keys("pending")]
             for session in sessions:
-                self._settle(session)
+                self._append_pending(session)
             gaps = (self._gap(session) for session in sessions if session.key not in self._unwritable)
             self.report.gaps = [gap for gap in gaps if gap]
         self.report.skipped_sessions = list(self._unwritable.values())
@@ -71,60 +78,62 @@ class Receiver:
     def close(self) -> None:
         self._writer.close()
 
-    def _take(self, session: StoredSession, pieces: list[Piece]) -> None:
-        changes = []  # the offsets from which held pieces may now fit
-        for piece in pieces:
-            if self._withholds(session, piece.span):
+    def _store_fragments(self, session: StoredSession, fragments: list[Fragment]) -> None:
+        offsets = []  # pending segments from these offsets on may now fit
+        for fragment in fragments:
+            if self._drop_if_deleted(session, fragment.segment):
                 continue
-            is_placed = piece.is_whole and self._place(session, piece.span, piece.data)
-            if not is_placed:
-                self._held.add(piece)
-            if is_placed or not piece.is_whole:
-                changes.append(piece.span.start.offset)
-            if piece.is_last and not piece.is_whole:  # now, or what follows it would be held too, or overtake it
-                self._settle(session, piece.span.start.offset)
-        if changes:
-            self._settle(session, min(changes))
+            is_handled = fragment.is_whole and self._try_append(session, fragment.segment, fragment.data)
+            if not is_handled:
+                self._pending.add(fragment)
+            if is_handled or not fragment.is_whole:
+                offsets.append(fragment.segment.start.offset)
+            if fragment.is_last and not fragment.is_whole:  # now, so that the next segment need not wait too
+                self._append_pending(session, fragment.segment.start.offset)
+        if offsets:
+            self._append_pending(session, min(offsets))
 
-    def _settle(self, session: StoredSession, from_offset: int = 0) -> None:
-        """Append the held spans that now fit, sync the session, and only then let them go."""
+    def _append_pending(self, session: StoredSession, from_offset: int = 0) -> None:
+        """Append the pending segments that now fit, sync them, and only then remove their fragments."""
         done = []
-        for waiting in self._held.waiting(session.key, from_offset):
-            if self._withholds(session, waiting.span) or self._place_held(session, waiting):
-                done.append(waiting)
-            elif waiting.span.start.offset > max(map(_size, copies_of(session))):
-                break  # and so are all later ones
+        for pending in self._pending.segments(session.key, from_offset):
+            if self._drop_if_deleted(session, pending.segment) or self._try_pending(session, pending):
+                done.append(pending)
+            elif pending.segment.start.offset > max(map(_size, copies_of(session))):
+                break  # it starts past the end of every copy, and so do all later ones
         if done:
             self._writer.sync()
-            self._held.remove(done)
+            self._pending.remove(done)
 
-    def _place_held(self, session: StoredSession, waiting: Waiting) -> bool:
-        span, copies = waiting.span, copies_of(session)
-        if holder := next((copy for copy in copies if reaches(copy, span.end)), None):
-            self._writer.rely_on(holder.backend.session_by_key(span.name))
+    def _try_pending(self, session: StoredSession, pending: PendingSegment) -> bool:
+        """Append a pending segment if it is whole and fits. Return whether its fragments can be removed."""
+        segment, copies = pending.segment, copies_of(session)
+        if found := next((copy for copy in copies if log_contains(copy, segment.end)), None):
+            self._writer.mark_unsynced(found.backend.session_by_key(segment.key))
             return True
-        if session.key in self._unwritable or not any(reaches(copy, span.start) for copy in copies):
+        if session.key in self._unwritable or not any(log_contains(copy, segment.start) for copy in copies):
             return False
-        data = self._held.read(waiting)
-        return data is not None and self._place(session, span, data)
+        data = self._pending.read(pending)
+        return data is not None and self._try_append(session, segment, data)
 
-    def _place(self, session: StoredSession, span: Span, data: bytes) -> bool:
-        """False if it must wait."""
-        if span.name in self._unwritable:
+    def _try_append(self, session: StoredSession, segment: Segment, data: bytes) -> bool:
+        """Append a segment, or set it aside if it is malformed. Return False if it must wait."""
+        if segment.key in self._unwritable:
             return False
         try:
-            records = records_of(span, data, session)
-            if "~" in span.name:  # shortened, so that only a header can say whose it is
+            records = checked_records(segment, data, session)
+            if "~" in segment.key:  # a shortened key does not give the id, so it comes from the log's first record
                 if records[0].offset == 0:
                     session = self._backend.session(records[0].fields["session_id"])
-                elif not (session := self._backend.session_by_key(span.name)).exists():
+                elif not (session := self._backend.session_by_key(segment.key)).exists():
                     return False
-            appended = self._writer.append(session, span, data, records)
+            appended = self._writer.append(session, segment, data, records)
         except MalformedError as error:
-            self._set_aside(subject_of("", span.name), Piece(span, span.start.offset, data).headers, data, error)
+            headers = Fragment(segment, segment.start.offset, data).headers
+            self._set_aside(subject_of("", segment.key), headers, data, error)
             return True
-        except UNWRITABLE as error:
-            self._unwritable[span.name] = SkippedSession(session.id, str(error))
+        except UNWRITABLE_ERRORS as error:
+            self._unwritable[segment.key] = SkippedSession(session.id, str(error))
             return False
         if appended is None:
             return False
@@ -137,26 +146,29 @@ class Receiver:
             self.report.conflicts.append(appended.conflict)
         return True
 
-    def _withholds(self, session: StoredSession, span: Span) -> bool:
-        """A log that was deleted here stays deleted."""
-        if self._restores_deleted or session.deleted_at(span.log_id) is None:
+    def _drop_if_deleted(self, session: StoredSession, segment: Segment) -> bool:
+        """Return whether the segment is of a log that was deleted here, and note its session in the report if so."""
+        if self._restores_deleted or session.deleted_at(segment.log_id) is None:
             return False
         self.report.withheld.add(session.id)
         return True
 
     def _gap(self, session: StoredSession) -> MissingRecords | None:
-        """Unless the gap is plainly at the end of the session's only log, everything is wanted again."""
-        if (first := next(self._held.waiting(session.key), None)) is None:
+        """Return the record from which the session must be shipped again, or None if nothing of it is pending.
+
+        That is record 1, unless the gap is plainly at the end of the session's only log.
+        """
+        if (first := next(self._pending.segments(session.key), None)) is None:
             return None
-        with suppress(EventSinkError), session.read() as log:
-            meta, span = load_state(log).meta, first.span
-            is_ahead = span.start.offset > meta.head.offset or span.start == meta.head
-            if is_ahead and span.log_id == meta.log_id and copies_of(session) == [session]:
+        with suppress(EventSinkError), session.read(ignore_lost_tail) as log:
+            meta, segment = load_state(log).meta, first.segment
+            is_ahead = segment.start.offset > meta.head.offset or segment.start == meta.head
+            if is_ahead and segment.log_id == meta.log_id and copies_of(session) == [session]:
                 return MissingRecords(session.id, meta.head.seq + 1)
         return MissingRecords(session.id, 1)
 
     def _set_aside(self, subject: str, headers: Mapping[str, str] | None, data: bytes, error: MalformedError) -> None:
-        file = str(self._held.set_aside(subject, headers, data, str(error)))
+        file = str(self._pending.set_aside(subject, headers, data, str(error)))
         warn("a message was set aside", file=file, reason=str(error))
         self.report.set_aside.append(SetAside(file, str(error)))
 

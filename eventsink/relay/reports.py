@@ -1,16 +1,23 @@
-"""What shipping and collecting did, and what needs a person."""
+"""These reports say what shipping and collecting did, and what needs a person's attention."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
+from eventsink.events.report_json import report_json
 from eventsink.events.values import Json
 from eventsink.session.many import SkippedSession
 
 
 @dataclass(slots=True)
 class ShipReport:
-    """`records` counts those that the server acknowledged."""
+    """A ship report says what `ship` sent.
+
+    Attributes:
+        records: The number of records that the server acknowledged.
+        sessions: The ids of the sessions that those records belong to.
+        skipped_sessions: The sessions that could not be read to their end, each with the cause.
+    """
 
     records: int = 0
     sessions: set[str] = field(default_factory=set)
@@ -18,15 +25,22 @@ class ShipReport:
 
     @property
     def ok(self) -> bool:
+        """This is true if no session was skipped."""
         return not self.skipped_sessions
 
     def to_json(self) -> Json:
-        return {"ok": self.ok} | asdict(self) | {"sessions": sorted(self.sessions)}
+        """Return the report as `eventsink ship --json` prints it."""
+        return {"ok": self.ok} | report_json(self)
 
 
 @dataclass(frozen=True, slots=True)
 class MissingRecords:
-    """A gap: later records have come and are held, but not the one numbered `from_seq`."""
+    """This is a gap in a session: later records have come and are pending, but an earlier one has not.
+
+    Attributes:
+        session_id: The session that has the gap.
+        from_seq: The record from which its host must ship it again.
+    """
 
     session_id: str
     from_seq: int
@@ -34,7 +48,13 @@ class MissingRecords:
 
 @dataclass(frozen=True, slots=True)
 class Conflict:
-    """Other records under a session's id and `seq`. The whole other log is in the eventsink root at `root`."""
+    """A conflict is a second log under one session id, with different records. Both logs are kept whole.
+
+    Attributes:
+        session_id: The id that both logs have.
+        seq: The number of the first record that differs.
+        root: The eventsink root that holds the second log.
+    """
 
     session_id: str
     seq: int
@@ -43,15 +63,26 @@ class Conflict:
 
 @dataclass(frozen=True, slots=True)
 class SetAside:
+    """This names a malformed message. It is kept in `file`, and `reason` says what is wrong with it."""
+
     file: str
     reason: str
 
 
 @dataclass(slots=True)
 class CollectReport:
-    """`withheld` sessions were deleted here, so what came for them was dropped.
+    """A collect report says what `collect` or `pull` received.
 
-    `missed_messages` left the stream, by its limits or by a purge, before this root had collected them.
+    Attributes:
+        records: The number of records that were appended.
+        duplicates: The number of records that the store had already.
+        missed_messages: The number of messages that expired or were purged before this store had collected them.
+        sessions: The ids of the sessions that gained records.
+        withheld: The ids of the sessions whose records were dropped, because they were deleted here.
+        gaps: The sessions whose pending records wait for an earlier one.
+        conflicts: The new conflicts between hosts.
+        set_aside: The malformed messages.
+        skipped_sessions: The sessions that are locked, damaged or of a newer format here. Their records are pending.
     """
 
     records: int = 0
@@ -66,7 +97,9 @@ class CollectReport:
 
     @property
     def ok(self) -> bool:
+        """This is true if nothing needs attention. Duplicates and withheld sessions do not."""
         return not (self.gaps or self.conflicts or self.set_aside or self.skipped_sessions or self.missed_messages)
 
     def to_json(self) -> Json:
-        return {"ok": self.ok} | asdict(self) | {"sessions": sorted(self.sessions), "withheld": sorted(self.withheld)}
+        """Return the report as `eventsink collect --json` prints it."""
+        return {"ok": self.ok} | report_json(self)

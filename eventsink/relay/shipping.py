@@ -1,29 +1,34 @@
-"""`ship`: publishing a root's records."""
+"""`ship` publishes a store's records to the stream."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
-from eventsink.relay.connection import DEFAULT_STREAM, Link, Mark, Servers, ServerUnreachableError, Stream, alone
-from eventsink.relay.outbox import Outbox, Parcel, cursor_at
+from eventsink.relay.connection import (
+    DEFAULT_STREAM,
+    Connector,
+    MessageId,
+    OpenStream,
+    Servers,
+    ServerUnreachableError,
+    exclusive_job,
+)
+from eventsink.relay.outbox import Outbox, cursor_before
 from eventsink.relay.reports import ShipReport
-from eventsink.relay.shipped import Place, Shipped, lost_sessions
-from eventsink.relay.wire import Piece, subject_of
+from eventsink.relay.ship_state import ShippedSession, ShipState, lost_sessions
+from eventsink.relay.wire import Fragment, Segment, subject_of
 from eventsink.session.many import Names, as_list
 from eventsink.storage.backend import Backend
-from eventsink.storage.chain import Cursor
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 
-Sendable = TypeVar("Sendable", Parcel, Piece)
-
 _POLL_SECONDS, _CHECK_SECONDS = 0.25, 5.0
-_ROUND_BYTES, _ROUND_MESSAGES = 1 << 20, 256  # a slow link must carry a round within the timeout
+_WINDOW_BYTES, _WINDOW_MESSAGES = 1 << 20, 256  # a slow link must carry a window within the timeout
 
 
 async def ship(
@@ -37,95 +42,103 @@ async def ship(
     progress: Progress | None = None,
     **options: Any,
 ) -> ShipReport:
-    """Publish what the server has not yet acknowledged of these sessions, or of all; or again from record `from_seq`.
+    """Publish the records that the server has not yet acknowledged.
 
-    With `follow` it goes on, and outlasts outages, until it is cancelled. `options` go to `nats.connect`.
+    Args:
+        store: The store whose sessions are sent.
+        server: A NATS URL, or several in a list or with commas between them.
+        stream: The name of the JetStream stream. It is created if it does not exist.
+        sessions: The id or ids of the sessions to send. The default is all of them.
+        from_seq: Send again from the record with this number, even if it was acknowledged. 1 sends everything.
+        follow: Keep sending new records, and reconnect after outages, until the task is cancelled.
+        progress: A function that is called with the number of sessions done and the total.
+        **options: Further arguments for `nats.connect`, such as credentials.
+
+    Raises:
+        ServerUnreachableError: The server did not answer. With `follow`, it is tried again instead.
+        RelayError: The server refused, or another `ship` is sending this store to this stream.
     """
     if from_seq is not None and from_seq < 1:
         raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
-    link, ids = Link(server, stream, options), as_list(sessions)
-    names = None if ids is None else {session_key(each if follow else store.session(each).session_id) for each in ids}
-    shipper = _Shipper(store.internals.backend, link, names, follow, progress)
-    with alone(store.internals.backend, f"ship-{link.key}"):
+    connector, ids, backend = Connector(server, stream, options), as_list(sessions), store.internals.backend
+    keys = None if ids is None else {session_key(each if follow else store.session(each).session_id) for each in ids}
+    shipper = _Shipper(backend, connector, keys, follow, progress)
+    with exclusive_job(backend, f"ship-{connector.stream_id}"):
         try:
             if from_seq:
-                await link.on_disk(shipper.go_back, from_seq)
-            await link.run(shipper.send, retry=follow)
+                await connector.on_disk(shipper.resend_from, from_seq)
+            await connector.run(shipper.send, retry=follow)
         finally:
-            await link.finish()
+            await connector.finish()
     return shipper.report
 
 
 class _Shipper:
+    """A shipper publishes what the outbox yields, and records what the server acknowledges."""
+
     def __init__(
-        self, backend: Backend, link: Link, names: set[str] | None, follow: bool, progress: Progress | None
+        self, backend: Backend, connector: Connector, keys: set[str] | None, follow: bool, progress: Progress | None
     ) -> None:
-        self._backend, self._link, self._names, self._follow, self._progress = backend, link, names, follow, progress
-        self._shipped = Shipped(backend, link.key)
-        self._places: dict[str, Place] = {}
+        self._backend, self._connector, self._keys = backend, connector, keys
+        self._follow, self._progress = follow, progress
+        self._state = ShipState(backend, connector.stream_id)
         self.report = ShipReport()
 
-    def go_back(self, seq: int) -> None:
-        places = [each for each in self._shipped.load().values() if self._names is None or each.name in self._names]
-        sent_past = [place.name for place in places if place.cursor.position.seq >= seq]
+    def resend_from(self, seq: int) -> None:
+        """Move the stored cursors back, so that record `seq` and all after it count as unsent."""
+        chosen = (each for each in self._state.load().values() if self._keys is None or each.key in self._keys)
+        sent_past = [each.key for each in chosen if each.cursor.position.seq >= seq]
         sessions = filter(lambda session: seq > 1 and session.exists(), map(self._backend.session_by_key, sent_past))
-        self._shipped.save([Place(session.key, cursor_at(session, seq), Mark()) for session in sessions], sent_past)
+        self._state.save([ShippedSession(each.key, cursor_before(each, seq)) for each in sessions], forget=sent_past)
 
-    async def send(self, stream: Stream) -> None:
-        self._places = await self._link.on_disk(self._shipped.load)
-        await self._forget(await lost_sessions(stream, self._places.values()))
-        outbox = Outbox(self._backend, self._places, self._names, stream.piece_bytes)
-        await self._send_news(stream, outbox)
+    async def send(self, stream: OpenStream) -> None:
+        on_disk = self._connector.on_disk
+        shipped = await on_disk(self._state.load)
+        await on_disk(self._state.save, [], await lost_sessions(stream, shipped.values()))
+        outbox = Outbox(self._backend, shipped, self._keys, stream.max_fragment_bytes)
+        await self._send_changes(stream, outbox)
         while self._follow:
             check_at = time.monotonic() + _CHECK_SECONDS
             while time.monotonic() < check_at:
                 await asyncio.sleep(_POLL_SECONDS)
-                await self._send_news(stream, outbox)
+                await self._send_changes(stream, outbox)
             if await stream.was_replaced():  # asking also notices a server that has frozen
-                await self._forget(list(self._places))
+                await on_disk(self._state.save, [], list(shipped))
                 raise ServerUnreachableError(f"The stream {stream.name} was deleted, so every session goes again.")
 
-    async def _forget(self, names: list[str]) -> None:
-        await self._link.on_disk(self._shipped.save, [], names)
-        for name in names:
-            del self._places[name]
-
-    async def _send_news(self, stream: Stream, outbox: Outbox) -> None:
-        changed = await self._link.on_disk(outbox.changed)
-        parcels, order = outbox.parcels(changed), {name: number for number, name in enumerate(sorted(changed), 1)}
-        while some := await self._link.on_disk(_one_round, parcels):
-            await self._publish(stream, some)
+    async def _send_changes(self, stream: OpenStream, outbox: Outbox) -> None:
+        on_disk = self._connector.on_disk
+        if not (changed := await on_disk(outbox.changed)):
+            return
+        fragments, numbers = outbox.fragments(changed), {key: number for number, key in enumerate(sorted(changed), 1)}
+        while window := await on_disk(_next_window, fragments):
+            ids = await asyncio.gather(*(_publish(stream, fragment) for fragment in window))
+            whole = [(each.segment, message_id) for each, message_id in zip(window, ids, strict=True) if each.is_last]
+            await on_disk(self._note_acknowledged, whole)
             if self._progress:
-                self._progress(order[some[-1].span.name], len(order))
+                self._progress(numbers[window[-1].segment.key], len(numbers))
+        await on_disk(self._state.save_versions, outbox.finished)
         self.report.skipped_sessions = list(outbox.skipped_sessions.values())
 
-    async def _publish(self, stream: Stream, parcels: Sequence[Parcel]) -> None:
-        async def publish(piece: Piece) -> tuple[str, Mark]:
-            subject = subject_of(stream.name, piece.span.name)
-            ack = await stream.js.publish(subject, piece.data, stream=stream.name, headers=piece.headers)
-            return piece.span.name, Mark.of(ack.seq, subject, piece.data)
-
-        pieces = (piece for each in parcels for piece in each.span.pieces(each.data, stream.piece_bytes))
-        marks: dict[str, Mark] = {}
-        while window := _one_round(pieces):
-            marks.update(await asyncio.gather(*map(publish, window)))
-        places = {
-            span.name: Place(span.name, Cursor(span.log_id, span.end), marks[span.name], version)
-            for _, span, _, _, version in parcels
-        }
-        await self._link.on_disk(self._shipped.save, places.values())
-        self._places.update(places)
-        self.report.records += sum(each.records for each in parcels)
-        if not self._follow:  # a list that would grow for ever
-            self.report.sessions.update(each.session_id for each in parcels)
+    def _note_acknowledged(self, segments: Sequence[tuple[Segment, MessageId]]) -> None:
+        self._state.save([ShippedSession(each.key, each.end_cursor, message_id) for each, message_id in segments])
+        self.report.records += sum(each.records for each, _ in segments)
+        if not self._follow:  # a follower's set would grow for ever
+            self.report.sessions.update(self._backend.session_by_key(each.key).id for each, _ in segments)
 
 
-def _one_round(items: Iterator[Sendable]) -> list[Sendable]:
-    """As many parcels or pieces as may be in memory and unacknowledged at once."""
-    taken, size = [], 0
-    for item in items:
-        taken.append(item)
-        size += len(item.data)
-        if size >= _ROUND_BYTES or len(taken) == _ROUND_MESSAGES:
+async def _publish(stream: OpenStream, fragment: Fragment) -> MessageId:
+    subject = subject_of(stream.name, fragment.segment.key)
+    ack = await stream.js.publish(subject, fragment.data, stream=stream.name, headers=fragment.headers)
+    return MessageId.of(ack.seq, subject, fragment.data)
+
+
+def _next_window(fragments: Iterator[Fragment]) -> list[Fragment]:
+    """Take as many fragments as may be unacknowledged at once."""
+    window, size = [], 0
+    for fragment in fragments:
+        window.append(fragment)
+        size += len(fragment.data)
+        if size >= _WINDOW_BYTES or len(window) == _WINDOW_MESSAGES:
             break
-    return taken
+    return window

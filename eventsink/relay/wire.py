@@ -1,9 +1,9 @@
-"""What travels. A span is a log's bytes between two batch ends; a piece is as much of one as fits a message."""
+"""This module defines the relay's messages. `docs/fleets.md` describes their subjects and headers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import unquote
@@ -13,56 +13,65 @@ from eventsink.storage.chain import START, Cursor, Position
 from eventsink.storage.ids import session_key
 
 VERSION = "1"
-HEADER_BYTES = 1024  # room for them in a message
+HEADER_BYTES = 1024  # the room that a message leaves for its headers
 
 _VERSION, _FROM, _TO, _AT = "Eventsink-Wire", "Eventsink-From", "Eventsink-To", "Eventsink-At"
-_SHORTENED_NAME = re.compile(r"[a-z0-9_%-][a-zA-F0-9_.%-]{166}~[0-9a-f]{32}")
+_SHORTENED_KEY = re.compile(r"[a-z0-9_%-][a-zA-F0-9_.%-]{166}~[0-9a-f]{32}")
 _HASH = re.compile("[0-9a-f]{64}")
 
 
 class MalformedError(EventSinkError):
-    """A message is not a piece, or its bytes are not the records that it claims."""
+    """A message is not a fragment, or its bytes are not the records that its headers claim."""
 
 
-class Span(NamedTuple):
-    """`name` is the session's folder name."""
+class Segment(NamedTuple):
+    """A segment is a run of whole batches of one log, from `start` to `end`.
 
-    name: str
+    `key` is the session's key. `records` is how many records it holds, which only the sender knows.
+    """
+
+    key: str
     log_id: str
     start: Position
     end: Position
+    records: int = 0
 
     @property
     def size(self) -> int:
         return self.end.offset - self.start.offset
 
-    def pieces(self, data: bytes, size: int) -> Iterator[Piece]:
-        return (Piece(self, self.start.offset + at, data[at : at + size]) for at in range(0, len(data), size))
+    @property
+    def end_cursor(self) -> Cursor:
+        return Cursor(self.log_id, self.end)
+
+    def extended_by(self, later: Segment) -> Segment:
+        return Segment(self.key, self.log_id, self.start, later.end, self.records + later.records)
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    """`at` is the offset of `data` in the log."""
+class Fragment:
+    """A fragment is as much of a segment as fits one message. `offset` is where `data` begins in the log."""
 
-    span: Span
-    at: int
+    segment: Segment
+    offset: int
     data: bytes
 
     @property
     def is_whole(self) -> bool:
-        return len(self.data) == self.span.size
+        return len(self.data) == self.segment.size
 
     @property
     def is_last(self) -> bool:
-        return self.at + len(self.data) == self.span.end.offset
+        return self.offset + len(self.data) == self.segment.end.offset
 
     @property
     def headers(self) -> dict[str, str]:
-        start, end = (str(Cursor(self.span.log_id, each)) for each in (self.span.start, self.span.end))
-        return {_VERSION: VERSION, _FROM: start, _TO: end, _AT: str(self.at)}
+        start, end = (str(Cursor(self.segment.log_id, each)) for each in (self.segment.start, self.segment.end))
+        return {_VERSION: VERSION, _FROM: start, _TO: end, _AT: str(self.offset)}
 
     @classmethod
     def parse(cls, subject: str, headers: Mapping[str, str] | None, data: bytes) -> Self:
+        """Return the fragment that a message carries. Raises `MalformedError` if it is none."""
         headers = headers or {}
         if headers.get(_VERSION) != VERSION:
             is_newer = _VERSION in headers
@@ -71,25 +80,26 @@ class Piece:
             start, end, at = Cursor.parse(headers[_FROM]), Cursor.parse(headers[_TO]), int(headers[_AT])
         except (KeyError, ValueError):
             raise MalformedError("its headers do not say where in a log it belongs") from None
-        span = Span(_name_in(subject), start.log_id, start.position, end.position)
-        hashes = [span.log_id, span.end.hash, *([] if span.start == START else [span.start.hash])]
-        is_inside = data and span.start.offset <= at <= span.end.offset - len(data) and span.start.seq < span.end.seq
-        if not (is_inside and end.log_id == span.log_id and all(map(_HASH.fullmatch, hashes))):
+        segment = Segment(_key_in(subject), start.log_id, start.position, end.position)
+        hashes = [segment.log_id, segment.end.hash, *([] if segment.start == START else [segment.start.hash])]
+        is_inside = data and segment.start.offset <= at <= segment.end.offset - len(data)
+        is_one_run = segment.start.seq < segment.end.seq and end.log_id == segment.log_id
+        if not (is_inside and is_one_run and all(map(_HASH.fullmatch, hashes))):
             raise MalformedError("its headers contradict each other or its size")
-        return cls(span, at, data)
+        return cls(segment, at, data)
 
 
-def subject_of(stream: str, name: str) -> str:
-    """One token for a session, since a folder name holds nothing else that a subject treats specially."""
-    return f"{stream}.{name.replace('.', '=')}"
+def subject_of(stream: str, key: str) -> str:
+    """Return a session's subject. A dot is the only character of a key that NATS treats specially."""
+    return f"{stream}.{key.replace('.', '=')}"
 
 
-def _name_in(subject: str) -> str:
-    """Only a name that `session_key` could have made, so that it cannot lead out of the root."""
-    name = subject.partition(".")[2].replace("=", ".")
+def _key_in(subject: str) -> str:
+    """Return the key that a subject names. Refuse a key that no id has, since it might lead out of the root."""
+    key = subject.partition(".")[2].replace("=", ".")
     try:
-        if _SHORTENED_NAME.fullmatch(name) or session_key(unquote(name)) == name:
-            return name
+        if _SHORTENED_KEY.fullmatch(key) or session_key(unquote(key)) == key:
+            return key
     except InvalidArgumentError:
         pass
     raise MalformedError("its subject names no session")

@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ from nats_server import NatsServer
 
 import eventsink as es
 from eventsink import relay
+from eventsink.disk.filesystem import LocalFileSystem
 from eventsink.relay import connection, shipping
 from eventsink.testing import MemoryFileSystem
 
@@ -207,6 +209,47 @@ def test_a_gap_is_named_and_filled_from_that_point(server, host, store, cli):
     assert ship(host, server, sessions="s", from_seq=4).records == 4
     assert cli("collect", "--server", server.url).stdout == "Collected 4 records of 1 session.\n"
     assert logs(store) == logs(host)
+
+
+def test_a_session_with_nothing_new_is_read_once_and_then_left_alone(server, host, tmp_path):
+    opened = []
+
+    class Watched(LocalFileSystem):
+        def open(self, path, mode):
+            opened.extend([path.parent.name] * (path.name == "events.jsonl"))
+            return super().open(path, mode)
+
+    def sessions_read():
+        opened.clear()
+        assert ship(es.EventStore(host.root, fs=Watched()), server).records == 0
+        return set(opened)
+
+    write(other := es.EventStore(tmp_path / "other"), "pulled", "one")
+    ship(other, server)
+    for session_id in "untouched", "new-meta", "no-text", "old-state":
+        write(host, session_id, "one")
+    ship(host, server)
+    assert sessions_read() == set()
+
+    asyncio.run(relay.pull(host, server.url, "pulled"))
+    host.rebuild("new-meta")
+    host.delete("no-text", keep_usage=True)
+    with contextlib.closing(sqlite3.connect(next(host.root.glob("cache/shipped-*")))) as state, state:
+        state.execute("UPDATE shipped SET stamp = '(700, 1)' WHERE name = 'old-state'")  # as eventsink 0.1 spelt it
+
+    assert sessions_read() == {"pulled", "new-meta", "no-text", "old-state"}
+    assert sessions_read() == set()
+
+
+def test_a_log_that_has_lost_its_tail_is_named_on_every_run_and_stops_no_other(server, host):
+    for session_id in "s", "t":
+        write(host, session_id, "one", "two")
+    ship(host, server)
+    log_path(host).write_bytes(b"".join(log_path(host).read_bytes().splitlines(True)[:3]))
+
+    report = ship(host, server, from_seq=5)
+    assert ([each.session_id for each in report.skipped_sessions], report.sessions) == (["s"], {"t"})
+    assert not ship(host, server).ok
 
 
 def test_a_restored_central_root_and_a_host_without_its_cache_catch_up(server, host, store, tmp_path):

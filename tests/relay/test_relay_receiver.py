@@ -15,8 +15,11 @@ import eventsink as es
 from eventsink.disk.filesystem import read_file
 from eventsink.relay.outbox import Outbox
 from eventsink.relay.receiver import Receiver
-from eventsink.relay.wire import Piece, Span, subject_of
+from eventsink.relay.segments import split
+from eventsink.relay.wire import Fragment, Segment, subject_of
+from eventsink.session.many import chosen_sessions
 from eventsink.storage.chain import START, Position
+from eventsink.storage.tracker import PassThrough, Tracker
 from eventsink.testing import MemoryFileSystem
 
 
@@ -30,20 +33,28 @@ def in_memory(*said, start=None):
     return store
 
 
-def message(piece):
-    return SimpleNamespace(subject=subject_of("eventsink", piece.span.name), headers=piece.headers, data=piece.data)
+def message(fragment):
+    return SimpleNamespace(
+        subject=subject_of("eventsink", fragment.segment.key), headers=fragment.headers, data=fragment.data
+    )
 
 
-def messages(store, span_bytes=1, piece_bytes=10_000):
-    outbox = Outbox(store.internals.backend, {}, None, span_bytes)
-    parcels = outbox.parcels(outbox.changed())
-    return [message(piece) for each in parcels for piece in each.span.pieces(each.data, piece_bytes)]
+def messages(store, segment_bytes=1, fragment_bytes=10_000):
+    """Return the store's logs as messages. Unlike a shipper, this sizes segments and fragments separately."""
+    found = []
+    for session in chosen_sessions(store.internals.backend):
+        with session.read() as log:
+            for segment in split(log, Tracker(PassThrough()), log.size, segment_bytes):
+                for offset in range(segment.start.offset, segment.end.offset, fragment_bytes):
+                    data = log.data.read(offset, min(fragment_bytes, segment.end.offset - offset))
+                    found.append(message(Fragment(segment, offset, data)))
+    return found
 
 
-def receive(store, lot):
+def receive(store, batch):
     with closing(Receiver(store.internals.backend)) as receiver:
-        receiver.receive(lot)
-        receiver.review()
+        receiver.receive(batch)
+        receiver.retry_pending()
     return receiver.report
 
 
@@ -76,9 +87,9 @@ def test_any_order_and_repetition_with_power_cuts_gives_the_source(data):
 def test_two_hosts_that_carry_on_one_session_are_both_kept(data):
     common = in_memory("one")
     left, right, central = in_memory("l1", "l2", start=common), in_memory("r1", "r2", "r3", start=common), in_memory()
-    span_bytes = data.draw(st.sampled_from([1, 1200, 10_000]))
+    segment_bytes = data.draw(st.sampled_from([1, 1200, 10_000]))
 
-    report = receive(central, data.draw(st.permutations(messages(left) + messages(right, span_bytes))))
+    report = receive(central, data.draw(st.permutations(messages(left) + messages(right, segment_bytes))))
 
     (conflict,) = report.conflicts
     assert (conflict.session_id, conflict.seq, report.gaps) == ("s", 4, [])
@@ -113,7 +124,7 @@ def test_a_session_that_is_held_here_waits_and_blocks_no_other(store):
 def test_a_failure_of_any_disk_operation_loses_nothing_that_was_acknowledged():
     source = in_memory("one", "two")
     other_host = in_memory("three", start=in_memory("else"))
-    lots = [messages(source, piece_bytes=500), messages(other_host)]
+    batches = [messages(source, fragment_bytes=500), messages(other_host)]
     for failing in count():
         central, calls = in_memory(), count()
 
@@ -121,15 +132,15 @@ def test_a_failure_of_any_disk_operation_loses_nothing_that_was_acknowledged():
             if operation in ("write", "sync", "sync_dir", "make_dir", "replace") and next(calls) == failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
 
-        fs_of(central).before, receiver, unacknowledged = fail, Receiver(central.internals.backend), lots.copy()
+        fs_of(central).before, receiver, unacknowledged = fail, Receiver(central.internals.backend), batches.copy()
         with suppress(es.StorageError):
             while unacknowledged:
                 receiver.receive(unacknowledged[0])
                 del unacknowledged[0]
         central = es.EventStore("/root", fs=fs_of(central).after_power_loss())
-        assert not receive(central, [each for lot in unacknowledged for each in lot]).gaps
+        assert not receive(central, [each for batch in unacknowledged for each in batch]).gaps
 
-        conflict = SimpleNamespace(root=files_of(central).conflict(1))
+        conflict = SimpleNamespace(root=files_of(central).conflict(1).root.path)
         assert (log(central), log(other(central, conflict))) == (log(source), log(other_host))
         if next(calls) <= failing:
             break
@@ -139,9 +150,9 @@ def test_a_failure_of_any_disk_operation_loses_nothing_that_was_acknowledged():
 @pytest.mark.parametrize("has_conflict", [False, True])
 def test_the_disk_work_for_a_message_does_not_grow_with_what_is_held(has_conflict):
     central, operations = in_memory(), []
-    first, *held, last = messages(in_memory(*"x" * 200))
+    first, *pending, last = messages(in_memory(*"x" * 200))
     live = messages(in_memory(*"y" * 200)) if has_conflict else []
-    receive(central, live[:-1] + held)
+    receive(central, live[:-1] + pending)
     fs_of(central).before = lambda *operation: operations.append(operation)
 
     with closing(Receiver(central.internals.backend)) as receiver:
@@ -153,12 +164,12 @@ def test_the_disk_work_for_a_message_does_not_grow_with_what_is_held(has_conflic
 
 def test_no_piece_of_a_deleted_log_is_written_down():
     source, central, written = in_memory("one", "x" * 5000), in_memory(), []
-    first, *pieces = messages(source, piece_bytes=2000)
+    first, *fragments = messages(source, fragment_bytes=2000)
     receive(central, [first])
     central.delete("s")
     fs_of(central).before = lambda operation, path: operation == "write" and written.append(path)
 
-    assert (receive(central, pieces).withheld, written) == ({"s"}, [])
+    assert (receive(central, fragments).withheld, written) == ({"s"}, [])
 
 
 @pytest.mark.parametrize("damage", [lambda line: b"", lambda line: line.replace(b"two", b"TWO")])
@@ -189,15 +200,16 @@ def test_a_log_that_could_not_be_read_is_tried_again(monkeypatch):
 
     outbox = Outbox(source.internals.backend, {}, None, 10_000)
     fs_of(source).before = fail
-    assert (list(outbox.parcels(outbox.changed())), list(outbox.skipped_sessions)) == ([], ["s"])
+    assert (list(outbox.fragments(outbox.changed())), list(outbox.skipped_sessions)) == ([], ["s"])
     fs_of(source).before = None
-    assert ([each.records for each in outbox.parcels(outbox.changed())], outbox.skipped_sessions) == ([3], {})
+    (fragment,) = outbox.fragments(outbox.changed())
+    assert (fragment.segment.records, outbox.skipped_sessions) == (3, {})
 
 
 def forged(*records, name="s"):
     data = chained(records)
     first, last = (line[-66:-2].decode() for line in (data.splitlines()[0], data.splitlines()[-1]))
-    return message(Piece(Span(name, first, START, Position(len(records), len(data), last)), 0, data))
+    return message(Fragment(Segment(name, first, START, Position(len(records), len(data), last)), 0, data))
 
 
 HEADER = {"type": "session_started", "uuid": "h", "ts": "2026-01-01T00:00:00Z", "session_id": "s", "format": 1}
