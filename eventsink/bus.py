@@ -1,4 +1,4 @@
-"""The bus that agents emit on."""
+"""Agents emit their events on the bus, and sinks and other receivers listen to it."""
 
 from __future__ import annotations
 
@@ -22,10 +22,15 @@ Receiver = Callable[[str, Any], object]
 
 
 class EventBus:
-    """Carries events to sinks first, and then to other receivers. The session id is the blinker sender.
+    """An event bus carries events to sinks first, and then to other receivers.
 
-    `batch_signal` is sent once per `emit`, with `events=`; sinks listen here, and their errors reach the sender.
-    `event_signal` is then sent once per event, with `event=`; errors of its receivers are only logged.
+    It has two blinker signals. The sender of both is the session id.
+
+    Attributes:
+        batch_signal: The signal that is sent once for each `emit`, with `events=`. Sinks listen to it, and their errors
+            reach the caller of `emit`.
+        event_signal: The signal that is then sent once for each event, with `event=`. The errors of its receivers are
+            only logged.
     """
 
     def __init__(self) -> None:
@@ -41,7 +46,16 @@ class EventBus:
         session_id: str | None = None,
         types: type[Event] | tuple[type[Event], ...] = Event,
     ) -> Callable[[], None]:
-        """Call `receiver(session_id, event)`, plain or async, until the returned function is called."""
+        """Call `receiver` for each event that is emitted from now on, after the sinks have had it.
+
+        Args:
+            receiver: A plain or async function that takes the session id and the event. What it raises is only logged.
+            session_id: Pass on only this session's events. The default is every session.
+            types: Pass on only events of this class, or of these classes.
+
+        Returns:
+            A function that ends the subscription.
+        """
 
         def deliver(sender: str, event: Event) -> object:
             return receiver(sender, event) if isinstance(event, types) else None
@@ -51,14 +65,17 @@ class EventBus:
         return lambda: self.event_signal.disconnect(deliver)
 
     def emit(self, session_id: str, *events: Event) -> None:
-        """Send events as one batch, which a sink stores whole or not at all."""
+        """Send `events` to the session `session_id` as one batch, which a sink stores whole or not at all."""
         self._store(session_id, events)
         if self.event_signal.receivers:
             for unfinished in self._notify(session_id, events):
                 self._finish_later(unfinished)
 
     async def emit_async(self, session_id: str, *events: Event) -> None:
-        """`emit` without blocking the event loop. Calls keep their order, and cancelling one does not undo it."""
+        """Send `events` to the session `session_id` as `emit` does, but without blocking the event loop.
+
+        Calls for one session keep their order. Cancelling a call does not undo it.
+        """
         import asyncio
 
         loop = asyncio.get_running_loop()
@@ -87,7 +104,7 @@ class EventBus:
         for sink in self.batch_signal.receivers_for(session_id):
             try:
                 sink(session_id, events=events)
-            except Exception as error:  # one strict sink must not cost another its copy
+            except Exception as error:  # the other sinks must still get the events
                 failure = failure or error
         if failure:
             raise failure

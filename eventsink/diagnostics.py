@@ -1,4 +1,4 @@
-"""eventsink's own log lines. They go to the standard `eventsink` logger and never hold event content."""
+"""eventsink's own log lines go to the standard `eventsink` logger. They never hold event content."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from structlog.stdlib import BoundLogger
 
-Progress = Callable[[int, int], object]  # called with how much is done, and the total
+Progress = Callable[[int, int], object]  # it is called with how much is done, and the total
 
 
 @cache
 def _logger() -> BoundLogger:
     import structlog  # slow to import, and most processes never log
 
-    # Wrapped explicitly: structlog's global configuration belongs to the host program.
+    # The logger is built here because structlog's global configuration belongs to the host program.
     return structlog.stdlib.BoundLogger(
         logging.getLogger("eventsink"), processors=[structlog.stdlib.filter_by_level, _render], context={}
     )

@@ -1,4 +1,4 @@
-"""Every error that eventsink raises. Messages name the cause and the next step, and never quote event content."""
+"""These are eventsink's errors. Their messages name the cause and the next step, and never quote event content."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-Location = Path | str  # where something is stored: a path, or a backend's own words
+Location = Path | str  # a location is a path, or a backend's own description of a place
 
 
 class EventSinkError(Exception):
-    """The root of all eventsink errors."""
+    """This is the base class of every error that eventsink raises."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses take other arguments than their message, which pickle's default cannot rebuild.
@@ -47,7 +47,7 @@ class SessionExistsError(EventSinkError):
 
 
 class SessionLockedError(EventSinkError):
-    """Another writer holds the session."""
+    """Another writer holds the session `session_id`. Its `pid` and `host` are None if they are not known."""
 
     def __init__(self, session_id: str, pid: int | None, host: str | None) -> None:
         holder = f"process {pid} on {host}" if pid else "another process"
@@ -59,7 +59,10 @@ class SessionLockedError(EventSinkError):
 
 
 class SequenceConflictError(EventSinkError):
-    """A session was saved by someone else since the caller loaded it."""
+    """Someone else saved the session `session_id` after the caller loaded it.
+
+    `expected` is the sequence number that the caller had, and `stored` is the current one.
+    """
 
     def __init__(self, session_id: str, expected: int, stored: int) -> None:
         super().__init__(
@@ -70,18 +73,25 @@ class SequenceConflictError(EventSinkError):
 
 
 class WriterClosedError(EventSinkError):
-    """The writer was closed, or was inherited through a fork."""
+    """The writer was closed, or it belongs to the parent of this forked process."""
 
 
 class StorageError(EventSinkError, OSError):
-    """The operating system refused a read or a write."""
+    """The operating system refused a read or a write. `errno` is its error number."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 class DamagedLogError(EventSinkError):
-    """A log holds bytes that eventsink did not write, or lacks some that it did."""
+    """A log holds bytes that eventsink did not write, or lacks some that it did.
+
+    Attributes:
+        path: Where the log is.
+        line: The number of the line at which the damage begins.
+        offset: The same place in bytes.
+        reason: What is wrong there.
+    """
 
     def __init__(self, path: Location, line: int, offset: int, reason: str) -> None:
         super().__init__(
@@ -108,7 +118,10 @@ class PriceFileError(EventSinkError):
 
 
 class ToolsChangedError(EventSinkError):
-    """A session is being resumed with other tools than it was recorded with."""
+    """A session is being resumed with other tools than it was recorded with.
+
+    `added`, `removed` and `changed` list the names of the tools that differ.
+    """
 
     def __init__(self, session_id: str, added: Sequence[str], removed: Sequence[str], changed: Sequence[str]) -> None:
         kinds = {"added": added, "removed": removed, "changed": changed}
@@ -121,7 +134,10 @@ class ToolsChangedError(EventSinkError):
 
 
 class EventsNotStoredError(EventSinkError):
-    """A sink accepted events that are not in the log: `waiting` ones will be retried, `dropped` ones will not."""
+    """A sink accepted events that are not in the log.
+
+    `waiting` counts those that will be tried again, and `dropped` those that will not.
+    """
 
     def __init__(self, waiting: int, dropped: int, cause: BaseException | None) -> None:
         super().__init__(
@@ -145,7 +161,7 @@ def storage_error(action: str, path: Location, error: OSError) -> StorageError:
 
 @contextmanager
 def storage_errors(action: str, path: Location) -> Iterator[None]:
-    """Report the operating system's errors as `StorageError`."""
+    """Raise any `OSError` of the block as a `StorageError` that names the `action` and the `path`."""
     try:
         yield
     except StorageError:

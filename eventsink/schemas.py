@@ -1,8 +1,9 @@
-"""JSON Schemas, generated from the models. `python -m eventsink.schemas DIR` writes them."""
+"""This module generates JSON Schemas from the models. `python -m eventsink.schemas DIR` writes them."""
 
 from __future__ import annotations
 
 import json
+import re
 import sys
 from functools import reduce
 from operator import or_
@@ -27,7 +28,7 @@ _LOG_PROPERTIES = {
 
 
 def schemas() -> dict[str, str]:
-    """The text of each schema file, by file name."""
+    """Return the text of each schema file, by file name."""
     event = _events(*EVENT_CLASSES.values()) | {"required": ["type"]}
     event["not"] = {"anyOf": [{"required": [name]} for name in _LOG_PROPERTIES]}
     record = _events(*EVENT_CLASSES.values(), UnknownEvent)
@@ -38,6 +39,9 @@ def schemas() -> dict[str, str]:
         "record": {"title": "A line of events.jsonl", **record},
         "meta": meta_adapter().json_schema(mode="serialization"),
     }
+    for document in documents.values():
+        for schema in (document, *document["$defs"].values()):
+            _describe_fields(schema)
     return {f"{name}.schema.json": json.dumps(_DIALECT | body, indent=2) + "\n" for name, body in documents.items()}
 
 
@@ -48,6 +52,14 @@ def _events(*classes: Any) -> Json:
         for name in ("seq", "hash"):
             definition["properties"].pop(name, None)
     return schema
+
+
+def _describe_fields(schema: Json) -> None:
+    """Move each line under a docstring's `Attributes:` to the property that it explains."""
+    summary, _, attributes = schema.get("description", "").partition("\n\nAttributes:\n")
+    for name, text in re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", attributes, re.MULTILINE):
+        schema["description"] = summary
+        schema["properties"][name]["description"] = " ".join(text.split())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `eventsink` command. Each module parses arguments, calls the library and prints."""
+"""This package is the `eventsink` command. Each module parses arguments, calls the library and prints."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from eventsink.errors import EventSinkError, InvalidArgumentError
 
 
 class Command(NamedTuple):
-    """Where a command is. Its module is imported only to run it, so the list in `--help` needs a `summary`."""
+    """This says where a command's function is.
+
+    Its module is imported only to run it, so the list in `--help` takes its text from `summary`.
+    """
 
     module: str
     function: str
@@ -59,7 +62,7 @@ _ASCII_MARKS = str.maketrans("─│┆·→✓✗…", "-||->+x~")
 
 
 class _LazyGroup(TyperGroup):
-    """Lists placeholders, and swaps in the real command when one is chosen."""
+    """This group lists placeholders for the commands, and loads only the one that is chosen."""
 
     def __init__(self, **settings: Any) -> None:
         settings["commands"] = {name: TyperCommand(name, short_help=each.summary) for name, each in COMMANDS.items()}
@@ -110,14 +113,14 @@ def eventsink(
     """
     from eventsink.cli.common import print_warnings
 
-    gc.freeze()  # what has been imported lasts until exit: looking through it for garbage only takes time
+    gc.freeze()  # imported objects last until exit, so the collector need not look through them
     gc.enable()
     print_warnings()
     context.obj = root
 
 
 def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
-    """Where the locale lacks a character, lines and marks are drawn with ASCII and the rest is shown as an escape."""
+    """Replace characters that the locale lacks: lines and marks with ASCII, and the rest with escapes."""
     assert isinstance(error, UnicodeEncodeError)
     text = error.object[error.start : error.end].translate(_ASCII_MARKS)
     return text.encode("ascii", "backslashreplace").decode(), error.end
@@ -127,7 +130,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         codecs.register_error("eventsink.ascii", _spell_in_ascii)
         sys.stdout.reconfigure(errors="eventsink.ascii")
-    gc.disable()  # until the command is loaded
+    gc.disable()  # it is enabled again once the command is loaded
     try:
         app(prog_name="eventsink")
     except (EventSinkError, OSError) as error:
@@ -135,5 +138,5 @@ def main() -> None:
 
         complain(str(error))
         with suppress(OSError):
-            sys.stdout.close()  # if it is what failed, Python would try it again on the way out
+            sys.stdout.close()  # if writing to it failed, Python would try again at exit
         sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)

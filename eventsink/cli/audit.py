@@ -1,4 +1,4 @@
-"""`verify`, `repair`, `seal` and `rebuild`."""
+"""This module holds the `verify`, `repair`, `seal` and `rebuild` commands."""
 
 from __future__ import annotations
 

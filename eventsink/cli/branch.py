@@ -1,4 +1,4 @@
-"""`rewind` and `fork`."""
+"""This module holds the `rewind` and `fork` commands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Turn = Annotated[
 Uuid = Annotated[str | None, typer.Option("--uuid", metavar="UUID", help="The last record to keep, by its uuid.")]
 At = Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="The last record to keep, as `show` numbers them.")]
 
-_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def rewind(
@@ -47,10 +47,10 @@ def rewind(
         lists = {"dropped": [each.uuid for each in done.dropped], "orphans": list(map(asdict, done.orphans))}
         print_json(facts | {"kept": done.kept} | lists)
         return
-    for event in done.dropped[:_SHOWN]:
-        say(one_line(f"- #{event.seq} {_gist(event)}", min(terminal_width() or 100, 100)))
-    if len(done.dropped) > _SHOWN:
-        say(f"  and {len(done.dropped) - _SHOWN:,} more")
+    for event in done.dropped[:_MAX_SHOWN]:
+        say(one_line(f"- #{event.seq} {_summary(event)}", min(terminal_width() or 100, 100)))
+    if len(done.dropped) > _MAX_SHOWN:
+        say(f"  and {len(done.dropped) - _MAX_SHOWN:,} more")
     lane = f"lane {one_line(done.agent_id)} of " if done.agent_id else ""
     say(
         f"{'Would rewind' if dry_run else 'Rewound'} {lane}{one_line(session_id)} to record {done.seq}: "
@@ -61,7 +61,7 @@ def rewind(
         say(f"That leaves unanswered: {names}. Run them again, or resume with close_orphans=True.")
 
 
-def _gist(event: Message | ToolResult) -> str:
+def _summary(event: Message | ToolResult) -> str:
     if isinstance(event, ToolResult):
         return f"result of {event.tool_name or event.tool_call_id}: {event.text[:200]}"
     return f"{event.role}: {event.text[:200] or ', '.join(f'{call.name}(…)' for call in event.tool_calls)}"

@@ -1,4 +1,4 @@
-"""`ls`."""
+"""This module holds the `ls` command."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def ls(
 
 
 def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:
-    """An array, a session at a time: `print_json` is several times as slow, and holds it all."""
+    """Yield a JSON array one session at a time. `print_json` is several times as slow, and holds it all in memory."""
     yield "["
     for number, meta in enumerate(sessions, 1):
         text = meta_adapter().dump_json(meta, indent=2, ensure_ascii=True).decode()

@@ -1,4 +1,4 @@
-"""Arguments and output that the commands share."""
+"""This module holds the arguments and the output that the commands share."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ Zone = Annotated[str, typer.Option("--tz", metavar="ZONE", help="The time zone o
 
 T = TypeVar("T")
 
-_UNWRAPPED = 100_000
+_UNWRAPPED_WIDTH = 100_000
 _SECONDS_WITHOUT_A_BAR = 0.5
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # some spreadsheets take the full-width signs too
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
@@ -78,11 +78,12 @@ def resolve(store: EventStore, name: str) -> str:
 
 
 def named_sessions(store: EventStore, names: Sequence[str] | None) -> list[str] | None:
-    """None stands for every session."""
+    """Return the ids that the names stand for. No names give None, which stands for every session."""
     return list(dict.fromkeys(resolve(store, name) for name in names)) if names else None
 
 
 def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]:
+    """Return the ids that the names stand for, or else every id in the store."""
     chosen = named_sessions(store, names) or [each.id for each in many.chosen_sessions(store.internals.backend)]
     if not chosen:
         found_nothing(store)
@@ -90,7 +91,7 @@ def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]
 
 
 def found_nothing(store: EventStore, message: str | None = None) -> None:
-    """Say why there is no output. An empty store is the likeliest reason, and is often the wrong store."""
+    """Say why there is no output: that the store is empty, which often means the wrong store, or else `message`."""
     if not (backend := store.internals.backend).keys():
         complain(f"No sessions in {backend.location}. Record or import some, or name another store with --root.")
     elif message:
@@ -98,7 +99,7 @@ def found_nothing(store: EventStore, message: str | None = None) -> None:
 
 
 def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:
-    """The results, and the sessions that failed. Each of those is named, and the rest go on."""
+    """Run `action` on each session, and return the results and the ids that failed. A failure stops no other."""
     results, failed = {}, []
     with busy(verb) as report:
         for done, session_id in enumerate(sessions):
@@ -113,7 +114,7 @@ def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> 
 
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives `report(done, total)`. A bar appears on a terminal once the work has taken half a second."""
+    """Yield a function `report(done, total)`. On a terminal, it draws a bar once the work has taken half a second."""
     started, bar, lock = time.monotonic(), None, threading.Lock()
     with ExitStack() as stack:
 
@@ -134,7 +135,7 @@ def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def busy(verb: str) -> Iterator[Callable[[int, int], None]]:
-    """`progress` for work that may be long in one step: its bar does not wait for a report."""
+    """Do as `progress` does, but draw the bar even if no report comes, for work that may be long in one step."""
     with progress(verb) as report:
         timer = threading.Timer(_SECONDS_WITHOUT_A_BAR, report, (0, 0))
         timer.start()
@@ -146,8 +147,8 @@ def busy(verb: str) -> Iterator[Callable[[int, int], None]]:
 
 
 @contextmanager
-def until_unwanted() -> Iterator[None]:
-    """A reader such as `head` may close the pipe when it has had enough. The exit status still tells the result."""
+def ignoring_closed_pipe() -> Iterator[None]:
+    """End the block quietly if a reader such as `head` closes the pipe. The exit status still tells the result."""
     try:
         yield
         sys.stdout.flush()
@@ -163,10 +164,10 @@ def parse_tags(pairs: list[str] | None) -> dict[str, str]:
 
 
 def console() -> Console:
-    """Markup is off, and piped output is not wrapped."""
+    """Return a rich console that reads no markup, and does not wrap piped output."""
     from rich.console import Console  # slow to import, and JSON needs none of it
 
-    width = None if sys.stdout.isatty() else _UNWRAPPED
+    width = None if sys.stdout.isatty() else _UNWRAPPED_WIDTH
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
@@ -175,15 +176,15 @@ def say(message: str) -> None:
 
 
 def say_wrapped(message: str) -> None:
-    say(textwrap.fill(message, terminal_width() or _UNWRAPPED, subsequent_indent="  ", break_on_hyphens=False))
+    say(textwrap.fill(message, terminal_width() or _UNWRAPPED_WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def terminal_width() -> int | None:
-    """None when the output is piped."""
+    """Return the terminal's width in columns, or None if the output is piped."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-@until_unwanted()
+@ignoring_closed_pipe()
 def print_lines(lines: Iterable[str]) -> None:
     sys.stdout.writelines(f"{line}\n" for line in lines)
 
@@ -196,9 +197,9 @@ def print_json(value: Any) -> None:
     print_lines([json.dumps(value, indent=2)])
 
 
-@until_unwanted()
+@ignoring_closed_pipe()
 def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """Pass numbers as numbers: text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Print rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, so pass numbers as such."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # as with JSON, a file's bytes do not depend on the locale
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -214,7 +215,7 @@ def _csv_cell(value: object) -> object:
 
 
 def print_records(records: Iterable[Record]) -> None:
-    """Byte for byte, except on a terminal, which could act on the few control codes that JSON leaves bare."""
+    """Print records byte for byte. On a terminal, escape the few control codes that JSON allows unescaped."""
     on_terminal = sys.stdout.isatty()
     for record in records:
         line = _C1_CONTROLS.sub(lambda match: b"\\u%04x" % match[1][0], record.line) if on_terminal else record.line

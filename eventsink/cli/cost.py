@@ -1,4 +1,4 @@
-"""`cost`."""
+"""This module holds the `cost` command."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def print_report(report: CostReport) -> None:
 
 
 def _print_csv(report: CostReport) -> None:
-    """There is no total row, so that a column can be summed. What is outside the total goes to standard error."""
+    """Print the rows without a total, so that a column can be summed. Caveats go to standard error."""
     figures = [field.name for field in fields(CostTotals)]
     print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], map(_csv_row, report.rows))
     for caveat in cost_caveats(report):
@@ -147,7 +147,7 @@ def _print_csv(report: CostReport) -> None:
 
 
 def _csv_row(row: CostRow) -> list[object]:
-    """Dollars that are wholly unknown are an empty cell, not a zero."""
+    """Return a row's cells. An amount that is wholly unknown is an empty cell, not a zero."""
     *counts, spent = astuple(row.cost)
     saved = row.cache.saved_usd
     return [

@@ -1,4 +1,4 @@
-"""`cost --explain`."""
+"""This module prints the output of `cost --explain`."""
 
 from __future__ import annotations
 

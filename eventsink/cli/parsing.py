@@ -1,4 +1,4 @@
-"""How every command reads its arguments and lists them."""
+"""This module sets how every command parses its arguments and lists them in its help."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PATHS = ("FILE", "PATH")  # the name of a file can be any bytes
 
 
 class PlainCommand(TyperCommand):
-    """Its help shows arguments as a manual does, without Python's types, and its errors say what to do."""
+    """This command's help shows arguments as a manual does, without Python's types, and its errors say what to do."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *map(_spelling, self._arguments())]

@@ -1,4 +1,4 @@
-"""`record`: events from any language."""
+"""This module holds the `record` command, which takes events from a program in any language."""
 
 from __future__ import annotations
 
@@ -78,8 +78,8 @@ def record(
 
 
 def _lines(source: BinaryIO) -> Iterator[str | None]:
-    """None stands for a line past the limit, whose rest is read and thrown away."""
-    with io.TextIOWrapper(source, "utf-8", "surrogateescape") as text:  # a bad byte costs only its own line
+    """Yield each line of the source. For a line that is over the size limit, discard it and yield None."""
+    with io.TextIOWrapper(source, "utf-8", "surrogateescape") as text:  # a bad byte spoils only its own line
         while line := text.readline(MAX_RECORD_BYTES + 1):
             if len(line) <= MAX_RECORD_BYTES:
                 yield line
@@ -95,7 +95,7 @@ def _parse(line: str | None) -> list[Event]:
     if not is_encodable(line):
         raise InvalidEventError("It is not UTF-8 text. Save the file as UTF-8.")
     try:
-        text = line.removeprefix("\ufeff").strip()  # files that were joined have a mark on any line
+        text = line.removeprefix("\ufeff").strip()  # in joined files, any line may begin with a byte-order mark
         data = json.loads(text) if text else []
     except json.JSONDecodeError as error:
         raise InvalidEventError(

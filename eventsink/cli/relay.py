@@ -1,4 +1,4 @@
-"""`ship`, `collect` and `pull`. Each imports the relay itself, so that its help works without the extra."""
+"""This module holds `ship`, `collect` and `pull`. Each imports the relay late, so its help works without the extra."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def pull(
 
 
 def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
-    """A service manager stops a follower with SIGTERM, and a person with Ctrl-C. Neither is a failure."""
+    """Run `work` until it ends, or until SIGTERM or Ctrl-C. That is how a follower is stopped, so it then exits 0."""
 
     async def until_terminated() -> T:
         task = asyncio.ensure_future(work)
@@ -153,7 +153,7 @@ def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:
 
 
 def _client_options(creds: Path | None, nkey: Path | None, *tls: Path | None) -> dict[str, Any]:
-    """Passwords and tokens have no flag, since other users can see a command line."""
+    """Return the credentials for `nats.connect`. Passwords and tokens have no flag, since `ps` would show them."""
     from nats.aio.client import RawCredentials
 
     options: dict[str, Any] = {name: os.environ.get(f"NATS_{name.upper()}") for name in ("user", "password", "token")}
@@ -175,7 +175,7 @@ def _client_options(creds: Path | None, nkey: Path | None, *tls: Path | None) ->
 
 
 def _secret(file: Path, pattern: str, what: str) -> str:
-    """The client hangs or fails obscurely on a file of another kind."""
+    """Read a credentials file, and check it against `pattern`. Another kind of file could hang the client."""
     text = file.read_text("utf-8-sig", errors="replace")
     if not re.search(pattern, text.strip(), re.DOTALL):
         raise InvalidArgumentError(f"{file} does not hold {what}.")

@@ -1,4 +1,4 @@
-"""`rm`."""
+"""This module holds the `rm` command."""
 
 from __future__ import annotations
 

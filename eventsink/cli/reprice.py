@@ -1,4 +1,4 @@
-"""`reprice`."""
+"""This module holds the `reprice` command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`search`."""
+"""This module holds the `search` command."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def search(
 
 
 def _in_zone(text: str | None, time_of_day: time, zone: tzinfo) -> datetime | str | None:
-    """What is no day or time is passed on, for the search to refuse."""
+    """Parse a day or a time, in `zone` unless it has its own. Return other text unchanged, for the search to refuse."""
     with suppress(ValueError):
         return datetime.combine(date.fromisoformat(text or ""), time_of_day, zone)
     with suppress(ValueError):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, SessionName, complain, open_store, print_records, resolve, until_unwanted
+from eventsink.cli.common import AsJson, SessionName, complain, ignoring_closed_pipe, open_store, print_records, resolve
 from eventsink.errors import InvalidArgumentError
 from eventsink.projections.state import SessionState
 from eventsink.render.terminal.excerpt import Tally, context_records, count_back
@@ -52,7 +52,7 @@ def show(
     store = open_store(context)
     stored = store.internals.backend.session(resolve(store, session))
     last = last and min(last, sys.maxsize)
-    with until_unwanted():
+    with ignoring_closed_pipe():
         if as_json and not as_context and lane is None and at is None:
             print_records(SessionReader(stored).records(last))
         else:

@@ -1,4 +1,4 @@
-"""`tools`."""
+"""This module holds the `tools` command."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from eventsink.cli.common import (
     Zone,
     exit_if,
     found_nothing,
+    ignoring_closed_pipe,
     named_sessions,
     open_store,
     parse_tags,
@@ -31,7 +32,6 @@ from eventsink.cli.common import (
     progress,
     say_wrapped,
     terminal_width,
-    until_unwanted,
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
@@ -89,7 +89,7 @@ def tools(
     )
     if calls:
         with progress("Reading") as report_progress:
-            listed = audit.calls(progress=None if sys.stdout.isatty() else report_progress)  # a bar would cut in
+            listed = audit.calls(progress=None if sys.stdout.isatty() else report_progress)  # a bar would mix with rows
             _print_calls(store, listed, full, as_json, as_csv)
     else:
         with progress("Reading") as report_progress:
@@ -113,7 +113,7 @@ def _print_report(store: EventStore, report: ToolReport, as_json: bool, as_csv: 
             say_wrapped(caveat)
 
 
-@until_unwanted()
+@ignoring_closed_pipe()
 def _print_calls(store: EventStore, calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv: bool) -> None:
     if as_json:
         print("[", end="")

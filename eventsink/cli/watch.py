@@ -26,12 +26,12 @@ from eventsink.cli.common import (
     exit_if,
     for_each,
     found_nothing,
+    ignoring_closed_pipe,
     named_sessions,
     open_store,
     print_records,
     progress,
     resolve,
-    until_unwanted,
 )
 from eventsink.cli.show import Full
 from eventsink.errors import InvalidArgumentError
@@ -71,7 +71,7 @@ def replay(
     reader, view = store.session(resolve(store, session)), View(full or as_json)
     meta = reader.meta
     screen, transcript, pairing = Screen(meta.head.seq), Transcript(view, Tally()), Pairing()
-    with until_unwanted(), suppress(KeyboardInterrupt):
+    with ignoring_closed_pipe(), suppress(KeyboardInterrupt):
         if not as_json:
             screen.title(heading(meta))
         for pause, record in paced((each for each in reader.records() if view.shows(each.fields)), speed, max_pause):
@@ -102,7 +102,7 @@ def tail(
     chosen = named_sessions(store, sessions)
     feed = Feed(store.internals.backend, view)
     write = partial(_print_json, with_id=len(sessions or ()) != 1) if as_json else feed.show
-    with until_unwanted(), suppress(KeyboardInterrupt):
+    with ignoring_closed_pipe(), suppress(KeyboardInterrupt):
         updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future
         backlog = _Backlog(store, view, last)
         is_incomplete = backlog.read(chosen)

@@ -1,4 +1,4 @@
-"""The event models. Nothing here does I/O."""
+"""This package holds the event models. Nothing in it does I/O."""
 
 from eventsink.events.base import Event, new_uuid
 from eventsink.events.blocks import Block, Extension, Image, SideEffect, Text, Thinking, ToolCall, UnknownBlock

@@ -1,10 +1,10 @@
-"""The parts of a message."""
+"""A block is one part of a message's content."""
 
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag, ValidationInfo, model_validator
+from pydantic import Discriminator, Tag, ValidationInfo, model_validator
 
 from eventsink.events.base import STORED, Model, Name
 
@@ -12,28 +12,56 @@ SideEffect = Literal["read_only", "mutating", "external"]
 
 
 class Text(Model):
+    """This block holds plain text.
+
+    Attributes:
+        text: The text itself.
+    """
+
     type: Literal["text"] = "text"
     text: str
 
 
 class Thinking(Model):
+    """This block holds a model's reasoning.
+
+    Attributes:
+        thinking: The reasoning, as text.
+        signature: The provider's signature of it, which the provider needs when the block is sent back.
+    """
+
     type: Literal["thinking"] = "thinking"
     thinking: str
     signature: str | None = None
 
 
 class ToolCall(Model):
+    """This block is a model's request to run a tool. A `ToolResult` answers it.
+
+    Attributes:
+        id: The call's id, which its result gives as `tool_call_id`.
+        name: The tool's name.
+        arguments: The arguments, usually as a mapping.
+        side_effect: What running it does: `read_only`, `mutating` or `external`. None counts as `external`, which is
+            unsafe to repeat.
+    """
+
     type: Literal["tool_call"] = "tool_call"
     id: Name
     name: str
     arguments: Any = None
-    side_effect: SideEffect | None = Field(
-        default=None, description="Unknown is treated as `external`: unsafe to repeat."
-    )
+    side_effect: SideEffect | None = None
 
 
 class Image(Model):
-    """An image given by one of `data` (base64), `url` or `path`."""
+    """This block holds an image, which is given by one of `data`, `url` and `path`.
+
+    Attributes:
+        media_type: The image's media type, such as `image/png`.
+        data: The image's bytes in base64.
+        url: The address of the image.
+        path: The path of the image's file.
+    """
 
     type: Literal["image"] = "image"
     media_type: str | None = None
@@ -43,7 +71,12 @@ class Image(Model):
 
 
 class Extension(Model):
-    """Any other content, under a name of the sender's choice."""
+    """This block holds content of any other kind.
+
+    Attributes:
+        name: A name for the kind of content, which the sender chooses.
+        data: The content, which may be any value.
+    """
 
     type: Literal["extension"] = "extension"
     name: str
@@ -51,7 +84,7 @@ class Extension(Model):
 
 
 class UnknownBlock(Model):
-    """A block that a newer eventsink wrote."""
+    """This block has a `type` that only a newer eventsink knows. Its other fields are in `model_extra`."""
 
     type: str
 

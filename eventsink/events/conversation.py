@@ -1,4 +1,4 @@
-"""Messages, tool results, and the events that shape a lane's context."""
+"""These events are messages, tool results, and the changes that shape what a model sees next."""
 
 from __future__ import annotations
 
@@ -33,88 +33,136 @@ SeqRange = Annotated[tuple[int, int], AfterValidator(_ascending)]
 
 
 class Message(Event):
-    """What a user, a model or the system said."""
+    """A message is what a user, a model or the system said.
+
+    Attributes:
+        role: Who said it, such as `user`, `assistant` or `system`.
+        content: Text, or a list of `Text`, `Thinking`, `ToolCall`, `Image` and `Extension` blocks.
+        model: The model that wrote it.
+        stop_reason: Why the model stopped, in the provider's words.
+        synthetic: Whether the runtime made it, as it does a summary. Such a message never counts as a prompt.
+        msg_id: The message's number in its session, such as `msg_001`. The writer assigns it.
+    """
 
     type: Literal["message"] = "message"
     role: Name
     content: Content
     model: str | None = None
     stop_reason: str | None = None
-    synthetic: bool | None = Field(default=None, description="Made by the runtime, such as a summary; never a prompt.")
-    msg_id: str | None = Field(default=None, description="`msg_NNN`, assigned by the writer.")
+    synthetic: bool | None = None
+    msg_id: str | None = None
 
     @property
     def text(self) -> str:
-        """The text blocks, without thinking or tool calls."""
+        """This is the message's text, without its thinking or tool calls."""
         return _text_of(self.content)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """These are the message's `ToolCall` blocks, in order."""
         blocks = self.content if isinstance(self.content, list) else []
         return [block for block in blocks if isinstance(block, ToolCall)]
 
 
 class Audit(Model):
-    """How a tool ran. It is never sent to a model."""
+    """An audit records how a tool ran. It is part of a `ToolResult`, and is never sent to a model.
+
+    Attributes:
+        step_id: An id for this run of the tool; a new uuid by default.
+        started_at: When the tool started, with a time zone.
+        finished_at: When the tool finished, with a time zone.
+        args_hash: The `hash_arguments` of the call's arguments. By default the writer takes it from the call.
+        side_effect: What the tool does: `read_only`, `mutating` or `external`. By default it is the call's, or else
+            `external`.
+        exit_status: How it ended: `ok`, `error`, `interrupted` or `rejected`. By default it follows the result's
+            `is_error`.
+        error: What went wrong, if anything did.
+    """
 
     step_id: str = Field(default_factory=new_uuid)
     started_at: AwareDatetime | None = None
     finished_at: AwareDatetime | None = None
-    args_hash: str | None = Field(default=None, description="See `hash_arguments`. Taken from the call when left out.")
-    side_effect: SideEffect | None = Field(
-        default=None, description="Taken from the call when left out, else `external`."
-    )
-    exit_status: Literal["ok", "error", "interrupted", "rejected"] | None = Field(
-        default=None, description="Follows `is_error` when left out."
-    )
+    args_hash: str | None = None
+    side_effect: SideEffect | None = None
+    exit_status: Literal["ok", "error", "interrupted", "rejected"] | None = None
     error: str | None = None
 
     @property
     def duration(self) -> timedelta | None:
+        """This is how long the tool ran, or None unless both times are known."""
         return self.finished_at - self.started_at if self.started_at and self.finished_at else None
 
 
 class ToolResult(Event):
-    """The answer to a tool call: text, blocks or any other value."""
+    """A tool result is the answer to a `ToolCall`.
+
+    Attributes:
+        tool_call_id: The id of the call that it answers.
+        content: Text, a list of `Text`, `Image` and `Extension` blocks, or any other value.
+        is_error: Whether the tool failed.
+        audit: How the tool ran.
+        tool_name: The tool's name. By default the writer takes it from the call.
+        call_message_uuid: The uuid of the message that made the call. By default the writer finds it by the call's id.
+        msg_id: The message's number in its session, such as `msg_001`. The writer assigns it.
+    """
 
     type: Literal["tool_result"] = "tool_result"
     tool_call_id: Name
     content: ResultContent = None
     is_error: bool = False
     audit: Audit | None = None
-    tool_name: str | None = Field(default=None, description="Taken from the call when left out.")
-    call_message_uuid: Name | None = Field(
-        default=None, description="The message that made the call, joined by call id."
-    )
-    msg_id: str | None = Field(default=None, description="`msg_NNN`, assigned by the writer.")
+    tool_name: str | None = None
+    call_message_uuid: Name | None = None
+    msg_id: str | None = None
 
     @property
     def text(self) -> str:
-        """The text blocks, or the JSON of any other value."""
+        """This is the result's text. Content that is neither text nor blocks is given as JSON."""
         return _text_of(self.content)
 
 
 class CompactionBoundary(Event):
-    """Cuts a lane's context to the summary, the kept messages and later ones. History keeps everything."""
+    """A compaction boundary cuts a lane's context to a summary, the kept messages and later ones.
+
+    The history keeps everything.
+
+    Attributes:
+        turn: The turn at which the runtime compacted, by its own count.
+        compacted_count: The number of messages that the summary replaces.
+        summary_uuid: The uuid of the summary, a message that may be stored before or after this event.
+        kept_uuids: The uuids of earlier messages that stay in the context.
+        last_covered_uuid: The uuid of the last message that the summary covers. Those after it stay in the context.
+        tokens_before: The context's size in tokens before the compaction.
+        tokens_after: The context's size in tokens after it.
+        summary_seq: The summary's `seq`, if it was stored first. The writer assigns it.
+        kept_ranges: The kept messages as inclusive `seq` ranges. The writer assigns it.
+        last_covered_seq: The `seq` of the last covered message. The writer assigns it.
+    """
 
     type: Literal["compaction_boundary"] = "compaction_boundary"
     turn: Count | None = None
     compacted_count: Count | None = None
-    summary_uuid: Name | None = Field(default=None, description="A message written before or after this record.")
+    summary_uuid: Name | None = None
     kept_uuids: list[Name] | None = None
-    last_covered_uuid: Name | None = Field(default=None, description="Messages after this one stay in the context.")
+    last_covered_uuid: Name | None = None
     tokens_before: Count | None = None
     tokens_after: Count | None = None
-    summary_seq: int | None = Field(default=None, description="Assigned by the writer, if the summary came first.")
-    kept_ranges: list[SeqRange] | None = Field(default=None, description="Assigned by the writer.")
-    last_covered_seq: int | None = Field(default=None, description="Assigned by the writer.")
+    summary_seq: int | None = None
+    kept_ranges: list[SeqRange] | None = None
+    last_covered_seq: int | None = None
 
 
 class ContextSet(Event):
-    """Chooses a lane's context: rewind, pop, clear, replace and branch are all this one record.
+    """This event changes which messages are in a lane's context. It records a rewind, pop, clear or replacement.
 
-    The context becomes `ranges` (or stays as it is, without them), less `remove`, with `append` moved to its end.
-    An entry is an inclusive `seq` range, or a uuid that the writer turns into one.
+    Each entry of its three lists is an inclusive `seq` range, or a uuid that the writer turns into one. The lists
+    apply in the order below.
+
+    Attributes:
+        ranges: What the context becomes. None leaves it as it is.
+        remove: What is taken out of the context.
+        append: What is moved to the end of the context.
+        reason: Why the context changed.
     """
 
     type: Literal["context_set"] = "context_set"
@@ -125,7 +173,17 @@ class ContextSet(Event):
 
 
 class Interrupt(Event):
-    """A run stopped before its end. `pending_tool_calls` await a decision, so they are not orphans."""
+    """An interrupt says that a run stopped before its end, and holds what is needed to resume it.
+
+    Attributes:
+        reason: Why the run stopped.
+        pending_tool_calls: The calls that await a decision. They do not count as orphans, which are calls that a crash
+            left unanswered.
+        model: The model that the run was using.
+        system_prompt: The system prompt that the run was using.
+        context_snapshot: The runtime's own copy of the messages at that moment.
+        state: Whatever else the runtime needs to resume.
+    """
 
     type: Literal["interrupt"] = "interrupt"
     reason: str
@@ -133,21 +191,35 @@ class Interrupt(Event):
     model: str | None = None
     system_prompt: str | None = None
     context_snapshot: Any = None
-    state: Any = Field(default=None, description="Whatever else the runtime needs to resume.")
+    state: Any = None
 
 
 class InterruptCleared(Event):
+    """This event says that the open `Interrupt` is over.
+
+    Attributes:
+        by: Who or what cleared it.
+    """
+
     type: Literal["interrupt_cleared"] = "interrupt_cleared"
     by: str | None = None
 
 
 class Approval(Event):
-    """The decision on a tool call that was waiting for one."""
+    """An approval is the decision on a tool call that was waiting for one.
+
+    Attributes:
+        tool_call_id: The id of the call.
+        decision: Either `approved` or `rejected`.
+        deferred: Whether the run has yet to act on it. The call then stays pending until the interrupt is cleared.
+        by: Who decided.
+        reason: Why they decided so.
+    """
 
     type: Literal["approval"] = "approval"
     tool_call_id: Name
     decision: Literal["approved", "rejected"]
-    deferred: bool | None = Field(default=None, description="The call stays pending until the interrupt is cleared.")
+    deferred: bool | None = None
     by: str | None = None
     reason: str | None = None
 

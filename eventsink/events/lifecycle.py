@@ -1,10 +1,8 @@
-"""Events about the session itself."""
+"""These events are about the session itself: its start, its details, its end and its repairs."""
 
 from __future__ import annotations
 
 from typing import Any, Literal
-
-from pydantic import Field
 
 from eventsink.events.base import Count, Event, Model, Name
 
@@ -13,7 +11,7 @@ STATUS_SYNONYMS = {"success": "completed", "error": "failed", "incomplete": "cra
 
 
 class SessionDetails(Event):
-    """The fields of `meta.json` that a caller chooses. One that is left out keeps its value."""
+    """These are the fields of `meta.json` that a caller chooses. `SessionStarted` explains each."""
 
     name: str | None = None
     goal: str | None = None
@@ -22,16 +20,14 @@ class SessionDetails(Event):
     provider: str | None = None
     preset: str | None = None
     parent_session_id: str | None = None
-    tags: dict[str, str | None] | None = Field(
-        default=None, description="Merged into the session's tags; null removes one."
-    )
-    metadata: dict[str, Any] | None = Field(default=None, description="The caller's own data; replaces what was there.")
+    tags: dict[str, str | None] | None = None
+    metadata: dict[str, Any] | None = None
     tool_registry_hash: str | None = None
-    tool_hashes: dict[str, str] | None = Field(default=None, description="By tool name, so that a change can be named.")
+    tool_hashes: dict[str, str] | None = None
 
 
 class Head(Model):
-    """The last record of a log. Its hash stands for the whole log."""
+    """A head names the last record of a log. That record's hash stands for the whole log."""
 
     log_id: str
     seq: Count
@@ -39,38 +35,83 @@ class Head(Model):
 
 
 class SessionStarted(SessionDetails):
-    """Record 1 of every log. Sent to a session that exists, it is stored as a `SessionUpdated`."""
+    """This event is the first record of every log, and gives the session's details.
+
+    If it is sent to a session that exists, it is stored as a `SessionUpdated`.
+
+    Attributes:
+        name: The session's name in listings. By default it is the start of the first prompt.
+        goal: What the agent was asked to achieve.
+        workspace: The folder that the agent works in.
+        model: The session's model. A `Usage` that names no model gets this one.
+        provider: The provider of that model.
+        preset: The name of the agent's configuration.
+        parent_session_id: The id of the session that this one was forked or started from.
+        tags: Labels to filter and group by. They are merged into the session's tags, and None removes one.
+        metadata: The caller's own data. It replaces what was there.
+        tool_registry_hash: One hash of all the tools' definitions, which a resume checks.
+        tool_hashes: The hash of each tool's definition by name, so that a change can be named.
+        session_id: The session's id. The writer assigns it.
+        format: The version of the log's format. The writer assigns it.
+        replaces: The earlier logs of this session whose text was deleted, oldest first. A deletion assigns it.
+    """
 
     type: Literal["session_started"] = "session_started"
-    session_id: str | None = Field(default=None, description="Assigned by the writer.")
-    format: int | None = Field(default=None, description="Assigned by the writer.")
-    replaces: list[Head] | None = Field(default=None, description="The logs whose text was deleted, oldest first.")
+    session_id: str | None = None
+    format: int | None = None
+    replaces: list[Head] | None = None
 
 
 class SessionUpdated(SessionDetails):
+    """This event changes a session's details.
+
+    It takes `name`, `goal`, `workspace`, `model`, `provider`, `preset`, `parent_session_id`, `tags`, `metadata`,
+    `tool_registry_hash` and `tool_hashes`, which `SessionStarted` explains. One that is left out keeps its value.
+
+    Attributes:
+        status: The session's new status, such as `active` or `paused`.
+    """
+
     type: Literal["session_updated"] = "session_updated"
     status: Name | None = None
 
 
 class SessionFinished(Event):
+    """This event says that a run has ended. A later message makes the session active again.
+
+    Attributes:
+        status: How it ended. `completed` and `failed` are final, while `interrupted`, `paused` and `crashed` count as
+            unfinished.
+    """
+
     type: Literal["session_finished"] = "session_finished"
     status: Name = "completed"
 
 
 class Gap(Model):
-    """A place in the log where records are unreadable or missing."""
+    """A gap is a place in a log where records are unreadable or missing.
 
-    start: Count = Field(description="Offset of the first damaged byte.")
-    end: Count = Field(description="Offset after the last one; equal to `start` where records were removed.")
+    Attributes:
+        start: The offset of the first damaged byte.
+        end: The offset after the last damaged byte. It equals `start` where records were removed.
+        line: The number of the line at which the gap begins.
+        reason: What is wrong there.
+        next_line_hash: The BLAKE3 hash of the line at `end`, where the hash chain starts again.
+    """
+
+    start: Count
+    end: Count
     line: Count
     reason: str
-    next_line_hash: str | None = Field(
-        default=None, description="BLAKE3 of the line at `end`, where the chain starts again."
-    )
+    next_line_hash: str | None = None
 
 
 class Repair(Event):
-    """Names the damage that readers step over from now on. The damaged bytes stay where they are."""
+    """A repair names damage that readers step over from now on. The damaged bytes stay where they are.
+
+    Attributes:
+        gaps: The damaged places.
+    """
 
     type: Literal["repair"] = "repair"
     gaps: list[Gap]

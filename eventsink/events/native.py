@@ -1,4 +1,4 @@
-"""The reversible encoding that keeps `native` exact where plain JSON would not."""
+"""This reversible encoding keeps an event's `native` payload exact where plain JSON would change it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _FROM_LIST = {tag: kind for kind, tag in _AS_LIST.items()}
 
 
 def is_json(value: Any, depth: int = 2) -> bool:
-    """Whether JSON gives this value back exactly."""
+    """Return whether a value comes back from JSON exactly as it is."""
     kind = type(value)
     if kind is str:
         return is_encodable(value)
@@ -52,7 +52,10 @@ def is_json(value: Any, depth: int = 2) -> bool:
 
 
 def encode_native(value: Any, converter: Converter, depth: int = 2) -> Any:
-    """Tag what JSON cannot carry. An object of any other class has no way back, so it gets a substitute."""
+    """Encode a value as JSON, with a tag on each part that JSON cannot carry.
+
+    An object of a class that has no tag cannot be restored, so it gets a substitute.
+    """
     kind = type(value)
     if kind is not list and kind not in _AS_LIST:
         if is_json(value):

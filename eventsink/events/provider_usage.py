@@ -1,4 +1,4 @@
-"""Each API's way of counting tokens, turned into the fields of a `Usage`."""
+"""These functions turn each API's way of counting tokens into the fields of a `Usage`."""
 
 from __future__ import annotations
 
@@ -15,53 +15,56 @@ _MEDIA = {"lower_bound": True, "note": "audio or generated images are priced as 
 
 
 def anthropic(response: Any) -> Json:
-    """Cached tokens come on top of `input_tokens`."""
-    body, usage = _split(response, "anthropic", "input_tokens", alien="input_tokens_details")
-    return _describe("anthropic", body, usage, "anthropic-messages") | anthropic_counts(usage)
+    """Read Anthropic's usage, in which cached tokens come on top of `input_tokens`."""
+    body, usage = _split(response, "anthropic", "input_tokens", foreign_field="input_tokens_details")
+    return _identity_fields("anthropic", body, usage, "anthropic-messages") | anthropic_counts(usage)
 
 
 def anthropic_advisors(response: Any) -> list[Json]:
     body, usage = _split(response, "anthropic", "input_tokens")
     steps = [step for step in usage.get("iterations") or () if step.get("type") == "advisor_message"]
     return [
-        _describe("anthropic", {**body, "model": step.get("model")}, step, "anthropic-messages")
+        _identity_fields("anthropic", {**body, "model": step.get("model")}, step, "anthropic-messages")
         | anthropic_counts(step)
         for step in steps
     ]
 
 
 def openai_chat(response: Any) -> Json:
-    """Cached tokens are inside `prompt_tokens`."""
+    """Read the usage of Chat Completions, in which `prompt_tokens` includes the cached tokens."""
     body, usage = _split(response, "openai_chat", "prompt_tokens")
-    return _describe("openai", body, usage, "openai-chat") | _openai_counts(usage, "prompt", "completion")
+    return _identity_fields("openai", body, usage, "openai-chat") | _openai_counts(usage, "prompt", "completion")
 
 
 def openai_responses(response: Any) -> Json:
-    """Cached tokens are inside `input_tokens`. Searches are output items, not usage."""
-    body, usage = _split(response, "openai_responses", "input_tokens", alien="cache_read_input_tokens")
+    """Read the usage of the Responses API, in which `input_tokens` includes the cached tokens.
+
+    Web searches are not in the usage, so they are counted among the output items.
+    """
+    body, usage = _split(response, "openai_responses", "input_tokens", foreign_field="cache_read_input_tokens")
     searches = sum(_is_web_search(item) for item in body.get("output") or ())
     counts = _openai_counts(usage, "input", "output") | {"web_searches": searches}
-    return _describe("openai", body, usage, "openai-responses") | counts
+    return _identity_fields("openai", body, usage, "openai-responses") | counts
 
 
 def deepseek(response: Any) -> Json:
-    """`prompt_tokens` is cache hits plus cache misses."""
+    """Read DeepSeek's usage, in which `prompt_tokens` is the sum of cache hits and cache misses."""
     body, usage = _split(response, "deepseek", "prompt_tokens")
     counts = _openai_counts(usage, "prompt", "completion")
     if hits := _count(usage, "prompt_cache_hit_tokens"):
         counts |= {"cache_read_tokens": hits, "input_tokens": _uncached(_count(usage, "prompt_tokens"), hits)}
-    return _describe("deepseek", body, usage, "deepseek-chat") | counts
+    return _identity_fields("deepseek", body, usage, "deepseek-chat") | counts
 
 
 def gemini(response: Any) -> Json:
-    """The cache is inside the prompt count; tool-use prompts and thoughts come on top."""
+    """Read Gemini's usage, in which the prompt count includes the cache, but not tool-use prompts or thoughts."""
     body, usage = _split(response, "gemini", "promptTokenCount", envelope="usageMetadata")
     cached, thoughts = _count(usage, "cachedContentTokenCount"), _count(usage, "thoughtsTokenCount")
     body = {"model": _get(body, "modelVersion"), "id": _get(body, "responseId")}
     media = _tokens_where(usage, "promptTokensDetails", "modality", "AUDIO", "tokenCount") + sum(
         _tokens_where(usage, "candidatesTokensDetails", "modality", kind, "tokenCount") for kind in ("AUDIO", "IMAGE")
     )
-    return _describe("google", body, usage, "gemini") | {
+    return _identity_fields("google", body, usage, "gemini") | {
         "input_tokens": _uncached(_count(usage, "promptTokenCount"), cached) + _count(usage, "toolUsePromptTokenCount"),
         "cache_read_tokens": cached,
         "output_tokens": _count(usage, "candidatesTokenCount") + thoughts,
@@ -71,16 +74,16 @@ def gemini(response: Any) -> Json:
 
 
 def bedrock(response: Any) -> Json:
-    """Cached tokens come on top of `inputTokens`, unless the reported total shows that they are inside it."""
+    """Read Bedrock's usage. Cached tokens come on top of `inputTokens`, unless the total shows that it has them."""
     body, usage = _split(response, "bedrock", "inputTokens")
-    fresh, output = _count(usage, "inputTokens"), _count(usage, "outputTokens")
+    uncached, output = _count(usage, "inputTokens"), _count(usage, "outputTokens")
     read, written = _count(usage, "cacheReadInputTokens"), _count(usage, "cacheWriteInputTokens")
-    if _count(usage, "totalTokens") == fresh + output and fresh >= read + written:
-        fresh -= read + written
+    if _count(usage, "totalTokens") == uncached + output and uncached >= read + written:
+        uncached -= read + written
     for_an_hour = _tokens_where(usage, "cacheDetails", "ttl", "1h", "inputTokens")
     body = {"id": _get(body, "ResponseMetadata", "RequestId"), "service_tier": _get(body, "serviceTier", "type")}
-    return _describe("aws", body, usage, "bedrock-converse") | {
-        "input_tokens": fresh,
+    return _identity_fields("aws", body, usage, "bedrock-converse") | {
+        "input_tokens": uncached,
         "cache_read_tokens": read,
         "cache_write_tokens": written - for_an_hour,
         "cache_write_1h_tokens": for_an_hour,
@@ -113,7 +116,7 @@ def _openai_counts(usage: Json, sent: str, received: str) -> Json:
     audio = sum(_count(usage, f"{side}_tokens_details", "audio_tokens") for side in (sent, received))
     output = _count(usage, f"{received}_tokens")
     reasoning = _count(usage, f"{received}_tokens_details", "reasoning_tokens")
-    # Some compatible servers leave reasoning out of the output count. Their total gives them away.
+    # Some compatible servers leave reasoning out of the output count. Their total shows it.
     if reasoning > output or _count(usage, "total_tokens") == _count(usage, f"{sent}_tokens") + output + reasoning:
         output += reasoning
     return {
@@ -127,11 +130,11 @@ def _openai_counts(usage: Json, sent: str, received: str) -> Json:
 
 
 def _is_web_search(item: Any) -> bool:
-    """Opening a page or searching within one is the same kind of item, but is not charged as a search."""
+    """Return whether an output item is charged as a search. Opening a page or searching within one is not."""
     return _get(item, "type") == "web_search_call" and _get(item, "action", "type") in (None, "search")
 
 
-def _describe(provider: str, body: Json, usage: Json, native_format: str) -> Json:
+def _identity_fields(provider: str, body: Json, usage: Json, native_format: str) -> Json:
     return {
         "provider": provider,
         "model": body.get("model"),
@@ -146,13 +149,18 @@ def _tier(name: str | None) -> str | None:
     return None if name in ("", "auto", "default", "standard") else name
 
 
-def _split(response: Any, api: str, marker: str, envelope: str = "usage", alien: str = "") -> tuple[Json, Json]:
-    """The response, if there is one around the usage, and the usage. `alien` is a field of a look-alike API."""
+def _split(
+    response: Any, api: str, required_field: str, envelope: str = "usage", foreign_field: str = ""
+) -> tuple[Json, Json]:
+    """Return the response, which is empty if only the usage was given, and the usage.
+
+    Refuse a usage that lacks `required_field`, or has the `foreign_field` of an API that looks alike.
+    """
     given = response.model_dump(mode="json", exclude_none=True) if isinstance(response, BaseModel) else response
     inner = _get(given, envelope)
     body, usage = (given, inner) if inner is not None else ({}, given)
-    if _get(usage, marker) is None or _get(usage, alien) is not None:
-        found = f"it has {alien}" if _get(usage, marker) is not None else f"it has no {marker}"
+    if _get(usage, required_field) is None or _get(usage, foreign_field) is not None:
+        found = f"it has {foreign_field}" if _get(usage, required_field) is not None else f"it has no {required_field}"
         raise InvalidEventError(
             f"This is not usage for Usage.from_{api}: {found}. Pass the response or its usage to the constructor "
             "of the API that returned it."
@@ -161,9 +169,9 @@ def _split(response: Any, api: str, marker: str, envelope: str = "usage", alien:
 
 
 def _get(value: Any, *path: str) -> Any:
-    """Follow keys, in the API's spelling or in its Python SDK's."""
+    """Return the value at a path of keys, which may be spelt as the API or as its Python SDK spells them."""
     for key in path:
-        if type(value) is not dict and (value is None or not isinstance(value, Mapping)):  # the first two are for speed
+        if type(value) is not dict and (value is None or not isinstance(value, Mapping)):  # a dict is the quick case
             return None
         value = value.get(key) if key in value or key.islower() else value.get(to_snake(key))
     return value

@@ -1,4 +1,4 @@
-"""Masking secrets before an event is hashed. Afterwards, removing one would break the chain."""
+"""These functions mask secrets before an event is hashed. Removing one afterwards would break the hash chain."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TOKENS = (
 _SECRET_NAME = (
     r"(?:api[_-]?key|secret(?:[_-]?access)?[_-]?key|private[_-]?key|(?<!page_)(?<!page)token|secret|passw(?:or)?d)"
 )
-# Group 1, where there is one, is context that stays.
+# Group 1 of each pattern is the text before the secret, which stays.
 _PATTERNS = [
     re.compile(pattern, re.ASCII)
     for pattern in (
@@ -48,12 +48,18 @@ _STRUCTURE = frozenset({"type", "uuid", "ts", "native", "native_encoded"})
 
 
 def redact_secrets(event: Event) -> Event:
-    """Mask common API keys, tokens, passwords and private keys everywhere in an event, `native` included."""
+    """Return a copy of `event` with common API keys, tokens, passwords and private keys masked.
+
+    It covers every field, `native` included. Pass it as `redact=` to a sink or a writer.
+    """
     return _rewrite(event, mask_secrets, _SECRET_KEY)
 
 
 def map_text(event: Event, change: Callable[[str], str]) -> Event:
-    """Apply `change` to all text in an event, keys and bytes included. Use it to build a `redact=` of your own."""
+    """Return a copy of `event` in which the function `change` has been applied to all text, keys and bytes included.
+
+    Use it to build a `redact=` function of your own.
+    """
     return _rewrite(event, change, None)
 
 
@@ -83,7 +89,7 @@ def _rewrite(event: Event, change: Callable[[str], str], secret_key: re.Pattern[
             return type(value)(walk(item, key) for item in value)
         return value
 
-    # Through the stored form, so that a secret inside an object's substitute is seen too.
+    # Work on the stored form, so that a secret inside an object's substitute is seen too.
     fields = to_draft(event).fields
     native = decode_native(fields["native"]) if fields.pop("native_encoded", False) else fields.get("native")
     return from_record(

@@ -1,4 +1,4 @@
-"""Tool definitions, and the hashes that show when they have changed."""
+"""This module reads tool definitions, and makes the hashes that show when they have changed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "params_json_sche
 
 
 class ToolSpec(Model):
-    """A tool as a model sees it. `side_effect` is no part of its hash."""
+    """A tool spec is a tool's definition as a model sees it.
+
+    Attributes:
+        name: The tool's name.
+        description: What the model is told that the tool does.
+        parameters: The JSON Schema of the tool's arguments.
+        side_effect: What running it does: `read_only`, `mutating` or `external`. It is no part of the tool's hash.
+    """
 
     name: Name
     description: str = ""
@@ -23,7 +30,7 @@ class ToolSpec(Model):
 
     @classmethod
     def of(cls, tool: Any) -> Self:
-        """Read a spec from an OpenAI, Anthropic or MCP definition, or from a runtime's tool object."""
+        """Return the spec of `tool`, which is an OpenAI, Anthropic or MCP definition, or a runtime's tool object."""
         if isinstance(tool, cls):
             return tool
 
@@ -45,7 +52,7 @@ class ToolSpec(Model):
 
 
 def tool_registry(tools: Iterable[Any]) -> Json:
-    """The `tool_registry_hash` and `tool_hashes` of a session. The order of tools and of keys plays no part."""
+    """Return a session's `tool_registry_hash` and `tool_hashes`. The order of tools and of keys plays no part."""
     table: Json = {}
     for spec in map(ToolSpec.of, tools):
         definition = {"description": spec.description, "parameters": spec.parameters}

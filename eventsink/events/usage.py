@@ -1,4 +1,4 @@
-"""What a model response used, and corrections to it."""
+"""These events record what a model response used, and correct that record."""
 
 from __future__ import annotations
 
@@ -25,39 +25,57 @@ Difference = Annotated[int, Field(gt=-(2**53), lt=2**53)]
 
 
 class Usage(Event):
-    """One model response. The counts do not overlap, except that reasoning is part of output.
+    """A usage records the tokens and the cost of one model response.
 
-    Providers count differently: build this from their figures with the `from_` constructors. Each takes a whole
-    response or only its usage, as a mapping or an SDK object, and any other field by keyword.
+    Its counts do not overlap, except that reasoning is part of output. Providers count in other ways, so build it
+    from their figures with a `from_` constructor.
+
+    Attributes:
+        model: The model that answered. By default it is the session's model.
+        provider: The provider that served it, such as `anthropic` or `openai`.
+        request_id: The provider's id of the response.
+        message_uuid: The uuid of the message that the response became.
+        tier: The service tier: `batch`, `flex`, `priority` or `fast`. None is the standard tier.
+        region: The region that inference was pinned to, if that changes its price.
+        tags: Tags that override the session's for this response.
+        input_tokens: The input that was neither read from a cache nor written to one.
+        cache_read_tokens: The input that was read from a cache.
+        cache_write_tokens: The input that was written to a cache for the default time, which is five minutes at
+            Anthropic.
+        cache_write_1h_tokens: The input that was written to a cache for an hour.
+        output_tokens: All the output, including reasoning.
+        reasoning_tokens: The part of `output_tokens` that was spent on reasoning.
+        web_searches: The number of web searches that the provider ran.
+        lower_bound: Whether the true cost may be higher. `note` says why.
+        cost_usd: The cost in dollars. By default the writer prices the counts. In a stored record, None means unknown,
+            never free.
+        priced_by: Where the cost came from: `reported`, `prices.toml`, or `genai-prices` with its version.
+        rates: The rates that were applied, in the units of `prices.toml`.
+        note: What was assumed in counting.
+        price_note: Why there is no price.
     """
 
     type: Literal["usage"] = "usage"
-    model: str | None = Field(default=None, description="The session's model when left out.")
+    model: str | None = None
     provider: str | None = None
     request_id: str | None = None
     message_uuid: Name | None = None
-    tier: str | None = Field(
-        default=None, description="`batch`, `flex`, `priority` or `fast`; none is the standard tier."
-    )
-    region: str | None = Field(default=None, description="Where inference was pinned, if that changes its price.")
-    tags: Tags | None = Field(default=None, description="Override the session's tags for this response.")
-    input_tokens: Count = Field(default=0, description="Input that was neither read from nor written to a cache.")
+    tier: str | None = None
+    region: str | None = None
+    tags: Tags | None = None
+    input_tokens: Count = 0
     cache_read_tokens: Count = 0
-    cache_write_tokens: Count = Field(
-        default=0, description="Written at the default lifetime (five minutes at Anthropic)."
-    )
+    cache_write_tokens: Count = 0
     cache_write_1h_tokens: Count = 0
     output_tokens: Count = 0
-    reasoning_tokens: Count = Field(default=0, description="The part of `output_tokens` spent on reasoning.")
+    reasoning_tokens: Count = 0
     web_searches: Count = 0
-    lower_bound: bool | None = Field(default=None, description="The true cost may be higher; `note` says why.")
-    cost_usd: Annotated[Dollars, Field(ge=0)] | None = Field(default=None, description="None is unknown, never free.")
-    priced_by: str | None = Field(
-        default=None, description="`reported`, `prices.toml` or `genai-prices` with its version."
-    )
-    rates: dict[str, str] | None = Field(default=None, description="The rates applied, in the units of `prices.toml`.")
-    note: str | None = Field(default=None, description="What was assumed in counting.")
-    price_note: str | None = Field(default=None, description="Why there is no price.")
+    lower_bound: bool | None = None
+    cost_usd: Annotated[Dollars, Field(ge=0)] | None = None
+    priced_by: str | None = None
+    rates: dict[str, str] | None = None
+    note: str | None = None
+    price_note: str | None = None
 
     @model_validator(mode="after")
     def _reasoning_is_part_of_output(self) -> Self:
@@ -67,44 +85,107 @@ class Usage(Event):
 
     @property
     def prompt_tokens(self) -> int:
-        """All input, cached or not."""
+        """This is the count of all input tokens, cached or not."""
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.cache_write_1h_tokens
 
     @classmethod
     def from_anthropic(cls, response: Any, **fields: Any) -> Self:
+        """Build a usage from Anthropic's Messages API. Advisor calls are extra: see `from_anthropic_advisors`.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.anthropic(response) | fields)
 
     @classmethod
     def from_anthropic_advisors(cls, response: Any, **fields: Any) -> list[Self]:
-        """The advisor calls inside a response. They are billed on top of it, under their own models."""
+        """Build a usage for each advisor call in a response of Anthropic's Messages API.
+
+        These calls are billed on top of the response, under their own models.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return [cls(**advisor | fields) for advisor in provider_usage.anthropic_advisors(response)]
 
     @classmethod
     def from_openai_chat(cls, response: Any, **fields: Any) -> Self:
+        """Build a usage from OpenAI's Chat Completions API. For a compatible server, pass `provider=`.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.openai_chat(response) | fields)
 
     @classmethod
     def from_openai_responses(cls, response: Any, **fields: Any) -> Self:
+        """Build a usage from OpenAI's Responses API. Only a whole response shows its web searches.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.openai_responses(response) | fields)
 
     @classmethod
     def from_gemini(cls, response: Any, **fields: Any) -> Self:
+        """Build a usage from the Gemini API. Thoughts count as output, and tool-use prompts as input.
+
+        Args:
+            response: The whole response or only its `usageMetadata`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.gemini(response) | fields)
 
     @classmethod
     def from_deepseek(cls, response: Any, **fields: Any) -> Self:
+        """Build a usage from DeepSeek's chat API.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.deepseek(response) | fields)
 
     @classmethod
     def from_bedrock(cls, response: Any, **fields: Any) -> Self:
-        """From the Converse API, whose responses do not name their model: pass `model=`."""
+        """Build a usage from Amazon Bedrock's Converse API. Its responses name no model, so pass `model=`.
+
+        Args:
+            response: The whole response or only its `usage`, as a mapping or an SDK object.
+            **fields: Any fields of `Usage`. They override what the response says.
+        """
         return cls(**provider_usage.bedrock(response) | fields)
 
 
 class UsageCorrection(Event):
-    """A signed difference to an earlier `Usage`, so that a plain sum stays right.
+    """A usage correction is a signed difference to an earlier `Usage`, so that a plain sum of both is right.
 
-    The writer gives it that response's time, model, provider, agent and tags.
+    The writer gives it the time of that usage, and by default its model, provider, agent and tags too.
+
+    Attributes:
+        usage_uuid: The uuid of the usage that it corrects, which must be stored already.
+        made_at: When the correction was made; now by default.
+        reason: Why it was made.
+        model: The model that the difference counts towards.
+        provider: That model's provider.
+        tags: The tags that the difference counts towards.
+        requests: The change in the number of responses. -1 voids the response.
+        unpriced_requests: The change in the number of responses without a price. -1 goes with giving it one.
+        lower_bound_requests: The change in the number of responses that may have cost more.
+        input_tokens: The change in uncached input.
+        cache_read_tokens: The change in input read from a cache.
+        cache_write_tokens: The change in input cached for the default time.
+        cache_write_1h_tokens: The change in input cached for an hour.
+        output_tokens: The change in output.
+        reasoning_tokens: The change in the reasoning part of the output.
+        web_searches: The change in the number of web searches.
+        cost_usd: The change in dollars. By default the writer prices the counts at the response's own rates.
+        priced_by: Where the new price came from.
+        rates: The rates that apply from now on.
     """
 
     type: Literal["usage_correction"] = "usage_correction"
@@ -124,13 +205,22 @@ class UsageCorrection(Event):
     output_tokens: Difference = 0
     reasoning_tokens: Difference = 0
     web_searches: Difference = 0
-    cost_usd: Dollars | None = Field(default=None, description="The counts at the response's own rates, when left out.")
+    cost_usd: Dollars | None = None
     priced_by: str | None = None
     rates: dict[str, str] | None = None
 
 
 class ModelTotal(Model):
-    """One model's share of a `RunningTotal`. `cache_write_tokens` is of any lifetime."""
+    """A model total is one model's share of a `RunningTotal`.
+
+    Attributes:
+        input_tokens: The input that was neither read from a cache nor written to one.
+        cache_read_tokens: The input that was read from a cache.
+        cache_write_tokens: The input that was written to a cache, for any length of time.
+        output_tokens: All the output.
+        web_searches: The number of web searches.
+        cost_usd: The cost in dollars, if the agent reports one.
+    """
 
     input_tokens: Count = 0
     cache_read_tokens: Count = 0
@@ -141,7 +231,13 @@ class ModelTotal(Model):
 
 
 class RunningTotal(Event):
-    """The agent's own count of all that it has spent so far. It adds nothing; reports check the usage against it."""
+    """A running total is the agent's own count of all that it has spent so far.
+
+    It adds to no total. Reports compare it with the recorded usage, to show spend that is missing there.
+
+    Attributes:
+        by_model: The totals, by the name of the model.
+    """
 
     type: Literal["running_total"] = "running_total"
     by_model: dict[str, ModelTotal]

@@ -1,4 +1,4 @@
-"""Doubles for your own tests."""
+"""This package holds test doubles for your own tests."""
 
 from eventsink.testing.memory import MemoryFileSystem
 

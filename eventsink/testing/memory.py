@@ -1,4 +1,4 @@
-"""A file system in memory, which can fail on request and lose power."""
+"""This module holds a file system in memory, which can fail on request and simulate a power cut."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Hook = Callable[[str, Path], object]
 _ticks = count(1)
 
 
-class _Content:
+class _FileContent:
     def __init__(self, data: bytes = b"") -> None:
         self.data, self.synced = bytearray(data), data
         self.changed = next(_ticks)
@@ -25,65 +25,76 @@ class _Content:
         self.locked_by: object = None
 
 
-class _Folder:
+class _MemoryFolder:
     def __init__(self) -> None:
-        self.entries: dict[str, _Content | _Folder] = {}
-        self.synced: dict[str, _Content | _Folder] = {}
+        self.entries: dict[str, _FileContent | _MemoryFolder] = {}
+        self.synced: dict[str, _FileContent | _MemoryFolder] = {}
 
 
 class MemoryFileSystem:
-    """Pass it as `EventStore(root, fs=MemoryFileSystem())`.
+    """This file system keeps everything in memory. Pass it as `EventStore(root, fs=MemoryFileSystem())`.
 
-    `before(operation, path)` is called ahead of every operation, and may raise `OSError` to make it fail.
-    `max_write` limits the bytes that one write takes.
+    Args:
+        before: A function that is called with the name and the path of every operation, before it happens. It may
+            raise `OSError` to make the operation fail.
+        max_write: The most bytes that one write takes, to simulate short writes.
     """
 
     def __init__(self, before: Hook | None = None, max_write: int | None = None) -> None:
         self.before, self.max_write = before, max_write
-        self._top = _Folder()
+        self._top = _MemoryFolder()
         self._mutex = threading.RLock()
 
     def after_kill(self) -> MemoryFileSystem:
-        """What a new process would find if this one were killed now: all that was written, and no locks."""
+        """Return a copy as a new process would find it if this one were killed: with all the writes, and no locks."""
         return self._copy(lose_unsynced=False)
 
     def after_power_loss(self, keep_unsynced: int = 0) -> MemoryFileSystem:
-        """What would be left after a power cut: synced names and bytes, and `keep_unsynced` more of each file."""
+        """Return a copy as a power cut would leave it, with only the names and bytes that were synced.
+
+        Each file also keeps up to `keep_unsynced` of the bytes that were appended after its last sync.
+        """
         return self._copy(lose_unsynced=True, keep=keep_unsynced)
 
     def open(self, path: Path, mode: Mode) -> _MemoryFile:
+        """Open the file at `path`. Only the `mode` `append` creates it, and `read` allows no writes."""
         with self.operation("open", path):
             folder = self._folder(path.parent)
             if mode == "append" and path.name not in folder.entries:
-                folder.entries[path.name] = _Content()
+                folder.entries[path.name] = _FileContent()
             content = self._find(path)
-            if not isinstance(content, _Content):
+            if not isinstance(content, _FileContent):
                 raise _error(errno.EISDIR if content else errno.ENOENT, path)
-            return _MemoryFile(self, path, content, mode)
+            return _MemoryFile(self, self._find, path, content, mode)
 
     def stamp(self, path: Path) -> tuple[int, int] | None:
+        """Return the size of the file at `path` and a number that each write changes, or None if it is missing."""
         with self.operation("stamp", path):
             entry = self._find(path)
-            if isinstance(entry, _Content):
+            if isinstance(entry, _FileContent):
                 return len(entry.data), entry.changed
             return None if entry is None else (0, 0)
 
     def list_dir(self, path: Path) -> list[str]:
+        """Return the names in the folder at `path`."""
         with self.operation("list_dir", path):
             return list(self._folder(path).entries)
 
     def make_dir(self, path: Path) -> None:
+        """Create a folder at `path`. Its parent must exist."""
         with self.operation("make_dir", path):
             if self._find(path):
                 raise _error(errno.EEXIST, path)
-            self._folder(path.parent).entries[path.name] = _Folder()
+            self._folder(path.parent).entries[path.name] = _MemoryFolder()
 
     def sync_dir(self, path: Path) -> None:
+        """Make the names in the folder at `path` survive a power cut."""
         with self.operation("sync_dir", path):
             folder = self._folder(path)
             folder.synced = dict(folder.entries)
 
     def replace(self, source: Path, target: Path) -> None:
+        """Rename `source` to `target` in one step, replacing what is there."""
         with self.operation("replace", target):
             if self._find(source) is None:
                 raise _error(errno.ENOENT, source)
@@ -91,6 +102,7 @@ class MemoryFileSystem:
             self._folder(target.parent).entries[target.name] = self._folder(source.parent).entries.pop(source.name)
 
     def remove(self, path: Path) -> None:
+        """Remove the file or the empty folder at `path`."""
         with self.operation("remove", path):
             if self._find(path) is None:
                 raise _error(errno.ENOENT, path)
@@ -98,61 +110,64 @@ class MemoryFileSystem:
 
     @contextmanager
     def operation(self, name: str, path: Path) -> Iterator[None]:
+        """Call `before` with an operation's `name` and `path`, and then keep other threads out during the block."""
         if self.before:
             self.before(name, path)
         with self._mutex:
             yield
 
-    def _find(self, path: Path) -> _Content | _Folder | None:
-        entry: _Content | _Folder | None = self._top
+    def _find(self, path: Path) -> _FileContent | _MemoryFolder | None:
+        entry: _FileContent | _MemoryFolder | None = self._top
         for name in path.parts[1:]:
-            entry = entry.entries.get(name) if isinstance(entry, _Folder) else None
+            entry = entry.entries.get(name) if isinstance(entry, _MemoryFolder) else None
         return entry
 
-    def _folder(self, path: Path) -> _Folder:
+    def _folder(self, path: Path) -> _MemoryFolder:
         entry = self._find(path)
-        if not isinstance(entry, _Folder):
+        if not isinstance(entry, _MemoryFolder):
             raise _error(errno.ENOTDIR if entry else errno.ENOENT, path)
         return entry
 
     def _unlink(self, path: Path) -> None:
         entry = self._find(path)
-        if isinstance(entry, _Folder) and entry.entries:
+        if isinstance(entry, _MemoryFolder) and entry.entries:
             raise _error(errno.ENOTEMPTY, path)
-        if isinstance(entry, _Content):
+        if isinstance(entry, _FileContent):
             entry.linked = False
         self._folder(path.parent).entries.pop(path.name, None)
 
     def _copy(self, *, lose_unsynced: bool, keep: int = 0) -> MemoryFileSystem:
-        copies: dict[int, _Content | _Folder] = {}
+        copies: dict[int, _FileContent | _MemoryFolder] = {}
 
-        def copy(entry: _Content | _Folder) -> _Content | _Folder:
+        def copy(entry: _FileContent | _MemoryFolder) -> _FileContent | _MemoryFolder:
             if id(entry) in copies:
                 return copies[id(entry)]
-            new: _Content | _Folder
-            if isinstance(entry, _Folder):
-                new = _Folder()
+            new: _FileContent | _MemoryFolder
+            if isinstance(entry, _MemoryFolder):
+                new = _MemoryFolder()
                 new.synced = {name: copy(child) for name, child in entry.synced.items()}
                 new.entries = dict(new.synced) if lose_unsynced else {n: copy(c) for n, c in entry.entries.items()}
             elif lose_unsynced:
                 grew = entry.data.startswith(entry.synced)
-                new = _Content(bytes(entry.data[: len(entry.synced) + keep]) if grew else entry.synced)
+                new = _FileContent(bytes(entry.data[: len(entry.synced) + keep]) if grew else entry.synced)
             else:
-                new = _Content(entry.synced)
+                new = _FileContent(entry.synced)
                 new.data = entry.data.copy()
             return copies.setdefault(id(entry), new)
 
         survivor = MemoryFileSystem()
         with self._mutex:
             top = copy(self._top)
-        assert isinstance(top, _Folder)
+        assert isinstance(top, _MemoryFolder)
         survivor._top = top
         return survivor
 
 
 class _MemoryFile:
-    def __init__(self, fs: MemoryFileSystem, path: Path, content: _Content, mode: Mode) -> None:
-        self._fs, self._path, self._content, self._mode = fs, path, content, mode
+    def __init__(
+        self, fs: MemoryFileSystem, find: Callable[[Path], object], path: Path, content: _FileContent, mode: Mode
+    ) -> None:
+        self._fs, self._find, self._path, self._content, self._mode = fs, find, path, content, mode
 
     def read(self, offset: int, size: int) -> bytes:
         with self._fs.operation("read", self._path):
@@ -171,7 +186,7 @@ class _MemoryFile:
 
     def is_at(self, path: Path) -> bool:
         with self._fs.operation("is_at", path):
-            return self._fs._find(path) is self._content
+            return self._find(path) is self._content
 
     def truncate(self, size: int) -> None:
         with self._changing("truncate") as content:

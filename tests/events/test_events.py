@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import inspect
 import json
 import math
 import pickle
@@ -72,6 +73,18 @@ def test_every_type_is_stored_read_back_and_fits_the_schemas(store, sink):
 
 def test_the_committed_schemas_are_current():
     assert {path.name: path.read_text() for path in SCHEMAS.iterdir()} == schemas(), "run: make schemas"
+
+
+@pytest.mark.parametrize("name", sorted(set(es.events.__all__) - {"Block", "SideEffect"}))
+def test_a_public_event_class_or_function_explains_its_fields_or_arguments(name):
+    value = getattr(es, name)
+    if inspect.isfunction(value):
+        expected = set(inspect.signature(value).parameters)
+    else:
+        shared = {"type", *es.Event.model_fields} if issubclass(value, es.Event) and value is not es.Event else {"type"}
+        expected = set(value.model_fields) - shared
+
+    assert {each for each in expected if f"{each}:" not in value.__doc__ and f"`{each}`" not in value.__doc__} == set()
 
 
 def test_default_uuids_are_version_7_and_sort_by_time():
