@@ -33,12 +33,12 @@ class Channel:
 
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
-        self.session = self.sink.store.internals.backend.session(session_id)
-        self._recent = RecentContext(self.session)
+        self.stored = self.sink.store.internals.backend.session(session_id)
+        self._recent = RecentContext(self.stored)
 
     @property
     def reader(self) -> SessionReader:
-        return SessionReader(self.session)
+        return SessionReader(self.stored)
 
     async def emit(self, *events: Event) -> None:
         self._check_open()
@@ -51,7 +51,7 @@ class Channel:
 
     def turn(self) -> asyncio.Lock:
         """Tasks that plan off the event loop hold this, so that their batches keep their order."""
-        return _turns.setdefault((asyncio.get_running_loop(), self.session), asyncio.Lock())
+        return _turns.setdefault((asyncio.get_running_loop(), self.stored), asyncio.Lock())
 
     async def in_turn(self, work: Callable[[], Sequence[Event]]) -> None:
         """Do `work` off the event loop, and emit what it returns. A cancelled run does not lose what it has planned."""
@@ -98,7 +98,7 @@ class Channel:
 
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
         self.flush_backlog()
-        return query(self.reader) if self.session.exists() else None
+        return query(self.reader) if self.stored.exists() else None
 
     async def recent_context(self, last: int) -> Context:
         """`reader.context(last=last)`, reading only what is new. The events are shared between calls."""

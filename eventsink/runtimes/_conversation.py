@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 
-from eventsink.errors import EventSinkError
 from eventsink.events import Event, SideEffect, ToolResult
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
 from eventsink.runtimes._items import Entry, ItemList, Said, key_of, listed
-from eventsink.session.state import CheckpointedState
-from eventsink.storage.chain import Cursor
-from eventsink.storage.tracker import Tracker
+from eventsink.storage.version import Version
 
 Plan = Callable[[], Sequence[Event]]
 
@@ -32,9 +28,7 @@ class Conversation(ItemList):
         super().__init__(agent_id, answered_call, side_effects)
         self.channel, self._to_item = channel, to_item
         self._lock = threading.RLock()
-        self._tracker = Tracker(CheckpointedState(channel.session_id))
-        self._is_in_step = False
-        self._cursor: Cursor | None = None  # where the log ended when the two last agreed
+        self._version: Version | None = None  # of the log when the list last agreed with it
 
     def write(self, plan: Plan) -> None:
         with self._lock:
@@ -46,7 +40,7 @@ class Conversation(ItemList):
     def recall(self) -> list[Entry]:
         """What the lane once held and holds no longer. Its results can be arranged again."""
         present = {entry.event.uuid for entry in self.entries}
-        history = listed(self.channel.reader.lane(self.agent_id) if self._is_begun() else ())
+        history = listed(self.channel.reader.lane(self.agent_id) if self._log_version().size else ())
         past = [Entry(event, self._to_item(event)) for event in history if event.uuid not in present]
         self.results = {key_of(e.event): e for e in past if isinstance(e.event, ToolResult)} | self.results
         return past
@@ -54,24 +48,18 @@ class Conversation(ItemList):
     def _store(self, plan: Plan) -> Sequence[Event]:
         with self._lock, self.channel.exclusive() as write:
             self._catch_up()
-            self._is_in_step = False  # until the list and the log agree again
+            self._version = None  # until the list and the log agree again
             unsent = write(plan())
-            self._is_in_step, self._cursor = True, self._read_cursor()
+            self._version = self._log_version()
             return unsent
 
     def _catch_up(self) -> None:
-        if self._is_in_step and (self.channel.sink.backlog or (self._cursor and self._cursor == self._read_cursor())):
+        if self._version and (self.channel.sink.backlog or self._version == self._log_version()):
             return  # with a backlog, the log is the one that lags
-        stored = self.channel.reader.context(self.agent_id) if self._is_begun() else []
+        stored = self.channel.reader.context(self.agent_id) if self._log_version().size else []
         known = {entry.event.uuid: entry for entry in self.entries}  # as they were before any redaction
         self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
 
-    def _is_begun(self) -> bool:
-        version = self.channel.session.version()
-        return bool(version and version.size)
-
-    def _read_cursor(self) -> Cursor | None:
-        with suppress(EventSinkError):  # the next read or write will name the cause
-            self._tracker.refresh(self.channel.session)
-            return self._tracker.cursor
-        return None
+    def _log_version(self) -> Version:
+        """Return the session's version without its snapshot, which changes with every sync."""
+        return (self.channel.stored.version() or Version())._replace(snapshot=0)

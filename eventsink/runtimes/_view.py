@@ -25,9 +25,9 @@ class SessionView(StateProjection):
 
     log: LogReader
 
-    def __init__(self, session: StoredSession) -> None:
-        super().__init__(session.id)
-        self.session, self.lock, self.tracker = session, threading.RLock(), Tracker(self)
+    def __init__(self, stored: StoredSession) -> None:
+        super().__init__(stored.id)
+        self._stored, self.lock, self._tracker = stored, threading.RLock(), Tracker(self)
 
     def reset(self) -> None:
         super().reset()
@@ -43,15 +43,15 @@ class SessionView(StateProjection):
         """Catch up, and keep the log open. `is_behind` says that the sink has a backlog, so `expected` may yet come."""
         with self.lock, ExitStack() as stack:
             try:
-                self.log = stack.enter_context(self.session.read())
+                self.log = stack.enter_context(self._stored.read())
             except SessionNotFoundError:
                 if self.state.meta.head.seq or not is_behind:
-                    self.tracker.reset()
+                    self._tracker.reset()
             else:
-                self.tracker.catch_up(self.log)
+                self._tracker.catch_up(self.log)
                 if self.expected and not is_behind:  # the write failed, or was dropped
-                    self.tracker.reset()
-                    self.tracker.catch_up(self.log)
+                    self._tracker.reset()
+                    self._tracker.catch_up(self.log)
             yield self
 
     @contextmanager
@@ -60,13 +60,13 @@ class SessionView(StateProjection):
         try:
             yield
         except BaseException:
-            self.tracker.reset()
+            self._tracker.reset()
             raise
 
     def lost(self, advice: str) -> EventSinkError:
         """Return the error for saved state that refers to a record which a repair has stepped over."""
         return EventSinkError(
-            f"Session {self.session.id!r} has lost to damage a record that its saved state needs. {advice}"
+            f"Session {self.session_id!r} has lost to damage a record that its saved state needs. {advice}"
         )
 
 

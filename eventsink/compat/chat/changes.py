@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 
-from eventsink.compat.chat.session import ChatSession, Version, copied
+from eventsink.compat.chat.session import ChatSession, Version, baseline_of, copied
 from eventsink.compat.chat.view import ChatView
 from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import ContextSet, Event, SessionStarted, SessionUpdated, StateSaved
@@ -22,7 +22,7 @@ def snapshot(session: ChatSession) -> ChatSession:
         raise InvalidEventError("Each of a ChatSession's messages must be a dict. Add them with add_message.")
     if type(session.last_consolidated) is not int or session.last_consolidated < 0:
         raise InvalidArgumentError("last_consolidated counts messages, so it must be a whole number, 0 or more.")
-    known = session._base.messages if session._base else []
+    known = base.messages if (base := baseline_of(session)) else []
     same = _common_start(known, session.messages)
     messages, metadata = known[:same] + copied(list(session.messages[same:])), copied(dict(session.metadata))
     return ChatSession(

@@ -59,7 +59,7 @@ class SessionManager:
         return cls(await asyncio.to_thread(discover, fs or LocalFileSystem(), start), fs=fs, **options)
 
     def __repr__(self) -> str:
-        return f"SessionManager({str(self.sessions_dir)!r})"
+        return f"SessionManager({str(self.store.internals.backend.location)!r})"
 
     async def __aenter__(self) -> Self:
         return self

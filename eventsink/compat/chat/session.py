@@ -60,6 +60,15 @@ class ChatSession:
         self.messages, self.last_consolidated, self.updated_at = [], 0, now()
 
 
+def baseline_of(session: ChatSession) -> Version | None:
+    """Return what a copy was last loaded or saved as. A method would become part of the public API."""
+    return session._base  # noqa: SLF001, RUF100 - this module's own class
+
+
+def set_baseline(session: ChatSession, base: Version) -> None:
+    session._base = base  # noqa: SLF001, RUF100 - this module's own class
+
+
 def copied(value: T, depth: int = 0) -> T:
     """A copy of the dicts and lists. Other values are shared, so that the copy is equal even if they never are."""
     if depth > MAX_DEPTH:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from eventsink.compat.chat.changes import changes
 from eventsink.compat.chat.old_files import OldFiles
-from eventsink.compat.chat.session import ChatSession, Version
+from eventsink.compat.chat.session import ChatSession, Version, baseline_of, set_baseline
 from eventsink.compat.chat.view import ChatView
 from eventsink.errors import SessionNotFoundError
 from eventsink.events import Event
@@ -65,7 +65,7 @@ class ChatStorage:
         """Store `ours`, a snapshot of `session`, and note in `session` that this much of it is stored."""
         with self._borrow(ours.key) as engine:
             view = self._refreshed(ours.key, self.cache.take(ours.key))
-            base = session._base or view.version()
+            base = baseline_of(session) or view.version()
             is_from_another_log = base.log_id not in ("", view.state.meta.log_id)
             was_deleted = is_from_another_log and engine.session.deleted_at(base.log_id) is not None
             if was_deleted:
@@ -76,9 +76,8 @@ class ChatStorage:
             if was_deleted and [event.type for event in batch] == ["session_started"]:
                 return
             self._write(engine, batch)
-            session._base = Version(
-                engine.state.meta.log_id, uuids, ours.messages, ours.metadata, ours.last_consolidated
-            )
+            log_id = engine.state.meta.log_id
+            set_baseline(session, Version(log_id, uuids, ours.messages, ours.metadata, ours.last_consolidated))
             self.cache.put(ours.key, view.refresh())
 
     def append(self, key: str, message: Json) -> None:

@@ -95,7 +95,7 @@ class JsonlSessionStore:
 
     def with_migrators(self, migrators: Iterable[SessionMigrator]) -> Self:
         """A store on the same sessions that loads them through these migrators, and no earlier ones."""
-        store = copy.copy(self)
+        store: Self = copy.copy(self)
         store._migrations = Migrations(migrators)
         return store
 

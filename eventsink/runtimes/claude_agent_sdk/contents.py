@@ -89,27 +89,27 @@ class Contents(SessionView):
     def transcript(self, lane: str | None) -> Iterator[Json]:
         return (entry_of(self.log.record_at(offset)) for offset in self._offsets.get(lane, ()))
 
-    def apply(self, stored: Record) -> None:
-        super().apply(stored)
-        record, offset = stored.fields, stored.offset
-        kind, uuid = record["type"], record["uuid"]
+    def apply(self, record: Record) -> None:
+        super().apply(record)
+        fields, offset = record.fields, record.offset
+        kind, uuid = fields["type"], fields["uuid"]
         self.uuids.add(uuid)
-        self.bill.apply(record)
-        if record.get("native_format") == NAME and "native" in record:
-            self._add_entry(record, offset)
+        self.bill.apply(fields)
+        if fields.get("native_format") == NAME and "native" in fields:
+            self._add_entry(fields, offset)
         if kind in MESSAGE_TYPES:
-            self.deferred.pop(record.get("tool_call_id", ""), None)
+            self.deferred.pop(fields.get("tool_call_id", ""), None)
         elif kind == "interrupt":
-            self.deferred |= {call["id"]: uuid for call in record.get("pending_tool_calls", ())}
+            self.deferred |= {call["id"]: uuid for call in fields.get("pending_tool_calls", ())}
         elif kind in ("session_started", "session_updated"):
-            self.workspace = record.get("workspace", self.workspace)
+            self.workspace = fields.get("workspace", self.workspace)
         elif uuid == _CLAIM:
-            self.claimed_by = record["lookup_keys"][0]
-        elif kind == "state_saved" and record["namespace"] == _SUBPATHS:
-            self.subpaths[record["key"]] = record["value"]
-        elif kind == "state_deleted" and record["namespace"] == _SUBPATHS:
+            self.claimed_by = fields["lookup_keys"][0]
+        elif kind == "state_saved" and fields["namespace"] == _SUBPATHS:
+            self.subpaths[fields["key"]] = fields["value"]
+        elif kind == "state_deleted" and fields["namespace"] == _SUBPATHS:
             for table in (self.subpaths, self._offsets, self._entry_uuids):
-                table.pop(record["key"], None)
+                table.pop(fields["key"], None)
 
     def _add_entry(self, record: Json, offset: int) -> None:
         lane, entry = record.get("agent_id"), entry_of(record)

@@ -20,6 +20,7 @@ from eventsink.events import Custom, Event, InterruptCleared, Message, SideEffec
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.results import SIDE_EFFECTS
 from eventsink.formats.claude_code.translator import clearing_uuid
+from eventsink.lru import BoundedDict
 from eventsink.runtimes.claude_agent_sdk.contents import NAMESPACE
 from eventsink.runtimes.claude_agent_sdk.sessions import Sessions
 from eventsink.runtimes.claude_agent_sdk.side_calls import SideCalls
@@ -54,7 +55,7 @@ class Process:
 class Hooks:
     def __init__(self, sessions: Sessions, side_effects: Mapping[str, SideEffect]) -> None:
         self._sessions, self._side_effects = sessions, {**SIDE_EFFECTS, **side_effects}
-        self._processes: dict[str, Process] = {}
+        self._processes: BoundedDict[str, Process] = BoundedDict(_MOST_PROCESSES)
 
     def matchers(self, parent: str | None) -> dict[HookEvent, HookMatcher]:
         return {event: HookMatcher(hooks=[partial(self._hear, parent)]) for event in _EVENTS}
@@ -102,13 +103,11 @@ class Hooks:
 
     def _meet(self, session_id: str, path: str, parent: str | None) -> Process:
         """A session that is resumed from a store gets a new scratch folder, so the path tells its processes apart."""
-        process = self._processes.pop(session_id, None)
+        process = self._processes.get(session_id)
         if process is None or process.transcript_path != path:
             key: SessionListSubkeysKey = {"project_key": Path(path).parent.name, "session_id": session_id}
             process = Process(key, path, parent, SideCalls(path))
         self._processes[session_id] = process
-        if len(self._processes) > _MOST_PROCESSES:
-            self._processes.pop(next(iter(self._processes)), None)
         return process
 
     async def _before_tool(self, process: Process, heard: Json) -> HookJSONOutput:

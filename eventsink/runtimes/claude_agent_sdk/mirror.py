@@ -27,9 +27,9 @@ _SHARED = ("agent_id", "agent", "inherited")
 class Mirror(Contents):
     """It takes the events that it returns to be stored, so it must be reset if they are not."""
 
-    def __init__(self, session: StoredSession, sdk_id: str, prices: PriceBook) -> None:
+    def __init__(self, stored: StoredSession, sdk_id: str, prices: PriceBook) -> None:
         self._sdk_id, self._prices = sdk_id, prices
-        super().__init__(session)
+        super().__init__(stored)
 
     def reset(self) -> None:
         super().reset()

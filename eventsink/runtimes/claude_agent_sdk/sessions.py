@@ -74,4 +74,4 @@ def _own_id(key: SessionListSubkeysKey) -> str:
 
 
 def _serves(mirror: Mirror, key: SessionListSubkeysKey) -> bool:
-    return mirror.session.id != key["session_id"] or mirror.is_open_to(key["project_key"])
+    return mirror.session_id != key["session_id"] or mirror.is_open_to(key["project_key"])

@@ -107,7 +107,7 @@ class EventSinkSessionStore(SessionStore):
 
         if "subpath" in key:
             await self._sessions.write(key, withdraw)
-        elif session_id := await self._sessions.read(key, lambda s: s.session.id if s.entries else None):
+        elif session_id := await self._sessions.read(key, lambda s: s.session_id if s.entries else None):
             await asyncio.to_thread(self._store.delete, session_id)
 
     async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:

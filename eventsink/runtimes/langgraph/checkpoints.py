@@ -87,7 +87,7 @@ def put_writes(
 def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> CheckpointTuple | None:
     if (data := thread.checkpoints.get(namespace, {}).get(checkpoint_id)) is None:
         return None
-    reader, thread_id = StateReader(thread, codec), thread.session.id
+    reader, thread_id = StateReader(thread, codec), thread.session_id
 
     def decode(fields: Json) -> Json:
         return {name: reader.decode(value) for name, value in fields.items()}

@@ -32,7 +32,7 @@ class Root:
 
     @property
     def session_id(self) -> str:
-        return self.thread.session.id
+        return self.thread.session_id
 
 
 @dataclass(slots=True)

@@ -72,8 +72,8 @@ class Lane:
 
 
 class Thread(SessionView):
-    def __init__(self, session: StoredSession) -> None:
-        super().__init__(session)
+    def __init__(self, stored: StoredSession) -> None:
+        super().__init__(stored)
         self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
         self.failures: dict[CallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
 
@@ -137,26 +137,26 @@ class Thread(SessionView):
             wanted = min(wanted, shared)
         return [form for part in reversed(parts) for form in part]
 
-    def apply(self, stored: Record) -> None:
-        super().apply(stored)
-        record = stored.fields
-        kind, lane = record["type"], record.get("agent_id")
+    def apply(self, record: Record) -> None:
+        super().apply(record)
+        fields = record.fields
+        kind, lane = fields["type"], fields.get("agent_id")
         if kind in MESSAGE_TYPES:
-            self._apply_message(record, lane)
-        elif kind == "state_saved" and record.get("native_format") == RUNTIME:
-            self._apply_state(record["key"], native_in(record), lane)
+            self._apply_message(fields, lane)
+        elif kind == "state_saved" and fields.get("native_format") == RUNTIME:
+            self._apply_state(fields["key"], native_in(fields), lane)
         elif kind in ("context_set", "compaction_boundary"):
             history, seq = self.lanes[lane].history, attrgetter("seq")
             self.lanes[lane].context = [
                 entry
-                for first, last in self.state.lane(lane).ranges(record["seq"])
+                for first, last in self.state.lane(lane).ranges(fields["seq"])
                 for entry in history[bisect_left(history, first, key=seq) : bisect_right(history, last, key=seq)]
             ]
-        elif kind == "approval" and record["decision"] == "rejected":
-            self.rejected.add(record["tool_call_id"])
+        elif kind == "approval" and fields["decision"] == "rejected":
+            self.rejected.add(fields["tool_call_id"])
         elif kind in ("interrupt", "interrupt_cleared") and lane is None:
-            self.interrupt = record if kind == "interrupt" and record.get("native_format") == RUNTIME else None
-        if self.started and _is_clean_stop(record):
+            self.interrupt = fields if kind == "interrupt" and fields.get("native_format") == RUNTIME else None
+        if self.started and _is_clean_stop(fields):
             self.started.clear()
 
     def _apply_message(self, record: Json, lane: str | None) -> None:

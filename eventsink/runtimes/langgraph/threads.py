@@ -31,7 +31,7 @@ class Threads:
         def open_thread(session_id: str) -> tuple[Channel, Thread]:
             channel = Channel(session_id, sink)
             with _registering:
-                return channel, _threads.setdefault(channel.session, Thread(channel.session))
+                return channel, _threads.setdefault(channel.stored, Thread(channel.stored))
 
         self._open = open_thread
 

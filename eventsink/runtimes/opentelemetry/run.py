@@ -31,7 +31,7 @@ class Run:
 
     def __init__(self, conversation: Conversation, agent: str | None) -> None:
         self.conversation = conversation
-        self.redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
+        self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id: its message, and a call that has no result
         self._unlisted: dict[str, str] = {}  # by id: the message of a call that only a tool span told of
@@ -147,9 +147,9 @@ class Run:
 
     def _identity(self, item: Json) -> Json:
         """As it will read back, so that another process can recognise it."""
-        if not self.redactions or messages.answered_call(item):
+        if not self._redactions or messages.answered_call(item):
             return messages.identity(item)
         stored: Any = messages.to_event(item)
-        for redact in self.redactions:
+        for redact in self._redactions:
             stored = redact(stored)
         return messages.identity_of(stored)

@@ -79,27 +79,27 @@ class Journal(SessionView):
         self._interrupts: dict[str | None, int] = {}
         self._saved_at: int | None = None
 
-    def apply(self, stored: Record) -> None:
-        super().apply(stored)
-        record, offset = stored.fields, stored.offset
-        kind, uuid, lane = record["type"], record["uuid"], record.get("agent_id")
+    def apply(self, record: Record) -> None:
+        super().apply(record)
+        fields, offset = record.fields, record.offset
+        kind, uuid, lane = fields["type"], fields["uuid"], fields.get("agent_id")
         if kind in MESSAGE_TYPES:
-            self._offsets[uuid], self._places[uuid] = offset, {"seq": record["seq"], "uuid": uuid}
+            self._offsets[uuid], self._places[uuid] = offset, {"seq": fields["seq"], "uuid": uuid}
             self._lanes[lane].append(self._places[uuid])
-            self._by_body[lane, digest(_piece_in(record)["body"])].append(uuid)
+            self._by_body[lane, digest(_piece_in(fields)["body"])].append(uuid)
         elif kind == "usage":
             self._offsets[uuid] = offset
         elif kind == "interrupt":
             self._interrupts[lane] = offset
-        elif kind == "state_deleted" and (record["namespace"], record["key"]) == (RUNTIME, CONVERSATION):
+        elif kind == "state_deleted" and (fields["namespace"], fields["key"]) == (RUNTIME, CONVERSATION):
             self._saved_at, self.entries = None, {}
-        elif kind == "state_saved" and record["namespace"] == RUNTIME:
-            if record["key"] == CONVERSATION:
+        elif kind == "state_saved" and fields["namespace"] == RUNTIME:
+            if fields["key"] == CONVERSATION:
                 self._saved_at = offset
-                entries = native_in(record)["entries"]
+                entries = native_in(fields)["entries"]
                 self.entries |= {each["id"]: Entry(**each, saved_at=offset) for each in entries}
-            elif record["key"] in self:
-                self._amend(record["key"], lane, offset)
+            elif fields["key"] in self:
+                self._amend(fields["key"], lane, offset)
 
     def _amend(self, uuid: str, lane: str | None, offset: int) -> None:
         self._by_body[lane, digest(self.piece(uuid)["body"])].remove(uuid)

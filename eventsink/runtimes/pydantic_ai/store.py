@@ -16,7 +16,7 @@ from pydantic_ai.conversation_store import (
 )
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, SessionNotFoundError
+from eventsink.errors import EventSinkError
 from eventsink.events import Event, SideEffect
 from eventsink.runtimes._channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai import saving
@@ -24,7 +24,7 @@ from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Journal
 from eventsink.runtimes.pydantic_ai.pieces import RUNTIME
 from eventsink.runtimes.pydantic_ai.session import Session
 from eventsink.runtimes.pydantic_ai.transcript import Transcript
-from eventsink.session.many import SkippedSession
+from eventsink.session.many import skipping
 
 _MOST_HINTS = 1024
 
@@ -143,15 +143,11 @@ class EventSinkConversationStore(ConversationStore):
         sessions, records = store.sessions(), []
         skipped = list(sessions.skipped_sessions)
         for meta in sessions:
-            try:
+            with skipping(meta.id, skipped):
                 if "state_saved" in meta.event_counts and (
                     saved := store.session(meta.id).saved_state(CONVERSATION, RUNTIME)
                 ):
                     records.append(saving.to_record(saved.native["record"]))
-            except SessionNotFoundError:
-                continue  # deleted meanwhile
-            except EventSinkError as error:
-                skipped.append(SkippedSession(meta.id, str(error)))
         for each in skipped:
             warn("the list of conversations may lack one", session=each.session_id, error=each.error)
         return records
