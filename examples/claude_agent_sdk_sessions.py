@@ -1,4 +1,4 @@
-"""Keep a Claude Agent SDK session in eventsink, and read it back with either.
+"""Keep a Claude Agent SDK session in eventsink, and read it back through both the SDK and eventsink.
 
 A real run is `async for message in sessions.query(prompt="...")`. Here two entries stand in for what its CLI sends.
 """

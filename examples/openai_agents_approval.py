@@ -1,4 +1,4 @@
-"""An OpenAI Agents run that pauses for approval and is resumed from the log. The model is scripted."""
+"""Pause an OpenAI Agents run for approval, and resume it from the log. The model is scripted."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""A hand-written loop over OpenAI chat messages, recorded and then rebuilt. The model is a stand-in."""
+"""Record a hand-written loop over OpenAI chat messages, and rebuild its list. The model is scripted."""
 
 import json
 from tempfile import TemporaryDirectory

@@ -1,4 +1,4 @@
-"""A projection of your own: failed tool calls by tool, in SQLite, carried on from where it stopped."""
+"""Keep your own table of failed tool calls in SQLite, and update it from where the last run stopped."""
 
 import sqlite3
 import tempfile
@@ -8,7 +8,7 @@ from eventsink import EventStore, SessionPersistenceSink, ToolResult
 
 
 def catch_up(store: EventStore, db: sqlite3.Connection) -> int:
-    """Returns how many events it read. Without `timeout`, it would go on following."""
+    """Read the new events, and return how many there were. Without `timeout=0`, this would wait for more."""
     db.executescript("""
         CREATE TABLE IF NOT EXISTS cursors (session TEXT PRIMARY KEY, cursor TEXT);
         CREATE TABLE IF NOT EXISTS failures (session TEXT, tool TEXT);

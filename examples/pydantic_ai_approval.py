@@ -1,4 +1,4 @@
-"""A Pydantic AI run that pauses for approval and is resumed from the log. The model is scripted."""
+"""Pause a Pydantic AI run for approval, and resume it from the log. The model is scripted."""
 
 import asyncio
 

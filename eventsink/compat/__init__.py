@@ -1,1 +1,1 @@
-"""Two storage APIs that follow other programs' session stores: `JsonlSessionStore` and `SessionManager`."""
+"""This package holds two storage APIs modelled on other programs': `JsonlSessionStore` and `SessionManager`."""

@@ -1,1 +1,1 @@
-"""Adapters for agent runtimes. Each needs its extra, and is imported only when it is used."""
+"""This package holds the adapters for agent runtimes. Each is imported only when used, and most need an extra."""

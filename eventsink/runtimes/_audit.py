@@ -1,4 +1,4 @@
-"""Timing a tool into an `Audit`, the same way in every adapter."""
+"""This module times a tool's run and describes its outcome as an `Audit`, the same way in every adapter."""
 
 from __future__ import annotations
 
@@ -14,14 +14,20 @@ ExitStatus = Literal["ok", "error", "interrupted", "rejected"]
 
 
 class ToolTimer:
-    """Make one as the tool starts. A side effect or hash that is left out is taken from the recorded call."""
+    """A tool timer measures one run of a tool, starting when the timer is created.
+
+    If `side_effect` or `args_hash` is None, the audit takes it from the recorded call when the result is stored.
+    """
 
     def __init__(self, side_effect: SideEffect | None = None, args_hash: str | None = None) -> None:
         self.side_effect, self.args_hash = side_effect, args_hash
         self.started_at, self._began = now(), time.perf_counter()
 
     def finish(self, error: BaseException | None = None, status: ExitStatus | None = None) -> Audit:
-        """`status` is for a runtime that knows better than `error` does, such as one that raises to pause."""
+        """Return the audit of a run that has just ended, with `error` if the tool raised.
+
+        Pass `status` when the error would mislead, such as when a runtime raises in order to pause.
+        """
         elapsed = timedelta(seconds=time.perf_counter() - self._began)  # the wall clock may be set meanwhile
         return Audit(
             started_at=self.started_at,
@@ -34,13 +40,17 @@ class ToolTimer:
 
 
 def exit_status(error: BaseException | None) -> ExitStatus:
-    """A tool that was cancelled, or stopped by Ctrl-C or an exit, did not fail: its outcome is unknown."""
+    """Return the status of a run that ended with `error`.
+
+    Cancellation, Ctrl-C and an exit count as interrupted rather than failed, because the outcome is unknown.
+    """
     if error is None:
         return "ok"
     return "error" if isinstance(error, Exception) and not isinstance(error, CancelledError) else "interrupted"
 
 
 def describe(error: BaseException) -> str:
+    """Return an exception's class name and message as one text."""
     try:
         text = str(error)
     except Exception:  # the tool's own error must not be hidden by one in its `__str__`

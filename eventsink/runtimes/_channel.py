@@ -1,4 +1,4 @@
-"""What every adapter needs: a way to write one session, and to read it back."""
+"""This module gives an adapter its connection to a session."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ _turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDiction
 
 
 class Channel:
-    """Given a sink, it emits on that sink's bus under its policy.
+    """A channel writes one session through a sink, and reads it back.
 
-    Given a store, a root or a writer, failures raise: the runtime reads its history back and must not lose it.
+    If `target` is a sink, its bus and failure policy apply. For a store, a root or a writer, a failed write raises,
+    because the runtime reads its history back and must not lose any of it.
     """
 
     def __init__(self, session_id: str, target: Target) -> None:
@@ -50,11 +51,14 @@ class Channel:
         self.sink.bus.emit(self.session_id, *events)
 
     def turn(self) -> asyncio.Lock:
-        """Tasks that plan off the event loop hold this, so that their batches keep their order."""
+        """Return the lock that keeps this session's batches in order among the tasks of the running event loop."""
         return _turns.setdefault((asyncio.get_running_loop(), self.stored), asyncio.Lock())
 
     async def in_turn(self, work: Callable[[], Sequence[Event]]) -> None:
-        """Do `work` off the event loop, and emit what it returns. A cancelled run does not lose what it has planned."""
+        """Run `work` in a worker thread and emit the events that it returns, after any earlier work.
+
+        The events are emitted even if the calling task is cancelled.
+        """
 
         async def take_turn() -> None:
             async with self.turn():
@@ -64,10 +68,11 @@ class Channel:
 
     @contextmanager
     def exclusive(self, *, strict: bool = False) -> Iterator[Write]:
-        """Keep other processes out, to read the session and then write on the strength of that.
+        """Lock the session, so that the caller can read it and then write with no other writer in between.
 
-        Gives `write(events)`, which returns the events that must still be emitted, after the block. A lenient sink
-        that cannot lock or write gets them that way, for its backlog, unless `strict` says to raise.
+        This yields `write(events)`, which returns the events that the caller must still emit after the block. If a
+        lenient sink cannot lock or write, all the events are returned, so that they reach its backlog. With `strict`,
+        the failure raises instead.
         """
         self._check_open()
         sink, store = self.sink, None
@@ -77,7 +82,7 @@ class Channel:
             if store and events:
                 with suppress(*excused):
                     store(*events)
-                    # Emitting is how the others hear. The sink passes over what it has stored.
+                    # Other subscribers only see emitted events. The sink skips those that it has stored.
                     return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
             return events
 
@@ -88,12 +93,12 @@ class Channel:
             yield write
 
     def flush_backlog(self) -> None:
-        """Before a read: the runtime must not be given a history with holes."""
+        """Store whatever the sink has not stored yet, so that a read does not give a history with holes."""
         if self.sink.backlog:
             self.sink.flush()
 
     async def read(self, query: Callable[[SessionReader], T]) -> T | None:
-        """Off the event loop. A session that has not been written yet gives None."""
+        """Run `query` on the session in a worker thread. Returns None if the session has not been written yet."""
         return await asyncio.to_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
@@ -101,7 +106,10 @@ class Channel:
         return query(self.reader) if self.stored.exists() else None
 
     async def recent_context(self, last: int) -> Context:
-        """`reader.context(last=last)`, reading only what is new. The events are shared between calls."""
+        """Return the `last` events of the context, reading only what is new in the log.
+
+        The events are shared between calls, so the caller must not change them.
+        """
         known = None if self.sink.backlog else self._recent.peek(last)
         return (await self.read(lambda _: self._recent.read(last)) if known is None else known) or []
 
@@ -111,7 +119,10 @@ class Channel:
 
 
 def as_sink(target: Target) -> SessionPersistenceSink:
-    """An adapter that serves many sessions calls this once, and gives the sink to each `Channel`."""
+    """Return `target` if it is a sink, and otherwise a new strict sink that writes to it.
+
+    An adapter that serves many sessions calls this once, and gives the sink to each `Channel`.
+    """
     if isinstance(target, SessionPersistenceSink):
         return target
     if isinstance(target, SessionWriter):

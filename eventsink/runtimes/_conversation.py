@@ -1,4 +1,4 @@
-"""A lane's list of items, kept in step with its session."""
+"""This module keeps an `ItemList` equal to a lane's stored context."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ Plan = Callable[[], Sequence[Event]]
 
 
 class Conversation(ItemList):
-    """Read and change it only inside a plan that is given to `write`, which first takes in others' writes."""
+    """A conversation is an item list that is stored in one lane of a session.
+
+    Read and change it only inside a plan, which is a function that returns the events to write. `write` locks the
+    session and loads what other writers have added before it calls the plan.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,10 @@ class Conversation(ItemList):
         await self.channel.in_turn(lambda: self._store(plan))
 
     def recall(self) -> list[Entry]:
-        """What the lane once held and holds no longer. Its results can be arranged again."""
+        """Return the entries that are in the lane's history but no longer in its context.
+
+        Their results are also added to `results`, so that `set_items` can put them back.
+        """
         present = {entry.event.uuid for entry in self.entries}
         history = listed(self.channel.reader.lane(self.agent_id) if self._log_version().size else ())
         past = [Entry(event, self._to_item(event)) for event in history if event.uuid not in present]
@@ -55,9 +62,9 @@ class Conversation(ItemList):
 
     def _catch_up(self) -> None:
         if self._version and (self.channel.sink.backlog or self._version == self._log_version()):
-            return  # with a backlog, the log is the one that lags
+            return  # with a backlog, the list is newer than the log
         stored = self.channel.reader.context(self.agent_id) if self._log_version().size else []
-        known = {entry.event.uuid: entry for entry in self.entries}  # as they were before any redaction
+        known = {entry.event.uuid: entry for entry in self.entries}  # these hold the items from before any redaction
         self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
 
     def _log_version(self) -> Version:

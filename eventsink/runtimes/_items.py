@@ -1,4 +1,7 @@
-"""One lane's context as a list of items, and the least that must be written when that list is shown again."""
+"""This module compares a runtime's list of items with a lane's context, and finds the fewest events to write.
+
+An item is a message or a tool result in the runtime's own JSON form.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ CallKey = tuple[str | None, str]  # the message that made a call and the call's 
 
 @dataclass(eq=False)
 class Entry:
-    """An event, and the item that the caller knows it by."""
+    """An item entry pairs a runtime's item with the event that records it."""
 
     event: Said
     item: Json
@@ -33,7 +36,10 @@ class Entry:
 
 
 def listed(events: Iterable[Event]) -> Iterator[Said]:
-    """Messages and results, without the calls that no model made: those have no place in a list."""
+    """Yield the messages and results among `events`, except for calls that no model made and their results.
+
+    Those calls are recorded for the audit only, and never appear in a runtime's list.
+    """
     unlisted = set()
     for event in events:
         if isinstance(event, Message) and event.synthetic and event.tool_calls:
@@ -43,7 +49,10 @@ def listed(events: Iterable[Event]) -> Iterator[Said]:
 
 
 class ItemList:
-    """Its methods change the list at once, and return the events that say so. It does no I/O."""
+    """An item list is a lane's context in memory. It does no I/O.
+
+    Its methods change the list at once, and return the events that record the change.
+    """
 
     def __init__(
         self, agent_id: str | None, answered_call: Callable[[Json], str | None], side_effects: Mapping[str, SideEffect]
@@ -54,7 +63,10 @@ class ItemList:
         self.results: dict[CallKey, Entry] = {}
 
     def match(self, items: Sequence[Json]) -> list[Entry | None]:
-        """For each item, the entry that it repeats. Results are left to `arrange`, which knows their calls."""
+        """Return, for each item, the existing entry that it repeats, or None if it is new.
+
+        After the first difference, results are left as None: `set_items` matches them once it knows their calls.
+        """
         pairs = enumerate(zip(self.entries, items, strict=False))
         same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))
         matches: list[Entry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
@@ -68,7 +80,10 @@ class ItemList:
         return matches
 
     def arrange(self, items: Sequence[Json], matches: Sequence[Entry | None], make: Callable[..., Said]) -> list[Event]:
-        """The events that make `items` the context. `make(index, **fields)` gives the event for a new item."""
+        """Make `items` the context, and return the events that record the change.
+
+        `matches` comes from `match`. `make(index, **fields)` must return the event for the new item at that index.
+        """
         known = len(self.entries)
         if matches[:known] == self.entries and not any(matches[known:]):
             return [self.add(make(at), items[at]) for at in range(known, len(items))]
@@ -98,7 +113,7 @@ class ItemList:
         return [*new, *self._reordering(before, new)]
 
     def add(self, event: Said, item: Json) -> Said:
-        """Put a new event at the end. Returns it as it is to be written."""
+        """Append a new event, and return it as it should be written, with its call link or side effects filled in."""
         if isinstance(event, ToolResult):
             if event.call_message_uuid is None:
                 event = event.replace(call_message_uuid=self.caller_of(event.tool_call_id))
@@ -108,7 +123,7 @@ class ItemList:
         return event
 
     def answer(self, result: ToolResult, item: Json) -> list[Event]:
-        """A result as its tool returns. It takes the place of an earlier attempt's."""
+        """Append the result of a tool that has just returned. It replaces the result of any earlier attempt."""
         if (earlier := self.results.get(key_of(result))) is None:
             return [self.add(result, item)]
         self._set([entry for entry in self.entries if entry is not earlier])
@@ -116,9 +131,11 @@ class ItemList:
         return [self.add(result, item), retried]
 
     def caller_of(self, call_id: str) -> str | None:
+        """Return the uuid of the latest message that made a call with this id."""
         return self.callers[call_id].event.uuid if call_id in self.callers else None
 
     def _reordering(self, before: list[Entry], new: Sequence[Event]) -> list[Event]:
+        """Return the `ContextSet` that turns `before` followed by `new` into the current list, if they differ."""
         written = [*(entry.event.uuid for entry in before), *(event.uuid for event in new)]
         wanted: list[Any] = [entry.event.uuid for entry in self.entries]
         if written == wanted:
@@ -156,13 +173,17 @@ def key_of(result: ToolResult) -> CallKey:
 
 
 def _stand_in(uuid: str, digest: str) -> Json:
+    """Return a minimal record through which the shared matcher can compare items by their digests."""
     return {"type": "message", "uuid": uuid, "content": digest}
 
 
 def _restated(
     message: Message, dropped: Mapping[str, tuple[Entry, ToolCall]], results: Mapping[CallKey, Entry]
 ) -> dict[str, CallKey]:
-    """If an edited message makes only calls that have been answered already: where each was first made."""
+    """Return where each call of an edited message was first made, by call id.
+
+    The result is empty unless every call repeats one that was dropped from the list and already has a result.
+    """
     sources: dict[str, CallKey] = {}
     for call in message.tool_calls:
         entry, first = dropped.get(call.id, (None, call))
@@ -174,5 +195,5 @@ def _restated(
 
 
 def _carried_over(result: Any, restated: bool) -> Json:
-    """A result that is worded anew is still the outcome of the same run of its tool."""
+    """Return the fields that a reworded result keeps, since it still describes the same run of its tool."""
     return {"audit": result.audit, "is_error": result.is_error, "inherited": restated or None}

@@ -1,4 +1,4 @@
-"""Keeping a session's record of its tools equal to those that a run has."""
+"""This module keeps a session's recorded tool registry equal to the tools that a run has."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from eventsink.events.tools import tool_registry
 
 
 def registry_update(tools: Iterable[Any], recorded_hash: str | None) -> list[Event]:
+    """Return the event that records `tools`, or nothing if their hash is `recorded_hash` already."""
     with suppress(InvalidArgumentError):  # namespaced tools may share a name
         registry = tool_registry(tools)
         if registry["tool_registry_hash"] != recorded_hash:

@@ -1,4 +1,4 @@
-"""Token counts that include the cache, as most runtimes give them, into the disjoint counts of a `Usage`."""
+"""This module converts token counts that include the cache, as most runtimes give them, to a `Usage`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ AUDIO: Json = {"lower_bound": True, "note": "audio is priced as text"}
 def usage_from(
     *, sent: int, read: int, written: int, written_1h: int = 0, output: int, reasoning: int, **fields: Any
 ) -> Usage:
-    """`sent` includes what was `read` from the cache and `written` to it, which in turn includes `written_1h`."""
+    """Return a `Usage` whose counts do not overlap.
+
+    `sent` includes the tokens that were `read` from the cache and `written` to it, and `written` includes `written_1h`.
+    If `sent` is too small for that, it is taken to leave the cache out.
+    """
     written = max(written, written_1h)
     if (uncached := sent - read - written) < 0:
         uncached = sent

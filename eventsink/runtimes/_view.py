@@ -1,4 +1,4 @@
-"""What an adapter remembers of a session, kept current by reading only what is new in its log."""
+"""This module holds the base class for what an adapter keeps in memory about a session."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from eventsink.storage.tracker import Tracker
 
 
 class SessionView(StateProjection):
-    """A session view is an adapter's projection. A subclass extends `reset` and `apply`, and is used inside `reading`.
+    """A session view is an adapter's projection, together with the tracker that keeps it current.
 
-    One that learns of events before they are written sets `expected` to the uuid of the last.
+    A subclass extends `reset` and `apply`, and is used only inside `reading`. A view that takes in events before they
+    are written sets `expected_uuid` to the uuid of the last one, and is rebuilt if that record never arrives.
     """
 
     log: LogReader
@@ -40,7 +41,10 @@ class SessionView(StateProjection):
 
     @contextmanager
     def reading(self, *, is_behind: bool = False) -> Iterator[Self]:
-        """Catch up, and keep the log open. `is_behind` says that the sink has a backlog, so `expected` may yet come."""
+        """Lock the view, bring it up to date, and keep the log open for the block.
+
+        `has_backlog` says that the sink has unstored events, so the expected record may still arrive.
+        """
         with self.lock, ExitStack() as stack:
             try:
                 self.log = stack.enter_context(self._stored.read())
@@ -56,7 +60,7 @@ class SessionView(StateProjection):
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Start again if the block fails, since it may leave the view half changed."""
+        """Reset the view if the block raises, since the block may have left it half changed."""
         try:
             yield
         except BaseException:

@@ -1,4 +1,4 @@
-"""Keyed sessions for async chat bots."""
+"""This package stores the conversations of async chat bots by key, as clawft and nanobot do."""
 
 from eventsink.compat.chat.manager import SessionManager
 from eventsink.compat.chat.session import ChatSession

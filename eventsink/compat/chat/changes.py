@@ -1,4 +1,4 @@
-"""What a save appends: the changes made to one copy, laid over whatever others have stored meanwhile."""
+"""This module merges the changes made to one copy of a chat with whatever others have stored meanwhile."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from eventsink.projections.context import Range
 
 
 def snapshot(session: ChatSession) -> ChatSession:
-    """A copy that later changes cannot reach. It shares the messages that are as they were loaded."""
+    """Check a session and return a copy that later changes cannot affect.
+
+    Messages that have not changed since the session was loaded are shared with its baseline rather than copied.
+    """
     if not all(isinstance(message, dict) for message in session.messages):
         raise InvalidEventError("Each of a ChatSession's messages must be a dict. Add them with add_message.")
     if type(session.last_consolidated) is not int or session.last_consolidated < 0:
@@ -31,7 +34,7 @@ def snapshot(session: ChatSession) -> ChatSession:
 
 
 def changes(ours: ChatSession, base: Version, stored: ChatView) -> tuple[list[Event], list[str]]:
-    """The batch to append, and the uuid that each of our messages has once it is written."""
+    """Return the batch that stores our changes since `base`, and the uuid that each of our messages will have."""
     uuids, new = _identify(ours.messages, base)
     meta = stored.state.meta
     moment = now() if meta.updated_at and ours.updated_at <= meta.updated_at else ours.updated_at
@@ -59,7 +62,10 @@ def _common_start(one: Sequence[Json], other: Sequence[Json]) -> int:
 
 
 def _identify(messages: list[Json], base: Version) -> tuple[list[str], list[Event]]:
-    """A message is known by what it says, since callers rebuild their lists."""
+    """Return each message's uuid, and the events for the new messages.
+
+    Messages are matched by content, since callers rebuild their lists.
+    """
     same = _common_start(base.messages, messages)
     unmatched: defaultdict[str, deque[tuple[str, Json]]] = defaultdict(deque)
     for uuid, message in zip(base.uuids[same:], base.messages[same:], strict=True):
@@ -76,6 +82,7 @@ def _identify(messages: list[Json], base: Version) -> tuple[list[str], list[Even
 
 
 def _merged_metadata(ours: Json, base: Json, theirs: Json) -> Json:
+    """Return their metadata with the keys that we added, changed or removed since `base`."""
     changed = {key: value for key, value in ours.items() if (key, value) not in base.items()}
     return {key: value for key, value in theirs.items() if key in ours or key not in base} | changed
 
@@ -83,7 +90,10 @@ def _merged_metadata(ours: Json, base: Json, theirs: Json) -> Json:
 def _merged_consolidation(
     ours: ChatSession, uuids: list[str], base: Version, stored: ChatView, context: list[str]
 ) -> int:
-    """The number is a place in one copy's list, so it must not come to cover a message that this copy never had."""
+    """Return the value of `last_consolidated` for the merged context.
+
+    The value is a position in one copy's list, so it is lowered if it would cover a message that the copy never had.
+    """
     is_ours = ours.last_consolidated != base.last_consolidated or (
         stored.last_consolidated == base.last_consolidated and uuids[: len(base.uuids)] != base.uuids
     )
@@ -94,7 +104,10 @@ def _merged_consolidation(
 
 
 def _context_set(current: list[str], wanted: list[str], seqs: Mapping[str, int]) -> ContextSet:
-    """It names only what goes and what moves, so that trimming after every turn costs the same every time."""
+    """Return the event that turns `current` into `wanted`.
+
+    It names only what is removed or moved, so that trimming after every turn costs the same each time.
+    """
     remaining = iter(current)
     in_place = len(list(takewhile(lambda uuid: uuid in remaining, wanted)))
     moved = [(seqs[uuid],) * 2 if uuid in seqs else uuid for uuid in wanted[in_place:]]
@@ -105,6 +118,7 @@ def _context_set(current: list[str], wanted: list[str], seqs: Mapping[str, int])
 
 
 def _runs_outside(wanted: set[str], seqs: Mapping[str, int]) -> Iterator[Range]:
+    """Yield the ranges of stored messages that are not wanted."""
     for is_wanted, run in groupby(sorted(seqs, key=seqs.__getitem__), wanted.__contains__):
         if not is_wanted:
             uuids = list(run)

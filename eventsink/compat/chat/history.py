@@ -1,4 +1,4 @@
-"""A window of chat messages, made fit to send to a provider."""
+"""This module prepares a window of chat messages for sending to a provider."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from eventsink.events.values import Json, canonical_json
 
 @dataclass
 class _Exchange:
-    """A message, with the results of its calls."""
+    """An exchange is a message together with the results of its calls."""
 
     message: Json
     calls: list[Any]
@@ -19,7 +19,10 @@ class _Exchange:
 
 
 def for_provider(window: Iterable[Json]) -> list[Json]:
-    """Providers want each result straight after its call, and refuse either one without the other."""
+    """Return the messages with only the keys that providers accept, and each result straight after its call.
+
+    Providers refuse a call or a result without the other, so those are left out, except for the last message's calls.
+    """
     exchanges: list[_Exchange] = []
     waiting: dict[str, _Exchange] = {}
     for message in window:

@@ -1,4 +1,4 @@
-"""`SessionManager`: conversations by key, for programs that must not block their event loop."""
+"""This module holds `SessionManager`, the async API for chat sessions."""
 
 from __future__ import annotations
 
@@ -24,9 +24,17 @@ T = TypeVar("T")
 
 
 class SessionManager:
-    """Chat sessions under `root`, by keys such as `telegram:42`. A key is the session's id in `store`.
+    """A session manager stores chat sessions by keys such as `telegram:42`, without blocking the event loop.
 
-    Calls on one key take effect in the order they were made, and cancelling one does not undo it.
+    A key is the session's id in `store`. Calls on one key take effect in the order they were made, and cancelling one
+    does not undo it.
+
+    Args:
+        root: The root folder (None for the default), or an `EventStore`.
+        fs: The file system that the root folder is on. The default is the local one.
+        cache_size: How many sessions to keep in memory.
+        durability: `"written"` survives a crash of the process. `"synced"` also survives a power cut.
+        redact: A function that is given each event, and returns the one to store.
     """
 
     def __init__(
@@ -49,12 +57,19 @@ class SessionManager:
 
     @classmethod
     def with_dir(cls, sessions_dir: PathLike, **options: Any) -> Self:
-        """The same as the constructor. It touches nothing."""
+        """Return a manager for the folder `sessions_dir`, with the constructor's `options`. This creates nothing."""
         return cls(sessions_dir, **options)
 
     @classmethod
     async def discover(cls, home: PathLike | None = None, *, fs: FileSystem | None = None, **options: Any) -> Self:
-        """Use `~/.clawft/workspace/sessions`, else nanobot's folder, else create the first."""
+        """Return a manager for `~/.clawft/workspace/sessions`, or else nanobot's folder. With neither, create the
+        first.
+
+        Args:
+            home: The folder to use in place of `~`.
+            fs: The file system to look in. The default is the local one.
+            options: Other arguments for the constructor.
+        """
         start = None if home is None else Path(home).expanduser().absolute()
         return cls(await asyncio.to_thread(discover, fs or LocalFileSystem(), start), fs=fs, **options)
 
@@ -69,49 +84,60 @@ class SessionManager:
 
     @property
     def sessions_dir(self) -> Path:
-        """The root: the folder that old files are in, and that the command line takes as `--root`."""
+        """This is the root folder, which holds any old files and which the command line takes as `--root`."""
         return self.store.root
 
     async def get_or_create(self, key: str) -> ChatSession:
-        """A current copy of the session, or an empty one that is not yet stored. One that cannot be read raises."""
+        """Return a current copy of the session `key`, or an empty session that is not stored yet.
+
+        A session that cannot be read raises, and is never replaced by an empty one.
+        """
         return await self._in_turn(key, lambda: self._storage.get_or_create(key))
 
     async def load_session(self, key: str) -> ChatSession:
-        """A copy read from disk, past the cache. Raises `SessionNotFoundError` if there is none."""
+        """Read the session `key` from storage, bypassing the cache. Raises `SessionNotFoundError` if there is none."""
         return await self._in_turn(key, lambda: self._storage.load(key))
 
     async def save_session(self, session: ChatSession) -> None:
-        """Append what has changed in this copy since it was loaded or saved. What others stored meanwhile stays."""
+        """Store what has changed in `session` since it was loaded or saved. What others stored meanwhile is kept."""
         ours = snapshot(session)
         await self._in_turn(ours.key, lambda: self._storage.save(session, ours))
 
     async def append_turn(
         self, key: str, role: str, content: Any, extras: Mapping[str, Any] | None = None, **more: Any
     ) -> None:
-        """Store one message, as `ChatSession.add_message` makes it, without loading the session."""
+        """Store one message with the current time, without loading the session.
+
+        Args:
+            key: The session's key. The session is created if there is none.
+            role: The message's role, such as `"user"`.
+            content: The message's content.
+            extras: Other keys for the message.
+            more: Further keys, such as `tool_calls`.
+        """
         turn = ChatSession(key)
         turn.add_message(role, content, extras, **more)
         message = copied(turn.messages[0])
         await self._in_turn(key, lambda: self._storage.append(key, message))
 
     async def list_sessions(self) -> list[str]:
-        """The keys, sorted, including those that are still only in old files."""
+        """Return the keys of all sessions, sorted, including those that are still only in old files."""
         return await asyncio.to_thread(self._storage.keys)
 
     async def invalidate(self, key: str) -> None:
-        """Drop a session from the cache. This only frees memory, since the cache is never out of date."""
+        """Drop the session `key` from the cache. This only frees memory, since the cache is never out of date."""
         self._storage.cache.take(key)
 
     async def delete_session(self, key: str) -> None:
-        """Delete a session with its history, if there is one. An old file stays, and is no longer read."""
+        """Delete the session `key` with its history, if there is one. An old file stays, but is no longer read."""
         await self._in_turn(key, lambda: self._storage.delete(key))
 
     async def flush(self) -> None:
-        """Finish the calls under way and sync what they wrote. Raises if a sync has failed."""
+        """Wait for the calls under way, and sync what they wrote. Raises if a sync has failed."""
         await self._flush(release=False)
 
     async def close(self) -> None:
-        """`flush`, and let go of the sessions' files. The manager can still be used afterwards."""
+        """Do what `flush` does, and release the sessions' files. The manager can still be used afterwards."""
         await self._flush(release=True)
 
     async def _flush(self, *, release: bool) -> None:
@@ -121,7 +147,10 @@ class SessionManager:
         await asyncio.to_thread(self._storage.flush, release=release)
 
     async def _in_turn(self, key: str, work: Callable[[], T]) -> T:
-        """Waiting on the loop leaves a busy key only one of the threads that all keys share."""
+        """Run `work` in a worker thread, after the earlier calls on this key.
+
+        Calls wait on the event loop, so a busy key takes only one of the threads that all keys share.
+        """
 
         async def run() -> T:
             async with self._turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):

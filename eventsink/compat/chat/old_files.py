@@ -1,4 +1,4 @@
-"""The flat files that clawft and nanobot left in a root, and the folders where they keep them."""
+"""This module finds the session files that clawft and nanobot left in a root, and the folders where they keep them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ from eventsink.storage.backend import Backend
 
 
 class OldFiles:
-    """Each file belongs to one key. Where its name fits several and its header is silent, the first one used has it."""
+    """This class finds the old file that belongs to each key.
+
+    If a file's name fits several keys and its header names none, it belongs to the first of those keys to be used.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._root = backend, backend.folder
@@ -41,7 +44,7 @@ class OldFiles:
         return {key for key in found if not self._is_deleted(key)}
 
     def find(self, key: str) -> Path | None:
-        """The key's file, unless the session was deleted. The newer kinds of name come first."""
+        """Return the key's file, or None if it has none or was deleted. The newer naming schemes are preferred."""
         files, flat = self._files(), underscore_stem(key)
         names = sorted(name for name, file in files.items() if file.key == key and not file.is_guess)
         if not names:
@@ -54,6 +57,7 @@ class OldFiles:
         return self._candidate(next((name for name in preferred if name in names), names[0])).path
 
     def source(self, key: str) -> Source | None:
+        """Return the key's file as a source to import, or None. Raises if the file is not a chat session."""
         if (path := self.find(key)) is None:
             return None
         with storage_errors("read", path):
@@ -86,7 +90,10 @@ class OldFiles:
         return file
 
     def _certain_keys(self, files: dict[str, FileKey]) -> set[str]:
-        """Those that are stored, were deleted, or have a file of their own. Only a guess needs them."""
+        """Return the keys that are stored, were deleted, or have a file that names them.
+
+        They are needed only to settle a guessed key, so without one the result is empty.
+        """
         if not any(file.is_guess for file in files.values()):
             return set()
         names = [*self._backend.keys(), *self._backend.keys("deleted")]
@@ -97,7 +104,7 @@ class OldFiles:
 
 
 def discover(fs: FileSystem, home: Path | None) -> Path:
-    """clawft's folder, else one of nanobot's, else clawft's newly made."""
+    """Return clawft's folder if it exists, or else one of nanobot's. If there is none, create clawft's."""
     try:
         home = home or Path.home()
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""`ChatSession`: a caller's own copy of a conversation."""
+"""This module holds `ChatSession`, a caller's own copy of a conversation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Version(NamedTuple):
-    """A conversation as it was loaded or saved. Nothing in it is ever changed, so versions share their messages."""
+    """A chat baseline is a conversation as it was last loaded or saved, which the next save is compared with.
+
+    Nothing in it is ever changed, so baselines can share their messages.
+    """
 
     log_id: str
     uuids: list[str]
@@ -28,9 +31,15 @@ class Version(NamedTuple):
 
 @dataclass
 class ChatSession:
-    """Change it freely: nothing is stored until `SessionManager.save_session`.
+    """A chat session is your own copy of a conversation. Nothing is stored until `SessionManager.save_session`.
 
-    `last_consolidated` is how many leading messages the program has summarised elsewhere.
+    Attributes:
+        key: The session's key, such as `telegram:42`.
+        messages: The conversation, as OpenAI-style dicts. You may change the list freely.
+        created_at: When the session was created.
+        updated_at: When the session was last changed.
+        metadata: Your own JSON data about the session.
+        last_consolidated: How many leading messages the program has summarised elsewhere.
     """
 
     key: str
@@ -42,21 +51,31 @@ class ChatSession:
     _base: Version | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def add_message(self, role: str, content: Any, extras: Mapping[str, Any] | None = None, **more: Any) -> None:
-        """Add a message with the time. `extras` and further keywords, such as `tool_calls`, become its other keys."""
+        """Add a message with the current time to this copy.
+
+        Args:
+            role: The message's role, such as `"user"`.
+            content: The message's content.
+            extras: Other keys for the message.
+            more: Further keys, such as `tool_calls`.
+        """
         self.updated_at = now()
         self.messages.append(
             {"role": role, "content": content, "timestamp": time_text(self.updated_at), **(extras or {}), **more}
         )
 
     def get_history(self, max_messages: int | None = None) -> list[dict[str, Any]]:
-        """At most the last `max_messages`, as a provider takes them. It never starts on a cut-off tool result."""
+        """Return the messages as a provider takes them, or at most the last `max_messages`.
+
+        A tool result whose call is outside that window is left out.
+        """
         if max_messages is not None and max_messages < 0:
             raise InvalidArgumentError(f"max_messages must be 0 or more, not {max_messages}.")
         start = 0 if max_messages is None else max(len(self.messages) - max_messages, 0)
         return copied(for_provider(self.messages[start:]))
 
     def clear(self) -> None:
-        """Start afresh, keeping `metadata`. Messages that were saved stay in the session's history."""
+        """Remove all messages, and keep `metadata`. Messages that were saved stay in the session's history."""
         self.messages, self.last_consolidated, self.updated_at = [], 0, now()
 
 
@@ -70,7 +89,10 @@ def set_baseline(session: ChatSession, base: Version) -> None:
 
 
 def copied(value: T, depth: int = 0) -> T:
-    """A copy of the dicts and lists. Other values are shared, so that the copy is equal even if they never are."""
+    """Return a deep copy of the dicts and lists in `value`.
+
+    Other values are shared, so that the copy equals the original even if they do not compare equal to their own copies.
+    """
     if depth > MAX_DEPTH:
         raise too_deep()
     copy: Any = value

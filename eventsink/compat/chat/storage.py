@@ -1,4 +1,4 @@
-"""The manager's work on disk. It blocks, and is safe across threads and processes."""
+"""This module does the session manager's blocking work."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from eventsink.transfer.takeover import take_over
 
 
 class Cache:
-    """The most recently used views. One that is in use is out of the cache, so no two threads ever share it."""
+    """A view cache keeps the most recently used views. A view is taken out while in use, so threads never share one."""
 
     def __init__(self, size: int) -> None:
         self._mutex = threading.Lock()
@@ -44,6 +44,7 @@ class Cache:
 
 
 class ChatStorage:
+    """Chat storage reads and writes chat sessions, and is safe across threads and processes."""
     def __init__(self, store: EventStore, cache_size: int, sync: bool, redact: Redact | None) -> None:
         self.store, self.cache = store, Cache(cache_size)
         self._sync, self._redact = sync, redact
@@ -62,7 +63,7 @@ class ChatStorage:
         return view.session()
 
     def save(self, session: ChatSession, ours: ChatSession) -> None:
-        """Store `ours`, a snapshot of `session`, and note in `session` that this much of it is stored."""
+        """Store `ours`, a snapshot of `session`, and make it the baseline for that session's next save."""
         with self._borrow(ours.key) as engine:
             view = self._refreshed(ours.key, self.cache.take(ours.key))
             base = baseline_of(session) or view.version()
@@ -70,7 +71,7 @@ class ChatStorage:
             was_deleted = is_from_another_log and engine.session.deleted_at(base.log_id) is not None
             if was_deleted:
                 ours.created_at = now()
-            elif is_from_another_log:  # another key or root, which has none of it yet
+            elif is_from_another_log:  # it was loaded from another key or root, so none of it is stored here
                 base = view.version()
             batch, uuids = changes(ours, base, view)
             if was_deleted and [event.type for event in batch] == ["session_started"]:
@@ -112,7 +113,10 @@ class ChatStorage:
 
     @contextmanager
     def _borrow(self, key: str) -> Iterator[Engine]:
-        """An empty log does not count as the session: a crash in a takeover leaves one."""
+        """Lock a session for writing, after importing its old file if it has no records yet.
+
+        An empty log does not count as the session, because a crash during that import leaves one.
+        """
         with self._writers.borrow(key, user=self._pool_user) as engine:
             if engine.state.meta.head.seq or (source := self._old_files.source(key)) is None:
                 yield engine

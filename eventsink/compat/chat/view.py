@@ -1,4 +1,4 @@
-"""A stored session as a conversation, kept current by reading only what was added to its log."""
+"""This module presents a stored session as a chat, and keeps it current by reading only new records."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from eventsink.storage.tracker import Tracker
 
 
 class ChatView(CheckpointedState):
-    """A chat view is the main lane's context. `seqs` maps each message's uuid to its record, in the same order."""
+    """A chat view holds the main lane's context. `seqs` gives each message's record number by uuid, in order."""
 
     def __init__(self, stored: StoredSession) -> None:
         super().__init__(stored.id)
@@ -49,7 +49,7 @@ class ChatView(CheckpointedState):
             self._add(fields)
 
     def refresh(self) -> ChatView:
-        """Read what is new, without a lock. A session that does not exist gives an empty view."""
+        """Read the new records, without a lock. A session that does not exist gives an empty view."""
         try:
             with self._stored.read() as log:
                 self._tracker.catch_up(log)

@@ -1,4 +1,4 @@
-"""`JsonlSessionStore`: saving and loading whole transcripts."""
+"""This package saves and loads whole transcripts, as Swink's session store does."""
 
 from eventsink.compat.transcripts.migration import MigrationError, SessionMigrator
 from eventsink.compat.transcripts.protocol import SessionStore

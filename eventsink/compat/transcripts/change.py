@@ -1,4 +1,4 @@
-"""One write to a transcript, gathered into one batch."""
+"""This module builds one write to a transcript."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from eventsink.session.engine import Engine
 
 
 class Change:
-    """The caller has the engine to itself."""
+    """A transcript write collects changes, and commits them as one batch. The caller must hold the engine's lock."""
 
     def __init__(self, engine: Engine, redact: Redact | None) -> None:
         self._engine, self._redact = engine, redact
@@ -37,7 +37,7 @@ class Change:
         self._batch: list[Draft] = []
 
     def replace(self, drafts: Sequence[Draft], kinds: Container[str]) -> None:
-        """`drafts` take the place of everything of these kinds."""
+        """Replace all entries of these `kinds` with `drafts`. Entries of other kinds keep their places."""
         current, find = self.view.records(), self._engine.find
         placed = place(current, _without_usage(drafts), find)
         woven: list[RecordOrDraft] = weave(current, placed, _uuid, lambda each: kind_of(fields_of(each)) not in kinds)
@@ -45,7 +45,10 @@ class Change:
         self._batch += uncounted(list(charges(drafts, placed)), current, self.view, find)
 
     def append(self, drafts: Sequence[Draft]) -> None:
-        """The engine stores a uuid once, so an event that has left the transcript is put back by name."""
+        """Add `drafts` at the end of the transcript.
+
+        The engine stores a uuid only once, so an event that had left the transcript is put back with a `ContextSet`.
+        """
         entries, find = _without_usage(drafts), self._engine.find
         self._batch += [*entries, *(charge.to_draft(find) for charge in charges(drafts, entries))]
         stored = {_uuid(draft): find(_uuid(draft)) for draft in entries}
@@ -73,7 +76,7 @@ class Change:
 
 
 def next_meta(given: TranscriptMeta, stored: TranscriptMeta | None, version: int) -> TranscriptMeta:
-    """The header after a write. `updated_at` becomes now, unless the caller has set it."""
+    """Return the header to store with a write. `updated_at` becomes now, unless the caller has changed it."""
     moment = now()
     is_set = stored is None or given.updated_at != stored.updated_at
     return replace(

@@ -1,4 +1,4 @@
-"""What a transcript is made of, and how one part of it is replaced while the rest keeps its place."""
+"""This module converts and checks a transcript's entries, and merges a replaced part of it with the rest."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ Entries = list[Message | ToolResult | ModelChange | ThinkingLevelChange | Label 
 
 
 def to_drafts(items: Saveable, redact: Redact | None) -> list[Draft]:
+    """Convert messages, entries and usage to drafts. Raises for an event that cannot be part of a transcript."""
     if isinstance(items, str | Mapping | Event):
         raise InvalidArgumentError(f"Pass a list of messages or entries, not one {type(items).__name__}.")
     drafts = [to_draft(_to_event(item), redact) for item in items]
@@ -45,9 +46,9 @@ def entry_kinds(names: str | Iterable[str] | None) -> set[str]:
 
 
 def weave(old: Sequence[T], new: Sequence[T], uuid: Callable[[T], str], stays: Callable[[T], bool]) -> list[T]:
-    """`new`, and among it each item of `old` that it lacks and that `stays`.
+    """Return `new`, together with each item of `old` that it lacks and for which `stays` is true.
 
-    Such an item follows what it followed before, or the new item that has taken the place of that.
+    Such an item follows the item that it followed before, or the new item that has taken that one's place.
     """
     old_uuids, positions = set(map(uuid, old)), {uuid(item): index for index, item in enumerate(new)}
     staying: defaultdict[int, list[T]] = defaultdict(list)
@@ -84,7 +85,7 @@ def _to_event(item: Event | Mapping[str, Any]) -> Event:
 
 
 def _needs_chat_rules(message: Json) -> bool:
-    """Whether a dict has something that chat completion APIs write in their own way."""
+    """Return whether a dict uses a form that only the chat completion APIs have, such as `tool_calls`."""
     parts = message["content"] if isinstance(message.get("content"), list) else []
     has_image = any(isinstance(part, dict) and "image_url" in part for part in parts)
     return "role" in message and (has_image or "tool_calls" in message or "reasoning_content" in message)

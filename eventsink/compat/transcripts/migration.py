@@ -1,4 +1,4 @@
-"""Bringing a transcript of an older version up to date."""
+"""This module brings a transcript of an older version up to date."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ from eventsink.formats.common.transcripts import CUSTOM_MESSAGE, FIRST_VERSION, 
 
 
 class MigrationError(EventSinkError):
-    """A transcript cannot be brought to the store's version."""
+    """This error says that no chain of migrators leads from a transcript's version to the store's."""
 
 
 class SessionMigrator(Protocol):
-    """One step from a version of the application's transcripts to a later one."""
+    """A migrator is one step from a version of the application's transcripts to a later one."""
 
     @property
-    def source_version(self) -> int: ...
+    def source_version(self) -> int:
+        """This is the version that the migrator reads."""
 
     @property
-    def target_version(self) -> int: ...
+    def target_version(self) -> int:
+        """This is the version that the migrator produces. It must be higher than `source_version`."""
 
-    def migrate(self, meta: TranscriptMeta, entries: Entries) -> Saveable: ...
+    def migrate(self, meta: TranscriptMeta, entries: Entries) -> Saveable:
+        """Return `entries` converted to the target version. `meta` is a copy of the transcript's header."""
 
 
 class Migrations:
-    """`version` is the current one: the highest that a migrator leads to."""
+    """This class holds a store's migrators. `version` is the current version: the highest that a migrator leads to."""
 
     def __init__(self, migrators: Iterable[SessionMigrator] = ()) -> None:
         self._by_source: dict[int | None, SessionMigrator] = {}
@@ -43,7 +46,10 @@ class Migrations:
         self.version = max([FIRST_VERSION, *(migrator.target_version for migrator in self._by_source.values())])
 
     def backward(self, view: TranscriptView) -> tuple[TranscriptMeta, Iterator[Json]]:
-        """The transcript at the current version, last first. Custom messages bypass migrators and keep their places."""
+        """Return a transcript's meta and its records, last first, at the current version.
+
+        Custom messages bypass the migrators and keep their places.
+        """
         meta = view.meta
         if meta.version == self.version:
             return meta, view.backward()

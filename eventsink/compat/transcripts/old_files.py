@@ -1,4 +1,4 @@
-"""Swink's flat files in a root. Each is taken over on first use, and none is ever changed."""
+"""This module imports the session files that Swink left in a root."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _LONGEST_NAME = 255
 
 
 class OldFiles:
+    """This class imports each of Swink's files when its session is first used. It never changes a file."""
     def __init__(self, store: EventStore, redact: Redact | None) -> None:
         self._store, self._backend, self._redact = store, store.internals.backend, redact
 
@@ -42,7 +43,7 @@ class OldFiles:
         return skipped
 
     def delete_unread(self, session_id: str) -> bool:
-        """Mark a session as deleted if it is only an old file, which need not be readable. Returns whether it was."""
+        """Mark a session as deleted if it exists only as an old file, readable or not, and return whether it did."""
         if not self._waiting(session_id):
             return False
         with self._store.internals.writers.borrow(session_id) as engine:
@@ -51,7 +52,7 @@ class OldFiles:
         return is_unread
 
     def _waiting(self, session_id: str) -> Candidate | None:
-        """Return the old file of a session that the store has not got, and never had."""
+        """Return a session's old file, unless the store has that session or has deleted it."""
         root, session, name = self._backend.folder, self._backend.session(session_id), session_id + _SUFFIX
         if not root or Path(name).name != name or "\0" in name or len(name.encode()) > _LONGEST_NAME:
             return None

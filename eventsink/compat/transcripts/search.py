@@ -1,4 +1,4 @@
-"""Search hits as entries of transcripts."""
+"""This module turns search hits into entries of transcripts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TYPES = {"message": ("message", "tool_result"), "compaction": ("custom",)}
 
 
 class Found(list[T]):
-    """Results, and in `skipped_sessions` the sessions that could not be read."""
+    """This list of results also names, in `skipped_sessions`, the sessions that could not be read."""
 
     def __init__(self, results: Iterable[T], skipped: list[SkippedSession]) -> None:
         super().__init__(results)
@@ -32,7 +32,16 @@ class Found(list[T]):
 
 @dataclass(frozen=True, slots=True)
 class SessionHit:
-    """An entry that matched. Each of `highlights` is the start and end of a match in `snippet`."""
+    """A session hit is a transcript entry that matched a search.
+
+    Attributes:
+        session_id: The session that holds the entry.
+        session_title: That session's title, or "" if it has none.
+        entry: The entry that matched.
+        score: How well it matched. A higher score is better.
+        snippet: The part of the entry's text around the matches.
+        highlights: The start and end of each match in `snippet`.
+    """
 
     session_id: str
     session_title: str
@@ -49,7 +58,10 @@ def record_types(kinds: Iterable[str]) -> set[str]:
 def best_entries(
     search: Callable[[int], SearchResults], backend: Backend, kinds: set[str], limit: int
 ) -> Found[SessionHit]:
-    """The index holds all history. It is asked for more until enough of its hits are still in a transcript."""
+    """Return the best `limit` hits that are still in a transcript.
+
+    The index also holds removed entries, so it is asked for more hits until enough are left.
+    """
 
     @cache
     def state_of(session_id: str) -> SessionState | None:

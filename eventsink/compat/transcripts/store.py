@@ -1,4 +1,4 @@
-"""`JsonlSessionStore`."""
+"""This module holds `JsonlSessionStore`."""
 
 from __future__ import annotations
 
@@ -54,9 +54,16 @@ _NO_STATE: Any = object()
 
 
 class JsonlSessionStore:
-    """Whole transcripts, kept as ordinary sessions under `root`. Each write is one batch, and returns the new meta.
+    """This store saves and loads whole transcripts, and keeps each as an ordinary session.
 
-    A write that takes a meta raises `SequenceConflictError` if the transcript has been written since that meta.
+    Each write is one batch, and returns the new meta. A write that takes a meta raises `SequenceConflictError` if the
+    transcript has been written since that meta was returned.
+
+    Args:
+        root: The root folder (None for the default), which is created if needed, or an `EventStore`.
+        durability: `"written"` survives a crash of the process. `"synced"` also survives a power cut.
+        redact: A function that is given each event, and returns the one to store.
+        fs: The file system that the root folder is on. The default is the local one.
     """
 
     def __init__(
@@ -82,57 +89,80 @@ class JsonlSessionStore:
 
     @property
     def root(self) -> Path:
+        """This is the root folder that holds the sessions."""
         return self.event_store.root
 
     @staticmethod
     def default_dir() -> Path:
-        """The root that is used when none is given, by the command line too."""
+        """Return the root that is used when none is given. The command line uses the same one."""
         return default_root()
 
     @staticmethod
     def new_session_id() -> str:
+        """Return a new session id, made of the UTC time and a random UUID."""
         return f"{now():%Y%m%d_%H%M%S}_{uuid.uuid4().hex}"
 
     def with_migrators(self, migrators: Iterable[SessionMigrator]) -> Self:
-        """A store on the same sessions that loads them through these migrators, and no earlier ones."""
+        """Return a store on the same sessions that loads them through `migrators`, in place of any earlier ones."""
         store: Self = copy.copy(self)
         store._migrations = Migrations(migrators)
         return store
 
     def save(self, session_id: str, meta: TranscriptMeta, messages: Saveable) -> TranscriptMeta:
-        """Make these the messages and custom messages. Other entries keep their places."""
+        """Replace a transcript's messages and custom messages. Other entries keep their places.
+
+        Args:
+            session_id: The session, which is created if there is none.
+            meta: The header from the last load or write, or a new one for a new session.
+            messages: The whole list, as events or dicts. A `Usage` may follow its reply.
+        """
         return self._write(session_id, meta, messages, replacing=_MESSAGE_KINDS)
 
     def save_full(self, session_id: str, meta: TranscriptMeta, messages: Saveable, state: Any) -> TranscriptMeta:
+        """Save `meta` and `messages` for `session_id` as `save` does, with the application's `state` in the same batch.
+        """
         return self._write(session_id, meta, messages, replacing=_MESSAGE_KINDS, state=state)
 
     def save_entries(self, session_id: str, meta: TranscriptMeta, entries: Saveable) -> TranscriptMeta:
-        """Make these the entries. Custom messages keep their places."""
+        """Replace the entries of `session_id` with `entries`. Custom messages keep their places.
+
+        `meta` is checked and stored as in `save`, and the session is created if there is none.
+        """
         return self._write(session_id, meta, entries, replacing=ENTRY_KINDS)
 
     def append(self, session_id: str, messages: Saveable) -> TranscriptMeta:
-        """Add to a session that exists, whoever wrote it last."""
+        """Add `messages` to the existing session `session_id`, without a check of who wrote it last."""
         return self._write(session_id, None, messages)
 
     def append_entries(self, session_id: str, meta: TranscriptMeta, entries: Saveable) -> TranscriptMeta:
+        """Add `entries` to the existing session `session_id`. `meta` is checked and stored as in `save`."""
         check_meta(meta)
         return self._write(session_id, meta, entries)
 
     def save_state(self, session_id: str, state: Any) -> TranscriptMeta:
+        """Store `state`, which may be any JSON, for the existing session `session_id`. The sequence is not checked."""
         return self._write(session_id, None, (), state=state)
 
     def load(self, session_id: str, registry: CustomMessageRegistry | None = None) -> tuple[TranscriptMeta, Messages]:
+        """Return the meta and messages of `session_id`, custom messages included. A `registry` decodes those."""
         with self._view(session_id) as view:
             return self._messages(view, registry)
 
     def load_full(
         self, session_id: str, registry: CustomMessageRegistry | None = None, *, default: Any = None
     ) -> tuple[TranscriptMeta, Messages, Any]:
-        """The messages and the state as of the same write."""
+        """Return a transcript's meta, messages and state, all as of the same write.
+
+        Args:
+            session_id: The session to load.
+            registry: The decoders for custom messages.
+            default: What to return as the state if none is saved.
+        """
         with self._view(session_id) as view:
             return *self._messages(view, registry), _state(view, default)
 
     def load_entries(self, session_id: str) -> tuple[TranscriptMeta, Entries]:
+        """Return the meta and all the entries of `session_id`. Custom messages are not entries."""
         return self.load_with_options(session_id)
 
     def load_with_options(
@@ -143,7 +173,14 @@ class JsonlSessionStore:
         after_timestamp: datetime | int | None = None,
         last_n_entries: int | None = None,
     ) -> tuple[TranscriptMeta, Entries]:
-        """The filters apply in this order. A number is Unix time, and is compared in whole seconds."""
+        """Return a transcript's meta and the entries that pass the filters, which apply in the order below.
+
+        Args:
+            session_id: The session to load.
+            entry_types: The entry types to keep, such as `"message"`.
+            after_timestamp: Keep only later entries. A number is Unix time, and is compared in whole seconds.
+            last_n_entries: Keep only this many entries from the end.
+        """
         kinds = entry_kinds(entry_types)
         if last_n_entries is not None and last_n_entries < 0:
             raise InvalidArgumentError(f"last_n_entries must be 0 or more, not {last_n_entries}.")
@@ -155,13 +192,16 @@ class JsonlSessionStore:
             return meta, builtins.list(map(to_entry, islice(chosen, last_n_entries)))[::-1]
 
     def load_state(self, session_id: str, default: Any = None) -> Any:
-        """`default` if there is no session or no state, which tells those from a saved None."""
+        """Return the saved state of `session_id`, or `default` if there is no such session or it has no state."""
         with suppress(SessionNotFoundError), self._view(session_id) as view:
             return _state(view, default)
         return default
 
     def list(self) -> Found[TranscriptMeta]:
-        """Every session's meta as it is stored, most recently updated first."""
+        """Return every session's meta, without migrating it, most recently updated first.
+
+        The list's `skipped_sessions` names the sessions that could not be read.
+        """
         skipped, sessions = self._old_files.take_over_all(), self.event_store.sessions()
         metas = (transcript_meta(session) for session in sessions if session.head.seq)
         return Found(
@@ -170,11 +210,13 @@ class JsonlSessionStore:
         )
 
     def delete(self, session_id: str) -> None:
+        """Delete the session `session_id` with its history. Raises `SessionNotFoundError` if there is none."""
         if not self._old_files.delete_unread(session_id):
             self.event_store.delete(session_id)
 
     def save_interrupt(self, session_id: str, interrupt: Interrupt) -> TranscriptMeta:
-        """It replaces any other, and leaves the sequence alone."""
+        """Store `interrupt` for the existing session `session_id`, in place of any other. The sequence stays the same.
+        """
         if not isinstance(interrupt, Interrupt) or interrupt.agent_id:
             raise InvalidEventError("This must be an Interrupt of the main lane, which is one without an agent_id.")
         draft = to_draft(interrupt, self._redact)
@@ -185,6 +227,7 @@ class JsonlSessionStore:
             return transcript_meta(engine.state.meta)
 
     def load_interrupt(self, session_id: str) -> Interrupt | None:
+        """Return the pending interrupt of `session_id`, or None if there is no such session or it has none."""
         self._old_files.take_over(session_id)
         with suppress(SessionNotFoundError):
             interrupt = self.event_store.session(session_id).pending_interrupt()
@@ -192,6 +235,7 @@ class JsonlSessionStore:
         return None
 
     def clear_interrupt(self, session_id: str) -> None:
+        """Clear the pending interrupt of `session_id`. This does nothing if there is none."""
         with suppress(SessionNotFoundError), self._engine(session_id) as engine:
             engine.write(_clearing(engine), self._sync)
 
@@ -206,7 +250,17 @@ class JsonlSessionStore:
         max_results: int = 50,
         progress: Progress | None = None,
     ) -> Found[SessionHit]:
-        """The entries that hold every word of `query`, best first. Times are inclusive."""
+        """Return the entries that hold every word of a query, best first. Removed entries are not searched.
+
+        Args:
+            query: The words to find.
+            session_ids: The sessions to search. The default is all.
+            entry_types: The entry types to search. The default is all.
+            start_time: The earliest time that an entry may have, inclusive.
+            end_time: The latest time that an entry may have, inclusive.
+            max_results: The most hits to return.
+            progress: A function that is told the work done and the total while the index is updated.
+        """
         kinds, ids = entry_kinds(entry_types), as_list(session_ids)
         skipped = self._old_files.take_over_all() if ids is None else []
         for session_id in ids or ():
@@ -220,10 +274,17 @@ class JsonlSessionStore:
         return Found(found, skipped + found.skipped_sessions)
 
     def open_search_index(self, *, progress: Progress | None = None) -> builtins.list[SkippedSession]:
-        """Bring the index up to date now, so that errors show early. Returns the sessions that it had to skip."""
+        """Bring the search index up to date now, so that errors show early, and return the sessions that it skipped.
+
+        `progress` is called with the work done and the total.
+        """
         return self._old_files.take_over_all() + self.event_store.open_search_index(progress=progress)
 
     def rebuild_search_index(self, *, progress: Progress | None = None) -> builtins.list[SkippedSession]:
+        """Build the search index again from the logs, and return the sessions that it skipped.
+
+        `progress` is called with the work done and the total.
+        """
         return self._old_files.take_over_all() + self.event_store.rebuild_search_index(progress=progress)
 
     def _view(self, session_id: str) -> AbstractContextManager[TranscriptView]:
@@ -234,7 +295,7 @@ class JsonlSessionStore:
     def _engine(self, session_id: str, *, may_create: bool = False) -> Iterator[Engine]:
         self._old_files.take_over(session_id)
         if not may_create:
-            existing(self._backend.session(session_id))  # before the lock, whose file would stay
+            existing(self._backend.session(session_id))  # check first, or a lock file would be left behind
         with self.event_store.internals.writers.borrow(session_id) as engine:
             if not may_create and engine.is_empty:
                 raise not_found(engine.session)
@@ -258,7 +319,10 @@ class JsonlSessionStore:
         replacing: Container[str] = (),
         state: Any = _NO_STATE,
     ) -> TranscriptMeta:
-        """Without a meta there is no sequence check. Without `replacing`, the items are appended."""
+        """Store `items` in place of the kinds in `replacing`, or append them if it is empty.
+
+        The sequence is checked only if there is a `meta`.
+        """
         if replacing:
             check_meta(meta)
         drafts, version = to_drafts(items, self._redact), self._migrations.version
@@ -279,7 +343,7 @@ class JsonlSessionStore:
             return change.commit(next_meta(meta or change.view.meta, stored, version), self._sync)
 
     def _store_migration(self, engine: Engine) -> None:
-        """Before entries of the current version join older ones. It changes nothing that a load would see."""
+        """Store the migrated transcript before new entries join the old ones. A load gives the same either way."""
         change = Change(engine, self._redact)
         meta, records = self._migrations.backward(change.view)
         migrated = to_drafts(map(from_record, reversed(builtins.list(records))), self._redact)
@@ -304,7 +368,7 @@ def _clearing(engine: Engine) -> list[Draft]:
 
 
 def _with_events(interrupt: Interrupt) -> Interrupt:
-    """A snapshot that was saved as events is loaded as events."""
+    """Return the interrupt with its context snapshot parsed into events, if it was saved as events."""
     snapshot = interrupt.context_snapshot
     if isinstance(snapshot, list) and all(
         isinstance(each, dict) and {"uuid", "ts"} <= each.keys() for each in snapshot

@@ -1,4 +1,4 @@
-"""Which of the `Usage` events in a saved transcript are responses that have not been counted yet."""
+"""This module finds which `Usage` events in a saved transcript are for responses that are not counted yet."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from eventsink.session.fill import Find
 
 
 class Charge(NamedTuple):
-    """A usage, the reply that it is for, and whether the message before it had been stored already."""
+    """A saved usage is a `Usage` in a transcript, with its reply and whether the message before it was stored already.
+    """
 
     usage: Draft
     reply: Json | None
@@ -27,14 +28,20 @@ class Charge(NamedTuple):
         return self.usage._replace(fields=self.usage.fields | link)
 
     def to_draft(self, find: Find) -> Draft:
-        """One that is stored already keeps its link, so the engine knows it and refuses changed figures."""
+        """Return the usage linked to its reply.
+
+        A usage that is already stored keeps its link, so that the engine recognises it and refuses changed figures.
+        """
         if stored := find(self.usage.fields["uuid"]):
             return self.linked_to(stored.get("message_uuid"))
         return self.linked_to(self.reply["uuid"] if self.reply else None)
 
 
 def charges(drafts: Sequence[Draft], placed: Sequence[RecordOrDraft]) -> Iterator[Charge]:
-    """`placed` has what became of each draft that is no usage. A usage is for the reply it names, or else follows."""
+    """Yield each usage among `drafts` with its reply: the message that it names, or else the reply that it follows.
+
+    `placed` holds the stored record or the new draft for each of the other drafts, in order.
+    """
     entries = (draft for draft in drafts if draft.fields["type"] != "usage")
     by_uuid = {draft.fields["uuid"]: each for draft, each in zip(entries, placed, strict=True)}
     rest = iter(placed)
@@ -52,7 +59,10 @@ def charges(drafts: Sequence[Draft], placed: Sequence[RecordOrDraft]) -> Iterato
 
 
 def uncounted(saved: Sequence[Charge], current: Sequence[Json], view: TranscriptView, find: Find) -> list[Draft]:
-    """A usage that the caller built anew is known by its figures and by what its reply says."""
+    """Return the drafts of the saved usages, without those that repeat a stored usage under a new uuid.
+
+    A usage that the caller has built again is recognised by its figures and by the content of its reply.
+    """
     drafts = {charge.usage.fields["uuid"]: charge.to_draft(find) for charge in saved}
     doubtful = [charge for charge in saved if charge.is_old and not find(charge.usage.fields["uuid"])]
     if not doubtful:

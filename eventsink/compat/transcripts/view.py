@@ -1,4 +1,4 @@
-"""A transcript as of one point in its log."""
+"""This module reads a transcript from a session's log."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from eventsink.storage.reader import LogReader, warn_of_lost_tail
 
 
 class TranscriptView(NamedTuple):
+    """A transcript view reads a transcript as of the point in the log that `state` has reached."""
     log: LogReader
     state: SessionState
 
@@ -30,7 +31,7 @@ class TranscriptView(NamedTuple):
         return transcript_meta(self.state.meta)
 
     def backward(self) -> Iterator[Json]:
-        """Messages, custom messages and other entries, last first."""
+        """Yield the transcript's messages, custom messages and other entries, last first."""
         return context_backward(self.log, self.state, types=TRANSCRIPT_TYPES)
 
     def records(self) -> list[Json]:
@@ -40,6 +41,7 @@ class TranscriptView(NamedTuple):
         return (record.fields for record in self.log.backward(self.state.meta.head))
 
     def saved_state(self) -> Json | None:
+        """Return the record of the application's latest state, or None if there is none or it was deleted."""
         if "state_saved" in self.state.meta.event_counts:
             for record in self.history_backward():
                 is_state = record["type"] in ("state_saved", "state_deleted")

@@ -1,4 +1,4 @@
-"""Record and resume runs of the Claude Agent SDK."""
+"""This package records and resumes runs of the Claude Agent SDK."""
 
 from eventsink.extras import require
 

@@ -1,4 +1,4 @@
-"""What a session's log holds of the SDK's transcripts."""
+"""This module indexes the SDK's transcripts as a session's log holds them."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ _SUBPATHS = f"{NAMESPACE}.subpaths"
 
 
 def project_mark(project_key: str) -> str:
-    """A project key spells out a path, which a redaction could change."""
+    """Return the lookup key of a project's sessions.
+
+    It is a digest, because a project key spells out a path, which a redaction could change.
+    """
     return f"{NAMESPACE}:{derived_uuid(project_key)}"
 
 
 def claim(project_key: str, session_id: str) -> Event:
+    """Return the event that assigns a session to a project."""
     mark = project_mark(project_key)
     return StateSaved(
         uuid=_CLAIM, namespace=NAMESPACE, key="session_id", value=session_id, lookup_keys=[mark], internal=True
@@ -46,19 +50,24 @@ def subpath_deleted(lane: str) -> Event:
 
 
 def entry_of(record: Json) -> Json:
+    """Return the SDK's transcript entry that a record holds."""
     entry: Json = native_in(record)
     return entry | {"type": AGENT_METADATA} if entry.get("type") == AGENT_META else entry
 
 
 class Contents(SessionView):
-    """A transcript is a lane, and its entries are the `native` of that lane's records, whoever wrote them."""
+    """A transcript index says where in the log the entries of each SDK transcript are.
+
+    Each transcript is a lane. Its entries are the `native` payloads of that lane's records, whether this adapter or an
+    import wrote them.
+    """
 
     def reset(self) -> None:
         super().reset()
         self.bill = Bill()
         self.uuids: set[str] = set()
-        self.entries: list[tuple[str, int]] = []  # each record that holds one: its uuid and offset
-        self.deferred: dict[str, str] = {}  # call id: the uuid of its latest interrupt
+        self.entries: list[tuple[str, int]] = []  # the uuid and offset of each record that holds an entry
+        self.deferred: dict[str, str] = {}  # by call id, the uuid of the interrupt that deferred it
         self.subpaths: dict[str, str] = {}  # by lane
         self.claimed_by: str | None = None
         self.workspace: str | None = None
@@ -66,13 +75,17 @@ class Contents(SessionView):
         self._entry_uuids: defaultdict[str | None, set[str]] = defaultdict(set)
 
     def is_open_to(self, project_key: str) -> bool:
-        """An imported session belongs to the project of its workspace."""
+        """Return whether this project may use the session. An imported session belongs to its workspace's project."""
         if self.claimed_by:
             return self.claimed_by == project_mark(project_key)
         return not (self.entries and self.workspace) or project_key_for_directory(self.workspace) == project_key
 
     def lane_of(self, subpath: str | None) -> str | None:
-        """A subagent's id, as the importer names it, unless another subpath has that."""
+        """Return the lane for a subpath, which is None for the main transcript.
+
+        The lane is the subagent's id, as the importer names it. If another subpath has that id, it is the whole
+        subpath.
+        """
         if subpath is None:
             return None
         if held := next((lane for lane, path in self.subpaths.items() if path == subpath), None):

@@ -1,4 +1,7 @@
-"""What the transcript cannot do: hold a tool until its call is stored, time it, and keep it from running twice."""
+"""These hooks make a tool wait until its call is stored, time it, and keep it from running twice.
+
+The transcript alone could not do that, because the CLI sends it late.
+"""
 
 from __future__ import annotations
 
@@ -43,29 +46,31 @@ _EVENTS: tuple[HookEvent, ...] = (
 
 @dataclass(slots=True)
 class Process:
-    """The CLI that is running a session."""
+    """A CLI process is the run of the SDK's command line program that is serving a session."""
 
     key: SessionListSubkeysKey
     transcript_path: str
-    parent: str | None  # if it was asked to fork a session
+    parent: str | None  # the session that it was asked to fork, if any
     side_calls: SideCalls
     outcomes: dict[str, Json] = field(default_factory=dict)  # by call id, until its result is in the transcript
 
 
 class Hooks:
+    """The CLI hooks follow every session of one store, and remember the process that is serving each."""
     def __init__(self, sessions: Sessions, side_effects: Mapping[str, SideEffect]) -> None:
         self._sessions, self._side_effects = sessions, {**SIDE_EFFECTS, **side_effects}
         self._processes: BoundedDict[str, Process] = BoundedDict(_MOST_PROCESSES)
 
     def matchers(self, parent: str | None) -> dict[HookEvent, HookMatcher]:
+        """Return a matcher for each hook event. `parent` is the session that is being forked, if any."""
         return {event: HookMatcher(hooks=[partial(self._hear, parent)]) for event in _EVENTS}
 
     def made(self, matcher: HookMatcher) -> bool:
-        """Options that are attached again must not hear everything twice."""
+        """Return whether these hooks made `matcher`, so that attaching options twice does not add it twice."""
         return any(getattr(hook, "func", None) == self._hear for hook in matcher.hooks)
 
     def amend(self, session_id: str, event: Event) -> Event:
-        """Add to an event of the transcript what only the caller and the hooks know."""
+        """Return a transcript's event with what only the caller and the hooks know: side effects, times and errors."""
         if isinstance(event, Message) and event.tool_calls:
             return event.replace(content=[self._with_side_effect(block) for block in event.content])
         if isinstance(event, ToolResult) and event.audit and (process := self._processes.get(session_id)):
@@ -102,7 +107,10 @@ class Hooks:
         return {}
 
     def _meet(self, session_id: str, path: str, parent: str | None) -> Process:
-        """A session that is resumed from a store gets a new scratch folder, so the path tells its processes apart."""
+        """Return the process that is serving a session, and note it if it is new.
+
+        A session that is resumed from a store gets a new scratch folder, so a new path means a new process.
+        """
         process = self._processes.get(session_id)
         if process is None or process.transcript_path != path:
             key: SessionListSubkeysKey = {"project_key": Path(path).parent.name, "session_id": session_id}
@@ -117,7 +125,7 @@ class Hooks:
             cleared = InterruptCleared(uuid=clearing_uuid(interrupt), agent_id=lane)
             if await self._sessions.peek(process.key, lambda session: cleared.uuid not in session.uuids):
                 await write(lambda _: [cleared])
-            elif self._side_effects.get(name) != "read_only":  # a process that took it up has died
+            elif self._side_effects.get(name) != "read_only":  # the process that resumed this call has died
                 return _refusal(INTERRUPTED)
             return {}
         if not await self._is_stored_in_time(process, call_id):

@@ -1,4 +1,4 @@
-"""Entries, as they arrive, into the very events that an import of their file would give."""
+"""This module turns the SDK's entries, as they arrive, into the events that importing their file would give."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ from eventsink.formats.common.reading import SourceLine, SourceReader
 from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
 from eventsink.storage.backend import StoredSession
 
-# Not `ts`: a record whose entry has no time bears that of its writing, and a usage's uuid may depend on it.
+# `ts` is left out: if an entry has no time, its record has the time of writing, which could change a usage's uuid.
 _SHARED = ("agent_id", "agent", "inherited")
 
 
 class Mirror(Contents):
-    """It takes the events that it returns to be stored, so it must be reset if they are not."""
+    """A session mirror translates new entries, given the ones that the session already holds.
+
+    It assumes that the events it returns get stored, so it must be reset if they do not.
+    """
 
     def __init__(self, stored: StoredSession, sdk_id: str, prices: PriceBook) -> None:
         self._sdk_id, self._prices = sdk_id, prices
@@ -40,7 +43,7 @@ class Mirror(Contents):
         self._opening: list[ClaudeEntry] | None = []  # the main entries, while they may all be a fork's copies
 
     def _replay(self) -> None:
-        """Learn of the entries that another process, or an import, has stored."""
+        """Pass the entries that another process or an import has stored through the translator, to update its state."""
         for uuid, offset in self.entries[self._replayed :]:
             if uuid not in self._sent:
                 record = self.log.record_at(offset)
@@ -51,13 +54,14 @@ class Mirror(Contents):
         self._replayed = len(self.entries)
 
     def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
+        """Return the new events for the entries in `values`, each passed through `amend`, and any usage corrections."""
         self._replay()
         entries = [self._entry(value, lane) for value in values]
         if lane is None and self._opening is not None:
             list(mark_older_copies(iter([*self._opening, *entries])))
             self._note_opening(entries)
         drafts = [*self._header(entries), *self._drafts(values, entries, lane), *self._progress.closing()]
-        latest = {fields["uuid"]: fields for fields, _ in drafts}  # of two accounts of a response, the later is fuller
+        latest = {fields["uuid"]: fields for fields, _ in drafts}  # a response's later usage is the fuller one
         corrections = [correction for fields in latest.values() if (correction := self._correction(fields))]
         news = [amend(from_record(fields)) for uuid, fields in latest.items() if self.is_new(uuid)]
         self._sent.update(event.uuid for event in news)
@@ -107,14 +111,14 @@ class Mirror(Contents):
             yield from drafts
 
     def _recount(self, entry: ClaudeEntry) -> list[Draft]:
-        """An entry that is written again may have a better count."""
+        """Return the usage of an entry that was sent again, since it may now have fuller counts."""
         line, shared = entry
         if line.value.get("type") != "assistant":
             return []
         return SourceReader().convert_fields(line, lambda v: self._progress.translator.usage(v, v["uuid"], shared))
 
     def _correction(self, fields: Json) -> Event | None:
-        """A response that was stored with its first lines may since have been given its final count."""
+        """Return a correction if a stored response has since been given fuller counts."""
         response = self.bill.responses.get(fields["uuid"])
         reason = "the SDK has since given fuller counts"
         return correction_if_more_complete(response, fields, self._prices, reason) if response else None

@@ -1,4 +1,4 @@
-"""Finding the session for an SDK key, and taking turns on it."""
+"""This module finds the session for an SDK key, and keeps its reads and writes in order."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ _MIRRORS_KEPT = 128
 
 
 class Sessions:
-    """A session has the SDK's id, as an import would give it, unless another project has taken that."""
+    """This class reads and writes sessions by their SDK keys, and caches their mirrors.
+
+    A session has the SDK's id, as an import would give it. If another project has taken that id, a digest of the
+    project key is added to it.
+    """
 
     def __init__(self, sink: SessionPersistenceSink) -> None:
         self.sink, self.store = sink, sink.store
@@ -35,15 +39,17 @@ class Sessions:
         self._mirror = mirror
 
     async def read(self, key: SessionListSubkeysKey, query: Callable[[Mirror], T]) -> T:
+        """Store the sink's backlog, and then run `query` on the session."""
         await asyncio.to_thread(Channel(key["session_id"], self.sink).flush_backlog)
         return await self.peek(key, query)
 
     async def peek(self, key: SessionListSubkeysKey, query: Callable[[Mirror], T]) -> T:
-        """What is on disk, whatever else may be waiting."""
+        """Run `query` on what is stored now, even if the sink has a backlog."""
         async with Channel(key["session_id"], self.sink).turn():
             return await asyncio.to_thread(self._peek, key, query, self._likely_id(key))
 
     async def write(self, key: SessionListSubkeysKey, plan: Plan) -> None:
+        """Lock the session, and store the events that `plan` returns for it."""
         async with Channel(key["session_id"], self.sink).turn():
             channel, events = await asyncio.to_thread(self._write, key, plan, self._likely_id(key))
             await channel.emit(*events)

@@ -1,4 +1,4 @@
-"""The requests behind a compaction, which the CLI writes to a file of their own and never sends to a store."""
+"""This module collects a compaction's model requests, which the CLI writes to a file and never sends to a store."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _MOST_WAITS = 8
 
 
 class SideCalls:
-    """The file lies beside the transcript, in a folder that the SDK removes after a resumed run."""
+    """A model call file holds those requests for one CLI process.
+
+    It lies beside the transcript, in a folder that the SDK removes after a resumed run.
+    """
 
     def __init__(self, transcript_path: str) -> None:
         self._path = Path(transcript_path).with_suffix("") / "subagents" / LANE / "calls.jsonl.record"
@@ -26,6 +29,7 @@ class SideCalls:
         self._taken = self._taken_at_boundary = self._unanswered = 0
 
     async def collect(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
+        """Pass any new entries in the file to `store`."""
         reading, taken = SourceReader(), self._taken
         if (stamp := reading.fs.stamp(self._path)) == self._stamp:
             return
@@ -36,7 +40,7 @@ class SideCalls:
         self._stamp, self._taken = stamp, taken + len(entries)
 
     async def collect_compaction(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
-        """Wait for the requests of one that has just ended."""
+        """Collect the requests of a compaction that has just ended, waiting briefly for the CLI to write them."""
         for _ in range(_MOST_WAITS):
             await asyncio.sleep(_FLUSH_SECONDS)
             await self.collect(store)

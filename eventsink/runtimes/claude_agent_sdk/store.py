@@ -1,4 +1,4 @@
-"""The SDK's `SessionStore`."""
+"""This module implements the SDK's `SessionStore` interface."""
 
 from __future__ import annotations
 
@@ -38,9 +38,13 @@ _SIDE_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
 
 
 class EventSinkSessionStore(SessionStore):
-    """Records any number of the SDK's sessions in `store`, and resumes them from it.
+    """This store records any number of Claude Agent SDK sessions, and lets the SDK resume them.
 
-    `side_effects` says by tool name which tools are safe to repeat.
+    Args:
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
     """
 
     def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
@@ -48,7 +52,7 @@ class EventSinkSessionStore(SessionStore):
         self._store, self._hooks = self._sessions.store, Hooks(self._sessions, side_effects or {})
 
     def attach(self, options: ClaudeAgentOptions | None = None) -> ClaudeAgentOptions:
-        """A copy of `options` that stores each entry as it is written, with eventsink's hooks beside its own."""
+        """Return a copy of `options` that stores each entry here at once, with eventsink's hooks before your own."""
         options = options or ClaudeAgentOptions()
         hooks = dict(options.hooks or {})
         for event, ours in self._hooks.matchers(options.resume if options.fork_session else None).items():
@@ -58,7 +62,10 @@ class EventSinkSessionStore(SessionStore):
     async def query(
         self, *, prompt: str | AsyncIterable[dict[str, Any]], options: ClaudeAgentOptions | None = None
     ) -> AsyncGenerator[Message]:
-        """The SDK's `query`, with `attach` and `record_result`."""
+        """Run the SDK's `query` on `prompt`, and yield its messages.
+
+        It applies `attach` to `options`, and `record_result` to each message.
+        """
         messages = cast("AsyncGenerator[Message]", query(prompt=prompt, options=self.attach(options)))
         async with aclosing(messages):
             async for message in messages:
@@ -66,13 +73,18 @@ class EventSinkSessionStore(SessionStore):
                 yield message
 
     async def record_result(self, message: Message) -> None:
-        """Store a `ResultMessage`'s running total, for reports to check the usage against. Others are ignored."""
+        """Store the running total of `message` if it is a `ResultMessage`, and ignore any other.
+
+        Reports compare that total with the recorded usage, to show spend that no entry itemises.
+        """
         if isinstance(message, ResultMessage) and (process := self._hooks.process(message.session_id)):
             await process.side_calls.collect(partial(self._append, process.key, _SIDE_CALLS))
             total = RunningTotal(by_model=running_totals({"modelUsage": message.model_usage or {}}))
             await self._sessions.write(process.key, lambda _: [total] if total.by_model else [])
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        """Store `entries` in the transcript that `key` names. An entry whose uuid it already holds is not added again.
+        """
         values = cast("list[Json]", entries)
         if process := self._hooks.process(key["session_id"]):
             calls, has_compacted = process.side_calls, any(map(_is_boundary, values))
@@ -82,15 +94,22 @@ class EventSinkSessionStore(SessionStore):
             await self._append(key, key.get("subpath"), values)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        """Return the entries of the transcript that `key` names, or None if it has none."""
         return await self._sessions.read(key, partial(_transcript, key.get("subpath"))) or None
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        """Return the subpaths of the subagent transcripts in the session that `key` names."""
         return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != _SIDE_CALLS])
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
+        """Return the id and modification time of each session of the project `project_key`.
+
+        An imported session is listed only once it has been resumed.
+        """
         return await asyncio.to_thread(self._list, project_key)
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
+        """Return the SDK's summary of each session of the project `project_key`. This reads all their entries."""
         summaries = []
         for listed in await self.list_sessions(project_key):
             key: SessionKey = {"project_key": project_key, "session_id": listed["session_id"]}
@@ -99,7 +118,10 @@ class EventSinkSessionStore(SessionStore):
         return summaries
 
     async def delete(self, key: SessionKey) -> None:
-        """A main key deletes the session for good. A subpath is only withdrawn: its lane stays in the history."""
+        """Delete the session that `key` names, for good.
+
+        If the key has a subpath, only that transcript is hidden from the SDK, and its lane stays in the history.
+        """
 
         def withdraw(session: Mirror) -> list[Event]:
             lane = session.lane_of(key["subpath"])

@@ -1,4 +1,4 @@
-"""Record LangChain and LangGraph runs, and resume LangGraph's."""
+"""This package records LangChain and LangGraph runs, and lets LangGraph resume its own."""
 
 from eventsink.extras import require
 

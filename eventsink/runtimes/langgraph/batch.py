@@ -1,4 +1,4 @@
-"""One write to a thread. It finds the messages that are stored already, and records the others."""
+"""This module builds one write to a thread. It finds the messages that are already stored, and records the rest."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from eventsink.runtimes.langgraph.values import Values
 
 
 class Batch:
+    """A thread write collects the `events` of one batch, and updates the thread in memory as it goes."""
     def __init__(
         self, thread: Thread, values: Values, side_effects: Mapping[str, SideEffect], agent: str | None
     ) -> None:
@@ -25,10 +26,15 @@ class Batch:
         self.charges = False  # whether a new message's own token counts are recorded as usage
 
     def save(self, key: str, data: Json, **fields: Any) -> None:
+        """Add a record of the adapter's own state."""
         self.events.append(StateSaved(namespace=RUNTIME, key=key, native=data, native_format=RUNTIME, **fields))
 
     def lane(self, namespace: str, given: Sequence[BaseMessage] = ()) -> str | None:
-        """A subgraph that carries on its parent's conversation shares that lane. Any other has its own."""
+        """Return the lane of a graph namespace.
+
+        A subgraph whose `given` messages continue its parent's conversation shares the parent's lane. Any other has its
+        own.
+        """
         lanes = self.thread.lane_of
         if namespace not in lanes and given:
             parent = self.lane(namespace.rpartition("|")[0])
@@ -40,7 +46,7 @@ class Batch:
         return lanes.get(namespace, namespace)
 
     def record(self, message: BaseMessage, lane: str | None, **fields: Any) -> Form:
-        """Store a message that is known to be new."""
+        """Record a message that is known to be new, and return its version."""
         thread, native = self.thread, messages.to_native(message, self.values)
         if isinstance(message, ToolMessage) and "audit" not in fields:
             refusal = Audit(exit_status="rejected") if message.tool_call_id in thread.rejected else None
@@ -57,8 +63,11 @@ class Batch:
         return self._new_form(entry, message, native)
 
     def keep(self, given: Sequence[BaseMessage], lane: str | None, *, whole: bool = False) -> list[Form]:
-        """Each message's record, made if there is none. `whole` says that they are the conversation, not additions."""
-        # A copy first, because LangGraph may be giving the message its id on another thread.
+        """Return each message's stored version, and record the messages that have none.
+
+        `whole` says that the messages are the whole conversation rather than additions to it.
+        """
+        # Copy first, because LangGraph may be giving the message its id on another thread.
         return [
             form or self.record(messages.duplicate(message), lane) for message, form in self.find(given, lane, whole)
         ]
@@ -66,7 +75,10 @@ class Batch:
     def find(
         self, given: Sequence[BaseMessage], lane_id: str | None, whole: bool
     ) -> list[tuple[BaseMessage, Form | None]]:
-        """A message is known by its id, and else by what it says, since many get their ids late or never."""
+        """Pair each message with its stored version, or with None.
+
+        Messages are matched by id first and then by content, since many get their ids late or never.
+        """
         taken: set[Entry] = set()
         found = [(message, self._by_id(message, lane_id, taken)) for message in given]
         if len(taken) == len(given):
@@ -88,7 +100,11 @@ class Batch:
         return found
 
     def settle(self, forms: Sequence[Form], lane_id: str | None, *, final: bool = False) -> None:
-        """Make these the lane's context. Unless `final`, newer messages stay: the state has yet to take them in."""
+        """Make these messages the lane's context.
+
+        Unless the list is `final`, newer unconfirmed messages stay too, because the graph's state has yet to take them
+        in.
+        """
         lane, wanted = self.thread.lanes[lane_id], [form.entry for form in forms]
         for entry in lane.loose.keys() & wanted:
             del lane.loose[entry]
@@ -130,7 +146,7 @@ class Batch:
         return self._by_likeness(twin, messages.to_native(twin, self.values), entries, taken)
 
     def _next_if_same(self, message: BaseMessage, following: list[Entry], taken: set[Entry]) -> Form | None:
-        """The quick way through a list whose messages never get ids."""
+        """Match the message to the next one in the context. This is the fast path for messages that never get ids."""
         for entry in following:
             if (
                 entry not in taken
@@ -153,7 +169,7 @@ class Batch:
         return None
 
     def _is_other_response(self, entry: Entry, native: Json) -> bool:
-        """A model that says the same twice was paid twice."""
+        """Return whether a message comes from another billed response than the stored one with the same content."""
         stored_id = (entry.native or {}).get("id")
         return "usage_metadata" in native and None not in (stored_id, native.get("id")) and stored_id != native["id"]
 

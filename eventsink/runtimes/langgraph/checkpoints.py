@@ -1,4 +1,4 @@
-"""Checkpoints and their pending writes, to and from a thread's `state_saved` events."""
+"""This module converts checkpoints and their pending writes to and from a thread's `state_saved` events."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ def put(
     metadata: CheckpointMetadata,
     new_versions: ChannelVersions,
 ) -> None:
+    """Add a checkpoint to the batch. Only the channels that changed since its parent are stored.
+
+    If no handler is following the run, this also records the context, the usage and the end of a pause.
+    """
     values = checkpoint["channel_values"]
     thread, writer = batch.thread, StateWriter(batch, namespace)
     is_alone = not thread.watched_runs
@@ -64,6 +68,7 @@ def put(
 def put_writes(
     batch: Batch, namespace: str, checkpoint_id: str, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
 ) -> None:
+    """Add a task's pending writes to the batch, except for those that are already stored."""
     writer, is_alone = StateWriter(batch, namespace), not batch.thread.watched_runs
     # Messages that a caller passes in were paid for elsewhere.
     batch.charges = is_alone and (bool(namespace) or (bool(task_path) and not task_path.endswith(START)))
@@ -85,6 +90,7 @@ def put_writes(
 
 
 def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> CheckpointTuple | None:
+    """Return a checkpoint with its pending writes, or None if the thread does not have it."""
     if (data := thread.checkpoints.get(namespace, {}).get(checkpoint_id)) is None:
         return None
     reader, thread_id = StateReader(thread, codec), thread.session_id
@@ -104,6 +110,7 @@ def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> C
 
 
 def each_of(thread: Thread) -> Iterator[tuple[str, str, Json]]:
+    """Yield the namespace, id and stored data of each checkpoint in the thread."""
     return ((ns, id_, data) for ns, saved in thread.checkpoints.items() for id_, data in saved.items())
 
 
@@ -116,10 +123,12 @@ def config_of(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableCon
 
 
 def run_key(run_id: object) -> str:
+    """Return the lookup key under which a run's checkpoints can be found."""
     return f"{RUNTIME}:run:{run_id}"
 
 
 def _unchanged(thread: Thread, namespace: str, parent: str | None, checkpoint: Checkpoint) -> list[str]:
+    """Return the channels that have the same version as in the parent checkpoint."""
     if parent is None or (earlier := thread.checkpoints[namespace].get(parent)) is None:
         return []
     before, now = earlier["checkpoint"]["channel_versions"], checkpoint["channel_versions"]

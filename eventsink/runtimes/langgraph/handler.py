@@ -1,4 +1,4 @@
-"""`EventSinkCallbackHandler`: LangChain's callbacks, turned into events."""
+"""This module turns LangChain's callbacks into events."""
 
 from __future__ import annotations
 
@@ -33,14 +33,21 @@ from eventsink.storage.ids import new_session_id
 
 
 class ToolAlreadyStartedError(EventSinkError):
-    """Resuming would run a tool again that an earlier run had started."""
+    """The handler raises this error when resuming a graph would run a tool that an earlier run had started."""
 
 
 class EventSinkCallbackHandler(GraphCallbackHandler):
-    """Records models, tools and graphs, sync or async. One handler serves any number of runs at once.
+    """This handler records models, tools and graphs, sync or async, in any number of runs at once.
 
-    A run goes to the session named by its `thread_id`, and without one to `session_id`. `side_effects` marks tools
-    by name; `rerun_tools=True` lets a resumed graph repeat one that may have taken effect.
+    A run is recorded in the session that its `thread_id` names. LangChain calls the `on_*` methods itself.
+
+    Args:
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        session_id: The session for runs without a `thread_id`. The default is the writer's session, or a new id.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        rerun_tools: Whether a resumed graph may repeat a tool that may already have taken effect.
     """
 
     raise_error = True  # a tool must not run unrecorded; a lenient sink keeps its own failures from the run
@@ -59,11 +66,16 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         self._runs: dict[UUID | None, Run] = {}
 
     def close_orphans(self, graph: Any, config: RunnableConfig, *, as_node: str = "tools") -> list[ToolMessage]:
-        """After a crash, answer the graph's unanswered calls without running them, and return the answers.
+        """Answer the calls that a crash left unanswered, without running them, and return the answers.
 
         A tool that had finished gets its recorded result. Any other is answered as interrupted.
+
+        Args:
+            graph: The compiled graph, whose state is updated.
+            config: The config that names the thread.
+            as_node: The node that runs the graph's tools.
         """
-        # Asked for by its id, a checkpoint comes without the unfinished step's writes, which an update drops.
+        # Ask for the checkpoint by its id, to leave out the unfinished step's writes, which an update drops.
         known = messages_in(graph.get_state(graph.get_state(config).config).values.get(CHANNEL, []))
         with self._threads.write(str(config["configurable"]["thread_id"]), self._values) as batch:
             missing = tools.close_orphans(batch, known)
@@ -72,6 +84,10 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         return [message for message in missing if isinstance(message, ToolMessage)]
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        """Begin following a chain, graph or node. A node's `inputs` update the context.
+
+        `run_id` identifies the run, and `kwargs` holds its parent's id and its metadata. `serialized` is not used.
+        """
         run = self._start(run_id, kwargs)
         if isinstance(inputs, Command) and not run.task:
             run.root.answer = inputs.resume
@@ -83,6 +99,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._see_state(run, inputs)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        """Record the messages in `outputs`, and end the run `run_id`. `kwargs` is not used."""
         if (run := self._runs.get(run_id)) is None:
             return
         try:
@@ -95,29 +112,46 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """End the run `run_id`, which raised `error`. `kwargs` is not used."""
         self._end(run_id, error)
 
     def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
-        self._start(run_id, kwargs)  # a model that it calls must find its parent
+        """Begin following a retriever, so that a model which it calls is recorded in the same session.
+
+        `run_id` identifies the run, and `kwargs` holds its parent's id and its metadata. `serialized` and `query` are
+        not used.
+        """
+        self._start(run_id, kwargs)
 
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        """End the retriever's run `run_id`. `documents` and `kwargs` are not used."""
         self._end(run_id)
 
     def on_retriever_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """End the retriever's run `run_id`, which raised `error`. `kwargs` is not used."""
         self._end(run_id, error)
 
     def on_llm_start(self, serialized: Any, prompts: list[str], *, run_id: UUID, **kwargs: Any) -> None:
+        """Record a completion model's `prompts` as user messages.
+
+        `run_id` identifies the run, and `kwargs` holds its parent's id and its metadata. `serialized` is not used.
+        """
         self.on_chat_model_start(serialized, [[HumanMessage(text) for text in prompts]], run_id=run_id, **kwargs)
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
+        """Record what is new in the `messages` that are sent to a chat model.
+
+        `run_id` identifies the run, and `kwargs` holds its parent's id and its metadata. `serialized` is not used.
+        """
         run = self._start(run_id, kwargs)
         if not run.is_summarizing:
             with self._starting(run_id) as batch:
                 models.record_prompt(batch, run, messages[0])
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        """Record the replies and usage in `response`, and end the run `run_id`. `kwargs` is not used."""
         try:
             with self._write(run := self._runs[run_id]) as batch:
                 models.record_response(batch, run, response)
@@ -125,6 +159,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """End the model's run `run_id`, which raised `error`, and record the usage of a partial response in `kwargs`.
+        """
         try:
             if run := self._runs.get(run_id):
                 with self._write(run) as batch:
@@ -133,6 +169,17 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id, error)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
+        """Store a tool's call before the tool runs.
+
+        Args:
+            serialized: The tool's description, which gives its name.
+            input_str: The tool's input, which is used if `kwargs` has no `inputs`.
+            run_id: The id of the tool's run.
+            kwargs: The call's id and arguments, the parent run's id and the metadata.
+
+        Raises:
+            ToolAlreadyStartedError: An earlier run started this call, and it is not safe to repeat.
+        """
         run, name = self._start(run_id, kwargs), (serialized or {}).get("name") or kwargs.get("name") or ""
         call_id, arguments = kwargs.get("tool_call_id"), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
         with self._starting(run_id) as batch:
@@ -142,6 +189,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             run.call, run.timer = tools.start(batch, lane, call_id, name, arguments, is_in_graph=bool(run.task))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        """Record `output` as the audited result of the tool's run `run_id`. `kwargs` is not used."""
         try:
             if (run := self._runs.get(run_id)) and run.call and run.timer:
                 audit = run.timer.finish()
@@ -151,6 +199,10 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """Note that the tool's run `run_id` raised `error`. `kwargs` is not used.
+
+        Inside a graph, the result is recorded once the node has had the chance to turn the error into a message.
+        """
         run = self._runs.get(run_id)
         if run and run.call and run.timer and not isinstance(error, GraphBubbleUp):
             run.root.thread.failures[run.call] = run.timer.finish(error)
@@ -158,6 +210,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         self._end(run_id, error)
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        """Record the pause that `event` reports, unless it is a subgraph's."""
         if (run := self._runs.get(event.run_id)) and not event.checkpoint_ns:
             run.root.is_paused = True
             with self._write(run) as batch:
@@ -165,6 +218,11 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                 pauses.pause(batch, event.checkpoint_id, event.interrupts, reason)
 
     def on_resume(self, event: GraphResumeEvent) -> None:
+        """Record the end of the pause that `event` reports, with any approvals, unless it is a subgraph's.
+
+        Raises:
+            ToolAlreadyStartedError: An earlier run started one of the open calls, and it is not safe to repeat.
+        """
         if (run := self._runs.get(event.run_id)) and not event.checkpoint_ns:
             with self._write(run) as batch:
                 self._refuse_repeat(run.root, {(c.agent_id, c.tool_call_id) for c in batch.thread.open_calls()})

@@ -1,4 +1,4 @@
-"""LangChain messages to and from events. It does no I/O."""
+"""This module converts LangChain messages to and from events. It does no I/O."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_message(value: object) -> bool:
 
 
 def messages_in(value: Any) -> list[BaseMessage]:
-    """What `add_messages` would make of a value, which may also be text, pairs or dicts."""
+    """Return the messages that `add_messages` would make of a value, which may also be text, pairs or dicts."""
     found = []
     for item in value if isinstance(value, list) else [value]:
         with suppress(ValueError, TypeError, KeyError, NotImplementedError):
@@ -40,7 +40,7 @@ def messages_in(value: Any) -> list[BaseMessage]:
 
 
 def written_by(output: Any) -> list[BaseMessage]:
-    """The messages that a node or a tool adds to the state."""
+    """Return the messages that a node's or a tool's output adds to the state."""
     if isinstance(output, list):
         return [message for each in output for message in written_by(each)]
     update = output.update if isinstance(output, Command) else output
@@ -48,7 +48,10 @@ def written_by(output: Any) -> list[BaseMessage]:
 
 
 def to_native(message: BaseMessage, values: Values) -> Json:
-    """The fields that are not at their defaults. Only the serializer can bring back a class of the user's own."""
+    """Return the fields of a message that are not at their defaults.
+
+    A message of the user's own class is serialized whole, because only the serializer can bring it back.
+    """
     if _CLASSES.get(message.type) is not type(message):
         return {"type": message.type, "content": values.encode(message.content), "@object": values.serialize(message)}
     declared = type(message).model_fields
@@ -70,7 +73,10 @@ def from_native(native: Json, values: Values) -> BaseMessage:
 
 
 def native_of(record: Json) -> Json | None:
-    """A record's message. A result that LangChain did not make, such as a closed orphan's, is given one."""
+    """Return the fields of the LangChain message that a record holds, or None if it holds none.
+
+    A result that LangChain did not make, such as that of a closed orphan, is described as a tool message.
+    """
     if record.get("native_format") == FORMAT:
         return {"content": record.get("content"), **native_in(record)}
     if record["type"] != "tool_result":
@@ -81,18 +87,21 @@ def native_of(record: Json) -> Json | None:
 
 
 def likeness(native: Json) -> int:
-    """Equal for messages that say the same, whatever their ids, names and metadata."""
+    """Return a hash that is equal for messages with the same content, whatever their ids, names and metadata."""
     kind = "ai" if native["type"] == "AIMessageChunk" else native["type"]
     return hash(repr([kind, *map(native.get, ("role", "content", "tool_calls", "tool_call_id"))]))
 
 
 def any_answer_to(call_id: object) -> int:
-    """The likeness of a tool's bare return value, which its caller may word in any way."""
+    """Return a hash that matches any result of this call.
+
+    It stands for a tool's bare return value, which the tool's caller may word in any way.
+    """
     return hash(("answer", call_id))
 
 
 def duplicate(message: BaseMessage) -> BaseMessage:
-    """Nodes change messages in place."""
+    """Return a deep copy of a message, since nodes change messages in place."""
     twin = copy.copy(message)
     fields = twin.__dict__
     for name, value in fields.items():
@@ -126,7 +135,7 @@ def model_of(message: BaseMessage) -> str | None:
 def to_event(
     message: BaseMessage, native: Json, side_effects: Mapping[str, SideEffect], **fields: Any
 ) -> Message | ToolResult:
-    """Plain text is kept in `content` alone, and left out of `native`."""
+    """Return the event for a message. Plain text is stored in `content` only, and left out of `native`."""
     content: Any = message.content
     calls = list(_calls(message, side_effects))
     if calls or not isinstance(content, str):
@@ -154,7 +163,10 @@ def _calls(message: BaseMessage, side_effects: Mapping[str, SideEffect]) -> Iter
 
 
 def _blocks(message: BaseMessage) -> Iterator[Block]:
-    """LangChain translates each provider's blocks into its standard ones, if the message names its provider."""
+    """Yield a message's content as blocks, without its tool calls.
+
+    LangChain translates each provider's blocks into its standard ones, if the message names its provider.
+    """
     standard: list[Any] = message.content_blocks
     for block in standard:
         block = block["value"] if block["type"] == "non_standard" else block

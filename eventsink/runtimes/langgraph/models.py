@@ -1,4 +1,4 @@
-"""The events of a model call: what is new in its prompt, its replies and its usage."""
+"""This module records a model call: what is new in its prompt, its replies and its usage."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from eventsink.runtimes.langgraph.usage import came_from_cache, usage_of
 
 
 def record_prompt(batch: Batch, run: Run, prompt: list[BaseMessage]) -> None:
-    """Where a graph keeps the conversation, a prompt only adds to it for one call. Elsewhere it is the conversation."""
+    """Record the messages that a model is sent.
+
+    Outside a graph that keeps a conversation, the prompt becomes the context. Inside one, messages that are not in the
+    state apply to this call only, and are stored as a custom `model_input` event.
+    """
     lane_id = batch.lane(run.namespace)
     lane = batch.thread.lanes[lane_id]
     if not (run.task and lane.has_state):
@@ -28,7 +32,7 @@ def record_prompt(batch: Batch, run: Run, prompt: list[BaseMessage]) -> None:
 
 
 def record_response(batch: Batch, run: Run, response: LLMResult) -> None:
-    """Several choices are one response, and each repeats its usage."""
+    """Record a response's replies and its usage. Several choices each repeat the usage, which is counted once."""
     replies = _replies(response)
     billing = _billing(batch, run)
     for reply in () if run.is_summarizing else replies:  # a summary is recorded as the state holds it
@@ -45,7 +49,7 @@ def record_response(batch: Batch, run: Run, response: LLMResult) -> None:
 
 
 def record_broken_response(batch: Batch, run: Run, response: LLMResult | None) -> None:
-    """A stream that broke off may have reported tokens already."""
+    """Record the tokens that a stream had reported before it broke off, as a lower bound."""
     if partial := [reply for reply in _replies(response) if getattr(reply, "usage_metadata", None)]:
         note = "the response broke off"
         batch.events.append(usage_of(partial[0], **_billing(batch, run), lower_bound=True, note=note))

@@ -1,4 +1,4 @@
-"""LangGraph's interrupts and resume values, as interrupts and approvals."""
+"""This module records LangGraph's interrupts and resume values as interrupts and approvals."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _DECISIONS: dict[str, Literal["approved", "rejected"]] = {
 
 
 def pause(batch: Batch, checkpoint_id: str, interrupts: Iterable[Any], reason: str = "interrupt") -> None:
-    """Every unanswered call waits. Parallel tasks interrupt one by one, so a step's questions add up."""
+    """Record an interrupt in which every unanswered call is pending.
+
+    Parallel tasks interrupt one by one, so the questions of one checkpoint are added together.
+    """
     earlier = (batch.thread.interrupt or {}).get("state", {})
     questions = earlier["interrupts"] if earlier.get("checkpoint_id") == checkpoint_id else {}
     questions = questions | {each.id: each.value for each in interrupts}
@@ -35,7 +38,7 @@ def pause(batch: Batch, checkpoint_id: str, interrupts: Iterable[Any], reason: s
 
 
 def resume(batch: Batch, answer: Any = None) -> None:
-    """End the pause, if there is one, with the decisions that `answer` holds."""
+    """End the pause, if there is one, and record the decisions that `answer` holds."""
     if (interrupt := batch.thread.interrupt) is None:
         return
     questions, pending = interrupt["state"]["interrupts"], [ToolCall(**c) for c in interrupt["pending_tool_calls"]]
@@ -61,7 +64,10 @@ def _decisions(question: Any, answer: Any, pending: list[ToolCall]) -> Iterable[
 
 
 def _asked(question: Any, pending: list[ToolCall]) -> list[str]:
-    """The calls that `HumanInTheLoopMiddleware` asks about. In its batched mode it names them by their arguments."""
+    """Return the ids of the calls that a question from `HumanInTheLoopMiddleware` is about.
+
+    In its batched mode, the middleware gives no ids, so calls are matched by name and arguments.
+    """
     if not isinstance(question, dict):
         return []
     if question.get("type") == "tool_approval" and question.get("tool_call_id"):

@@ -1,4 +1,4 @@
-"""Removing checkpoints from LangGraph's view of a thread. The log keeps them."""
+"""This module hides checkpoints from LangGraph. The log keeps them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from eventsink.runtimes.langgraph.thread import Address, Thread, list_name
 
 
 def remove(batch: Batch, removed: set[Address]) -> None:
-    """If the latest checkpoint goes, the context returns to the one that is left."""
+    """Record that these checkpoints are removed. If the latest is one, the context goes back to the newest left."""
     if not removed:
         return
     batch.save("removed", {"checkpoints": [[*address] for address in sorted(removed)]})
@@ -25,7 +25,10 @@ def remove(batch: Batch, removed: set[Address]) -> None:
 
 
 def needed_by_latest(thread: Thread) -> Iterator[Address]:
-    """A `DeltaChannel` is rebuilt from the writes of all checkpoints since its last snapshot."""
+    """Yield each namespace's latest checkpoint, and the earlier ones that it needs.
+
+    A `DeltaChannel` is rebuilt from the writes of all checkpoints since its last snapshot.
+    """
     for namespace, checkpoints in thread.checkpoints.items():
         data = checkpoints.get(max(checkpoints, default=""))
         unfinished = set(data["metadata"].get("counters_since_delta_snapshot") or ()) if data else set()

@@ -1,4 +1,4 @@
-"""Where each of LangChain's nested runs stands: in which session, graph, node and tool."""
+"""This module tracks which session, graph, node and tool each of LangChain's nested runs belongs to."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TASK = "langgraph_checkpoint_ns"
 
 @dataclass(slots=True)
 class Root:
-    """The outermost run in a session."""
+    """A root run is the outermost run in a session. `answer` is the value that it was resumed with."""
 
     run_id: UUID
     thread: Thread
@@ -25,7 +25,7 @@ class Root:
 
     @classmethod
     def begin(cls, run_id: UUID, thread: Thread, metadata: Json, *, has_parent: bool) -> Run:
-        """With a parent, it runs inside a task of another session."""
+        """Start a root run, and return its callback run. With `has_parent`, it is inside a task of another session."""
         thread.watched_runs += 1
         root, task = cls(run_id, thread, started_earlier=dict(thread.started)), metadata.get(_TASK)
         return Run(root, (task or "").rpartition("|")[0], None if has_parent else task, metadata=metadata)
@@ -37,6 +37,7 @@ class Root:
 
 @dataclass(slots=True)
 class Run:
+    """A callback run is one run of a chain, node, model, retriever or tool, from its start callback to its end."""
     root: Root
     namespace: str = ""  # of its graph, or of the tool that it runs in
     task: str | None = None  # LangGraph's name for the node's run that it is part of
@@ -56,6 +57,7 @@ class Run:
         return self.metadata.get("lc_source") == "summarization"
 
     def child(self, metadata: Json) -> Run:
+        """Return the run that starts inside this one with the given metadata."""
         task = metadata.get(_TASK)
         if task and task != self.task:
             return Run(self.root, task.rpartition("|")[0] or self.namespace, task, is_node=True, metadata=metadata)

@@ -1,4 +1,4 @@
-"""`EventSinkSaver`: a checkpointer whose threads are sessions."""
+"""This module implements LangGraph's checkpointer interface, with a session for each thread."""
 
 from __future__ import annotations
 
@@ -33,9 +33,16 @@ from eventsink.session.many import SkippedSession
 
 
 class EventSinkSaver(BaseCheckpointSaver[int]):
-    """Keeps each thread in the session of the same id. A message is one event, to which checkpoints refer.
+    """This checkpointer keeps each LangGraph thread in the session with the same id.
 
-    `store` is an `EventStore`, a root, or a sink whose bus, durability and redaction then apply.
+    Each message is stored once, as an event, and checkpoints refer to it.
+
+    Args:
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        serde: The serializer for state that is not plain data. An `EncryptedSerializer` is refused.
     """
 
     def __init__(
@@ -55,6 +62,8 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         return Values(self.serde)  # LangGraph copies a saver to give it a stricter serde
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """Return the checkpoint that `config` names, or the thread's latest if it names no id. None if there is none.
+        """
         thread_id, namespace = _place(config)
         with self._threads.read(thread_id) as thread:
             checkpoint_id = get_checkpoint_id(config) or max(thread.checkpoints.get(namespace, ()), default="")
@@ -68,7 +77,15 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        """Newest first. Without a thread id, it reads every session that has saved state."""
+        """Yield checkpoints, newest first.
+
+        Args:
+            config: The thread, namespace and checkpoint id to match. Without a thread id, every session that has saved
+                state is read.
+            filter: Metadata values that a checkpoint must have.
+            before: A config that names a checkpoint. Only older ones are listed.
+            limit: The most checkpoints to yield.
+        """
         chosen = (config or {}).get("configurable", {})
         end = get_checkpoint_id(before) if before else None
 
@@ -97,6 +114,14 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        """Store a checkpoint, and return the config that names it.
+
+        Args:
+            config: The thread, the namespace and the parent checkpoint.
+            checkpoint: The checkpoint to store.
+            metadata: The checkpoint's metadata.
+            new_versions: The channels that changed in this step, with their versions.
+        """
         (thread_id, namespace), parent = _place(config), get_checkpoint_id(config)
         metadata = get_checkpoint_metadata(config, metadata)
         with self._threads.write(thread_id, self._values) as batch:
@@ -106,16 +131,27 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Store the pending writes of one task.
+
+        Args:
+            config: The checkpoint that the task started from.
+            writes: Pairs of a channel and the value written to it.
+            task_id: The id of the task.
+            task_path: The task's path in the graph.
+        """
         (thread_id, namespace), checkpoint_id = _place(config), config["configurable"]["checkpoint_id"]
         with self._threads.write(thread_id, self._values) as batch:
             checkpoints.put_writes(batch, namespace, checkpoint_id, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
-        """LangGraph forgets the thread, and the history stays. `EventStore.delete` erases it."""
+        """Hide all checkpoints of `thread_id` from LangGraph. The history stays until `EventStore.delete` erases it."""
         self._remove(thread_id, lambda thread: {*thread.writes, *checkpoints.addresses(thread)})
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        """If a session cannot be read, the others are still dealt with, and then it raises."""
+        """Hide the checkpoints that the runs in `run_ids` made, in every thread.
+
+        If a session cannot be read, this deals with all the others and then raises `EventSinkError`.
+        """
         wanted = set(map(str, run_ids))
         located = self._threads.sink.store.locate(map(checkpoints.run_key, wanted))
 
@@ -129,6 +165,13 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         _refuse_skipped(located.skipped_sessions if wanted else [])
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Hide old checkpoints from LangGraph.
+
+        Args:
+            thread_ids: The threads to prune.
+            strategy: `"keep_latest"` keeps each namespace's latest checkpoint and any that it needs. `"delete"` keeps
+                none.
+        """
         if strategy not in ("keep_latest", "delete"):
             raise InvalidArgumentError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
         for thread_id in thread_ids:
@@ -140,7 +183,10 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
                 )
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        """The copy is a fork: it names its parent, and adds nothing to any total."""
+        """Copy the checkpoints and messages of `source_thread_id` to `target_thread_id`.
+
+        The copy is a fork: it names its parent session, and adds nothing to any total.
+        """
         source_id, target_id = str(source_thread_id), str(target_thread_id)
         with self._threads.read(source_id) as source:
             if source_id == target_id or not checkpoints.addresses(source):
@@ -157,6 +203,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             batch.events += [ContextSet(ranges=[*uuids], agent_id=lane) for lane, uuids in contexts.items()]
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """Run `get_tuple` for `config` in a worker thread."""
         return await asyncio.to_thread(self.get_tuple, config)
 
     async def alist(
@@ -167,6 +214,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
+        """Run `list` in a worker thread, with the same `config`, `filter`, `before` and `limit`."""
         found = self.list(config, filter=filter, before=before, limit=limit)
         while saved := await asyncio.to_thread(lambda: next(found, None)):
             yield saved
@@ -178,23 +226,29 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        """Run `put` in a worker thread, with the same `config`, `checkpoint`, `metadata` and `new_versions`."""
         return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Run `put_writes` in a worker thread, with the same `config`, `writes`, `task_id` and `task_path`."""
         await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """Run `delete_thread` for `thread_id` in a worker thread."""
         await asyncio.to_thread(self.delete_thread, thread_id)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Run `delete_for_runs` for `run_ids` in a worker thread."""
         await asyncio.to_thread(self.delete_for_runs, run_ids)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Run `prune` in a worker thread, with the same `thread_ids` and `strategy`."""
         await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Run `copy_thread` from `source_thread_id` to `target_thread_id` in a worker thread."""
         await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
 
     def _thread_ids(self) -> builtins.list[str]:

@@ -1,4 +1,4 @@
-"""Graph state with each message replaced by a reference to its record."""
+"""This module encodes and decodes graph state, with each message replaced by a reference to its record."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from eventsink.runtimes.langgraph.messages import CHANNEL, duplicate, is_message
 from eventsink.runtimes.langgraph.thread import LOST, Chain, Form, Thread
 from eventsink.runtimes.langgraph.values import Values
 
-_SHORTEST_SHARED_TEXT = 48  # a reference is no shorter
+_SHORTEST_SHARED_TEXT = 48  # a reference would not save anything on a shorter text
 
 
 class StateWriter(Values):
-    """`lists` must be stored in the same record as the values."""
+    """A state writer encodes values, and records the new messages that it finds in them.
+
+    The encoded values refer to `lists`, which must be stored in the same record.
+    """
 
     def __init__(self, batch: Batch, namespace: str) -> None:
         super().__init__(batch.values.serde)
@@ -24,7 +27,7 @@ class StateWriter(Values):
         self.lists: Json = {}
 
     def conversation(self, value: Any) -> tuple[Any, list[Form]]:
-        """The whole `messages` channel, and the records of its messages."""
+        """Encode the whole `messages` channel. Returns the encoded value and the versions of its messages."""
         if _is_message_list(value):
             forms = self._keep(value, whole=True)
             return self._list(forms), forms
@@ -47,7 +50,10 @@ class StateWriter(Values):
         return self._batch.keep(given, self._batch.lane(self._namespace, given), whole=whole)
 
     def _share_texts(self, value: Any, whole: bool) -> list[Form]:
-        """Input such as `("user", text)` must come back in that shape, though its text is a message's."""
+        """Record the messages in input such as `("user", text)`, and note their long texts for `encode` to refer to.
+
+        The input must come back in its own shape, so it cannot be replaced by a reference to the message.
+        """
         given = messages_in(value)
         forms = self._keep(given, whole)
         for message, form in zip(given, forms, strict=True):
@@ -57,6 +63,7 @@ class StateWriter(Values):
         return forms
 
     def _list(self, forms: list[Form]) -> Json:
+        """Return a reference to a list of messages, and add it to `lists` as a delta unless it is already stored."""
         thread = self._batch.thread
         places = ((index, forms[index].entry.uuid) for index in reversed(range(len(forms))))
         base = next((thread.chain_with[place] for place in places if place in thread.chain_with), None)
@@ -67,7 +74,7 @@ class StateWriter(Values):
         shared = next((index for index, (a, b) in pairs if a.ref != b.ref), min(len(forms), len(earlier)))
         if shared == len(forms) == len(earlier):
             return {"@messages": base}
-        while base and thread.chains[base].shared >= shared:  # so that no chain is longer than its list
+        while base and thread.chains[base].shared >= shared:  # so that a list has at most one delta a message
             base = thread.chains[base].base
         name = os.urandom(8).hex()
         thread.add_chain(name, Chain(base, shared, forms[shared:]))
@@ -78,6 +85,7 @@ class StateWriter(Values):
 
 
 class StateReader(Values):
+    """A state reader decodes values, and turns references back into copies of their messages."""
     def __init__(self, thread: Thread, values: Values) -> None:
         super().__init__(values.serde)
         self._thread = thread

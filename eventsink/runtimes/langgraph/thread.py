@@ -1,4 +1,4 @@
-"""A LangGraph thread as its session's log tells it. The handler and the saver share one, and so each message."""
+"""This module rebuilds a LangGraph thread from its session's log."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Address = tuple[str, str]  # namespace and checkpoint id
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """A message's record. Redaction gives it a second likeness."""
+    """A stored message is the record of one message. It has two content hashes if a redaction changed it."""
 
     uuid: str
     lane: str | None
@@ -45,7 +45,10 @@ class Entry:
 
 @dataclass(slots=True, eq=False)
 class Form:
-    """One version of a message: LangGraph gives it an id, or an agent a name, after it was recorded."""
+    """A message version is a stored message as LangGraph held it at one time.
+
+    A message can change after it is recorded: LangGraph gives it an id, or an agent gives it a name.
+    """
 
     entry: Entry
     ref: Ref
@@ -53,7 +56,7 @@ class Form:
 
 
 class Chain(NamedTuple):
-    """A list of messages: the first `shared` of an earlier list, and then some more."""
+    """A list delta describes a list of messages as the first `shared` of the list `base`, followed by `added`."""
 
     base: str | None
     shared: int
@@ -62,7 +65,15 @@ class Chain(NamedTuple):
 
 @dataclass(slots=True)
 class Lane:
-    """A message is `loose` from when it is recorded until the graph's state is seen to hold it."""
+    """A thread lane holds the messages of one lane.
+
+    Attributes:
+        history: Every stored message, in the order of the log.
+        context: The messages that are in the context now.
+        unconfirmed: The messages that are recorded, but have not yet been seen in the graph's state.
+        has_state: Whether a graph keeps this lane's conversation in its state.
+        extra_input: What the last prompt added to the state's messages.
+    """
 
     history: list[Entry] = field(default_factory=list)
     context: list[Entry] = field(default_factory=list)
@@ -72,6 +83,7 @@ class Lane:
 
 
 class Thread(SessionView):
+    """A graph thread is the view of a session that the handler and the saver share, so each message is stored once."""
     def __init__(self, stored: StoredSession) -> None:
         super().__init__(stored)
         self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
@@ -84,8 +96,8 @@ class Thread(SessionView):
         self.lanes: defaultdict[str | None, Lane] = defaultdict(Lane)
         self.lane_of: dict[str, str | None] = {"": None}  # by namespace
         self.chains: dict[str, Chain] = {}
-        self.chain_with: dict[tuple[int, str], str] = {}  # the latest that put this uuid at this index
-        self.latest_list: tuple[str, list[Form]] = "", []  # the likeliest base of the next, unrolled
+        self.chain_with: dict[tuple[int, str], str] = {}  # the latest delta that put this uuid at this index
+        self.latest_list: tuple[str, list[Form]] = "", []  # the next delta's likeliest base, expanded
         self.checkpoints: defaultdict[str, dict[str, Json]] = defaultdict(dict)
         self.channels: dict[Address, Json] = {}  # of removed checkpoints too, whose values later ones may keep
         self.writes: dict[Address, dict[tuple[str, int], tuple[str, str, Any]]] = {}
@@ -94,6 +106,7 @@ class Thread(SessionView):
         self.interrupt: Json | None = None
 
     def open_calls(self) -> list[OpenToolCall]:
+        """Return the unanswered calls that are still in their lane's context."""
         calls = self.state.open_calls
         return [call for call in calls if is_in_context({"seq": call.seq, "agent_id": call.agent_id}, self.state)]
 
@@ -108,12 +121,12 @@ class Thread(SessionView):
             self.forms.setdefault(message_id, []).append(form)
 
     def form(self, ref: Ref) -> Form:
-        """A message that a repair has stepped over has an entry without `native`."""
+        """Return the version that a reference names. If a repair lost the message, its entry has no `native`."""
         uuid = ref if isinstance(ref, str) else ref[0]
         return Form(self.entries.get(uuid) or Entry(uuid, None), ref)
 
     def message(self, form: Form, values: Values) -> BaseMessage:
-        """The thread's own copy, which must not be changed."""
+        """Return the thread's own copy of a message version. The caller must not change it."""
         if form.message is None:
             native = form.entry.native or {}
             if not isinstance(form.ref, str):
@@ -129,6 +142,7 @@ class Thread(SessionView):
             self.chain_with[index, form.entry.uuid] = name
 
     def unroll(self, name: str) -> list[Form]:
+        """Return the whole list that a delta describes."""
         base, wanted, added = self.chains[name]
         parts = [added]
         while base:
@@ -208,7 +222,7 @@ class Thread(SessionView):
 
 
 def list_name(channels: Json) -> str:
-    """The name of the chain that holds a checkpoint's conversation, if one does."""
+    """Return the name of the delta that holds a checkpoint's conversation, or "" if none does."""
     conversation = channels.get(CHANNEL)
     return str(conversation.get("@messages", "")) if isinstance(conversation, dict) else ""
 

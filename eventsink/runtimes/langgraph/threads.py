@@ -1,4 +1,4 @@
-"""A saver's or a handler's way to its sessions."""
+"""This module opens graph threads for a saver or a handler."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _threads: WeakValueDictionary[StoredSession, Thread] = WeakValueDictionary()
 
 
 class Threads:
-    """The latest stay in memory, and read only what is new."""
+    """A thread cache keeps the most recently used threads in memory, so that only new records must be read."""
 
     def __init__(self, target: Target, side_effects: Mapping[str, SideEffect] | None) -> None:
         self.sink = sink = as_sink(target)
@@ -37,6 +37,7 @@ class Threads:
 
     @contextmanager
     def read(self, session_id: str) -> Iterator[Thread]:
+        """Lock a thread in this process, and yield it up to date."""
         channel, thread = self._open(session_id)
         with thread.lock:
             channel.flush_backlog()
@@ -45,6 +46,7 @@ class Threads:
 
     @contextmanager
     def write(self, session_id: str, values: Values, agent: str | None = None) -> Iterator[Batch]:
+        """Lock a thread against all writers, and yield a write whose events are stored when the block ends."""
         channel, thread = self._open(session_id)
         with thread.lock:
             channel.flush_backlog()

@@ -1,4 +1,4 @@
-"""The events of a tool's run: its call before it starts, and its audited result."""
+"""This module records a tool's run: its call before it starts, and its result with an audit."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from eventsink.session.orphans import INTERRUPTED
 def start(
     batch: Batch, lane: str | None, call_id: str | None, name: str, arguments: Any, *, is_in_graph: bool
 ) -> tuple[CallKey, ToolTimer]:
-    """A tool that is given only arguments answers the open call that has them. If no model made one, one is made."""
+    """Record that a tool is starting, and return its call's key and a timer.
+
+    A tool without a call id answers the open call that has its name and arguments. If there is no such call, or this is
+    a retry, a synthetic call is recorded.
+    """
     thread, digest, side_effect = batch.thread, hash_arguments(arguments), batch.side_effects.get(name)
     calls = [
         (call.agent_id, call.tool_call_id)
@@ -39,6 +43,7 @@ def start(
 
 
 def finish(batch: Batch, key: CallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
+    """Record a tool's result: the message that it gave for this call, or else its bare output."""
     lane, call_id = key
     answers = (each for each in (output, *written) if isinstance(each, ToolMessage) and each.tool_call_id == call_id)
     if answer := next(answers, None):
@@ -50,7 +55,7 @@ def finish(batch: Batch, key: CallKey, audit: Audit, output: Any, written: list[
 
 
 def record_failure(batch: Batch, key: CallKey) -> bool:
-    """Unless the graph has made a message of it already."""
+    """Record a tool's error as its result unless the graph has made a message of it, and return whether it did."""
     if audit := batch.thread.failures.pop(key, None):
         text = INTERRUPTED if audit.exit_status == "interrupted" else audit.error or ""
         batch.record(ToolMessage(text, tool_call_id=key[1], status="error"), key[0], audit=audit)
@@ -58,7 +63,7 @@ def record_failure(batch: Batch, key: CallKey) -> bool:
 
 
 def close_orphans(batch: Batch, known: list[BaseMessage]) -> list[BaseMessage]:
-    """What a graph that holds `known` lacks: all that was recorded since, and an answer to each open call."""
+    """Answer each open call as interrupted, and return the messages that a graph which holds `known` lacks."""
     thread = batch.thread
     for call in thread.open_calls():
         if call.tool_call_id not in thread.state.awaiting_approval:

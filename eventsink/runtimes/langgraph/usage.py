@@ -1,4 +1,4 @@
-"""What LangChain reports of a response's tokens, as a `Usage`."""
+"""This module converts the token counts that LangChain reports to a `Usage`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TIERS = ("batch", "flex", "priority", "fast")
 
 
 def usage_of(message: BaseMessage, **fields: Any) -> Usage:
-    """The model and provider that the response names win over those in `fields`."""
+    """Return a message's usage. The model and provider that the response names override those in `fields`."""
     reported, metadata = getattr(message, "usage_metadata", None), message.response_metadata
     tier = metadata.get("service_tier")
     named = {
@@ -41,10 +41,10 @@ def usage_of(message: BaseMessage, **fields: Any) -> Usage:
 
 
 def came_from_cache(message: BaseMessage) -> bool:
-    """LangChain's own cache replays a response with its tokens, and marks it as free."""
+    """Return whether a response came from LangChain's own cache, which repeats its tokens but marks it as free."""
     return (getattr(message, "usage_metadata", None) or {}).get("total_cost") == 0
 
 
 def _detail(details: Mapping[str, Any], name: str) -> int:
-    """A tier's name may stand before the count's, as in `flex_cache_read`."""
+    """Return one count from the token details. Its key may start with a tier's name, as in `flex_cache_read`."""
     return max((count or 0 for key, count in details.items() if key.endswith(name)), default=0)

@@ -1,4 +1,7 @@
-"""Graph state as readable `native` data, so that redaction reaches all of it. A tag is a dict of one `@` key."""
+"""This module encodes graph state as readable `native` data, so that redaction reaches all of it.
+
+A value that is not plain data is encoded as a tag: a dict with a single key that starts with `@`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _ANY_KEYS = ormsgpack.OPT_NON_STR_KEYS
 
 
 class Values:
-    """Plain data stays as it is, and any other object goes through LangGraph's serializer."""
+    """A value codec leaves plain data as it is, and passes any other object through LangGraph's serializer."""
 
     def __init__(self, serde: SerializerProtocol) -> None:
         self.serde = serde
@@ -69,7 +72,7 @@ class Values:
 
 
 class LenientValues(Values):
-    """For a recorder, which must not fail a run over an object that nothing will read back."""
+    """This codec accepts objects that cannot be serialized. The handler uses it, so that they do not fail a run."""
 
     def serialize(self, value: Any) -> Any:
         try:
@@ -88,7 +91,10 @@ def _escaped(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpack(data: bytes) -> Any:
-    """MessagePack has no tuple values, so a tuple is free to stand for an extension. LangGraph's hold MessagePack."""
+    """Decode MessagePack into plain data, with each extension as a tuple of its code and its decoded contents.
+
+    MessagePack has no tuple values, so this is not ambiguous. LangGraph's extensions all hold MessagePack.
+    """
     return ormsgpack.unpackb(data, ext_hook=lambda code, inner: (code, _unpack(inner)), option=_ANY_KEYS)
 
 

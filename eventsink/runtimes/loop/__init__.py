@@ -1,4 +1,4 @@
-"""Record and resume a hand-written agent loop. It needs no extra."""
+"""This package records and resumes a hand-written agent loop. It needs no extra."""
 
 from eventsink.runtimes.loop.recorder import EventSinkRecorder
 from eventsink.runtimes.loop.tools import RecordedCall

@@ -1,4 +1,4 @@
-"""What differs between OpenAI's chat messages and Anthropic's."""
+"""This module holds what differs between OpenAI's chat messages and Anthropic's messages."""
 
 from __future__ import annotations
 
@@ -19,6 +19,17 @@ ApiName = Literal["openai", "anthropic"]
 
 @dataclass(frozen=True, slots=True)
 class Api:
+    """An API codec converts between one provider's messages and events.
+
+    Attributes:
+        split: Turns messages into items, each of which becomes one event.
+        join: Turns items back into messages.
+        from_item: Returns the event for an item.
+        to_item: Returns the item for an event.
+        answered_call: Returns the id of the call that an item answers, or None if it is not a result.
+        usages: Returns the usage events of a response.
+        stop_reason: Returns why a response ended.
+    """
     split: Callable[[Iterable[Json]], list[Json]]
     join: Callable[[Iterable[Json]], list[Json]]
     from_item: Callable[..., Said]
@@ -29,7 +40,7 @@ class Api:
 
 
 def as_sent(value: Any, depth: int = 0) -> Any:
-    """A copy that later changes cannot reach, with the SDKs' objects as their clients would send them."""
+    """Return a deep copy of `value`, with the SDKs' objects turned into the dicts that their clients would send."""
     if type(value) is str:
         return value
     if depth > MAX_DEPTH:
@@ -50,7 +61,7 @@ def as_message(value: Any) -> Json:
 
 
 def as_call(value: Any) -> ToolCall:
-    """From a call of either API."""
+    """Return a `ToolCall` for an OpenAI tool call or an Anthropic `tool_use` block."""
     if isinstance(value, ToolCall):
         return value
     match as_sent(value):

@@ -1,4 +1,4 @@
-"""`EventSinkRecorder`: message lists, usage and tools of a loop that no runtime drives."""
+"""This module holds `EventSinkRecorder`, for programs that call a model's API themselves."""
 
 from __future__ import annotations
 
@@ -25,10 +25,20 @@ T = TypeVar("T")
 
 
 class EventSinkRecorder:
-    """One conversation. Threads and tasks may share it to run tools side by side.
+    """A recorder stores the messages, usage and tool runs of one conversation in a hand-written loop.
 
-    `api` says whose messages these are, and `provider` who bills for them, if that is someone else.
-    `side_effects` says by tool name which tools are safe to repeat. With an `agent_id`, it records a subagent's lane.
+    Threads and tasks may share it to run tools side by side.
+
+    Args:
+        session_id: The session to record in. It is created on the first write.
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        api: The format of the messages: `"openai"` for chat completions, or `"anthropic"`.
+        provider: Who bills for the responses, if it is another company with a compatible API.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        agent_id: The subagent lane to record in, or None for the main lane.
+        agent: The agent's name, which is put on each event.
     """
 
     def __init__(
@@ -53,24 +63,30 @@ class EventSinkRecorder:
 
     @property
     def reader(self) -> SessionReader:
+        """This reader gives access to everything that the session holds."""
         return self._channel.reader
 
     def messages(self) -> list[Any]:
-        """The context as a new list of dicts, ready to send. It is empty for a new session."""
+        """Return the context as a new list of dicts, ready to send. It is empty for a new session."""
         context = self._channel.read_now(lambda session: session.context(self._loop.conversation.agent_id))
         return self._api.join(map(self._api.to_item, listed(context or ())))
 
     async def messages_async(self) -> list[Any]:
+        """Return what `messages` does, without blocking the event loop."""
         return await asyncio.to_thread(self.messages)
 
     def record(self, messages: Iterable[Any], response: Any = None) -> None:
-        """Make the context equal to the whole list, by writing what is new.
+        """Make the context equal to a list of messages, by writing only what is new.
 
-        `response` is the one that gave the list's last assistant message, or its usage. It counts once.
+        Args:
+            messages: The whole list, as dicts or the SDK's objects.
+            response: The response that gave the list's last assistant message, or its `Usage`. It is counted once,
+                however often it is passed.
         """
         self._loop.conversation.write(self._plan(messages, response))
 
     async def record_async(self, messages: Iterable[Any], response: Any = None) -> None:
+        """Record `messages` and `response` as `record` does, without blocking the event loop."""
         await self._loop.conversation.write_async(self._plan(messages, response))
 
     def tool(
@@ -80,7 +96,13 @@ class EventSinkRecorder:
         *,
         catch: type[BaseException] | tuple[type[BaseException], ...] = (),
     ) -> RecordedCall:
-        """A context manager around one run of a tool. Give it the model's call, or a tool's name and `arguments`."""
+        """Return a context manager that records one run of a tool.
+
+        Args:
+            call: The model's tool call or `tool_use` block, or the name of a tool.
+            arguments: The tool's arguments, if `call` is a name.
+            catch: The exception types to record as the tool's error without raising them.
+        """
         is_name = isinstance(call, str)
         made = ToolCall(id=f"call_{new_uuid()}", name=call, arguments=arguments) if is_name else as_call(call)
         effect = made.side_effect or self._loop.conversation.side_effects.get(made.name)
@@ -88,7 +110,7 @@ class EventSinkRecorder:
         return RecordedCall(self._loop, made, not is_name, catch)
 
     def audited(self, function: Callable[P, T]) -> Callable[P, T]:
-        """A decorator that runs a function, plain or async, as the tool of its name."""
+        """Wrap `function`, plain or async, so that each call is recorded as a run of the tool with its name."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidArgumentError("A generator has no one result. Read it inside `with recorder.tool(...)`.")
         signature = inspect.signature(function)
@@ -144,7 +166,10 @@ class EventSinkRecorder:
 
 
 def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Json) -> Json:
-    """Arguments that do not fit are kept too: the function's own error is then the audited result."""
+    """Return a call's arguments by parameter name.
+
+    Arguments that do not fit the signature are kept too, so that the function's own error becomes the audited result.
+    """
     try:
         positional = signature.bind_partial(*args).arguments
     except TypeError:

@@ -1,4 +1,4 @@
-"""One run of a tool: its call on disk first, then its audited result."""
+"""This module records one run of a tool: first its call, and then its result with an audit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from eventsink.session.orphans import INTERRUPTED
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    """What a recorder shares with its calls."""
+    """The loop state is what a recorder shares with its recorded calls. `running` holds the calls under way."""
 
     conversation: Conversation
     api: Api
@@ -28,9 +28,15 @@ class Loop:
 
 
 class RecordedCall:
-    """Made by `EventSinkRecorder.tool`. Set `result` inside its `with` or `async with` block.
+    """A recorded call is the context manager that `EventSinkRecorder.tool` returns, for `with` or `async with`.
 
-    An exception is recorded and then raised, unless it is one of those to `catch`.
+    The call is stored before the block runs, and the result after it. An exception is recorded and then raised, unless
+    `catch` named its type.
+
+    Attributes:
+        name: The tool's name.
+        arguments: The arguments that the tool was called with.
+        result: The tool's return value. Set it inside the block.
     """
 
     def __init__(
@@ -49,7 +55,7 @@ class RecordedCall:
 
     @property
     def reply(self) -> Json:
-        """What to send the model: OpenAI's tool message, or Anthropic's `tool_result` block."""
+        """This is the result to send to the model: OpenAI's tool message, or Anthropic's `tool_result` block."""
         if self._reply is None:
             raise InvalidArgumentError("The tool has not finished. Read reply after the with block.")
         return dict(self._reply)
@@ -88,7 +94,7 @@ class RecordedCall:
 
     def _announce(self) -> list[Event]:
         loop, call = self._loop, self._call
-        if self._is_over:  # cancelled before its turn came
+        if self._is_over:  # cancelled while waiting for the session
             return []
         self._args_hash = hash_arguments(call.arguments)
         if key := self._recorded_call():
@@ -102,7 +108,7 @@ class RecordedCall:
         return [loop.conversation.add(message, loop.api.to_item(message)) if self._has_id else message]
 
     def _recorded_call(self) -> CallKey | None:
-        """The model's call that this answers: one that is waiting, or else one that failed and is tried again."""
+        """Return the stored call that this run answers: an open one, or else a failed one that is being retried."""
         conversation, call = self._loop.conversation, self._call
         if self._has_id:
             entry = conversation.callers.get(call.id)

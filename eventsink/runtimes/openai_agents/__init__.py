@@ -1,4 +1,4 @@
-"""Record and resume runs of the OpenAI Agents SDK."""
+"""This package records and resumes runs of the OpenAI Agents SDK."""
 
 from eventsink.extras import require
 

@@ -1,4 +1,4 @@
-"""The SDK's compacting session, with the cost of each compaction recorded."""
+"""This module extends the SDK's compacting session to record what each compaction costs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from eventsink.runtimes.openai_agents.recorder import Recorder
 
 
 class BilledCompactionSession(OpenAIResponsesCompactionSession):
-    """No hook hears of a compaction request, so it is caught on its way through the client."""
+    """This session records a compaction's usage by wrapping the client, since no hook reports the request."""
 
     def __init__(self, session: Session, recorder: Recorder, **options: Any) -> None:
         super().__init__(session.session_id, session, **options)

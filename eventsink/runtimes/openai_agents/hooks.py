@@ -1,4 +1,4 @@
-"""The run hooks."""
+"""This module implements the SDK's run hooks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Context = RunContextWrapper[Any]
 
 
 class RecordingHooks(RunHooks[Any]):
-    """Records first, then calls the application's own hooks. Without a recorder, it joins the calling run's."""
+    """These hooks record each step of a run, and then call the application's own hooks, `then`.
+
+    Without a `recorder`, they belong to a subagent, and record in the run that called it.
+    """
 
     def __init__(self, recorder: Recorder | None = None, then: RunHooks[Any] | None = None) -> None:
         self._recorder, self._then = recorder, then or RunHooks()
@@ -79,5 +82,8 @@ class RecordingHooks(RunHooks[Any]):
 
 
 def subagent_hooks(then: RunHooks[Any] | None = None) -> RunHooks[Any]:
-    """For `agent.as_tool(..., hooks=subagent_hooks())`: makes the subagent a lane of the session that calls it."""
+    """Return hooks that record a subagent as a lane of the session that calls it.
+
+    Use them as `agent.as_tool(..., hooks=subagent_hooks())`. Pass your own hooks as `then` to have them called too.
+    """
     return RecordingHooks(None, then)

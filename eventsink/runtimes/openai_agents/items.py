@@ -1,4 +1,7 @@
-"""Items of the Responses API as events, and back. One item is one event, with the item itself as `native`."""
+"""This module converts items of the Responses API to and from events.
+
+Each item is one event, which keeps the item itself as its `native` payload.
+"""
 
 from __future__ import annotations
 
@@ -44,14 +47,14 @@ def is_call(item: Json) -> bool:
 
 
 def answered_call(item: Json) -> str | None:
-    """The id of the call that an item is the output of."""
+    """Return the id of the call that an item answers, or None if it is not a call's output."""
     kind = str(item.get("type"))
     is_output = kind.endswith("_output") and kind.removesuffix("_output") in _ARGUMENTS
     return (item.get("call_id") or item.get("id")) if is_output else None
 
 
 def fingerprint(item: Json) -> str:
-    """Equal for the copies of an item that the SDK gives to hooks and to the session."""
+    """Return a hash that is equal for the copies of an item that the SDK gives to the hooks and to the session."""
     return hash_arguments({key: value for key, value in item.items() if value is not None})
 
 
@@ -89,7 +92,7 @@ def to_event(item: Json, side_effects: Mapping[str, SideEffect], **fields: Any) 
 
 
 def to_items(event: Message | ToolResult, call_types: Mapping[str, str]) -> list[Json]:
-    """The stored item. An event from elsewhere, such as a closed orphan, is written out as items."""
+    """Return the item that an event holds. An event from elsewhere, such as a closed orphan, is converted to items."""
     if event.native_format == NATIVE_FORMAT:
         return [event.native]
     if isinstance(event, ToolResult):

@@ -1,4 +1,4 @@
-"""Counts each model response of a run once, also those that no hook announces."""
+"""This module counts each model response of a run once, including those that no hook reports."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from eventsink.events import Usage
 
 
 class Counts(NamedTuple):
-    """Tokens as the SDK counts them, with the cache inside `input`."""
+    """These are token counts as the SDK gives them: `input` includes the cached tokens."""
 
     input: int = 0
     cached: int = 0
@@ -46,9 +46,10 @@ class Counts(NamedTuple):
 
 
 class Ledger:
-    """Compares a run's own running total with the responses that have been recorded.
+    """A usage reconciler compares a run's own running total with the responses that have been recorded.
 
-    A subagent without hooks, a compaction and a response that the SDK rejects all add to the total unannounced.
+    A subagent without hooks, a compaction and a response that the SDK rejects all add to the total without a hook being
+    called.
     """
 
     def __init__(self, recorded: Counts, entries_seen: int) -> None:
@@ -60,7 +61,10 @@ class Ledger:
         self._announced[counts] += 1
 
     def unannounced(self, running_total: Any) -> list[Counts]:
-        """What is new and unrecorded. Call it only when no response is on its way to a hook."""
+        """Return the usage that the running total has gained and no hook has recorded, by request if possible.
+
+        Call this only when no response is on its way to a hook.
+        """
         total, entries = Counts.of(running_total), running_total.request_usage_entries
         missing = Counts(*(max(now - before, 0) for now, before in zip(total, self.recorded, strict=True)))
         itemised = list((Counter(map(Counts.of, entries[self.entries_seen :])) - self._announced).elements())
@@ -71,7 +75,7 @@ class Ledger:
 
 
 def model_name(model: Any) -> str:
-    """The name behind `Agent.model` or `RunConfig.model`. A response does not say which model gave it."""
+    """Return the name of the model in `Agent.model` or `RunConfig.model`, since a response does not give it."""
     name = get_default_model() if model is None else getattr(model, "model", model)
     if not isinstance(name, str):
         return UNKNOWN_MODEL
@@ -79,6 +83,7 @@ def model_name(model: Any) -> str:
 
 
 def requested_tier(settings: ModelSettings) -> str | None:
+    """Return the service tier that the settings ask for, or None for the standard one."""
     extras = (extra for extra in (settings.extra_args, settings.extra_body) if isinstance(extra, dict))
     tier = next((extra["service_tier"] for extra in extras if extra.get("service_tier")), None)
     return None if tier in ("auto", "default") else tier

@@ -1,4 +1,4 @@
-"""A run that is waiting for approvals, as its `Interrupt` stores it."""
+"""This module stores a run that is waiting for approvals in an `Interrupt`, and reads it back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,18 @@ _STORED = ("calls", "agents", "asked", "run_state", "unsaved", "recorded_usage",
 
 @dataclass(slots=True)
 class Pause:
-    """`calls` are all the unanswered ones, with their lanes; `asked` are those that a person must decide."""
+    """A paused run holds what is needed to go on recording a run in another process.
+
+    Attributes:
+        calls: The lane of each unanswered call, by call id.
+        agents: The name of the agent that made each call, by call id.
+        asked: The ids of the calls that a person must decide on.
+        run_state: The SDK's serialized `RunState`, if it was stored.
+        unsaved: The items that are in the log, but that the SDK has not saved yet.
+        recorded_usage: The token counts that are recorded so far.
+        usage_entries: How many of the run's per-request usage entries have been seen.
+        decisions: The approvals recorded since the interrupt, by call id.
+    """
 
     calls: dict[str, str | None] = field(default_factory=dict)
     agents: dict[str, str | None] = field(default_factory=dict)
@@ -30,6 +41,7 @@ class Pause:
 
     @classmethod
     def read(cls, session: SessionReader) -> Pause | None:
+        """Return the session's paused run, or None if it has none from this SDK."""
         interrupt = session.pending_interrupt()
         if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != _RUNTIME:
             return None
@@ -45,7 +57,8 @@ class Pause:
         return Interrupt(reason="approval", pending_tool_calls=pending, state=state, **fields)
 
     def end(self, call_id: str, decision: Literal["approved", "rejected"]) -> list[Event]:
-        """The run has moved on with this call. Its decision is recorded now, unless it was recorded when made."""
+        """Return the events for a call that the run has moved on with: its decision, if new, and the end of the pause.
+        """
         if call_id not in self.calls:
             return []
         events: list[Event] = []
@@ -55,6 +68,9 @@ class Pause:
         return events + self.clear()
 
     def clear(self) -> list[Event]:
-        """Spend the run state. A second run that tries gets a uuid conflict, before it can run a tool again."""
+        """Return the event that ends the pause, the first time that this is called.
+
+        Its uuid is fixed, so a second run from the same state gets a uuid conflict before it can repeat a tool.
+        """
         was_cleared, self.cleared = self.cleared, True
         return [] if was_cleared else [InterruptCleared(uuid=f"{self.interrupt_uuid}:cleared", by=f"run {new_uuid()}")]

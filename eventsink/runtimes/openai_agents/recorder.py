@@ -1,4 +1,4 @@
-"""Joins what hooks and the session each learn about a run, and writes it."""
+"""This module combines what the hooks and the session each learn about a run, and writes it."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def find_run(running_total: object) -> tuple[Recorder, Run] | None:
 
 
 class Recorder:
+    """An agents recorder starts and ends the runs of one session, and emits their events."""
     def __init__(self, channel: Channel, settings: Settings) -> None:
         self.channel, self.settings, self.transcript = channel, settings, Transcript()
         self.compactions: list[Counts] = []
@@ -44,7 +45,10 @@ class Recorder:
         return self._running_total and self._running_total()
 
     async def run_for(self, running_total: Any, *, fresh: bool = False) -> Run:
-        """The run that owns this usage object, started if it is new. A `fresh` one abandons any paused run."""
+        """Return the run that owns this usage object, and start it if it is new.
+
+        A new run continues the session's paused run, if there is one. A `fresh` run abandons it instead.
+        """
         async with self._starting:
             if (found := find_run(running_total)) and found[1] is self.run:
                 return found[1]
@@ -63,7 +67,7 @@ class Recorder:
             return run
 
     async def agent_start(self, running_total: Any, agent: Agent[Any]) -> None:
-        """A run's first agent says which tools the session has now."""
+        """Note that an agent has started. The tools of a run's first agent become the session's tool registry."""
         is_first = not (running_total.requests or running_total.input_tokens)
         run = await self.run_for(running_total, fresh=is_first)
         if is_first and not run.has_hooks:
@@ -72,7 +76,7 @@ class Recorder:
         run.has_hooks = True
 
     async def refuse_repeat(self, run: Run, call_id: str) -> None:
-        """A call out of a saved run state may have been answered since that state was saved."""
+        """Raise if a call from a saved run state has been answered since that state was saved."""
         if not run.knows(call_id) and await self.channel.read(lambda session: _is_answered(session, call_id)):
             raise already_resumed(self.channel.session_id)
 
@@ -83,12 +87,12 @@ class Recorder:
             raise already_resumed(self.channel.session_id) from None
 
     async def expect(self, state: RunState[Any, Any]) -> None:
-        """A resumed subagent's hooks fire before any of the main run's, and must find the run waiting."""
-        if context := getattr(state, "_context", None):
+        """Start the run for a saved state now, since a resumed subagent's hooks fire before any of the main run's."""
+        if context := getattr(state, "_context", None):  # the SDK has no public way to reach a state's usage
             await self.run_for(context.usage)
 
     async def save(self, saved: Sequence[Json], running_total: Any) -> None:
-        """The SDK is saving items."""
+        """Record the items that the SDK is saving to the session, and the pause or finish that they imply."""
         run = self.run
         if running_total is not None and running_total is not self.running_total:
             # A run that resumes with only rejections saves them before any hook fires.
@@ -119,6 +123,7 @@ class Recorder:
         return self.run.unannounced_usage(running_total, self.compactions)
 
     async def end(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
+        """Record how a run ended: any unrecorded usage, and then its pause or its completion."""
         run = await self.run_for(result.context_wrapper.usage)
         events = run.unannounced_usage(result.context_wrapper.usage, self.compactions)
         if result.interruptions:
@@ -135,6 +140,7 @@ class Recorder:
         await self.channel.emit(*self.transcript.withheld(), *events)
 
     async def fail(self, error: BaseException) -> None:
+        """Record that the current run raised `error`, unless the error only refuses a second resume."""
         if self.run and not _is_repeat(error):
             events = [*self.transcript.withheld(), *self.run.failed(error), *self.unannounced_usage()]
             await self.channel.emit(
@@ -158,7 +164,7 @@ class Recorder:
 
 
 class AlreadyResumedError(EventSinkError):
-    """A paused run was resumed a second time, which would run its tools again."""
+    """This error refuses to resume a paused run a second time, which would run its tools again."""
 
 
 def already_resumed(session_id: str) -> AlreadyResumedError:
@@ -168,11 +174,12 @@ def already_resumed(session_id: str) -> AlreadyResumedError:
 
 
 def _is_repeat(error: BaseException | None) -> bool:
-    """The SDK may wrap what a hook raises."""
+    """Return whether an error is an `AlreadyResumedError`, or was caused by one. The SDK may wrap a hook's error."""
     return error is not None and (isinstance(error, AlreadyResumedError) or _is_repeat(error.__cause__))
 
 
 def _is_answered(session: SessionReader, call_id: str) -> bool:
+    """Return whether the latest call with this id in the main context has a result."""
     for event in reversed(session.context()):
         if isinstance(event, ToolResult):
             if event.tool_call_id == call_id:

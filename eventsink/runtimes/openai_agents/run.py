@@ -1,4 +1,4 @@
-"""One run, subagents included, turned into events as its hooks fire. It does no I/O."""
+"""This module turns the hook calls of one run, subagents included, into events. It does no I/O."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _FAILURE = re.compile(rf"{re.escape(_APOLOGY)}|Tool '.*' timed out after \S+ sec
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The recording settings say how to price a run's responses, and which tools are safe to repeat."""
     model: str | Mapping[str, str] | None = None
     provider: str | None = None
     side_effects: Mapping[str, SideEffect] = field(default_factory=dict)
@@ -48,6 +49,7 @@ class _Call:
 
 
 class Run:
+    """An agents run follows one call of `Runner.run`. Its hook methods return the events to write."""
     def __init__(self, settings: Settings, transcript: Transcript, ledger: Ledger, pause: Pause | None) -> None:
         self.settings, self.transcript, self.ledger = settings, transcript, ledger
         self.pause = pause or Pause()
@@ -62,10 +64,13 @@ class Run:
         self.model: str | None = None
         self.system_prompt: str | None = None
         self._lanes = set(self.pause.calls.values())
-        self._unheard: dict[str | None, tuple[str, str | None]] = {}  # lane: model and agent that may spend unheard
+        self._unheard: dict[str | None, tuple[str, str | None]] = {}  # by lane, a model and its agent
 
     def lane_of(self, context: object, agent: Agent[Any]) -> str | None:
-        """A subagent runs in the context of the call that started it, except when it resumes after a pause."""
+        """Return the lane that a hook call belongs to. A subagent's lane is the id of the call that started it.
+
+        A subagent that resumes after a pause no longer runs in that call's context, so it is found by its name.
+        """
         if isinstance(context, ToolContext):
             return context.tool_call_id
         lanes = self._resumed_lanes
@@ -139,7 +144,10 @@ class Run:
         return [*self.pause.end(call.call.id, "approved"), *self._early([event])]
 
     def late_result(self, item: Json, lane: str | None) -> list[Event]:
-        """A result that no tool hook recorded, last in the list: of a handoff, a rejection or a built-in tool."""
+        """Return the events for a result that no tool hook recorded, with the result itself last.
+
+        Such a result belongs to a handoff, a rejected call or a built-in tool.
+        """
         call = next((c for c in self.open_calls if (c.call.id, c.lane) == (items.answered_call(item), lane)), None)
         if call is None:
             return [self._event(item, lane, None)]
@@ -159,7 +167,7 @@ class Run:
         return [] if was_finished else [SessionFinished(status=status)]
 
     def knows(self, call_id: str) -> bool:
-        """Whether this very run saw the model make the call."""
+        """Return whether the model made this call in this run, rather than before a pause."""
         return call_id not in self.pause.calls and any(call.call.id == call_id for call in self.open_calls)
 
     def handoff(self, lane: str | None, source: Agent[Any], target: Agent[Any]) -> list[Event]:
@@ -167,7 +175,10 @@ class Run:
         return [Custom(name="handoff", data=data, agent_id=lane, agent=source.name)]
 
     def failed(self, error: BaseException) -> list[Event]:
-        """Answer the calls that were running. If there were several, nothing tells which of them raised."""
+        """Return an error result for each call that was running when the run raised `error`.
+
+        If there were several, all count as interrupted, because nothing tells which of them raised.
+        """
         running = [call for call in self.open_calls if call.started_at and not call.finished_at]
         status = exit_status(error) if len(running) == 1 else "interrupted"
         events: list[Event] = []
@@ -188,7 +199,10 @@ class Run:
         return events
 
     def unannounced_usage(self, running_total: Any, recorded_elsewhere: list[Counts]) -> list[Event]:
-        """Charged to the one model that can have spent it; with more than one, the model is unknown."""
+        """Return events for the usage that shows only in the run's total.
+
+        It is charged to the one model that can have spent it. If there are several, the model is unknown.
+        """
         suspects, self._unheard = self._unheard, {}
         models, agents = ({pair[side] for pair in suspects.values()} for side in (0, 1))
         events: list[Event] = []
@@ -214,12 +228,16 @@ class Run:
         return self.settings.model if isinstance(self.settings.model, str) else UNKNOWN_MODEL
 
     def _note_subagent(self, call: _Call, tool: Tool) -> None:
+        """Note which model a tool may spend on, if the tool is an agent. Only a private name of the SDK tells that."""
         if (child := getattr(tool, "_agent_instance", None)) is not None:
             delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
             self._unheard[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
 
     def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _Call | None:
-        """Built-in tools' hooks name no call, so those are matched only when there is no choice."""
+        """Return the open call that a tool hook is about.
+
+        The hooks of built-in tools name no call, so those are matched only when there is a single candidate.
+        """
         calls = [call for call in self.open_calls if call.agent in (None, agent.name) and not call.finished_at]
         if getattr(context, "tool_name", None) == tool.name:
             calls = [call for call in calls if call.call.id == getattr(context, "tool_call_id", None)]

@@ -1,4 +1,4 @@
-"""`EventSinkSession`: the SDK's `Session`, with everything else that a recorded run needs."""
+"""This module implements the SDK's `Session` interface, and adds what else a recorded run needs."""
 
 from __future__ import annotations
 
@@ -40,10 +40,19 @@ Wrapper = RunContextWrapper[Any] | None
 
 
 class EventSinkSession:
-    """One conversation, for one run at a time. Call `run`, or pass `session=` this and `hooks=` its `hooks`.
+    """This session stores one conversation of the OpenAI Agents SDK, for one run at a time.
 
-    `model` names the model for pricing where the agent does not show it: one name, or one per agent name.
-    `side_effects` says by tool name which tools are safe to repeat.
+    Call `run`, or pass this object as `session=` and its `hooks` as `hooks=` to your own `Runner` call.
+
+    Args:
+        session_id: The session to record in. It is created on the first write.
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        model: The model to price responses as, where the agent does not show it: one name, or one per agent name.
+        provider: Who bills for the responses, where the model's name does not tell.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        session_settings: The SDK's settings for a session. Their `limit` is the default for `get_items`.
     """
 
     def __init__(
@@ -64,18 +73,22 @@ class EventSinkSession:
 
     @property
     def reader(self) -> SessionReader:
+        """This reader gives access to everything that the session holds."""
         return self._channel.reader
 
     def hooks_with(self, hooks: RunHooks[Any] | None) -> RunHooks[Any]:
-        """The recording hooks, followed by the application's own."""
+        """Return run hooks that record each step and then call your own `hooks`."""
         return self.hooks if hooks is self.hooks else RecordingHooks(self._recorder, hooks)
 
     def with_compaction(self, **options: Any) -> OpenAIResponsesCompactionSession:
-        """This session inside the SDK's compacting one, which takes `options`. Pass the result as `session=`."""
+        """Wrap this session in the SDK's compacting session, which takes `options`. Pass the result as `session=`."""
         return BilledCompactionSession(self, self._recorder, **options)
 
     async def run(self, agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        """`Runner.run`, also recording what no hook announces: a pause with its run state, and a failure."""
+        """Call `Runner.run` with `agent`, `input` and `options`, and record the run.
+
+        This also records what no hook reports: a pause with its run state, and a failure.
+        """
         async with self._recording(input, options):
             result = await Runner.run(agent, input, **options)
         await self._recorder.end(result)
@@ -83,7 +96,10 @@ class EventSinkSession:
 
     @asynccontextmanager
     async def run_streamed(self, agent: Agent[Any], input: Any, **options: Any) -> AsyncIterator[RunResultStreaming]:
-        """`Runner.run_streamed`, recorded like `run`. Read the result's events inside the `async with` block."""
+        """Call `Runner.run_streamed` with `agent`, `input` and `options`, and record the run as `run` does.
+
+        Use it with `async with`, and read the result's events inside the block.
+        """
         async with self._recording(input, options):
             result = Runner.run_streamed(agent, input, **options)
             yield result
@@ -93,7 +109,7 @@ class EventSinkSession:
 
     @asynccontextmanager
     async def _recording(self, input: Any, options: dict[str, Any]) -> AsyncIterator[None]:
-        """Adds the session and hooks to `options`, and reads from them what hooks cannot see."""
+        """Add the session and hooks to `options`, take the model and tier from them, and record a failure."""
         recorder, config = self._recorder, options.get("run_config") or {}
         config = RunConfig(**config) if isinstance(config, dict) else config
         recorder.settings = replace(
@@ -114,11 +130,24 @@ class EventSinkSession:
             recorder.will_see_result, recorder.settings = False, self._settings
 
     async def record_result(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
-        """After a run of your own, streamed or not: store its run state if it paused. See `RunState.to_string`."""
+        """Record how a run that you started yourself ended, including its run state if it paused.
+
+        Args:
+            result: The result of the run, streamed or not.
+            state_options: Options for `RunState.to_string`.
+        """
         await self._recorder.end(result, **state_options)
 
     async def load_state(self, agent: Agent[Any], **options: Any) -> RunState[Any, Agent[Any]]:
-        """The paused run, with the decisions that are recorded so far. See `RunState.from_string` for `options`."""
+        """Return the state of the paused run, with the decisions that are recorded so far.
+
+        Args:
+            agent: The agent that the run started with.
+            options: Options for `RunState.from_string`.
+
+        Raises:
+            EventSinkError: The session holds no paused run.
+        """
         pause = await self._channel.read(Pause.read)
         if pause is None or pause.run_state is None:
             raise EventSinkError(
@@ -135,15 +164,34 @@ class EventSinkSession:
     async def approve(
         self, state: RunState[Any, Any], item: ToolApprovalItem, *, by: str | None = None, reason: str | None = None
     ) -> None:
+        """Approve a call that is waiting, and record the decision.
+
+        Args:
+            state: The paused run's state, which is updated.
+            item: The call, from `state.get_interruptions()`.
+            by: Who decided.
+            reason: Why the call was approved.
+        """
         await self._decide(state, item, "approved", by, reason)
 
     async def reject(
         self, state: RunState[Any, Any], item: ToolApprovalItem, *, by: str | None = None, reason: str | None = None
     ) -> None:
-        """The model is told `reason`."""
+        """Reject a call that is waiting, and record the decision.
+
+        Args:
+            state: The paused run's state, which is updated.
+            item: The call, from `state.get_interruptions()`.
+            by: Who decided.
+            reason: Why the call was rejected. The model is told this.
+        """
         await self._decide(state, item, "rejected", by, reason)
 
     async def get_items(self, limit: int | None = None, *, wrapper: Wrapper = None) -> list[TResponseInputItem]:
+        """Return the context as the SDK's items, oldest first, or only the last `limit` of them.
+
+        The SDK passes its run context as `wrapper`, so that items which the run has not saved yet are left out.
+        """
         if limit is None and self.session_settings:
             limit = self.session_settings.limit
         if limit is not None and limit <= 0:
@@ -158,9 +206,17 @@ class EventSinkSession:
         return cast("list[TResponseInputItem]", history)
 
     async def add_items(self, items: list[TResponseInputItem], *, wrapper: Wrapper = None) -> None:
+        """Add `items` to the context. Those that the hooks have already recorded are not stored again.
+
+        The SDK passes its run context as `wrapper`, which says which run is saving them.
+        """
         await self._recorder.save(_as_items(items), wrapper and wrapper.usage)
 
     async def pop_item(self, *, wrapper: Wrapper = None) -> TResponseInputItem | None:
+        """Remove the last item from the context and return it, or None if the context is empty.
+
+        The history keeps the item. `wrapper` is not used.
+        """
         while context := await self._channel.read(lambda session: session.context(last=1)):
             parts = items.to_items(context[0], {})
             rest = [items.to_event(part, self._settings.side_effects) for part in parts[:-1]]
@@ -170,12 +226,16 @@ class EventSinkSession:
         return None
 
     async def clear_session(self, *, wrapper: Wrapper = None) -> None:
+        """Empty the context, and abandon any paused run. The history stays. `wrapper` is not used."""
         if await self._channel.read(lambda session: session.context(last=1)):
             pause = await self._channel.read(Pause.read)
             await self._channel.emit(ContextSet(ranges=[], reason="clear"), *(pause.clear() if pause else ()))
 
     async def _atomic_replace_items(self, replacement: list[TResponseInputItem]) -> bool:
-        """The SDK's compacting session prefers this to clear and add, which a crash could split."""
+        """Replace the context with the result of a compaction, in one batch.
+
+        The SDK's compacting session prefers this method to a clear and an add, which a crash could split.
+        """
         count = len(await self._channel.read(SessionReader.context) or ())
         events: list[Event] = [items.to_event(item, self._settings.side_effects) for item in _as_items(replacement)]
         events = [event.replace(synthetic=True) if isinstance(event, Message) else event for event in events]

@@ -1,8 +1,8 @@
-"""Keeps the main lane's context equal to the history that the SDK believes it has saved.
+"""This module keeps the main lane's context equal to the history that the SDK believes it has saved.
 
-The SDK saves a tool call only after the tool has returned, so hooks record calls and results early. When the SDK
-then saves the turn, only what is new is written, and a `ContextSet` follows if it dropped, changed or reordered
-anything. A final answer is not written early, since an output guardrail may still block it.
+The SDK saves a tool call only after the tool has returned, so hooks record calls and results early. When the SDK then
+saves the turn, only what is new is written, and a `ContextSet` follows if it dropped, changed or reordered anything. A
+final answer is not written early, since an output guardrail may still block it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from eventsink.runtimes.openai_agents.items import answered_call, fingerprint
 
 @dataclass(slots=True)
 class Unsaved:
-    """An item that is in the log, and that the SDK has not saved yet."""
+    """An unsaved item is in the log, but the SDK has not saved it yet."""
 
     uuid: str
     fingerprint: str
@@ -26,6 +26,7 @@ class Unsaved:
 
 
 class Transcript:
+    """A history sync remembers what the hooks have seen, to match it with what the SDK saves later."""
     def __init__(self) -> None:
         self.unsaved: list[Unsaved] = []
         self._early_results: dict[str, ToolResult] = {}
@@ -33,14 +34,16 @@ class Transcript:
         self._out_of_place = False
 
     def record_early(self, events: Sequence[Said]) -> None:
+        """Note events that are being written before the SDK saves their items."""
         self.unsaved += [Unsaved(event.uuid, fingerprint(event.native)) for event in events]
         self._early_results |= {event.tool_call_id: event for event in events if isinstance(event, ToolResult)}
 
     def hold(self, events: Sequence[Said]) -> None:
+        """Keep a final answer back until the SDK saves it."""
         self._held += events
 
     def save(self, items: Sequence[Json], convert: Callable[[Json], Said]) -> list[Event]:
-        """The events that make the context end with `items`."""
+        """Return the events that make the context end with `items`. `convert` gives the event for a new item."""
         as_written = [early.uuid for early in self.unsaved if early.in_context]
         new: list[Event] = []
         wanted: list[str] = []
@@ -71,12 +74,16 @@ class Transcript:
         return new
 
     def withheld(self) -> list[Event]:
-        """Answers that the SDK never saved. They belong in the history, but not in the context."""
+        """Return the answers that the SDK never saved as custom events, which are in the history but not the context.
+        """
         held, self._held = self._held, []
         return [Custom(uuid=e.uuid, ts=e.ts, agent=e.agent, name="withheld_output", data=e.native) for e in held]
 
     def start_run(self, unsaved: Sequence[Unsaved]) -> None:
-        """What a failed run left unsaved stays in the context: its tools did run."""
+        """Begin a run with the `unsaved` items of the pause that it resumes, if any.
+
+        What a failed run left unsaved stays in the context, because its tools did run.
+        """
         self.unsaved, self._early_results, self._out_of_place = list(unsaved), {}, False
 
     def _take_held(self, key: str | None) -> Said | None:

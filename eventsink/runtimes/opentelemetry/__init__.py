@@ -1,4 +1,4 @@
-"""Record agents from the GenAI spans of OpenTelemetry."""
+"""This package records agents from the GenAI spans of OpenTelemetry."""
 
 from eventsink.extras import require
 

@@ -1,4 +1,4 @@
-"""Tells what is new in a request's messages, since every span repeats the history so far."""
+"""This module finds what is new in a request's messages, since every span repeats the history so far."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ Make = Callable[..., Said]
 
 
 def whole_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
-    """Whatever comes before the model's last reply has been said before; whatever follows it is being said now."""
+    """Return the events that make a request's messages the context.
+
+    Messages up to the model's last reply are history, and are matched with stored ones. Messages after it are new, so
+    they never match one that the model has already answered.
+    """
     old = _up_to_last_reply(items)
     if not old:
         return _without_history(conversation, items, make)
@@ -36,7 +40,7 @@ def whole_request(conversation: Conversation, items: Sequence[Json], make: Make)
 
 
 def cut_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
-    """The start of a request is news only where it runs past all that is known."""
+    """Return the events for a request whose end was truncated. It adds only what follows the whole known context."""
     known = [entry.item for entry in conversation.entries]
     if items[: len(known)] != known:
         return []
@@ -44,7 +48,10 @@ def cut_request(conversation: Conversation, items: Sequence[Json], make: Make) -
 
 
 def _without_history(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
-    """A first request, or one from an emitter that leaves the history out. It only adds to the context."""
+    """Return the events for a request that has no earlier reply in it. Such a request only adds to the context.
+
+    It is a first request, or it comes from an emitter that leaves the history out.
+    """
     known = [entry.item for entry in conversation.entries]
     unanswered = known[_up_to_last_reply(known) :]  # results, or the prompts of a request that is tried again
     events: list[Event] = []
@@ -57,4 +64,5 @@ def _without_history(conversation: Conversation, items: Sequence[Json], make: Ma
 
 
 def _up_to_last_reply(items: Sequence[Json]) -> int:
+    """Return how many items there are up to and including the last assistant message."""
     return next((at + 1 for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), 0)

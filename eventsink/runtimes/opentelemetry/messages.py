@@ -1,4 +1,4 @@
-"""The message attributes of the GenAI conventions, as items that are one event each."""
+"""This module converts the message attributes of the GenAI conventions to items, each of which is one event."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NATIVE_FORMAT = "otel-genai"
 
 
 def read_list(attribute: Any) -> tuple[list[Json], bool]:
-    """An attribute's objects, and whether it was cut short. A length limit can cut its JSON anywhere."""
+    """Return the objects in an attribute, and whether it was truncated. A length limit can cut its JSON anywhere."""
     is_cut = False
     if isinstance(attribute, str):
         try:
@@ -31,7 +31,10 @@ def read_list(attribute: Any) -> tuple[list[Json], bool]:
 
 
 def to_items(messages: list[Json], is_cut: bool = False) -> list[Json]:
-    """The fields of each event. Of a list that was cut, only text is worth keeping in part."""
+    """Return the fields of an event for each message or result.
+
+    If the list was truncated, its last part is dropped unless it is text, which is useful even when incomplete.
+    """
     if is_cut and messages:
         *whole, last = messages
         parts = _parts(last)
@@ -46,11 +49,15 @@ def to_event(item: Json, **fields: Any) -> Said:
 
 
 def identity(item: Json) -> Json:
-    """A result is known by its call alone, since its span and the next request word it differently."""
+    """Return the part of an item that it is matched by.
+
+    A result is matched by its call id alone, since its span and the next request word it differently.
+    """
     return {"tool_call_id": call_id} if (call_id := answered_call(item)) else item
 
 
 def identity_of(event: Said) -> Json:
+    """Return what `identity` would give for the item that an event was made from."""
     if isinstance(event, ToolResult):
         return {"tool_call_id": event.tool_call_id}
     content = Converter().convert(event.content)
@@ -78,7 +85,7 @@ def _parts(message: Json) -> list[Json]:
 def _split(message: Json) -> Iterator[Json]:
     role = name_or_none(message.get("role")) or "user"
 
-    def is_result(part: Json) -> bool:  # one in the model's own message is of a tool that its provider ran
+    def is_result(part: Json) -> bool:  # a result in the model's own message is from a tool that its provider ran
         return role != "assistant" and part.get("type") == "tool_call_response" and bool(name_or_none(part.get("id")))
 
     for are_results, parts in groupby(_parts(message), is_result):

@@ -1,4 +1,4 @@
-"""`EventSinkSpanProcessor`: gives each GenAI span to the run that it belongs to."""
+"""This module holds the span processor, which passes each GenAI span to the run that it belongs to."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _CONVERSATIONS_KEPT = 32
 
 @dataclass(eq=False)
 class _Scope:
-    """Where a span stands: in which run, and directly inside which tool call or kind of request, if any."""
+    """A span scope names a run, and the tool call or kind of request that a span is directly inside, if any."""
 
     run: Run
     call_id: str | None = None
@@ -40,17 +40,23 @@ class _Scope:
 
 @dataclass(eq=False)
 class _Place:
-    """The scope around a span, and the one inside it."""
+    """A scope pair holds the scope around a span and the scope inside it."""
 
     outer: _Scope | None
     inner: _Scope | None
 
 
 class EventSinkSpanProcessor(SpanProcessor):
-    """Add it to a `TracerProvider`. It writes as spans start and end, and never raises into the application.
+    """This processor records GenAI spans as they start and end. Add it to a `TracerProvider`.
 
-    The session is the outermost GenAI span's conversation, or else its trace. `session_id` overrides that: one id, or
-    a function of that span. `side_effects` says by tool name which tools are safe to repeat.
+    It logs its failures, and never raises into the application.
+
+    Args:
+        store: Where to record: an `EventStore`, a root folder (None for the default), a resumed `SessionWriter` or a
+            `SessionPersistenceSink`. With a store or a root, a failed write is tried again later.
+        session_id: The session to record in, or a function that gives it for the outermost GenAI span. The default is
+            that span's conversation id, or else its trace id.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
     """
 
     def __init__(
@@ -63,7 +69,7 @@ class EventSinkSpanProcessor(SpanProcessor):
         self._owns_sink = not isinstance(store, SessionPersistenceSink)
         if isinstance(store, SessionPersistenceSink | SessionWriter):
             self._sink = as_sink(store)
-        else:  # not strict: nobody could catch the error, so failed writes had better wait and be tried again
+        else:  # the sink is lenient and retries failed writes, because nobody could catch their errors
             self._sink = SessionPersistenceSink(store if isinstance(store, EventStore) else EventStore(store))
         self._session_id = store.session_id if session_id is None and isinstance(store, SessionWriter) else session_id
         self._side_effects = side_effects or {}
@@ -75,6 +81,7 @@ class EventSinkSpanProcessor(SpanProcessor):
         self._recent: deque[Conversation] = deque(maxlen=_CONVERSATIONS_KEPT)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        """Note which run `span` belongs to, and store a tool's call before it runs. `parent_context` is not used."""
         with _contained("a span's start was not recorded"):
             outer = parent.inner if span.parent and (parent := self._places.get(_key(span.parent))) else None
             operation = spans.attribute(span, "operation.name")
@@ -89,6 +96,7 @@ class EventSinkSpanProcessor(SpanProcessor):
                 run.conversation.write(run.start)
 
     def on_end(self, span: ReadableSpan) -> None:
+        """Record the request, tool result or end of a run that `span` describes. Other spans are ignored."""
         with _contained("a span was not recorded"):
             operation = spans.attribute(span, "operation.name")
             if operation not in (_AGENT, _TOOL, _EMBEDDINGS, *_REQUESTS):
@@ -104,17 +112,18 @@ class EventSinkSpanProcessor(SpanProcessor):
                 run.conversation.write(lambda: run.end(span))
             elif operation == _TOOL:
                 run.conversation.write(lambda: run.tool_end(span, _call_id(span)))
-            elif not (outer and outer.request == inner.request):  # else one request, told of by two emitters
+            elif not (outer and outer.request == inner.request):  # else two emitters reported one request
                 self._record_request(run, span, operation)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        """Whether everything so far is safely stored."""
+        """Store and sync everything so far, and return whether that succeeded. `timeout_millis` is not used."""
         with _contained("not all spans are stored"):
             self._sink.flush()
             return True
         return False
 
     def shutdown(self) -> None:
+        """Store and sync everything so far, and close the sink unless the caller supplied it."""
         with _contained("not all spans are stored"):
             self._sink.close() if self._owns_sink else self._sink.flush()
 
@@ -131,7 +140,7 @@ class EventSinkSpanProcessor(SpanProcessor):
             return _Scope(outer.run if outer else self._new_run(span, None), call_id=_call_id(span))
         if operation == _EMBEDDINGS:
             return _Scope(outer.run if outer else self._new_run(span, None), request=_EMBEDDINGS)
-        if operation in _REQUESTS:  # one that a tool makes is no part of its caller's context
+        if operation in _REQUESTS:  # a request that a tool makes is not part of its caller's context
             return _Scope(outer.run if outer and not outer.call_id else self._new_run(span, outer), request="chat")
         return outer
 
@@ -167,6 +176,7 @@ def _call_id(span: ReadableSpan) -> str:
 
 @contextmanager
 def _contained(message: str) -> Iterator[None]:
+    """Log `message` as a warning if the block raises, and carry on."""
     try:
         yield
     except Exception as error:  # only eventsink's own messages are known to hold no content

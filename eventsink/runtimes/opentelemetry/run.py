@@ -1,4 +1,4 @@
-"""The spans of one agent's run, turned into the events of its lane."""
+"""This module turns the spans of one agent's run into the events of its lane."""
 
 from __future__ import annotations
 
@@ -27,23 +27,24 @@ _ENDINGS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}
 
 
 class Run:
-    """Its methods that return events are plans for `conversation.write`."""
+    """A span run follows one agent's run. Call its methods inside a plan for `conversation.write`."""
 
     def __init__(self, conversation: Conversation, agent: str | None) -> None:
         self.conversation = conversation
         self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
-        self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id: its message, and a call that has no result
-        self._unlisted: dict[str, str] = {}  # by id: the message of a call that only a tool span told of
+        self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id, each open call and its message's uuid
+        self._unlisted: dict[str, str] = {}  # by id, the message uuid of each synthetic call
 
     def start(self) -> list[Event]:
+        """Return the event that ends the lane's pause, if an earlier run paused with calls waiting."""
         entry = next((entry for entry in reversed(self.conversation.entries) if entry.calls), None)
         is_waiting = entry and any(self._is_unanswered(entry.event.uuid, call.id) for call in entry.calls)
         paused = is_waiting and self.conversation.channel.reader.pending_interrupt()
         return [InterruptCleared(**self.lane)] if paused else []
 
     def request(self, span: ReadableSpan) -> list[Event]:
-        """A model was asked, and has answered or failed."""
+        """Return the events of a model request that has ended: its new input, its reply or error, and its usage."""
         sent, sent_is_cut = messages.read_list(spans.attribute(span, "input.messages"))
         replies, reply_is_cut = messages.read_list(spans.attribute(span, "output.messages"))
         parts, instructions_are_cut = messages.read_list(spans.attribute(span, "system_instructions"))
@@ -73,7 +74,7 @@ class Run:
         return [usage] if usage else []
 
     def tool_start(self, span: ReadableSpan, call_id: str) -> list[Event]:
-        """The call has usually been written with the model's reply."""
+        """Return a synthetic call for a tool span, unless its call was already written with the model's reply."""
         if call_id in self._waiting or call_id in self._unlisted:
             return []
         if (entry := self.conversation.callers.get(call_id)) and self._is_unanswered(entry.event.uuid, call_id):
@@ -90,9 +91,10 @@ class Run:
         return [message]
 
     def tool_end(self, span: ReadableSpan, call_id: str) -> list[Event]:
+        """Return the events of a tool span that has ended: its approvals, and its result unless it was deferred."""
         events: list[Event] = [*self.tool_start(span, call_id), *spans.approvals(span, self.lane)]
         if "pydantic_ai.tool.deferral.name" in (span.attributes or {}):
-            return events  # it has put off its work, and is still waiting
+            return events  # the call was deferred, so it is still open
         audit, content = spans.audit(span), spans.attribute(span, "tool.call.result")
         if content is None:
             content = INTERRUPTED if audit.exit_status == "interrupted" else audit.error
@@ -109,6 +111,7 @@ class Run:
         return [*events, *(self.conversation.answer(result, messages.identity_of(result)) if is_listed else [result])]
 
     def end(self, span: ReadableSpan) -> list[Event]:
+        """Return the events of an agent span that has ended. If calls are still waiting, the run has paused."""
         events: list[Event] = [*spans.approvals(span, self.lane)]
         shown = (span.attributes or {}).get("pydantic_ai.all_messages") if self._waiting else None
         said, is_cut = messages.read_list(shown)
@@ -132,7 +135,7 @@ class Run:
         return events
 
     def _last_results(self, said: list[Json]) -> list[Event]:
-        """Results that no span and no later request shows, such as the one that accepts a structured output."""
+        """Return the results that no span or later request shows, such as the one that accepts a structured output."""
         events: list[Event] = []
         for item in reversed(messages.to_items(said)):
             if item.get("role") == "assistant":
@@ -146,7 +149,7 @@ class Run:
         return (message_uuid, call_id) not in self.conversation.results
 
     def _identity(self, item: Json) -> Json:
-        """As it will read back, so that another process can recognise it."""
+        """Return an item's identity as it will be after redaction, so that another process can recognise it."""
         if not self._redactions or messages.answered_call(item):
             return messages.identity(item)
         stored: Any = messages.to_event(item)

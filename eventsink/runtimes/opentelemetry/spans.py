@@ -1,4 +1,4 @@
-"""What a span says of time, failure and usage."""
+"""This module reads times, failures, approvals and usage from a span."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _INTERRUPTIONS = ("CancelledError", "KeyboardInterrupt", "SystemExit", "GeneratorExit")
-# Where the conventions' name for a provider is not that of the price list.
+# These providers have another name in the price list than in the conventions.
 _PROVIDERS = {
     "aws.bedrock": "aws",
     "azure.ai.openai": "azure",
@@ -33,7 +33,7 @@ _PROVIDERS = {
 
 
 def attribute(span: ReadableSpan, *names: str) -> Any:
-    """The first of these `gen_ai.` attributes that the span has."""
+    """Return the value of the first of these `gen_ai.` attributes that the span has."""
     attributes = span.attributes or {}
     return next((value for name in names if (value := attributes.get(f"gen_ai.{name}")) is not None), None)
 
@@ -47,6 +47,7 @@ def moment(nanoseconds: int | None) -> datetime:
 
 
 def failure(span: ReadableSpan) -> tuple[ExitStatus, str | None]:
+    """Return a span's exit status, and its error text if it did not succeed."""
     kind = (span.attributes or {}).get("error.type")
     if span.status.status_code is not StatusCode.ERROR and kind is None:
         return "ok", None
@@ -62,7 +63,7 @@ def audit(span: ReadableSpan) -> Audit:
 
 
 def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
-    """The conventions define none, but Pydantic AI tells of them."""
+    """Return the approval decisions that Pydantic AI put on a span. The GenAI conventions define none."""
     decisions = (event for event in span.events if event.name == "pydantic_ai.approval.decision")
     return [
         Approval(
@@ -77,7 +78,7 @@ def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
 
 
 def usage(span: ReadableSpan, **fields: Any) -> Usage | None:
-    """None for a request that failed before it used anything."""
+    """Return the usage of a request span, or None if the request failed before it used any tokens."""
 
     def count(*names: str) -> int:
         return count_or_none(attribute(span, *(f"usage.{name}" for name in names))) or 0

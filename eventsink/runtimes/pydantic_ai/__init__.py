@@ -1,4 +1,4 @@
-"""Record and resume runs of Pydantic AI."""
+"""This package records and resumes runs of Pydantic AI."""
 
 from eventsink.extras import require
 

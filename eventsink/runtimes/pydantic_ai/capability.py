@@ -1,4 +1,4 @@
-"""`EventSinkCapability`: records each run that it is given to."""
+"""This module holds the capability through which Pydantic AI reports each step of a run."""
 
 from __future__ import annotations
 
@@ -34,15 +34,21 @@ from eventsink.runtimes.pydantic_ai.session import Session
 from eventsink.runtimes.pydantic_ai.transcript import Transcript
 from eventsink.session.orphans import INTERRUPTED
 
-# For each root, the run and the call whose tool this code runs in.
+# By backend, the run and the call whose tool the current code is running in.
 _callers: ContextVar[Mapping[object, tuple[Run, str]]] = ContextVar("eventsink_pydantic_ai_callers")
 
 
 class EventSinkCapability(AbstractCapability[Any]):
-    """Records a run in the session that its `conversation_id` names. One serves any number of agents and runs.
+    """This capability records each run in the session that the run's `conversation_id` names.
 
-    A run that begins inside a recorded tool becomes a lane of the caller's session. `side_effects` says by tool name
-    which tools are safe to repeat.
+    One capability serves any number of agents and runs. A run that begins inside a recorded tool becomes a lane of the
+    caller's session. Pydantic AI calls all methods itself, except `message_history` and `deferred_tool_requests`.
+
+    Args:
+        store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
+            policy apply.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
     """
 
     _run: Run
@@ -52,27 +58,40 @@ class EventSinkCapability(AbstractCapability[Any]):
         self._sink, self._side_effects = as_sink(store), side_effects or {}
 
     async def message_history(self, conversation_id: str, *, agent_id: str | None = None) -> list[ModelMessage]:
-        """The messages to carry on from, if any. A call that a crash left unanswered is answered as interrupted."""
+        """Return the messages to carry on from. A call that a crash left unanswered is answered as interrupted.
+
+        Args:
+            conversation_id: The conversation. One that is not stored has no messages.
+            agent_id: A subagent's lane, or None for the main lane.
+        """
         return await Session(conversation_id, self._sink).read(lambda journal: message_history(journal, agent_id))
 
     async def deferred_tool_requests(
         self, conversation_id: str, *, agent_id: str | None = None
     ) -> DeferredToolRequests | None:
-        """What a paused conversation is waiting for."""
+        """Return the approvals and external calls that a paused conversation waits for, or None if it is not paused.
+
+        Args:
+            conversation_id: The conversation.
+            agent_id: A subagent's lane, or None for the main lane.
+        """
         return await Session(conversation_id, self._sink).read(lambda journal: pending_requests(journal, agent_id))
 
     @classmethod
     def get_serialization_name(cls) -> None:
+        """Return None, because this capability cannot be built from an agent spec."""
         return None
 
     def get_ordering(self) -> CapabilityOrdering:
-        """To see a prompt before other capabilities trim it, and a result after they have changed it."""
+        """Ask to be outermost, to see a prompt before other capabilities trim it and a result after they change it."""
         return CapabilityOrdering(position="outermost")
 
     async def for_run(self, ctx: RunContext[Any]) -> EventSinkCapability:
+        """Return a copy of this capability to hold the state of one run. `ctx` is not used."""
         return copy(self)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        """Await `handler`, which does the run that `ctx` describes, and record how the run ends."""
         self._run = run = self._start(ctx)
         run.ledger.runs += 1
         try:
@@ -91,10 +110,12 @@ class EventSinkCapability(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        """Record the new messages in `ctx` and the tools in `request_context`, which is returned unchanged."""
         await self._run.before_request(ctx, request_context.model_request_parameters.function_tools)
         return request_context
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        """Record the response in `ctx` and any approvals if `node` is about to call tools. The node is not changed."""
         if isinstance(node, CallToolsNode):
             await self._run.before_tools(ctx, node)
         return node
@@ -102,6 +123,15 @@ class EventSinkCapability(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
+        """Run a tool, and record its result with an audit as soon as it returns or raises.
+
+        Args:
+            ctx: The run's context.
+            call: The call that the tool answers.
+            tool_def: The tool's definition, which is not used.
+            args: The validated arguments.
+            handler: The function that runs the tool on `args`.
+        """
         await self._run.before_tool(ctx, call)
         outer = _callers.set({**_callers.get({}), self._sink.store.internals.backend: (self._run, call.tool_call_id)})
         timer = ToolTimer()
@@ -132,7 +162,7 @@ class EventSinkCapability(AbstractCapability[Any]):
 
 
 def _failure(call: ToolCallPart, error: BaseException) -> ToolReturnPart:
-    """What the model is told of a tool that raised. An unexpected error's text is for the audit alone."""
+    """Return what the model is told about a tool that raised. An unexpected error's text goes only in the audit."""
     outcome: Any
     match error:
         case ToolRetryError(tool_retry=ToolReturnPart() as part) | ToolFailedError(tool_failed=part):

@@ -1,4 +1,4 @@
-"""A lane's context as a `message_history` that is safe to run."""
+"""This module turns a lane's context into a `message_history` that is safe to run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from eventsink.session.orphans import INTERRUPTED
 
 
 def message_history(journal: Journal, lane: str | None) -> list[ModelMessage]:
-    """Pydantic AI runs the last response's unanswered calls again, so those are answered, unless they are deferred."""
+    """Return a lane's context as Pydantic AI's messages.
+
+    Pydantic AI would run the last response's unanswered calls again, so they are answered as interrupted, unless they
+    are deferred.
+    """
     messages = join(journal.piece(each["uuid"]) for each in journal.context(lane))
     for index, response in reversed(list(enumerate(messages))):
         if isinstance(response, ModelResponse):

@@ -1,4 +1,4 @@
-"""What a session holds, as an index that follows its log. The text itself stays on disk."""
+"""This module indexes a conversation's session by following its log. The messages themselves stay on disk."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, amended, diges
 from eventsink.storage.backend import Backend
 from eventsink.storage.chain import Record
 
-CONVERSATION = "conversation"  # the key of the state that a store saves; any other key is the uuid of a piece
+CONVERSATION = "conversation"  # the key of the state that a store saves; any other key is a message's uuid
 
 
 class Entry(NamedTuple):
-    """A message of a stored conversation. `envelope` is how it differs from its first piece's when it was saved."""
+    """A saved entry is one message of a conversation in the conversation store.
+
+    `uuids` names the events that hold its payloads. `envelope` has the fields in which the message differed from its
+    first payload's envelope when it was saved.
+    """
 
     id: str
     parent_id: str | None
@@ -31,14 +35,16 @@ class Entry(NamedTuple):
 
 
 class Journal(SessionView):
+    """A conversation view knows where each message, amendment, interrupt and save is in a session's log."""
     def __contains__(self, uuid: str) -> bool:
         return uuid in self._offsets
 
     def holding(self, lane: str | None, body_digest: str) -> list[str]:
+        """Return the uuids of the lane's events whose payload body has this digest."""
         return self._by_body.get((lane, body_digest), [])
 
     def context(self, lane: str | None) -> list[Json]:
-        """The `seq` and `uuid` of each event in a lane's context."""
+        """Return the `seq` and `uuid` of each event in a lane's context."""
         ranges = self.state.lane(lane).ranges(self.state.meta.head.seq)
         return list(select_backward(ranges, reversed(self._lanes.get(lane, []))))[::-1]
 
@@ -46,6 +52,7 @@ class Journal(SessionView):
         return self._places[uuid]
 
     def piece(self, uuid: str, as_of: int | None = None) -> Piece:
+        """Read an event's payload with its amendments, or with only those before the offset `as_of`."""
         piece = _piece_in(self.log.record_at(self._offsets[uuid]))
         for offset in self._amendments.get(uuid, ()):
             if as_of is None or offset < as_of:
@@ -53,6 +60,7 @@ class Journal(SessionView):
         return piece
 
     def saved_record(self) -> Json | None:
+        """Return the latest `ConversationRecord` as it is stored, or None if there is none."""
         return None if self._saved_at is None else dict(native_in(self.log.record_at(self._saved_at))["record"])
 
     def pending_interrupt(self, lane: str | None) -> Interrupt | None:
@@ -60,6 +68,7 @@ class Journal(SessionView):
         return event if isinstance(event, Interrupt) else None
 
     def entries_to(self, head_id: str | None, limit: int | None = None) -> list[Entry]:
+        """Return the entries that lead to `head_id`, oldest first, or only the last `limit` of them."""
         line: list[Entry] = []
         while head_id is not None and len(line) != limit:
             if head_id not in self.entries:
@@ -113,6 +122,7 @@ def _piece_in(record: Json) -> Piece:
 
 @lru_cache(maxsize=256)
 def journal_of(backend: Backend, session_id: str) -> Journal:
+    """Return the view of a session that all adapters in this process share."""
     return Journal(backend.session(session_id))
 
 

@@ -1,4 +1,4 @@
-"""A run that waits for approvals or for tools that run elsewhere, as its `Interrupt` stores it."""
+"""This module stores a run that waits for approvals or external tools in an `Interrupt`, and reads it back."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def waiting_for(
     side_effects: Mapping[str, SideEffect],
     **where: Any,
 ) -> list[Event]:
-    """The events after which a lane waits for these requests, or for none, in place of `pending`."""
+    """Return the events that replace the `pending` interrupt with one for `requests`, or clear it if that is None."""
     cleared: list[Event] = [InterruptCleared(**where)] if pending else []
     if requests is None:
         return cleared

@@ -1,7 +1,8 @@
-"""Pydantic AI's messages, cut into the pieces that events keep in `native`, and joined again.
+"""This module splits Pydantic AI's messages into the payloads that events keep in `native`, and joins them again.
 
-A response is one piece, and a request is one for each part. A piece is known by its `body`, which stays the same
-when a run merges, splits or stamps requests. The message's other fields are the `envelope` of its first piece.
+A response is one payload, and a request has one for each part. A payload is matched by its `body`, which stays the same
+when a run merges requests, splits them or fills in their fields. The message's other fields are the `envelope` of its
+first payload.
 """
 
 from __future__ import annotations
@@ -69,11 +70,12 @@ def digest(value: Any) -> str:
 
 
 def difference(old: Json, new: Json) -> Json:
+    """Return the fields of `new` that `old` lacks or has with another value."""
     return {name: value for name, value in new.items() if name not in old or old[name] != value}
 
 
 def amended(piece: Piece, amendment: Piece) -> Piece:
-    """An amendment holds the fields that have changed. An envelope of None takes the envelope away."""
+    """Return a payload with an amendment applied. An amendment whose envelope is None removes the envelope."""
     envelope = amendment["envelope"]
     return {
         "body": piece["body"] | amendment["body"],
@@ -82,12 +84,13 @@ def amended(piece: Piece, amendment: Piece) -> Piece:
 
 
 def amendment(old: Piece, new: Piece) -> Piece:
+    """Return the amendment that turns `old` into `new`, which holds only the fields that changed."""
     envelope = difference(old["envelope"], new["envelope"]) if new["envelope"] else None
     return {"body": difference(old["body"], new["body"]), "envelope": envelope}
 
 
 def piece_of(event: Event) -> Piece:
-    """For an event from elsewhere, such as a closed orphan."""
+    """Build a payload for an event that this adapter did not write, such as a closed orphan."""
     if isinstance(event, ToolResult):
         was_interrupted = event.audit and event.audit.exit_status == "interrupted"
         outcome: Any = "interrupted" if was_interrupted else "failed" if event.is_error else "success"
@@ -103,5 +106,5 @@ def piece_of(event: Event) -> Piece:
 
 
 def bare(part: Any) -> Piece:
-    """A part whose request is not known."""
+    """Return the payload of a part whose request is not known yet, so that it has no envelope."""
     return cut(ModelRequest([part]))[0] | {"envelope": {}}

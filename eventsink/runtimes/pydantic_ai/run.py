@@ -1,4 +1,4 @@
-"""One run, turned into events as its hooks fire."""
+"""This module turns the hook calls of one run into events."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from eventsink.runtimes.pydantic_ai.pieces import bare
 from eventsink.runtimes.pydantic_ai.transcript import Batch, Transcript, cut_and_digest
 from eventsink.runtimes.pydantic_ai.usage import Ledger, billed, priced_as, to_usage
 
-_STILL_CHANGING = 3  # a run goes on stamping its latest messages
+_STILL_CHANGING = 3  # a run goes on filling in the fields of this many of its latest messages
 
 
 class Run:
-    """Keeps its lane's context equal to the run's messages. Each step is planned off the event loop, one at a time."""
+    """A capability run keeps its lane's context equal to the run's messages.
+
+    Each step's events are worked out in a worker thread, one step at a time.
+    """
 
     def __init__(self, ctx: RunContext[Any], transcript: Transcript, started_by: str | None) -> None:
         self.transcript, self.session, self.ledger = transcript, transcript.session, Ledger.of(ctx.usage)
@@ -54,7 +57,8 @@ class Run:
             await self.session.write(lambda _: events)
 
     async def after_tool(self, call: ToolCallPart, result: ToolReturnPart, audit: Audit) -> None:
-        """Written at once: the run builds its request only when the last of the parallel tools has returned."""
+        """Store a tool's result at once, since the run builds its request only when all parallel tools have returned.
+        """
 
         def plan(journal: Journal) -> list[Event]:
             piece = bare(result)
@@ -67,7 +71,10 @@ class Run:
         await self.session.write(plan)
 
     async def end(self, status: str, messages: Sequence[ModelMessage] | None = None, output: Any = None) -> None:
-        """A run that failed has no result, so its messages are the ones that a hook saw last."""
+        """Store the run's final messages, and then its pause or its `status`.
+
+        A run that failed has no `messages`, so the ones that a hook saw last are used.
+        """
         final = list(self._ctx.messages if messages is None else messages)
 
         def plan(journal: Journal) -> list[Event]:
@@ -82,6 +89,7 @@ class Run:
         await self.session.write(plan)
 
     def _follow(self, journal: Journal, messages: list[ModelMessage], decisions: Sequence[Event] = ()) -> list[Event]:
+        """Return the events that make `messages` the context, with the approvals and usage that go with them."""
         transcript, batch = self.transcript, Batch(self.transcript, journal)
         settled = len(messages) - _STILL_CHANGING
         uuids = [
@@ -98,6 +106,7 @@ class Run:
         return [*decisions, *self._begin(journal), *self._refusals(batch), *batch.events, *unannounced]
 
     def _begin(self, journal: Journal) -> list[Event]:
+        """Return the events of a run's first write: the end of any pause, and the link from a subagent to its call."""
         had_begun, self._has_begun, where = self._has_begun, True, self.transcript.where
         if had_begun:
             return []
@@ -129,7 +138,8 @@ class Run:
         return [to_usage(counts, model=UNKNOWN_MODEL, note=note, agent_id=self.transcript.lane)]
 
     def _refusals(self, batch: Batch) -> list[Event]:
-        """A handler inside the run refuses a call without any hook being told."""
+        """Return an approval event for each rejected result, since a handler in the run rejects calls without a hook.
+        """
         events: list[Event] = []
         for event in batch.events:
             if isinstance(event, ToolResult) and event.audit and event.audit.exit_status == "rejected":
@@ -144,7 +154,7 @@ class Run:
         return [Approval(tool_call_id=call_id, decision=decision, by=by, reason=refusal, **self.transcript.where)]
 
     def _was_made_by_the_model(self, call: ToolCallPart) -> bool:
-        """A tool may call other tools, which the history never shows."""
+        """Return whether the latest response made this call. A tool may call other tools, which no history shows."""
         responses = (message for message in reversed(self._ctx.messages) if isinstance(message, ModelResponse))
         latest = next(responses, None)
         return latest is not None and any(each.tool_call_id == call.tool_call_id for each in latest.tool_calls)

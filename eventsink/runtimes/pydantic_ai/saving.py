@@ -1,4 +1,4 @@
-"""A conversation's record and entries as events, and back. It does no I/O but through the journal."""
+"""This module converts a conversation's record and entries to and from events. It reads only through the view."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def read_record(journal: Journal) -> ConversationRecord | None:
 
 
 def read_entries(journal: Journal, head_id: str, limit: int | None) -> list[ConversationEntry] | None:
-    """None if this session does not hold the head. One that does holds everything before it too."""
+    """Return the entries that lead to `head_id`, or None if this session does not hold that entry.
+
+    A session that holds an entry also holds all those before it.
+    """
     if head_id not in journal.entries:
         return None
     entries = []
@@ -51,7 +54,7 @@ def save(
     inherited: Sequence[ConversationEntry],
     new: Sequence[ConversationEntry],
 ) -> list[Event]:
-    """The messages that the session lacks, the record, and what keeps context and status in step with it."""
+    """Return the events of a save: the messages that the session lacks, any new context or pause, and the record."""
     adding = {entry.id: entry for entry in (*inherited, *new) if entry.id not in journal.entries}
     inherited_ids = {entry.id for entry in inherited}
     joint = record.head_id
@@ -77,6 +80,7 @@ def save(
 
 
 def record_events(journal: Journal, record: ConversationRecord, added: Sequence[Json] = ()) -> list[Event]:
+    """Return the events that store a record with its `added` entries, and update the session's name and tags."""
     native = {
         "record": _RECORD.dump_python(record, mode="json", fallback=repr),
         "entries": list(added),
@@ -97,7 +101,7 @@ def delete(journal: Journal) -> list[Event]:
 
 
 def _shown(record: Json) -> Json:
-    """What listings and reports show of a record."""
+    """Return the session fields that listings and reports show for a record."""
     tags = record.get("scope") and {"scope": record["scope"]}
     details = {"name": record.get("title"), "parent_session_id": record.get("forked_from"), "tags": tags}
     return {name: value for name, value in details.items() if value}

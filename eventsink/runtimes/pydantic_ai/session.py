@@ -1,4 +1,4 @@
-"""One conversation's session, as the capability and the store both use it."""
+"""This module gives the capability and the conversation store their access to a session."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ Plan = Callable[[Journal], list[Event]]
 
 
 class Session:
+    """A conversation session reads one session through its shared view, and writes it through a sink."""
     def __init__(self, session_id: str, sink: SessionPersistenceSink) -> None:
         self.id, self.sink, self._channel = session_id, sink, Channel(session_id, sink)
         self._journal = journal_of(sink.store.internals.backend, session_id)
@@ -29,7 +30,10 @@ class Session:
             return query(journal)
 
     async def write(self, plan: Plan, *, strict: bool = False) -> None:
-        """Store what `plan` makes of the session. With `strict`, a failure raises whatever the sink's policy."""
+        """Lock the session, and store the events that `plan` returns for its view.
+
+        With `strict`, a failure raises whatever the sink's policy is.
+        """
 
         def write_now() -> Sequence[Event]:
             with self._channel.exclusive(strict=strict) as write, self._journal.reading() as journal:

@@ -1,4 +1,4 @@
-"""`EventSinkConversationStore`: Pydantic AI's `ConversationStore`, with a session for each conversation."""
+"""This module implements Pydantic AI's `ConversationStore`, with a session for each conversation."""
 
 from __future__ import annotations
 
@@ -30,30 +30,47 @@ _MOST_HINTS = 1024
 
 
 class EventSinkConversationStore(ConversationStore):
-    """Safe across threads and processes. A message that `EventSinkCapability` has recorded is not stored again.
+    """This store keeps Pydantic AI's conversations, and is safe across threads and processes.
 
-    `delete` removes a conversation from this store, while its session keeps the history and the cost. To erase
-    those, use `EventStore.delete`.
+    A message that `EventSinkCapability` has recorded is not stored again. `delete` removes a conversation from this
+    store, but its session keeps the history and the cost. To erase those, use `EventStore.delete`.
+
+    Args:
+        store: Where to keep the conversations: an `EventStore`, a root folder (None for the default), a resumed
+            `SessionWriter` or a `SessionPersistenceSink`. A failed save always raises.
+        side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
     """
 
     def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
         self._sink, self._side_effects = as_sink(store), side_effects or {}
-        # Histories are asked for by entry alone, and nearly always just after their record.
+        # A history is asked for by entry id alone, nearly always just after its record. These say where to look first.
         self._hints: deque[tuple[str, set[str | None]]] = deque(maxlen=_MOST_HINTS)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        """Return the record of the conversation `conversation_id`, or None if there is none."""
         if record := await self._session(conversation_id).read(saving.read_record):
             self._hints.appendleft((conversation_id, {record.head_id, *record.branches}))
         return record
 
     async def read_records(self, *, scope: str | None = None, limit: int | None = None) -> list[ConversationRecord]:
+        """Return at most `limit` records, most recently updated first. With a `scope`, only its records are returned.
+
+        A session that cannot be read is left out, with a warning.
+        """
         records = [record for record in await asyncio.to_thread(self._records) if scope in (None, record.scope)]
         return sorted(records, key=lambda record: record.updated_at, reverse=True)[:limit]
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
+        """Return the entry with the id `entry_id`. Raises `KeyError` if no session holds it."""
         return (await self.read_history(entry_id, limit=1))[0]
 
     async def read_history(self, head_id: str | None, *, limit: int | None = None) -> list[ConversationEntry]:
+        """Return the entries that lead to `head_id`, oldest first, or only the last `limit` of them.
+
+        Raises:
+            KeyError: No session holds the entry.
+            EventSinkError: The entry was not found, and a session that may hold it cannot be read.
+        """
         if head_id is None or limit == 0:
             return []
         return await asyncio.to_thread(self._history, head_id, limit)
@@ -65,6 +82,16 @@ class EventSinkConversationStore(ConversationStore):
         new_entries: Sequence[ConversationEntry] = (),
         expected_revision: str | None,
     ) -> None:
+        """Store a conversation's record and its new entries in one batch.
+
+        Args:
+            record: The new record. If one is stored already, its title and metadata are kept.
+            new_entries: The entries that are not stored yet.
+            expected_revision: The revision that must be stored now, or None for a new conversation.
+
+        Raises:
+            ConversationConflict: Another revision is stored, or an entry that the record needs is gone.
+        """
         session, new_ids = self._session(record.conversation_id), {entry.id for entry in new_entries}
         needed = {record.head_id, *record.branches, *(entry.parent_id for entry in new_entries)} - new_ids
         inherited: list[ConversationEntry] = []
@@ -90,6 +117,17 @@ class EventSinkConversationStore(ConversationStore):
         expected_revision: str,
         expected: ConversationDetails | None = None,
     ) -> ConversationRecord:
+        """Change a conversation's title or metadata, and return the new record.
+
+        Args:
+            conversation_id: The conversation to change.
+            details: The fields to set.
+            expected_revision: The revision that must be stored now.
+            expected: Fields that must still have these values.
+
+        Raises:
+            ConversationConflict: The conversation is missing, or is not as expected.
+        """
         updated: list[ConversationRecord] = []
 
         def plan(journal: Journal) -> list[Event]:
@@ -103,6 +141,11 @@ class EventSinkConversationStore(ConversationStore):
         return updated[0]
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        """Remove the conversation `conversation_id` from this store and empty its context. Its history stays.
+
+        Raises:
+            ConversationConflict: The conversation is missing, or its revision is not `expected_revision`.
+        """
         def plan(journal: Journal) -> list[Event]:
             if self._expect(journal, conversation_id, expected_revision) is None:
                 raise ConversationConflict(conversation_id)

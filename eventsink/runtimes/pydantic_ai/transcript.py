@@ -1,4 +1,4 @@
-"""The least that must be appended for a lane to hold a list of messages."""
+"""This module works out the fewest events that make a lane hold a list of messages."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def cut_and_digest(message: ModelMessage) -> Cut:
 
 @dataclass(slots=True)
 class Transcript:
-    """A lane, and what one run or one save has written to it."""
+    """A lane writer remembers what one run or one save has written to a lane."""
 
     session: Session
     side_effects: Mapping[str, SideEffect]
@@ -39,12 +39,12 @@ class Transcript:
     run_id: str | None = None
     written: dict[str, Piece] = field(default_factory=dict)  # by uuid, before any redaction
     by_body: dict[str, list[str]] = field(default_factory=dict)
-    early: dict[str, str] = field(default_factory=dict)  # uuid: call id, of results that no request holds yet
+    early: dict[str, str] = field(default_factory=dict)  # the call ids of results not yet in a request, by uuid
     charged: set[str] = field(default_factory=set)
     suspended: ModelResponse | None = None
 
     def continues(self, latest: ModelMessage) -> None:
-        """The response that completes a suspended one repeats its usage."""
+        """Note the latest message if it is a suspended response, since the one that completes it repeats its usage."""
         if isinstance(latest, ModelResponse) and latest.state == "suspended":
             self.suspended = latest
 
@@ -54,18 +54,19 @@ class Transcript:
 
 
 class Batch:
-    """`place` each message in order, `arrange` the context, and write `events`."""
+    """A message batch collects one write. Call `find_or_add` for each message, then `set_context`, and store `events`.
+    """
 
     def __init__(self, transcript: Transcript, journal: Journal, taken: Iterable[str] = ()) -> None:
         self._transcript, self._journal, self._taken = transcript, journal, set(taken)
-        self._is_behind = bool(transcript.session.sink.backlog)  # so the journal lacks what was emitted last
+        self._is_behind = bool(transcript.session.sink.backlog)  # if so, the view lacks the latest events
         self.events: list[Event] = []
         self.new: dict[str, Piece] = {}
         self.charged: list[ModelResponse] = []
         self.summary: str | None = None
 
     def place(self, message: ModelMessage, pieces: Cut, *, inherited: bool = False) -> list[str]:
-        """The uuids of the events that hold the message."""
+        """Return the uuids of the events that hold a message, and add the events that are missing."""
         uuids = []
         for piece, body_digest in pieces:
             uuid = self._find(piece, body_digest)
@@ -82,12 +83,13 @@ class Batch:
         return uuids
 
     def take(self, uuids: Sequence[str]) -> bool:
-        """The quick way to place a message whose events are known. False if they are no longer to be had."""
+        """Use these known events for a message without matching it again. Returns False if any is gone or in use."""
         if is_free := self._taken.isdisjoint(uuids) and all(map(self.holds, uuids)):
             self._taken.update(uuids)
         return is_free
 
     def add(self, piece: Piece, **fields: Any) -> str:
+        """Add a new event for a payload, and return its uuid."""
         transcript = self._transcript
         event = to_event(piece, transcript.side_effects, **transcript.where | fields)
         self.events.append(event)
@@ -98,7 +100,7 @@ class Batch:
         return event.uuid
 
     def arrange(self, wanted: Sequence[str]) -> None:
-        """Make these events the lane's context. While the sink is behind, that is left to a later batch."""
+        """Make these events the lane's context. While the sink has a backlog, that is left to a later batch."""
         if self._is_behind:
             return
         lane, current = self._transcript.lane, self._journal.context(self._transcript.lane)
@@ -118,7 +120,7 @@ class Batch:
         self.events += [from_record(change.fields) for change in changes if "type" in change.fields]
 
     def holds(self, uuid: str) -> bool:
-        """False for an event that was emitted, but then dropped or deleted."""
+        """Return whether an event is stored or about to be. It is not if it was emitted and then dropped or deleted."""
         return uuid in self._journal or uuid in self.new or self._is_behind
 
     def _find(self, piece: Piece, body_digest: str) -> str | None:
@@ -140,7 +142,10 @@ class Batch:
             yield from stored
 
     def _amend(self, uuid: str, piece: Piece) -> None:
-        """A result is written before its request exists, and a message is stamped after it is first seen."""
+        """Record how a payload has changed since it was written.
+
+        A result is written before its request exists, and a run fills in a message's fields after it is first seen.
+        """
         change = amendment(self._transcript.written[uuid], piece)
         where = self._transcript.where
         self.events.append(StateSaved(namespace=RUNTIME, key=uuid, native=change, native_format=RUNTIME, **where))
@@ -151,6 +156,7 @@ class Batch:
         self._transcript.by_body.setdefault(digest(piece["body"]), []).append(uuid)
 
     def _charge(self, response: ModelResponse, message_uuid: str) -> None:
+        """Add the usage of a response, unless it is already recorded."""
         uuid, transcript = usage_uuid(response), self._transcript
         in_this_batch = any(event.uuid == uuid for event in self.events) if uuid in transcript.charged else False
         if not (uuid in self._journal or in_this_batch or (uuid in transcript.charged and self._is_behind)):
@@ -163,7 +169,7 @@ class Batch:
             self.charged.append(response)
 
     def _is_from_another_session(self, message: ModelMessage) -> bool:
-        """A history that is carried into a new conversation was paid for in the old one."""
+        """Return whether a message was carried over from another session, where it has already been paid for."""
         transcript, origin = self._transcript, message.conversation_id
         store = transcript.session.sink.store
         if message.run_id and message.run_id == transcript.run_id:

@@ -1,4 +1,4 @@
-"""Pieces as the events that search, `show` and context read."""
+"""This module translates payloads into the events that search, `show` and the context read."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def tool_call(part: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
 
 
 def aware(moment: str) -> Any:
-    """A history built by hand may have times without a zone, which are taken as UTC."""
+    """Return an ISO time with a zone. A history built by hand may have times without one, which are taken as UTC."""
     return moment if moment.endswith("Z") or moment[-6] in "+-" else f"{moment}Z"
 
 

@@ -1,4 +1,4 @@
-"""Counting each response once, also those that show only in a run's total."""
+"""This module counts each response once, including those that show only in a run's total."""
 
 from __future__ import annotations
 
@@ -37,12 +37,13 @@ def counts_of(usage: RequestUsage | RunUsage) -> Counts:
 
 
 def billed(response: ModelResponse) -> Counts:
+    """Return the counts of a response together with those of its failed attempts."""
     attempts = (counts_of(attempt.usage) for attempt in response.failed_attempts or () if attempt.usage)
     return sum(attempts, counts_of(response.usage))
 
 
 def beyond(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
-    """The response, less what it carries over from an earlier part of itself."""
+    """Return a response without the usage and attempts that it repeats from its `earlier`, suspended part."""
     usage = copy(response.usage)
     for name, count in counts_of(earlier.usage).items():
         setattr(usage, name, max(getattr(usage, name, 0) - count, 0))
@@ -64,13 +65,13 @@ def to_usage(counts: Counts, **fields: Any) -> Usage:
 
 
 def usage_uuid(response: ModelResponse) -> str:
-    """The same for a copy of the response whose text was edited."""
+    """Return the uuid of a response's usage. It is the same for a copy of the response whose text was edited."""
     marks = response.timestamp.isoformat(), response.run_id, response.provider_response_id, response.model_name
     return f"{RUNTIME}:usage:{digest(marks)}"
 
 
 def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
-    """The response, after any attempts that were billed and then rejected."""
+    """Yield the usage of each attempt that was billed and then rejected, and then that of the response."""
     uuid, usage = usage_uuid(response), response.usage
     fields["ts"] = aware(response.timestamp.isoformat())
     for number, attempt in enumerate(response.failed_attempts or (), 1):
@@ -100,7 +101,7 @@ def priced_as(response: ModelResponse) -> dict[str, Any]:
 
 
 class Ledger:
-    """Compares a running total with what has been recorded. Runs that share the total share the ledger."""
+    """A shared usage reconciler compares a running total with what is recorded. Runs that share the total share it."""
 
     def __init__(self, total: RunUsage) -> None:
         self._total, self.recorded = total, counts_of(total)
@@ -111,7 +112,11 @@ class Ledger:
         return _ledgers.setdefault(id(total), cls(total))
 
     def take_unrecorded(self) -> Counts:
-        """Nothing while another recorded run adds to the total, since its response may be on its way to the log."""
+        """Return the counts that the total has and no event does, and treat them as recorded from now on.
+
+        While another recorded run adds to the total, this is empty, since that run's response may be on its way to the
+        log.
+        """
         missing = counts_of(self._total) - self.recorded if self.runs == 1 else Counter()
         self.recorded += missing
         return missing
