@@ -22,7 +22,7 @@ T = TypeVar("T")
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
 Write = Callable[[Sequence[Event]], Sequence[Event]]
 
-_turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+_order_locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
 
 class Channel:
@@ -50,21 +50,21 @@ class Channel:
         self._check_open()
         self.sink.bus.emit(self.session_id, *events)
 
-    def turn(self) -> asyncio.Lock:
+    def order_lock(self) -> asyncio.Lock:
         """Return the lock that keeps this session's batches in order among the tasks of the running event loop."""
-        return _turns.setdefault((asyncio.get_running_loop(), self.stored), asyncio.Lock())
+        return _order_locks.setdefault((asyncio.get_running_loop(), self.stored), asyncio.Lock())
 
-    async def in_turn(self, work: Callable[[], Sequence[Event]]) -> None:
+    async def emit_in_order(self, work: Callable[[], Sequence[Event]]) -> None:
         """Run `work` in a worker thread and emit the events that it returns, after any earlier work.
 
         The events are emitted even if the calling task is cancelled.
         """
 
-        async def take_turn() -> None:
-            async with self.turn():
+        async def emit_when_free() -> None:
+            async with self.order_lock():
                 await self.emit(*await asyncio.to_thread(work))
 
-        await asyncio.shield(take_turn())
+        await asyncio.shield(emit_when_free())
 
     @contextmanager
     def exclusive(self, *, strict: bool = False) -> Iterator[Write]:
@@ -76,19 +76,19 @@ class Channel:
         """
         self._check_open()
         sink, store = self.sink, None
-        excused = () if strict or sink.strict else (Exception,)
+        ignored = () if strict or sink.strict else (Exception,)
 
         def write(events: Sequence[Event]) -> Sequence[Event]:
             if store and events:
-                with suppress(*excused):
+                with suppress(*ignored):
                     store(*events)
                     # Other subscribers only see emitted events. The sink skips those that it has stored.
                     return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
             return events
 
         with ExitStack() as stack:
-            if strict or not (sink.bus.batch_signal.is_muted or (excused and sink.backlog)):
-                with suppress(*excused):
+            if strict or not (sink.bus.batch_signal.is_muted or (ignored and sink.backlog)):
+                with suppress(*ignored):
                     store = stack.enter_context(sink.exclusive(self.session_id))
             yield write
 

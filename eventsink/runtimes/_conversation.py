@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from eventsink.events import Event, SideEffect, ToolResult
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
-from eventsink.runtimes._items import Entry, ItemList, Said, key_of, listed
+from eventsink.runtimes._items import ContextEvent, ItemEntry, ItemList, key_of, without_synthetic_calls
 from eventsink.storage.version import Version
 
 Plan = Callable[[], Sequence[Event]]
@@ -25,7 +25,7 @@ class Conversation(ItemList):
         self,
         channel: Channel,
         agent_id: str | None,
-        to_item: Callable[[Said], Json],
+        to_item: Callable[[ContextEvent], Json],
         answered_call: Callable[[Json], str | None],
         side_effects: Mapping[str, SideEffect],
     ) -> None:
@@ -39,16 +39,16 @@ class Conversation(ItemList):
             self.channel.emit_now(*self._store(plan))
 
     async def write_async(self, plan: Plan) -> None:
-        await self.channel.in_turn(lambda: self._store(plan))
+        await self.channel.emit_in_order(lambda: self._store(plan))
 
-    def recall(self) -> list[Entry]:
+    def dropped_entries(self) -> list[ItemEntry]:
         """Return the entries that are in the lane's history but no longer in its context.
 
         Their results are also added to `results`, so that `set_items` can put them back.
         """
         present = {entry.event.uuid for entry in self.entries}
-        history = listed(self.channel.reader.lane(self.agent_id) if self._log_version().size else ())
-        past = [Entry(event, self._to_item(event)) for event in history if event.uuid not in present]
+        history = without_synthetic_calls(self.channel.reader.lane(self.agent_id) if self._log_version().size else ())
+        past = [ItemEntry(event, self._to_item(event)) for event in history if event.uuid not in present]
         self.results = {key_of(e.event): e for e in past if isinstance(e.event, ToolResult)} | self.results
         return past
 
@@ -65,7 +65,12 @@ class Conversation(ItemList):
             return  # with a backlog, the list is newer than the log
         stored = self.channel.reader.context(self.agent_id) if self._log_version().size else []
         known = {entry.event.uuid: entry for entry in self.entries}  # these hold the items from before any redaction
-        self._set([known.get(event.uuid) or Entry(event, self._to_item(event)) for event in listed(stored)])
+        self._set(
+            [
+                known.get(event.uuid) or ItemEntry(event, self._to_item(event))
+                for event in without_synthetic_calls(stored)
+            ]
+        )
 
     def _log_version(self) -> Version:
         """Return the session's version without its snapshot, which changes with every sync."""

@@ -15,15 +15,15 @@ from eventsink.events.codec import Draft
 from eventsink.events.values import Json, hash_arguments
 from eventsink.session.context import place
 
-Said = Message | ToolResult
+ContextEvent = Message | ToolResult
 CallKey = tuple[str | None, str]  # the message that made a call and the call's id, since models reuse ids
 
 
 @dataclass(eq=False)
-class Entry:
+class ItemEntry:
     """An item entry pairs a runtime's item with the event that records it."""
 
-    event: Said
+    event: ContextEvent
     item: Json
 
     @cached_property
@@ -35,7 +35,7 @@ class Entry:
         return self.event.tool_calls if isinstance(self.event, Message) else []
 
 
-def listed(events: Iterable[Event]) -> Iterator[Said]:
+def without_synthetic_calls(events: Iterable[Event]) -> Iterator[ContextEvent]:
     """Yield the messages and results among `events`, except for calls that no model made and their results.
 
     Those calls are recorded for the audit only, and never appear in a runtime's list.
@@ -58,28 +58,30 @@ class ItemList:
         self, agent_id: str | None, answered_call: Callable[[Json], str | None], side_effects: Mapping[str, SideEffect]
     ) -> None:
         self.agent_id, self._answered_call, self.side_effects = agent_id, answered_call, side_effects
-        self.entries: list[Entry] = []
-        self.callers: dict[str, Entry] = {}  # by call id, the latest message that made it
-        self.results: dict[CallKey, Entry] = {}
+        self.entries: list[ItemEntry] = []
+        self.callers: dict[str, ItemEntry] = {}  # by call id, the latest message that made it
+        self.results: dict[CallKey, ItemEntry] = {}
 
-    def match(self, items: Sequence[Json]) -> list[Entry | None]:
+    def match(self, items: Sequence[Json]) -> list[ItemEntry | None]:
         """Return, for each item, the existing entry that it repeats, or None if it is new.
 
         After the first difference, results are left as None: `set_items` matches them once it knows their calls.
         """
         pairs = enumerate(zip(self.entries, items, strict=False))
         same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))
-        matches: list[Entry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
+        matches: list[ItemEntry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
         rest = {entry.event.uuid: entry for entry in self.entries[same:] if isinstance(entry.event, Message)}
         if rest:
             places = [at for at in range(same, len(items)) if not self._answered_call(items[at])]
-            current = [_stand_in(uuid, entry.digest) for uuid, entry in rest.items()]
-            wanted = [Draft(_stand_in(new_uuid(), hash_arguments(items[at])), False) for at in places]
+            current = [_digest_record(uuid, entry.digest) for uuid, entry in rest.items()]
+            wanted = [Draft(_digest_record(new_uuid(), hash_arguments(items[at])), False) for at in places]
             for at, found in zip(places, place(current, wanted, lambda uuid: None), strict=True):
                 matches[at] = None if isinstance(found, Draft) else rest[found["uuid"]]
         return matches
 
-    def arrange(self, items: Sequence[Json], matches: Sequence[Entry | None], make: Callable[..., Said]) -> list[Event]:
+    def set_items(
+        self, items: Sequence[Json], matches: Sequence[ItemEntry | None], make: Callable[..., ContextEvent]
+    ) -> list[Event]:
         """Make `items` the context, and return the events that record the change.
 
         `matches` comes from `match`. `make(index, **fields)` must return the event for the new item at that index.
@@ -90,7 +92,7 @@ class ItemList:
         before, results, used = self.entries, self.results, set(matches)
         dropped = {call.id: (entry, call) for entry in before if entry not in used for call in entry.calls}
         originals: dict[CallKey, CallKey] = {}
-        without_caller: dict[CallKey, Entry] = {(None, call_id): entry for (_, call_id), entry in results.items()}
+        without_caller: dict[CallKey, ItemEntry] = {(None, call_id): entry for (_, call_id), entry in results.items()}
         new: list[Event] = []
         self._set([])
         for at, (item, entry) in enumerate(zip(items, matches, strict=True)):
@@ -101,28 +103,28 @@ class ItemList:
                 entry = None if entry in used else entry
                 used.add(entry)
                 if entry and (entry.item != item or key in originals):
-                    fields, entry = _carried_over(entry.event, restated=key in originals), None
+                    fields, entry = _kept_fields(entry.event, is_repeated=key in originals), None
             if entry:
                 self._append(entry)
                 continue
             event = make(at, **fields)
-            if isinstance(event, Message) and (sources := _restated(event, dropped, results)):
+            if isinstance(event, Message) and (sources := _repeated_calls(event, dropped, results)):
                 originals |= {(event.uuid, call_id): source for call_id, source in sources.items()}
                 event = event.replace(inherited=True)  # its calls have been counted
             new.append(self.add(event, item))
         return [*new, *self._reordering(before, new)]
 
-    def add(self, event: Said, item: Json) -> Said:
+    def add(self, event: ContextEvent, item: Json) -> ContextEvent:
         """Append a new event, and return it as it should be written, with its call link or side effects filled in."""
         if isinstance(event, ToolResult):
             if event.call_message_uuid is None:
                 event = event.replace(call_message_uuid=self.caller_of(event.tool_call_id))
         elif any(call.name in self.side_effects for call in event.tool_calls):
             event = event.replace(content=[self._with_side_effect(block) for block in event.content])
-        self._append(Entry(event, item))
+        self._append(ItemEntry(event, item))
         return event
 
-    def answer(self, result: ToolResult, item: Json) -> list[Event]:
+    def add_result(self, result: ToolResult, item: Json) -> list[Event]:
         """Append the result of a tool that has just returned. It replaces the result of any earlier attempt."""
         if (earlier := self.results.get(key_of(result))) is None:
             return [self.add(result, item)]
@@ -134,7 +136,7 @@ class ItemList:
         """Return the uuid of the latest message that made a call with this id."""
         return self.callers[call_id].event.uuid if call_id in self.callers else None
 
-    def _reordering(self, before: list[Entry], new: Sequence[Event]) -> list[Event]:
+    def _reordering(self, before: list[ItemEntry], new: Sequence[Event]) -> list[Event]:
         """Return the `ContextSet` that turns `before` followed by `new` into the current list, if they differ."""
         written = [*(entry.event.uuid for entry in before), *(event.uuid for event in new)]
         wanted: list[Any] = [entry.event.uuid for entry in self.entries]
@@ -155,12 +157,12 @@ class ItemList:
             return block.model_copy(update={"side_effect": block.side_effect or self.side_effects.get(block.name)})
         return block
 
-    def _set(self, entries: Iterable[Entry]) -> None:
+    def _set(self, entries: Iterable[ItemEntry]) -> None:
         self.entries, self.callers, self.results = [], {}, {}
         for entry in entries:
             self._append(entry)
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, entry: ItemEntry) -> None:
         self.entries.append(entry)
         if isinstance(entry.event, ToolResult):
             self.results[key_of(entry.event)] = entry
@@ -172,13 +174,13 @@ def key_of(result: ToolResult) -> CallKey:
     return result.call_message_uuid, result.tool_call_id
 
 
-def _stand_in(uuid: str, digest: str) -> Json:
+def _digest_record(uuid: str, digest: str) -> Json:
     """Return a minimal record through which the shared matcher can compare items by their digests."""
     return {"type": "message", "uuid": uuid, "content": digest}
 
 
-def _restated(
-    message: Message, dropped: Mapping[str, tuple[Entry, ToolCall]], results: Mapping[CallKey, Entry]
+def _repeated_calls(
+    message: Message, dropped: Mapping[str, tuple[ItemEntry, ToolCall]], results: Mapping[CallKey, ItemEntry]
 ) -> dict[str, CallKey]:
     """Return where each call of an edited message was first made, by call id.
 
@@ -194,6 +196,6 @@ def _restated(
     return sources
 
 
-def _carried_over(result: Any, restated: bool) -> Json:
+def _kept_fields(result: Any, is_repeated: bool) -> Json:
     """Return the fields that a reworded result keeps, since it still describes the same run of its tool."""
-    return {"audit": result.audit, "is_error": result.is_error, "inherited": restated or None}
+    return {"audit": result.audit, "is_error": result.is_error, "inherited": is_repeated or None}

@@ -32,15 +32,15 @@ class SessionView(StateProjection):
 
     def reset(self) -> None:
         super().reset()
-        self.expected: str | None = None
+        self.expected_uuid: str | None = None
 
     def apply(self, record: Record) -> None:
         super().apply(record)
-        if record.fields["uuid"] == self.expected:
-            self.expected = None
+        if record.fields["uuid"] == self.expected_uuid:
+            self.expected_uuid = None
 
     @contextmanager
-    def reading(self, *, is_behind: bool = False) -> Iterator[Self]:
+    def reading(self, *, has_backlog: bool = False) -> Iterator[Self]:
         """Lock the view, bring it up to date, and keep the log open for the block.
 
         `has_backlog` says that the sink has unstored events, so the expected record may still arrive.
@@ -49,17 +49,17 @@ class SessionView(StateProjection):
             try:
                 self.log = stack.enter_context(self._stored.read())
             except SessionNotFoundError:
-                if self.state.meta.head.seq or not is_behind:
+                if self.state.meta.head.seq or not has_backlog:
                     self._tracker.reset()
             else:
                 self._tracker.catch_up(self.log)
-                if self.expected and not is_behind:  # the write failed, or was dropped
+                if self.expected_uuid and not has_backlog:  # the write failed, or was dropped
                     self._tracker.reset()
                     self._tracker.catch_up(self.log)
             yield self
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def reset_on_error(self) -> Iterator[None]:
         """Reset the view if the block raises, since the block may have left it half changed."""
         try:
             yield
@@ -67,7 +67,7 @@ class SessionView(StateProjection):
             self._tracker.reset()
             raise
 
-    def lost(self, advice: str) -> EventSinkError:
+    def lost_record_error(self, advice: str) -> EventSinkError:
         """Return the error for saved state that refers to a record which a repair has stepped over."""
         return EventSinkError(
             f"Session {self.session_id!r} has lost to damage a record that its saved state needs. {advice}"

@@ -206,7 +206,7 @@ def test_a_tool_is_timed_without_its_wait_for_approval(sessions, store):
 
 
 def test_a_call_that_the_transcript_is_late_with_is_stored_as_a_note(sessions, store, monkeypatch):
-    monkeypatch.setattr(hooks, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(hooks, "TIMEOUT_SECONDS", 0)
 
     assert hear(sessions, "PreToolUse", tool_use_id="t", tool_name="Bash", tool_input={"command": "ls"}) == {}
 

@@ -24,7 +24,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 
 from eventsink.errors import EventSinkError
 from eventsink.runtimes.pydantic_ai import EventSinkConversationStore
-from eventsink.runtimes.pydantic_ai.pieces import cut
+from eventsink.runtimes.pydantic_ai.payloads import split
 
 run = asyncio.run
 
@@ -290,7 +290,7 @@ def test_any_sequence_of_calls_gives_what_the_in_memory_store_gives(store, ours,
         for record in await ours.list_conversations():
             history = (await ours.load(record.conversation_id)).messages
             context = store.session(record.conversation_id).context()
-            assert [each.native["body"] for each in context] == [piece["body"] for m in history for piece in cut(m)]
+            assert [each.native["body"] for each in context] == [each["body"] for m in history for each in split(m)]
 
     run(main())
 

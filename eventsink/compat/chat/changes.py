@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 
-from eventsink.compat.chat.session import ChatSession, Version, baseline_of, copied
+from eventsink.compat.chat.session import ChatBaseline, ChatSession, baseline_of, copied
 from eventsink.compat.chat.view import ChatView
 from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import ContextSet, Event, SessionStarted, SessionUpdated, StateSaved
@@ -33,7 +33,7 @@ def snapshot(session: ChatSession) -> ChatSession:
     )
 
 
-def changes(ours: ChatSession, base: Version, stored: ChatView) -> tuple[list[Event], list[str]]:
+def changes(ours: ChatSession, base: ChatBaseline, stored: ChatView) -> tuple[list[Event], list[str]]:
     """Return the batch that stores our changes since `base`, and the uuid that each of our messages will have."""
     uuids, new = _identify(ours.messages, base)
     meta = stored.state.meta
@@ -61,7 +61,7 @@ def _common_start(one: Sequence[Json], other: Sequence[Json]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _identify(messages: list[Json], base: Version) -> tuple[list[str], list[Event]]:
+def _identify(messages: list[Json], base: ChatBaseline) -> tuple[list[str], list[Event]]:
     """Return each message's uuid, and the events for the new messages.
 
     Messages are matched by content, since callers rebuild their lists.
@@ -88,7 +88,7 @@ def _merged_metadata(ours: Json, base: Json, theirs: Json) -> Json:
 
 
 def _merged_consolidation(
-    ours: ChatSession, uuids: list[str], base: Version, stored: ChatView, context: list[str]
+    ours: ChatSession, uuids: list[str], base: ChatBaseline, stored: ChatView, context: list[str]
 ) -> int:
     """Return the value of `last_consolidated` for the merged context.
 

@@ -52,7 +52,7 @@ class SessionManager:
             raise InvalidArgumentError("An EventStore has its own file system. Give fs to the EventStore instead.")
         self.store = root if isinstance(root, EventStore) else EventStore(root, fs=fs)
         self._storage = ChatStorage(self.store, cache_size, is_synced(durability), redact)
-        self._turns: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
+        self._key_locks: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
         self._running: set[asyncio.Task[Any]] = set()
 
     @classmethod
@@ -62,8 +62,7 @@ class SessionManager:
 
     @classmethod
     async def discover(cls, home: PathLike | None = None, *, fs: FileSystem | None = None, **options: Any) -> Self:
-        """Return a manager for `~/.clawft/workspace/sessions`, or else nanobot's folder. With neither, create the
-        first.
+        """Return a manager for `~/.clawft/workspace/sessions`, which is created unless nanobot has a folder.
 
         Args:
             home: The folder to use in place of `~`.
@@ -92,16 +91,16 @@ class SessionManager:
 
         A session that cannot be read raises, and is never replaced by an empty one.
         """
-        return await self._in_turn(key, lambda: self._storage.get_or_create(key))
+        return await self._run_in_order(key, lambda: self._storage.get_or_create(key))
 
     async def load_session(self, key: str) -> ChatSession:
         """Read the session `key` from storage, bypassing the cache. Raises `SessionNotFoundError` if there is none."""
-        return await self._in_turn(key, lambda: self._storage.load(key))
+        return await self._run_in_order(key, lambda: self._storage.load(key))
 
     async def save_session(self, session: ChatSession) -> None:
         """Store what has changed in `session` since it was loaded or saved. What others stored meanwhile is kept."""
         ours = snapshot(session)
-        await self._in_turn(ours.key, lambda: self._storage.save(session, ours))
+        await self._run_in_order(ours.key, lambda: self._storage.save(session, ours))
 
     async def append_turn(
         self, key: str, role: str, content: Any, extras: Mapping[str, Any] | None = None, **more: Any
@@ -118,7 +117,7 @@ class SessionManager:
         turn = ChatSession(key)
         turn.add_message(role, content, extras, **more)
         message = copied(turn.messages[0])
-        await self._in_turn(key, lambda: self._storage.append(key, message))
+        await self._run_in_order(key, lambda: self._storage.append(key, message))
 
     async def list_sessions(self) -> list[str]:
         """Return the keys of all sessions, sorted, including those that are still only in old files."""
@@ -130,7 +129,7 @@ class SessionManager:
 
     async def delete_session(self, key: str) -> None:
         """Delete the session `key` with its history, if there is one. An old file stays, but is no longer read."""
-        await self._in_turn(key, lambda: self._storage.delete(key))
+        await self._run_in_order(key, lambda: self._storage.delete(key))
 
     async def flush(self) -> None:
         """Wait for the calls under way, and sync what they wrote. Raises if a sync has failed."""
@@ -146,14 +145,14 @@ class SessionManager:
             await asyncio.wait(running)
         await asyncio.to_thread(self._storage.flush, release=release)
 
-    async def _in_turn(self, key: str, work: Callable[[], T]) -> T:
+    async def _run_in_order(self, key: str, work: Callable[[], T]) -> T:
         """Run `work` in a worker thread, after the earlier calls on this key.
 
         Calls wait on the event loop, so a busy key takes only one of the threads that all keys share.
         """
 
         async def run() -> T:
-            async with self._turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
+            async with self._key_locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
                 return await asyncio.to_thread(work)
 
         check_key(key)

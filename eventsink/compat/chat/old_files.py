@@ -27,7 +27,7 @@ from eventsink.formats.common.reading import Candidate
 from eventsink.storage.backend import Backend
 
 
-class OldFiles:
+class OldChatFiles:
     """This class finds the old file that belongs to each key.
 
     If a file's name fits several keys and its header names none, it belongs to the first of those keys to be used.

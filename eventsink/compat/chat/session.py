@@ -16,7 +16,7 @@ from eventsink.formats.common.chat_files import time_text
 T = TypeVar("T")
 
 
-class Version(NamedTuple):
+class ChatBaseline(NamedTuple):
     """A chat baseline is a conversation as it was last loaded or saved, which the next save is compared with.
 
     Nothing in it is ever changed, so baselines can share their messages.
@@ -48,7 +48,7 @@ class ChatSession:
     updated_at: datetime = field(default_factory=now)
     metadata: dict[str, Any] = field(default_factory=dict)
     last_consolidated: int = 0
-    _base: Version | None = field(default=None, repr=False, compare=False, kw_only=True)
+    _base: ChatBaseline | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def add_message(self, role: str, content: Any, extras: Mapping[str, Any] | None = None, **more: Any) -> None:
         """Add a message with the current time to this copy.
@@ -79,12 +79,12 @@ class ChatSession:
         self.messages, self.last_consolidated, self.updated_at = [], 0, now()
 
 
-def baseline_of(session: ChatSession) -> Version | None:
+def baseline_of(session: ChatSession) -> ChatBaseline | None:
     """Return what a copy was last loaded or saved as. A method would become part of the public API."""
     return session._base  # noqa: SLF001, RUF100 - this module's own class
 
 
-def set_baseline(session: ChatSession, base: Version) -> None:
+def set_baseline(session: ChatSession, base: ChatBaseline) -> None:
     session._base = base  # noqa: SLF001, RUF100 - this module's own class
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from eventsink.compat.chat.changes import changes
-from eventsink.compat.chat.old_files import OldFiles
-from eventsink.compat.chat.session import ChatSession, Version, baseline_of, set_baseline
+from eventsink.compat.chat.old_files import OldChatFiles
+from eventsink.compat.chat.session import ChatBaseline, ChatSession, baseline_of, set_baseline
 from eventsink.compat.chat.view import ChatView
 from eventsink.errors import SessionNotFoundError
 from eventsink.events import Event
@@ -26,7 +26,7 @@ from eventsink.store import EventStore
 from eventsink.transfer.takeover import take_over
 
 
-class Cache:
+class ViewCache:
     """A view cache keeps the most recently used views. A view is taken out while in use, so threads never share one."""
 
     def __init__(self, size: int) -> None:
@@ -45,10 +45,11 @@ class Cache:
 
 class ChatStorage:
     """Chat storage reads and writes chat sessions, and is safe across threads and processes."""
+
     def __init__(self, store: EventStore, cache_size: int, sync: bool, redact: Redact | None) -> None:
-        self.store, self.cache = store, Cache(cache_size)
+        self.store, self.cache = store, ViewCache(cache_size)
         self._sync, self._redact = sync, redact
-        self._old_files = OldFiles(store.internals.backend)
+        self._old_files = OldChatFiles(store.internals.backend)
         self._backend, self._writers, self._pool_user = store.internals.backend, store.internals.writers, PoolUser()
 
     def get_or_create(self, key: str) -> ChatSession:
@@ -66,19 +67,19 @@ class ChatStorage:
         """Store `ours`, a snapshot of `session`, and make it the baseline for that session's next save."""
         with self._borrow(ours.key) as engine:
             view = self._refreshed(ours.key, self.cache.take(ours.key))
-            base = baseline_of(session) or view.version()
+            base = baseline_of(session) or view.baseline()
             is_from_another_log = base.log_id not in ("", view.state.meta.log_id)
             was_deleted = is_from_another_log and engine.session.deleted_at(base.log_id) is not None
             if was_deleted:
                 ours.created_at = now()
             elif is_from_another_log:  # it was loaded from another key or root, so none of it is stored here
-                base = view.version()
+                base = view.baseline()
             batch, uuids = changes(ours, base, view)
             if was_deleted and [event.type for event in batch] == ["session_started"]:
                 return
             self._write(engine, batch)
             log_id = engine.state.meta.log_id
-            set_baseline(session, Version(log_id, uuids, ours.messages, ours.metadata, ours.last_consolidated))
+            set_baseline(session, ChatBaseline(log_id, uuids, ours.messages, ours.metadata, ours.last_consolidated))
             self.cache.put(ours.key, view.refresh())
 
     def append(self, key: str, message: Json) -> None:

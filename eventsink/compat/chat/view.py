@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from eventsink.compat.chat.session import ChatSession, Version, copied
+from eventsink.compat.chat.session import ChatBaseline, ChatSession, copied
 from eventsink.errors import SessionNotFoundError, UnsupportedFormatError
 from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
@@ -65,13 +65,13 @@ class ChatView(CheckpointedState):
     def exists(self) -> bool:
         return self.state.meta.head.seq > 0
 
-    def version(self) -> Version:
+    def baseline(self) -> ChatBaseline:
         meta = self.state.meta
-        return Version(meta.log_id, list(self.seqs), self.messages.copy(), meta.metadata, self.last_consolidated)
+        return ChatBaseline(meta.log_id, list(self.seqs), self.messages.copy(), meta.metadata, self.last_consolidated)
 
     def session(self) -> ChatSession:
         meta = self.state.meta
-        session = ChatSession(meta.id, copied(self.messages), metadata=copied(meta.metadata), _base=self.version())
+        session = ChatSession(meta.id, copied(self.messages), metadata=copied(meta.metadata), _base=self.baseline())
         session.last_consolidated = self.last_consolidated
         session.created_at = meta.created_at or session.created_at
         session.updated_at = meta.updated_at or session.created_at

@@ -45,7 +45,7 @@ def entry_kinds(names: str | Iterable[str] | None) -> set[str]:
     return kinds
 
 
-def weave(old: Sequence[T], new: Sequence[T], uuid: Callable[[T], str], stays: Callable[[T], bool]) -> list[T]:
+def interleave(old: Sequence[T], new: Sequence[T], uuid: Callable[[T], str], stays: Callable[[T], bool]) -> list[T]:
     """Return `new`, together with each item of `old` that it lacks and for which `stays` is true.
 
     Such an item follows the item that it followed before, or the new item that has taken that one's place.
@@ -60,10 +60,10 @@ def weave(old: Sequence[T], new: Sequence[T], uuid: Callable[[T], str], stays: C
             staying[position].append(item)
         elif position < len(new) and uuid(new[position]) not in old_uuids:
             position += 1
-    woven = staying[0]
+    merged = staying[0]
     for position, item in enumerate(new, 1):
-        woven += item, *staying.get(position, ())
-    return woven
+        merged += item, *staying.get(position, ())
+    return merged
 
 
 def _to_event(item: Event | Mapping[str, Any]) -> Event:

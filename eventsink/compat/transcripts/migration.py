@@ -7,7 +7,7 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Protocol
 
-from eventsink.compat.transcripts.entries import Entries, Saveable, to_drafts, to_entry, weave
+from eventsink.compat.transcripts.entries import Entries, Saveable, interleave, to_drafts, to_entry
 from eventsink.compat.transcripts.view import TranscriptView
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.values import Json
@@ -63,7 +63,7 @@ class Migrations:
                 )
             entries = [to_entry(record) for record in records if not _is_custom_message(record)]
             migrated = [draft.fields for draft in to_drafts(migrator.migrate(replace(meta), entries), None)]
-            records = weave(records, migrated, itemgetter("uuid"), _is_custom_message)
+            records = interleave(records, migrated, itemgetter("uuid"), _is_custom_message)
             meta = replace(meta, version=migrator.target_version)
         return meta, reversed(records)
 

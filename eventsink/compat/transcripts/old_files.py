@@ -14,16 +14,17 @@ from eventsink.store import EventStore
 from eventsink.transfer.takeover import take_over
 
 _SUFFIX = ".jsonl"
-_LONGEST_NAME = 255
+_MAX_NAME_BYTES = 255
 
 
-class OldFiles:
+class OldSwinkFiles:
     """This class imports each of Swink's files when its session is first used. It never changes a file."""
+
     def __init__(self, store: EventStore, redact: Redact | None) -> None:
         self._store, self._backend, self._redact = store, store.internals.backend, redact
 
     def take_over(self, session_id: str) -> None:
-        if file := self._waiting(session_id):
+        if file := self._unimported(session_id):
             with storage_errors("read", file.path):
                 source = format_named("swink").recognise(file)
             if source is None:
@@ -44,17 +45,17 @@ class OldFiles:
 
     def delete_unread(self, session_id: str) -> bool:
         """Mark a session as deleted if it exists only as an old file, readable or not, and return whether it did."""
-        if not self._waiting(session_id):
+        if not self._unimported(session_id):
             return False
         with self._store.internals.writers.borrow(session_id) as engine:
             if is_unread := engine.is_empty:
                 engine.log.mark_deleted()
         return is_unread
 
-    def _waiting(self, session_id: str) -> Candidate | None:
+    def _unimported(self, session_id: str) -> Candidate | None:
         """Return a session's old file, unless the store has that session or has deleted it."""
         root, session, name = self._backend.folder, self._backend.session(session_id), session_id + _SUFFIX
-        if not root or Path(name).name != name or "\0" in name or len(name.encode()) > _LONGEST_NAME:
+        if not root or Path(name).name != name or "\0" in name or len(name.encode()) > _MAX_NAME_BYTES:
             return None
         with storage_errors("read", path := root.path / name):
             if root.fs.stamp(path) is None:

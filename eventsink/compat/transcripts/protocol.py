@@ -29,9 +29,7 @@ class SessionStore(Protocol):
     def append(self, session_id: str, messages: Saveable) -> TranscriptMeta:
         """Add `messages` to the existing session `session_id`, and return the new meta."""
 
-    def load(
-        self, session_id: str, registry: CustomMessageRegistry | None = None
-    ) -> tuple[TranscriptMeta, Messages]:
+    def load(self, session_id: str, registry: CustomMessageRegistry | None = None) -> tuple[TranscriptMeta, Messages]:
         """Return the meta and messages of `session_id`, with custom messages decoded by `registry`."""
 
     def load_full(

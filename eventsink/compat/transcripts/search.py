@@ -22,7 +22,7 @@ T = TypeVar("T")
 _TYPES = {"message": ("message", "tool_result"), "compaction": ("custom",)}
 
 
-class Found(list[T]):
+class ResultList(list[T]):
     """This list of results also names, in `skipped_sessions`, the sessions that could not be read."""
 
     def __init__(self, results: Iterable[T], skipped: list[SkippedSession]) -> None:
@@ -57,7 +57,7 @@ def record_types(kinds: Iterable[str]) -> set[str]:
 
 def best_entries(
     search: Callable[[int], SearchResults], backend: Backend, kinds: set[str], limit: int
-) -> Found[SessionHit]:
+) -> ResultList[SessionHit]:
     """Return the best `limit` hits that are still in a transcript.
 
     The index also holds removed entries, so it is asked for more hits until enough are left.
@@ -83,5 +83,5 @@ def best_entries(
         hits = search(asked)
         found = list(entries(hits))
         if len(found) >= limit or len(hits) < asked:
-            return Found(found[:limit], hits.skipped_sessions)
+            return ResultList(found[:limit], hits.skipped_sessions)
         asked *= 4

@@ -12,13 +12,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from eventsink.compat.transcripts.change import Change, check_meta, next_meta
 from eventsink.compat.transcripts.entries import Entries, Messages, Saveable, entry_kinds, to_drafts, to_entry
 from eventsink.compat.transcripts.migration import Migrations, SessionMigrator
-from eventsink.compat.transcripts.old_files import OldFiles
+from eventsink.compat.transcripts.old_files import OldSwinkFiles
 from eventsink.compat.transcripts.registry import CustomMessageRegistry, decoded
-from eventsink.compat.transcripts.search import Found, SessionHit, best_entries, record_types
+from eventsink.compat.transcripts.search import ResultList, SessionHit, best_entries, record_types
 from eventsink.compat.transcripts.view import TranscriptView, open_view
+from eventsink.compat.transcripts.write import TranscriptWrite, check_meta, next_meta
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import FileSystem, PathLike, make_dirs
 from eventsink.errors import (
@@ -79,7 +79,7 @@ class JsonlSessionStore:
         self.event_store = root if isinstance(root, EventStore) else EventStore(root, fs=fs)
         self._sync, self._redact = is_synced(durability), redact
         self._backend, self._migrations = self.event_store.internals.backend, Migrations()
-        self._old_files = OldFiles(self.event_store, redact)
+        self._old_files = OldSwinkFiles(self.event_store, redact)
         if folder := self._backend.folder:
             with storage_errors("create", folder.path):
                 make_dirs(folder.fs, folder.path)
@@ -119,8 +119,7 @@ class JsonlSessionStore:
         return self._write(session_id, meta, messages, replacing=_MESSAGE_KINDS)
 
     def save_full(self, session_id: str, meta: TranscriptMeta, messages: Saveable, state: Any) -> TranscriptMeta:
-        """Save `meta` and `messages` for `session_id` as `save` does, with the application's `state` in the same batch.
-        """
+        """Save `meta` and `messages` for `session_id` as `save` does, with `state` in the same batch."""
         return self._write(session_id, meta, messages, replacing=_MESSAGE_KINDS, state=state)
 
     def save_entries(self, session_id: str, meta: TranscriptMeta, entries: Saveable) -> TranscriptMeta:
@@ -197,14 +196,14 @@ class JsonlSessionStore:
             return _state(view, default)
         return default
 
-    def list(self) -> Found[TranscriptMeta]:
+    def list(self) -> ResultList[TranscriptMeta]:
         """Return every session's meta, without migrating it, most recently updated first.
 
         The list's `skipped_sessions` names the sessions that could not be read.
         """
         skipped, sessions = self._old_files.take_over_all(), self.event_store.sessions()
         metas = (transcript_meta(session) for session in sessions if session.head.seq)
-        return Found(
+        return ResultList(
             sorted(metas, key=lambda meta: (meta.updated_at, meta.id), reverse=True),
             skipped + sessions.skipped_sessions,
         )
@@ -215,8 +214,7 @@ class JsonlSessionStore:
             self.event_store.delete(session_id)
 
     def save_interrupt(self, session_id: str, interrupt: Interrupt) -> TranscriptMeta:
-        """Store `interrupt` for the existing session `session_id`, in place of any other. The sequence stays the same.
-        """
+        """Store `interrupt` for the existing session `session_id`, in place of any other. The sequence stays."""
         if not isinstance(interrupt, Interrupt) or interrupt.agent_id:
             raise InvalidEventError("This must be an Interrupt of the main lane, which is one without an agent_id.")
         draft = to_draft(interrupt, self._redact)
@@ -249,7 +247,7 @@ class JsonlSessionStore:
         end_time: Moment = None,
         max_results: int = 50,
         progress: Progress | None = None,
-    ) -> Found[SessionHit]:
+    ) -> ResultList[SessionHit]:
         """Return the entries that hold every word of a query, best first. Removed entries are not searched.
 
         Args:
@@ -271,7 +269,7 @@ class JsonlSessionStore:
             return self.event_store.search(query, limit=limit, progress=progress, **filters)
 
         found = best_entries(search, self._backend, kinds, max_results)
-        return Found(found, skipped + found.skipped_sessions)
+        return ResultList(found, skipped + found.skipped_sessions)
 
     def open_search_index(self, *, progress: Progress | None = None) -> builtins.list[SkippedSession]:
         """Bring the search index up to date now, so that errors show early, and return the sessions that it skipped.
@@ -333,7 +331,7 @@ class JsonlSessionStore:
             is_current = meta.version in (None, version) if meta else bool(drafts)
             if stored and is_current and stored.version != version:
                 self._store_migration(engine)
-            change = Change(engine, self._redact)
+            change = TranscriptWrite(engine, self._redact)
             if replacing:
                 change.replace(drafts, replacing)
             else:
@@ -344,7 +342,7 @@ class JsonlSessionStore:
 
     def _store_migration(self, engine: Engine) -> None:
         """Store the migrated transcript before new entries join the old ones. A load gives the same either way."""
-        change = Change(engine, self._redact)
+        change = TranscriptWrite(engine, self._redact)
         meta, records = self._migrations.backward(change.view)
         migrated = to_drafts(map(from_record, reversed(builtins.list(records))), self._redact)
         change.replace(migrated, (*ENTRY_KINDS, CUSTOM_MESSAGE))

@@ -23,6 +23,7 @@ from eventsink.storage.reader import LogReader, warn_of_lost_tail
 
 class TranscriptView(NamedTuple):
     """A transcript view reads a transcript as of the point in the log that `state` has reached."""
+
     log: LogReader
     state: SessionState
 

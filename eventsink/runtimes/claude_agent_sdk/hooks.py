@@ -24,15 +24,15 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.results import SIDE_EFFECTS
 from eventsink.formats.claude_code.translator import clearing_uuid
 from eventsink.lru import BoundedDict
-from eventsink.runtimes.claude_agent_sdk.contents import NAMESPACE
-from eventsink.runtimes.claude_agent_sdk.sessions import Sessions
-from eventsink.runtimes.claude_agent_sdk.side_calls import SideCalls
+from eventsink.runtimes.claude_agent_sdk.model_calls import ModelCallFile
+from eventsink.runtimes.claude_agent_sdk.sessions import SdkSessions
+from eventsink.runtimes.claude_agent_sdk.transcripts import NAMESPACE
 from eventsink.session.orphans import INTERRUPTED
 
-PATIENCE_SECONDS = 10.0  # the CLI writes a call a tenth of a second after the end of its response
+TIMEOUT_SECONDS = 10.0  # the CLI writes a call a tenth of a second after the end of its response
 
 _POLL_SECONDS = 0.01
-_MOST_PROCESSES = 10_000
+_MAX_PROCESSES = 10_000
 _NOT_STORED = "The tool was not run, because its call could not be recorded."
 # The first two only say where the transcript is, before any request is made.
 _EVENTS: tuple[HookEvent, ...] = (
@@ -45,29 +45,30 @@ _EVENTS: tuple[HookEvent, ...] = (
 
 
 @dataclass(slots=True)
-class Process:
+class CliProcess:
     """A CLI process is the run of the SDK's command line program that is serving a session."""
 
     key: SessionListSubkeysKey
     transcript_path: str
     parent: str | None  # the session that it was asked to fork, if any
-    side_calls: SideCalls
+    model_calls: ModelCallFile
     outcomes: dict[str, Json] = field(default_factory=dict)  # by call id, until its result is in the transcript
 
 
-class Hooks:
+class CliHooks:
     """The CLI hooks follow every session of one store, and remember the process that is serving each."""
-    def __init__(self, sessions: Sessions, side_effects: Mapping[str, SideEffect]) -> None:
+
+    def __init__(self, sessions: SdkSessions, side_effects: Mapping[str, SideEffect]) -> None:
         self._sessions, self._side_effects = sessions, {**SIDE_EFFECTS, **side_effects}
-        self._processes: BoundedDict[str, Process] = BoundedDict(_MOST_PROCESSES)
+        self._processes: BoundedDict[str, CliProcess] = BoundedDict(_MAX_PROCESSES)
 
     def matchers(self, parent: str | None) -> dict[HookEvent, HookMatcher]:
         """Return a matcher for each hook event. `parent` is the session that is being forked, if any."""
-        return {event: HookMatcher(hooks=[partial(self._hear, parent)]) for event in _EVENTS}
+        return {event: HookMatcher(hooks=[partial(self._on_hook, parent)]) for event in _EVENTS}
 
-    def made(self, matcher: HookMatcher) -> bool:
+    def owns(self, matcher: HookMatcher) -> bool:
         """Return whether these hooks made `matcher`, so that attaching options twice does not add it twice."""
-        return any(getattr(hook, "func", None) == self._hear for hook in matcher.hooks)
+        return any(getattr(hook, "func", None) == self._on_hook for hook in matcher.hooks)
 
     def amend(self, session_id: str, event: Event) -> Event:
         """Return a transcript's event with what only the caller and the hooks know: side effects, times and errors."""
@@ -83,7 +84,7 @@ class Hooks:
             return event.replace(audit=audit.model_copy(update=changes))
         return event
 
-    def process(self, session_id: str) -> Process | None:
+    def process(self, session_id: str) -> CliProcess | None:
         return self._processes.get(session_id)
 
     def _with_side_effect(self, block: Any) -> Any:
@@ -91,22 +92,22 @@ class Hooks:
             return block.model_copy(update={"side_effect": self._side_effects[block.name]})
         return block
 
-    async def _hear(self, parent: str | None, heard: Any, _call_id: str | None, _context: object) -> HookJSONOutput:
-        event, process = heard["hook_event_name"], self._meet(heard["session_id"], heard["transcript_path"], parent)
+    async def _on_hook(self, parent: str | None, data: Any, _call_id: str | None, _context: object) -> HookJSONOutput:
+        event, process = data["hook_event_name"], self._process_for(data["session_id"], data["transcript_path"], parent)
         if event == "PreToolUse":
             try:
-                return await self._before_tool(process, heard)
+                return await self._before_tool(process, data)
             except EventSinkError as error:  # the CLI may run a tool whose hook has raised
                 warn(
-                    "a tool was refused, as its call could not be stored", session=heard["session_id"], error=str(error)
+                    "a tool was refused, as its call could not be stored", session=data["session_id"], error=str(error)
                 )
                 return _refusal(_NOT_STORED)
         if event in ("PostToolUse", "PostToolUseFailure"):
-            outcome = {name: heard.get(name) for name in ("duration_ms", "error", "is_interrupt")}
-            process.outcomes[heard["tool_use_id"]] = outcome
+            outcome = {name: data.get(name) for name in ("duration_ms", "error", "is_interrupt")}
+            process.outcomes[data["tool_use_id"]] = outcome
         return {}
 
-    def _meet(self, session_id: str, path: str, parent: str | None) -> Process:
+    def _process_for(self, session_id: str, path: str, parent: str | None) -> CliProcess:
         """Return the process that is serving a session, and note it if it is new.
 
         A session that is resumed from a store gets a new scratch folder, so a new path means a new process.
@@ -114,28 +115,30 @@ class Hooks:
         process = self._processes.get(session_id)
         if process is None or process.transcript_path != path:
             key: SessionListSubkeysKey = {"project_key": Path(path).parent.name, "session_id": session_id}
-            process = Process(key, path, parent, SideCalls(path))
+            process = CliProcess(key, path, parent, ModelCallFile(path))
         self._processes[session_id] = process
         return process
 
-    async def _before_tool(self, process: Process, heard: Json) -> HookJSONOutput:
-        call_id, name, lane = heard["tool_use_id"], heard["tool_name"], heard.get("agent_id")
+    async def _before_tool(self, process: CliProcess, data: Json) -> HookJSONOutput:
+        call_id, name, lane = data["tool_use_id"], data["tool_name"], data.get("agent_id")
         write = partial(self._sessions.write, process.key)
-        if interrupt := await self._sessions.peek(process.key, lambda s: s.deferred.get(call_id)):
+        if interrupt := await self._sessions.read_stored(process.key, lambda s: s.deferred.get(call_id)):
             cleared = InterruptCleared(uuid=clearing_uuid(interrupt), agent_id=lane)
-            if await self._sessions.peek(process.key, lambda session: cleared.uuid not in session.uuids):
+            if await self._sessions.read_stored(process.key, lambda session: cleared.uuid not in session.uuids):
                 await write(lambda _: [cleared])
             elif self._side_effects.get(name) != "read_only":  # the process that resumed this call has died
                 return _refusal(INTERRUPTED)
             return {}
         if not await self._is_stored_in_time(process, call_id):
-            call = {"id": call_id, "name": name, "arguments": heard["tool_input"]}
+            call = {"id": call_id, "name": name, "arguments": data["tool_input"]}
             await write(lambda _: [Custom(name=f"{NAMESPACE}.tool_call", agent_id=lane, data=call)])
         return {}
 
-    async def _is_stored_in_time(self, process: Process, call_id: str) -> bool:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while await self._sessions.peek(process.key, lambda session: call_id not in session.state.open_calls.by_id):
+    async def _is_stored_in_time(self, process: CliProcess, call_id: str) -> bool:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while await self._sessions.read_stored(
+            process.key, lambda session: call_id not in session.state.open_calls.by_id
+        ):
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_POLL_SECONDS)

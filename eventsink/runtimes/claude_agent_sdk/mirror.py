@@ -17,14 +17,14 @@ from eventsink.formats.claude_code.inheritance import mark_older_copies
 from eventsink.formats.claude_code.reader import SessionConverter, started
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.reading import SourceLine, SourceReader
-from eventsink.runtimes.claude_agent_sdk.contents import AGENT_METADATA, Contents, entry_of
+from eventsink.runtimes.claude_agent_sdk.transcripts import AGENT_METADATA, TranscriptIndex, entry_of
 from eventsink.storage.backend import StoredSession
 
 # `ts` is left out: if an entry has no time, its record has the time of writing, which could change a usage's uuid.
 _SHARED = ("agent_id", "agent", "inherited")
 
 
-class Mirror(Contents):
+class SessionMirror(TranscriptIndex):
     """A session mirror translates new entries, given the ones that the session already holds.
 
     It assumes that the events it returns get stored, so it must be reset if they do not.
@@ -40,7 +40,7 @@ class Mirror(Contents):
         self._sent: set[str] = set()
         self._replayed = 0
         self._agents: dict[str | None, str] = {}  # by lane
-        self._opening: list[ClaudeEntry] | None = []  # the main entries, while they may all be a fork's copies
+        self._leading: list[ClaudeEntry] | None = []  # the main entries, while they may all be a fork's copies
 
     def _replay(self) -> None:
         """Pass the entries that another process or an import has stored through the translator, to update its state."""
@@ -49,7 +49,7 @@ class Mirror(Contents):
                 record = self.log.record_at(offset)
                 entry = self._entry(entry_of(record), record.get("agent_id"))
                 entry.shared.update({name: record[name] for name in _SHARED if name in record})
-                self._note_opening([entry])
+                self._note_leading([entry])
                 self._progress.drafts(entry, SourceReader())
         self._replayed = len(self.entries)
 
@@ -57,15 +57,15 @@ class Mirror(Contents):
         """Return the new events for the entries in `values`, each passed through `amend`, and any usage corrections."""
         self._replay()
         entries = [self._entry(value, lane) for value in values]
-        if lane is None and self._opening is not None:
-            list(mark_older_copies(iter([*self._opening, *entries])))
-            self._note_opening(entries)
+        if lane is None and self._leading is not None:
+            list(mark_older_copies(iter([*self._leading, *entries])))
+            self._note_leading(entries)
         drafts = [*self._header(entries), *self._drafts(values, entries, lane), *self._progress.closing()]
         latest = {fields["uuid"]: fields for fields, _ in drafts}  # a response's later usage is the fuller one
         corrections = [correction for fields in latest.values() if (correction := self._correction(fields))]
-        news = [amend(from_record(fields)) for uuid, fields in latest.items() if self.is_new(uuid)]
-        self._sent.update(event.uuid for event in news)
-        return [*news, *corrections]
+        new_events = [amend(from_record(fields)) for uuid, fields in latest.items() if self.is_new(uuid)]
+        self._sent.update(event.uuid for event in new_events)
+        return [*new_events, *corrections]
 
     def is_new(self, uuid: str) -> bool:
         return uuid not in self._sent and uuid not in self.uuids
@@ -83,11 +83,11 @@ class Mirror(Contents):
         line = SourceLine(value, Path(), 0, len(json.dumps(value)))
         return ClaudeEntry(line, {name: each for name, each in shared.items() if each})
 
-    def _note_opening(self, entries: Sequence[ClaudeEntry]) -> None:
-        if self._opening is not None:
-            self._opening += (entry for entry in entries if "agent_id" not in entry.shared)
+    def _note_leading(self, entries: Sequence[ClaudeEntry]) -> None:
+        if self._leading is not None:
+            self._leading += (entry for entry in entries if "agent_id" not in entry.shared)
             if any("uuid" in line.value and not shared.keys() & {"inherited", "agent_id"} for line, shared in entries):
-                self._opening = None
+                self._leading = None
 
     def _header(self, entries: Sequence[ClaudeEntry]) -> Iterator[Draft]:
         if self.workspace is None and (first := next((e for e in entries if "cwd" in e.line.value), None)):

@@ -28,13 +28,13 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.reader import forked_from
 from eventsink.formats.claude_code.responses import running_totals
 from eventsink.runtimes._channel import Target, as_sink
-from eventsink.runtimes.claude_agent_sdk.contents import project_mark, subpath_added, subpath_deleted
-from eventsink.runtimes.claude_agent_sdk.hooks import Hooks
-from eventsink.runtimes.claude_agent_sdk.mirror import Mirror
-from eventsink.runtimes.claude_agent_sdk.sessions import Sessions
-from eventsink.runtimes.claude_agent_sdk.side_calls import LANE
+from eventsink.runtimes.claude_agent_sdk.hooks import CliHooks
+from eventsink.runtimes.claude_agent_sdk.mirror import SessionMirror
+from eventsink.runtimes.claude_agent_sdk.model_calls import LANE
+from eventsink.runtimes.claude_agent_sdk.sessions import SdkSessions
+from eventsink.runtimes.claude_agent_sdk.transcripts import project_lookup_key, subpath_added, subpath_deleted
 
-_SIDE_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
+_MODEL_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
 
 
 class EventSinkSessionStore(SessionStore):
@@ -48,15 +48,15 @@ class EventSinkSessionStore(SessionStore):
     """
 
     def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
-        self._sessions = Sessions(as_sink(store))
-        self._store, self._hooks = self._sessions.store, Hooks(self._sessions, side_effects or {})
+        self._sessions = SdkSessions(as_sink(store))
+        self._store, self._hooks = self._sessions.store, CliHooks(self._sessions, side_effects or {})
 
     def attach(self, options: ClaudeAgentOptions | None = None) -> ClaudeAgentOptions:
         """Return a copy of `options` that stores each entry here at once, with eventsink's hooks before your own."""
         options = options or ClaudeAgentOptions()
         hooks = dict(options.hooks or {})
         for event, ours in self._hooks.matchers(options.resume if options.fork_session else None).items():
-            hooks[event] = [ours, *(each for each in hooks.get(event, ()) if not self._hooks.made(each))]
+            hooks[event] = [ours, *(each for each in hooks.get(event, ()) if not self._hooks.owns(each))]
         return replace(options, session_store=self, session_store_flush="eager", hooks=hooks)
 
     async def query(
@@ -78,18 +78,17 @@ class EventSinkSessionStore(SessionStore):
         Reports compare that total with the recorded usage, to show spend that no entry itemises.
         """
         if isinstance(message, ResultMessage) and (process := self._hooks.process(message.session_id)):
-            await process.side_calls.collect(partial(self._append, process.key, _SIDE_CALLS))
+            await process.model_calls.collect(partial(self._append, process.key, _MODEL_CALLS))
             total = RunningTotal(by_model=running_totals({"modelUsage": message.model_usage or {}}))
             await self._sessions.write(process.key, lambda _: [total] if total.by_model else [])
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        """Store `entries` in the transcript that `key` names. An entry whose uuid it already holds is not added again.
-        """
+        """Store `entries` in the transcript that `key` names, except those whose uuids it already holds."""
         values = cast("list[Json]", entries)
         if process := self._hooks.process(key["session_id"]):
-            calls, has_compacted = process.side_calls, any(map(_is_boundary, values))
+            calls, has_compacted = process.model_calls, any(map(_is_boundary, values))
             collect = calls.collect_compaction if has_compacted else calls.collect
-            await collect(partial(self._append, process.key, _SIDE_CALLS))
+            await collect(partial(self._append, process.key, _MODEL_CALLS))
         if values:
             await self._append(key, key.get("subpath"), values)
 
@@ -99,7 +98,7 @@ class EventSinkSessionStore(SessionStore):
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """Return the subpaths of the subagent transcripts in the session that `key` names."""
-        return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != _SIDE_CALLS])
+        return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != _MODEL_CALLS])
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """Return the id and modification time of each session of the project `project_key`.
@@ -123,19 +122,19 @@ class EventSinkSessionStore(SessionStore):
         If the key has a subpath, only that transcript is hidden from the SDK, and its lane stays in the history.
         """
 
-        def withdraw(session: Mirror) -> list[Event]:
+        def hide(session: SessionMirror) -> list[Event]:
             lane = session.lane_of(key["subpath"])
             return [subpath_deleted(lane)] if lane and session.has(lane) else []
 
         if "subpath" in key:
-            await self._sessions.write(key, withdraw)
+            await self._sessions.write(key, hide)
         elif session_id := await self._sessions.read(key, lambda s: s.session_id if s.entries else None):
             await asyncio.to_thread(self._store.delete, session_id)
 
     async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
         process = self._hooks.process(key["session_id"])
 
-        def plan(session: Mirror) -> list[Event]:
+        def plan(session: SessionMirror) -> list[Event]:
             lane = session.lane_of(subpath)
             events = session.events(entries, lane, partial(self._hooks.amend, key["session_id"]))
             if subpath and lane and lane not in session.subpaths:
@@ -149,7 +148,7 @@ class EventSinkSessionStore(SessionStore):
 
     def _list(self, project_key: str) -> list[SessionStoreListEntry]:
         backend, listed = self._store.internals.backend, []
-        for session_id, events in self._store.locate([project_mark(project_key)]).events.items():
+        for session_id, events in self._store.locate([project_lookup_key(project_key)]).events.items():
             claim, version = events[0], backend.session(session_id).version()
             if version and isinstance(claim, StateSaved):
                 listed.append(SessionStoreListEntry(session_id=claim.value, mtime=version.modified_ns // 1_000_000))
@@ -160,5 +159,5 @@ def _is_boundary(entry: Json) -> bool:
     return entry.get("subtype") == "compact_boundary"
 
 
-def _transcript(subpath: str | None, session: Mirror) -> list[Any]:
+def _transcript(subpath: str | None, session: SessionMirror) -> list[Any]:
     return list(session.transcript(session.lane_of(subpath)))

@@ -11,19 +11,20 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from eventsink.events import Audit, CompactionBoundary, ContextSet, Event, SideEffect, StateSaved
 from eventsink.events.values import Json
 from eventsink.runtimes.langgraph import messages
-from eventsink.runtimes.langgraph.thread import RUNTIME, Entry, Form, Thread
+from eventsink.runtimes.langgraph.thread import RUNTIME, GraphThread, MessageVersion, StoredMessage
 from eventsink.runtimes.langgraph.usage import came_from_cache, usage_of
-from eventsink.runtimes.langgraph.values import Values
+from eventsink.runtimes.langgraph.values import ValueCodec
 
 
-class Batch:
+class ThreadWrite:
     """A thread write collects the `events` of one batch, and updates the thread in memory as it goes."""
+
     def __init__(
-        self, thread: Thread, values: Values, side_effects: Mapping[str, SideEffect], agent: str | None
+        self, thread: GraphThread, values: ValueCodec, side_effects: Mapping[str, SideEffect], agent: str | None
     ) -> None:
         self.thread, self.values, self.side_effects, self.agent = thread, values, side_effects, agent
         self.events: list[Event] = []
-        self.charges = False  # whether a new message's own token counts are recorded as usage
+        self.records_usage = False  # whether a new message's own token counts are recorded as usage
 
     def save(self, key: str, data: Json, **fields: Any) -> None:
         """Add a record of the adapter's own state."""
@@ -38,14 +39,14 @@ class Batch:
         lanes = self.thread.lane_of
         if namespace not in lanes and given:
             parent = self.lane(namespace.rpartition("|")[0])
-            form = self._by_id(given[0], parent, set())
-            if form is None and given[0].id:
+            version = self._by_id(given[0], parent, set())
+            if version is None and given[0].id:
                 native = messages.to_native(given[0], self.values)
-                form = self._by_likeness(given[0], native, iter(self.thread.lanes[parent].loose), set())
-            lanes[namespace] = parent if form else namespace
+                version = self._by_content(given[0], native, iter(self.thread.lanes[parent].unconfirmed), set())
+            lanes[namespace] = parent if version else namespace
         return lanes.get(namespace, namespace)
 
-    def record(self, message: BaseMessage, lane: str | None, **fields: Any) -> Form:
+    def record(self, message: BaseMessage, lane: str | None, **fields: Any) -> MessageVersion:
         """Record a message that is known to be new, and return its version."""
         thread, native = self.thread, messages.to_native(message, self.values)
         if isinstance(message, ToolMessage) and "audit" not in fields:
@@ -55,68 +56,71 @@ class Batch:
         event = messages.to_event(message, native, self.side_effects, agent_id=lane, agent=agent, **fields)
         self.events.append(event)
         is_billed = getattr(message, "usage_metadata", None) and not came_from_cache(message)
-        if self.charges and is_billed and message.id not in thread.forms:
+        if self.records_usage and is_billed and message.id not in thread.versions:
             self.events.append(usage_of(message, message_uuid=event.uuid, agent_id=lane, agent=agent))
         entry = thread.add(event.uuid, lane)
         entry.native = native
-        entry.likenesses.add(messages.likeness(native))
-        return self._new_form(entry, message, native)
+        entry.hashes.add(messages.content_hash(native))
+        return self._new_version(entry, message, native)
 
-    def keep(self, given: Sequence[BaseMessage], lane: str | None, *, whole: bool = False) -> list[Form]:
+    def find_or_record(
+        self, given: Sequence[BaseMessage], lane: str | None, *, whole: bool = False
+    ) -> list[MessageVersion]:
         """Return each message's stored version, and record the messages that have none.
 
         `whole` says that the messages are the whole conversation rather than additions to it.
         """
         # Copy first, because LangGraph may be giving the message its id on another thread.
         return [
-            form or self.record(messages.duplicate(message), lane) for message, form in self.find(given, lane, whole)
+            version or self.record(messages.duplicate(message), lane)
+            for message, version in self.find(given, lane, whole)
         ]
 
     def find(
         self, given: Sequence[BaseMessage], lane_id: str | None, whole: bool
-    ) -> list[tuple[BaseMessage, Form | None]]:
+    ) -> list[tuple[BaseMessage, MessageVersion | None]]:
         """Pair each message with its stored version, or with None.
 
         Messages are matched by id first and then by content, since many get their ids late or never.
         """
-        taken: set[Entry] = set()
+        taken: set[StoredMessage] = set()
         found = [(message, self._by_id(message, lane_id, taken)) for message in given]
         if len(taken) == len(given):
             return found
         lane = self.thread.lanes[lane_id]
         context = lane.context if whole or len(given) > 1 else []
         places, start = {entry: index for index, entry in enumerate(context)}, 0
-        for index, (message, form) in enumerate(found):
-            if form is None:
+        for index, (message, version) in enumerate(found):
+            if version is None:
                 following = (context[at] for at in range(start, len(context)))
-                form = self._next_if_same(message, context[start : start + 1], taken)
-                if form is None:
-                    twin = messages.duplicate(message)
-                    native = messages.to_native(twin, self.values)
-                    form = self._by_likeness(twin, native, chain(following, reversed(lane.loose)), taken)
-                found[index] = message, form
-            if form:
-                start = max(start, places.get(form.entry, -1) + 1)
+                version = self._next_if_same(message, context[start : start + 1], taken)
+                if version is None:
+                    copied = messages.duplicate(message)
+                    native = messages.to_native(copied, self.values)
+                    version = self._by_content(copied, native, chain(following, reversed(lane.unconfirmed)), taken)
+                found[index] = message, version
+            if version:
+                start = max(start, places.get(version.entry, -1) + 1)
         return found
 
-    def settle(self, forms: Sequence[Form], lane_id: str | None, *, final: bool = False) -> None:
+    def set_context(self, versions: Sequence[MessageVersion], lane_id: str | None, *, final: bool = False) -> None:
         """Make these messages the lane's context.
 
         Unless the list is `final`, newer unconfirmed messages stay too, because the graph's state has yet to take them
         in.
         """
-        lane, wanted = self.thread.lanes[lane_id], [form.entry for form in forms]
-        for entry in lane.loose.keys() & wanted:
-            del lane.loose[entry]
+        lane, wanted = self.thread.lanes[lane_id], [version.entry for version in versions]
+        for entry in lane.unconfirmed.keys() & wanted:
+            del lane.unconfirmed[entry]
         if wanted == lane.context:
             return
         if not final:
             newest = max((entry.seq for entry in wanted), default=0)
-            wanted += [entry for entry in lane.context if entry in lane.loose and not 0 < entry.seq < newest]
+            wanted += [entry for entry in lane.context if entry in lane.unconfirmed and not 0 < entry.seq < newest]
         staying = set(wanted)
         removed = [entry.uuid for entry in lane.context if entry not in staying]
         current = [entry for entry in lane.context if entry in staying]
-        first = forms[0] if forms else None
+        first = versions[0] if versions else None
         if removed and first and first.entry is not lane.context[0] and first.entry in current and _is_summary(first):
             kept = [entry.uuid for entry in wanted[1:]]
             self.events.append(
@@ -132,56 +136,63 @@ class Batch:
             change = ContextSet(remove=[*removed] or None, append=[*moved] or None, agent_id=lane_id, reason="replaced")
             self.events.append(change)
 
-    def _by_id(self, message: BaseMessage, lane: str | None, taken: set[Entry]) -> Form | None:
-        forms = self.thread.forms.get(message.id or "", ())
-        for form in reversed(forms):
-            entry = form.entry
-            if entry.lane == lane and entry not in taken and form.message and messages.is_same(message, form.message):
+    def _by_id(self, message: BaseMessage, lane: str | None, taken: set[StoredMessage]) -> MessageVersion | None:
+        versions = self.thread.versions.get(message.id or "", ())
+        for version in reversed(versions):
+            entry = version.entry
+            if (
+                entry.lane == lane
+                and entry not in taken
+                and version.message
+                and messages.is_same(message, version.message)
+            ):
                 taken.add(entry)
-                return form
-        if not forms:
+                return version
+        if not versions:
             return None
-        entries = (form.entry for form in reversed(forms) if form.entry.lane == lane)
-        twin = messages.duplicate(message)
-        return self._by_likeness(twin, messages.to_native(twin, self.values), entries, taken)
+        entries = (version.entry for version in reversed(versions) if version.entry.lane == lane)
+        copied = messages.duplicate(message)
+        return self._by_content(copied, messages.to_native(copied, self.values), entries, taken)
 
-    def _next_if_same(self, message: BaseMessage, following: list[Entry], taken: set[Entry]) -> Form | None:
+    def _next_if_same(
+        self, message: BaseMessage, following: list[StoredMessage], taken: set[StoredMessage]
+    ) -> MessageVersion | None:
         """Match the message to the next one in the context. This is the fast path for messages that never get ids."""
         for entry in following:
             if (
                 entry not in taken
-                and (form := entry.latest)
-                and form.message
-                and messages.is_same(message, form.message)
+                and (version := entry.latest)
+                and version.message
+                and messages.is_same(message, version.message)
             ):
                 taken.add(entry)
-                return form
+                return version
         return None
 
-    def _by_likeness(
-        self, message: BaseMessage, native: Json, entries: Iterator[Entry], taken: set[Entry]
-    ) -> Form | None:
-        wanted = {messages.likeness(native), messages.any_answer_to(native.get("tool_call_id"))}
+    def _by_content(
+        self, message: BaseMessage, native: Json, entries: Iterator[StoredMessage], taken: set[StoredMessage]
+    ) -> MessageVersion | None:
+        wanted = {messages.content_hash(native), messages.any_result_hash(native.get("tool_call_id"))}
         for entry in entries:
-            if wanted & entry.likenesses and entry not in taken and not self._is_other_response(entry, native):
+            if wanted & entry.hashes and entry not in taken and not self._is_other_response(entry, native):
                 taken.add(entry)
-                return self._new_form(entry, message, native)
+                return self._new_version(entry, message, native)
         return None
 
-    def _is_other_response(self, entry: Entry, native: Json) -> bool:
+    def _is_other_response(self, entry: StoredMessage, native: Json) -> bool:
         """Return whether a message comes from another billed response than the stored one with the same content."""
         stored_id = (entry.native or {}).get("id")
         return "usage_metadata" in native and None not in (stored_id, native.get("id")) and stored_id != native["id"]
 
-    def _new_form(self, entry: Entry, message: BaseMessage, native: Json) -> Form:
+    def _new_version(self, entry: StoredMessage, message: BaseMessage, native: Json) -> MessageVersion:
         stored = entry.native or {}
         changed = {name: value for name, value in native.items() if repr(value) != repr(stored.get(name, ...))}
         missing = [name for name in stored if name not in native]
         ref = [entry.uuid, changed, missing] if changed or missing else entry.uuid
-        entry.latest = form = Form(entry, ref, messages.duplicate(message))
-        self.thread.remember(form, message.id)
-        return form
+        entry.latest = version = MessageVersion(entry, ref, messages.duplicate(message))
+        self.thread.remember(version, message.id)
+        return version
 
 
-def _is_summary(form: Form) -> bool:
-    return form.message is not None and messages.is_summary(form.message)
+def _is_summary(version: MessageVersion) -> bool:
+    return version.message is not None and messages.is_summary(version.message)

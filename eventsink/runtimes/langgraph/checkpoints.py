@@ -18,15 +18,15 @@ from langgraph.constants import START
 
 from eventsink.events.values import Json
 from eventsink.runtimes.langgraph import pauses
-from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import CHANNEL
 from eventsink.runtimes.langgraph.state import StateReader, StateWriter
-from eventsink.runtimes.langgraph.thread import RUNTIME, Address, Thread
-from eventsink.runtimes.langgraph.values import Values
+from eventsink.runtimes.langgraph.thread import RUNTIME, CheckpointKey, GraphThread
+from eventsink.runtimes.langgraph.values import ValueCodec
 
 
 def put(
-    batch: Batch,
+    batch: ThreadWrite,
     namespace: str,
     parent: str | None,
     checkpoint: Checkpoint,
@@ -39,18 +39,18 @@ def put(
     """
     values = checkpoint["channel_values"]
     thread, writer = batch.thread, StateWriter(batch, namespace)
-    is_alone = not thread.watched_runs
-    batch.charges = is_alone and (bool(namespace) or metadata.get("source") == "loop")
+    has_no_handler = not thread.handler_runs
+    batch.records_usage = has_no_handler and (bool(namespace) or metadata.get("source") == "loop")
     kept = [name for name in _unchanged(thread, namespace, parent, checkpoint) if name not in new_versions]
     encoded = {}
     if CHANNEL in values and (CHANNEL not in kept or parent != next(reversed(thread.checkpoints[namespace]))):
-        encoded[CHANNEL], forms = writer.conversation(values[CHANNEL])
+        encoded[CHANNEL], versions = writer.conversation(values[CHANNEL])
         thread.lanes[batch.lane(namespace)].has_state = True
-        if is_alone and (forms or values[CHANNEL] == []):
-            batch.settle(forms, batch.lane(namespace), final=metadata.get("source") in ("update", "fork"))
+        if has_no_handler and (versions or values[CHANNEL] == []):
+            batch.set_context(versions, batch.lane(namespace), final=metadata.get("source") in ("update", "fork"))
     encoded |= {name: writer.encode(values[name]) for name in values if name not in (*kept, *encoded)}
     paused_at = thread.interrupt["state"]["checkpoint_id"] if thread.interrupt else checkpoint["id"]
-    if is_alone and not namespace and paused_at < checkpoint["id"]:
+    if has_no_handler and not namespace and paused_at < checkpoint["id"]:
         pauses.resume(batch)
     data = {
         "ns": namespace,
@@ -66,13 +66,18 @@ def put(
 
 
 def put_writes(
-    batch: Batch, namespace: str, checkpoint_id: str, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    batch: ThreadWrite,
+    namespace: str,
+    checkpoint_id: str,
+    writes: Sequence[tuple[str, Any]],
+    task_id: str,
+    task_path: str,
 ) -> None:
     """Add a task's pending writes to the batch, except for those that are already stored."""
-    writer, is_alone = StateWriter(batch, namespace), not batch.thread.watched_runs
+    writer, has_no_handler = StateWriter(batch, namespace), not batch.thread.handler_runs
     # Messages that a caller passes in were paid for elsewhere.
-    batch.charges = is_alone and (bool(namespace) or (bool(task_path) and not task_path.endswith(START)))
-    special = {channel: value for channel, value in writes if is_alone and not namespace}
+    batch.records_usage = has_no_handler and (bool(namespace) or (bool(task_path) and not task_path.endswith(START)))
+    special = {channel: value for channel, value in writes if has_no_handler and not namespace}
     if INTERRUPT in special:
         pauses.pause(batch, checkpoint_id, _interrupts(special[INTERRUPT]))
     elif RESUME in special:  # a task's own write lists all the answers that it has had
@@ -89,7 +94,7 @@ def put_writes(
         batch.save("writes", data | {"lists": writer.lists})
 
 
-def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> CheckpointTuple | None:
+def read(thread: GraphThread, codec: ValueCodec, namespace: str, checkpoint_id: str) -> CheckpointTuple | None:
     """Return a checkpoint with its pending writes, or None if the thread does not have it."""
     if (data := thread.checkpoints.get(namespace, {}).get(checkpoint_id)) is None:
         return None
@@ -109,13 +114,13 @@ def read(thread: Thread, codec: Values, namespace: str, checkpoint_id: str) -> C
     )
 
 
-def each_of(thread: Thread) -> Iterator[tuple[str, str, Json]]:
+def all_in(thread: GraphThread) -> Iterator[tuple[str, str, Json]]:
     """Yield the namespace, id and stored data of each checkpoint in the thread."""
     return ((ns, id_, data) for ns, saved in thread.checkpoints.items() for id_, data in saved.items())
 
 
-def addresses(thread: Thread) -> set[Address]:
-    return {(namespace, checkpoint_id) for namespace, checkpoint_id, _ in each_of(thread)}
+def keys_of(thread: GraphThread) -> set[CheckpointKey]:
+    return {(namespace, checkpoint_id) for namespace, checkpoint_id, _ in all_in(thread)}
 
 
 def config_of(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableConfig:
@@ -127,7 +132,7 @@ def run_key(run_id: object) -> str:
     return f"{RUNTIME}:run:{run_id}"
 
 
-def _unchanged(thread: Thread, namespace: str, parent: str | None, checkpoint: Checkpoint) -> list[str]:
+def _unchanged(thread: GraphThread, namespace: str, parent: str | None, checkpoint: Checkpoint) -> list[str]:
     """Return the channels that have the same version as in the parent checkpoint."""
     if parent is None or (earlier := thread.checkpoints[namespace].get(parent)) is None:
         return []

@@ -22,12 +22,12 @@ from eventsink.events.values import Json
 from eventsink.runtimes._audit import exit_status
 from eventsink.runtimes._channel import Target
 from eventsink.runtimes.langgraph import models, pauses, tools
-from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import CHANNEL, messages_in, written_by
-from eventsink.runtimes.langgraph.runs import Root, Run
-from eventsink.runtimes.langgraph.thread import CallKey
-from eventsink.runtimes.langgraph.threads import Threads
-from eventsink.runtimes.langgraph.values import LenientValues
+from eventsink.runtimes.langgraph.runs import CallbackRun, RootRun
+from eventsink.runtimes.langgraph.thread import LaneCallKey
+from eventsink.runtimes.langgraph.threads import ThreadCache
+from eventsink.runtimes.langgraph.values import LenientValueCodec
 from eventsink.session.writer import SessionWriter
 from eventsink.storage.ids import new_session_id
 
@@ -61,9 +61,9 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         rerun_tools: bool = False,
     ) -> None:
         self.session_id = session_id or (store.session_id if isinstance(store, SessionWriter) else new_session_id())
-        self._threads, self._rerun_tools = Threads(store, side_effects), rerun_tools
-        self._values = LenientValues(JsonPlusSerializer())
-        self._runs: dict[UUID | None, Run] = {}
+        self._threads, self._rerun_tools = ThreadCache(store, side_effects), rerun_tools
+        self._values = LenientValueCodec(JsonPlusSerializer())
+        self._runs: dict[UUID | None, CallbackRun] = {}
 
     def close_orphans(self, graph: Any, config: RunnableConfig, *, as_node: str = "tools") -> list[ToolMessage]:
         """Answer the calls that a crash left unanswered, without running them, and return the answers.
@@ -96,7 +96,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                 with self._write(run) as batch:
                     pauses.resume(batch)
         elif run.is_node and "__pregel_pull" in run.metadata.get("langgraph_path", ()):  # a `Send` is not the state
-            self._see_state(run, inputs)
+            self._record_state(run, inputs)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         """Record the messages in `outputs`, and end the run `run_id`. `kwargs` is not used."""
@@ -105,9 +105,9 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         try:
             if run.is_node and (given := written_by(outputs)):
                 with self._write(run) as batch:
-                    batch.keep(given, batch.lane(run.namespace, given))
+                    batch.find_or_record(given, batch.lane(run.namespace, given))
             elif run.root.run_id == run_id and run.root.thread.lanes[None].has_state:
-                self._see_state(run, outputs, final=not run.root.is_paused)
+                self._record_state(run, outputs, final=not run.root.is_paused)
         finally:
             self._end(run_id)
 
@@ -159,8 +159,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        """End the model's run `run_id`, which raised `error`, and record the usage of a partial response in `kwargs`.
-        """
+        """End the model's run `run_id`, which raised `error`, and record any partial usage in `kwargs`."""
         try:
             if run := self._runs.get(run_id):
                 with self._write(run) as batch:
@@ -228,7 +227,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                 self._refuse_repeat(run.root, {(c.agent_id, c.tool_call_id) for c in batch.thread.open_calls()})
                 pauses.resume(batch, run.root.answer)
 
-    def _start(self, run_id: UUID, details: Json) -> Run:
+    def _start(self, run_id: UUID, details: Json) -> CallbackRun:
         metadata, parent = details.get("metadata") or {}, self._runs.get(details.get("parent_run_id"))
         session_id = parent.root.session_id if parent else self.session_id
         session_id = session_id if metadata.get("thread_id") is None else str(metadata["thread_id"])
@@ -236,7 +235,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             run = parent.child(metadata)
         else:
             with self._threads.read(session_id) as thread:
-                run = Root.begin(run_id, thread, metadata, has_parent=parent is not None)
+                run = RootRun.begin(run_id, thread, metadata, has_parent=parent is not None)
         self._runs[run_id] = run
         return run
 
@@ -259,13 +258,13 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         finally:
             if root.run_id == run_id:
                 with root.thread.lock:
-                    root.thread.watched_runs -= 1
+                    root.thread.handler_runs -= 1
 
-    def _write(self, run: Run) -> AbstractContextManager[Batch]:
+    def _write(self, run: CallbackRun) -> AbstractContextManager[ThreadWrite]:
         return self._threads.write(run.root.session_id, self._values, run.agent)
 
     @contextmanager
-    def _starting(self, run_id: UUID) -> Iterator[Batch]:
+    def _starting(self, run_id: UUID) -> Iterator[ThreadWrite]:
         try:
             with self._write(self._runs[run_id]) as batch:
                 yield batch
@@ -273,15 +272,15 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             self._end(run_id, error)
             raise
 
-    def _see_state(self, run: Run, state: Any, final: bool = False) -> None:
+    def _record_state(self, run: CallbackRun, state: Any, final: bool = False) -> None:
         conversation = state.get(CHANNEL) if isinstance(state, dict) else getattr(state, CHANNEL, None)
         if isinstance(conversation, list) and ((given := messages_in(conversation)) or not conversation):
             with self._write(run) as batch:
                 lane = batch.lane(run.namespace, given)
                 batch.thread.lanes[lane].has_state = True
-                batch.settle(batch.keep(given, lane, whole=True), lane, final=final)
+                batch.set_context(batch.find_or_record(given, lane, whole=True), lane, final=final)
 
-    def _refuse_repeat(self, root: Root, calls: set[CallKey]) -> None:
+    def _refuse_repeat(self, root: RootRun, calls: set[LaneCallKey]) -> None:
         for key in () if self._rerun_tools else calls:
             call = root.started_earlier.get(key)
             if call and key in root.thread.started and self._threads.side_effects.get(call["name"]) != "read_only":

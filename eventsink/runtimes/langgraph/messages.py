@@ -14,7 +14,7 @@ from langgraph.types import Command
 from eventsink.events import Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.values import Json, canonical_json, is_encodable
 from eventsink.runtimes._view import native_in
-from eventsink.runtimes.langgraph.values import ATOMS, Values
+from eventsink.runtimes.langgraph.values import ATOMS, ValueCodec
 
 FORMAT = "langchain"
 CHANNEL = "messages"  # the state key that holds the conversation
@@ -47,7 +47,7 @@ def written_by(output: Any) -> list[BaseMessage]:
     return messages_in(update.get(CHANNEL, [])) if isinstance(update, dict) else []
 
 
-def to_native(message: BaseMessage, values: Values) -> Json:
+def to_native(message: BaseMessage, values: ValueCodec) -> Json:
     """Return the fields of a message that are not at their defaults.
 
     A message of the user's own class is serialized whole, because only the serializer can bring it back.
@@ -62,7 +62,7 @@ def to_native(message: BaseMessage, values: Values) -> Json:
     }
 
 
-def from_native(native: Json, values: Values) -> BaseMessage:
+def from_native(native: Json, values: ValueCodec) -> BaseMessage:
     message: BaseMessage
     if "@object" in native:
         message = values.decode(native["@object"])
@@ -86,13 +86,13 @@ def native_of(record: Json) -> Json | None:
     return {"type": "tool", "content": text, "tool_call_id": record["tool_call_id"], "status": status}
 
 
-def likeness(native: Json) -> int:
+def content_hash(native: Json) -> int:
     """Return a hash that is equal for messages with the same content, whatever their ids, names and metadata."""
     kind = "ai" if native["type"] == "AIMessageChunk" else native["type"]
     return hash(repr([kind, *map(native.get, ("role", "content", "tool_calls", "tool_call_id"))]))
 
 
-def any_answer_to(call_id: object) -> int:
+def any_result_hash(call_id: object) -> int:
     """Return a hash that matches any result of this call.
 
     It stands for a tool's bare return value, which the tool's caller may word in any way.
@@ -102,12 +102,12 @@ def any_answer_to(call_id: object) -> int:
 
 def duplicate(message: BaseMessage) -> BaseMessage:
     """Return a deep copy of a message, since nodes change messages in place."""
-    twin = copy.copy(message)
-    fields = twin.__dict__
+    copied = copy.copy(message)
+    fields = copied.__dict__
     for name, value in fields.items():
         if type(value) not in ATOMS:
             fields[name] = _copied(value)
-    return twin
+    return copied
 
 
 def is_same(message: BaseMessage, other: BaseMessage) -> bool:

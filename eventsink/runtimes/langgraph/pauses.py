@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from eventsink.events import Approval, Interrupt, InterruptCleared, ToolCall, hash_arguments
 from eventsink.events.values import Json
-from eventsink.runtimes.langgraph.batch import Batch
-from eventsink.runtimes.langgraph.thread import RUNTIME, Thread
+from eventsink.runtimes.langgraph.batch import ThreadWrite
+from eventsink.runtimes.langgraph.thread import RUNTIME, GraphThread
 
 _DECISIONS: dict[str, Literal["approved", "rejected"]] = {
     "approve": "approved",
@@ -18,7 +18,7 @@ _DECISIONS: dict[str, Literal["approved", "rejected"]] = {
 }
 
 
-def pause(batch: Batch, checkpoint_id: str, interrupts: Iterable[Any], reason: str = "interrupt") -> None:
+def pause(batch: ThreadWrite, checkpoint_id: str, interrupts: Iterable[Any], reason: str = "interrupt") -> None:
     """Record an interrupt in which every unanswered call is pending.
 
     Parallel tasks interrupt one by one, so the questions of one checkpoint are added together.
@@ -37,7 +37,7 @@ def pause(batch: Batch, checkpoint_id: str, interrupts: Iterable[Any], reason: s
     )
 
 
-def resume(batch: Batch, answer: Any = None) -> None:
+def resume(batch: ThreadWrite, answer: Any = None) -> None:
     """End the pause, if there is one, and record the decisions that `answer` holds."""
     if (interrupt := batch.thread.interrupt) is None:
         return
@@ -81,7 +81,7 @@ def _asked(question: Any, pending: list[ToolCall]) -> list[str]:
     return asked
 
 
-def _open_calls(thread: Thread) -> Iterator[ToolCall]:
+def _open_calls(thread: GraphThread) -> Iterator[ToolCall]:
     for call in thread.open_calls():
         made: list[Json] = (thread.entries[call.message_uuid].native or {}).get("tool_calls", [])
         arguments = next((each["args"] for each in made if each["id"] == call.tool_call_id), None)

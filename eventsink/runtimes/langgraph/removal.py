@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from eventsink.runtimes.langgraph import pauses
-from eventsink.runtimes.langgraph.batch import Batch
-from eventsink.runtimes.langgraph.thread import Address, Thread, list_name
+from eventsink.runtimes.langgraph.batch import ThreadWrite
+from eventsink.runtimes.langgraph.thread import CheckpointKey, GraphThread, list_name
 
 
-def remove(batch: Batch, removed: set[Address]) -> None:
+def remove(batch: ThreadWrite, removed: set[CheckpointKey]) -> None:
     """Record that these checkpoints are removed. If the latest is one, the context goes back to the newest left."""
     if not removed:
         return
-    batch.save("removed", {"checkpoints": [[*address] for address in sorted(removed)]})
+    batch.save("removed", {"checkpoints": [[*key] for key in sorted(removed)]})
     thread = batch.thread
     ids = sorted(thread.checkpoints.get("", ()))
     if ids and ("", ids[-1]) in removed:
         left = [each for each in ids if ("", each) not in removed]
         name = list_name(thread.channels["", left[-1]]) if left else ""
-        forms = thread.unroll(name) if name in thread.chains else []
-        batch.settle([form for form in forms if form.entry.native], None, final=True)
+        versions = thread.expand(name) if name in thread.deltas else []
+        batch.set_context([version for version in versions if version.entry.native], None, final=True)
         pauses.resume(batch)
 
 
-def needed_by_latest(thread: Thread) -> Iterator[Address]:
+def needed_by_latest(thread: GraphThread) -> Iterator[CheckpointKey]:
     """Yield each namespace's latest checkpoint, and the earlier ones that it needs.
 
     A `DeltaChannel` is rebuilt from the writes of all checkpoints since its last snapshot.
@@ -33,6 +33,6 @@ def needed_by_latest(thread: Thread) -> Iterator[Address]:
         data = checkpoints.get(max(checkpoints, default=""))
         unfinished = set(data["metadata"].get("counters_since_delta_snapshot") or ()) if data else set()
         while data:
-            yield (address := (namespace, data["checkpoint"]["id"]))
-            unfinished -= thread.channels[address].keys()
+            yield (key := (namespace, data["checkpoint"]["id"]))
+            unfinished -= thread.channels[key].keys()
             data = checkpoints.get(data["parent"]) if unfinished else None

@@ -8,27 +8,27 @@ from uuid import UUID
 
 from eventsink.events.values import Json
 from eventsink.runtimes._audit import ToolTimer
-from eventsink.runtimes.langgraph.thread import CallKey, Thread
+from eventsink.runtimes.langgraph.thread import GraphThread, LaneCallKey
 
 _TASK = "langgraph_checkpoint_ns"
 
 
 @dataclass(slots=True)
-class Root:
+class RootRun:
     """A root run is the outermost run in a session. `answer` is the value that it was resumed with."""
 
     run_id: UUID
-    thread: Thread
+    thread: GraphThread
     answer: Any = None
     is_paused: bool = False
-    started_earlier: dict[CallKey, Json] = field(default_factory=dict)
+    started_earlier: dict[LaneCallKey, Json] = field(default_factory=dict)
 
     @classmethod
-    def begin(cls, run_id: UUID, thread: Thread, metadata: Json, *, has_parent: bool) -> Run:
+    def begin(cls, run_id: UUID, thread: GraphThread, metadata: Json, *, has_parent: bool) -> CallbackRun:
         """Start a root run, and return its callback run. With `has_parent`, it is inside a task of another session."""
-        thread.watched_runs += 1
+        thread.handler_runs += 1
         root, task = cls(run_id, thread, started_earlier=dict(thread.started)), metadata.get(_TASK)
-        return Run(root, (task or "").rpartition("|")[0], None if has_parent else task, metadata=metadata)
+        return CallbackRun(root, (task or "").rpartition("|")[0], None if has_parent else task, metadata=metadata)
 
     @property
     def session_id(self) -> str:
@@ -36,17 +36,18 @@ class Root:
 
 
 @dataclass(slots=True)
-class Run:
+class CallbackRun:
     """A callback run is one run of a chain, node, model, retriever or tool, from its start callback to its end."""
-    root: Root
+
+    root: RootRun
     namespace: str = ""  # of its graph, or of the tool that it runs in
     task: str | None = None  # LangGraph's name for the node's run that it is part of
     is_node: bool = False
     is_in_tool: bool = False
     metadata: Json = field(default_factory=dict)
-    call: CallKey | None = None
+    call: LaneCallKey | None = None
     timer: ToolTimer | None = None
-    failed_calls: list[CallKey] = field(default_factory=list)  # shared by all the runs in a task
+    failed_calls: list[LaneCallKey] = field(default_factory=list)  # shared by all the runs in a task
 
     @property
     def agent(self) -> str | None:
@@ -56,11 +57,13 @@ class Run:
     def is_summarizing(self) -> bool:
         return self.metadata.get("lc_source") == "summarization"
 
-    def child(self, metadata: Json) -> Run:
+    def child(self, metadata: Json) -> CallbackRun:
         """Return the run that starts inside this one with the given metadata."""
         task = metadata.get(_TASK)
         if task and task != self.task:
-            return Run(self.root, task.rpartition("|")[0] or self.namespace, task, is_node=True, metadata=metadata)
+            return CallbackRun(
+                self.root, task.rpartition("|")[0] or self.namespace, task, is_node=True, metadata=metadata
+            )
         run = replace(self, is_node=False, call=None, timer=None, metadata=metadata)
         if self.call:
             run.namespace, run.is_in_tool, run.failed_calls = self.call[1], True, []

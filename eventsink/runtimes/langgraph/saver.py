@@ -26,9 +26,9 @@ from eventsink.events import ContextSet, InterruptCleared, Message, SessionStart
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Target
 from eventsink.runtimes.langgraph import checkpoints, removal
-from eventsink.runtimes.langgraph.thread import RUNTIME, Address, Thread
-from eventsink.runtimes.langgraph.threads import Threads
-from eventsink.runtimes.langgraph.values import Values
+from eventsink.runtimes.langgraph.thread import RUNTIME, CheckpointKey, GraphThread
+from eventsink.runtimes.langgraph.threads import ThreadCache
+from eventsink.runtimes.langgraph.values import ValueCodec
 from eventsink.session.many import SkippedSession
 
 
@@ -55,16 +55,15 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         if isinstance(serde, EncryptedSerializer):
             raise InvalidArgumentError("A log holds messages as plain text, whatever the serde. Encrypt the disk.")
         super().__init__(serde=serde)
-        self._threads = Threads(store, side_effects)
+        self._threads = ThreadCache(store, side_effects)
 
     @property
-    def _values(self) -> Values:
-        return Values(self.serde)  # LangGraph copies a saver to give it a stricter serde
+    def _values(self) -> ValueCodec:
+        return ValueCodec(self.serde)  # LangGraph copies a saver to give it a stricter serde
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        """Return the checkpoint that `config` names, or the thread's latest if it names no id. None if there is none.
-        """
-        thread_id, namespace = _place(config)
+        """Return the checkpoint that `config` names, by default the thread's latest, or None if there is none."""
+        thread_id, namespace = _thread_and_namespace(config)
         with self._threads.read(thread_id) as thread:
             checkpoint_id = get_checkpoint_id(config) or max(thread.checkpoints.get(namespace, ()), default="")
             return checkpoints.read(thread, self._values, namespace, checkpoint_id)
@@ -101,7 +100,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         for thread_id in [str(chosen["thread_id"])] if "thread_id" in chosen else self._thread_ids():
             with self._threads.read(thread_id) as thread:
                 found += [
-                    (id_, thread_id, ns) for ns, id_, data in checkpoints.each_of(thread) if is_wanted(ns, id_, data)
+                    (id_, thread_id, ns) for ns, id_, data in checkpoints.all_in(thread) if is_wanted(ns, id_, data)
                 ]
         for checkpoint_id, thread_id, namespace in islice(sorted(found, reverse=True), limit and max(limit, 0)):
             if saved := self.get_tuple(checkpoints.config_of(thread_id, namespace, checkpoint_id)):
@@ -122,7 +121,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             metadata: The checkpoint's metadata.
             new_versions: The channels that changed in this step, with their versions.
         """
-        (thread_id, namespace), parent = _place(config), get_checkpoint_id(config)
+        (thread_id, namespace), parent = _thread_and_namespace(config), get_checkpoint_id(config)
         metadata = get_checkpoint_metadata(config, metadata)
         with self._threads.write(thread_id, self._values) as batch:
             checkpoints.put(batch, namespace, parent, checkpoint, metadata, new_versions)
@@ -139,13 +138,13 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             task_id: The id of the task.
             task_path: The task's path in the graph.
         """
-        (thread_id, namespace), checkpoint_id = _place(config), config["configurable"]["checkpoint_id"]
+        (thread_id, namespace), checkpoint_id = _thread_and_namespace(config), config["configurable"]["checkpoint_id"]
         with self._threads.write(thread_id, self._values) as batch:
             checkpoints.put_writes(batch, namespace, checkpoint_id, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
         """Hide all checkpoints of `thread_id` from LangGraph. The history stays until `EventStore.delete` erases it."""
-        self._remove(thread_id, lambda thread: {*thread.writes, *checkpoints.addresses(thread)})
+        self._remove(thread_id, lambda thread: {*thread.writes, *checkpoints.keys_of(thread)})
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Hide the checkpoints that the runs in `run_ids` made, in every thread.
@@ -155,8 +154,8 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         wanted = set(map(str, run_ids))
         located = self._threads.sink.store.locate(map(checkpoints.run_key, wanted))
 
-        def of_the_runs(thread: Thread) -> Iterator[Address]:
-            for namespace, checkpoint_id, data in checkpoints.each_of(thread):
+        def of_the_runs(thread: GraphThread) -> Iterator[CheckpointKey]:
+            for namespace, checkpoint_id, data in checkpoints.all_in(thread):
                 if str(self._values.decode(data["metadata"].get("run_id"))) in wanted:
                     yield namespace, checkpoint_id
 
@@ -179,7 +178,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
                 self.delete_thread(thread_id)
             else:
                 self._remove(
-                    thread_id, lambda thread: checkpoints.addresses(thread) - set(removal.needed_by_latest(thread))
+                    thread_id, lambda thread: checkpoints.keys_of(thread) - set(removal.needed_by_latest(thread))
                 )
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
@@ -189,7 +188,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         """
         source_id, target_id = str(source_thread_id), str(target_thread_id)
         with self._threads.read(source_id) as source:
-            if source_id == target_id or not checkpoints.addresses(source):
+            if source_id == target_id or not checkpoints.keys_of(source):
                 return
             contexts = {name: [entry.uuid for entry in lane.context] for name, lane in source.lanes.items()}
             events = list(islice(self._threads.sink.store.session(source_id), source.state.meta.head.seq))
@@ -256,7 +255,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         _refuse_skipped(sessions.skipped_sessions)
         return [meta.id for meta in sessions if "state_saved" in meta.event_counts]
 
-    def _remove(self, thread_id: str, choose: Callable[[Thread], Iterable[Address]]) -> None:
+    def _remove(self, thread_id: str, choose: Callable[[GraphThread], Iterable[CheckpointKey]]) -> None:
         with self._threads.write(str(thread_id), self._values) as batch:
             removal.remove(batch, set(choose(batch.thread)))
 
@@ -270,7 +269,7 @@ def _refuse_skipped(skipped: Sequence[SkippedSession]) -> None:
         )
 
 
-def _place(config: RunnableConfig) -> tuple[str, str]:
+def _thread_and_namespace(config: RunnableConfig) -> tuple[str, str]:
     chosen = config.get("configurable", {})
     if chosen.get("thread_id") is None:
         raise InvalidArgumentError('The config names no thread. Pass {"configurable": {"thread_id": ...}}.')

@@ -6,33 +6,33 @@ import os
 from typing import Any
 
 from eventsink.events.values import Json
-from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import CHANNEL, duplicate, is_message, messages_in
-from eventsink.runtimes.langgraph.thread import LOST, Chain, Form, Thread
-from eventsink.runtimes.langgraph.values import Values
+from eventsink.runtimes.langgraph.thread import LOST, GraphThread, ListDelta, MessageVersion
+from eventsink.runtimes.langgraph.values import ValueCodec
 
 _SHORTEST_SHARED_TEXT = 48  # a reference would not save anything on a shorter text
 
 
-class StateWriter(Values):
+class StateWriter(ValueCodec):
     """A state writer encodes values, and records the new messages that it finds in them.
 
     The encoded values refer to `lists`, which must be stored in the same record.
     """
 
-    def __init__(self, batch: Batch, namespace: str) -> None:
+    def __init__(self, batch: ThreadWrite, namespace: str) -> None:
         super().__init__(batch.values.serde)
         self._batch, self._namespace = batch, namespace
         self._texts: dict[str, str] = {}
         self.lists: Json = {}
 
-    def conversation(self, value: Any) -> tuple[Any, list[Form]]:
+    def conversation(self, value: Any) -> tuple[Any, list[MessageVersion]]:
         """Encode the whole `messages` channel. Returns the encoded value and the versions of its messages."""
         if _is_message_list(value):
-            forms = self._keep(value, whole=True)
-            return self._list(forms), forms
-        forms = self._share_texts(value, whole=True)
-        return self.encode(value), forms
+            versions = self._versions_of(value, whole=True)
+            return self._list(versions), versions
+        versions = self._share_texts(value, whole=True)
+        return self.encode(value), versions
 
     def encode_field(self, name: str, value: Any) -> Any:
         if name == CHANNEL and not is_message(value) and not _is_message_list(value):
@@ -43,64 +43,67 @@ class StateWriter(Values):
         if type(value) is str:
             return {"@text": self._texts[value]} if self._texts and value in self._texts else value
         if is_message(value):
-            return {"@message": self._keep([value])[0].ref}
-        return self._list(self._keep(value)) if _is_message_list(value) else super().encode(value)
+            return {"@message": self._versions_of([value])[0].ref}
+        return self._list(self._versions_of(value)) if _is_message_list(value) else super().encode(value)
 
-    def _keep(self, given: list[Any], whole: bool = False) -> list[Form]:
-        return self._batch.keep(given, self._batch.lane(self._namespace, given), whole=whole)
+    def _versions_of(self, given: list[Any], whole: bool = False) -> list[MessageVersion]:
+        return self._batch.find_or_record(given, self._batch.lane(self._namespace, given), whole=whole)
 
-    def _share_texts(self, value: Any, whole: bool) -> list[Form]:
+    def _share_texts(self, value: Any, whole: bool) -> list[MessageVersion]:
         """Record the messages in input such as `("user", text)`, and note their long texts for `encode` to refer to.
 
         The input must come back in its own shape, so it cannot be replaced by a reference to the message.
         """
         given = messages_in(value)
-        forms = self._keep(given, whole)
-        for message, form in zip(given, forms, strict=True):
-            text = (form.entry.native or {}).get("content")
+        versions = self._versions_of(given, whole)
+        for message, version in zip(given, versions, strict=True):
+            text = (version.entry.native or {}).get("content")
             if isinstance(text, str) and len(text) >= _SHORTEST_SHARED_TEXT and text == message.content:
-                self._texts[text] = form.entry.uuid
-        return forms
+                self._texts[text] = version.entry.uuid
+        return versions
 
-    def _list(self, forms: list[Form]) -> Json:
+    def _list(self, versions: list[MessageVersion]) -> Json:
         """Return a reference to a list of messages, and add it to `lists` as a delta unless it is already stored."""
         thread = self._batch.thread
-        places = ((index, forms[index].entry.uuid) for index in reversed(range(len(forms))))
-        base = next((thread.chain_with[place] for place in places if place in thread.chain_with), None)
+        places = ((index, versions[index].entry.uuid) for index in reversed(range(len(versions))))
+        base = next((thread.delta_with[place] for place in places if place in thread.delta_with), None)
         latest, earlier = thread.latest_list
         if base != latest:
-            earlier = thread.unroll(base) if base else []
-        pairs = enumerate(zip(forms, earlier, strict=False))
-        shared = next((index for index, (a, b) in pairs if a.ref != b.ref), min(len(forms), len(earlier)))
-        if shared == len(forms) == len(earlier):
+            earlier = thread.expand(base) if base else []
+        pairs = enumerate(zip(versions, earlier, strict=False))
+        shared = next((index for index, (a, b) in pairs if a.ref != b.ref), min(len(versions), len(earlier)))
+        if shared == len(versions) == len(earlier):
             return {"@messages": base}
-        while base and thread.chains[base].shared >= shared:  # so that a list has at most one delta a message
-            base = thread.chains[base].base
+        while base and thread.deltas[base].shared >= shared:  # so that a list has at most one delta a message
+            base = thread.deltas[base].base
         name = os.urandom(8).hex()
-        thread.add_chain(name, Chain(base, shared, forms[shared:]))
+        thread.add_delta(name, ListDelta(base, shared, versions[shared:]))
         if base:
-            thread.latest_list = name, forms
-        self.lists[name] = [base, shared, [form.ref for form in forms[shared:]]]
+            thread.latest_list = name, versions
+        self.lists[name] = [base, shared, [version.ref for version in versions[shared:]]]
         return {"@messages": name}
 
 
-class StateReader(Values):
+class StateReader(ValueCodec):
     """A state reader decodes values, and turns references back into copies of their messages."""
-    def __init__(self, thread: Thread, values: Values) -> None:
+
+    def __init__(self, thread: GraphThread, values: ValueCodec) -> None:
         super().__init__(values.serde)
         self._thread = thread
 
     def decode_tag(self, tag: str, data: Any) -> Any:
         thread = self._thread
-        if tag == "@messages" and data in thread.chains:
-            left = (form for form in thread.unroll(data) if form.entry.native)
-            return [duplicate(form.message or thread.message(form, self)) for form in left]
-        if tag == "@message" and (form := thread.form(data)).entry.native:
-            return duplicate(thread.message(form, self))
-        if tag == "@text" and (native := thread.form(data).entry.native):
+        if tag == "@messages" and data in thread.deltas:
+            left = (version for version in thread.expand(data) if version.entry.native)
+            return [duplicate(version.message or thread.message(version, self)) for version in left]
+        if tag == "@message" and (version := thread.version(data)).entry.native:
+            return duplicate(thread.message(version, self))
+        if tag == "@text" and (native := thread.version(data).entry.native):
             return native["content"]
         if tag in ("@messages", "@message", "@text", LOST):
-            raise thread.lost("Resume from an earlier checkpoint_id, or call delete_thread to begin again.")
+            raise thread.lost_record_error(
+                "Resume from an earlier checkpoint_id, or call delete_thread to begin again."
+            )
         return super().decode_tag(tag, data)
 
 

@@ -16,55 +16,55 @@ from eventsink.lru import BoundedDict
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.runtimes._view import SessionView, native_in
-from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_answer_to, from_native, likeness, native_of
-from eventsink.runtimes.langgraph.values import Values
+from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_result_hash, content_hash, from_native, native_of
+from eventsink.runtimes.langgraph.values import ValueCodec
 from eventsink.session.context import is_in_context
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 
 RUNTIME = "langgraph"
 LOST = "@lost"  # never stored: it stands for a value whose record a repair has stepped over
-_MOST_LOOSE = 1024
+_MAX_UNCONFIRMED = 1024
 
 Ref = Any  # a message's uuid, or [uuid, fields that differ from the record's, fields that it lacks]
-CallKey = tuple[str | None, str]  # lane and call id
-Address = tuple[str, str]  # namespace and checkpoint id
+LaneCallKey = tuple[str | None, str]  # lane and call id
+CheckpointKey = tuple[str, str]  # namespace and checkpoint id
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class StoredMessage:
     """A stored message is the record of one message. It has two content hashes if a redaction changed it."""
 
     uuid: str
     lane: str | None
     native: Json | None = None
-    likenesses: set[int] = field(default_factory=set)
+    hashes: set[int] = field(default_factory=set)
     seq: int = 0
-    latest: Form | None = None
+    latest: MessageVersion | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Form:
+class MessageVersion:
     """A message version is a stored message as LangGraph held it at one time.
 
     A message can change after it is recorded: LangGraph gives it an id, or an agent gives it a name.
     """
 
-    entry: Entry
+    entry: StoredMessage
     ref: Ref
     message: BaseMessage | None = None
 
 
-class Chain(NamedTuple):
+class ListDelta(NamedTuple):
     """A list delta describes a list of messages as the first `shared` of the list `base`, followed by `added`."""
 
     base: str | None
     shared: int
-    added: list[Form]
+    added: list[MessageVersion]
 
 
 @dataclass(slots=True)
-class Lane:
+class ThreadLane:
     """A thread lane holds the messages of one lane.
 
     Attributes:
@@ -75,33 +75,34 @@ class Lane:
         extra_input: What the last prompt added to the state's messages.
     """
 
-    history: list[Entry] = field(default_factory=list)
-    context: list[Entry] = field(default_factory=list)
-    loose: BoundedDict[Entry, None] = field(default_factory=lambda: BoundedDict(_MOST_LOOSE))
+    history: list[StoredMessage] = field(default_factory=list)
+    context: list[StoredMessage] = field(default_factory=list)
+    unconfirmed: BoundedDict[StoredMessage, None] = field(default_factory=lambda: BoundedDict(_MAX_UNCONFIRMED))
     has_state: bool = False
     extra_input: Any = None
 
 
-class Thread(SessionView):
+class GraphThread(SessionView):
     """A graph thread is the view of a session that the handler and the saver share, so each message is stored once."""
+
     def __init__(self, stored: StoredSession) -> None:
         super().__init__(stored)
-        self.watched_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
-        self.failures: dict[CallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
+        self.handler_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
+        self.failures: dict[LaneCallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
 
     def reset(self) -> None:
         super().reset()
-        self.entries: dict[str, Entry] = {}
-        self.forms: dict[str, list[Form]] = {}  # by message id
-        self.lanes: defaultdict[str | None, Lane] = defaultdict(Lane)
+        self.entries: dict[str, StoredMessage] = {}
+        self.versions: dict[str, list[MessageVersion]] = {}  # by message id
+        self.lanes: defaultdict[str | None, ThreadLane] = defaultdict(ThreadLane)
         self.lane_of: dict[str, str | None] = {"": None}  # by namespace
-        self.chains: dict[str, Chain] = {}
-        self.chain_with: dict[tuple[int, str], str] = {}  # the latest delta that put this uuid at this index
-        self.latest_list: tuple[str, list[Form]] = "", []  # the next delta's likeliest base, expanded
+        self.deltas: dict[str, ListDelta] = {}
+        self.delta_with: dict[tuple[int, str], str] = {}  # the latest delta that put this uuid at this index
+        self.latest_list: tuple[str, list[MessageVersion]] = "", []  # the next delta's likeliest base, expanded
         self.checkpoints: defaultdict[str, dict[str, Json]] = defaultdict(dict)
-        self.channels: dict[Address, Json] = {}  # of removed checkpoints too, whose values later ones may keep
-        self.writes: dict[Address, dict[tuple[str, int], tuple[str, str, Any]]] = {}
-        self.started: dict[CallKey, Json] = {}  # tools that ran, and whose result no model has seen since
+        self.channels: dict[CheckpointKey, Json] = {}  # of removed checkpoints too, whose values later ones may keep
+        self.writes: dict[CheckpointKey, dict[tuple[str, int], tuple[str, str, Any]]] = {}
+        self.started: dict[LaneCallKey, Json] = {}  # tools that ran, and whose result no model has seen since
         self.rejected: set[str] = set()
         self.interrupt: Json | None = None
 
@@ -110,46 +111,46 @@ class Thread(SessionView):
         calls = self.state.open_calls
         return [call for call in calls if is_in_context({"seq": call.seq, "agent_id": call.agent_id}, self.state)]
 
-    def add(self, uuid: str, lane_id: str | None) -> Entry:
-        entry, lane = self.entries.setdefault(uuid, Entry(uuid, lane_id)), self.lanes[lane_id]
+    def add(self, uuid: str, lane_id: str | None) -> StoredMessage:
+        entry, lane = self.entries.setdefault(uuid, StoredMessage(uuid, lane_id)), self.lanes[lane_id]
         lane.context.append(entry)
-        lane.loose[entry] = None
+        lane.unconfirmed[entry] = None
         return entry
 
-    def remember(self, form: Form, message_id: str | None) -> None:
+    def remember(self, version: MessageVersion, message_id: str | None) -> None:
         if message_id:
-            self.forms.setdefault(message_id, []).append(form)
+            self.versions.setdefault(message_id, []).append(version)
 
-    def form(self, ref: Ref) -> Form:
+    def version(self, ref: Ref) -> MessageVersion:
         """Return the version that a reference names. If a repair lost the message, its entry has no `native`."""
         uuid = ref if isinstance(ref, str) else ref[0]
-        return Form(self.entries.get(uuid) or Entry(uuid, None), ref)
+        return MessageVersion(self.entries.get(uuid) or StoredMessage(uuid, None), ref)
 
-    def message(self, form: Form, values: Values) -> BaseMessage:
+    def message(self, version: MessageVersion, values: ValueCodec) -> BaseMessage:
         """Return the thread's own copy of a message version. The caller must not change it."""
-        if form.message is None:
-            native = form.entry.native or {}
-            if not isinstance(form.ref, str):
-                _, changed, missing = form.ref
+        if version.message is None:
+            native = version.entry.native or {}
+            if not isinstance(version.ref, str):
+                _, changed, missing = version.ref
                 native = {name: value for name, value in native.items() if name not in missing} | changed
-            form.message = from_native(native, values)
-            self.remember(form, form.message.id)
-        return form.message
+            version.message = from_native(native, values)
+            self.remember(version, version.message.id)
+        return version.message
 
-    def add_chain(self, name: str, chain: Chain) -> None:
-        self.chains[name] = chain
-        for index, form in enumerate(chain.added, chain.shared):
-            self.chain_with[index, form.entry.uuid] = name
+    def add_delta(self, name: str, delta: ListDelta) -> None:
+        self.deltas[name] = delta
+        for index, version in enumerate(delta.added, delta.shared):
+            self.delta_with[index, version.entry.uuid] = name
 
-    def unroll(self, name: str) -> list[Form]:
+    def expand(self, name: str) -> list[MessageVersion]:
         """Return the whole list that a delta describes."""
-        base, wanted, added = self.chains[name]
+        base, wanted, added = self.deltas[name]
         parts = [added]
         while base:
-            base, shared, added = self.chains[base]
+            base, shared, added = self.deltas[base]
             parts.append(added[: max(wanted - shared, 0)])
             wanted = min(wanted, shared)
-        return [form for part in reversed(parts) for form in part]
+        return [version for part in reversed(parts) for version in part]
 
     def apply(self, record: Record) -> None:
         super().apply(record)
@@ -178,12 +179,12 @@ class Thread(SessionView):
         entry.seq, entry.native = record["seq"], native_of(record)
         self.lanes[lane].history.append(entry)
         if entry.native:
-            entry.likenesses.add(likeness(entry.native))
+            entry.hashes.add(content_hash(entry.native))
             if entry.latest is None:
-                self.remember(Form(entry, entry.uuid), entry.native.get("id"))
+                self.remember(MessageVersion(entry, entry.uuid), entry.native.get("id"))
         if record["type"] == "tool_result":
             if record.get("native_format") != FORMAT:
-                entry.likenesses.add(any_answer_to(record["tool_call_id"]))
+                entry.hashes.add(any_result_hash(record["tool_call_id"]))
             self.rejected.discard(record["tool_call_id"])
             if record.get("audit", {}).get("exit_status") == "error":  # a failure may be tried again
                 self.started.pop((lane, record["tool_call_id"]), None)
@@ -193,8 +194,8 @@ class Thread(SessionView):
 
     def _apply_state(self, key: str, data: Json, lane: str | None) -> None:
         for name, (base, shared, refs) in data.get("lists", {}).items():
-            if base is None or base in self.chains:
-                self.add_chain(name, Chain(base, shared, list(map(self.form, refs))))
+            if base is None or base in self.deltas:
+                self.add_delta(name, ListDelta(base, shared, list(map(self.version, refs))))
         if key == "checkpoint":
             self._apply_checkpoint(data)
         elif key == "writes":
@@ -215,10 +216,10 @@ class Thread(SessionView):
         kept = {name: inherited.get(name, {LOST: None}) for name in data.get("kept", ())}
         self.channels[namespace, checkpoint_id] = kept | data["values"]
         self.checkpoints[namespace][checkpoint_id] = data
-        if chain := self.chains.get(list_name(data["values"])):
-            for form in chain.added:
-                self.lanes[form.entry.lane].loose.pop(form.entry, None)
-                self.lane_of.setdefault(namespace, form.entry.lane)
+        if delta := self.deltas.get(list_name(data["values"])):
+            for version in delta.added:
+                self.lanes[version.entry.lane].unconfirmed.pop(version.entry, None)
+                self.lane_of.setdefault(namespace, version.entry.lane)
 
 
 def list_name(channels: Json) -> str:

@@ -9,15 +9,15 @@ from langchain_core.messages import BaseMessage, ToolMessage
 
 from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_arguments, new_uuid
 from eventsink.runtimes._audit import ToolTimer
-from eventsink.runtimes.langgraph.batch import Batch
+from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import duplicate
-from eventsink.runtimes.langgraph.thread import CallKey
+from eventsink.runtimes.langgraph.thread import LaneCallKey
 from eventsink.session.orphans import INTERRUPTED
 
 
 def start(
-    batch: Batch, lane: str | None, call_id: str | None, name: str, arguments: Any, *, is_in_graph: bool
-) -> tuple[CallKey, ToolTimer]:
+    batch: ThreadWrite, lane: str | None, call_id: str | None, name: str, arguments: Any, *, is_in_graph: bool
+) -> tuple[LaneCallKey, ToolTimer]:
     """Record that a tool is starting, and return its call's key and a timer.
 
     A tool without a call id answers the open call that has its name and arguments. If there is no such call, or this is
@@ -42,7 +42,7 @@ def start(
     return key, ToolTimer(side_effect, digest)
 
 
-def finish(batch: Batch, key: CallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
+def finish(batch: ThreadWrite, key: LaneCallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
     """Record a tool's result: the message that it gave for this call, or else its bare output."""
     lane, call_id = key
     answers = (each for each in (output, *written) if isinstance(each, ToolMessage) and each.tool_call_id == call_id)
@@ -54,7 +54,7 @@ def finish(batch: Batch, key: CallKey, audit: Audit, output: Any, written: list[
         batch.events.append(result)
 
 
-def record_failure(batch: Batch, key: CallKey) -> bool:
+def record_failure(batch: ThreadWrite, key: LaneCallKey) -> bool:
     """Record a tool's error as its result unless the graph has made a message of it, and return whether it did."""
     if audit := batch.thread.failures.pop(key, None):
         text = INTERRUPTED if audit.exit_status == "interrupted" else audit.error or ""
@@ -62,13 +62,16 @@ def record_failure(batch: Batch, key: CallKey) -> bool:
     return audit is not None
 
 
-def close_orphans(batch: Batch, known: list[BaseMessage]) -> list[BaseMessage]:
+def close_orphans(batch: ThreadWrite, known: list[BaseMessage]) -> list[BaseMessage]:
     """Answer each open call as interrupted, and return the messages that a graph which holds `known` lacks."""
     thread = batch.thread
     for call in thread.open_calls():
         if call.tool_call_id not in thread.state.awaiting_approval:
             answer = ToolMessage(INTERRUPTED, tool_call_id=call.tool_call_id, name=call.tool_name, status="error")
             batch.record(answer, call.agent_id, audit=Audit(exit_status="interrupted"))
-    held, context = {form.entry for _, form in batch.find(known, None, whole=True) if form}, thread.lanes[None].context
+    held, context = (
+        {version.entry for _, version in batch.find(known, None, whole=True) if version},
+        thread.lanes[None].context,
+    )
     newer = list(takewhile(lambda entry: entry not in held, reversed(context)))
-    return [duplicate(thread.message(thread.form(e.uuid), batch.values)) for e in reversed(newer) if e.native]
+    return [duplicate(thread.message(thread.version(e.uuid), batch.values)) for e in reversed(newer) if e.native]

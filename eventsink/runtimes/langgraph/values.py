@@ -17,7 +17,7 @@ ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _ANY_KEYS = ormsgpack.OPT_NON_STR_KEYS
 
 
-class Values:
+class ValueCodec:
     """A value codec leaves plain data as it is, and passes any other object through LangGraph's serializer."""
 
     def __init__(self, serde: SerializerProtocol) -> None:
@@ -71,7 +71,7 @@ class Values:
         return shell._make([inner]) if isinstance(shell, tuple) else {"value": inner}  # type: ignore[attr-defined]
 
 
-class LenientValues(Values):
+class LenientValueCodec(ValueCodec):
     """This codec accepts objects that cannot be serialized. The handler uses it, so that they do not fail a run."""
 
     def serialize(self, value: Any) -> Any:

@@ -12,13 +12,13 @@ from eventsink.errors import InvalidEventError
 from eventsink.events import Message, ToolCall, Usage
 from eventsink.events.values import MAX_DEPTH, Json, too_deep
 from eventsink.formats.common import anthropic, openai_chat
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 
 ApiName = Literal["openai", "anthropic"]
 
 
 @dataclass(frozen=True, slots=True)
-class Api:
+class ApiCodec:
     """An API codec converts between one provider's messages and events.
 
     Attributes:
@@ -30,10 +30,11 @@ class Api:
         usages: Returns the usage events of a response.
         stop_reason: Returns why a response ended.
     """
+
     split: Callable[[Iterable[Json]], list[Json]]
     join: Callable[[Iterable[Json]], list[Json]]
-    from_item: Callable[..., Said]
-    to_item: Callable[[Said], Json]
+    from_item: Callable[..., ContextEvent]
+    to_item: Callable[[ContextEvent], Json]
     answered_call: Callable[[Json], str | None]
     usages: Callable[..., list[Usage]]
     stop_reason: Callable[[Json], Any]
@@ -77,7 +78,7 @@ def _calls_of(call: Any) -> list[ToolCall]:
     return event.tool_calls if isinstance(event, Message) else []
 
 
-def _from_chat(item: Json, is_error: bool = False, **fields: Any) -> Said:
+def _from_chat(item: Json, is_error: bool = False, **fields: Any) -> ContextEvent:
     match item.get("content"):
         case [*parts] if any(isinstance(p, dict) and p.get("type") in ("tool_use", "tool_result") for p in parts):
             raise InvalidEventError("These are Anthropic's messages. Make the recorder with api='anthropic'.")
@@ -87,7 +88,7 @@ def _from_chat(item: Json, is_error: bool = False, **fields: Any) -> Said:
 
 
 APIS = {
-    "openai": Api(
+    "openai": ApiCodec(
         split=list,
         join=list,
         from_item=_from_chat,
@@ -96,7 +97,7 @@ APIS = {
         usages=lambda response, **fields: [Usage.from_openai_chat(response, **fields)],
         stop_reason=lambda response: (response.get("choices") or [{}])[0].get("finish_reason"),
     ),
-    "anthropic": Api(
+    "anthropic": ApiCodec(
         split=anthropic.split_messages,
         join=anthropic.join_items,
         from_item=anthropic.from_item,

@@ -14,10 +14,10 @@ from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_a
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel, Target
 from eventsink.runtimes._conversation import Conversation, Plan
-from eventsink.runtimes._items import Said, listed
+from eventsink.runtimes._items import ContextEvent, without_synthetic_calls
 from eventsink.runtimes._usage import UNREPORTED
 from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
-from eventsink.runtimes.loop.tools import Loop, RecordedCall
+from eventsink.runtimes.loop.tools import LoopState, RecordedCall
 from eventsink.session.reader import SessionReader
 
 P = ParamSpec("P")
@@ -58,7 +58,7 @@ class EventSinkRecorder:
         self._channel, self._api = Channel(session_id, store), APIS[api]
         side_effects = side_effects or {}
         conversation = Conversation(self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects)
-        self._loop = Loop(conversation, self._api, {"agent_id": agent_id, "agent": agent})
+        self._loop = LoopState(conversation, self._api, {"agent_id": agent_id, "agent": agent})
         self._last_list: list[Json] = []
 
     @property
@@ -69,7 +69,7 @@ class EventSinkRecorder:
     def messages(self) -> list[Any]:
         """Return the context as a new list of dicts, ready to send. It is empty for a new session."""
         context = self._channel.read_now(lambda session: session.context(self._loop.conversation.agent_id))
-        return self._api.join(map(self._api.to_item, listed(context or ())))
+        return self._api.join(map(self._api.to_item, without_synthetic_calls(context or ())))
 
     async def messages_async(self) -> list[Any]:
         """Return what `messages` does, without blocking the event loop."""
@@ -142,12 +142,12 @@ class EventSinkRecorder:
         reply_at = next((at for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), None)
         body = None if response is None or isinstance(response, Usage) else as_sent(response)
 
-        def make(at: int, **fields: Any) -> Said:
+        def make(at: int, **fields: Any) -> ContextEvent:
             if at == reply_at and isinstance(body, dict):
                 fields |= {"model": body.get("model"), "stop_reason": self._api.stop_reason(body)}
             return self._api.from_item(items[at], **fields, **lane)
 
-        events = conversation.arrange(items, conversation.match(items), make)
+        events = conversation.set_items(items, conversation.match(items), make)
         if response is None:
             return events
         reply = None if reply_at is None else conversation.entries[reply_at].event

@@ -13,16 +13,16 @@ from eventsink.events.values import Converter, Json
 from eventsink.runtimes._audit import ToolTimer
 from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes._items import CallKey
-from eventsink.runtimes.loop.apis import Api, as_sent
+from eventsink.runtimes.loop.apis import ApiCodec, as_sent
 from eventsink.session.orphans import INTERRUPTED
 
 
 @dataclass(frozen=True, slots=True)
-class Loop:
+class LoopState:
     """The loop state is what a recorder shares with its recorded calls. `running` holds the calls under way."""
 
     conversation: Conversation
-    api: Api
+    api: ApiCodec
     lane: Json
     running: set[CallKey] = field(default_factory=set)
 
@@ -41,7 +41,7 @@ class RecordedCall:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: LoopState,
         call: ToolCall,
         has_id: bool,
         catch: type[BaseException] | tuple[type[BaseException], ...] = (),
@@ -63,7 +63,7 @@ class RecordedCall:
     def __enter__(self) -> Self:
         self._is_over = False
         try:
-            self._loop.conversation.write(self._announce)
+            self._loop.conversation.write(self._call_events)
         except BaseException:
             self._release()
             raise
@@ -71,13 +71,13 @@ class RecordedCall:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         audit = self._timer.finish(error)
-        self._loop.conversation.write(lambda: self._answer(audit))
+        self._loop.conversation.write(lambda: self._result_events(audit))
         return isinstance(error, self._catch)
 
     async def __aenter__(self) -> Self:
         self._is_over = False
         try:
-            await self._loop.conversation.write_async(self._announce)
+            await self._loop.conversation.write_async(self._call_events)
         except BaseException:
             self._release()
             raise
@@ -85,14 +85,14 @@ class RecordedCall:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         audit = self._timer.finish(error)
-        await self._loop.conversation.write_async(lambda: self._answer(audit))
+        await self._loop.conversation.write_async(lambda: self._result_events(audit))
         return isinstance(error, self._catch)
 
     def _start(self) -> Self:
         self._timer = ToolTimer(self._call.side_effect, self._args_hash)
         return self
 
-    def _announce(self) -> list[Event]:
+    def _call_events(self) -> list[Event]:
         loop, call = self._loop, self._call
         if self._is_over:  # cancelled while waiting for the session
             return []
@@ -116,12 +116,12 @@ class RecordedCall:
             entry = next((entry for entry in reversed(conversation.entries) if entry.calls), None)
         if entry is None:
             return None
-        keys = [(entry.event.uuid, made.id) for made in entry.calls if self._fits(made)]
+        keys = [(entry.event.uuid, made.id) for made in entry.calls if self._matches(made)]
         free = {key: conversation.results.get(key) for key in keys if key not in self._loop.running}
         failed = (key for key, result in free.items() if result and getattr(result.event, "is_error", False))
         return next((key for key, result in free.items() if result is None), next(failed, None))
 
-    def _fits(self, made: ToolCall) -> bool:
+    def _matches(self, made: ToolCall) -> bool:
         if self._has_id or made.name != self.name:
             return made.id == self._call.id
         given, asked = self.arguments or {}, made.arguments or {}
@@ -129,7 +129,7 @@ class RecordedCall:
             return all(name in given and given[name] == value for name, value in asked.items())
         return bool(given == asked)
 
-    def _answer(self, audit: Audit) -> list[Event]:
+    def _result_events(self, audit: Audit) -> list[Event]:
         loop, (caller, call_id) = self._loop, self._key or (None, self._call.id)
         self._release()
         failed = audit.exit_status != "ok"
@@ -138,7 +138,7 @@ class RecordedCall:
         self._reply = envelope | {"content": _as_content(outcome)}
         fields = {"audit": audit, "is_error": failed, "call_message_uuid": caller}
         result: Any = loop.api.from_item(self._reply, **fields, **loop.lane)
-        return loop.conversation.answer(result, self._reply) if self._is_listed else [result]
+        return loop.conversation.add_result(result, self._reply) if self._is_listed else [result]
 
     def _release(self) -> None:
         self._is_over = True

@@ -7,14 +7,14 @@ from typing import Any
 
 from agents import OpenAIResponsesCompactionSession, Session
 
-from eventsink.runtimes.openai_agents.ledger import Counts
-from eventsink.runtimes.openai_agents.recorder import Recorder
+from eventsink.runtimes.openai_agents.recorder import AgentsRecorder
+from eventsink.runtimes.openai_agents.usage import SdkTokenCounts
 
 
 class BilledCompactionSession(OpenAIResponsesCompactionSession):
     """This session records a compaction's usage by wrapping the client, since no hook reports the request."""
 
-    def __init__(self, session: Session, recorder: Recorder, **options: Any) -> None:
+    def __init__(self, session: Session, recorder: AgentsRecorder, **options: Any) -> None:
         super().__init__(session.session_id, session, **options)
         self._recorder = recorder
 
@@ -25,7 +25,7 @@ class BilledCompactionSession(OpenAIResponsesCompactionSession):
     async def _compact(self, **request: Any) -> Any:
         response = await super().client.responses.compact(**request)
         if response.usage is not None:
-            counts = Counts.of(response.usage)
+            counts = SdkTokenCounts.of(response.usage)
             self._recorder.compactions.append(counts)
             provider = self._recorder.settings.provider
             await self._recorder.channel.emit(

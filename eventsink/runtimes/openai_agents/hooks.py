@@ -10,8 +10,8 @@ from agents.tool_context import ToolContext
 
 from eventsink.diagnostics import warn
 from eventsink.events import Event
-from eventsink.runtimes.openai_agents.recorder import Recorder, find_run
-from eventsink.runtimes.openai_agents.run import Run
+from eventsink.runtimes.openai_agents.recorder import AgentsRecorder, find_run
+from eventsink.runtimes.openai_agents.run import AgentsRun
 
 Context = RunContextWrapper[Any]
 
@@ -22,7 +22,7 @@ class RecordingHooks(RunHooks[Any]):
     Without a `recorder`, they belong to a subagent, and record in the run that called it.
     """
 
-    def __init__(self, recorder: Recorder | None = None, then: RunHooks[Any] | None = None) -> None:
+    def __init__(self, recorder: AgentsRecorder | None = None, then: RunHooks[Any] | None = None) -> None:
         self._recorder, self._then = recorder, then or RunHooks()
 
     async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
@@ -35,13 +35,13 @@ class RecordingHooks(RunHooks[Any]):
         await self._then.on_agent_start(context, agent)
 
     async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        await self._record(context, lambda run: run.agent_end(run.lane_of(context, agent)), settle=True)
+        await self._record(context, lambda run: run.agent_end(run.lane_of(context, agent)), reconcile=True)
         await self._then.on_agent_end(context, agent, output)
 
     async def on_llm_start(
         self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: list[TResponseInputItem]
     ) -> None:
-        await self._record(context, lambda run: [], settle=True)
+        await self._record(context, lambda run: [], reconcile=True)
         await self._record(
             context, lambda run: run.llm_start(run.lane_of(context, agent), agent, system_prompt, input_items)
         )
@@ -58,24 +58,26 @@ class RecordingHooks(RunHooks[Any]):
         await self._then.on_tool_start(context, agent, tool)
 
     async def on_tool_end(self, context: Context, agent: Agent[Any], tool: Tool, result: object) -> None:
-        await self._record(context, lambda run: run.tool_end(context, agent, tool, result), settle=True)
+        await self._record(context, lambda run: run.tool_end(context, agent, tool, result), reconcile=True)
         await self._then.on_tool_end(context, agent, tool, result)
 
     async def on_handoff(self, context: Context, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
         await self._record(context, lambda run: run.handoff(run.lane_of(context, from_agent), from_agent, to_agent))
         await self._then.on_handoff(context, from_agent, to_agent)
 
-    async def _record(self, context: Context, step: Callable[[Run], list[Event]], settle: bool = False) -> None:
+    async def _record(
+        self, context: Context, step: Callable[[AgentsRun], list[Event]], reconcile: bool = False
+    ) -> None:
         if (found := await self._find(context)) is None:
             return
         recorder, run = found
         run.has_hooks = True
         events = step(run)
-        if settle and not run.is_running_a_tool:
-            events = [*run.unannounced_usage(context.usage, recorder.compactions), *events]
+        if reconcile and not run.is_running_a_tool:
+            events = [*run.unrecorded_usage(context.usage, recorder.compactions), *events]
         await recorder.emit(*events)
 
-    async def _find(self, context: Context) -> tuple[Recorder, Run] | None:
+    async def _find(self, context: Context) -> tuple[AgentsRecorder, AgentsRun] | None:
         if (found := find_run(context.usage)) or self._recorder is None:
             return found
         return self._recorder, await self._recorder.run_for(context.usage)

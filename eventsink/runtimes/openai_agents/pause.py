@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from eventsink.events import Approval, Event, Interrupt, InterruptCleared, ToolCall, new_uuid
-from eventsink.runtimes.openai_agents.transcript import Unsaved
+from eventsink.runtimes.openai_agents.history import UnsavedItem
 from eventsink.session.reader import SessionReader
 
 _RUNTIME = "openai-agents"
@@ -14,7 +14,7 @@ _STORED = ("calls", "agents", "asked", "run_state", "unsaved", "recorded_usage",
 
 
 @dataclass(slots=True)
-class Pause:
+class PausedRun:
     """A paused run holds what is needed to go on recording a run in another process.
 
     Attributes:
@@ -32,7 +32,7 @@ class Pause:
     agents: dict[str, str | None] = field(default_factory=dict)
     asked: list[str] = field(default_factory=list)
     run_state: str | None = None
-    unsaved: list[Unsaved] = field(default_factory=list)
+    unsaved: list[UnsavedItem] = field(default_factory=list)
     recorded_usage: list[int] | None = None
     usage_entries: int = 0
     decisions: dict[str, Approval] = field(default_factory=dict)
@@ -40,14 +40,14 @@ class Pause:
     cleared: bool = False
 
     @classmethod
-    def read(cls, session: SessionReader) -> Pause | None:
+    def read(cls, session: SessionReader) -> PausedRun | None:
         """Return the session's paused run, or None if it has none from this SDK."""
         interrupt = session.pending_interrupt()
         if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != _RUNTIME:
             return None
         pause = cls(**{name: interrupt.state[name] for name in _STORED if name in interrupt.state})
         pause.interrupt_uuid = interrupt.uuid
-        pause.unsaved = [Unsaved(**early) for early in interrupt.state.get("unsaved", ())]
+        pause.unsaved = [UnsavedItem(**early) for early in interrupt.state.get("unsaved", ())]
         since = session.events(last=session.meta.head.seq - (interrupt.seq or 0))
         pause.decisions = {event.tool_call_id: event for event in since if isinstance(event, Approval)}
         return pause
@@ -57,8 +57,7 @@ class Pause:
         return Interrupt(reason="approval", pending_tool_calls=pending, state=state, **fields)
 
     def end(self, call_id: str, decision: Literal["approved", "rejected"]) -> list[Event]:
-        """Return the events for a call that the run has moved on with: its decision, if new, and the end of the pause.
-        """
+        """Return the events for a call that no longer waits: its decision, if new, and the end of the pause."""
         if call_id not in self.calls:
             return []
         events: list[Event] = []

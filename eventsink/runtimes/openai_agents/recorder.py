@@ -13,30 +13,31 @@ from eventsink.errors import EventSinkError, UuidConflictError
 from eventsink.events import Event, ToolResult
 from eventsink.events.values import Json
 from eventsink.runtimes._channel import Channel
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 from eventsink.runtimes._registry import registry_update
 from eventsink.runtimes.openai_agents import items
-from eventsink.runtimes.openai_agents.ledger import Counts, Ledger
-from eventsink.runtimes.openai_agents.pause import Pause
-from eventsink.runtimes.openai_agents.run import Run, Settings
-from eventsink.runtimes.openai_agents.transcript import Transcript
+from eventsink.runtimes.openai_agents.history import HistorySync
+from eventsink.runtimes.openai_agents.pause import PausedRun
+from eventsink.runtimes.openai_agents.run import AgentsRun, RecordingSettings
+from eventsink.runtimes.openai_agents.usage import SdkTokenCounts, UsageReconciler
 from eventsink.session.reader import SessionReader
 
 # A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
-_runs: dict[int, tuple[Recorder, Run]] = {}
+_runs: dict[int, tuple[AgentsRecorder, AgentsRun]] = {}
 
 
-def find_run(running_total: object) -> tuple[Recorder, Run] | None:
+def find_run(running_total: object) -> tuple[AgentsRecorder, AgentsRun] | None:
     return _runs.get(id(running_total))
 
 
-class Recorder:
+class AgentsRecorder:
     """An agents recorder starts and ends the runs of one session, and emits their events."""
-    def __init__(self, channel: Channel, settings: Settings) -> None:
-        self.channel, self.settings, self.transcript = channel, settings, Transcript()
-        self.compactions: list[Counts] = []
+
+    def __init__(self, channel: Channel, settings: RecordingSettings) -> None:
+        self.channel, self.settings, self.history = channel, settings, HistorySync()
+        self.compactions: list[SdkTokenCounts] = []
         self.will_see_result = False
-        self.run: Run | None = None
+        self.run: AgentsRun | None = None
         self._running_total: weakref.ref[Any] | None = None
         self._starting = asyncio.Lock()
 
@@ -44,7 +45,7 @@ class Recorder:
     def running_total(self) -> Any:
         return self._running_total and self._running_total()
 
-    async def run_for(self, running_total: Any, *, fresh: bool = False) -> Run:
+    async def run_for(self, running_total: Any, *, fresh: bool = False) -> AgentsRun:
         """Return the run that owns this usage object, and start it if it is new.
 
         A new run continues the session's paused run, if there is one. A `fresh` run abandons it instead.
@@ -52,14 +53,14 @@ class Recorder:
         async with self._starting:
             if (found := find_run(running_total)) and found[1] is self.run:
                 return found[1]
-            pause, events = await self.channel.read(Pause.read), self.transcript.withheld()
+            pause, events = await self.channel.read(PausedRun.read), self.history.withheld()
             if pause and fresh:
                 events, pause = events + pause.clear(), None
-            ledger = Ledger(Counts.of(running_total), len(running_total.request_usage_entries))
+            reconciler = UsageReconciler(SdkTokenCounts.of(running_total), len(running_total.request_usage_entries))
             if pause and pause.recorded_usage:  # a subagent may have spent more before the first hook fired
-                ledger = Ledger(Counts(*pause.recorded_usage), pause.usage_entries)
-            self.transcript.start_run(pause.unsaved if pause else ())
-            self.run = run = Run(self.settings, self.transcript, ledger, pause)
+                reconciler = UsageReconciler(SdkTokenCounts(*pause.recorded_usage), pause.usage_entries)
+            self.history.start_run(pause.unsaved if pause else ())
+            self.run = run = AgentsRun(self.settings, self.history, reconciler, pause)
             self._running_total = weakref.ref(running_total)
             _runs[id(running_total)] = self, run
             weakref.finalize(running_total, _runs.pop, id(running_total), None)
@@ -75,9 +76,9 @@ class Recorder:
             await self.channel.emit(*registry_update(agent.tools, recorded))
         run.has_hooks = True
 
-    async def refuse_repeat(self, run: Run, call_id: str) -> None:
+    async def refuse_repeat(self, run: AgentsRun, call_id: str) -> None:
         """Raise if a call from a saved run state has been answered since that state was saved."""
-        if not run.knows(call_id) and await self.channel.read(lambda session: _is_answered(session, call_id)):
+        if not run.made_call(call_id) and await self.channel.read(lambda session: _is_answered(session, call_id)):
             raise already_resumed(self.channel.session_id)
 
     async def emit(self, *events: Event) -> None:
@@ -86,7 +87,7 @@ class Recorder:
         except UuidConflictError:
             raise already_resumed(self.channel.session_id) from None
 
-    async def expect(self, state: RunState[Any, Any]) -> None:
+    async def prepare_resume(self, state: RunState[Any, Any]) -> None:
         """Start the run for a saved state now, since a resumed subagent's hooks fire before any of the main run's."""
         if context := getattr(state, "_context", None):  # the SDK has no public way to reach a state's usage
             await self.run_for(context.usage)
@@ -99,33 +100,33 @@ class Recorder:
             run = await self.run_for(running_total, fresh=not any(map(items.answered_call, saved)))
         decisions: list[Event] = []
 
-        def convert(item: Json) -> Said:
+        def convert(item: Json) -> ContextEvent:
             if run is None or not items.answered_call(item):
                 return items.to_event(item, self.settings.side_effects)
             *before, result = run.late_result(item, None)
             decisions.extend(before)
             return result  # type: ignore[return-value]
 
-        events = self.transcript.save(saved, convert)
+        events = self.history.save(saved, convert)
         calls = {item["call_id"] for item in saved if items.is_call(item)}
         if run and not self.will_see_result and any(call.call.id in calls for call in run.open_calls):
             # Only a pause makes the SDK save a call without its output.
             events.append(self._interrupt(run, None, [c.call.id for c in run.open_calls if not c.started_at]))
         if run and not run.has_hooks:
-            events += self.unannounced_usage()
+            events += self.unrecorded_usage()
         if run and run.has_answer:
             events += run.finish("completed")
         await self.emit(*decisions, *events)
 
-    def unannounced_usage(self) -> list[Event]:
+    def unrecorded_usage(self) -> list[Event]:
         if self.run is None or (running_total := self.running_total) is None:
             return []
-        return self.run.unannounced_usage(running_total, self.compactions)
+        return self.run.unrecorded_usage(running_total, self.compactions)
 
     async def end(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
         """Record how a run ended: any unrecorded usage, and then its pause or its completion."""
         run = await self.run_for(result.context_wrapper.usage)
-        events = run.unannounced_usage(result.context_wrapper.usage, self.compactions)
+        events = run.unrecorded_usage(result.context_wrapper.usage, self.compactions)
         if result.interruptions:
             asked = [
                 items.tool_call(items.as_item(each.raw_item), self.settings.side_effects)
@@ -137,28 +138,30 @@ class Recorder:
             events.append(interrupt.replace(agent=result.last_agent.name))
         elif result.final_output is not None:
             events += run.finish("completed")
-        await self.channel.emit(*self.transcript.withheld(), *events)
+        await self.channel.emit(*self.history.withheld(), *events)
 
     async def fail(self, error: BaseException) -> None:
         """Record that the current run raised `error`, unless the error only refuses a second resume."""
         if self.run and not _is_repeat(error):
-            events = [*self.transcript.withheld(), *self.run.failed(error), *self.unannounced_usage()]
+            events = [*self.history.withheld(), *self.run.failed(error), *self.unrecorded_usage()]
             await self.channel.emit(
                 *events, *self.run.finish("crashed" if isinstance(error, Exception) else "interrupted")
             )
 
-    def _interrupt(self, run: Run, run_state: str | None, asked_ids: list[str], asked: Sequence[Any] = ()) -> Event:
+    def _interrupt(
+        self, run: AgentsRun, run_state: str | None, asked_ids: list[str], asked: Sequence[Any] = ()
+    ) -> Event:
         pending = {call.call.id: call.call for call in run.open_calls} | {call.id: call for call in asked}
         lanes = dict.fromkeys(pending) | {call.call.id: call.lane for call in run.open_calls}
-        ledger = run.ledger
-        pause = Pause(
+        reconciler = run.reconciler
+        pause = PausedRun(
             calls=lanes,
             agents={call.call.id: call.agent for call in run.open_calls},
             asked=asked_ids,
             run_state=run_state,
-            unsaved=self.transcript.unsaved,
-            recorded_usage=list(ledger.recorded),
-            usage_entries=ledger.entries_seen,
+            unsaved=self.history.unsaved,
+            recorded_usage=list(reconciler.recorded),
+            usage_entries=reconciler.entries_seen,
         )
         return pause.to_interrupt(list(pending.values()), model=run.model, system_prompt=run.system_prompt)
 

@@ -17,22 +17,23 @@ from eventsink.events import Audit, Custom, Event, Message, SessionFinished, Sid
 from eventsink.events.base import now
 from eventsink.events.values import Json
 from eventsink.runtimes._audit import ExitStatus, describe, exit_status
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 from eventsink.runtimes._usage import UNREPORTED
 from eventsink.runtimes.openai_agents import items
-from eventsink.runtimes.openai_agents.ledger import Counts, Ledger, model_name, requested_tier
-from eventsink.runtimes.openai_agents.pause import Pause
-from eventsink.runtimes.openai_agents.transcript import Transcript
+from eventsink.runtimes.openai_agents.history import HistorySync
+from eventsink.runtimes.openai_agents.pause import PausedRun
+from eventsink.runtimes.openai_agents.usage import SdkTokenCounts, UsageReconciler, model_name, requested_tier
 from eventsink.session.orphans import INTERRUPTED
 
 # A failed tool reaches the hook as an ordinary result, in the SDK's own words.
-_APOLOGY = default_tool_error_function(None, Exception())  # type: ignore[arg-type]
-_FAILURE = re.compile(rf"{re.escape(_APOLOGY)}|Tool '.*' timed out after \S+ seconds\.")
+_DEFAULT_ERROR_TEXT = default_tool_error_function(None, Exception())  # type: ignore[arg-type]
+_FAILURE = re.compile(rf"{re.escape(_DEFAULT_ERROR_TEXT)}|Tool '.*' timed out after \S+ seconds\.")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class RecordingSettings:
     """The recording settings say how to price a run's responses, and which tools are safe to repeat."""
+
     model: str | Mapping[str, str] | None = None
     provider: str | None = None
     side_effects: Mapping[str, SideEffect] = field(default_factory=dict)
@@ -40,7 +41,7 @@ class Settings:
 
 
 @dataclass(slots=True)
-class _Call:
+class _AgentCall:
     call: ToolCall
     lane: str | None
     agent: str | None
@@ -48,13 +49,16 @@ class _Call:
     finished_at: datetime | None = None
 
 
-class Run:
+class AgentsRun:
     """An agents run follows one call of `Runner.run`. Its hook methods return the events to write."""
-    def __init__(self, settings: Settings, transcript: Transcript, ledger: Ledger, pause: Pause | None) -> None:
-        self.settings, self.transcript, self.ledger = settings, transcript, ledger
-        self.pause = pause or Pause()
+
+    def __init__(
+        self, settings: RecordingSettings, history: HistorySync, reconciler: UsageReconciler, pause: PausedRun | None
+    ) -> None:
+        self.settings, self.history, self.reconciler = settings, history, reconciler
+        self.pause = pause or PausedRun()
         self.open_calls = [
-            _Call(
+            _AgentCall(
                 ToolCall(id=id_, name=""), lane, self.pause.agents.get(id_), None if id_ in self.pause.asked else now()
             )
             for id_, lane in self.pause.calls.items()
@@ -64,7 +68,7 @@ class Run:
         self.model: str | None = None
         self.system_prompt: str | None = None
         self._lanes = set(self.pause.calls.values())
-        self._unheard: dict[str | None, tuple[str, str | None]] = {}  # by lane, a model and its agent
+        self._spenders: dict[str | None, tuple[str, str | None]] = {}  # by lane, a model and its agent
 
     def lane_of(self, context: object, agent: Agent[Any]) -> str | None:
         """Return the lane that a hook call belongs to. A subagent's lane is the id of the call that started it.
@@ -79,9 +83,9 @@ class Run:
     def llm_start(self, lane: str | None, agent: Agent[Any], prompt: str | None, sent: Sequence[Any]) -> list[Event]:
         if lane is None:
             self.model, self.system_prompt = self._model_of(agent), prompt
-            self._unheard[None] = self.model, agent.name
+            self._spenders[None] = self.model, agent.name
             return []
-        self._unheard.pop(lane, None)
+        self._spenders.pop(lane, None)
         sent = [items.as_item(item) for item in sent]
         if lane not in self._lanes:
             self._lanes.add(lane)
@@ -92,14 +96,14 @@ class Run:
         return [event for item in outputs.values() for event in self.late_result(item, lane)]
 
     def llm_end(self, lane: str | None, agent: Agent[Any], response: ModelResponse) -> list[Event]:
-        self._unheard.pop(lane, None)
+        self._spenders.pop(lane, None)
         model, output = self._model_of(agent), [items.as_item(item) for item in response.to_input_items()]
         messages = [self._event(item, lane, agent.name) for item in output]
         messages = [event.replace(model=model) if isinstance(event, Message) else event for event in messages]
         calls = [call for event in messages if isinstance(event, Message) for call in event.tool_calls]
-        self.open_calls += [_Call(call, lane, agent.name) for call in calls]
-        counts = Counts.of(response.usage)
-        self.ledger.announce(counts)
+        self.open_calls += [_AgentCall(call, lane, agent.name) for call in calls]
+        counts = SdkTokenCounts.of(response.usage)
+        self.reconciler.add_recorded(counts)
         usage = counts.to_usage(
             output,
             model=model,
@@ -113,7 +117,7 @@ class Run:
         if not any(counts):
             usage = usage.replace(**UNREPORTED)
         if lane is None and not calls:
-            self.transcript.hold(messages)
+            self.history.hold(messages)
             return [usage]
         return [*self._early(messages), usage]
 
@@ -166,7 +170,7 @@ class Run:
         was_finished, self.is_finished = self.is_finished, True
         return [] if was_finished else [SessionFinished(status=status)]
 
-    def knows(self, call_id: str) -> bool:
+    def made_call(self, call_id: str) -> bool:
         """Return whether the model made this call in this run, rather than before a pause."""
         return call_id not in self.pause.calls and any(call.call.id == call_id for call in self.open_calls)
 
@@ -185,7 +189,7 @@ class Run:
         for call in running:
             self.open_calls.remove(call)
             audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=describe(error))
-            content = _APOLOGY if status == "error" else INTERRUPTED
+            content = _DEFAULT_ERROR_TEXT if status == "error" else INTERRUPTED
             events.append(
                 ToolResult(
                     tool_call_id=call.call.id,
@@ -198,15 +202,15 @@ class Run:
             )
         return events
 
-    def unannounced_usage(self, running_total: Any, recorded_elsewhere: list[Counts]) -> list[Event]:
+    def unrecorded_usage(self, running_total: Any, recorded_elsewhere: list[SdkTokenCounts]) -> list[Event]:
         """Return events for the usage that shows only in the run's total.
 
         It is charged to the one model that can have spent it. If there are several, the model is unknown.
         """
-        suspects, self._unheard = self._unheard, {}
-        models, agents = ({pair[side] for pair in suspects.values()} for side in (0, 1))
+        candidates, self._spenders = self._spenders, {}
+        models, agents = ({pair[side] for pair in candidates.values()} for side in (0, 1))
         events: list[Event] = []
-        for counts in self.ledger.unannounced(running_total):
+        for counts in self.reconciler.take_unrecorded(running_total):
             if counts in recorded_elsewhere:
                 recorded_elsewhere.remove(counts)
                 continue
@@ -214,7 +218,7 @@ class Run:
                 model=next(iter(models)) if len(models) == 1 else self._only_model(),
                 provider=self.settings.provider,
                 agent=next(iter(agents)) if len(agents) == 1 else None,
-                agent_id=next(iter(suspects)) if len(suspects) == 1 else None,
+                agent_id=next(iter(candidates)) if len(candidates) == 1 else None,
                 note="taken from the run's total; no hook announced it",
             )
             events.append(usage)
@@ -227,13 +231,13 @@ class Run:
     def _only_model(self) -> str:
         return self.settings.model if isinstance(self.settings.model, str) else UNKNOWN_MODEL
 
-    def _note_subagent(self, call: _Call, tool: Tool) -> None:
+    def _note_subagent(self, call: _AgentCall, tool: Tool) -> None:
         """Note which model a tool may spend on, if the tool is an agent. Only a private name of the SDK tells that."""
         if (child := getattr(tool, "_agent_instance", None)) is not None:
             delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
-            self._unheard[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
+            self._spenders[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
 
-    def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _Call | None:
+    def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _AgentCall | None:
         """Return the open call that a tool hook is about.
 
         The hooks of built-in tools name no call, so those are matched only when there is a single candidate.
@@ -245,17 +249,17 @@ class Run:
         calls = [c for c in calls if tool.name.startswith(c.call.name) and bool(c.started_at) == started]
         return calls[0] if len(calls) == 1 else None
 
-    def _result(self, call: _Call, item: Json, status: ExitStatus, error: str | None = None) -> Said:
+    def _result(self, call: _AgentCall, item: Json, status: ExitStatus, error: str | None = None) -> ContextEvent:
         self.open_calls.remove(call)
         self._resumed_lanes.pop(call.call.id, None)
         audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)
         return self._event(item, call.lane, call.agent, audit=audit, is_error=status != "ok")
 
-    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> Said:
+    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> ContextEvent:
         return items.to_event(item, self.settings.side_effects, agent_id=lane, agent=agent, **fields)
 
-    def _early(self, events: list[Said]) -> list[Said]:
-        self.transcript.record_early([event for event in events if event.agent_id is None])
+    def _early(self, events: list[ContextEvent]) -> list[ContextEvent]:
+        self.history.record_early([event for event in events if event.agent_id is None])
         return events
 
     def _model_of(self, agent: Agent[Any]) -> str:

@@ -30,10 +30,10 @@ from eventsink.runtimes._channel import Channel, Target
 from eventsink.runtimes.openai_agents import items
 from eventsink.runtimes.openai_agents.compaction import BilledCompactionSession
 from eventsink.runtimes.openai_agents.hooks import RecordingHooks
-from eventsink.runtimes.openai_agents.ledger import model_name, requested_tier
-from eventsink.runtimes.openai_agents.pause import Pause
-from eventsink.runtimes.openai_agents.recorder import Recorder
-from eventsink.runtimes.openai_agents.run import Settings
+from eventsink.runtimes.openai_agents.pause import PausedRun
+from eventsink.runtimes.openai_agents.recorder import AgentsRecorder
+from eventsink.runtimes.openai_agents.run import RecordingSettings
+from eventsink.runtimes.openai_agents.usage import model_name, requested_tier
 from eventsink.session.reader import SessionReader
 
 Wrapper = RunContextWrapper[Any] | None
@@ -67,8 +67,8 @@ class EventSinkSession:
     ) -> None:
         self.session_id, self.session_settings = session_id, session_settings
         self._channel = Channel(session_id, store)
-        self._settings = Settings(model, provider, side_effects or {})
-        self._recorder = Recorder(self._channel, self._settings)
+        self._settings = RecordingSettings(model, provider, side_effects or {})
+        self._recorder = AgentsRecorder(self._channel, self._settings)
         self.hooks: RunHooks[Any] = RecordingHooks(self._recorder)
 
     @property
@@ -121,7 +121,7 @@ class EventSinkSession:
         recorder.will_see_result, recorder.run = True, None
         try:
             if isinstance(input, RunState):
-                await recorder.expect(input)
+                await recorder.prepare_resume(input)
             yield
         except BaseException as error:
             await recorder.fail(error)
@@ -148,7 +148,7 @@ class EventSinkSession:
         Raises:
             EventSinkError: The session holds no paused run.
         """
-        pause = await self._channel.read(Pause.read)
+        pause = await self._channel.read(PausedRun.read)
         if pause is None or pause.run_state is None:
             raise EventSinkError(
                 f"Session {self.session_id!r} holds no paused run: it was resumed already or abandoned, or its state "
@@ -158,7 +158,7 @@ class EventSinkSession:
         for item in state.get_interruptions():
             if approval := pause.decisions.get(item.call_id or ""):
                 _apply(approval, state, item)
-        await self._recorder.expect(state)
+        await self._recorder.prepare_resume(state)
         return state
 
     async def approve(
@@ -197,7 +197,7 @@ class EventSinkSession:
         if limit is not None and limit <= 0:
             return []
         in_run = wrapper is not None and wrapper.usage is self._recorder.running_total
-        hidden = {early.uuid for early in self._recorder.transcript.unsaved} if in_run else set()
+        hidden = {early.uuid for early in self._recorder.history.unsaved} if in_run else set()
         if limit is None:
             history = await self._channel.read(lambda session: _history(session.context(), hidden)) or []
         else:
@@ -228,7 +228,7 @@ class EventSinkSession:
     async def clear_session(self, *, wrapper: Wrapper = None) -> None:
         """Empty the context, and abandon any paused run. The history stays. `wrapper` is not used."""
         if await self._channel.read(lambda session: session.context(last=1)):
-            pause = await self._channel.read(Pause.read)
+            pause = await self._channel.read(PausedRun.read)
             await self._channel.emit(ContextSet(ranges=[], reason="clear"), *(pause.clear() if pause else ()))
 
     async def _atomic_replace_items(self, replacement: list[TResponseInputItem]) -> bool:
@@ -241,7 +241,7 @@ class EventSinkSession:
         events = [event.replace(synthetic=True) if isinstance(event, Message) else event for event in events]
         summary = events[0].uuid if events and events[0].native.get("type") == "compaction" else None
         boundary = CompactionBoundary(compacted_count=count, summary_uuid=summary)
-        await self._channel.emit(*self._recorder.unannounced_usage(), boundary, *events)
+        await self._channel.emit(*self._recorder.unrecorded_usage(), boundary, *events)
         return True
 
     async def _decide(
@@ -252,7 +252,7 @@ class EventSinkSession:
         by: str | None,
         reason: str | None,
     ) -> None:
-        pause, call_id = await self._channel.read(Pause.read), item.call_id or ""
+        pause, call_id = await self._channel.read(PausedRun.read), item.call_id or ""
         lane = pause.calls.get(call_id) if pause else None
         approval = Approval(tool_call_id=call_id, decision=decision, by=by, reason=reason, agent_id=lane, deferred=True)
         await self._channel.emit(approval)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from eventsink.events import Event, hash_arguments
 from eventsink.events.values import Json
 from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes._items import Entry, Said
+from eventsink.runtimes._items import ContextEvent, ItemEntry
 from eventsink.runtimes.opentelemetry.messages import answered_call
 
-Make = Callable[..., Said]
+Make = Callable[..., ContextEvent]
 
 
-def whole_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+def request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events that make a request's messages the context.
 
     Messages up to the model's last reply are history, and are matched with stored ones. Messages after it are new, so
@@ -29,17 +29,17 @@ def whole_request(conversation: Conversation, items: Sequence[Json], make: Make)
     matches[old:] = [None if match in answered else match for match in matches[old:]]
     if unknown := [at for at in range(old) if matches[at] is None and not answered_call(items[at])]:
         # Another run of the conversation, or a trimmed request, may have put them out of the context.
-        past: defaultdict[str, list[Entry]] = defaultdict(list)
+        past: defaultdict[str, list[ItemEntry]] = defaultdict(list)
         taken = set(matches)
-        for entry in [*conversation.recall(), *(entry for entry in entries if entry not in taken)]:
+        for entry in [*conversation.dropped_entries(), *(entry for entry in entries if entry not in taken)]:
             past[entry.digest].append(entry)
         for at in reversed(unknown):
             if alike := past.get(hash_arguments(items[at])):
                 matches[at] = alike.pop()
-    return conversation.arrange(items, matches, make)
+    return conversation.set_items(items, matches, make)
 
 
-def cut_request(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+def truncated_request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events for a request whose end was truncated. It adds only what follows the whole known context."""
     known = [entry.item for entry in conversation.entries]
     if items[: len(known)] != known:

@@ -13,7 +13,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.values import Converter, Json
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.openai_chat import parsed_arguments
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 
 NATIVE_FORMAT = "otel-genai"
 
@@ -44,7 +44,7 @@ def to_items(messages: list[Json], is_cut: bool = False) -> list[Json]:
     return [item for message in messages for item in _split(message)]
 
 
-def to_event(item: Json, **fields: Any) -> Said:
+def to_event(item: Json, **fields: Any) -> ContextEvent:
     return (ToolResult if answered_call(item) else Message)(**item, **fields)
 
 
@@ -56,7 +56,7 @@ def identity(item: Json) -> Json:
     return {"tool_call_id": call_id} if (call_id := answered_call(item)) else item
 
 
-def identity_of(event: Said) -> Json:
+def identity_of(event: ContextEvent) -> Json:
     """Return what `identity` would give for the item that an event was made from."""
     if isinstance(event, ToolResult):
         return {"tool_call_id": event.tool_call_id}

@@ -19,31 +19,31 @@ from eventsink.events import SideEffect
 from eventsink.runtimes._channel import Channel, Target, as_sink
 from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes.opentelemetry import messages, spans
-from eventsink.runtimes.opentelemetry.run import Run
+from eventsink.runtimes.opentelemetry.run import SpanRun
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 
 _AGENT, _TOOL, _EMBEDDINGS = "invoke_agent", "execute_tool", "embeddings"
 _REQUESTS = ("chat", "generate_content", "text_completion")
-_CONVERSATIONS_KEPT = 32
+_MAX_CONVERSATIONS = 32
 
 
 @dataclass(eq=False)
-class _Scope:
+class _SpanScope:
     """A span scope names a run, and the tool call or kind of request that a span is directly inside, if any."""
 
-    run: Run
+    run: SpanRun
     call_id: str | None = None
     request: str | None = None
 
 
 @dataclass(eq=False)
-class _Place:
+class _ScopePair:
     """A scope pair holds the scope around a span and the scope inside it."""
 
-    outer: _Scope | None
-    inner: _Scope | None
+    outer: _SpanScope | None
+    inner: _SpanScope | None
 
 
 class EventSinkSpanProcessor(SpanProcessor):
@@ -75,20 +75,20 @@ class EventSinkSpanProcessor(SpanProcessor):
         self._side_effects = side_effects or {}
         self._lock = threading.RLock()
         # What is known of a span lasts as long as the span itself, even if it never ends.
-        self._held: WeakKeyDictionary[Span, _Place] = WeakKeyDictionary()
-        self._places: WeakValueDictionary[tuple[int, int], _Place] = WeakValueDictionary()
+        self._by_span: WeakKeyDictionary[Span, _ScopePair] = WeakKeyDictionary()
+        self._scopes: WeakValueDictionary[tuple[int, int], _ScopePair] = WeakValueDictionary()
         self._conversations: WeakValueDictionary[tuple[str, str | None], Conversation] = WeakValueDictionary()
-        self._recent: deque[Conversation] = deque(maxlen=_CONVERSATIONS_KEPT)
+        self._recent: deque[Conversation] = deque(maxlen=_MAX_CONVERSATIONS)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         """Note which run `span` belongs to, and store a tool's call before it runs. `parent_context` is not used."""
-        with _contained("a span's start was not recorded"):
-            outer = parent.inner if span.parent and (parent := self._places.get(_key(span.parent))) else None
+        with _logging_errors("a span's start was not recorded"):
+            outer = parent.inner if span.parent and (parent := self._scopes.get(_key(span.parent))) else None
             operation = spans.attribute(span, "operation.name")
             if (inner := self._scope_inside(span, operation, outer)) is None:
                 return
             with self._lock:
-                self._held[span] = self._places[_key(span.context)] = _Place(outer, inner)
+                self._by_span[span] = self._scopes[_key(span.context)] = _ScopePair(outer, inner)
             run = inner.run
             if operation == _TOOL and spans.name_in(span, "tool.name"):
                 run.conversation.write(lambda: run.tool_start(span, _call_id(span)))
@@ -97,12 +97,12 @@ class EventSinkSpanProcessor(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         """Record the request, tool result or end of a run that `span` describes. Other spans are ignored."""
-        with _contained("a span was not recorded"):
+        with _logging_errors("a span was not recorded"):
             operation = spans.attribute(span, "operation.name")
             if operation not in (_AGENT, _TOOL, _EMBEDDINGS, *_REQUESTS):
                 return
-            place = self._places.get(_key(span.context)) or _Place(None, None)
-            outer, inner = place.outer, place.inner
+            scopes = self._scopes.get(_key(span.context)) or _ScopePair(None, None)
+            outer, inner = scopes.outer, scopes.inner
             if inner is outer or (outer is None and operation in _REQUESTS):  # attributes may have come late
                 inner = self._scope_inside(span, operation, outer)
             if inner is None:
@@ -117,34 +117,34 @@ class EventSinkSpanProcessor(SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Store and sync everything so far, and return whether that succeeded. `timeout_millis` is not used."""
-        with _contained("not all spans are stored"):
+        with _logging_errors("not all spans are stored"):
             self._sink.flush()
             return True
         return False
 
     def shutdown(self) -> None:
         """Store and sync everything so far, and close the sink unless the caller supplied it."""
-        with _contained("not all spans are stored"):
+        with _logging_errors("not all spans are stored"):
             self._sink.close() if self._owns_sink else self._sink.flush()
 
-    def _record_request(self, run: Run, span: ReadableSpan, operation: str) -> None:
+    def _record_request(self, run: SpanRun, span: ReadableSpan, operation: str) -> None:
         if operation != _EMBEDDINGS:
-            with _contained("a request's messages were not recorded"):
+            with _logging_errors("a request's messages were not recorded"):
                 return run.conversation.write(lambda: run.request(span))
         return run.conversation.channel.emit_now(*run.usage(span))
 
-    def _scope_inside(self, span: ReadableSpan, operation: Any, outer: _Scope | None) -> _Scope | None:
+    def _scope_inside(self, span: ReadableSpan, operation: Any, outer: _SpanScope | None) -> _SpanScope | None:
         if operation == _AGENT:
-            return _Scope(self._new_run(span, outer))
+            return _SpanScope(self._new_run(span, outer))
         if operation == _TOOL:
-            return _Scope(outer.run if outer else self._new_run(span, None), call_id=_call_id(span))
+            return _SpanScope(outer.run if outer else self._new_run(span, None), call_id=_call_id(span))
         if operation == _EMBEDDINGS:
-            return _Scope(outer.run if outer else self._new_run(span, None), request=_EMBEDDINGS)
+            return _SpanScope(outer.run if outer else self._new_run(span, None), request=_EMBEDDINGS)
         if operation in _REQUESTS:  # a request that a tool makes is not part of its caller's context
-            return _Scope(outer.run if outer and not outer.call_id else self._new_run(span, outer), request="chat")
+            return _SpanScope(outer.run if outer and not outer.call_id else self._new_run(span, outer), request="chat")
         return outer
 
-    def _new_run(self, span: ReadableSpan, outer: _Scope | None) -> Run:
+    def _new_run(self, span: ReadableSpan, outer: _SpanScope | None) -> SpanRun:
         trace_id, span_id = _key(span.context)
         if outer:
             session_id = outer.run.conversation.channel.session_id
@@ -163,7 +163,7 @@ class EventSinkSpanProcessor(SpanProcessor):
                 )
             if lane is None and conversation not in self._recent:
                 self._recent.append(conversation)
-        return Run(conversation, spans.name_in(span, "agent.name"))
+        return SpanRun(conversation, spans.name_in(span, "agent.name"))
 
 
 def _key(context: Any) -> tuple[int, int]:
@@ -175,7 +175,7 @@ def _call_id(span: ReadableSpan) -> str:
 
 
 @contextmanager
-def _contained(message: str) -> Iterator[None]:
+def _logging_errors(message: str) -> Iterator[None]:
     """Log `message` as a warning if the block raises, and carry on."""
     try:
         yield

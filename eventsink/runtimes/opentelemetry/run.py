@@ -19,14 +19,14 @@ from eventsink.events import (
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 from eventsink.runtimes.opentelemetry import history, messages, spans
 from eventsink.session.orphans import INTERRUPTED
 
 _ENDINGS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}
 
 
-class Run:
+class SpanRun:
     """A span run follows one agent's run. Call its methods inside a plan for `conversation.write`."""
 
     def __init__(self, conversation: Conversation, agent: str | None) -> None:
@@ -34,7 +34,7 @@ class Run:
         self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id, each open call and its message's uuid
-        self._unlisted: dict[str, str] = {}  # by id, the message uuid of each synthetic call
+        self._synthetic: dict[str, str] = {}  # by id, the message uuid of each synthetic call
 
     def start(self) -> list[Event]:
         """Return the event that ends the lane's pause, if an earlier run paused with calls waiting."""
@@ -51,11 +51,11 @@ class Run:
         items = messages.to_items([{"role": "system", "parts": parts}], instructions_are_cut)
         items += messages.to_items(sent, sent_is_cut)
 
-        def make(at: int, **fields: Any) -> Said:
-            return messages.to_event(items[at], ts=spans.moment(span.start_time), **fields, **self.lane)
+        def make(at: int, **fields: Any) -> ContextEvent:
+            return messages.to_event(items[at], ts=spans.to_datetime(span.start_time), **fields, **self.lane)
 
-        new_in = history.cut_request if sent_is_cut else history.whole_request
-        events = new_in(self.conversation, [self._identity(item) for item in items], make)
+        events_for = history.truncated_request_events if sent_is_cut else history.request_events
+        events = events_for(self.conversation, [self._identity(item) for item in items], make)
         self._waiting = {}
         reply = self._reply(span, replies[:1], reply_is_cut and len(replies) < 2)
         events += reply
@@ -75,7 +75,7 @@ class Run:
 
     def tool_start(self, span: ReadableSpan, call_id: str) -> list[Event]:
         """Return a synthetic call for a tool span, unless its call was already written with the model's reply."""
-        if call_id in self._waiting or call_id in self._unlisted:
+        if call_id in self._waiting or call_id in self._synthetic:
             return []
         if (entry := self.conversation.callers.get(call_id)) and self._is_unanswered(entry.event.uuid, call_id):
             self._waiting[call_id] = entry.event.uuid, next(call for call in entry.calls if call.id == call_id)
@@ -85,9 +85,9 @@ class Run:
         call = ToolCall(
             id=call_id, name=name, arguments=arguments, side_effect=self.conversation.side_effects.get(name)
         )
-        ts = spans.moment(span.start_time)
+        ts = spans.to_datetime(span.start_time)
         message = Message(role="assistant", content=[call], synthetic=True, ts=ts, **self.lane)
-        self._unlisted[call_id] = message.uuid
+        self._synthetic[call_id] = message.uuid
         return [message]
 
     def tool_end(self, span: ReadableSpan, call_id: str) -> list[Event]:
@@ -101,21 +101,24 @@ class Run:
         is_listed = call_id in self._waiting
         result = ToolResult(
             tool_call_id=call_id,
-            call_message_uuid=self._waiting.pop(call_id)[0] if is_listed else self._unlisted.pop(call_id),
+            call_message_uuid=self._waiting.pop(call_id)[0] if is_listed else self._synthetic.pop(call_id),
             content=content,
             is_error=audit.exit_status != "ok",
             audit=audit,
-            ts=spans.moment(span.end_time),
+            ts=spans.to_datetime(span.end_time),
             **self.lane,
         )
-        return [*events, *(self.conversation.answer(result, messages.identity_of(result)) if is_listed else [result])]
+        return [
+            *events,
+            *(self.conversation.add_result(result, messages.identity_of(result)) if is_listed else [result]),
+        ]
 
     def end(self, span: ReadableSpan) -> list[Event]:
         """Return the events of an agent span that has ended. If calls are still waiting, the run has paused."""
         events: list[Event] = [*spans.approvals(span, self.lane)]
         shown = (span.attributes or {}).get("pydantic_ai.all_messages") if self._waiting else None
-        said, is_cut = messages.read_list(shown)
-        events += self._last_results([] if is_cut else said)
+        reported, is_cut = messages.read_list(shown)
+        events += self._last_results([] if is_cut else reported)
         status = _ENDINGS[spans.failure(span)[0]]
         if self._waiting and status == "completed" and not is_cut:
             calls = [call for _, call in self._waiting.values()]
@@ -129,15 +132,15 @@ class Run:
         details = {"model": spans.name_in(span, "response.model", "request.model"), "stop_reason": reason}
         events: list[Event] = []
         for item in messages.to_items([reply | {"role": "assistant"} for reply in replies], is_cut):
-            event = messages.to_event(item, ts=spans.moment(span.end_time), **details, **self.lane)
+            event = messages.to_event(item, ts=spans.to_datetime(span.end_time), **details, **self.lane)
             events.append(self.conversation.add(event, self._identity(item)))
             self._waiting |= {call.id: (event.uuid, call) for call in self.conversation.entries[-1].calls}
         return events
 
-    def _last_results(self, said: list[Json]) -> list[Event]:
+    def _last_results(self, reported: list[Json]) -> list[Event]:
         """Return the results that no span or later request shows, such as the one that accepts a structured output."""
         events: list[Event] = []
-        for item in reversed(messages.to_items(said)):
+        for item in reversed(messages.to_items(reported)):
             if item.get("role") == "assistant":
                 break
             if waiting := self._waiting.pop(messages.answered_call(item) or "", None):

@@ -42,7 +42,7 @@ def name_in(span: ReadableSpan, *names: str) -> str | None:
     return name_or_none(attribute(span, *names))
 
 
-def moment(nanoseconds: int | None) -> datetime:
+def to_datetime(nanoseconds: int | None) -> datetime:
     return _EPOCH + timedelta(microseconds=(nanoseconds or 0) // 1000)
 
 
@@ -59,7 +59,9 @@ def failure(span: ReadableSpan) -> tuple[ExitStatus, str | None]:
 
 def audit(span: ReadableSpan) -> Audit:
     status, error = failure(span)
-    return Audit(started_at=moment(span.start_time), finished_at=moment(span.end_time), exit_status=status, error=error)
+    return Audit(
+        started_at=to_datetime(span.start_time), finished_at=to_datetime(span.end_time), exit_status=status, error=error
+    )
 
 
 def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
@@ -67,13 +69,13 @@ def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
     decisions = (event for event in span.events if event.name == "pydantic_ai.approval.decision")
     return [
         Approval(
-            tool_call_id=str(said["gen_ai.tool.call.id"]),
-            decision="approved" if said.get("pydantic_ai.approval.approved") else "rejected",
-            ts=moment(decision.timestamp),
+            tool_call_id=str(reported["gen_ai.tool.call.id"]),
+            decision="approved" if reported.get("pydantic_ai.approval.approved") else "rejected",
+            ts=to_datetime(decision.timestamp),
             **lane,
         )
         for decision in decisions
-        if (said := decision.attributes)
+        if (reported := decision.attributes)
     ]
 
 
@@ -94,7 +96,7 @@ def usage(span: ReadableSpan, **fields: Any) -> Usage | None:
         fields |= AUDIO
     provider = name_in(span, "provider.name", "system")
     return usage_from(
-        ts=moment(span.end_time),
+        ts=to_datetime(span.end_time),
         model=name_in(span, "response.model", "request.model") or UNKNOWN_MODEL,
         provider=_PROVIDERS.get(provider or "", provider),
         request_id=name_in(span, "response.id"),

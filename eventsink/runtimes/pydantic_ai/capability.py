@@ -28,14 +28,14 @@ from eventsink.events import SideEffect, new_uuid
 from eventsink.runtimes._audit import ToolTimer, exit_status
 from eventsink.runtimes._channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai.history import message_history
+from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.pause import pending_requests
-from eventsink.runtimes.pydantic_ai.run import Run
-from eventsink.runtimes.pydantic_ai.session import Session
-from eventsink.runtimes.pydantic_ai.transcript import Transcript
+from eventsink.runtimes.pydantic_ai.run import CapabilityRun
+from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.session.orphans import INTERRUPTED
 
 # By backend, the run and the call whose tool the current code is running in.
-_callers: ContextVar[Mapping[object, tuple[Run, str]]] = ContextVar("eventsink_pydantic_ai_callers")
+_callers: ContextVar[Mapping[object, tuple[CapabilityRun, str]]] = ContextVar("eventsink_pydantic_ai_callers")
 
 
 class EventSinkCapability(AbstractCapability[Any]):
@@ -51,7 +51,7 @@ class EventSinkCapability(AbstractCapability[Any]):
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
     """
 
-    _run: Run
+    _run: CapabilityRun
 
     def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class EventSinkCapability(AbstractCapability[Any]):
             conversation_id: The conversation. One that is not stored has no messages.
             agent_id: A subagent's lane, or None for the main lane.
         """
-        return await Session(conversation_id, self._sink).read(lambda journal: message_history(journal, agent_id))
+        return await ConversationSession(conversation_id, self._sink).read(lambda view: message_history(view, agent_id))
 
     async def deferred_tool_requests(
         self, conversation_id: str, *, agent_id: str | None = None
@@ -75,12 +75,13 @@ class EventSinkCapability(AbstractCapability[Any]):
             conversation_id: The conversation.
             agent_id: A subagent's lane, or None for the main lane.
         """
-        return await Session(conversation_id, self._sink).read(lambda journal: pending_requests(journal, agent_id))
+        return await ConversationSession(conversation_id, self._sink).read(
+            lambda view: pending_requests(view, agent_id)
+        )
 
     @classmethod
     def get_serialization_name(cls) -> None:
         """Return None, because this capability cannot be built from an agent spec."""
-        return None
 
     def get_ordering(self) -> CapabilityOrdering:
         """Ask to be outermost, to see a prompt before other capabilities trim it and a result after they change it."""
@@ -93,7 +94,7 @@ class EventSinkCapability(AbstractCapability[Any]):
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         """Await `handler`, which does the run that `ctx` describes, and record how the run ends."""
         self._run = run = self._start(ctx)
-        run.ledger.runs += 1
+        run.reconciler.runs += 1
         try:
             result: AgentRunResult[Any] = await handler()
         except BaseException as error:
@@ -105,7 +106,7 @@ class EventSinkCapability(AbstractCapability[Any]):
             await run.end("completed", result.all_messages(), result.output)
             return result
         finally:
-            run.ledger.runs -= 1
+            run.reconciler.runs -= 1
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -149,16 +150,16 @@ class EventSinkCapability(AbstractCapability[Any]):
         await self._run.after_tool(call, ToolReturnPart(call.tool_name, content, call.tool_call_id), timer.finish())
         return value
 
-    def _start(self, ctx: RunContext[Any]) -> Run:
+    def _start(self, ctx: RunContext[Any]) -> CapabilityRun:
         conversation_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
         if (caller := _callers.get({}).get(self._sink.store.internals.backend)) is None:
-            session = Session(conversation_id, self._sink)
-            return Run(ctx, Transcript(session, self._side_effects, None, agent, ctx.run_id), None)
+            session = ConversationSession(conversation_id, self._sink)
+            return CapabilityRun(ctx, LaneWriter(session, self._side_effects, None, agent, ctx.run_id), None)
         parent, call_id = caller
         # A subagent that is handed its caller's history takes the caller's conversation id with it.
-        lane = ctx.run_id if conversation_id in (parent.session.id, parent.transcript.lane) else conversation_id
-        session = Session(parent.session.id, self._sink)
-        return Run(ctx, Transcript(session, self._side_effects, lane, agent, ctx.run_id), call_id)
+        lane = ctx.run_id if conversation_id in (parent.session.id, parent.writer.lane) else conversation_id
+        session = ConversationSession(parent.session.id, self._sink)
+        return CapabilityRun(ctx, LaneWriter(session, self._side_effects, lane, agent, ctx.run_id), call_id)
 
 
 def _failure(call: ToolCallPart, error: BaseException) -> ToolReturnPart:

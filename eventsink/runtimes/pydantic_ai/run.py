@@ -12,32 +12,32 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, Tool
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, ToolResult
 from eventsink.runtimes._registry import registry_update
-from eventsink.runtimes.pydantic_ai.journal import Journal
-from eventsink.runtimes.pydantic_ai.pause import waiting_for
-from eventsink.runtimes.pydantic_ai.pieces import bare
-from eventsink.runtimes.pydantic_ai.transcript import Batch, Transcript, cut_and_digest
-from eventsink.runtimes.pydantic_ai.usage import Ledger, billed, priced_as, to_usage
+from eventsink.runtimes.pydantic_ai.lane import LaneWriter, MessageBatch, split_and_digest
+from eventsink.runtimes.pydantic_ai.pause import pause_events
+from eventsink.runtimes.pydantic_ai.payloads import payload_of_part
+from eventsink.runtimes.pydantic_ai.usage import SharedUsageReconciler, billed, priced_as, to_usage
+from eventsink.runtimes.pydantic_ai.view import ConversationView
 
 _STILL_CHANGING = 3  # a run goes on filling in the fields of this many of its latest messages
 
 
-class Run:
+class CapabilityRun:
     """A capability run keeps its lane's context equal to the run's messages.
 
     Each step's events are worked out in a worker thread, one step at a time.
     """
 
-    def __init__(self, ctx: RunContext[Any], transcript: Transcript, started_by: str | None) -> None:
-        self.transcript, self.session, self.ledger = transcript, transcript.session, Ledger.of(ctx.usage)
+    def __init__(self, ctx: RunContext[Any], writer: LaneWriter, started_by: str | None) -> None:
+        self.writer, self.session, self.reconciler = writer, writer.session, SharedUsageReconciler.of(ctx.usage)
         self._ctx, self._started_by, self._has_begun = ctx, started_by, False
         self._settled: dict[int, tuple[ModelMessage, list[str]]] = {}  # by id: a message and its events' uuids
         self._decided: set[str] = set()
         if ctx.messages:
-            transcript.continues(ctx.messages[-1])
+            writer.note_suspended(ctx.messages[-1])
 
     async def before_request(self, ctx: RunContext[Any], tools: Sequence[Any]) -> None:
         self._ctx, messages = ctx, list(ctx.messages)
-        await self.session.write(lambda journal: [*self._tools(journal, tools), *self._follow(journal, messages)])
+        await self.session.write(lambda view: [*self._tools(view, tools), *self._sync(view, messages)])
 
     async def before_tools(self, ctx: RunContext[Any], node: CallToolsNode[Any, Any]) -> None:
         self._ctx, messages = ctx, list(ctx.messages)
@@ -47,7 +47,7 @@ class Run:
             if isinstance(answer, ToolApproved | ToolDenied):
                 refusal = answer.message if isinstance(answer, ToolDenied) else None
                 decisions += self._decide(call_id, refusal, (node.tool_call_answered_by or {}).get(call_id))
-        await self.session.write(lambda journal: self._follow(journal, messages, decisions))
+        await self.session.write(lambda view: self._sync(view, messages, decisions))
 
     async def before_tool(self, ctx: RunContext[Any], call: ToolCallPart) -> None:
         events = self._decide(call.tool_call_id) if ctx.tool_call_approved else []
@@ -57,15 +57,14 @@ class Run:
             await self.session.write(lambda _: events)
 
     async def after_tool(self, call: ToolCallPart, result: ToolReturnPart, audit: Audit) -> None:
-        """Store a tool's result at once, since the run builds its request only when all parallel tools have returned.
-        """
+        """Store a tool's result at once, since the run builds its request only after all parallel tools return."""
 
-        def plan(journal: Journal) -> list[Event]:
-            piece = bare(result)
+        def plan(view: ConversationView) -> list[Event]:
+            payload = payload_of_part(result)
             if not self._was_made_by_the_model(call):
-                return [self._note("tool_finished", call, content=piece["body"]["content"], audit=audit)]
-            batch = Batch(self.transcript, journal)
-            self.transcript.early[batch.add(piece, audit=audit)] = call.tool_call_id
+                return [self._note("tool_finished", call, content=payload["body"]["content"], audit=audit)]
+            batch = MessageBatch(self.writer, view)
+            self.writer.early[batch.add(payload, audit=audit)] = call.tool_call_id
             return batch.events
 
         await self.session.write(plan)
@@ -77,69 +76,70 @@ class Run:
         """
         final = list(self._ctx.messages if messages is None else messages)
 
-        def plan(journal: Journal) -> list[Event]:
+        def plan(view: ConversationView) -> list[Event]:
             if messages is None and not self._has_begun:
                 return []
             self._settled.clear()
-            events = self._follow(journal, final)
+            events = self._sync(view, final)
             if isinstance(output, DeferredToolRequests):
-                return events + waiting_for(output, None, self.transcript.side_effects, **self.transcript.where)
-            return events if self.transcript.lane else [*events, SessionFinished(status=status)]
+                return events + pause_events(output, None, self.writer.side_effects, **self.writer.lane_fields)
+            return events if self.writer.lane else [*events, SessionFinished(status=status)]
 
         await self.session.write(plan)
 
-    def _follow(self, journal: Journal, messages: list[ModelMessage], decisions: Sequence[Event] = ()) -> list[Event]:
+    def _sync(
+        self, view: ConversationView, messages: list[ModelMessage], decisions: Sequence[Event] = ()
+    ) -> list[Event]:
         """Return the events that make `messages` the context, with the approvals and usage that go with them."""
-        transcript, batch = self.transcript, Batch(self.transcript, journal)
+        writer, batch = self.writer, MessageBatch(self.writer, view)
         settled = len(messages) - _STILL_CHANGING
         uuids = [
             uuid
             for index, message in enumerate(messages)
             if message.parts or isinstance(message, ModelResponse)  # a failed run ends with an empty request
-            for uuid in self._place(batch, message, is_settled=index < settled)
+            for uuid in self._uuids_of(batch, message, is_settled=index < settled)
         ]
-        batch.arrange([*uuids, *filter(batch.holds, transcript.early)])
+        batch.set_context([*uuids, *filter(batch.holds, writer.early)])
         for response in batch.charged:
             if response.run_id == self._ctx.run_id:
-                self.ledger.recorded += billed(response)
-        unannounced = self._unannounced_usage(batch)
-        return [*decisions, *self._begin(journal), *self._refusals(batch), *batch.events, *unannounced]
+                self.reconciler.recorded += billed(response)
+        unrecorded = self._unrecorded_usage(batch)
+        return [*decisions, *self._begin(view), *self._refusals(batch), *batch.events, *unrecorded]
 
-    def _begin(self, journal: Journal) -> list[Event]:
+    def _begin(self, view: ConversationView) -> list[Event]:
         """Return the events of a run's first write: the end of any pause, and the link from a subagent to its call."""
-        had_begun, self._has_begun, where = self._has_begun, True, self.transcript.where
+        had_begun, self._has_begun, lane_fields = self._has_begun, True, self.writer.lane_fields
         if had_begun:
             return []
-        events = waiting_for(None, journal.pending_interrupt(self.transcript.lane), {}, **where)
+        events = pause_events(None, view.pending_interrupt(self.writer.lane), {}, **lane_fields)
         if self._started_by is not None:
-            events.append(Custom(name="subagent", data={"tool_call_id": self._started_by}, **where))
+            events.append(Custom(name="subagent", data={"tool_call_id": self._started_by}, **lane_fields))
         return events
 
-    def _place(self, batch: Batch, message: ModelMessage, *, is_settled: bool) -> list[str]:
-        if (known := self._settled.get(id(message))) and batch.take(known[1]):
+    def _uuids_of(self, batch: MessageBatch, message: ModelMessage, *, is_settled: bool) -> list[str]:
+        if (known := self._settled.get(id(message))) and batch.reuse(known[1]):
             return known[1]
-        uuids = batch.place(message, cut_and_digest(message))
+        uuids = batch.find_or_add(message, split_and_digest(message))
         if is_settled:
             self._settled[id(message)] = message, uuids
         return uuids
 
-    def _tools(self, journal: Journal, tools: Sequence[Any]) -> list[Event]:
-        is_first = not self._has_begun and self.transcript.lane is None
-        return registry_update(tools, journal.state.meta.tool_registry_hash) if is_first else []
+    def _tools(self, view: ConversationView, tools: Sequence[Any]) -> list[Event]:
+        is_first = not self._has_begun and self.writer.lane is None
+        return registry_update(tools, view.state.meta.tool_registry_hash) if is_first else []
 
-    def _unannounced_usage(self, batch: Batch) -> list[Event]:
-        if not (counts := self.ledger.take_unrecorded()):
+    def _unrecorded_usage(self, batch: MessageBatch) -> list[Event]:
+        if not (counts := self.reconciler.take_unrecorded()):
             return []
         if batch.summary:  # billed to the model that it was made for
             names = {"model": self._ctx.model.model_name, "provider": self._ctx.model.system}
             names = priced_as(batch.charged[-1]) if batch.charged else names
-            return [to_usage(counts, note="compaction", **names | self.transcript.where)]
+            return [to_usage(counts, note="compaction", **names | self.writer.lane_fields)]
         note = "taken from the run's total; no recorded response holds it"
-        return [to_usage(counts, model=UNKNOWN_MODEL, note=note, agent_id=self.transcript.lane)]
+        return [to_usage(counts, model=UNKNOWN_MODEL, note=note, agent_id=self.writer.lane)]
 
-    def _refusals(self, batch: Batch) -> list[Event]:
-        """Return an approval event for each rejected result, since a handler in the run rejects calls without a hook.
-        """
+    def _refusals(self, batch: MessageBatch) -> list[Event]:
+        """Return an `Approval` for each rejected result, since a handler in the run rejects without a hook."""
         events: list[Event] = []
         for event in batch.events:
             if isinstance(event, ToolResult) and event.audit and event.audit.exit_status == "rejected":
@@ -151,7 +151,7 @@ class Run:
             return []
         self._decided.add(call_id)
         decision: Any = "approved" if refusal is None else "rejected"
-        return [Approval(tool_call_id=call_id, decision=decision, by=by, reason=refusal, **self.transcript.where)]
+        return [Approval(tool_call_id=call_id, decision=decision, by=by, reason=refusal, **self.writer.lane_fields)]
 
     def _was_made_by_the_model(self, call: ToolCallPart) -> bool:
         """Return whether the latest response made this call. A tool may call other tools, which no history shows."""
@@ -161,4 +161,4 @@ class Run:
 
     def _note(self, name: str, call: ToolCallPart, **data: Any) -> Event:
         data = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name} | data
-        return Custom(name=name, data=data, **self.transcript.where)
+        return Custom(name=name, data=data, **self.writer.lane_fields)

@@ -20,13 +20,13 @@ from eventsink.errors import EventSinkError
 from eventsink.events import Event, SideEffect
 from eventsink.runtimes._channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai import saving
-from eventsink.runtimes.pydantic_ai.journal import CONVERSATION, Journal
-from eventsink.runtimes.pydantic_ai.pieces import RUNTIME
-from eventsink.runtimes.pydantic_ai.session import Session
-from eventsink.runtimes.pydantic_ai.transcript import Transcript
+from eventsink.runtimes.pydantic_ai.lane import LaneWriter
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
+from eventsink.runtimes.pydantic_ai.session import ConversationSession
+from eventsink.runtimes.pydantic_ai.view import CONVERSATION, ConversationView
 from eventsink.session.many import skipping
 
-_MOST_HINTS = 1024
+_MAX_HINTS = 1024
 
 
 class EventSinkConversationStore(ConversationStore):
@@ -44,7 +44,7 @@ class EventSinkConversationStore(ConversationStore):
     def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
         self._sink, self._side_effects = as_sink(store), side_effects or {}
         # A history is asked for by entry id alone, nearly always just after its record. These say where to look first.
-        self._hints: deque[tuple[str, set[str | None]]] = deque(maxlen=_MOST_HINTS)
+        self._hints: deque[tuple[str, set[str | None]]] = deque(maxlen=_MAX_HINTS)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record of the conversation `conversation_id`, or None if there is none."""
@@ -96,16 +96,16 @@ class EventSinkConversationStore(ConversationStore):
         needed = {record.head_id, *record.branches, *(entry.parent_id for entry in new_entries)} - new_ids
         inherited: list[ConversationEntry] = []
         # A fork copies its history, so that each session stands alone.
-        for entry_id in await session.read(lambda journal: needed - {None} - journal.entries.keys()):
+        for entry_id in await session.read(lambda view: needed - {None} - view.entries.keys()):
             try:
                 inherited += await self.read_history(entry_id)
             except KeyError:
                 raise ConversationConflict(session.id) from None
 
-        def plan(journal: Journal) -> list[Event]:
-            stored = self._expect(journal, session.id, expected_revision)
+        def plan(view: ConversationView) -> list[Event]:
+            stored = self._expect(view, session.id, expected_revision)
             kept = replace(record, title=stored.title, metadata=stored.metadata) if stored else record
-            return saving.save(Transcript(session, self._side_effects), journal, kept, inherited, new_entries)
+            return saving.save(LaneWriter(session, self._side_effects), view, kept, inherited, new_entries)
 
         await session.write(plan, strict=True)
 
@@ -130,12 +130,12 @@ class EventSinkConversationStore(ConversationStore):
         """
         updated: list[ConversationRecord] = []
 
-        def plan(journal: Journal) -> list[Event]:
-            stored = self._expect(journal, conversation_id, expected_revision)
+        def plan(view: ConversationView) -> list[Event]:
+            stored = self._expect(view, conversation_id, expected_revision)
             if stored is None or any(getattr(stored, name) != value for name, value in (expected or {}).items()):
                 raise ConversationConflict(conversation_id)
             updated.append(replace(stored, **details))
-            return saving.record_events(journal, updated[0])
+            return saving.record_events(view, updated[0])
 
         await self._session(conversation_id).write(plan, strict=True)
         return updated[0]
@@ -146,26 +146,27 @@ class EventSinkConversationStore(ConversationStore):
         Raises:
             ConversationConflict: The conversation is missing, or its revision is not `expected_revision`.
         """
-        def plan(journal: Journal) -> list[Event]:
-            if self._expect(journal, conversation_id, expected_revision) is None:
+
+        def plan(view: ConversationView) -> list[Event]:
+            if self._expect(view, conversation_id, expected_revision) is None:
                 raise ConversationConflict(conversation_id)
-            return saving.delete(journal)
+            return saving.delete(view)
 
         await self._session(conversation_id).write(plan, strict=True)
 
-    def _session(self, conversation_id: str) -> Session:
-        return Session(conversation_id, self._sink)
+    def _session(self, conversation_id: str) -> ConversationSession:
+        return ConversationSession(conversation_id, self._sink)
 
     @staticmethod
-    def _expect(journal: Journal, conversation_id: str, revision: str | None) -> ConversationRecord | None:
-        stored = saving.read_record(journal)
+    def _expect(view: ConversationView, conversation_id: str, revision: str | None) -> ConversationRecord | None:
+        stored = saving.read_record(view)
         if (stored.revision if stored else None) != revision:
             raise ConversationConflict(conversation_id)
         return stored
 
     def _history(self, head_id: str, limit: int | None) -> list[ConversationEntry]:
         def read(session_id: str) -> list[ConversationEntry] | None:
-            entries = self._session(session_id).read_now(lambda journal: saving.read_entries(journal, head_id, limit))
+            entries = self._session(session_id).read_now(lambda view: saving.read_entries(view, head_id, limit))
             if entries:
                 self._hints.appendleft((session_id, {entries[0].parent_id, *(entry.id for entry in entries[-64:])}))
             return entries

@@ -9,22 +9,22 @@ from typing import Any
 from eventsink.events import Audit, Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_chat import parsed_arguments
-from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, Piece, is_response, parts_of
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, is_response, parts_of
 
 _NEVER_RAN: dict[str, Any] = {"denied": "rejected", "interrupted": "interrupted"}
 _UNREADABLE = ("part_kind", "kind", "timestamp", "data", "audio", "encrypted_content", "provider_details")
 
 
-def to_event(piece: Piece, side_effects: Mapping[str, SideEffect], **fields: Any) -> Message | ToolResult:
-    body, envelope = piece["body"], piece["envelope"]
-    fields |= {"native": piece, "native_format": RUNTIME}
+def to_event(payload: Payload, side_effects: Mapping[str, SideEffect], **fields: Any) -> Message | ToolResult:
+    body, envelope = payload["body"], payload["envelope"]
+    fields |= {"native": payload, "native_format": RUNTIME}
     if moment := body.get("timestamp"):
-        fields["ts"] = aware(moment)
-    if is_response(piece):
+        fields["ts"] = with_zone(moment)
+    if is_response(payload):
         content = [_block(part, side_effects) for part in body["parts"]]
         model, reason = envelope["model_name"], envelope["finish_reason"]
         return Message(role="assistant", content=content, model=model, stop_reason=reason, **fields)
-    if call_id := answered_call(piece):
+    if call_id := answered_call(payload):
         outcome = body.get("outcome", "retried")
         if outcome in _NEVER_RAN:
             fields.setdefault("audit", Audit(exit_status=_NEVER_RAN[outcome]))
@@ -39,16 +39,16 @@ def to_event(piece: Piece, side_effects: Mapping[str, SideEffect], **fields: Any
             return Message(role="user", content=prompt if isinstance(prompt, str) else [*map(_item, prompt)], **fields)
     is_feedback = body.get("part_kind") in ("retry-prompt", "retry-feedback")
     role = "user" if is_feedback or body.get("part_kind") == "speech" else "system"
-    return Message(role=role, content=[_block(part, {}) for part in parts_of(piece)], synthetic=True, **fields)
+    return Message(role=role, content=[_block(part, {}) for part in parts_of(payload)], synthetic=True, **fields)
 
 
-def answered_call(piece: Piece) -> str | None:
-    body = piece["body"]
+def answered_call(payload: Payload) -> str | None:
+    body = payload["body"]
     return body.get("tool_call_id") if body.get("tool_name") is not None else None
 
 
-def is_compaction(piece: Piece) -> bool:
-    return any(part["part_kind"] == "compaction" for part in parts_of(piece))
+def is_compaction(payload: Payload) -> bool:
+    return any(part["part_kind"] == "compaction" for part in parts_of(payload))
 
 
 def tool_call(part: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
@@ -56,7 +56,7 @@ def tool_call(part: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
     return ToolCall(id=part["tool_call_id"] or name, name=name, arguments=arguments, side_effect=side_effects.get(name))
 
 
-def aware(moment: str) -> Any:
+def with_zone(moment: str) -> Any:
     """Return an ISO time with a zone. A history built by hand may have times without one, which are taken as UTC."""
     return moment if moment.endswith("Z") or moment[-6] in "+-" else f"{moment}Z"
 

@@ -15,8 +15,8 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Usage
 from eventsink.runtimes._usage import AUDIO, usage_from
-from eventsink.runtimes.pydantic_ai.pieces import RUNTIME, digest
-from eventsink.runtimes.pydantic_ai.translation import aware
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, digest
+from eventsink.runtimes.pydantic_ai.translation import with_zone
 
 _COUNTS = (
     "input_tokens",
@@ -29,20 +29,20 @@ _COUNTS = (
 )
 _STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand")
 
-Counts = Counter[str]
+UsageCounter = Counter[str]
 
 
-def counts_of(usage: RequestUsage | RunUsage) -> Counts:
+def counts_of(usage: RequestUsage | RunUsage) -> UsageCounter:
     return Counter({name: getattr(usage, name, 0) for name in _COUNTS})
 
 
-def billed(response: ModelResponse) -> Counts:
+def billed(response: ModelResponse) -> UsageCounter:
     """Return the counts of a response together with those of its failed attempts."""
     attempts = (counts_of(attempt.usage) for attempt in response.failed_attempts or () if attempt.usage)
     return sum(attempts, counts_of(response.usage))
 
 
-def beyond(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
+def without_earlier_usage(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
     """Return a response without the usage and attempts that it repeats from its `earlier`, suspended part."""
     usage = copy(response.usage)
     for name, count in counts_of(earlier.usage).items():
@@ -51,7 +51,7 @@ def beyond(response: ModelResponse, earlier: ModelResponse) -> ModelResponse:
     return replace(response, usage=usage, failed_attempts=attempts)
 
 
-def to_usage(counts: Counts, **fields: Any) -> Usage:
+def to_usage(counts: UsageCounter, **fields: Any) -> Usage:
     return usage_from(
         sent=counts["input_tokens"],
         read=counts["cache_read_tokens"],
@@ -73,7 +73,7 @@ def usage_uuid(response: ModelResponse) -> str:
 def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
     """Yield the usage of each attempt that was billed and then rejected, and then that of the response."""
     uuid, usage = usage_uuid(response), response.usage
-    fields["ts"] = aware(response.timestamp.isoformat())
+    fields["ts"] = with_zone(response.timestamp.isoformat())
     for number, attempt in enumerate(response.failed_attempts or (), 1):
         if attempt.usage and (counts := +counts_of(attempt.usage)):
             names = {"model": attempt.model_name, "provider": attempt.provider_name}
@@ -100,7 +100,7 @@ def priced_as(response: ModelResponse) -> dict[str, Any]:
     return {"model": response.model_name or UNKNOWN_MODEL, "provider": provider}
 
 
-class Ledger:
+class SharedUsageReconciler:
     """A shared usage reconciler compares a running total with what is recorded. Runs that share the total share it."""
 
     def __init__(self, total: RunUsage) -> None:
@@ -108,10 +108,10 @@ class Ledger:
         self.runs = 0
 
     @classmethod
-    def of(cls, total: RunUsage) -> Ledger:
-        return _ledgers.setdefault(id(total), cls(total))
+    def of(cls, total: RunUsage) -> SharedUsageReconciler:
+        return _reconcilers.setdefault(id(total), cls(total))
 
-    def take_unrecorded(self) -> Counts:
+    def take_unrecorded(self) -> UsageCounter:
         """Return the counts that the total has and no event does, and treat them as recorded from now on.
 
         While another recorded run adds to the total, this is empty, since that run's response may be on its way to the
@@ -122,4 +122,4 @@ class Ledger:
         return missing
 
 
-_ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
+_reconcilers: WeakValueDictionary[int, SharedUsageReconciler] = WeakValueDictionary()

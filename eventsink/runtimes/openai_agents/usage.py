@@ -13,7 +13,7 @@ from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Usage
 
 
-class Counts(NamedTuple):
+class SdkTokenCounts(NamedTuple):
     """These are token counts as the SDK gives them: `input` includes the cached tokens."""
 
     input: int = 0
@@ -23,7 +23,7 @@ class Counts(NamedTuple):
     reasoning: int = 0
 
     @classmethod
-    def of(cls, usage: Any) -> Counts:
+    def of(cls, usage: Any) -> SdkTokenCounts:
         sent, received = usage.input_tokens_details, usage.output_tokens_details
         cached, written = (getattr(sent, name, 0) or 0 for name in ("cached_tokens", "cache_write_tokens"))
         return cls(
@@ -31,7 +31,7 @@ class Counts(NamedTuple):
         )
 
     @classmethod
-    def total(cls, parts: Iterable[Counts]) -> Counts:
+    def total(cls, parts: Iterable[SdkTokenCounts]) -> SdkTokenCounts:
         return cls(*map(sum, zip(*parts, strict=True)))
 
     def to_usage(self, output_items: Iterable[Any] = (), **fields: Any) -> Usage:
@@ -45,33 +45,33 @@ class Counts(NamedTuple):
         return Usage.from_openai_responses({"usage": usage, "output": output_items}, **{"provider": None} | fields)
 
 
-class Ledger:
+class UsageReconciler:
     """A usage reconciler compares a run's own running total with the responses that have been recorded.
 
     A subagent without hooks, a compaction and a response that the SDK rejects all add to the total without a hook being
     called.
     """
 
-    def __init__(self, recorded: Counts, entries_seen: int) -> None:
+    def __init__(self, recorded: SdkTokenCounts, entries_seen: int) -> None:
         self.recorded, self.entries_seen = recorded, entries_seen
-        self._announced: Counter[Counts] = Counter()
+        self._from_hooks: Counter[SdkTokenCounts] = Counter()
 
-    def announce(self, counts: Counts) -> None:
-        self.recorded = Counts.total([self.recorded, counts])
-        self._announced[counts] += 1
+    def add_recorded(self, counts: SdkTokenCounts) -> None:
+        self.recorded = SdkTokenCounts.total([self.recorded, counts])
+        self._from_hooks[counts] += 1
 
-    def unannounced(self, running_total: Any) -> list[Counts]:
+    def take_unrecorded(self, running_total: Any) -> list[SdkTokenCounts]:
         """Return the usage that the running total has gained and no hook has recorded, by request if possible.
 
         Call this only when no response is on its way to a hook.
         """
-        total, entries = Counts.of(running_total), running_total.request_usage_entries
-        missing = Counts(*(max(now - before, 0) for now, before in zip(total, self.recorded, strict=True)))
-        itemised = list((Counter(map(Counts.of, entries[self.entries_seen :])) - self._announced).elements())
-        self.recorded, self.entries_seen, self._announced = total, len(entries), Counter()
+        total, entries = SdkTokenCounts.of(running_total), running_total.request_usage_entries
+        missing = SdkTokenCounts(*(max(now - before, 0) for now, before in zip(total, self.recorded, strict=True)))
+        itemised = list((Counter(map(SdkTokenCounts.of, entries[self.entries_seen :])) - self._from_hooks).elements())
+        self.recorded, self.entries_seen, self._from_hooks = total, len(entries), Counter()
         if not any(missing):
             return []
-        return itemised if Counts.total(itemised) == missing else [missing]
+        return itemised if SdkTokenCounts.total(itemised) == missing else [missing]
 
 
 def model_name(model: Any) -> str:

@@ -29,10 +29,10 @@ from eventsink.events.values import Json, canonical_json
 
 RUNTIME = "pydantic-ai"
 
-Piece = Json
+Payload = Json
 
 
-def cut(message: ModelMessage) -> list[Piece]:
+def split(message: ModelMessage) -> list[Payload]:
     # Not `dump_json`, which refuses a lone surrogate.
     (envelope,) = ModelMessagesTypeAdapter.dump_python([message], mode="json", fallback=repr)
     if isinstance(message, ModelResponse):
@@ -42,11 +42,11 @@ def cut(message: ModelMessage) -> list[Piece]:
     return [{"body": body, "envelope": {} if index else envelope} for index, body in enumerate(bodies)]
 
 
-def join(pieces: Iterable[Piece]) -> list[ModelMessage]:
+def join(payloads: Iterable[Payload]) -> list[ModelMessage]:
     messages: list[Json] = []
-    for piece in pieces:
-        body, envelope = piece["body"], piece["envelope"]
-        if is_response(piece):
+    for payload in payloads:
+        body, envelope = payload["body"], payload["envelope"]
+        if is_response(payload):
             messages.append(envelope | body)
             continue
         if envelope or not messages or messages[-1]["kind"] != "request":
@@ -56,13 +56,13 @@ def join(pieces: Iterable[Piece]) -> list[ModelMessage]:
     return ModelMessagesTypeAdapter.validate_python(messages)
 
 
-def is_response(piece: Piece) -> bool:
-    return "parts" in piece["body"] and "part_kind" not in piece["body"]
+def is_response(payload: Payload) -> bool:
+    return "parts" in payload["body"] and "part_kind" not in payload["body"]
 
 
-def parts_of(piece: Piece) -> Sequence[Json]:
-    body = piece["body"]
-    return body["parts"] if is_response(piece) else [body] if body else []
+def parts_of(payload: Payload) -> Sequence[Json]:
+    body = payload["body"]
+    return body["parts"] if is_response(payload) else [body] if body else []
 
 
 def digest(value: Any) -> str:
@@ -74,37 +74,39 @@ def difference(old: Json, new: Json) -> Json:
     return {name: value for name, value in new.items() if name not in old or old[name] != value}
 
 
-def amended(piece: Piece, amendment: Piece) -> Piece:
+def amended(payload: Payload, amendment: Payload) -> Payload:
     """Return a payload with an amendment applied. An amendment whose envelope is None removes the envelope."""
     envelope = amendment["envelope"]
     return {
-        "body": piece["body"] | amendment["body"],
-        "envelope": {} if envelope is None else piece["envelope"] | envelope,
+        "body": payload["body"] | amendment["body"],
+        "envelope": {} if envelope is None else payload["envelope"] | envelope,
     }
 
 
-def amendment(old: Piece, new: Piece) -> Piece:
+def amendment(old: Payload, new: Payload) -> Payload:
     """Return the amendment that turns `old` into `new`, which holds only the fields that changed."""
     envelope = difference(old["envelope"], new["envelope"]) if new["envelope"] else None
     return {"body": difference(old["body"], new["body"]), "envelope": envelope}
 
 
-def piece_of(event: Event) -> Piece:
+def payload_of(event: Event) -> Payload:
     """Build a payload for an event that this adapter did not write, such as a closed orphan."""
     if isinstance(event, ToolResult):
         was_interrupted = event.audit and event.audit.exit_status == "interrupted"
         outcome: Any = "interrupted" if was_interrupted else "failed" if event.is_error else "success"
         name = event.tool_name or ""
-        return bare(ToolReturnPart(name, event.text, event.tool_call_id, timestamp=event.ts, outcome=outcome))
+        return payload_of_part(
+            ToolReturnPart(name, event.text, event.tool_call_id, timestamp=event.ts, outcome=outcome)
+        )
     assert isinstance(event, Message)
     if event.role == "assistant":
         calls = [ToolCallPart(call.name, canonical_json(call.arguments or {}), call.id) for call in event.tool_calls]
         text = [TextPart(event.text)] if event.text else []
-        return cut(ModelResponse([*text, *calls], model_name=event.model, timestamp=event.ts))[0]
+        return split(ModelResponse([*text, *calls], model_name=event.model, timestamp=event.ts))[0]
     kind = SystemPromptPart if event.role in ("system", "developer") else UserPromptPart
-    return bare(kind(event.text, timestamp=event.ts))
+    return payload_of_part(kind(event.text, timestamp=event.ts))
 
 
-def bare(part: Any) -> Piece:
+def payload_of_part(part: Any) -> Payload:
     """Return the payload of a part whose request is not known yet, so that it has no envelope."""
-    return cut(ModelRequest([part]))[0] | {"envelope": {}}
+    return split(ModelRequest([part]))[0] | {"envelope": {}}

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from eventsink.events import ContextSet, Custom, Event, ToolResult
 from eventsink.events.values import Json
-from eventsink.runtimes._items import Said
+from eventsink.runtimes._items import ContextEvent
 from eventsink.runtimes.openai_agents.items import answered_call, fingerprint
 
 
 @dataclass(slots=True)
-class Unsaved:
+class UnsavedItem:
     """An unsaved item is in the log, but the SDK has not saved it yet."""
 
     uuid: str
@@ -25,24 +25,25 @@ class Unsaved:
     in_context: bool = True
 
 
-class Transcript:
+class HistorySync:
     """A history sync remembers what the hooks have seen, to match it with what the SDK saves later."""
+
     def __init__(self) -> None:
-        self.unsaved: list[Unsaved] = []
+        self.unsaved: list[UnsavedItem] = []
         self._early_results: dict[str, ToolResult] = {}
-        self._held: list[Said] = []
+        self._held: list[ContextEvent] = []
         self._out_of_place = False
 
-    def record_early(self, events: Sequence[Said]) -> None:
+    def record_early(self, events: Sequence[ContextEvent]) -> None:
         """Note events that are being written before the SDK saves their items."""
-        self.unsaved += [Unsaved(event.uuid, fingerprint(event.native)) for event in events]
+        self.unsaved += [UnsavedItem(event.uuid, fingerprint(event.native)) for event in events]
         self._early_results |= {event.tool_call_id: event for event in events if isinstance(event, ToolResult)}
 
-    def hold(self, events: Sequence[Said]) -> None:
+    def hold(self, events: Sequence[ContextEvent]) -> None:
         """Keep a final answer back until the SDK saves it."""
         self._held += events
 
-    def save(self, items: Sequence[Json], convert: Callable[[Json], Said]) -> list[Event]:
+    def save(self, items: Sequence[Json], convert: Callable[[Json], ContextEvent]) -> list[Event]:
         """Return the events that make the context end with `items`. `convert` gives the event for a new item."""
         as_written = [early.uuid for early in self.unsaved if early.in_context]
         new: list[Event] = []
@@ -74,19 +75,18 @@ class Transcript:
         return new
 
     def withheld(self) -> list[Event]:
-        """Return the answers that the SDK never saved as custom events, which are in the history but not the context.
-        """
+        """Return the answers that the SDK never saved as custom events, which stay out of the context."""
         held, self._held = self._held, []
         return [Custom(uuid=e.uuid, ts=e.ts, agent=e.agent, name="withheld_output", data=e.native) for e in held]
 
-    def start_run(self, unsaved: Sequence[Unsaved]) -> None:
+    def start_run(self, unsaved: Sequence[UnsavedItem]) -> None:
         """Begin a run with the `unsaved` items of the pause that it resumes, if any.
 
         What a failed run left unsaved stays in the context, because its tools did run.
         """
         self.unsaved, self._early_results, self._out_of_place = list(unsaved), {}, False
 
-    def _take_held(self, key: str | None) -> Said | None:
+    def _take_held(self, key: str | None) -> ContextEvent | None:
         for index, event in enumerate(self._held):
             if fingerprint(event.native) == key:
                 return self._held.pop(index)

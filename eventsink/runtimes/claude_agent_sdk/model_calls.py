@@ -14,10 +14,10 @@ from eventsink.formats.common.reading import SourceReader
 LANE = "model-calls"
 
 _FLUSH_SECONDS = 0.25  # the CLI writes each file a tenth of a second late
-_MOST_WAITS = 8
+_MAX_WAITS = 8
 
 
-class SideCalls:
+class ModelCallFile:
     """A model call file holds those requests for one CLI process.
 
     It lies beside the transcript, in a folder that the SDK removes after a resumed run.
@@ -25,23 +25,23 @@ class SideCalls:
 
     def __init__(self, transcript_path: str) -> None:
         self._path = Path(transcript_path).with_suffix("") / "subagents" / LANE / "calls.jsonl.record"
-        self._stamp: object = None
+        self._signature: object = None
         self._taken = self._taken_at_boundary = self._unanswered = 0
 
     async def collect(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
         """Pass any new entries in the file to `store`."""
         reading, taken = SourceReader(), self._taken
-        if (stamp := reading.fs.stamp(self._path)) == self._stamp:
+        if (stamp := reading.fs.stamp(self._path)) == self._signature:
             return
         if entries := await asyncio.to_thread(self._entries_after, taken, reading):
             await store(entries)
         calls = [entry["attachment"] for entry in entries if isinstance(entry.get("attachment"), dict)]
         self._unanswered += sum(("sent" in call) - ("came" in call) for call in calls)
-        self._stamp, self._taken = stamp, taken + len(entries)
+        self._signature, self._taken = stamp, taken + len(entries)
 
     async def collect_compaction(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
         """Collect the requests of a compaction that has just ended, waiting briefly for the CLI to write them."""
-        for _ in range(_MOST_WAITS):
+        for _ in range(_MAX_WAITS):
             await asyncio.sleep(_FLUSH_SECONDS)
             await self.collect(store)
             if self._taken > self._taken_at_boundary and self._unanswered <= 0:

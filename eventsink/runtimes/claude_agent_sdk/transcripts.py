@@ -25,7 +25,7 @@ _CLAIM = f"{NAMESPACE}:project"  # one uuid for all projects, so that only one c
 _SUBPATHS = f"{NAMESPACE}.subpaths"
 
 
-def project_mark(project_key: str) -> str:
+def project_lookup_key(project_key: str) -> str:
     """Return the lookup key of a project's sessions.
 
     It is a digest, because a project key spells out a path, which a redaction could change.
@@ -35,7 +35,7 @@ def project_mark(project_key: str) -> str:
 
 def claim(project_key: str, session_id: str) -> Event:
     """Return the event that assigns a session to a project."""
-    mark = project_mark(project_key)
+    mark = project_lookup_key(project_key)
     return StateSaved(
         uuid=_CLAIM, namespace=NAMESPACE, key="session_id", value=session_id, lookup_keys=[mark], internal=True
     )
@@ -55,7 +55,7 @@ def entry_of(record: Json) -> Json:
     return entry | {"type": AGENT_METADATA} if entry.get("type") == AGENT_META else entry
 
 
-class Contents(SessionView):
+class TranscriptIndex(SessionView):
     """A transcript index says where in the log the entries of each SDK transcript are.
 
     Each transcript is a lane. Its entries are the `native` payloads of that lane's records, whether this adapter or an
@@ -77,7 +77,7 @@ class Contents(SessionView):
     def is_open_to(self, project_key: str) -> bool:
         """Return whether this project may use the session. An imported session belongs to its workspace's project."""
         if self.claimed_by:
-            return self.claimed_by == project_mark(project_key)
+            return self.claimed_by == project_lookup_key(project_key)
         return not (self.entries and self.workspace) or project_key_for_directory(self.workspace) == project_key
 
     def lane_of(self, subpath: str | None) -> str | None:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from eventsink.compat.transcripts.entries import weave
-from eventsink.compat.transcripts.usage import charges, uncounted
+from eventsink.compat.transcripts.entries import interleave
+from eventsink.compat.transcripts.usage import saved_usages, uncounted
 from eventsink.compat.transcripts.view import TranscriptView
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import ContextSet, SessionStarted, SessionUpdated, StateSaved
@@ -28,7 +28,7 @@ from eventsink.session.context import RecordOrDraft, fields_of, is_in_context, p
 from eventsink.session.engine import Engine
 
 
-class Change:
+class TranscriptWrite:
     """A transcript write collects changes, and commits them as one batch. The caller must hold the engine's lock."""
 
     def __init__(self, engine: Engine, redact: Redact | None) -> None:
@@ -40,9 +40,11 @@ class Change:
         """Replace all entries of these `kinds` with `drafts`. Entries of other kinds keep their places."""
         current, find = self.view.records(), self._engine.find
         placed = place(current, _without_usage(drafts), find)
-        woven: list[RecordOrDraft] = weave(current, placed, _uuid, lambda each: kind_of(fields_of(each)) not in kinds)
-        self._batch += rearrange(current, woven, self.view.state)
-        self._batch += uncounted(list(charges(drafts, placed)), current, self.view, find)
+        merged: list[RecordOrDraft] = interleave(
+            current, placed, _uuid, lambda each: kind_of(fields_of(each)) not in kinds
+        )
+        self._batch += rearrange(current, merged, self.view.state)
+        self._batch += uncounted(list(saved_usages(drafts, placed)), current, self.view, find)
 
     def append(self, drafts: Sequence[Draft]) -> None:
         """Add `drafts` at the end of the transcript.
@@ -50,7 +52,7 @@ class Change:
         The engine stores a uuid only once, so an event that had left the transcript is put back with a `ContextSet`.
         """
         entries, find = _without_usage(drafts), self._engine.find
-        self._batch += [*entries, *(charge.to_draft(find) for charge in charges(drafts, entries))]
+        self._batch += [*entries, *(usage.to_draft(find) for usage in saved_usages(drafts, entries))]
         stored = {_uuid(draft): find(_uuid(draft)) for draft in entries}
         absent = [uuid for uuid, record in stored.items() if not (record and is_in_context(record, self.view.state))]
         if any(stored[uuid] for uuid in absent):
