@@ -65,12 +65,8 @@ class Conversation(ItemList):
             return  # with a backlog, the list is newer than the log
         stored = self.channel.reader.context(self.agent_id) if self._log_version().size else []
         known = {entry.event.uuid: entry for entry in self.entries}  # these hold the items from before any redaction
-        self._set(
-            [
-                known.get(event.uuid) or ItemEntry(event, self._to_item(event))
-                for event in without_synthetic_calls(stored)
-            ]
-        )
+        events = without_synthetic_calls(stored)
+        self._set([known.get(event.uuid) or ItemEntry(event, self._to_item(event)) for event in events])
 
     def _log_version(self) -> Version:
         """Return the session's version without its snapshot, which changes with every sync."""

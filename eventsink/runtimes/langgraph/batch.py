@@ -92,9 +92,10 @@ class ThreadWrite:
         places, start = {entry: index for index, entry in enumerate(context)}, 0
         for index, (message, version) in enumerate(found):
             if version is None:
-                following = (context[at] for at in range(start, len(context)))
-                version = self._next_if_same(message, context[start : start + 1], taken)
-                if version is None:
+                # Trying the next one first is the fast path for messages that never get ids.
+                version = context[start].latest if start < len(context) else None
+                if not (version and _take_if_same(version, message, taken)):
+                    following = (context[at] for at in range(start, len(context)))
                     copied = messages.duplicate(message)
                     native = messages.to_native(copied, self.values)
                     version = self._by_content(copied, native, chain(following, reversed(lane.unconfirmed)), taken)
@@ -139,35 +140,13 @@ class ThreadWrite:
     def _by_id(self, message: BaseMessage, lane: str | None, taken: set[StoredMessage]) -> MessageVersion | None:
         versions = self.thread.versions.get(message.id or "", ())
         for version in reversed(versions):
-            entry = version.entry
-            if (
-                entry.lane == lane
-                and entry not in taken
-                and version.message
-                and messages.is_same(message, version.message)
-            ):
-                taken.add(entry)
+            if version.entry.lane == lane and _take_if_same(version, message, taken):
                 return version
         if not versions:
             return None
         entries = (version.entry for version in reversed(versions) if version.entry.lane == lane)
         copied = messages.duplicate(message)
         return self._by_content(copied, messages.to_native(copied, self.values), entries, taken)
-
-    def _next_if_same(
-        self, message: BaseMessage, following: list[StoredMessage], taken: set[StoredMessage]
-    ) -> MessageVersion | None:
-        """Match the message to the next one in the context. This is the fast path for messages that never get ids."""
-        for entry in following:
-            if (
-                entry not in taken
-                and (version := entry.latest)
-                and version.message
-                and messages.is_same(message, version.message)
-            ):
-                taken.add(entry)
-                return version
-        return None
 
     def _by_content(
         self, message: BaseMessage, native: Json, entries: Iterator[StoredMessage], taken: set[StoredMessage]
@@ -192,6 +171,13 @@ class ThreadWrite:
         entry.latest = version = MessageVersion(entry, ref, messages.duplicate(message))
         self.thread.remember(version, message.id)
         return version
+
+
+def _take_if_same(version: MessageVersion, message: BaseMessage, taken: set[StoredMessage]) -> bool:
+    if version.entry in taken or not (version.message and messages.is_same(message, version.message)):
+        return False
+    taken.add(version.entry)
+    return True
 
 
 def _is_summary(version: MessageVersion) -> bool:

@@ -84,10 +84,7 @@ def save(
 
 def record_events(view: ConversationView, record: ConversationRecord, added: Sequence[Json] = ()) -> list[Event]:
     """Return the events that store a record with its `added` entries, and update the session's name and tags."""
-    native = {
-        "record": _RECORD.dump_python(record, mode="json", fallback=repr),
-        "entries": list(added),
-    }
+    native = {"record": _RECORD.dump_python(record, mode="json", fallback=repr), "entries": list(added)}
     keys = [entry_key(entry["id"]) for entry in added] or None
     saved = StateSaved(namespace=RUNTIME, key=CONVERSATION, native=native, native_format=RUNTIME, lookup_keys=keys)
     shown = difference(_shown(view.saved_record() or {}), _shown(_RECORD.dump_python(record, fallback=repr)))
@@ -96,11 +93,8 @@ def record_events(view: ConversationView, record: ConversationRecord, added: Seq
 
 def delete(view: ConversationView) -> list[Event]:
     cleared = pause_events(None, view.pending_interrupt(None), {})
-    return [
-        StateDeleted(namespace=RUNTIME, key=CONVERSATION, internal=True),
-        ContextSet(ranges=[], reason="clear"),
-        *cleared,
-    ]
+    deleted = StateDeleted(namespace=RUNTIME, key=CONVERSATION, internal=True)
+    return [deleted, ContextSet(ranges=[], reason="clear"), *cleared]
 
 
 def _shown(record: Json) -> Json:
