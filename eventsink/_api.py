@@ -4,7 +4,10 @@ It may hold only lines of the form `from module import name as name`. The `as` m
 """
 
 from eventsink.billing.explanation import CostExplanation as CostExplanation
+from eventsink.billing.report import CacheUse as CacheUse
+from eventsink.billing.report import CostRow as CostRow
 from eventsink.billing.totals import CostTotals as CostTotals
+from eventsink.billing.unitemised import UnitemisedSpend as UnitemisedSpend
 from eventsink.budgets.budget import Budget as Budget
 from eventsink.budgets.budget import BudgetStatus as BudgetStatus
 from eventsink.bus import EventBus as EventBus
@@ -80,10 +83,7 @@ from eventsink.events import new_uuid as new_uuid
 from eventsink.events import parse_event as parse_event
 from eventsink.events import redact_secrets as redact_secrets
 from eventsink.index.catalog.catalog import Located as Located
-from eventsink.index.catalog.unitemised import UnitemisedSpend as UnitemisedSpend
-from eventsink.index.costs import CacheUse as CacheUse
 from eventsink.index.costs import CostReport as CostReport
-from eventsink.index.costs import CostRow as CostRow
 from eventsink.index.listing import SessionList as SessionList
 from eventsink.index.search.hits import SearchHit as SearchHit
 from eventsink.index.search.hits import SearchResults as SearchResults

@@ -13,14 +13,13 @@ from eventsink.events import Gap
 from eventsink.events.base import now
 from eventsink.events.codec import Redact
 from eventsink.events.values import microseconds
-from eventsink.index.catalog.brief import SessionFilter, spellings
-from eventsink.index.listing import SessionList
+from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
 from eventsink.session.backends import as_folder, open_backend
 from eventsink.session.deletion import delete_text
 from eventsink.session.engine import Durability
-from eventsink.session.many import Names, SkippedSession, as_list
+from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.reader import SessionReader
 from eventsink.session.resume import ResumedWriter
 from eventsink.session.seals import Seal, seal
@@ -106,9 +105,8 @@ class EventStore:
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
         before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
-        return self.internals.catalog.sessions(
-            SessionFilter(tags, spellings(workspace), status, before), limit, progress
-        )
+        wanted = SessionFilter(None, tags, workspace, None if status is None else [status], before)
+        return self.internals.catalog.sessions(wanted, limit, progress)
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """Return the id of the session that a person means by a name.
@@ -160,14 +158,13 @@ class EventStore:
             models: Only these models. A name may be a pattern such as `claude-*`, and its case is ignored.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
-        from eventsink.index.catalog.spending import cost_report
-        from eventsink.index.costs import CostQuery, parse_day, parse_keys, parse_zone
+        from eventsink.index.costs import CostQuery, parse_keys
+        from eventsink.index.scope import Days, Patterns
 
-        days = parse_day(since, date.min), parse_day(until, date.max)
-        query = CostQuery(parse_keys(by), parse_zone(tz), *days, tags or {}, spellings(workspace), as_list(models))
-        ids = as_list(sessions)
-        chosen = None if ids is None else [self.session(session_id).session_id for session_id in ids]
-        return cost_report(self._backend, query, chosen, progress)
+        keys = None if sessions is None else {each.key for each in chosen_sessions(self._backend, sessions)}
+        chosen = SessionFilter(keys, workspace=workspace)
+        query = CostQuery(parse_keys(by), chosen, Days(since, until, tz), Patterns(models), tags or {})
+        return self.internals.catalog.costs(query, progress)
 
     def search(
         self,
@@ -429,7 +426,7 @@ class EventStore:
         return Follower(self._backend, as_list(sessions), cursors)
 
     def _latest_unfinished(self, workspace: PathLike | None) -> str:
-        unfinished = [meta.id for meta in self.sessions(workspace=workspace) if meta.status in UNFINISHED]
+        unfinished = self.internals.catalog.session_ids(SessionFilter(workspace=workspace, statuses=UNFINISHED))
         for session_id in unfinished:
             if self.session(session_id).liveness() != "live":
                 return session_id

@@ -1,27 +1,24 @@
-"""What tools did, across sessions."""
+"""A tool audit counts, times and lists the tool calls of many sessions."""
 
 from __future__ import annotations
 
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from datetime import date, datetime, timedelta, tzinfo
+from itertools import chain
 from typing import Any, get_args
 
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_time
-from eventsink.index.catalog.brief import spellings
-from eventsink.index.listing import has_tags
+from eventsink.index.catalog.tool_queries import StoredRuns, ToolCounts, ToolQuery
+from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
-from eventsink.projections.meta import SessionMeta
 from eventsink.projections.tool_calls import calls_in
-from eventsink.projections.tool_runs import Outcome, ToolRun, ToolRuns
-from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions, from_each
-from eventsink.session.state import apply_each, load_state
-from eventsink.storage.backend import StoredSession
+from eventsink.projections.tool_runs import Outcome, ToolRun
+from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.storage.reader import LogReader
 from eventsink.store import EventStore
 
@@ -32,7 +29,27 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 @dataclass(frozen=True, slots=True)
 class AuditedCall:
-    """One tool call. `seq` and `uuid` name the record that made it, and `result_seq` the one that answered."""
+    """An audited call is one tool call, with how it ended and who decided on it.
+
+    Attributes:
+        session_id: The session that made the call.
+        seq: The number of the record that made the call.
+        uuid: The uuid of that record.
+        ts: When the call was made.
+        agent_id: The subagent that made the call, or None for the main agent.
+        agent: The name of the agent that made the call, if it has one.
+        tool: The name of the tool.
+        tool_call_id: The id that the model gave the call.
+        outcome: `ok`, `error`, `rejected`, `interrupted`, `unanswered` or `awaiting_approval`.
+        duration_ms: How long the tool ran, or None if that is not known.
+        duration_estimated: Whether the duration was only worked out from the times of the records.
+        result_seq: The number of the record that answered the call, if one did.
+        decision: `approved` or `rejected`, if an approval names the call.
+        decided_by: Who made that decision.
+        decided_at: When the decision was made.
+        decision_reason: The reason that was given for it.
+        arguments: The arguments of the call, or None if only its result was recorded.
+    """
 
     session_id: str
     seq: int
@@ -53,13 +70,32 @@ class AuditedCall:
     arguments: Any
 
     def to_json(self) -> Json:
+        """Return the fields as JSON values."""
         times = {"ts": format_time(self.ts), "decided_at": self.decided_at and format_time(self.decided_at)}
         return {each.name: getattr(self, each.name) for each in fields(self)} | times
 
 
 @dataclass(frozen=True, slots=True)
 class ToolStats:
-    """The six outcomes add up to `calls`. The times are of the `timed` calls, `estimated` of them from timestamps."""
+    """These are the counts and durations of some tool calls. A duration is None if no call was timed.
+
+    Attributes:
+        calls: How many calls there are. The next six counts add up to it.
+        ok: How many calls have a result that is not an error.
+        failures: How many calls have a result that is an error.
+        rejected: How many calls were refused.
+        interrupted: How many calls were closed without having returned.
+        unanswered: How many calls have no result and are not waiting for a person.
+        awaiting_approval: How many calls are waiting for a person.
+        timed: How many calls have a duration.
+        estimated: How many of those durations were only worked out from the times of the records.
+        p50_ms: The median duration. Percentiles are by nearest rank, so each is the duration of a real call.
+        p90_ms: The 90th percentile of the durations.
+        p95_ms: The 95th percentile of the durations.
+        p99_ms: The 99th percentile of the durations.
+        max_ms: The longest duration.
+        total_ms: The sum of the durations.
+    """
 
     calls: int
     ok: int
@@ -78,18 +114,26 @@ class ToolStats:
     total_ms: float | None
 
     def to_json(self) -> Json:
+        """Return the fields as JSON values."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 @dataclass(frozen=True, slots=True)
 class ToolReport:
-    """`by_tool` has the most called tool first."""
+    """A tool report holds the counts and durations of the calls that passed an audit's filters.
+
+    Attributes:
+        by_tool: The figures of each tool, with the most called tool first.
+        total: The figures of all the calls together.
+        skipped_sessions: The sessions that could not be read, and so are left out.
+    """
 
     by_tool: dict[str, ToolStats]
     total: ToolStats
     skipped_sessions: list[SkippedSession]
 
     def to_json(self) -> Json:
+        """Return the report as `eventsink tools --json` prints it."""
         return {
             "rows": [{"tool": tool} | stats.to_json() for tool, stats in self.by_tool.items()],
             "total": self.total.to_json(),
@@ -98,9 +142,21 @@ class ToolReport:
 
 
 class ToolAudit:
-    """The tool calls that pass some filters. Each `report` or `calls` reads the logs afresh.
+    """A tool audit reports on the tool calls that pass some filters. Each `report` or `calls` is up to date.
 
-    `tools` are names or patterns. Dates are inclusive, and apply to when a call was made.
+    Args:
+        store: The store whose sessions are audited.
+        sessions: The ids of the sessions to audit. By default it audits all.
+        tools: Only calls of these tools. Each is a name or a pattern such as `mcp__*`, in any case.
+        outcomes: Only calls that ended in one of these ways.
+        tags: Only sessions that have all of these tags.
+        workspace: Only sessions of this folder.
+        since: Only calls that were made on this day or later.
+        until: Only calls that were made on this day or earlier.
+        tz: The time zone in which days are counted.
+
+    Attributes:
+        skipped_sessions: The sessions that the last `report` or `calls` could not read.
     """
 
     def __init__(
@@ -117,91 +173,65 @@ class ToolAudit:
         tz: str | tzinfo = "UTC",
     ) -> None:
         self._store, self._sessions = store, as_list(sessions)
-        self._tools, self._days, self._tags = Patterns(tools), Days(since, until, tz), tags
-        self._places = spellings(workspace)
-        self._outcomes = OUTCOMES if outcomes is None else as_list(outcomes) or ()
-        if wrong := [outcome for outcome in self._outcomes if outcome not in OUTCOMES]:
+        wanted = OUTCOMES if outcomes is None else as_list(outcomes) or ()
+        chosen = SessionFilter(tags=tags, workspace=workspace)
+        self._query = ToolQuery(chosen, Patterns(tools), wanted, Days(since, until, tz))
+        if wrong := [outcome for outcome in wanted if outcome not in OUTCOMES]:
             raise InvalidArgumentError(f"{wrong[0]!r} is not an outcome. Use one of: {', '.join(OUTCOMES)}.")
         self.skipped_sessions: list[SkippedSession] = []
 
     def report(self, *, progress: Progress | None = None) -> ToolReport:
-        """Counts and durations by tool."""
-        sessions, self.skipped_sessions = chosen_sessions(self._store.internals.backend, self._sessions), []
-        tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
-        total = _Tally()
-        for run in from_each(sessions, self._read_runs, self.skipped_sessions, progress):
-            tallies[run.tool].add(run)
-            total.add(run)
-        order = sorted(tallies, key=lambda tool: (-tallies[tool].outcomes.total(), tool))
-        return ToolReport({tool: tallies[tool].stats() for tool in order}, total.stats(), self.skipped_sessions)
+        """Return the counts and durations of each tool. `progress(done, total)` is called while logs are read."""
+        counts, self.skipped_sessions = self._store.internals.catalog.tool_counts(self._checked_query(), progress)
+        order = sorted(counts, key=lambda tool: (-counts[tool].outcomes.total(), tool))
+        by_tool = {tool: _stats([counts[tool]]) for tool in order}
+        return ToolReport(by_tool, _stats(counts.values()), self.skipped_sessions)
 
     def calls(self, *, progress: Progress | None = None) -> Iterator[AuditedCall]:
-        """One call at a time, session by session. Afterwards, `skipped_sessions` has those that could not be read."""
-        sessions, self.skipped_sessions = chosen_sessions(self._store.internals.backend, self._sessions), []
-        return from_each(sessions, self._read_calls, self.skipped_sessions, progress)
+        """Yield one call at a time, session by session. `progress(done, total)` is called while logs are read.
 
-    def _read_runs(self, session: StoredSession) -> list[ToolRun]:
-        with session.read() as log:
-            return self._runs(log)
+        Afterwards, `skipped_sessions` holds the sessions that could not be read.
+        """
+        query, self.skipped_sessions = self._checked_query(), []
+        return self._store.internals.catalog.tool_calls(query, _read_calls, self.skipped_sessions, progress)
 
-    def _read_calls(self, session: StoredSession) -> Iterator[AuditedCall]:
-        with session.read() as log:
-            offset, blocks = None, []
-            for run in self._runs(log):
-                if run.offset != offset:
-                    offset, blocks = run.offset, _call_blocks(log, run)
-                yield _audited(session.id, run, blocks[run.index].get("arguments"))
-
-    def _runs(self, log: LogReader) -> list[ToolRun]:
-        if (self._tags or self._places or self._days.since > date.min) and not self._covers(load_state(log).meta):
-            return []
-        fold = ToolRuns()
-        apply_each(log, log.forward(), lambda record: fold.apply(record.fields, record.offset))
-        return [
-            run
-            for run in fold.runs
-            if run.is_own and run.tool in self._tools and run.outcome in self._outcomes and run.ts in self._days
-        ]
-
-    def _covers(self, meta: SessionMeta) -> bool:
-        ended_before = meta.updated_at and self._days.begin_after(meta.updated_at)
-        in_place = not self._places or meta.workspace in self._places
-        return has_tags(meta.tags, self._tags) and in_place and not ended_before
+    def _checked_query(self) -> ToolQuery:
+        """Return the query with the keys of the named sessions, which must exist now."""
+        if self._sessions is None:
+            return self._query
+        keys = [session.key for session in chosen_sessions(self._store.internals.backend, self._sessions)]
+        return replace(self._query, sessions=replace(self._query.sessions, keys=keys))
 
 
-@dataclass(slots=True)
-class _Tally:
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
-    milliseconds: array[float] = field(default_factory=lambda: array("d"))
-    estimated: int = 0
+def _stats(counts: Collection[ToolCounts]) -> ToolStats:
+    outcomes = sum((each.outcomes for each in counts), Counter[str]())
+    times = sorted(chain.from_iterable(each.milliseconds for each in counts))
 
-    def add(self, run: ToolRun) -> None:
-        self.outcomes[run.outcome] += 1
-        duration, estimated = run.timing
-        if duration is not None:
-            self.milliseconds.append(duration / _MILLISECOND)
-            self.estimated += estimated
+    def percentile(percent: int) -> float | None:
+        return times[(len(times) * percent + 99) // 100 - 1] if times else None
 
-    def stats(self) -> ToolStats:
-        times = sorted(self.milliseconds)
+    return ToolStats(
+        calls=outcomes.total(),
+        **{"failures" if outcome == "error" else outcome: outcomes[outcome] for outcome in OUTCOMES},
+        timed=len(times),
+        estimated=sum(each.estimated for each in counts),
+        p50_ms=percentile(50),
+        p90_ms=percentile(90),
+        p95_ms=percentile(95),
+        p99_ms=percentile(99),
+        max_ms=percentile(100),
+        total_ms=round(sum(times), 3) if times else None,
+    )
 
-        def percentile(percent: int) -> float | None:
-            """By nearest rank, so it is the time of a real call."""
-            return times[(len(times) * percent + 99) // 100 - 1] if times else None
 
-        counts = {"failures" if outcome == "error" else outcome: self.outcomes[outcome] for outcome in OUTCOMES}
-        return ToolStats(
-            calls=self.outcomes.total(),
-            **counts,
-            timed=len(times),
-            estimated=self.estimated,
-            p50_ms=percentile(50),
-            p90_ms=percentile(90),
-            p95_ms=percentile(95),
-            p99_ms=percentile(99),
-            max_ms=percentile(100),
-            total_ms=round(sum(times), 3) if times else None,
-        )
+def _read_calls(log: LogReader, runs: StoredRuns) -> Iterator[AuditedCall]:
+    """Add to each run the arguments and the words of its approval, which only the log has."""
+    offset, blocks = None, []
+    for run, approval_offset in runs:
+        if run.offset != offset:
+            offset, blocks = run.offset, _call_blocks(log, run)
+        approval = {} if approval_offset is None else log.record_at(approval_offset)
+        yield _audited(log.session.id, run, blocks[run.index].get("arguments"), approval)
 
 
 def _call_blocks(log: LogReader, run: ToolRun) -> list[Json]:
@@ -211,7 +241,7 @@ def _call_blocks(log: LogReader, run: ToolRun) -> list[Json]:
     return calls_in(record) if run.source == "message" else record["pending_tool_calls"]
 
 
-def _audited(session_id: str, run: ToolRun, arguments: Any) -> AuditedCall:
+def _audited(session_id: str, run: ToolRun, arguments: Any, approval: Json) -> AuditedCall:
     (duration, estimated), decision = run.timing, run.decision
     return AuditedCall(
         session_id=session_id,
@@ -227,8 +257,8 @@ def _audited(session_id: str, run: ToolRun, arguments: Any) -> AuditedCall:
         duration_estimated=estimated,
         result_seq=run.answer.seq if run.answer else None,
         decision=decision.decision if decision else None,
-        decided_by=decision.by if decision else None,
+        decided_by=approval.get("by"),
         decided_at=decision.ts if decision else None,
-        decision_reason=decision.reason if decision else None,
+        decision_reason=approval.get("reason"),
         arguments=arguments,
     )

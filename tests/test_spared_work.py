@@ -12,13 +12,16 @@ from helpers import user
 import eventsink as es
 from eventsink import _api
 from eventsink.events.codec import to_draft
-from eventsink.index.catalog import tally
+from eventsink.index.catalog import schema
+from eventsink.index.catalog.refresh import Refresh
 from eventsink.testing import MemoryFileSystem
 
 
 def catalog_rows(store):
+    assert store.internals.catalog.catch_up() == []
     with closing(sqlite3.connect(store.root / "cache" / "catalog.sqlite")) as connection:
-        return connection.execute("SELECT * FROM sessions ORDER BY name").fetchall()
+        tables = ("sessions", *schema.SESSION_TABLES)
+        return {table: set(connection.execute(f"SELECT * FROM {table}")) for table in tables}
 
 
 def write(store, *batches):
@@ -32,14 +35,14 @@ def write(store, *batches):
 def assert_catalog_is_as_if_read(store):
     rows = catalog_rows(store)
     store.internals.catalog.rebuild()
-    assert rows
+    assert rows["responses"]
     assert rows == catalog_rows(store)
 
 
 def test_a_first_import_fills_the_catalog_without_reading_the_log_back(store, monkeypatch):
     chat(turns=3).write()
     with monkeypatch.context() as patch:
-        patch.setattr(tally, "skim", lambda *_: pytest.fail("the log was read back"))
+        patch.setattr(Refresh, "_read_session", lambda *_: pytest.fail("the log was read back"))
         assert es.import_sessions(store, "claude").ok
         assert store.costs().total.requests > 0
 

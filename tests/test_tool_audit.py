@@ -1,12 +1,14 @@
 import csv
 import json
+import random
 import tracemalloc
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from helpers import assistant, calling, log_path
+from helpers import assistant, calling, log_path, rewrite, stored
 
 import eventsink as es
+from eventsink.projections.tool_runs import ToolRuns
 
 START = datetime(2026, 6, 1, 23, tzinfo=UTC)
 
@@ -209,3 +211,58 @@ def test_listing_calls_does_not_hold_their_arguments(store, emit):
         tracemalloc.stop()
 
     assert peak < size / 4
+
+
+def random_step(rng):
+    call_id, other = rng.sample("abc", 2)
+    fields = {"agent_id": rng.choice([None, None, "x"]), "ts": at(rng.randrange(100))}
+    by, verdict = str(rng.random()), rng.choice(["approved", "rejected"])
+    return rng.choice(
+        [
+            calling(call_id, other, name=rng.choice("pq"), **fields),
+            result(call_id, rng.choice([None, 5]), is_error=rng.random() < 0.3, **fields),
+            decide(call_id, verdict, by=by, reason=by, deferred=rng.random() < 0.3 or None, **fields),
+            ask(call_id, **fields),
+            es.InterruptCleared(**fields),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_reading_on_gives_the_calls_of_one_pass_over_the_log(store, emit, seed):
+    rng = random.Random(seed)
+    for _ in range(10):
+        emit("s", *(random_step(rng) for _ in range(rng.randint(1, 3))))
+        whole = ToolRuns()
+        for record in stored(store):
+            whole.apply(record, 0)
+
+        assert listed(store, "seq", "tool", "outcome", "result_seq", "decided_by") == [
+            (run.seq, run.tool, run.outcome, run.answer and run.answer.seq, run.decision and run.decision.by)
+            for run in whole.runs
+        ]
+
+
+def test_only_new_records_are_joined(store, emit, monkeypatch):
+    emit("s", calling("a", "b"), result("a"))
+    assert es.ToolAudit(store).report().total.unanswered == 1
+    joined, apply = [], ToolRuns.apply
+    monkeypatch.setattr(ToolRuns, "apply", lambda runs, record, at: joined.append(record) or apply(runs, record, at))
+    emit("s", result("b"))
+
+    assert es.ToolAudit(store).report().total.ok == 2
+    assert [record["tool_call_id"] for record in joined] == ["b"]
+
+
+def test_nonsense_about_a_tool_is_named_by_the_audit_and_leaves_costs_alone(store, sink, emit):
+    emit("s", es.Usage(model="m", cost_usd=1), calling("a"), decide("a"))
+    assert es.ToolAudit(store).report().total.calls == 1
+    sink.close()
+    records = stored(store)
+    rewrite(store, [*records, records[-1] | {"uuid": "x", "decision": ["yes"]}])
+
+    other = es.EventStore(store.root)
+    for _ in range(2):
+        report = es.ToolAudit(other).report()
+        assert (report.total.calls, report.to_json()["skipped_sessions"]) == (0, ["s"])
+        assert (other.costs().total.cost_usd, other.costs().complete) == (1, True)

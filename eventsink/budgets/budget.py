@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Self
 
+from eventsink.billing.report import Verdict, parse_dollars
 from eventsink.billing.totals import USAGE_TYPES, CostTotals
 from eventsink.budgets.spending import Spending
 from eventsink.bus import EventBus
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Usage, UsageCorrection
 from eventsink.events.values import EXACT
-from eventsink.index.costs import Verdict, parse_dollars
 from eventsink.lru import BoundedDict
 from eventsink.session import background
 from eventsink.store import EventStore

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from eventsink.billing.report import CostRow, parse_dollars
 from eventsink.billing.totals import CostTotals
 from eventsink.cli.common import (
     AsCsv,
@@ -40,7 +41,7 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import format_decimal
-from eventsink.index.costs import GROUP_KEYS, CostReport, CostRow, parse_dollars
+from eventsink.index.costs import GROUP_KEYS, CostReport
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 from eventsink.render.text import cost_label, plural
 

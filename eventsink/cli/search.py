@@ -28,7 +28,7 @@ from eventsink.cli.common import (
     print_lines,
     progress,
 )
-from eventsink.index.costs import parse_zone
+from eventsink.index.scope import parse_zone
 from eventsink.index.search.hits import SearchHit
 from eventsink.render.text import one_line, plural
 

@@ -1,22 +1,43 @@
-"""Every session's meta. One that cannot be read is named and passed over."""
+"""A session filter chooses sessions, and a session list holds the meta of those that were chosen."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
+from eventsink.disk.filesystem import PathLike
 from eventsink.projections.meta import SessionMeta
 from eventsink.session.many import SkippedSession
 
 
+@dataclass(frozen=True)
+class SessionFilter:
+    """A session passes the filter if it meets every condition that is given. `updated_before` is in microseconds."""
+
+    keys: Collection[str] | None = None
+    tags: Mapping[str, str] | None = None
+    workspace: PathLike | None = None
+    statuses: Collection[str] | None = None
+    updated_before: int | None = None
+
+    def workspace_names(self) -> set[str] | None:
+        """Return the workspace as it was given, since it may be another machine's, and as this machine resolves it."""
+        if not (workspace := self.workspace):
+            return None
+        resolved = os.path.realpath(os.path.expanduser(workspace))  # noqa: PTH111 - Path's raises for an unknown user
+        return {str(workspace), str(Path(workspace)), resolved}
+
+
 class SessionList(list[SessionMeta]):
-    """Sessions, newest first, and in `skipped_sessions` those that could not be read."""
+    """A session list holds the meta of some `sessions`, with the most recently updated first.
+
+    Its `skipped_sessions` attribute holds those that were `skipped` because they could not be read.
+    """
 
     def __init__(self, sessions: Iterable[SessionMeta], skipped: list[SkippedSession]) -> None:
         never = datetime.min.replace(tzinfo=UTC)
         super().__init__(sorted(sessions, key=lambda meta: (meta.updated_at or never, meta.id), reverse=True))
         self.skipped_sessions = skipped
-
-
-def has_tags(tags: Mapping[str, str], wanted: Mapping[str, str] | None) -> bool:
-    return not wanted or wanted.items() <= tags.items()

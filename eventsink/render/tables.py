@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from eventsink.index.costs import CacheUse, CostReport, CostRow
+from eventsink.billing.report import CacheUse, CostRow
+from eventsink.index.costs import CostReport
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import cost_label, dollars, one_line, plural

@@ -18,7 +18,7 @@ from eventsink.events.values import Json
 from eventsink.formats import format_named, formats
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import BadLine
-from eventsink.index.costs import parse_zone
+from eventsink.index.scope import parse_zone
 from eventsink.session.backends import sessions_folder
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources

@@ -41,7 +41,6 @@ from eventsink.errors import (
     SessionNotFoundError,
     UuidConflictError,
 )
-from eventsink.index.catalog import tally
 from eventsink.storage.reader import LogReader
 from eventsink.testing import MemoryFileSystem
 
@@ -217,12 +216,10 @@ def test_appending_and_listing_do_not_read_the_log(transcripts, store, monkeypat
     read, forward = [], LogReader.forward
     monkeypatch.setattr(LogReader, "forward", lambda *a, **k: (read.append(each) or each for each in forward(*a, **k)))
     monkeypatch.delattr(LogReader, "backward")
-    starts, skim = [], tally.skim
-    monkeypatch.setattr(tally, "skim", lambda log, start, *rest: starts.append(start) or skim(log, start, *rest))
 
     assert transcripts.append("s", [user()]).sequence == transcripts.list()[0].sequence == 2
     assert len({record.offset for record in read}) <= 2
-    assert [start.seq > 300 for start in starts] == [True]
+    assert min(record.fields["seq"] for record in read) > 300
 
 
 def test_appending_an_event_twice_stores_it_once_unless_it_had_left(transcripts):

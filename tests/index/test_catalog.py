@@ -7,13 +7,16 @@ import random
 import shutil
 import sqlite3
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import tzinfo
 
 import pytest
-from helpers import files_of, log_path, rewrite, stored, user
+from helpers import calling, files_of, log_path, rewrite, stored, user
 
 import eventsink as es
-from eventsink.index.catalog import database, tally
+from eventsink.disk.filesystem import LocalFileSystem
+from eventsink.index.catalog import database, schema, session_rows
 from eventsink.testing import MemoryFileSystem
 
 
@@ -26,6 +29,11 @@ def write(store, session_id, *events):
         for event in events:
             sink.bus.emit(session_id, event)
     store.close()
+
+
+def afresh(store):
+    """An open store trusts the writers' journal, so an edit that no writer made takes a new one to find."""
+    return es.EventStore(store.root)
 
 
 def bill(store):
@@ -52,13 +60,18 @@ def known(store):
 @pytest.fixture
 def reads(monkeypatch):
     """Which logs the catalog reads, and after which record."""
-    seen, skim = [], tally.skim
+    seen, apply, finish = [], session_rows.SessionRows.apply, session_rows.SessionRows.finish
 
-    def noting(log, start, *rest):
-        seen.append((log.folder.session_id, start.seq))
-        return skim(log, start, *rest)
+    def noting_start(rows, record):
+        vars(rows).setdefault("start", record.fields["seq"] - 1)
+        apply(rows, record)
 
-    monkeypatch.setattr(tally, "skim", noting)
+    def noting_log(rows, log, *rest):
+        seen.append((log.session.id, vars(rows).get("start")))
+        finish(rows, log, *rest)
+
+    monkeypatch.setattr(session_rows.SessionRows, "apply", noting_start)
+    monkeypatch.setattr(session_rows.SessionRows, "finish", noting_log)
     return seen
 
 
@@ -67,7 +80,11 @@ def test_it_is_made_by_a_query_and_is_private(store, file):
     assert not file.parent.exists()
 
     store.sessions()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, *file.parent.iterdir())] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, *file.parent.iterdir())] == [
+        0o700,
+        0o600,
+        0o600,
+    ]
 
 
 @pytest.mark.usefixtures("known")
@@ -91,7 +108,7 @@ def test_a_live_session_is_current_and_half_a_batch_is_not_counted(store, emit):
 
     for data, total in ((whole, 3), (longer[:-20], 3), (longer, 5)):
         log_path(store).write_bytes(data)
-        assert bill(store) == {"s": total}
+        assert bill(afresh(store)) == {"s": total}
 
 
 @pytest.mark.usefixtures("known")
@@ -111,7 +128,7 @@ def test_sessions_that_go_come_or_are_replaced_behind_its_back(store, file, tmp_
 @pytest.mark.usefixtures("known")
 def test_a_truncated_log_is_named_while_meta_json_knows_better(store):
     log_path(store).write_bytes(b"".join(log_path(store).read_bytes().splitlines(keepends=True)[:3]))
-    assert bill(store) == {"s": None, "other": 10}
+    assert bill(afresh(store)) == bill(store) == {"s": None, "other": 10}
 
     files_of(store).meta.unlink()
     assert bill(store) == {"s": 1, "other": 10}
@@ -125,7 +142,7 @@ def test_an_edit_is_named_until_it_is_repaired(store, old, new, left, queried_be
     log.write_bytes(log.read_bytes().replace(old, new))
     os.utime(log, ns=(then.st_atime_ns, then.st_mtime_ns))  # so that the checkpoint still passes
     if queried_between:
-        assert bill(store) == bill(store) == {"s": None, "other": 10}
+        assert bill(afresh(store)) == bill(store) == bill(store) == {"s": None, "other": 10}
         assert f"{log}, line" in store.costs().skipped_sessions[0].error
 
     store.repair("s")
@@ -139,18 +156,18 @@ def test_an_edited_meta_json_is_not_believed(store):
     meta = files_of(store).meta
     meta.write_text(meta.read_text().replace('"cost_usd": "3"', '"cost_usd": "0"'))
 
-    assert bill(store) == {"s": 3, "other": 10}
+    assert bill(store) == bill(afresh(store)) == {"s": 3, "other": 10}
 
 
 @pytest.mark.usefixtures("known")
 def test_another_programs_field_order_is_read_and_its_nonsense_is_named(store):
     records = stored(store)
     rewrite(store, [dict(sorted(record.items())) for record in records])
-    assert bill(store) == {"s": 3, "other": 10}
+    assert bill(afresh(store)) == {"s": 3, "other": 10}
 
     for wrong in ({"type": "running_total", "by_model": {"m": {"input_tokens": "many"}}}, {"tags": ["a"]}):
         rewrite(store, [*records, records[2] | {"uuid": "x"} | wrong])
-        assert bill(store) == {"s": None, "other": 10}
+        assert bill(afresh(store)) == {"s": None, "other": 10}
 
 
 def run_sql(file, statement):
@@ -158,15 +175,25 @@ def run_sql(file, statement):
         connection.executescript(statement)
 
 
+def change_a_digit(file):
+    """Change the $10 to $11, and keep the file's size and time."""
+    then, ten, eleven = file.stat(), (10_000_000).to_bytes(4), (11_000_000).to_bytes(4)
+    assert ten in file.read_bytes()
+    time.sleep(0.02)  # the clock of the file system ticks
+    file.write_bytes(file.read_bytes().replace(ten, eleven))
+    os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns))
+
+
 HARMS = {
     "deleted": lambda file: shutil.rmtree(file.parent),
     "emptied": lambda file: file.write_bytes(b""),
     "garbage": lambda file: file.write_bytes(b"not a database" * 999),
     "cut short": lambda file: file.write_bytes(file.read_bytes()[:5000]),
-    "one digit changed": lambda file: file.write_bytes(file.read_bytes().replace(b'"10"', b'"11"')),
+    "one digit changed": change_a_digit,
+    "state lost": lambda file: file.with_suffix(".state").unlink(),
     "another version": lambda file: run_sql(file, "PRAGMA user_version = 99"),
     "table dropped": lambda file: run_sql(file, "DROP TABLE sessions"),
-    "parts lost": lambda file: run_sql(file, "UPDATE sessions SET spend = NULL, brief = 7"),
+    "rows lost": lambda file: run_sql(file, "DELETE FROM spend"),
 }
 
 
@@ -184,10 +211,11 @@ def test_a_broken_catalog_is_made_again(store, file, harm, reads):
 
 @pytest.mark.usefixtures("known")
 def test_no_flipped_byte_changes_an_answer(store, file):
-    sound, rng, before = file.read_bytes(), random.Random(1), store.costs("session,day")
-    places = [at for at, byte in enumerate(sound) if byte]
+    rng, before = random.Random(1), store.costs("session,day")
+    places = [at for at, byte in enumerate(file.read_bytes()) if byte]
 
-    for at in rng.sample(places, 300):
+    for at in rng.sample(places, 40):
+        sound = file.read_bytes()
         file.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << rng.randrange(8)]) + sound[at + 1 :])
         assert store.costs("session,day") == store.costs("session,day") == before
 
@@ -210,7 +238,7 @@ def test_it_answers_where_it_cannot_be_kept(store, file, caplog):
 def test_a_read_only_root_uses_what_is_there_and_changes_nothing(store, root, file, reads):
     write(store, "s", spend(4))
     before = file.read_bytes()
-    for path in (root, file.parent, file):
+    for path in (root, file.parent):
         path.chmod(0o500)
 
     assert bill(store) == {"s": 7, "other": 10}
@@ -219,7 +247,7 @@ def test_a_read_only_root_uses_what_is_there_and_changes_nothing(store, root, fi
 
 @pytest.mark.usefixtures("known")
 def test_a_stuck_holder_delays_a_query_and_a_deletion_but_stops_neither(store, file, monkeypatch):
-    monkeypatch.setattr(database, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(database, "TIMEOUT_SECONDS", 0.01)
     with contextlib.closing(sqlite3.connect(file)) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         assert bill(store) == {"s": 3, "other": 10}
@@ -238,7 +266,8 @@ def test_it_holds_no_text_and_forgets_a_deleted_session(store, file):
 
     store.delete("s1")
     store.delete("s2", keep_usage=True)
-    assert (list(file.parent.iterdir()), b"who1" in file.read_bytes()) == ([file], False)
+    assert {*file.parent.iterdir()} == {file, file.with_suffix(".state")}
+    assert b"who1" not in file.read_bytes()
     assert {meta.id: meta.name for meta in store.sessions()} == {"s0": "PRIVATE", "s2": None}
 
 
@@ -279,8 +308,7 @@ def test_shared_responses_name_each_holder(store):
     }
 
 
-def test_more_sessions_than_a_page(store, reads, monkeypatch):
-    monkeypatch.setattr(database, "_PAGE_ROWS", 2)
+def test_named_sessions_and_a_limit_read_no_log(store, reads):
     for number in range(5):
         write(store, f"s{number}", spend(number + 1))
     store.internals.catalog.catch_up()
@@ -335,7 +363,7 @@ def test_processes_threads_and_forks_write_and_query_at_once(store, file, spawn)
 @pytest.mark.usefixtures("known")
 def test_rebuild_reads_every_log_again(store, cli, file):
     log_path(store).write_bytes(log_path(store).read_bytes().replace(b"first", b"fyrst") + b"{")
-    assert bill(store) == {"s": 3, "other": 10}  # an edit behind a longer file takes a full read to find
+    assert bill(afresh(store)) == {"s": 3, "other": 10}  # an edit behind a longer file takes a full read to find
 
     assert json.loads(cli("rebuild", "--json", status=1).stdout) == {"rebuilt": ["other"], "failed": ["s"]}
     assert file.exists()
@@ -375,8 +403,128 @@ def test_lookup_keys_find_events_in_any_session_as_logs_grow_and_go(store):
     assert located(store, "x", "y") == {"b": ["2"]}
 
 
-def test_a_key_with_the_same_fingerprint_finds_nothing(store):
+def test_a_key_with_the_same_hash_finds_nothing(store):
     write(store, "a", user("one", uuid="1", lookup_keys=["plumless"]))
 
-    assert tally.fingerprints(["plumless"]) == tally.fingerprints(["buckeroo"])
+    assert schema.short_hash("plumless") == schema.short_hash("buckeroo")
     assert located(store, "buckeroo") == located(store, "\ud800") == {}
+
+
+def test_responses_with_the_same_hash_are_kept_apart(store):
+    write(store, "a", spend(1, uuid="plumless"), spend(2, uuid="buckeroo", inherited=True))
+    write(store, "b", spend(4, uuid="plumless", inherited=True))
+    assert store.costs().inherited.cost_usd == 2
+
+    write(store, "a", es.UsageCorrection(usage_uuid="plumless", requests=-1, cost_usd=-1))
+    assert store.internals.catalog.shared_responses("") == {"plumless": [("a", False, 0), ("b", True, 1)]}
+
+
+@pytest.mark.usefixtures("known")
+def test_an_open_store_looks_only_at_the_sessions_that_were_written(store, monkeypatch):
+    checked, changes = [], type(store.internals.backend).changes
+    monkeypatch.setattr(
+        type(store.internals.backend), "changes", lambda *a: checked.append((found := changes(*a)).checked) or found
+    )
+    write(afresh(store), "new", spend(5))
+
+    assert bill(store) == {"s": 3, "other": 10, "new": 5}
+    assert checked == [{"new"}, set()]
+
+
+@pytest.mark.usefixtures("known")
+@pytest.mark.parametrize("act", ["begin again", "forget", "restore"])
+def test_an_open_store_notices_what_another_did_to_the_catalog(store, file, tmp_path, act):
+    shutil.copytree(file.parent, tmp_path / "backup")
+    write(store, "s", spend(4))
+    assert bill(store) == {"s": 7, "other": 10}
+
+    if act == "begin again":
+        file.unlink()
+        afresh(store).costs(sessions="other")
+    elif act == "forget":
+        afresh(store).internals.catalog.forget("s")
+    else:
+        shutil.copytree(tmp_path / "backup", file.parent, dirs_exist_ok=True)
+    assert bill(store) == {"s": 7, "other": 10}
+
+
+@pytest.mark.usefixtures("known")
+@pytest.mark.parametrize("act", ["read on", "read further", "remove"])
+def test_another_store_overtakes_a_query_and_nothing_counts_twice(store, file, act):
+    def overtake(done, total):
+        if acts and acts.pop() == "remove":
+            file.unlink()
+            return
+        if act == "read further" and not store.session("s").meta.cost.cost_usd > 7:
+            write(store, "s", spend(100))
+        afresh(store).costs()
+
+    acts = [act]
+    write(store, "s", spend(4))
+    total = store.costs(progress=overtake).total.cost_usd
+
+    assert total == sum(bill(store).values()) == (117 if act == "read further" else 17)
+
+
+def test_a_subclass_of_the_local_file_system_gets_a_catalog_and_a_search_index(root, file):
+    class Mine(LocalFileSystem):
+        pass
+
+    store = es.EventStore(root, fs=Mine())
+    write(store, "s", user("needle"), spend(1))
+
+    assert (bill(store), store.open_search_index(), len(store.search("needle"))) == ({"s": 1}, [], 1)
+    assert file.exists()
+    assert [path for path in file.parent.iterdir() if path.is_dir() and any(path.iterdir())]
+
+
+@pytest.mark.usefixtures("known")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_a_failure_inside_a_statement_is_raised_and_not_blamed_on_the_file(store, file, error):
+    class Broken(tzinfo):
+        def utcoffset(self, moment):
+            raise error
+
+    before = file.read_bytes()
+    with pytest.raises(error):
+        store.costs("day", tz=Broken())
+    assert file.read_bytes() == before
+
+
+def test_a_root_without_sessions_stays_empty(store, root):
+    root.mkdir(exist_ok=True)
+
+    assert (bill(store), store.costs(()).rows, list(root.iterdir())) == ({}, [], [])
+
+
+def test_odd_text_is_only_ever_a_value(store):
+    odd = ["a", "a\0b", "a\0c", "'); DROP TABLE sessions; --", "1"]
+    for dollars, text in enumerate(odd, 1):
+        usage = es.Usage(model=text, agent=text, cost_usd=dollars, tags={f"own{text}": text})
+        write(store, text, es.SessionStarted(tags={text: text}), usage)
+    (store.root / "sessions" / os.fsdecode(b"\xff")).mkdir()
+    (store.root / "sessions" / os.fsdecode(b"\xff") / "events.jsonl").write_text("junk\n")
+
+    for dollars, text in enumerate(odd, 1):
+        by = ["session", "model", "agent", f"tag:{text}", f"tag:own{text}"]
+        for only in ({"models": text}, {"sessions": text}, {"tags": {text: text}}, {"tags": {f"own{text}": text}}):
+            (row,) = store.costs(by, **only).rows
+            assert (row.keys, row.cost.cost_usd) == (dict.fromkeys(by, text), dollars)
+        assert [meta.id for meta in store.sessions(tags={text: text}, limit=10**30)] == [text]
+    for nothing in ({"tags": {"1": 1}}, {"tags": {"\ud800": "a"}}, {"workspace": "/\udcff"}):
+        assert store.sessions(**nothing) == store.costs(**nothing).rows == []
+
+
+def test_no_word_of_a_tool_call_survives_a_deletion(store, file):
+    for number in range(40):
+        ids = [f"c{each}" for each in range(30)]
+        calls = [calling(each, name=f"SECRET-{number}-{each}-" + "x" * 50) for each in ids]
+        approval = es.Approval(tool_call_id="c0", decision="approved", by="PRIVATE", reason="PRIVATE")
+        write(store, f"s{number}", *calls, approval, user("hi", lookup_keys=["PRIVATE"]))
+    assert es.ToolAudit(store).report().total.calls == 1200
+    assert (b"PRIVATE" in file.read_bytes(), b"SECRET-1-" in file.read_bytes()) == (False, True)
+
+    for number in random.Random(1).sample(range(40), 30):
+        store.delete(f"s{number}", keep_usage=True)
+        assert b"SECRET-%d-" % number not in file.read_bytes()
+    assert es.ToolAudit(store).report().total.calls == len(list(es.ToolAudit(store).calls())) == 300

@@ -153,6 +153,15 @@ def test_midnight_is_exact_in_any_zone(store, emit, zone, midnight):
     assert store.costs(tz=zone, since=f"{moment.year}-12-25").inherited.cost_usd == 2
 
 
+@pytest.mark.parametrize(("pattern", "count"), [("GPT-4*", 1), ("Gpt-4o", 1), ("gpt-5*", 0)])
+def test_a_model_pattern_means_the_same_in_costs_and_in_repricing(store, emit, pattern, count):
+    emit("s", es.Usage(model="gpt-4o", input_tokens=1000))
+    (store.root / "prices.toml").write_text('[models."gpt-4o"]\ninput = 1\noutput = 1\n')
+
+    assert store.costs(models=pattern).total.requests == count
+    assert len(es.reprice(store, models=pattern, dry_run=True).changes) == count
+
+
 def test_sums_past_64_bits_are_exact(store, emit):
     emit("s", *(spend("0." + "0" * 44 + "1", minute=n // 2, input_tokens=2**53 - 1) for n in range(2100)))
     emit("t", *(spend(10**14, minute=15 * n) for n in range(1100)))

@@ -1,35 +1,53 @@
-"""What the catalog can be asked."""
+"""`Catalog` is all that the rest of eventsink knows about the catalog."""
 
 from __future__ import annotations
 
-import heapq
-from collections import deque
-from collections.abc import Iterable, Iterator
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.events import Event
 from eventsink.events.codec import from_record
-from eventsink.index.catalog.brief import Brief, SessionFilter, digest
-from eventsink.index.catalog.database import Database
-from eventsink.index.catalog.reading import Reading
-from eventsink.index.catalog.tally import Tally, fingerprints
-from eventsink.index.listing import SessionList
+from eventsink.index.catalog.cost_queries import cost_report
+from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, MemoryDatabase, mutex
+from eventsink.index.catalog.refresh import SAVE_SECONDS, Bookmark, Refresh, RowState, RowUpdate
+from eventsink.index.catalog.schema import short_hash
+from eventsink.index.catalog.session_rows import SessionRows, delete_rows, meta_digest
+from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.tool_queries import (
+    StoredRuns,
+    ToolCounts,
+    ToolQuery,
+    count_by_tool,
+    keys_with_calls,
+    runs_of,
+)
+from eventsink.index.costs import CostQuery, CostReport
+from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.session.engine import Engine
-from eventsink.session.many import SkippedSession
-from eventsink.storage.backend import Backend
+from eventsink.session.many import SkippedSession, skipping
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.chain import START, Cursor, Record
 from eventsink.storage.ids import session_key
 from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Tracker
 
 T = TypeVar("T")
+Skipped = dict[str, SkippedSession]  # by key
+
+_MAX_TRIES = 4
 
 
 class ResponseCopy(NamedTuple):
-    """A session that has a copy of a response. `requests` is after corrections: 0 once it has been voided."""
+    """This is one session's copy of a response. `requests` is after corrections, so it is 0 for a voided copy."""
 
     session_id: str
     inherited: bool
@@ -37,31 +55,53 @@ class ResponseCopy(NamedTuple):
 
 
 class Located(NamedTuple):
-    """Events by session id, oldest first. A session in `skipped_sessions` could not be read, and may hold more."""
+    """These are the events that `EventStore.locate` found.
+
+    Attributes:
+        events: The events by session id, oldest first.
+        skipped_sessions: The sessions that could not be read. They may hold more such events.
+    """
 
     events: dict[str, list[Event]]
     skipped_sessions: list[SkippedSession]
 
 
 class Catalog:
-    """It keeps nothing open between calls, and is safe across threads, processes and `fork`."""
+    """A catalog answers questions that span sessions. Each query first reads on in the logs that have changed.
+
+    No answer depends on its file: where that cannot be kept, the same tables are kept in memory. It holds no file open
+    between calls, and is safe across threads, processes and `fork`.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._file = FileDatabase(backend.folder) if backend.folder and backend.folder.is_local else None
+        self._memory: MemoryDatabase | None = None
+        self._bookmarks: dict[type[Database], Bookmark] = {}
+        self._imported: list[RowUpdate] = []
+        self._save_imported_at = 0.0
 
     def catch_up(
         self, session_ids: Iterable[str] | None = None, progress: Progress | None = None
     ) -> list[SkippedSession]:
-        """Do now what the next query would, for these sessions or all. Returns those that it had to skip."""
-        reading = Reading(self._backend, progress)
-        deque(reading.parts(["brief"], None if session_ids is None else map(session_key, session_ids)), maxlen=0)
-        return reading.skipped_sessions
+        """Do now the reading that the next query would, for these sessions or all. Return those that it skipped."""
+        keys = None if session_ids is None else list(map(session_key, session_ids))
+        return self._ask(lambda sql, skipped: None, keys, progress)[1]
 
     @contextmanager
     def keeping_up(self, engine: Engine) -> Iterator[None]:
-        """`catch_up` on what the block writes, without reading a new session back. The block ends with a flush."""
-        tally, before, name = Tally(), engine.state.meta.head, engine.session.key
-        engine.listener = partial(tally.follow, engine.log)
+        """Catch up with what the block writes, without reading a new session back. The block must end with a flush.
+
+        New sessions are saved several at a time. Any that a process leaves unsaved are read by the next query.
+        """
+        tracker, before = Tracker(SessionRows()), engine.state.meta.head
+
+        def follow(records: Sequence[Record]) -> None:
+            if records[0].offset == tracker.cursor.position.offset:
+                with suppress(DamagedLogError):  # the cursor then stays behind, and the next query names the damage
+                    tracker.advance(records, engine.log)
+
+        engine.listener = follow if before == START else None
         try:
             yield
         finally:
@@ -69,75 +109,185 @@ class Catalog:
         meta = engine.state.meta
         if meta.head == before:
             return
-        if meta.head != tally.head:
+        if meta.head != tracker.cursor.position:
             self.catch_up([meta.id])
-        elif version := engine.session.version():
-            with suppress(DamagedLogError):  # the next query names it
-                Database(self._backend).write({name: (str(version), tally.to_row(engine.log, meta))})
+            return
+        with suppress(DamagedLogError):
+            tracker.projection.finish(engine.log, meta)
+            session = engine.session
+            with mutex:
+                self._imported.append(
+                    RowUpdate(session.key, RowState(), tracker.projection, session.version(), tracker.cursor)
+                )
+        if time.monotonic() > self._save_imported_at:
+            self.catch_up([])
 
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
-        """`catch_up`, starting from nothing."""
-        Database(self._backend).remove()
+        """Read every log from its start, and return the sessions that had to be skipped."""
+        self._memory, self._imported = None, []
+        if self._file:
+            self._file.remove()
         return self.catch_up(progress=progress)
 
     def forget(self, session_id: str) -> None:
-        """Drop what is known of a session. If it still exists, the next query reads it from its first record."""
-        Database(self._backend).forget(session_key(session_id))
+        """Erase a session's rows, or failing that the file. If the session exists, the next query reads it afresh."""
+        session = self._backend.session(session_id)
+
+        def erase(database: Database) -> None:
+            with database.transaction(write=True) as connection:
+                delete_rows(connection, session.key, is_unread=session.exists())
+
+        with mutex:
+            self._imported = [update for update in self._imported if update.key != session.key]
+        if memory := self._memory:
+            erase(memory)
+        if self._file and self._file.exists():
+            try:
+                erase(self._file)
+            except (sqlite3.Error, OSError):
+                self._file.remove()
 
     def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
-        reading = Reading(self._backend, progress)
-        briefs = filter(wanted.accepts, (Brief(*brief) for _, (brief,) in reading.parts(["brief"])))
-        chosen = list(briefs) if limit is None else heapq.nlargest(limit, briefs, key=Brief.recency)
-        metas = [meta for brief in chosen if (meta := self._meta(brief, wanted, reading))]
-        return SessionList(metas, reading.skipped_sessions)
+        """Return the meta of the `limit` most recently updated sessions that pass the filter."""
+        rows, skipped = self._ask(lambda sql, _: _newest(sql, wanted, limit), wanted.keys, progress)
+        metas = (self._meta(self._backend.session(session_id), digest, skipped) for session_id, digest in rows)
+        return SessionList(filter(None, metas), skipped)
+
+    def session_ids(self, wanted: SessionFilter) -> list[str]:
+        """Return the ids of the sessions that pass the filter, with the most recently updated first."""
+        return [session_id for session_id, _ in self._ask(lambda sql, _: _newest(sql, wanted, None), wanted.keys)[0]]
+
+    def costs(self, query: CostQuery, progress: Progress | None) -> CostReport:
+        keys = query.sessions.keys
+
+        def report(sql: StatementBuilder, skipped: Skipped) -> CostReport:
+            return cost_report(sql, query, [each for key, each in skipped.items() if keys is None or key in keys])
+
+        def report_unless_forked(sql: StatementBuilder, skipped: Skipped) -> CostReport | None:
+            forks = f"SELECT count(*) FROM sessions s WHERE is_fork AND {all_of(sql.sessions(query.sessions))}"
+            return None if next(sql.run(forks))[0] else report(sql, skipped)
+
+        # What a fork inherited depends on the other sessions, so those must be current too.
+        alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
+        return alone or self._ask(report, None, progress)[0]
 
     def shared_responses(self, prefix: str) -> dict[str, list[ResponseCopy]]:
-        """By uuid, each response that two or more sessions hold under `prefix`. Holders are in order of id."""
-        reading = Reading(self._backend)
-        marks = {name: each for name, (each,) in reading.parts(["fingerprints"])}
-        repeated = _repeated(marks.values())
-        suspects = [name for name, each in marks.items() if repeated and not repeated.isdisjoint(each)]
-        held = {brief[0]: each for _, (brief, each) in reading.parts(["brief", "held"], suspects)}
-        shared = {uuid for uuid in _repeated(uuids for uuids, _ in held.values()) if uuid.startswith(prefix)}
-        holders: dict[str, list[ResponseCopy]] = {uuid: [] for uuid in sorted(shared)}
-        for session_id, (uuids, unusual) in sorted(held.items()):
-            for uuid in shared.intersection(uuids):
-                holders[uuid].append(ResponseCopy(session_id, *unusual.get(uuid, (False, 1))))
-        return holders
+        """Return the copies of each response that several sessions hold and whose uuid begins with `prefix`."""
+        statement = """
+            SELECT uuid, s.id, inherited, net_requests FROM responses r CROSS JOIN sessions s ON s.number = r.session
+            WHERE uuid_hash IN (SELECT uuid_hash FROM responses GROUP BY 1 HAVING count(*) > 1)
+            AND net_requests IS NOT NULL ORDER BY uuid, s.id, offset"""
+
+        def find(sql: StatementBuilder, skipped: Skipped) -> dict[str, list[ResponseCopy]]:
+            copies: defaultdict[str, dict[str, ResponseCopy]] = defaultdict(dict)
+            for uuid, session_id, inherited, requests in sql.run(statement):
+                if uuid.startswith(prefix):
+                    copies[uuid][session_id] = ResponseCopy(session_id, bool(inherited), requests)
+            return {uuid: list(each.values()) for uuid, each in copies.items() if len(each) > 1}
+
+        return self._ask(find)[0]
 
     def locate(self, keys: Iterable[str]) -> Located:
-        """Every event, in any session, that has one of `keys` among its `lookup_keys`."""
-        wanted, reading = set(keys), Reading(self._backend)
-        marks = set(fingerprints(wanted))
-        suspects = {
-            name: sorted({offset for mark, offset in zip(held, offsets, strict=True) if mark in marks})
-            for name, ((held, offsets),) in reading.parts(["keys"])
-            if not marks.isdisjoint(held)
-        }
+        """Return every event, in any session, that has one of `keys` among its `lookup_keys`."""
+        wanted = set(keys)
 
-        def confirm(offsets: list[int], log: LogReader, meta: SessionMeta) -> dict[str, list[Event]]:
-            records = (each for each in map(log.record_at, offsets) if wanted.intersection(each.get("lookup_keys", ())))
-            return {meta.id: events} if (events := list(map(from_record, records))) else {}
+        def find_candidates(sql: StatementBuilder, skipped: Skipped) -> dict[tuple[str, str], list[int]]:
+            offsets = defaultdict(list)
+            for _, session_id, cursor, offset in sql.run(f"""
+                SELECT DISTINCT key, id, cursor, offset FROM lookup_keys CROSS JOIN sessions ON number = session
+                WHERE key_hash IN {sql.many(map(short_hash, wanted))} ORDER BY key, offset"""):
+                offsets[session_id, cursor].append(offset)
+            return offsets
 
+        candidates, skipped = self._ask(find_candidates)
         found: dict[str, list[Event]] = {}
-        for name, offsets in sorted(suspects.items()):
-            found |= reading.read_log(self._backend.session_by_key(name), partial(confirm, offsets)) or {}
-        return Located(found, reading.skipped_sessions)
+        for (session_id, cursor), offsets in candidates.items():
+            with skipping(session_id, skipped), self._backend.session(session_id).read() as log:
+                records = map(log.record_at, offsets if log.contains(Cursor.parse(cursor).position) else ())
+                if events := [from_record(each) for each in records if wanted.intersection(each["lookup_keys"])]:
+                    found[session_id] = events
+        return Located(found, skipped)
 
-    def _meta(self, brief: Brief, wanted: SessionFilter, reading: Reading) -> SessionMeta | None:
-        """From `meta.json` if that is current, else from the checkpoint and the log."""
-        session = self._backend.session(brief.id)
+    def tool_counts(
+        self, query: ToolQuery, progress: Progress | None
+    ) -> tuple[dict[str, ToolCounts], list[SkippedSession]]:
+        """Return the counts of each tool's calls, and the sessions that had to be skipped."""
+        return self._ask_of_tools(count_by_tool, query, progress)
+
+    def tool_calls(
+        self,
+        query: ToolQuery,
+        read: Callable[[LogReader, StoredRuns], Iterable[T]],
+        skipped: list[SkippedSession],
+        progress: Progress | None,
+    ) -> Iterator[T]:
+        """Yield what `read` makes of each session's log and runs, and note unreadable sessions in `skipped`."""
+        keys, unreadable = self._ask_of_tools(keys_with_calls, query, progress)
+        skipped += unreadable
+        if query.sessions.keys is not None:
+            keys = list(filter(set(keys).__contains__, query.sessions.keys))  # in the caller's order
+        for session in map(self._backend.session_by_key, keys):
+            one = replace(query, sessions=SessionFilter([session.key]))
+            (cursor, runs), unreadable = self._ask_of_tools(runs_of, one, None)
+            skipped += unreadable
+            with skipping(session.id, skipped), session.read() as log:
+                if log.contains(cursor.position):  # else it was deleted just now
+                    yield from read(log, runs)
+
+    def _ask_of_tools(
+        self, answer: Callable[[StatementBuilder, ToolQuery, Skipped], T], query: ToolQuery, progress: Progress | None
+    ) -> tuple[T, list[SkippedSession]]:
+        return self._ask(
+            lambda sql, skipped: answer(sql, query, skipped), query.sessions.keys, progress, query.sessions
+        )
+
+    def _ask(
+        self,
+        answer: Callable[[StatementBuilder, Skipped], T],
+        keys: Collection[str] | None = None,
+        progress: Progress | None = None,
+        tools_of: SessionFilter | None = None,
+    ) -> tuple[T, list[SkippedSession]]:
+        """Bring these sessions or all up to date, and return the answer with the sessions that were skipped."""
+        with mutex:
+            imported, self._imported = self._imported, []
+
+        def ask(database: Database) -> tuple[T, list[SkippedSession]]:
+            refresh, kind = Refresh(self._backend, database, progress), type(database)
+            if imported:
+                refresh.save(imported)
+                self._save_imported_at = time.monotonic() + SAVE_SECONDS
+            self._bookmarks[kind] = refresh.update_sessions(self._bookmarks.get(kind, Bookmark()), keys)
+            if tools_of:
+                refresh.update_tools(tools_of)
+            with refresh.reading(keys) as sql:
+                return answer(sql, refresh.skipped), [each for _, each in sorted(refresh.skipped.items())]
+
+        file = self._file
+        if file and not file.is_read_only and (file.exists() or self._backend.keys()):  # an empty root stays empty
+            for _ in range(_MAX_TRIES):
+                try:
+                    with suppress(CatalogChangedError):
+                        return ask(file)
+                except (sqlite3.Error, OSError) as error:
+                    if not file.recover(error):
+                        break
+        memory = self._memory = self._memory or MemoryDatabase(file if file and file.is_read_only else None)
+        while True:
+            with suppress(CatalogChangedError):
+                return ask(memory)
+            memory = MemoryDatabase()  # no other thread can disturb this one
+
+    def _meta(self, session: StoredSession, digest: bytes, skipped: list[SkippedSession]) -> SessionMeta | None:
+        """Return the stored meta if it is current, and else fold it from the checkpoint and the log."""
         with suppress(OSError, ValueError):
-            if digest(data := session.stored_meta() or b"") == brief.meta_digest:
+            if meta_digest(data := session.stored_meta() or b"") == digest:
                 return meta_adapter().validate_json(data)
-        meta: SessionMeta | None = reading.read_log(session, lambda _, meta: meta)
-        return meta if meta and wanted.accepts(Brief.of(meta)) else None
+        with skipping(session.id, skipped), session.read() as log:
+            return load_state(log).meta
+        return None
 
 
-def _repeated(groups: Iterable[list[T]]) -> set[T]:
-    seen: set[T] = set()
-    repeated: set[T] = set()
-    for group in groups:
-        repeated |= seen.intersection(group)
-        seen.update(group)
-    return repeated
+def _newest(sql: StatementBuilder, wanted: SessionFilter, limit: int | None) -> list[tuple[str, bytes]]:
+    order = f"ORDER BY updated DESC, id DESC LIMIT {sql.value(-1 if limit is None else limit)}"
+    return list(sql.run(f"SELECT id, meta_digest FROM sessions s WHERE {all_of(sql.sessions(wanted))} {order}"))

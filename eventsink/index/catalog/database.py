@@ -1,7 +1,8 @@
-"""`cache/catalog.sqlite`: one row a session.
+"""The catalog's tables are kept in `cache/catalog.sqlite`, or in memory where that file cannot be.
 
-No answer depends on it. A row says which state of a log it describes, and each part has a checksum, so one that is
-stale, torn or missing only costs a read of that log. That is why nothing here is synced, and nothing here raises.
+SQLite's journal makes each write all or nothing, even in a power cut. After each write, the file's size, times and
+inode are noted in `cache/catalog.state`. A file that differs from the note was changed by something else, so it is
+never read: it is removed and made again.
 """
 
 from __future__ import annotations
@@ -10,163 +11,151 @@ import errno
 import os
 import sqlite3
 import threading
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
 
 from eventsink.diagnostics import warn
-from eventsink.disk.filesystem import Folder, LocalFileSystem, make_dirs
+from eventsink.disk.filesystem import Folder, make_dirs, read_file, replace_file
 from eventsink.errors import storage_errors
-from eventsink.storage.backend import Backend
+from eventsink.index.catalog.schema import SCHEMA, SCHEMA_VERSION
 
-VERSION = 3  # raise it when a part or a fold changes: a catalog of any other version is made again
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 
-# The most read come first, since SQLite walks through a row to reach a later column.
-Part = Literal["brief", "spend", "fingerprints", "held", "inherited", "running", "keys", "resume"]
-PARTS: tuple[Part, ...] = get_args(Part)
-Row = tuple[str, str, list[bytes] | None]  # a folder's name, its stamp, and the parts if they are intact
-
-_PAGE_ROWS = 500
-_SCHEMA = f"CREATE TABLE sessions (name TEXT PRIMARY KEY, stamp TEXT, {', '.join(f'{part} BLOB' for part in PARTS)})"
+_BACKDATE_NANOSECONDS = 2_000_000_000  # more than any file system rounds its times by
 _READ_ONLY = {"EACCES", "EPERM", "EROFS", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM"}
-_NOT_ITS_FAULT = {"SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM"}
+_TRANSIENT = {"SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM"}
 
-# SQLite's own record of its locks must not be copied into a child, so no connection is open during a fork.
-_connection_mutex = threading.RLock()
+# SQLite's own record of its locks must not be copied into a child, so no transaction is open during a fork.
+mutex = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_connection_mutex.acquire,
-        after_in_parent=_connection_mutex.release,
-        after_in_child=_connection_mutex.release,
-    )
+    os.register_at_fork(before=mutex.acquire, after_in_parent=mutex.release, after_in_child=mutex.release)
 
 
-class Database:
-    """One query's use of the file. After a failure it does without: it reads nothing, or it writes nothing."""
+class CatalogChangedError(Exception):
+    """Another thread or process removed rows that a query relied on, so the query must start again."""
 
-    def __init__(self, backend: Backend) -> None:
-        root = backend.folder or Folder(Path(), LocalFileSystem())
-        self._backend, self._root, self.path = backend, root, root.path / "cache" / "catalog.sqlite"
-        self._can_read = self._can_write = self.is_local = bool(backend.folder and root.is_local)
 
-    def rows(self, parts: Sequence[Part], names: Sequence[str] | None = None) -> Iterator[Row]:
-        """No lock is held between pages, so a row that is rewritten meanwhile may come twice, or not at all."""
-        select = f"SELECT rowid, name, stamp, {', '.join(parts)} FROM sessions"
-        if names is not None:
-            for start in range(0, len(names), _PAGE_ROWS):
-                page = names[start : start + _PAGE_ROWS]
-                yield from map(_checked, self._fetch(f"{select} WHERE name IN ({','.join('?' * len(page))})", page))
-            return
-        last = 0
-        while rows := self._fetch(f"{select} WHERE rowid > ? ORDER BY rowid LIMIT {_PAGE_ROWS}", [last]):
-            yield from map(_checked, rows)
-            if len(rows) < _PAGE_ROWS or rows[-1][0] <= last:
+class MemoryDatabase:
+    """A memory database lasts as long as its store. It begins as a copy of `source` if that can be read."""
+
+    def __init__(self, source: FileDatabase | None = None) -> None:
+        self._connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        with suppress(sqlite3.Error, OSError):
+            if source and source.exists():
+                with source.transaction() as original:
+                    original.backup(self._connection)
                 return
-            last = rows[-1][0]
+        with self.transaction(write=True) as connection:
+            _create_tables(connection)
 
-    def write(self, rows: Mapping[str, tuple[str, Sequence[bytes]]], gone: Sequence[str] = ()) -> bool:
-        """Store each session's stamp and parts, and remove those that are `gone`. Returns whether it could."""
-        if not (self._can_write and (rows or gone)):
-            return self._can_write
-        sealed = [(name, stamp, *_sealed(name, stamp, parts)) for name, (stamp, parts) in rows.items()]
-        try:
-            with self._transaction() as connection:
-                connection.executemany("DELETE FROM sessions WHERE name = ?", [(name,) for name in gone])
-                connection.executemany(
-                    f"REPLACE INTO sessions VALUES (?, ?{', ?' * len(PARTS)})",
-                    # A deletion removes the log and then the row, so this cannot bring a row back.
-                    (row for row in sealed if self._backend.session_by_key(str(row[0])).exists()),
-                )
-        except (sqlite3.Error, OSError, UnicodeError) as error:
-            self._can_write = self._recover(error)
-            return False
-        return True
-
-    def forget(self, name: str) -> None:
-        """Overwrite a session's row, or failing that remove the file."""
-        if self.is_local and os.path.lexists(self.path) and not self.write({}, [name]):
-            self.remove()
-
-    def remove(self) -> None:
-        if self.is_local:
-            with _connection_mutex, storage_errors("remove", self.path):
-                for path in (Path(f"{self.path}-journal"), self.path):
-                    with suppress(FileNotFoundError, NotADirectoryError):
-                        path.unlink()
-
-    def _fetch(self, query: str, values: Sequence[object]) -> list[Any]:
-        if self._can_read:
-            try:
-                with self._connect() as connection:
-                    return connection.execute(query, values).fetchall() if self._is_made(connection) else []
-            except (sqlite3.Error, OSError, UnicodeError) as error:
-                self._can_read, self._can_write = False, self._can_write and self._recover(error, reading=True)
-        return []
+    def __del__(self) -> None:
+        self._connection.close()
 
     @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        uri = f"{self.path.as_uri()}?mode=rw"  # it falls back to reading, and never creates a file with its own rights
-        connect = partial(sqlite3.connect, uri, timeout=PATIENCE_SECONDS, isolation_level=None, uri=True)
-        with _connection_mutex, closing(connect()) as made:
-            yield made
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        if not self._root.path.stat().st_mode & 0o222:  # the superuser too leaves a write-protected root alone
-            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        if not self.path.exists():
-            make_dirs(self._root.fs, self.path.parent)
-            with _connection_mutex:  # closing any descriptor of the file would drop a connection's lock
-                self._root.fs.open(self.path, "append").close()
-        with self._connect() as connection:
-            connection.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = ON; BEGIN IMMEDIATE")
-            if not self._is_made(connection):
-                connection.execute(_SCHEMA)
-                connection.execute(f"PRAGMA user_version = {VERSION}")
+    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        with mutex, self._connection as connection:
+            connection.execute("BEGIN")
             yield connection
-            connection.execute("COMMIT")
 
-    def _is_made(self, connection: sqlite3.Connection) -> bool:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version not in (0, VERSION):
-            raise sqlite3.DatabaseError("it is of another version")
-        return bool(version)
 
-    def _recover(self, error: Exception, *, reading: bool = False) -> bool:
-        """Remove the file if it is at fault. Returns whether writing is still worth a try."""
-        cause = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-        cause = errno.errorcode.get(error.errno or 0, "") if isinstance(error, OSError) else cause
+class FileDatabase:
+    """A file database is shared by every process that uses the root. Nothing stays open between transactions."""
+
+    def __init__(self, root: Folder) -> None:
+        self._root, self._path = root, root.path / "cache" / "catalog.sqlite"
+        self._state_path = self._path.with_suffix(".state")
+        self.is_read_only = False
+
+    def exists(self) -> bool:
+        return os.path.lexists(self._path)
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        """Run the block as one transaction, and make the file if there is none. Pass what it raises to `recover`."""
+        with mutex:
+            if not self.exists() or not self._path.stat().st_size:
+                self._create()
+            with self._connect(write=write) as connection:
+                if self._state(connection) != read_file(self._root.fs, self._state_path):
+                    raise sqlite3.DatabaseError("something else has changed the file")
+                yield connection
+
+    def recover(self, error: sqlite3.Error | OSError) -> bool:
+        """Remove the file if it is the cause of the error. Return whether another try may succeed."""
+        name = getattr(error, "sqlite_errorname", "")
+        cause = (
+            errno.errorcode.get(error.errno or 0, "") if isinstance(error, OSError) else "_".join(name.split("_")[:2])
+        )
+        if name in ("SQLITE_READONLY_DBMOVED", "SQLITE_IOERR_DELETE_NOENT") or cause == "ENOENT":
+            return True  # another process removed it meanwhile
         if cause in _READ_ONLY:
-            return reading  # perhaps there is no file yet
-        if cause in _NOT_ITS_FAULT or isinstance(error, OSError):
-            warn("the catalog cannot be kept, so logs are read instead", path=str(self.path), cause=cause)
+            self.is_read_only = cause != "SQLITE_CANTOPEN"
+            return not self.is_read_only
+        if cause in _TRANSIENT or isinstance(error, OSError):
+            warn("the catalog cannot be kept, so logs are read instead", path=str(self._path), cause=cause)
             return False
         try:
+            self._check_writable()
             self.remove()
         except OSError:
             return False
-        warn("the catalog could not be used, and is being made again", path=str(self.path))
+        warn("the catalog could not be used, and is being made again", path=str(self._path))
         return True
 
+    def remove(self) -> None:
+        with mutex, storage_errors("remove", self._path):
+            for path in (self._state_path, Path(f"{self._path}-journal"), self._path):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    path.unlink()
 
-def _checksum(part: bytes, seed: int) -> bytes:
-    return zlib.crc32(part, seed).to_bytes(4)
+    def _create(self) -> None:
+        self._check_writable()
+        make_dirs(self._root.fs, self._path.parent)
+        self._root.fs.open(self._path, "append").close()  # SQLite would create it for anyone to read
+        with self._connect(write=True) as connection:
+            if not self._path.stat().st_size:  # else another process was first
+                _create_tables(connection)
+
+    @contextmanager
+    def _connect(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+        uri = f"{self._path.as_uri()}?mode=rw"  # this falls back to reading, and never creates the file
+        with closing(sqlite3.connect(uri, timeout=TIMEOUT_SECONDS, isolation_level=None, uri=True)) as connection:
+            if not write:
+                connection.execute("BEGIN")
+                yield connection
+                return
+            self._check_writable()
+            connection.executescript("PRAGMA secure_delete = ON; PRAGMA cache_size = -16000; BEGIN IMMEDIATE")
+            yield connection
+            if connection.total_changes:
+                connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # nobody may look until the state is noted
+                connection.execute("COMMIT")
+                with suppress(OSError):  # now even a write within the same tick of the clock changes the time
+                    os.utime(self._path, ns=(then := self._path.stat().st_mtime_ns - _BACKDATE_NANOSECONDS, then))
+                replace_file(self._root.fs, self._state_path, self._state(connection), durable=False)
+
+    def _state(self, connection: sqlite3.Connection) -> bytes:
+        name, file = catalog_id(connection), self._path.stat()  # in this order, since the read takes SQLite's lock
+        return f"{SCHEMA_VERSION} {name} {file.st_size} {file.st_mtime_ns} {file.st_ino} {file.st_ctime_ns}\n".encode()
+
+    def _check_writable(self) -> None:
+        if not self._root.path.stat().st_mode & 0o222:  # the superuser too leaves a write-protected root alone
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
 
-def _sealed(name: str, stamp: str, parts: Iterable[bytes]) -> list[bytes]:
-    seed = zlib.crc32(f"{name} {stamp}".encode())
-    return [part + _checksum(part, seed) for part in parts]
+Database = FileDatabase | MemoryDatabase
 
 
-def _checked(row: Sequence[Any]) -> Row:
-    _, name, stamp, *sealed = row
-    seed, parts = zlib.crc32(f"{name} {stamp}".encode()), []
-    for each in sealed:
-        if type(each) is not bytes or _checksum(part := each[:-4], seed) != each[-4:]:
-            return name, stamp, None
-        parts.append(part)
-    return name, stamp, parts
+def catalog_id(connection: sqlite3.Connection) -> str:
+    try:
+        return repr(connection.execute("SELECT CAST(id AS BLOB) FROM catalog").fetchone())
+    except UnicodeError as error:  # SQLite's message quotes a garbled schema
+        raise sqlite3.DatabaseError("the file is garbled") from error
+
+
+def _create_tables(connection: sqlite3.Connection) -> None:
+    for statement in SCHEMA.split(";"):  # `executescript` would end the transaction
+        connection.execute(statement)
+    connection.execute("INSERT INTO catalog VALUES (?)", [os.urandom(8).hex()])
+    connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")  # an older eventsink then removes the file

@@ -8,12 +8,14 @@ from decimal import Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
+from eventsink.billing.report import parse_dollars
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import EXACT
-from eventsink.index.costs import CostReport, parse_dollars, parse_keys, parse_zone
+from eventsink.index.costs import CostReport, parse_keys
+from eventsink.index.scope import parse_zone
 from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
 from eventsink.render.pages.cost_shares import ranked
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats

@@ -9,7 +9,7 @@ from decimal import Decimal
 from math import ceil, floor
 from typing import NamedTuple
 
-from eventsink.index.costs import CostRow
+from eventsink.billing.report import CostRow
 from eventsink.render.pages.cost_shares import Share, grouped
 
 _MOST_BARS = 92

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeVar
 
+from eventsink.billing.amounts import add_up, plain, totals_of
+from eventsink.billing.report import CacheUse, CostRow
 from eventsink.billing.totals import CostTotals
-from eventsink.index.catalog.charges import add_up, plain, totals_of
-from eventsink.index.costs import CacheUse, CostRow
 from eventsink.render.text import plural
 
 K = TypeVar("K")

@@ -1,0 +1,130 @@
+"""These functions answer a cost query from the catalog's rows. The rules of cost themselves are in `billing`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from datetime import date
+from functools import cache
+from itertools import groupby
+from operator import itemgetter
+
+from eventsink.billing.amounts import UNPRICED, add_up, fullest, totals_of
+from eventsink.billing.report import cost_row
+from eventsink.billing.totals import CostTotals
+from eventsink.billing.unitemised import UnitemisedSpend, unitemised
+from eventsink.index.catalog.schema import META_COLUMNS, QUARTER_SECONDS, decode_amounts, sums
+from eventsink.index.catalog.sql import StatementBuilder, all_of, day_finder
+from eventsink.index.costs import CostQuery, CostReport
+from eventsink.session.many import SkippedSession
+
+_PERIODS: dict[str, Callable[[date], str]] = {
+    "day": date.isoformat,
+    "week": lambda day: "{:04}-W{:02}".format(*day.isocalendar()),
+    "month": lambda day: day.isoformat()[:7],
+}
+_COLUMNS = {
+    "model": "r.model",
+    "provider": "r.provider",
+    "agent": "r.agent",
+    "session": "(SELECT id FROM sessions WHERE number = r.session)",
+} | {name: f"(SELECT {name} FROM sessions WHERE number = r.session)" for name in META_COLUMNS}
+
+
+def cost_report(sql: StatementBuilder, query: CostQuery, skipped: list[SkippedSession]) -> CostReport:
+    """Add up the quarter hours in `spend`. If midnight falls inside one, as in some old zones, add up `responses`."""
+    day_at, is_split = day_finder(query.days), False
+
+    @cache
+    def day_of_quarter(start: int) -> date:
+        nonlocal is_split
+        day = day_at(start)
+        is_split = is_split or day != day_at(start + QUARTER_SECONDS - 1)
+        return day
+
+    for table, find_day in (("spend", day_of_quarter), ("(SELECT * FROM responses WHERE NOT inherited)", day_at)):
+        chosen = f"FROM {table} r WHERE {all_of(_conditions(sql, query, find_day))}"
+        columns = [f"{_column(sql, key, find_day)} AS key{number}" for number, key in enumerate(query.by)]
+        keys = [f"key{number}" for number in range(len(columns))]
+        grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
+        groups = sql.run(f"SELECT {', '.join([*columns, sums('r')])} {chosen} {grouping if keys else ''}")
+        rows, total = [], [add_up(())]
+        for group in groups:
+            if group[-1] is not None and any(amounts := decode_amounts(group)):  # corrections can empty a group
+                rows.append(cost_row(dict(zip(query.by, group, strict=False)), amounts))
+                total.append(amounts)
+                if len(total) > 1000:
+                    total = [add_up(total)]
+        if not is_split:
+            break
+    by_model = sql.run(
+        f"SELECT model, {sums('r')} {chosen} AND (unpriced_requests OR outsized != '') GROUP BY 1 ORDER BY 1"
+    )
+    unpriced = {row[0]: count for row in by_model if (count := decode_amounts(row)[UNPRICED])}
+    whole, exact = cost_row({}, add_up(total)), all_of(_conditions(sql, query, day_at))
+    return CostReport(
+        by=query.by,
+        rows=rows,
+        total=whole.cost,
+        skipped_sessions=sorted(skipped, key=lambda each: each.session_id),
+        cache=whole.cache,
+        unpriced_models=unpriced,
+        unitemised=_unitemised_spend(sql, exact),
+        inherited=_uncharged_inheritance(sql, query, exact),
+    )
+
+
+def _conditions(sql: StatementBuilder, query: CostQuery, day_at: Callable[[int], date]) -> list[str]:
+    """Return the query's filters on a table `r` that has a session, a time, a model and tags."""
+    return [
+        *sql.in_sessions("r.session", query.sessions),
+        *sql.in_days("r.time", query.days, day_at),
+        *sql.matching("r.model", query.models),
+        *(f"{_tag(sql, name)} = {sql.text(value)}" for name, value in query.tags.items()),
+    ]
+
+
+def _column(sql: StatementBuilder, key: str, day_at: Callable[[int], date]) -> str:
+    if key in _PERIODS:
+        return f"{sql.function(f'{key}_at', lambda time: _PERIODS[key](day_at(time)))}(r.time)"
+    return _tag(sql, key.removeprefix("tag:")) if key.startswith("tag:") else _COLUMNS[key]
+
+
+def _tag(sql: StatementBuilder, name: str) -> str:
+    """Return the SQL for a tag of a response, which overrides the same tag of its session."""
+    own_tag = sql.function("own_tag", lambda tags, name: dict(json.loads(tags)).get(name and name.decode()))
+    parameter = sql.text(name)
+    return f"""ifnull(
+        CASE WHEN r.tags IS NOT NULL THEN {own_tag}(r.tags, CAST({parameter} AS BLOB)) END,
+        (SELECT value FROM tags WHERE session = r.session AND name = {parameter}))"""
+
+
+def _unitemised_spend(sql: StatementBuilder, conditions: str) -> list[UnitemisedSpend]:
+    """A fork's count starts from its parent's last running total before the fork began, so it needs that parent."""
+    rows = sql.run(f"""
+        SELECT own.id, r.model, r.figures, (
+            SELECT by_model FROM running_totals WHERE session = parent.number AND microseconds < own.began
+            ORDER BY offset DESC LIMIT 1)
+        FROM excess r CROSS JOIN sessions own ON own.number = r.session
+        LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
+        WHERE {conditions} AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
+    found = (
+        unitemised(session_id, model, json.loads(figures), json.loads(start).get(model) if start else None)
+        for session_id, model, figures, start in rows
+    )
+    return [spend for spend in found if spend]
+
+
+def _uncharged_inheritance(sql: StatementBuilder, query: CostQuery, conditions: str) -> CostTotals:
+    """Add up the responses that these sessions inherited and that no session is charged for, each once."""
+    same_response = "responses c INDEXED BY responses_by_uuid"
+    is_same = "c.uuid_hash = r.uuid_hash AND c.uuid = r.uuid"
+    is_copy = f"SELECT 1 FROM {same_response} WHERE {is_same} AND c.net_requests > 0"
+    rows = sql.run(f"""
+        SELECT r.uuid, {sums("c")} FROM responses r INDEXED BY inherited_responses
+        CROSS JOIN {same_response} ON {is_same} AND c.session = r.session AND c.usage_offset = r.offset AND c.inherited
+        WHERE r.inherited AND r.net_requests IS NOT NULL AND {conditions}
+        AND NOT EXISTS ({is_copy} AND NOT c.inherited)
+        AND EXISTS ({is_copy} AND {all_of(sql.in_sessions("+c.session", query.sessions))})
+        GROUP BY r.uuid, r.session, r.offset ORDER BY r.uuid""")
+    return totals_of(add_up(fullest(map(decode_amounts, copies)) for _, copies in groupby(rows, itemgetter(0))))

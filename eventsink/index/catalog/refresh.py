@@ -1,0 +1,233 @@
+"""A refresh finds the sessions whose rows are behind their logs, reads on in those logs, and saves the new rows."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from eventsink.diagnostics import Progress
+from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, catalog_id
+from eventsink.index.catalog.session_rows import SessionRows, delete_rows
+from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.tool_rows import ToolRows
+from eventsink.index.listing import SessionFilter
+from eventsink.session.many import SkippedSession, skipping
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Tracker
+from eventsink.storage.version import Version
+
+SAVE_SECONDS = 0.5  # this keeps each transaction short, and is the most work that an interruption loses
+_MAX_ROUNDS = 5
+_REPORT_BYTES = 4 << 20
+
+
+class Bookmark(NamedTuple):
+    """A bookmark says that the catalog with this id had every change up to the backend's `token`."""
+
+    catalog_id: str = ""
+    token: object = None
+
+
+class RowState(NamedTuple):
+    """This is a session's number, and the state of its log that its rows describe. All are None without rows."""
+
+    number: int | None = None
+    version: str | None = None
+    cursor: str | None = None
+
+    def resume(self) -> tuple[Cursor | None, Version | None]:
+        return (
+            (Cursor.parse(self.cursor), Version.parse(self.version)) if self.cursor and self.version else (None, None)
+        )
+
+
+class RowUpdate(NamedTuple):
+    """An update takes a session from the state `before` to `version` and `cursor`. Without `rows`, it removes them."""
+
+    key: str
+    before: RowState
+    rows: SessionRows | ToolRows | None = None
+    version: Version | None = None
+    cursor: Cursor = Cursor()
+
+
+class Refresh:
+    """A refresh serves one query. `skipped` holds the sessions that it could not read, by key.
+
+    Logs are read outside any transaction. An update is then saved only if the session's row is still as it was found,
+    so threads and processes never undo each other's work.
+    """
+
+    def __init__(self, backend: Backend, database: Database, progress: Progress | None = None) -> None:
+        self.skipped: dict[str, SkippedSession] = {}
+        self._backend, self._database, self._progress = backend, database, progress
+        self._catalog_id = ""
+        self._done = self._total = 0
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._database.transaction(write=write) as connection:
+            if self._catalog_id not in ("", found := catalog_id(connection)):
+                raise CatalogChangedError
+            self._catalog_id = found
+            yield connection
+
+    @contextmanager
+    def reading(self, keys: Collection[str] | None) -> Iterator[StatementBuilder]:
+        """Open the query's own transaction, unless one of the sessions has lost its rows since the refresh."""
+        with self.transaction() as connection:
+            if not _unread(connection, keys) <= self.skipped.keys():
+                raise CatalogChangedError
+            with StatementBuilder(connection) as sql:
+                yield sql
+
+    def update_sessions(self, bookmark: Bookmark, keys: Collection[str] | None) -> Bookmark:
+        """Bring the sessions with these keys up to date, or else all, and return the bookmark for the next time."""
+        with self.transaction() as connection:
+            unread = _unread(connection, keys)
+        changes = self._backend.changes(bookmark.token if bookmark.catalog_id == self._catalog_id else None, keys)
+        behind: dict[str, Version | None] = changes.versions  # type: ignore[assignment]  # a copy would be large
+        with self.transaction() as connection:
+            sql = StatementBuilder(connection)
+            checked = all_of(sql.sessions(SessionFilter(changes.checked)))
+            for key, version in sql.run(f"SELECT key, version FROM sessions s WHERE {checked}"):
+                if str(behind.setdefault(key)) == version:
+                    del behind[key]
+        behind = dict(sorted((dict.fromkeys(unread) | behind).items()))
+        self._total = sum(map(_size, behind.values()))
+
+        def read(key: str, before: RowState) -> RowUpdate | None:
+            update = self._read(key, before, self._read_session)
+            self._advance(_size(behind[key]))
+            is_known = update.rows is None and before.number is None and (key in self.skipped) == (key in unread)
+            return None if is_known else update
+
+        self._update(behind, "", read)
+        return Bookmark(self._catalog_id, changes.token) if keys is None else bookmark
+
+    def update_tools(self, wanted: SessionFilter) -> None:
+        """Bring the tool calls of these sessions up to date. Progress is counted in sessions here."""
+        with self.reading(wanted.keys) as sql:
+            chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
+            stale = sql.run(f"SELECT key, version {chosen} AND tools_version IS NOT version ORDER BY key")
+            behind = {key: Version.parse(version) for key, version in stale}
+            self._total = next(sql.run(f"SELECT count(*) {chosen}"))[0] + len(self.skipped)
+        self._done = 0
+        self._advance(self._total - len(behind))
+
+        def read(key: str, before: RowState) -> RowUpdate | None:
+            if before.number is None:
+                raise CatalogChangedError
+            update = self._read(key, before, self._read_tools)
+            self._advance(1)
+            return update if update.rows else None
+
+        self._update(behind, "tools_", read)
+
+    def save(self, updates: Sequence[RowUpdate], prefix: str = "") -> list[str]:
+        """Save the updates in one transaction, and return the keys of those that were overtaken by another change."""
+        if not updates:
+            return []
+        overtaken = []
+        with self.transaction(write=True) as connection:
+            states = _states(connection, [update.key for update in updates], prefix)
+            for update in updates:
+                key, (number, *_), rows, version, cursor = update
+                if states.get(key, RowState()) != update.before or self._was_erased(update):
+                    overtaken.append(key)
+                elif rows:
+                    rows.save(connection, key, number, str(version), str(cursor))
+                else:
+                    delete_rows(connection, key, is_unread=key in self.skipped)
+        return overtaken
+
+    def _was_erased(self, update: RowUpdate) -> bool:
+        """A deletion removes the log first and the rows second, so this check keeps rows from coming back."""
+        if not (update.rows and isinstance(self._database, FileDatabase)):
+            return False
+        now = self._backend.session_by_key(update.key).version()
+        return not (now and update.version and now.extends(update.version))
+
+    def _update(
+        self, behind: Mapping[str, Version | None], prefix: str, read: Callable[[str, RowState], RowUpdate | None]
+    ) -> None:
+        keys = list(behind)
+        for round_number in range(_MAX_ROUNDS):
+            if not keys:
+                return
+            with self.transaction() as connection:
+                states = _states(connection, keys, prefix)
+            overtaken, unsaved, save_at = [], [], time.monotonic() + SAVE_SECONDS
+            for key in keys:
+                before, needed = states.get(key, RowState()), behind[key]
+                if round_number and needed and before.version and Version.parse(before.version).extends(needed):
+                    self.skipped.pop(key, None)  # whoever overtook this query has read far enough
+                elif update := read(key, before):
+                    unsaved.append(update)
+                if time.monotonic() > save_at:
+                    overtaken += self.save(unsaved, prefix)
+                    unsaved, save_at = [], time.monotonic() + SAVE_SECONDS
+            keys = overtaken + self.save(unsaved, prefix)
+        if keys:
+            raise CatalogChangedError
+
+    def _read(self, key: str, before: RowState, read: Callable[[LogReader, RowState], RowUpdate]) -> RowUpdate:
+        session = self._backend.session_by_key(key)
+        skipped: list[SkippedSession] = []
+        self.skipped.pop(key, None)
+        with skipping(session.id, skipped), session.read() as log:
+            return read(log, before)
+        self.skipped.update((key, each) for each in skipped)
+        return RowUpdate(key, before)
+
+    def _read_session(self, log: LogReader, before: RowState) -> RowUpdate:
+        meta, tracker = load_state(log).meta, Tracker(SessionRows(before.number), *before.resume())
+        report_at = _REPORT_BYTES
+        for batch in tracker.batches(log, meta.head.offset):
+            if batch[-1].offset > report_at:
+                self._report(batch[-1].offset)
+                report_at = batch[-1].offset + _REPORT_BYTES
+        tracker.projection.finish(log, meta, self._select)
+        return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
+
+    def _read_tools(self, log: LogReader, before: RowState) -> RowUpdate:
+        tracker = Tracker(ToolRows(before.number if before.cursor else None), *before.resume())
+        tracker.catch_up(log).finish(log, self._select)
+        return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
+
+    def _select(self, make_statement: Callable[[StatementBuilder], str]) -> list[sqlite3.Row]:
+        try:
+            with self.transaction() as connection:
+                sql = StatementBuilder(connection)
+                return list(sql.run(make_statement(sql)))
+        except OSError as error:  # it must not be taken for a fault of the session that is being read
+            raise CatalogChangedError from error
+
+    def _advance(self, amount: int) -> None:
+        self._report(amount)
+        self._done += amount
+
+    def _report(self, offset: int) -> None:
+        if self._progress and offset and self._done < self._total:
+            self._progress(min(self._done + offset, self._total), self._total)
+
+
+def _size(version: Version | None) -> int:
+    return 1 + (version.size if version else 0)
+
+
+def _unread(connection: sqlite3.Connection, keys: Collection[str] | None) -> set[str]:
+    unread = {key.decode(errors="surrogatepass") for (key,) in connection.execute("SELECT key FROM unread")}
+    return unread if keys is None else unread.intersection(keys)
+
+
+def _states(connection: sqlite3.Connection, keys: Iterable[str], prefix: str) -> dict[str, RowState]:
+    sql = StatementBuilder(connection)
+    rows = sql.run(f"SELECT key, number, {prefix}version, {prefix}cursor FROM sessions WHERE key IN {sql.many(keys)}")
+    return {key: RowState(*state) for key, *state in rows}

@@ -1,0 +1,136 @@
+"""This module has the catalog's tables, and says how exact amounts are stored in them.
+
+No table holds a prompt, a session's name, goal or metadata, a lookup key, or a tool's arguments or result.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from operator import index
+from typing import Any
+
+from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
+from eventsink.events.values import EXACT
+
+SCHEMA_VERSION = 4  # raise it when a table or a projection changes: a catalog of any other version is made again
+QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
+
+# These fields of a session's meta are columns of `sessions`. Add one here to filter or group by it.
+META_COLUMNS = ("id", "status", "workspace")
+
+# SQLite's sums are exact only within 64 bits. So each of these columns takes 32 bits of a response, and dollars are
+# split into millionths and a remainder in units of 1e-15. A response that does not fit has zeros there, and its
+# amounts go into `outsized` as JSON, which SQL joins and Python adds.
+INTEGER_COLUMNS = (*COUNT_NAMES, "cost_high", "cost_low", "saved_high", "saved_low")
+AMOUNT_COLUMNS = ", ".join((*INTEGER_COLUMNS, "outsized"))
+_PLACES, _LOW_UNITS = 15, 10**9
+_check_32_bits = struct.Struct(f"<{len(INTEGER_COLUMNS)}i").pack
+
+SPEND_KEY = "session, time, model, ifnull(provider, 0), ifnull(agent, 0), ifnull(tags, 0)"
+SESSION_TABLES = ("tags", "responses", "spend", "running_totals", "excess", "lookup_keys", "tool_calls", "approvals")
+
+SCHEMA = f"""
+-- A catalog that is made again gets a new id.
+CREATE TABLE catalog (id);
+
+-- `version` and `cursor` say which state of the log the rows describe. Tool calls have their own.
+-- `began` is when the session first did something of its own. `meta_digest` tells whether meta.json is current.
+CREATE TABLE sessions (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, key UNIQUE, version, cursor, tools_version, tools_cursor,
+    updated, parent_key, is_fork, began, meta_digest, {", ".join(META_COLUMNS)}
+);
+CREATE INDEX sessions_by_time ON sessions (updated, id);
+CREATE INDEX sessions_by_workspace ON sessions (workspace, updated, id);
+
+-- These sessions exist but have no rows, so every query tries to read them.
+CREATE TABLE unread (key PRIMARY KEY) WITHOUT ROWID;
+
+CREATE TABLE tags (session INTEGER, name, value, PRIMARY KEY (session, name)) WITHOUT ROWID;
+CREATE INDEX tags_by_value ON tags (name, value);
+
+-- There is a row for each usage and each correction. Both have the usage's `uuid` and `usage_offset`.
+-- Only a usage has `net_requests`, which counts its corrections too. `time` is in seconds, and `tags` is JSON.
+CREATE TABLE responses (
+    session INTEGER, offset, usage_offset, uuid, uuid_hash, inherited, net_requests,
+    time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, offset)
+) WITHOUT ROWID;
+CREATE INDEX responses_by_uuid ON responses (uuid_hash);
+CREATE INDEX inherited_responses ON responses (time) WHERE inherited;
+CREATE INDEX voided_responses ON responses (session) WHERE net_requests = 0;
+
+-- These are the sums of the responses that are not inherited, by the quarter hour that begins at `time`.
+CREATE TABLE spend (session INTEGER, time, model, provider, agent, tags, {AMOUNT_COLUMNS});
+CREATE UNIQUE INDEX spend_by_session ON spend ({SPEND_KEY});
+CREATE INDEX spend_by_time ON spend (time);
+
+CREATE TABLE running_totals (session INTEGER, offset, microseconds, by_model, PRIMARY KEY (session, offset))
+WITHOUT ROWID;
+
+-- This is how far a session's last running total is above its usage. `tags` is always null.
+CREATE TABLE excess (session INTEGER, model, time, tags, figures, PRIMARY KEY (session, model)) WITHOUT ROWID;
+CREATE INDEX excess_by_time ON excess (time);
+
+CREATE TABLE lookup_keys (session INTEGER, offset, key_hash, PRIMARY KEY (session, offset, key_hash)) WITHOUT ROWID;
+CREATE INDEX lookup_keys_by_hash ON lookup_keys (key_hash);
+
+-- `run` is the `ToolRun` as JSON, without the tool's name and the words of the decision. `duration` is in microseconds.
+CREATE TABLE tool_calls (
+    session INTEGER, seq, position, id_hash, tool, time, is_own, is_waiting, outcome, duration, is_estimated,
+    approval_offset, run, PRIMARY KEY (session, seq, position)
+) WITHOUT ROWID;
+CREATE INDEX tool_calls_by_id ON tool_calls (session, id_hash);
+CREATE INDEX tool_calls_by_tool ON tool_calls (tool);
+CREATE INDEX waiting_tool_calls ON tool_calls (session) WHERE is_waiting;
+
+-- Each name is kept once, so that a deletion can write this small table afresh and leave no trace of a name.
+CREATE TABLE tools (tool INTEGER PRIMARY KEY, name);
+
+-- These approvals came before their calls.
+CREATE TABLE approvals (session INTEGER, offset, PRIMARY KEY (session, offset)) WITHOUT ROWID;
+"""
+
+
+def short_hash(text: str) -> int:
+    """Return a number that stands for the text in an index. Two texts may share one, so a match must be confirmed."""
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def encode_amounts(amounts: Amounts) -> Sequence[Any]:
+    """Return the values of `AMOUNT_COLUMNS`. Raises `TypeError` if a count is not a whole number."""
+    cost, saved = EXACT.scaleb(amounts[COST], _PLACES), EXACT.scaleb(amounts[SAVED], _PLACES)
+    whole_cost, whole_saved = int(cost), int(saved)
+    if whole_cost == cost and whole_saved == saved:
+        integers = *amounts[:COST], *divmod(whole_cost, _LOW_UNITS), *divmod(whole_saved, _LOW_UNITS)
+        try:
+            _check_32_bits(*integers)
+        except struct.error:
+            pass
+        else:
+            return *integers, ""
+    outsized = [*map(index, amounts[:COST]), *map(str, amounts[COST:])]
+    return *[0] * len(INTEGER_COLUMNS), f"{json.dumps(outsized)},"
+
+
+def sums(table: str) -> str:
+    """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
+    integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
+    return ", ".join((*integers, f"group_concat({table}.outsized, '')"))
+
+
+def decode_amounts(columns: Sequence[Any]) -> Amounts:
+    """Return the exact amounts from a row that ends with `AMOUNT_COLUMNS`, or with their `sums`."""
+    *counts, cost_high, cost_low, saved_high, saved_low, outsized = columns[-len(INTEGER_COLUMNS) - 1 :]
+    amounts = *counts, _dollars(cost_high, cost_low), _dollars(saved_high, saved_low)
+    return add_up([amounts, *_outsized(outsized)]) if outsized else amounts
+
+
+def _dollars(high: int, low: int) -> Decimal:
+    return EXACT.scaleb(high * _LOW_UNITS + low, -_PLACES)
+
+
+def _outsized(text: str) -> Iterable[Amounts]:
+    return ((*each[:COST], *map(Decimal, each[COST:])) for each in json.loads(f"[{text[:-1]}]"))

@@ -1,0 +1,251 @@
+"""This module turns a log's new records into the rows of every table but those of tool calls."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from blake3 import blake3
+from pydantic_core import to_json
+
+from eventsink.billing.amounts import Amounts, correction_amounts, negated, usage_amounts
+from eventsink.billing.bill import Response
+from eventsink.billing.totals import BILL_TYPES, UNKNOWN_MODEL
+from eventsink.billing.unitemised import excess_over, running_figures
+from eventsink.errors import InvalidSessionIdError
+from eventsink.events.values import EPOCH, Json, microseconds
+from eventsink.index.catalog.schema import (
+    AMOUNT_COLUMNS,
+    INTEGER_COLUMNS,
+    META_COLUMNS,
+    QUARTER_SECONDS,
+    SESSION_TABLES,
+    SPEND_KEY,
+    decode_amounts,
+    encode_amounts,
+    short_hash,
+    sums,
+)
+from eventsink.index.catalog.sql import StatementBuilder
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, meta_adapter
+from eventsink.session.state import apply_each
+from eventsink.storage.chain import Record
+from eventsink.storage.ids import session_key
+from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Projection
+
+# This runs one statement on the rows that are already saved.
+Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
+
+_SECOND = timedelta(seconds=1)
+_MAX_REQUESTS = 2**62
+_SESSION_COLUMNS = ("version", "cursor", "updated", "parent_key", "meta_digest", *META_COLUMNS)
+
+_INSERT_SESSION = f"""
+    INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, key)
+    VALUES ({"?, " * len(_SESSION_COLUMNS)} ? OR ?, ?, ?)"""
+_UPDATE_SESSION = f"""
+    UPDATE sessions SET {" = ?, ".join(_SESSION_COLUMNS)} = ?,
+    is_fork = is_fork OR ? OR (? AND began IS NULL), began = ifnull(began, ?) WHERE key = ?"""
+_INSERT_RESPONSE = f"INSERT INTO responses VALUES ({'?, ' * (12 + len(INTEGER_COLUMNS))} ?)"
+_ADD_SPEND = f"""
+    INSERT INTO spend (session, time, model, provider, agent, tags, {AMOUNT_COLUMNS})
+    SELECT session, time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS},
+        model, provider, agent, tags, {sums("r")}
+    FROM responses r WHERE session = ? AND offset >= ? AND NOT inherited GROUP BY 2, 3, 4, 5, 6
+    ON CONFLICT ({SPEND_KEY}) DO UPDATE SET
+    {", ".join(f"{name} = {name} + excluded.{name}" for name in INTEGER_COLUMNS)},
+    outsized = outsized || excluded.outsized"""
+
+
+class SessionRows(Projection):
+    """This projection collects the rows for the records that it is given. Call `finish`, and then `save`.
+
+    They are added to the saved rows of the session with this `number`. After a reset they replace those rows.
+    """
+
+    def __init__(self, number: int | None = None) -> None:
+        self.reset()
+        self._earlier = number
+
+    def reset(self) -> None:
+        self._earlier = None
+        self._responses: list[tuple[Any, ...]] = []
+        self._corrections: list[Record] = []
+        self._net_requests: dict[int, int] = {}  # of each corrected usage, by its offset
+        self._running_totals: list[tuple[int, int, bytes]] = []
+        self._lookup_keys: set[tuple[int, int]] = set()
+        self._began: int | None = None
+        self._inherits_bill = self._inherits_first = False  # either makes the session a fork
+
+    def apply(self, record: Record) -> None:
+        fields = record.fields
+        kind = fields["type"]
+        if "lookup_keys" in fields:
+            self._lookup_keys.update((record.offset, short_hash(key)) for key in fields["lookup_keys"] or ())
+        if kind in BILL_TYPES:
+            self._add_to_bill(kind, record)
+        elif self._began is not None or kind not in MESSAGE_TYPES:
+            return
+        if fields.get("inherited"):
+            self._inherits_bill |= kind in BILL_TYPES
+            self._inherits_first |= self._began is None
+        elif self._began is None:
+            self._began = microseconds(datetime.fromisoformat(fields["ts"]))
+
+    def finish(self, log: LogReader, meta: SessionMeta, select: Select | None = None) -> None:
+        """Do the rest of the work that needs the log. `meta` must be as of the last record that was applied."""
+        if self._corrections:
+            self._add_corrections(log, select)
+        try:
+            as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
+            updated = microseconds(meta.updated_at) if meta.updated_at else None
+        except (TypeError, ValueError):
+            raise log.invalid_record(0) from None
+        details = (_text(getattr(meta, name)) for name in META_COLUMNS)
+        self._session = updated, _parent_key(meta), meta_digest(as_stored), *details
+        self._tags = [(name, _text(value)) for name, value in meta.tags.items()]
+
+    def save(self, connection: sqlite3.Connection, key: str, number: int | None, version: str, cursor: str) -> None:
+        """Write the rows. `number` is the session's, or None if it has no row yet."""
+        values = version, cursor, *self._session, self._inherits_bill, self._inherits_first, self._began, key
+        if self._earlier is None:
+            delete_rows(connection, key, is_unread=False)
+            number = connection.execute(_INSERT_SESSION, values).lastrowid
+        else:
+            connection.execute(_UPDATE_SESSION, values)
+            connection.execute("DELETE FROM tags WHERE session = ?", [number])
+        for statement, rows in (
+            ("INSERT INTO tags VALUES (?, ?, ?)", self._tags),
+            ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
+            ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),
+            (_INSERT_RESPONSE, self._responses),
+            ("UPDATE responses SET net_requests = ?3 WHERE session = ?1 AND offset = ?2", self._net_requests.items()),
+        ):
+            if rows:
+                connection.executemany(statement, ((number, *row) for row in rows))
+        if self._responses:
+            connection.execute(_ADD_SPEND, [number, min(row[0] for row in self._responses)])
+        if self._running_totals or self._corrections:
+            _save_excess(connection, number)
+
+    def _add_to_bill(self, kind: str, record: Record) -> None:
+        fields, _, offset = record
+        if kind == "usage":
+            self._add_response(fields, offset, offset, fields["uuid"], usage_amounts(fields))
+        elif kind == "usage_correction":
+            short_hash(fields["usage_uuid"])  # one that names no usage is damage, and is reported at this line
+            self._corrections.append(record)
+        elif not fields.get("inherited"):
+            moment = microseconds(datetime.fromisoformat(fields["ts"]))
+            self._running_totals.append((offset, moment, to_json(running_figures(fields))))
+
+    def _add_response(self, fields: Json, offset: int, usage_offset: int, uuid: str, amounts: Amounts) -> None:
+        get = fields.get
+        self._responses.append(
+            (
+                offset,
+                usage_offset,
+                uuid,
+                short_hash(uuid),
+                1 if get("inherited") else 0,
+                1 if fields["type"] == "usage" else None,
+                (datetime.fromisoformat(fields["ts"]) - EPOCH) // _SECOND,
+                _text(get("model") or UNKNOWN_MODEL),
+                _text(get("provider")),
+                _text(get("agent")),
+                json.dumps(sorted(fields["tags"].items())) if get("tags") else None,
+                *encode_amounts(amounts),
+            )
+        )
+
+    def _add_corrections(self, log: LogReader, select: Select | None) -> None:
+        """Add a row for each correction. What it does to the cache saving depends on its response's earlier records."""
+        uuids = {record.fields["usage_uuid"] for record in self._corrections}
+        known = [row[:3] for row in self._responses if row[2] in uuids]
+        if select and self._earlier is not None:
+            known += select(
+                lambda sql: (
+                    f"""SELECT offset, usage_offset, uuid FROM responses INDEXED BY responses_by_uuid
+                WHERE uuid_hash IN {sql.many(map(short_hash, uuids))} AND session = {sql.value(self._earlier)}"""
+                )
+            )
+        offsets: defaultdict[str, list[int]] = defaultdict(list)  # the usage and its corrections so far, by uuid
+        for offset, usage_offset, uuid in sorted(known):
+            offsets[uuid] = [offset] if offset == usage_offset else [*offsets[uuid], offset]
+
+        def add(record: Record) -> None:
+            fields, _, offset = record
+            earlier, response = offsets[fields["usage_uuid"]], None
+            if earlier and earlier[0] < offset and (usage := log.record_at(earlier[0]))["type"] == "usage":
+                response = Response(usage, list(map(log.record_at, earlier[1:])))
+            amounts = correction_amounts(fields, response)
+            self._add_response(fields, offset, earlier[0] if response else offset, fields["usage_uuid"], amounts)
+            if response:
+                earlier.append(offset)
+                requests = response.totals.requests + amounts[0]
+                self._net_requests[earlier[0]] = max(-_MAX_REQUESTS, min(requests, _MAX_REQUESTS))
+
+        apply_each(log, self._corrections, add)
+        self._corrections = self._corrections[:1]  # `save` only needs to know that there were some
+
+
+def delete_rows(connection: sqlite3.Connection, key: str, *, is_unread: bool) -> None:
+    """Remove every row of a session. If it `is_unread`, note that it still exists."""
+    marker = key.encode(errors="surrogatepass")  # a stray folder can have any name
+    connection.execute("REPLACE INTO unread VALUES (?)" if is_unread else "DELETE FROM unread WHERE key = ?", [marker])
+    for (number,) in connection.execute("SELECT number FROM sessions WHERE key = CAST(? AS TEXT)", [marker]).fetchall():
+        had_calls = connection.execute("SELECT 1 FROM tool_calls WHERE session = ?", [number]).fetchone()
+        for table in SESSION_TABLES:
+            connection.execute(f"DELETE FROM {table} WHERE session = ?", [number])
+        connection.execute("DELETE FROM sessions WHERE number = ?", [number])
+        if had_calls:
+            used = "SELECT * FROM tools t WHERE EXISTS (SELECT 1 FROM tool_calls WHERE tool = t.tool)"
+            names = connection.execute(used).fetchall()
+            connection.execute("DELETE FROM tools")
+            connection.executemany("INSERT INTO tools VALUES (?, ?)", names)
+
+
+def meta_digest(stored_meta: bytes) -> bytes:
+    return blake3(stored_meta).digest(8)
+
+
+def _save_excess(connection: sqlite3.Connection, number: int | None) -> None:
+    """Compare the session's last running total with the usage before it: all its spend, less what came later."""
+    last = "SELECT offset, microseconds, by_model FROM running_totals WHERE session = ? ORDER BY offset DESC LIMIT 1"
+    for offset, moment, by_model in connection.execute(last, [number]).fetchall():
+        whole = connection.execute(f"SELECT model, {sums('r')} FROM spend r WHERE session = ? GROUP BY 1", [number])
+        later = connection.execute(
+            f"""SELECT model, {sums("r")} FROM responses r
+            WHERE session = ?1 AND offset > ?2 AND usage_offset > ?2 AND NOT inherited GROUP BY 1""",
+            [number, offset],
+        )
+        itemised = [(row[0], decode_amounts(row)) for row in whole]
+        itemised += [(row[0], negated(decode_amounts(row))) for row in later]
+        voided = connection.execute(
+            "SELECT uuid FROM responses INDEXED BY voided_responses"
+            " WHERE session = ? AND net_requests = 0 AND NOT inherited",
+            [number],
+        )
+        excess = excess_over(json.loads(by_model), itemised, [uuid for (uuid,) in voided])
+        connection.execute("DELETE FROM excess WHERE session = ?", [number])
+        connection.executemany(
+            "INSERT INTO excess VALUES (?, ?, ?, NULL, ?)",
+            [(number, model, moment // 1_000_000, to_json(figures)) for model, figures in excess.items()],
+        )
+
+
+def _parent_key(meta: SessionMeta) -> str | None:
+    try:
+        return session_key(meta.parent_session_id or "")
+    except InvalidSessionIdError:  # it has no parent, or names one that no session can be
+        return None
+
+
+def _text(value: Any) -> str | None:
+    """Return a value that SQLite can store, even if another program wrote something other than text."""
+    return value if value is None or type(value) is str else json.dumps(value)
