@@ -1,4 +1,4 @@
-"""`import`."""
+"""This module defines the `import` command."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def import_(
 
 
 def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
-    """Each problem is told once. It rests longer after more work."""
+    """Import repeatedly until Ctrl-C, and report each problem once. The pause is longer after a longer import."""
     reported: set[object] = set()
     with suppress(KeyboardInterrupt):
         while True:

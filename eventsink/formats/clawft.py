@@ -1,4 +1,4 @@
-"""clawft's session files."""
+"""This format reads and writes clawft's session files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from eventsink.formats.common.format import ExportedFiles, Format, SessionToExpo
 from eventsink.formats.common.openai_chat import blocks_of
 from eventsink.formats.common.reading import Candidate
 
-# These only shape what the file does hold.
+# The file shows the effect of these events, so they do not count as left out.
 _IMPLIED_TYPES = frozenset({"session_started", "session_updated", "context_set", "repair"})
 _PLURALS = {
     "usage": "usage records",
@@ -31,11 +31,13 @@ _DETAILS = ("goal", "workspace", "model", "provider", "preset", "parent_session_
 
 
 def recognise(candidate: Candidate) -> Source | None:
+    """Return the source for a clawft file, or None for any other file."""
     source = chat_files.recognise(candidate)
     return source if source and source.format == CLAWFT else None
 
 
 def write(session: SessionToExport) -> ExportedFiles:
+    """Return a session's context as a clawft file."""
     lines = [_header(session), *map(_line, session.context)]
     data = "".join(canonical_json(line) + "\n" for line in lines).encode()
     return ExportedFiles({clawft_name(session.meta.id): data}, Counter(_left_out(session)))
@@ -47,7 +49,7 @@ def _header(session: SessionToExport) -> Json:
     header: Json = {"created_at": created, "updated_at": updated, "last_consolidated": 0}
     for event in session.history:
         if isinstance(event, SessionUpdated) and event.native_format == CLAWFT and isinstance(event.native, dict):
-            header |= event.native  # its times have nanoseconds
+            header |= event.native  # keeps the nanoseconds of clawft's own times
         elif event.native_format != CLAWFT:
             header["updated_at"] = updated
         if isinstance(event, StateSaved) and is_consolidation(vars(event)):
@@ -56,7 +58,7 @@ def _header(session: SessionToExport) -> Json:
 
 
 def _line(event: Message | ToolResult) -> Json:
-    """clawft replays content only if it is a string."""
+    """Return a message's line. Content is flattened to text, because clawft replays only strings."""
     line = to_line(event)
     if event.native_format == CLAWFT:
         return line

@@ -1,4 +1,4 @@
-"""The sessions of another eventsink root, as events for a log that may number them differently."""
+"""This format imports the sessions of another eventsink root."""
 
 from __future__ import annotations
 
@@ -24,17 +24,19 @@ NAME = "eventsink"
 
 
 def recognise(candidate: Candidate) -> Source | None:
+    """Return the source for a file that is an eventsink log, or None for any other file."""
     match candidate.first_lines:
         case [{"seq": 1, "type": "session_started", "session_id": str(session_id), "hash": str()}, *_]:
             return Source(NAME, session_id, (candidate.path,))
         case [{"seq": int(), "uuid": str(), "hash": str()}, *_] if candidate.path.name == "events.jsonl":
-            damaged = unquote(candidate.path.parent.name)  # so that it is reported, not passed over
+            damaged = unquote(candidate.path.parent.name)  # the header is lost, and the import must report that
             return Source(NAME, damaged, (candidate.path,))
     return None
 
 
 @contextmanager
 def open_log(source: Source, reader: SourceReader) -> Iterator[LogReader]:
+    """Open the other root's log. A lost tail is added to `reader.errors`, so that the rest is still imported."""
     session = FileSession(SessionFolder.around(source.files[0], source.session_id, reader.fs))
     with session.read(on_lost_tail=reader.errors.append) as log:
         if log.data.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
@@ -46,7 +48,11 @@ def open_log(source: Source, reader: SourceReader) -> Iterator[LogReader]:
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
-    """Two roots correct an imported response each for itself, so its figures are passed on, not its corrections."""
+    """Yield a log's records as events, for a log that may number them differently.
+
+    Each root corrects an imported response for itself. A correction to such a response is therefore passed on as the
+    corrected usage, so that it cannot be applied twice.
+    """
     uuids: dict[int, str] = {}
     bill = Bill()
     with open_log(source, reader) as log:
@@ -65,7 +71,7 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
-    """The same choice of records, in terms that hold in any log."""
+    """Return a `context_set` that names its records by uuid, because their numbers hold only in their own log."""
     last_seq = next(reversed(uuids))
     return context_set | {
         name: [

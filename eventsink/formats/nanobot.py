@@ -1,4 +1,4 @@
-"""nanobot's session files, from 0.1.3 to 0.3.5."""
+"""This format reads nanobot's session files, from version 0.1.3 to 0.3.5."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ from eventsink.formats.common.reading import Candidate, SourceReader
 
 
 def recognise(candidate: Candidate) -> Source | None:
+    """Return the source for a nanobot file, or None for any other file."""
     source = chat_files.recognise(candidate)
     return source if source and source.format == chat_files.NANOBOT else None
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
-    """The checkpoint is an unfinished turn, whose messages reach the main file when it ends."""
+    """Yield a session's events, and then its checkpoint file as a `Custom` event.
+
+    The checkpoint holds an unfinished turn, whose messages reach the main file when the turn ends.
+    """
     yield from chat_files.read(source, reader)
     if checkpoint := reader.document(source.files[1]):
         yield from chat_files.note(checkpoint, "checkpoint", source, reader)

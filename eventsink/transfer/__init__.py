@@ -1,1 +1,1 @@
-"""Running imports and exports."""
+"""This package runs imports and exports. The `formats` package knows each program's files."""

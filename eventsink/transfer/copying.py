@@ -1,4 +1,4 @@
-"""Carrying on a log from another copy of it, byte for byte, so that its hashes and seals still hold."""
+"""This module extends a log from another copy of it, byte for byte, so that its hashes and seals still hold."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ _GROUP_BYTES = 4 * 1024 * 1024
 
 
 def copy_log(engine: Engine, log: LogReader) -> MergeResult | None:
+    """Append the records of `log` that the engine's session lacks.
+
+    Return None, and write nothing, if the two logs have diverged or `log` has been repaired.
+    """
     start = engine.state.meta.head
     if not log.contains(start) or log.repaired_gaps():
         return None
@@ -22,6 +26,7 @@ def copy_log(engine: Engine, log: LogReader) -> MergeResult | None:
 
 
 def _whole_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Group records into writes of a few megabytes, without splitting a batch."""
     group: list[Record] = []
     for batch in batches(records):
         group += batch

@@ -1,4 +1,4 @@
-"""What a session holds already, and so what of a source is news to it."""
+"""This module decides which of a source's events a session does not have yet."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _REFERRING = ("compaction_boundary", "context_set")
 
 
 class Deduplicator:
+    """A deduplicator compares a source's events with a session's log by uuid."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._bill = engine, Bill()
         self._uuids: set[str] = set()
@@ -28,6 +30,7 @@ class Deduplicator:
             self._bill.apply(fields)
 
     def new_events(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
+        """Yield the events that are new to the session, and remember repeated usages for `corrections`."""
         for draft in drafts:
             uuid, kind = draft.fields["uuid"], draft.fields["type"]
             if uuid in self._uuids:
@@ -38,7 +41,10 @@ class Deduplicator:
                 yield self._without_dangling(draft) if kind in _REFERRING else draft
 
     def corrections(self, prices: PriceBook) -> list[Draft]:
-        """For responses that the source now counts higher. An older copy of a file takes nothing back."""
+        """Return corrections for the responses that the source now reports more completely.
+
+        Call this after the new events are stored. An older copy of a file never lowers a count.
+        """
         corrections = []
         for uuid, usage in self._repeats.items():
             response = self._bill.responses.get(uuid) or Response(self._engine.find(uuid) or usage)
@@ -48,11 +54,11 @@ class Deduplicator:
 
     def _applies(self, fields: Json) -> bool:
         if fields["type"] == "session_finished":
-            return bool(fields["ts"] >= self._latest)  # else it has gone on since
+            return bool(fields["ts"] >= self._latest)  # otherwise the session has continued since
         return fields["type"] != "usage_correction" or fields["usage_uuid"] in self._uuids
 
     def _without_dangling(self, draft: Draft) -> Draft:
-        """A record that it names may have been a bad line, or kept out by a deletion."""
+        """Remove references to records that the session lacks, because of a bad line or a deletion."""
         fields = draft.fields.copy()
         for name in fields.keys() & {"kept_uuids", *RANGE_FIELDS}:
             fields[name] = [each for each in fields[name] if not isinstance(each, str) or each in self._uuids]

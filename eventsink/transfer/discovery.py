@@ -1,4 +1,4 @@
-"""Finding other programs' sessions under the paths that a person names."""
+"""This module finds other programs' sessions under the paths that a person names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _SUFFIXES = (".jsonl", ".json", ".jsonl.record", ".jsonl.zst")
 def find_sources(
     paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError], leave_out: Path | None
 ) -> list[Source]:
-    """Each session once, in the order of its path. What cannot be read goes into `failures`."""
+    """Return each source at or under `paths` once, in order of path.
+
+    Errors from unreadable files and folders are added to `failures`. The folder `leave_out` is not searched.
+    """
     sources: dict[Source, None] = {}
     claimed: set[Path] = set()
     for path in paths:
@@ -31,7 +34,7 @@ def find_sources(
 def _recognise(file: Candidate, formats: Sequence[Format], failures: list[OSError]) -> Source | None:
     try:
         return next(filter(None, (each.recognise(file) for each in formats)), None)
-    except FileNotFoundError:  # cleaned up since it was listed
+    except FileNotFoundError:  # deleted since it was listed
         return None
     except OSError as error:
         failures.append(error)
@@ -45,7 +48,7 @@ def _files(path: Path, failures: list[OSError], leave_out: Path | None) -> Itera
         seen: set[tuple[int, int]] = set()
         _is_first_visit(str(leave_out), seen)
         for folder, subfolders, names in os.walk(path, onerror=failures.append, followlinks=True):
-            if not _is_first_visit(folder, seen):  # links can go round in a circle
+            if not _is_first_visit(folder, seen):  # links can form a cycle
                 subfolders.clear()
                 continue
             subfolders.sort()

@@ -1,4 +1,4 @@
-"""Exporting a session as the files that another program reads."""
+"""This module exports a session as the files that another program reads."""
 
 from __future__ import annotations
 
@@ -21,23 +21,33 @@ from eventsink.store import EventStore
 
 @dataclass(frozen=True, slots=True)
 class ExportReport:
-    """`left_out` counts what the format has no room for."""
+    """An export report says what an export wrote.
+
+    Attributes:
+        files: The paths of the files that were written.
+        left_out: How many items of each kind the format could not hold.
+    """
 
     files: list[str]
     left_out: dict[str, int]
 
     def to_json(self) -> Json:
+        """Return the report as a dict of JSON values."""
         return asdict(self)
 
 
 def writers() -> dict[str, Callable[[SessionToExport], ExportedFiles]]:
+    """Return the `write` function of each format that has one, by the format's name."""
     return {name: each.write for name, each in formats().items() if each.write}
 
 
 def export_for_program(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
-    """Write into the folder `path`, under the names that the program looks for, or else to the file that it names."""
+    """Write a session in another program's format.
+
+    If `path` is a folder, the files get the names that the program looks for. Otherwise `path` names the main file.
+    """
     export = writers()[format](_read_session(store.internals.backend.session(session_id)))
     files = dict(
         zip(_paths(list(export.files), Path(path).expanduser().absolute()), export.files.values(), strict=True)
@@ -59,7 +69,7 @@ def _read_session(session: StoredSession) -> SessionToExport:
 
 
 def write_files(files: dict[Path, bytes], overwrite: bool) -> None:
-    """They are as private as the log that they come from."""
+    """Write each file atomically, and as privately as a log. Without `overwrite`, none of them may exist."""
     fs = LocalFileSystem()
     if not overwrite:
         refuse_existing(files)
@@ -70,6 +80,7 @@ def write_files(files: dict[Path, bytes], overwrite: bool) -> None:
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:
+    """Raise `EventSinkError` if any of `paths` exists."""
     if taken := next(filter(Path.exists, paths), None):
         raise EventSinkError(f"{taken} exists already. Choose another place, or allow it to be overwritten (--force).")
 

@@ -1,4 +1,4 @@
-"""What a source's events go through before they are compared with the log."""
+"""These filters are applied to a source's events before they are compared with the log."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "parent_session_id", 
 
 
 def with_times(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
-    """Until the first event with a time, the file's own time serves, and `ts_given` stays false."""
+    """Give each event that has no time the time of the event before it.
+
+    Events before the first one with a time get `modified_ns`, the file's own time, and their `ts_given` stays false.
+    """
     latest, is_known = format_time(datetime.fromtimestamp(modified_ns / 1e9, UTC)), False
     for draft in drafts:
         if draft.ts_given:
@@ -27,19 +30,23 @@ def with_times(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
 
 
 def after_deletion(drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:
-    """What happened after the session was last deleted. A note on the session alone does not bring it back."""
+    """Keep only what happened after the session was last deleted, and count the rest in `result.withheld`.
+
+    Only a message, a tool result or a usage brings a deleted session back. A change to its details does not.
+    """
     deleted = engine.session.deleted_at()
     return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
 
 
 def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
+    """Keep only the bill and the session's details and final status, all without text."""
     for fields, ts_given in drafts:
         kind = fields["type"]
         if kind in BILL_TYPES:
             yield Draft(without_text(fields), ts_given)
         elif kind == "session_started" or (kind == "session_updated" and fields.keys() & _DETAILS_WITHOUT_TEXT):
             yield Draft(_details(fields) | {"ts": fields["ts"]}, ts_given)
-        elif kind == "session_finished":  # under a uuid of its own, for a full import must finish the session again
+        elif kind == "session_finished":  # under another uuid, so that a full import finishes the session again
             bare = {name: fields[name] for name in ("type", "ts", "status")}
             yield Draft(bare | {"uuid": f"{fields['uuid']}:usage"}, ts_given)
 

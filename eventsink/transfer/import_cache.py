@@ -1,4 +1,4 @@
-"""Remembers which files have been imported as they stand, so that they need not be read again."""
+"""This module remembers which files have been imported, so that an unchanged file need not be read again."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _DOCUMENT = "cache/imports.json"
 
 
 class ImportCache:
-    """Only a cache: without it, an import compares each source with its log."""
+    """The import cache holds a fingerprint of each imported source.
+
+    It can be deleted, and an import then compares each source with its log. `has_assigned_payers` is false if an import
+    stopped before `assign_payers` had finished, so that the next import runs it.
+    """
 
     def __init__(self, backend: Backend, options: ImportOptions) -> None:
         self._backend, self._options = backend, options
@@ -33,23 +37,26 @@ class ImportCache:
             self._entries, self.has_assigned_payers = dict(saved["files"]), saved["settled"] is True
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
-        """A fingerprint of a session's files as they are now, and their size."""
+        """Return a fingerprint of a session's files and of the import's options, and the files' total size."""
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
         state = repr((self._settings, sources[0].session_id, stamps))
         return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp)
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
+        """Return whether these sources were imported with this fingerprint, and their log has not shrunk since."""
         match self._entries.get(str(sources[0].files[0])):
             case [saved, int(size)] if saved == fingerprint:
                 return self._log_size(sources[0]) >= size
         return False
 
     def add(self, sources: Sequence[Source], fingerprint: str) -> None:
+        """Note that the sources have been imported, and save the cache every few seconds."""
         self._entries[str(sources[0].files[0])] = [fingerprint, self._log_size(sources[0])]
         if time.monotonic() > self._saved_at + _SAVE_EVERY_SECONDS:
             self.save()
 
     def save(self) -> None:
+        """Write the cache. A failure is ignored, since it only makes the next import slower."""
         with suppress(OSError):
             saved = {"settled": self.has_assigned_payers, "files": self._entries}
             self._backend.documents.write(_DOCUMENT, json.dumps(saved).encode(), durable=False)

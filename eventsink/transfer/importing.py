@@ -1,4 +1,4 @@
-"""Importing other programs' sessions."""
+"""This module runs an import: it finds the sources, merges those that have changed, and assigns shared responses."""
 
 from __future__ import annotations
 
@@ -32,13 +32,24 @@ _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class FailedImport:
+    """This names a `file` that could not be imported in full, and gives the `error`."""
+
     file: str
     error: str
 
 
 @dataclass
 class ImportReport:
-    """Session ids by what became of them. `withheld` ones hold events from before they were deleted here."""
+    """An import report says what an import added and what it had to leave out.
+
+    Attributes:
+        imported: The ids of the sessions that gained events.
+        unchanged: The ids of the sessions that had nothing new.
+        withheld: The ids of the sessions that gained nothing because their events date from before they were deleted.
+        events: How many events were added.
+        bad_lines: The lines that were left out, each with its `file`, `line` and `reason`.
+        failed: The files that could not be imported in full, each with its `file` and `error`.
+    """
 
     imported: list[str] = field(default_factory=list)
     unchanged: list[str] = field(default_factory=list)
@@ -49,13 +60,15 @@ class ImportReport:
 
     @property
     def ok(self) -> bool:
-        """Whether nothing was left behind, but for last lines that may still be being written."""
+        """This is true if nothing was left out, apart from last lines that a program may still be writing."""
         return not self.failed and all(line.unfinished for line in self.bad_lines)
 
     def to_json(self) -> Json:
+        """Return the report as a dict of JSON values, including `ok`."""
         return {"ok": self.ok} | asdict(self)
 
     def add(self, session_id: str, merged: MergeResult) -> None:
+        """Add `merged`, the result of importing the session `session_id`, to this report."""
         (self.imported if merged.added else self.withheld if merged.withheld else self.unchanged).append(session_id)
         self.events += merged.added
         self.bad_lines += merged.bad_lines
@@ -73,10 +86,26 @@ def import_sessions(
     processes: int = 1,
     progress: Progress | None = None,
 ) -> ImportReport:
-    """Add whatever is new in the transcripts at or under `paths`, or else in the usual folder of `format`.
+    """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
-    Sources are only read. `tz` is assumed for times that have no zone; by default it is this machine's. `progress`
-    counts bytes. With more `processes`, `redact` must be a module's function, and a script needs a `__main__` guard.
+    The sources are only read. A bad line or an unreadable file is listed in the report, and the rest is imported.
+
+    Args:
+        store: The store to import into.
+        paths: Files, or folders to search. Without any, the usual folder of `format` is searched.
+        format: The name of the only format to look for. By default each file's format is detected.
+        tags: Tags to give every imported session.
+        usage_only: Whether to import only tokens, times and session details, and no text.
+        redact: A function that masks secrets before events are stored, such as `redact_secrets`.
+        tz: The time zone assumed for times that have none. The default is this machine's.
+        processes: The most processes to use. With more than one, `redact` must be a module-level function, and a script
+            needs a `__main__` guard.
+        progress: A function that is called with the bytes done so far and the bytes in all.
+
+    Raises:
+        NothingToImportError: No transcript was found.
+        InvalidArgumentError: A path, the format or the time zone does not exist, or neither a path nor a usual folder
+            was given.
     """
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
     backend = store.internals.backend
@@ -140,7 +169,7 @@ def _places_to_search(paths: PathLike | Iterable[PathLike], format: str | None) 
 
 
 def _find(store: EventStore, places: list[Path], format: str | None, report: ImportReport) -> list[list[Source]]:
-    """The sources of each session."""
+    """Return the sources grouped by session, and add unreadable files to `report`."""
     wanted = [format_named(format)] if format else list(formats().values())
     failures: list[OSError] = []
     sessions: defaultdict[str, list[Source]] = defaultdict(list)

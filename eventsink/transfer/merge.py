@@ -1,4 +1,4 @@
-"""Adding to a session what a source holds and it lacks."""
+"""This module adds to a session whatever a source holds and the session lacks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ _BATCH_EVENTS, _BATCH_BYTES = 500, 8 * 1024 * 1024
 
 
 def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult:
-    """The caller has the engine to itself. A file that its program rewrites arrives as one batch, all or nothing."""
+    """Import one source into the session of `engine`, which nobody else may use meanwhile.
+
+    A source that is a log is copied byte for byte, unless the logs have diverged or events must be changed or left out.
+    A file that its program rewrites is stored as one batch, so that all of it arrives or none.
+    """
     format, reader, result = format_named(source.format), SourceReader(options.fs, options.zone), None
     with storage_errors("import", source.files[0]):
         if format.open_log and not (options.redact or options.usage_only or engine.session.deleted_at()):

@@ -1,4 +1,4 @@
-"""How an import is to be done, and what came of it for one session."""
+"""This module defines the options of an import, and its result for one session."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from eventsink.formats.common.reading import BadLine
 
 @dataclass(frozen=True)
 class ImportOptions:
+    """These options apply to every source of an import. `fs` is the file system that holds the sources."""
+
     tags: Mapping[str, str] = field(default_factory=dict)
     redact: Redact | None = None
     zone: tzinfo | None = None
@@ -22,7 +24,14 @@ class ImportOptions:
 
 @dataclass
 class MergeResult:
-    """`withheld` counts the events that a deletion keeps out."""
+    """A merge result says what an import did to one session.
+
+    Attributes:
+        added: How many events were stored.
+        withheld: How many events were kept out because the session had been deleted.
+        bad_lines: The lines that were left out.
+        errors: Why the sources could not be imported in full.
+    """
 
     added: int = 0
     withheld: int = 0

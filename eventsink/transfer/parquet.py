@@ -1,4 +1,4 @@
-"""Exporting sessions as Parquet tables, for DuckDB, Spark or a warehouse."""
+"""This module exports sessions as Parquet tables, for DuckDB, Spark or a warehouse."""
 
 from __future__ import annotations
 
@@ -21,17 +21,25 @@ from eventsink.transfer.exporting import ExportReport, refuse_existing
 from eventsink.transfer.parquet_rows import COLUMNS, DIGITS, PLACES, session_rows
 
 ROW_GROUP_BYTES = 24 * 1024 * 1024
-_ROW_BYTES = 800  # what a row weighs in Python, besides its text
+_ROW_BYTES = 800  # the memory that a row takes, besides its text
 
 
 @dataclass(frozen=True, slots=True)
 class ParquetReport(ExportReport):
-    """`rows` counts each table's. A skipped session is in none of them."""
+    """A Parquet report says what `export_parquet` wrote.
+
+    Attributes:
+        files: The paths of the three tables.
+        left_out: How many amounts the `cost_usd` column could not hold exactly, by reason.
+        rows: The number of rows in each table.
+        skipped_sessions: The sessions that could not be read, which are in none of the tables.
+    """
 
     rows: dict[str, int]
     skipped_sessions: list[SkippedSession]
 
     def to_json(self) -> Json:
+        """Return the report as a dict of JSON values, with the skipped sessions as ids."""
         return ExportReport.to_json(self) | {"skipped_sessions": [each.session_id for each in self.skipped_sessions]}
 
 
@@ -43,7 +51,17 @@ def export_parquet(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ParquetReport:
-    """Write `usage.parquet`, `events.parquet` and `sessions.parquet`. None is put in place until all are complete."""
+    """Write sessions as the tables `usage.parquet`, `events.parquet` and `sessions.parquet`.
+
+    No table is put in place until all three are complete. This needs the `parquet` extra.
+
+    Args:
+        store: The store to export from.
+        folder: The folder for the tables. It is created if need be.
+        sessions: The sessions to export. The default is all of them.
+        overwrite: Whether to replace existing tables. Otherwise they cause an error.
+        progress: A function that is called with the number of sessions done so far and the total.
+    """
     arrow, fs, target = _pyarrow(), LocalFileSystem(), Path(folder).expanduser().absolute()
     chosen = chosen_sessions(store.internals.backend, sessions)
     paths = {name: target / f"{name}.parquet" for name in COLUMNS}
@@ -70,7 +88,7 @@ def export_parquet(
 
 
 class _TableWriter:
-    """Writes a row group at a time to a private, hidden file, which `close` removes unless it has been renamed."""
+    """A table writer fills a private, hidden file one row group at a time. `close` removes it unless it was renamed."""
 
     def __init__(self, arrow: Any, path: Path, columns: dict[str, str]) -> None:
         types = {
@@ -93,6 +111,7 @@ class _TableWriter:
         )
 
     def add(self, row: Json, size: int) -> None:
+        """Add a row whose text takes about `size` bytes."""
         self._waiting.append(row)
         self.rows += 1
         self._bytes += size + _ROW_BYTES
@@ -100,6 +119,7 @@ class _TableWriter:
             self._write_group()
 
     def finish(self) -> None:
+        """Write the remaining rows and sync the file."""
         if self._waiting:
             self._write_group()
         self._writer.close()
@@ -108,6 +128,7 @@ class _TableWriter:
         self._file.close()
 
     def close(self) -> None:
+        """Release the file, and remove it if it still has its temporary name."""
         for part in (self._writer, self._file):
             with suppress(OSError):  # only after another failure, which is the one to report
                 part.close()

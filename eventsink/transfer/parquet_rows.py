@@ -1,4 +1,4 @@
-"""The columns of the Parquet tables, and a session's rows in them."""
+"""This module defines the columns of the Parquet tables, and makes a session's rows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from eventsink.session.state import apply_each, empty_state
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 
-DIGITS, PLACES = 38, 24  # the widest decimal that DuckDB and Spark read; a rate's 18 places, per million tokens
+DIGITS, PLACES = 38, 24  # the widest that DuckDB and Spark read; a rate has 18 places and is per million tokens
 
 _MAX_BUFFERED_BYTES = 8 * 1024 * 1024
 _SMALLEST, _TOO_LARGE = Decimal(f"1e-{PLACES}"), 10 ** (DIGITS - PLACES)
@@ -46,7 +46,10 @@ COLUMNS = {
 
 
 def session_rows(session: StoredSession, left_out: Counter[str]) -> Iterator[tuple[str, Json, int]]:
-    """Each row, with its table and rough size. The log is checked to its end first, so a damaged one gives none."""
+    """Yield each of a session's rows with its table's name and its rough size.
+
+    The log is checked to its end first, so a damaged session yields no rows.
+    """
     with session.read() as log:
         meta, buffered = empty_state(session.id).meta, []
         corrected: dict[str, Json] = {}
@@ -84,7 +87,10 @@ def _event_row(record: Record, meta: SessionMeta) -> Json:
 
 
 def _usage_row(record: Json, meta: SessionMeta, corrected: dict[str, Json], left_out: Counter[str]) -> Json:
-    """A correction repeats its response's tier and ids, so that sums by those are right too."""
+    """Return the row for a usage or a correction.
+
+    A correction repeats its response's tier and ids, so that sums grouped by those are right too.
+    """
     usage_uuid = record["uuid" if record["type"] == "usage" else "usage_uuid"]
     if record["type"] == "usage":
         of_response = {name: record.get(name) for name in _OF_RESPONSE}
@@ -128,7 +134,7 @@ def _cost(cost: CostTotals, left_out: Counter[str]) -> Json:
 
 
 def _text(content: object) -> str | None:
-    """The text blocks, or the JSON of a result that is some other value."""
+    """Return the text of a record's content, or its JSON if it is neither text nor blocks."""
     if content is None or isinstance(content, str):
         return content
     if isinstance(content, list) and all(map(_is_block, content)):

@@ -1,4 +1,4 @@
-"""Files that their program rewrites: the context follows the newest copy."""
+"""This module imports files that their program rewrites. The session's context follows the newest copy of the file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _LATEST_WINS = frozenset(
 
 
 def batch_for_rewritten_file(drafts: list[Draft], new: list[Draft], engine: Engine, format: Format) -> list[Draft]:
-    """The batch for the `new` ones among a file's `drafts`. An older copy of the file adds only to the history."""
+    """Return the batch to store for a file whose events are `drafts`, of which `new` are not yet stored.
+
+    The batch ends with a `ContextSet` if the context would otherwise differ from the file. An older copy of the file
+    adds only to the history.
+    """
     if not new or engine.is_empty:
         return new
     newest, family = max(draft.fields["ts"] for draft in drafts), (format.name, *format.related_formats)
@@ -44,7 +48,7 @@ def _messages(drafts: Iterable[Draft]) -> list[str]:
 
 
 def _rearrangement(present: list[str], in_file: list[str]) -> tuple[list[str], list[str]]:
-    """What must leave, and what must move to the end, for `present` to stand in the file's order."""
+    """Return the uuids to remove, and those to move to the end, so that `present` has the order of the file."""
     kept = set(present) & set(in_file)
     wanted, rest = [uuid for uuid in dict.fromkeys(in_file) if uuid in kept], iter(present)
     return [uuid for uuid in present if uuid not in kept], list(dropwhile(lambda uuid: uuid in rest, wanted))

@@ -1,4 +1,4 @@
-"""What only several sessions together can show: who was forked from whom, and who pays for a response in both."""
+"""This module decides which session pays for a response that several sessions hold, and which was forked from which."""
 
 from __future__ import annotations
 
@@ -18,28 +18,33 @@ from eventsink.store import EventStore
 
 
 def assign_payers(store: EventStore) -> Iterator[tuple[str, EventSinkError]]:
+    """Charge each shared response to one session, and give the sessions that copied it a parent.
+
+    The result depends only on what the sessions hold, so the order of imports does not matter. The work is done as the
+    returned iterator is consumed. It yields the id and the error of each session that could not be written.
+    """
     return _PayerAssignment(store).run()
 
 
 class _PayerAssignment:
-    """It depends only on what the sessions hold, so the order of imports does not matter."""
+    """This holds the state of one call of `assign_payers`."""
 
     def __init__(self, store: EventStore) -> None:
         self._store = store
         self._meta = cache(lambda session_id: store.session(session_id).meta)
         self._bill = cache(lambda session_id: Bill.of(r.fields for r in store.session(session_id).records()))
-        self._charges: defaultdict[str, dict[str, Json | None]] = defaultdict(dict)  # session: uuid: what it pays
-        self._in_common: defaultdict[str, Counter[str]] = defaultdict(Counter)  # a copier: whose copies it has
-        self._payers: defaultdict[str, set[str]] = defaultdict(set)  # a copier: who pays for its copies
+        self._charges: defaultdict[str, dict[str, Json | None]] = defaultdict(dict)  # what to pay, by session and uuid
+        self._in_common: defaultdict[str, Counter[str]] = defaultdict(Counter)  # responses shared, by both sessions
+        self._payers: defaultdict[str, set[str]] = defaultdict(set)  # by session, who pays for its copies
 
     def run(self) -> Iterator[tuple[str, EventSinkError]]:
-        """Yields the sessions that could not be written."""
+        """Decide all payers, and then write the corrections and the parents."""
         for uuid, copies in self._store.internals.catalog.shared_responses(RESPONSE_PREFIX).items():
             payer = self._choose_payer(uuid, [copy for copy in copies if not copy.inherited])
             for copier in (copy.session_id for copy in copies if copy.session_id != payer):
                 self._in_common[copier].update(copy.session_id for copy in copies)
                 self._payers[copier].update([payer] if payer else [])
-        # A charge is made before its twin is taken off, so that a crash between the two loses nothing.
+        # Charge the payer before refunding the others, so that a crash between the two loses no spend.
         steps = [
             *((each, partial(self._correct, each, charges, True)) for each, charges in self._charges.items()),
             *((each, partial(self._correct, each, charges, False)) for each, charges in self._charges.items()),
@@ -56,7 +61,11 @@ class _PayerAssignment:
                 self._store.internals.writers.release(session_id)
 
     def _choose_payer(self, uuid: str, unmarked: Sequence[ResponseCopy]) -> str | None:
-        """Old versions copy history without any mark. The session that began first pays, or else that ended first."""
+        """Return the session that pays for a response, if any, and plan the corrections that this needs.
+
+        Old versions of a program copy history without marking it as inherited. Among such `unmarked` copies, the
+        session that began first pays, or else the one that ended first.
+        """
         charged = [copy.session_id for copy in unmarked if copy.requests]
         if len(unmarked) < 2 or not charged:
             return next(iter(charged), None)
@@ -83,7 +92,7 @@ class _PayerAssignment:
                 engine.write([to_draft(correction) for correction in made if correction], sync=True)
 
     def _name_parent(self, session_id: str) -> None:
-        """Of its ancestors, the one that it has most in common with. A parent that its file names stays."""
+        """Set a session's parent to the payer that shares most responses with it. A parent from its file stays."""
         payers, meta = self._payers[session_id], self._meta(session_id)
         parent = max(sorted(payers), key=self._in_common[session_id].__getitem__)
         is_open = meta.parent_session_id is None or meta.parent_session_id in payers - {parent}

@@ -1,4 +1,4 @@
-"""A store's first use of a session that its predecessor left in a flat file."""
+"""This module imports a session from the file of the store that eventsink replaced, when it is first used."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from eventsink.transfer.options import ImportOptions
 
 
 def take_over(store: EventStore, source: Source, redact: Redact | None) -> None:
-    """Import it whole, unless the store has, or has deleted, a session of that id. The file is only read."""
+    """Import a source, unless the store has or has deleted a session of that id. The file is only read."""
     with store.internals.writers.borrow(source.session_id) as engine:
         root = engine.session.backend.folder
         if root and engine.state.meta.head.seq == 0 and engine.session.deleted_at() is None:

@@ -1,4 +1,4 @@
-"""Importing sessions one by one, or in several processes."""
+"""This module imports sessions one after another, or in several processes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a batch holds
 
 
 class ImportJob(NamedTuple):
-    """One session's sources, and their fingerprint and size when they were found."""
+    """A job holds one session's sources, with their fingerprint and size at the time when they were found."""
 
     sources: Sequence[Source]
     fingerprint: str
@@ -32,16 +32,19 @@ Outcome = tuple[ImportJob, MergeResult]
 
 
 def collect_garbage_rarely() -> None:
+    """Tune the garbage collector for a process that only imports. Parsed JSON has no cycles for it to find."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def run_here(store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions) -> Generator[Outcome, None, None]:
+    """Run the jobs in this process, and yield each with its result."""
     return ((job, _import(store, job.sources, options)) for job in jobs)
 
 
 def run_in_processes(
     root: Location, jobs: Sequence[ImportJob], options: ImportOptions, count: int
 ) -> Generator[Outcome, None, None]:
+    """Run the jobs in `count` processes, the largest first, and yield each with its result as it finishes."""
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
 
@@ -61,7 +64,7 @@ def run_in_processes(
 
 @contextmanager
 def _interrupts_blocked() -> Iterator[None]:
-    """Workers inherit the mask, so Ctrl-C cannot reach them before they have begun to ignore it."""
+    """Block Ctrl-C while workers start. They inherit the block, so it cannot reach them before they ignore it."""
     if sys.platform == "win32":
         yield
         return

@@ -1,4 +1,4 @@
-"""Claude Code's transcripts, from 1.0 on."""
+"""This format reads Claude Code's transcripts, from version 1.0 on."""
 
 from eventsink.formats.claude_code.files import NAME, recognise, usual_folder
 from eventsink.formats.claude_code.reader import read

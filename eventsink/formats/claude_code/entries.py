@@ -1,4 +1,4 @@
-"""The lines of a session's files as one stream, each with its time and its lane."""
+"""This module merges the lines of a session's files into one stream, and gives each its time and its lane."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ AGENT_META = "agent-meta"  # the type given to what a subagent's `.meta.json` ho
 
 
 class ClaudeEntry(NamedTuple):
-    """`shared` holds the fields that all of the line's events get."""
+    """An entry is one line of a transcript. `shared` holds the fields that all of the line's events get."""
 
     line: SourceLine
     shared: Json
 
 
 def time_of(text: Any, reader: SourceReader) -> str | None:
-    """A line that has no usable time is still worth its words and its tokens."""
+    """Return a timestamp as records store it, or None if it is unusable. A line without a time is still imported."""
     try:
         if len(text) == 24 and text[10::13] == "TZ" and text[19] == "." and datetime.fromisoformat(text).year > 1969:
             return f"{text[:23]}000Z" if text < "9999" else None
@@ -33,7 +33,10 @@ def time_of(text: Any, reader: SourceReader) -> str | None:
 
 
 def main_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
-    """Version 1.0 writes its subagents here too, each as a chain of its own."""
+    """Yield the entries of a session's main file.
+
+    Version 1.0 writes subagents into this file too, each as its own chain of parent uuids. Each chain becomes a lane.
+    """
     lanes: dict[Any, str | None] = {}
     for line in reader.lines(path):
         value, shared = line.value, _timed(line, reader)
@@ -45,10 +48,12 @@ def main_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
 
 
 def lane_named(file_stem: str) -> str:
+    """Return the id of the lane for a subagent's file."""
     return file_stem.removeprefix("agent-") or file_stem
 
 
 def subagent_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
+    """Yield the entries of a subagent's file, starting with one for its `.meta.json` if it has one."""
     stem = path.name.split(".")[0]
     lane: Json = {"agent_id": lane_named(stem)}
     about = reader.document(path.with_name(f"{stem}.meta.json"))
@@ -65,7 +70,10 @@ def subagent_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
 
 
 def interleaved(main: Iterator[ClaudeEntry], subagents: Sequence[Path], reader: SourceReader) -> Iterator[ClaudeEntry]:
-    """By time, keeping each file's own order. A file is open only from its first line to its last."""
+    """Merge the main entries and the subagents' by time, keeping the order within each file.
+
+    A subagent's file is open only from its first line to its last.
+    """
     if not subagents:
         yield from main
         return

@@ -1,4 +1,4 @@
-"""Which files make up a session."""
+"""This module finds the files that make up a Claude Code session."""
 
 from __future__ import annotations
 
@@ -23,15 +23,19 @@ NAME = "claude-code"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LINE_FILES = (".jsonl", ".jsonl.record")
-_WITHOUT_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messageId"}  # lines that can open a file
+_WITHOUT_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messageId"}  # a file can start with these
 
 
 def usual_folder() -> Path:
+    """Return the folder in which Claude Code keeps its transcripts."""
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude") / "projects"
 
 
 def recognise(candidate: Candidate) -> Source | None:
-    """Any of a session's files stands for all of them. The main one comes first, even if it has been cleaned up."""
+    """Return the source for the session that a file belongs to, or None if it is not Claude Code's.
+
+    Any of a session's files gives all of them. The main file comes first, even if Claude Code has deleted it.
+    """
     path, fs = candidate.path, candidate.fs
     if not path.name.lower().endswith(_LINE_FILES) or not any(map(_is_entry, candidate.first_lines)):
         return None
@@ -53,18 +57,21 @@ def _is_entry(line: Json) -> bool:
 
 
 def _owner(candidate: Candidate) -> str | None:
-    """The session that a subagent's file belongs to."""
+    """Return the id of the session that a subagent's file belongs to, or None for a main file."""
     if _UUID.fullmatch(candidate.path.stem):
         return None
     line = next((line for line in candidate.first_lines if "isSidechain" in line), {})
     owner = name_or_none(line.get("sessionId")) if line.get("isSidechain") and line.get("agentId") else None
-    # A forked session's subagents may name its parent, and the folder knows better.
+    # A forked session's subagents may name its parent, so the folder's name wins.
     home = next((each.parent.name for each in candidate.path.parents[:4] if each.name == "subagents"), "")
     return home if _UUID.fullmatch(home) else owner if owner and _is_file_name(owner) else None
 
 
 def _session_id(candidate: Candidate) -> str | None:
-    """The file's name, or if it has been renamed its last line's: a fork's first lines may name its parent."""
+    """Return the id in a main file's name or, if the file was renamed, in its last line that has one.
+
+    The first lines will not do, because those of a fork may name its parent.
+    """
     if _UUID.fullmatch(stem := candidate.path.stem):
         return stem
     with closing(candidate.fs.open(candidate.path, "read")) as file:
@@ -81,18 +88,21 @@ def _is_file_name(session_id: object) -> bool:
 
 @lru_cache(maxsize=64)
 def _flat_subagents(fs: FileSystem, folder: Path, _stamp: object) -> dict[str, list[Path]]:
-    """Version 2.0 keeps all subagents beside the main files, so a folder is looked through once while it stays so."""
+    """Return the subagent files directly in `folder` by session id, which is where version 2.0 keeps them.
+
+    `_stamp` is only part of the cache key, so that the folder is scanned again when it changes.
+    """
     by_session = defaultdict(list)
     for name in fs.list_dir(folder):
         if name.startswith("agent-") and name.endswith(".jsonl"):
-            with suppress(OSError):  # it is reported when the walk comes to it
+            with suppress(OSError):  # the search reports this file when it reaches it
                 if owner := _owner(Candidate(folder / name, fs)):
                     by_session[owner].append(folder / name)
     return by_session
 
 
 def _files_under(fs: FileSystem, folder: Path, depth: int = 6) -> Iterator[Path]:
-    """Workflows nest their agents. The depth is limited, for links can go round in a circle."""
+    """Yield the transcripts under `folder`, where workflows nest their agents. `depth` ends a cycle of links."""
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in fs.list_dir(folder):
             if name.endswith(_LINE_FILES):

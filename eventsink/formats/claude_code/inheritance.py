@@ -1,4 +1,4 @@
-"""Which lines of a fork are copies of its parent's."""
+"""This module finds the lines of a fork that are copies of its parent's."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from eventsink.formats.common.fields import name_or_none
 
 
 def named_parent(entry: Json, session_id: str) -> str | None:
-    """The session that a copy says it came from."""
+    """Return the session that an entry says it was copied from, or None if it is this session's own."""
     origin = entry["forkedFrom"] if type(entry.get("forkedFrom")) is dict else entry
     parent = origin.get("sessionId")
     return None if parent == session_id else name_or_none(parent)
 
 
 def mark_older_copies(entries: Iterator[ClaudeEntry]) -> Iterator[ClaudeEntry]:
-    """Some versions name no parent. Their copies come first, and are older than the bookkeeping above them.
+    """Yield the entries, and mark as inherited the copies that do not name their parent.
 
-    A prompt may be a moment older than that too, so only a run that holds a reply or a summary counts as copied.
+    Such copies come at the start of the file, and are older than the bookkeeping lines above them. The session's own
+    first prompt can be slightly older too, so older lines count as copies only if a reply or a summary is among them.
     """
     opened_at = None
     pending: list[ClaudeEntry] = []

@@ -1,4 +1,4 @@
-"""Reading a session's files."""
+"""This module reads a Claude Code session's files as events."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _LOOKAHEAD = 200
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    """Yield the events of a session and its subagents, in order of time."""
     main, *subagents = source.files
     own = mark_older_copies(main_entries(main, reader)) if reader.fs.stamp(main) else iter(())
     entries = interleaved(own, subagents, reader)
@@ -34,7 +35,7 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 class SessionConverter:
-    """How far a session has been read, whether from its files or as it runs."""
+    """A session converter turns entries into events one at a time, from files or from a running session."""
 
     def __init__(self, session_id: str) -> None:
         self.session_id, self.translator = session_id, EntryTranslator()
@@ -42,6 +43,7 @@ class SessionConverter:
         self._latest, self._last_uuid = "", None
 
     def drafts(self, entry: ClaudeEntry, reader: SourceReader) -> list[Draft]:
+        """Return the events for the next entry, after a link to the parent if the entry names a new one."""
         (line, shared), links = entry, []
         if "uuid" in line.value and "agent_id" not in shared:
             self._last_uuid = line.value["uuid"]
@@ -58,13 +60,14 @@ class SessionConverter:
         return links + reader.convert_fields(line, partial(self.translator.translate, shared=shared))
 
     def closing(self) -> Iterator[Draft]:
-        """What is due if nothing more comes."""
+        """Yield the events that are due if no more entries come: pending usages and the final status."""
         yield from (to_draft(from_record(usage)) for usage in self.translator.responses.close_all())
         if ending := self.translator.ending:
             yield _timed(SessionFinished(uuid=derived_uuid("finished", self._last_uuid), **ending), self._latest)
 
 
 def forked_from(parent: str) -> SessionUpdated:
+    """Return the event that names a session's parent."""
     return SessionUpdated(uuid=derived_uuid("parent", parent), parent_session_id=parent)
 
 
@@ -78,7 +81,10 @@ def _up_to_a_workspace(entries: Iterator[ClaudeEntry]) -> list[ClaudeEntry]:
 
 
 def started(session_id: str, head: list[ClaudeEntry]) -> Draft:
-    """The workspace is part of the uuid, so that a file which was first read before it had one gets it later."""
+    """Return the `SessionStarted` for a session whose first entries are `head`.
+
+    The workspace is part of the uuid. If a file is first imported before it names a workspace, a later import adds it.
+    """
     cwd = head[-1].line.value.get("cwd")
     details: Json = {"workspace": cwd} if isinstance(cwd, str) else {}
     event = SessionStarted(uuid=derived_uuid(NAME, session_id, details), **details)

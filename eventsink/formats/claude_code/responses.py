@@ -1,4 +1,4 @@
-"""One usage for each API response, though its figures are repeated, revised and replayed on many lines."""
+"""This module makes one usage for each API response, although many lines repeat, revise and replay its counts."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ _RUNNING_COUNTS = {
 
 @dataclass(slots=True)
 class _ReportedResponse:
-    fields: Json  # whose it is, and when: all from its first line
+    """This is the best that is known of one response so far. It `is_due` until its usage has been returned."""
+
+    fields: Json  # its uuid, lane, model and time, all from its first line
     prompt: str
     output: int
     is_final: bool
@@ -37,12 +39,14 @@ class _ReportedResponse:
     is_due: bool = True
 
     def revise(self, raw: Json, is_final: bool) -> None:
+        """Take the counts in `raw` if they have more output, or the same output and are final."""
         output = raw.get("output_tokens") or 0
         if output > self.output or (output == self.output and is_final and not self.is_final):
             self.counts, self.prompt, self.output = _counts(raw), _prompt(raw), output
             self.is_final, self.is_due = is_final or self.is_final, True
 
     def usages(self) -> Iterator[Json]:
+        """Yield the fields of this response's usage, and then of its advisors' usages."""
         self.is_due = False
         yield self.fields | self.counts[0] | ({} if self.is_final else _UNFINISHED)
         for number, advisor in enumerate(self.counts[1:], 1):
@@ -51,7 +55,7 @@ class _ReportedResponse:
 
 
 class ResponseCollector:
-    """Each lane's latest response is held back while more of its lines may come."""
+    """A response collector holds back each lane's latest response while more of its lines may come."""
 
     def __init__(self) -> None:
         self._by_request: dict[tuple[str, str], _ReportedResponse] = {}
@@ -59,10 +63,10 @@ class ResponseCollector:
         self._latest: dict[str | None, _ReportedResponse] = {}
 
     def add(self, message: Json, request_id: str | None, shared: Json) -> list[Json]:
-        """Take note of a line's usage. `shared` has the fields that say whose it is. Returns the usages now due."""
+        """Take one line's usage, and return the usages that are now due. `shared` holds the line's common fields."""
         raw, model = message.get("usage"), name_or_none(message.get("model"))
         if not raw or model == LOCAL_MODEL or not any(map(raw.get, _TOKENS)):
-            return []  # a local message, or a zeroed copy
+            return []  # no request was made: a local message, or a copy whose counts are zero
         message_id = (name_or_none(message.get("id")) or request_id or shared["message_uuid"])[:200]
         lane, prompt, is_final = shared.get("agent_id"), _prompt(raw), message.get("stop_reason") is not None
         if response := self._find(message_id, request_id, prompt, lane):
@@ -86,17 +90,22 @@ class ResponseCollector:
         return due
 
     def finish_subagent(self, lane: str, raw: Json) -> list[Json]:
-        """A subagent's result repeats its last request's usage, with the final count that its own file may lack."""
+        """Revise a subagent's last response with the usage in its result, and return the usages now due.
+
+        The result has the final count, which the subagent's own file may lack.
+        """
         if (response := self._latest.get(lane)) and response.prompt == _prompt(raw):
-            with suppress(*MALFORMED):  # the result is worth having without it
+            with suppress(*MALFORMED):  # a bad usage must not cost the tool result
                 response.revise(raw, is_final=True)
         return self.close(lane)
 
     def close(self, lane: str | None, *, only_final: bool = False) -> list[Json]:
+        """Return the usages of a lane's latest response if they are due. With `only_final`, it must be final too."""
         response = self._latest.get(lane)
         return list(response.usages()) if response and response.is_due and response.is_final >= only_final else []
 
     def close_all(self) -> list[Json]:
+        """Return the usages that are due in every lane."""
         return [usage for lane in self._latest for usage in self.close(lane)]
 
     def _find(self, message_id: str, request_id: str | None, prompt: str, lane: str | None) -> _ReportedResponse | None:
@@ -109,6 +118,7 @@ class ResponseCollector:
 
 
 def running_totals(cost_state: Json) -> Json:
+    """Convert a `cost-state` line into the `by_model` field of a `RunningTotal`."""
     by_model = {}
     for model, figures in cost_state["modelUsage"].items():
         counts = {ours: figures.get(theirs) or 0 for ours, theirs in _RUNNING_COUNTS.items()}
@@ -119,12 +129,13 @@ def running_totals(cost_state: Json) -> Json:
 
 
 def _prompt(raw: Json) -> str:
+    """Return a response's input counts as text. They are the same on all its lines, so they help to identify it."""
     read, written = raw.get("cache_read_input_tokens"), raw.get("cache_creation_input_tokens")
     return f"{raw.get('input_tokens') or 0}.{read or 0}.{written or 0}"
 
 
 def _model(model: str | None) -> Json:
-    """Behind a gateway the model may be anyone's, and its name then decides whose prices apply."""
+    """Return a usage's model and provider. A gateway may serve any model, so only Claude gets a provider."""
     if model is None:
         return {}
     return {"model": model, "provider": "anthropic"} if model.startswith("claude") else {"model": model}

@@ -1,4 +1,4 @@
-"""Tool results, with what their line says of timing, refusal and approval."""
+"""This module converts tool results, with the timing, refusal or approval that their line records."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ SIDE_EFFECTS = {
 }
 
 _DECISIONS = {"accept": "approved", "reject": "rejected"}
-# Older versions say it only in the result's text.
+# Older versions record a refusal or an interruption only in the result's text.
 _REFUSED_BY_USER = "The user doesn't want to proceed with this tool use"
 INTERRUPTED_BY_USER = "[Request interrupted by user"
 
 
 def tool_result(block: Json, entry: Json, started_at: str | None, finished_at: str | None) -> tuple[Json, Json | None]:
-    """The fields of the result, and of the approval if a decision on the call is recorded."""
+    """Return the fields of a tool result, and those of an approval if the line records a decision on the call."""
     call_id, content, is_error = name(block["tool_use_id"]), block.get("content"), bool(block.get("is_error"))
     result: Json = {"type": "tool_result", "tool_call_id": call_id, "is_error": is_error}
     if content is not None:

@@ -1,4 +1,4 @@
-"""A session's entries, in their order, into the fields of events. The first event of each keeps it as `native`."""
+"""This module translates a session's entries into the fields of events. One event keeps each entry as `native`."""
 
 from __future__ import annotations
 
@@ -22,17 +22,23 @@ _NOT_TYPED = ("<local-command-", "<command-name>", "<bash-std", "<task-notificat
 
 @dataclass(slots=True)
 class _TranslatedLane:
-    seen: dict[str, int] = field(default_factory=dict)  # uuid: a hash of what it said
-    messages: list[str] = field(default_factory=list)  # since the last compaction
-    prompts: dict[str, int] = field(default_factory=dict)  # parent uuid: where in `messages` its prompt stands
-    calls: dict[str, str | None] = field(default_factory=dict)  # call id: when it began
-    deferred: dict[str, str] = field(default_factory=dict)  # call id: the uuid of its interrupt
+    """This is what the translator remembers of one lane."""
+
+    seen: dict[str, int] = field(default_factory=dict)  # by entry uuid, a hash of its content
+    messages: list[str] = field(default_factory=list)  # the uuids since the last compaction
+    prompts: dict[str, int] = field(default_factory=dict)  # by parent uuid, the prompt's index in `messages`
+    calls: dict[str, str | None] = field(default_factory=dict)  # by call id, when the call began
+    deferred: dict[str, str] = field(default_factory=dict)  # by call id, the uuid of its interrupt
     sent_model: Any = None
     is_interrupted: bool = False
 
 
 class EntryTranslator:
-    """`shared` holds the fields that all of an entry's events get: `ts`, `agent_id`, `agent` and `inherited`."""
+    """An entry translator takes a session's entries in order, and remembers what later entries refer to.
+
+    In its methods, `shared` holds the fields that all of an entry's events get: `ts`, `agent_id`, `agent` and
+    `inherited`.
+    """
 
     def __init__(self) -> None:
         self.responses = ResponseCollector()
@@ -43,6 +49,7 @@ class EntryTranslator:
         self._has_own_title = False
 
     def translate(self, entry: Json, shared: Json) -> list[Json]:
+        """Return the usages that are now due, followed by the entry's own events."""
         kind, lane_id = entry.get("type"), shared.get("agent_id")
         lane, message = self._lanes[lane_id], entry.get("message")
         own = name_or_none(entry.get("uuid"))
@@ -83,6 +90,7 @@ class EntryTranslator:
         return digest if self._repeats[digest] == 1 else f"{digest}:again{self._repeats[digest]}"
 
     def usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
+        """Take the usage of an assistant entry, and return the usages that are now due."""
         request_id = name_or_none(entry.get("requestId"))
         return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid})
 
@@ -133,7 +141,7 @@ class EntryTranslator:
     def _user_message(
         self, entry: Json, content: Any, uuid: str | None, lane: _TranslatedLane, lane_id: str | None
     ) -> list[Json]:
-        """What stands in the user's name, whether or not a person typed it."""
+        """Return the events for a message in the user's role. It is synthetic unless a person typed it."""
         message = {"type": "message", "role": "user", "content": content} | ({"uuid": uuid} if uuid else {})
         words = content if type(content) is str else content[0].get("text", "") if content else ""
         if not uuid or entry.get("isMeta") or entry.get("isCompactSummary") or words.startswith(_NOT_TYPED):
@@ -149,7 +157,7 @@ class EntryTranslator:
         return [*before, message]
 
     def _rewind(self, prompt: Json, lane: _TranslatedLane) -> list[Json]:
-        """A second prompt from the same point means that the user went back to it."""
+        """Return a `context_set` if an earlier prompt has the same parent, which means that the user went back."""
         parent = name_or_none(prompt.get("parentUuid"))
         if parent is None or parent not in lane.seen:
             return []
@@ -203,11 +211,12 @@ class EntryTranslator:
 
 
 def clearing_uuid(interrupt_uuid: str) -> str:
+    """Return the uuid of the event that clears a deferred call's interrupt."""
     return f"{interrupt_uuid}:cleared"
 
 
 def _deferred(deferral: Json, uuid: str, lane: _TranslatedLane) -> Json:
-    """A hook has put off a call, which ends the turn. The call is taken up when the session is resumed."""
+    """Return the interrupt for a call that a hook deferred. The call runs when the session is resumed."""
     call = {"type": "tool_call", "id": name(deferral["toolUseID"]), "name": text(deferral["toolName"])}
     lane.deferred[call["id"]], lane.is_interrupted = uuid, True
     pending = [call | {"arguments": deferral.get("toolInput") or {}}]

@@ -1,4 +1,7 @@
-"""Codex's rollouts: `sessions/YYYY/MM/DD/rollout-<time>-<thread id>.jsonl` under its home folder."""
+"""This format reads Codex's rollouts.
+
+A rollout is a thread's transcript. It is `sessions/YYYY/MM/DD/rollout-<time>-<thread id>.jsonl` in Codex's home folder.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The model's context, as compactions and rollbacks reshape it."""
+"""This module follows the model's context through Codex's compactions and rollbacks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from eventsink.formats.codex.entries import RolloutEntry, digest, text
 
 
 class ContextMessage(NamedTuple):
-    """A message in the context. A user's has `words`, a digest by which it is known in a replacement history."""
+    """This is a message in the context.
+
+    A user message has a `content_hash`, which finds it in a replacement history.
+    """
 
     uuid: str
     starts_turn: bool = False
@@ -22,18 +25,19 @@ class ContextMessage(NamedTuple):
 
 
 class ModelContext:
-    """One file's view of `places`, which begin with those of the files that it continues."""
+    """A model context lists the messages in a rollout's context, starting with those of the files that it continues."""
 
     def __init__(self, rollout_id: str, messages: Iterable[ContextMessage]) -> None:
         self._rollout_id, self.messages = rollout_id, list(messages)
 
     def add(self, item: Json, uuid: str) -> None:
+        """Append the message that was stored for `item` under `uuid`."""
         self.messages.append(self._message(item, uuid))
 
     def compact(self, entry: RolloutEntry, tokens_before: int | None) -> tuple[list[Event], list[ContextMessage]]:
-        """The events that make the context the replacement history, and its places once they are stored."""
+        """Return the events that set the context to a compaction's replacement history, and the resulting context."""
         summary, history = text(entry.payload, "message"), entry.payload.get("replacement_history")
-        # An event may name only this file's messages: it must read the same whether or not a parent file is there.
+        # Name only this file's messages, so that the events are the same whether or not the parent's file exists.
         own = [message for message in self.messages if message.content_hash and message.rollout_id == self._rollout_id]
         prompts = []
         if history is None:  # older releases keep the prompts, and write only the summary
@@ -45,7 +49,7 @@ class ModelContext:
 
         added: list[Event] = []
         messages, summary_uuid = [], None
-        for index, item in reversed(list(enumerate(history))):  # what is kept is the newest
+        for index, item in reversed(list(enumerate(history))):  # of equal messages, Codex keeps the newest
             fields = entry.extra_fields(index)
             message = self._message(item, fields["uuid"])
             if summary_uuid is None and _is_summary(item, summary):
@@ -70,7 +74,7 @@ class ModelContext:
         return [boundary, *added[::-1], arrangement], messages
 
     def roll_back(self, entry: RolloutEntry) -> tuple[list[Event], list[ContextMessage]]:
-        """The last turns leave the context."""
+        """Return the event that removes the last turns from the context, and the resulting context."""
         starts = [index for index, message in enumerate(self.messages) if message.starts_turn]
         count = entry.payload["num_turns"]
         if count <= 0 or not starts:

@@ -1,4 +1,4 @@
-"""A rollout's lines in one shape, whichever release wrote them, each with a uuid that never changes."""
+"""This module parses a rollout's lines into one shape, whichever release wrote them, and gives each a stable uuid."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from eventsink.formats.common.reading import MALFORMED, SourceLine, SourceReader
 
 NAME = "codex"
 
-_MIN_UNIQUE_ID_LENGTH, _MAX_ID_LENGTH = 24, 200  # gateways and test servers hand out ids such as `msg_1`
+_MIN_UNIQUE_ID_LENGTH, _MAX_ID_LENGTH = 24, 200  # gateways hand out ids such as `msg_1`
 _CONTENT = ("call_id", "role", "content", "summary", "message", "action")
 _UUID7 = re.compile("([0-9a-f]{8})-([0-9a-f]{4})-7[0-9a-f-]{21}", re.IGNORECASE)
 _RENAMED = {"turn_started": "task_started", "turn_complete": "task_complete"}
@@ -26,7 +26,7 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular
 
 @dataclass(slots=True)
 class RolloutEntry:
-    """One line. `is_item` marks what the model saw or wrote; other lines are Codex's own notes."""
+    """An entry is one line of a rollout. It `is_item` if the model saw or wrote it; other lines are Codex's notes."""
 
     line: SourceLine
     kind: str
@@ -39,17 +39,20 @@ class RolloutEntry:
     inherited: bool = False
 
     def main_fields(self, uuid: str | None = None) -> Json:
-        """The common fields of the one event that keeps this line. A plain line is added later, which is faster."""
+        """Return the common fields of the one event that keeps this line as `native`.
+
+        A plain line is left out here. The caller adds it after validation, which is faster.
+        """
         fields = self._fields(uuid or self.uuid) | {"native_format": NAME}
         return fields if self.line.is_plain else fields | {"native": self.line.value}
 
     def extra_fields(self, part: object) -> Json:
-        """The common fields of another event from this line."""
+        """Return the common fields of a further event from this line. `part` makes its uuid distinct."""
         return self._fields(digest(self.uuid, part))
 
     @property
     def stable_content(self) -> list[Any]:
-        """What the line says. It outlasts copying, and Codex's migration of a file to a newer layout."""
+        """This is the part of the line that stays the same when Codex copies it or migrates its file."""
         if self.is_item or self.kind == "compacted":
             return [self.kind, *map(self.payload.get, _CONTENT)]
         return [self.kind, self.payload]
@@ -66,7 +69,7 @@ class RolloutEntry:
 
 
 class RolloutEntries:
-    """A file's entries in order, with a look at those to come."""
+    """This iterates over a file's entries in order, and lets the caller look ahead."""
 
     def __init__(self, path: Path, thread_id: str, reader: SourceReader) -> None:
         self._unread = _entries(path, thread_id, reader)
@@ -79,6 +82,7 @@ class RolloutEntries:
                 yield self._waiting.popleft()
 
     def ahead(self) -> Iterator[RolloutEntry]:
+        """Yield the entries after the current one, without consuming them."""
         yield from self._waiting
         for entry in self._unread:
             self._waiting.append(entry)
@@ -86,13 +90,14 @@ class RolloutEntries:
 
 
 def parse(line: SourceLine, reader: SourceReader) -> RolloutEntry:
+    """Return a line as an entry that has no uuid yet."""
     value = line.value
     ts = reader.time(value["timestamp"]) if "timestamp" in value else None
     return RolloutEntry(line, *_unwrapped(value), ts, format_time(ts) if ts else None)
 
 
 def text(value: Json, key: str) -> str | None:
-    """A field that is text if it is there."""
+    """Return a string field, or None if it is absent or empty. Raise `TypeError` if it has another type."""
     found = value.get(key)
     if found is None or isinstance(found, str):
         return found or None
@@ -100,18 +105,19 @@ def text(value: Json, key: str) -> str | None:
 
 
 def dig(value: Any, *keys: str) -> Any:
+    """Return the value at a path of keys in nested dicts, or None if there is none."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def digest(*parts: Any) -> str:
-    """A UUIDv8 for parts that JSON can carry. Every line needs one, and `derived_uuid` takes several times as long."""
+    """Return a stable UUIDv8 for JSON values. Most lines need one, and `derived_uuid` is several times slower."""
     return uuid_of(_encode(parts).encode())
 
 
 def is_unique(identifier: object) -> bool:
-    """Whether an id can be taken to name one thing in the world."""
+    """Return whether an id is long enough to be taken as globally unique."""
     return (
         isinstance(identifier, str)
         and identifier.isascii()
@@ -120,13 +126,16 @@ def is_unique(identifier: object) -> bool:
 
 
 def uuid7_time(identifier: object) -> int | None:
-    """When a UUIDv7 was made, in milliseconds."""
+    """Return when a UUIDv7 was made, in milliseconds since the epoch, or None for any other value."""
     match = _UUID7.fullmatch(identifier) if isinstance(identifier, str) else None
     return int(match[1] + match[2], 16) if match else None
 
 
 def _unwrapped(value: Json) -> tuple[str, bool, Json]:
-    """The first releases wrote a bare header and bare items, with no time on the items."""
+    """Return a line's kind, whether it is an item, and its payload.
+
+    The first releases wrote the header and the items without an envelope, and gave the items no time.
+    """
     kind, payload = text(value, "type"), value.get("payload")
     if kind in ("response_item", "event_msg"):
         inner = text(value["payload"], "type") or kind
@@ -142,7 +151,7 @@ def _unwrapped(value: Json) -> tuple[str, bool, Json]:
 def _entries(path: Path, thread_id: str, reader: SourceReader) -> Iterator[RolloutEntry]:
     item_ids: set[str] = set()
     moment = None
-    alike: dict[str, int] = {}  # lines that say the same at the same moment
+    alike: dict[str, int] = {}  # counts the lines that have the same content and time
     for line in reader.lines(path):
         try:
             entry = parse(line, reader)

@@ -1,4 +1,4 @@
-"""Which files are rollouts, whose they are, and where their parents lie."""
+"""This module recognises rollouts, reads their headers, and finds the files that they continue."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LIVE, _ARCHIVED = "sessions", "archived_sessions"
 
 @dataclass(frozen=True)
 class RolloutHeader:
-    """What a file says of itself. `meta` is empty if its first line is damaged or not yet written."""
+    """A header identifies a rollout. Its `meta` is the first line's payload, or empty if that is damaged or missing."""
 
     path: Path
     thread_id: str
@@ -36,21 +36,24 @@ class RolloutHeader:
 
     @classmethod
     def read(cls, path: Path, fs: FileSystem) -> RolloutHeader:
+        """Read a file's header. Without a usable first line, the thread id comes from the file's name."""
         reader, name = SourceReader(fs), _FILE_NAME.fullmatch(path.name)
         meta: Json = {}
         with suppress(StopIteration, *MALFORMED):
             first = parse(next(reader.lines(path)), reader)
             meta = first.payload if first.kind == "session_meta" and _text_or_none(first.payload["id"]) else {}
         if name and reader.bad_lines and meta.get("id") != name["thread"]:
-            meta = {}  # what follows a lost header is an ancestor's
+            meta = {}  # the file's own header is damaged, and this one is an ancestor's
         thread_id = meta.get("id") or (name["thread"] if name else path.stem)
         return cls(path, thread_id, (name and name["rollout"]) or thread_id, meta)
 
     def detail(self, *keys: str) -> str | None:
+        """Return the string at a path of keys in `meta`, or None if there is none."""
         return _text_or_none(dig(self.meta, *keys))
 
     @property
     def parent_id(self) -> str | None:
+        """This is the thread that this one was spawned or forked from, if any."""
         named = (
             self.detail("source", "subagent", "thread_spawn", "parent_thread_id"),
             self.detail("parent_thread_id"),
@@ -62,12 +65,12 @@ class RolloutHeader:
 
     @property
     def base_id(self) -> str | None:
-        """The rollout that holds the history before this file's first line."""
+        """This is the rollout that holds the history before this file's first line, if any."""
         return self.detail("history_base", "thread_id")
 
     @property
     def agent(self) -> str | None:
-        """A subagent's name. Those that Codex starts for itself, such as `review`, have only their kind."""
+        """This is the subagent's name, if any. One that Codex starts itself is named by its kind, such as `review`."""
         spawn = ("source", "subagent", "thread_spawn")
         places = (("agent_nickname",), (*spawn, "agent_nickname"), ("agent_role",), (*spawn, "agent_role"))
         named = (self.detail(*keys) for keys in (*places, ("source", "subagent"), ("source", "subagent", "other")))
@@ -75,17 +78,19 @@ class RolloutHeader:
 
     @property
     def version(self) -> tuple[int, ...]:
+        """This is the version of Codex that wrote the file."""
         return tuple(map(int, re.findall(r"\d{1,9}", self.detail("cli_version") or "")))
 
 
 class HistoryBase(NamedTuple):
-    """A file whose lines before the ordinal `end` are the start of another's history."""
+    """A history base is a rollout that another one continues. Its lines before the ordinal `end` are inherited."""
 
     header: RolloutHeader
     end: int
 
 
 def recognise(candidate: Candidate) -> Source | None:
+    """Return the source for a rollout, or None for any other file. A compressed one counts if it has no plain copy."""
     path, fs = candidate.path, candidate.fs
     name = _FILE_NAME.fullmatch(path.name)
     if path.suffix.lower() == COMPRESSED:
@@ -97,7 +102,7 @@ def recognise(candidate: Candidate) -> Source | None:
 
 
 def bases(header: RolloutHeader, fs: FileSystem) -> list[HistoryBase]:
-    """The files that this one continues, oldest first, back to the first that is missing or cut short."""
+    """Return the files that a rollout continues, oldest first. The search stops at one that is missing or too short."""
     found: list[HistoryBase] = []
     visited = {header.rollout_id}
     while (base_id := header.base_id) and base_id not in visited:
@@ -115,6 +120,7 @@ def bases(header: RolloutHeader, fs: FileSystem) -> list[HistoryBase]:
 
 
 def find_rollout(rollout_id: str, beside: Path, fs: FileSystem) -> Path | None:
+    """Return the file of a rollout, looking in the folder of `beside` and then in the rest of its Codex home."""
     endings = (f"-{rollout_id}.jsonl", f"_{rollout_id}.jsonl")
     for folder in _folders(rollout_id, beside, fs):
         for name in _names(folder, fs):
@@ -124,12 +130,16 @@ def find_rollout(rollout_id: str, beside: Path, fs: FileSystem) -> Path | None:
 
 
 def ordinal(line: SourceLine) -> int:
+    """Return a line's position in its thread's history, counted from 0."""
     number = line.value.get("ordinal")
     return number if isinstance(number, int) else line.number - 1
 
 
 def _folders(rollout_id: str, beside: Path, fs: FileSystem) -> Iterator[Path]:
-    """Where a rollout may lie, the likeliest first. Folders are named by local date, so the id is up to a day out."""
+    """Yield the folders that may hold a rollout, the likeliest first.
+
+    Folders are named by local date, which can differ by a day from the UTC date in the id.
+    """
     yield beside.parent
     home = next((folder.parent for folder in beside.parents[:4] if folder.name in (_LIVE, _ARCHIVED)), None)
     if home is None:

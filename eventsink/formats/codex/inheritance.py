@@ -1,4 +1,7 @@
-"""Which of a file's lines were copied from its parent. Copies get fresh times, so times tell nothing."""
+"""This module finds the lines that a rollout copied from its parent.
+
+Copies get new timestamps, so times do not help.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,11 @@ _ALWAYS_NAMES_TURNS = (0, 135)
 
 
 class CopyDetector:
-    """A turn that is older than the thread is inherited. Where turns have no ids, the parent's file decides."""
+    """A copy detector decides for each entry whether it is inherited.
+
+    A turn whose id is older than the thread's id was copied. Where turns have no ids, lines are compared with those of
+    the parent's file.
+    """
 
     def __init__(self, header: RolloutHeader, fs: FileSystem) -> None:
         self._header, self._fs, self._created_at = header, fs, uuid7_time(header.thread_id)
@@ -22,15 +29,15 @@ class CopyDetector:
         self._may_have_parent = bool(header.parent_id) or not header.meta
         self._holds_copies = self._is_copying = bool(header.detail("forked_from_id")) and not header.base_id
         self._needs_parent = header.version < _ALWAYS_NAMES_TURNS
-        self._has_begun = False  # its own first turn
+        self._has_begun = False  # whether the thread's own first turn has begun
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether copies may be passing for the file's own lines."""
+        """This is true if copies may go undetected, because the parent's file is needed and was not found."""
         return self._is_matching and not self._parents_lines
 
     def is_copy(self, entry: RolloutEntry) -> bool:
-        """Take each entry in turn."""
+        """Return whether an entry was copied from the parent. Call this for every entry, in order."""
         kind, payload = entry.kind, entry.payload
         if kind == "token_usage_record" and payload.get("thread_id"):
             return bool(payload["thread_id"] != self._header.thread_id)

@@ -1,4 +1,4 @@
-"""What the model saw and wrote, as messages."""
+"""This module converts items, which are what the model saw and wrote, into messages."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _DATA_URL = re.compile(r"data:([^;,]+);base64,")
 
 
 def message(item: Json, model: str | None, fields: Json) -> Message:
-    """An item that is neither a tool call nor a result."""
+    """Return the message for an item that is neither a tool call nor a tool result."""
     kind = item.get("type")
     if kind == "reasoning":
         parts = (*(item.get("summary") or ()), *(item.get("content") or ()))
@@ -40,7 +40,7 @@ def message(item: Json, model: str | None, fields: Json) -> Message:
 
 
 def content(parts: Any) -> Any:
-    """Plain text where there is nothing else, or blocks."""
+    """Convert an item's content into blocks, or into a string if it is a single piece of text."""
     if isinstance(parts, str):
         return parts
     blocks = [_block(part) for part in parts]
@@ -48,7 +48,11 @@ def content(parts: Any) -> Any:
 
 
 def is_prompt(item: Json) -> bool:
-    """Whether a person wrote it. Codex sends its own context in the user's role too, and only lately says which."""
+    """Return whether a person wrote an item.
+
+    Codex sends its own context in the user's role too. Recent releases label it, and otherwise its opening words give
+    it away.
+    """
     if item.get("type") != "message" or item["role"] != "user":
         return False
     kinds = dig(item, "internal_chat_message_metadata_passthrough", "content_item_kinds")

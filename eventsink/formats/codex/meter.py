@@ -1,4 +1,4 @@
-"""Finding each response's usage once, among Codex's records, running totals, repeats and estimates."""
+"""This module finds each response's usage exactly once among Codex's records, running totals, repeats and estimates."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _CUT_OFF = "the response was cut off after searching, and its tokens were not re
 
 
 class NeedsLaterLinesError(Exception):
-    """A line cannot be read until those after it are written."""
+    """This is raised for a line that cannot be interpreted until Codex has written the lines after it."""
 
 
 class CodexCounts(NamedTuple):
-    """Input includes the cache, and output includes reasoning."""
+    """These are token counts as Codex reports them: input includes the cache, and output includes reasoning."""
 
     input_tokens: int = 0
     cached_input_tokens: int = 0
@@ -43,15 +43,18 @@ class CodexCounts(NamedTuple):
 
     @classmethod
     def of(cls, usage: Json) -> CodexCounts:
+        """Read the counts of a usage object. Raise `TypeError` if one is not a plausible count."""
         counts = [usage.get(name) or 0 for name in cls._fields]
         if not all(type(count) is int and 0 <= count < _MAX_TOKENS for count in counts):
             raise TypeError
         return cls(*counts)
 
     def minus(self, other: CodexCounts) -> CodexCounts:
+        """Subtract `other` from each count."""
         return CodexCounts(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
     def disjoint(self) -> Json:
+        """Return the counts as the fields of a `Usage`, whose input excludes the cache."""
         usage = {
             "input_tokens": self.input_tokens,
             "input_tokens_details": {
@@ -66,7 +69,7 @@ class CodexCounts(NamedTuple):
 
 
 class MeterState(NamedTuple):
-    """What a fork takes over. `recorded` are the responses that the running total has yet to show."""
+    """A fork's meter starts from this state. `recorded` holds the responses that the running total has yet to show."""
 
     model: str | None = None
     total: CodexCounts | None = None
@@ -75,7 +78,7 @@ class MeterState(NamedTuple):
 
 @dataclass(slots=True)
 class _UnreportedResponse:
-    """What has been written of the response whose usage is still to come."""
+    """This is what is known of the response whose usage is still to come."""
 
     message_uuid: str | None = None
     started_at: datetime | None = None
@@ -84,7 +87,10 @@ class _UnreportedResponse:
 
 
 class UsageMeter:
-    """Follows one file. `origin` is the thread that its history began in."""
+    """A usage meter follows one rollout and makes its `Usage` events.
+
+    `origin` is the thread where its history began.
+    """
 
     def __init__(self, header: RolloutHeader, entries: RolloutEntries, meter_state: MeterState) -> None:
         self.model, self._total, self._recorded = meter_state
@@ -102,20 +108,23 @@ class UsageMeter:
 
     @property
     def meter_state(self) -> MeterState:
+        """This is the state for the meter of a file that continues from here."""
         return MeterState(self.model, self._total, self._recorded)
 
     def apply_settings(self, settings: Json) -> None:
+        """Take the service tier and the model from a thread's settings."""
         tier = text(settings, "service_tier") or "default"
         self._settings = {"tier": _TIERS.get(tier, tier), "model": text(settings, "model")}
 
     def apply_turn_context(self, context: Json) -> None:
+        """Take the model and settings of a `turn_context` line, which starts a new response."""
         self.model = text(context, "model") or self.model
         if "service_tier" in context:
             self.apply_settings(context)
         self._response, self._has_turn_context = _UnreportedResponse(searches=self._response.searches), True
 
     def apply_output(self, entry: RolloutEntry) -> None:
-        """Take an item that the model wrote."""
+        """Add an item that the model wrote to the current response."""
         response = self._response
         if response.message_uuid is None:
             response.message_uuid, response.started_at = entry.uuid, entry.ts
@@ -126,7 +135,7 @@ class UsageMeter:
             response.searches += 1
 
     def close_turn(self, entry: RolloutEntry, *, inherited: bool) -> list[Event]:
-        """Searches are billed even if their response never finished."""
+        """End a turn, and return a usage for the web searches of an unfinished response, which are still billed."""
         response, self._response, self._has_turn_context = self._response, _UnreportedResponse(), False
         if inherited or not response.searches:  # a copy may stop short of the usage that its parent has
             return []
@@ -135,7 +144,7 @@ class UsageMeter:
         return [self._usage(CodexCounts(), self.model, response, fields)]
 
     def record(self, entry: RolloutEntry) -> list[Event]:
-        """A `token_usage_record`: one response, by its id."""
+        """Return the usage for a `token_usage_record` line, which is one response, unless it is a repeat."""
         record = entry.payload
         counts, response_id = CodexCounts.of(record["usage"]), text(record, "response_id")
         exactly = f"{response_id}:{digest(record.get('turn_id'), counts, record.get('thread_token_usage'))}"
@@ -154,7 +163,7 @@ class UsageMeter:
         return [usage]
 
     def count(self, entry: RolloutEntry, note: str | None) -> list[Event]:
-        """A `token_count`: a response only if the running total has moved, and no record has told of it."""
+        """Return the usage for a `token_count` line, if the running total has moved and no record covers the change."""
         if not (info := entry.payload.get("info")):
             return []
         total, previous = CodexCounts.of(info["total_token_usage"]), self._total
@@ -182,7 +191,7 @@ class UsageMeter:
         return [usage]
 
     def running_total(self, last: RolloutEntry) -> list[Event]:
-        """This file's own spend, if Codex's total shows more of it than the file itemises."""
+        """Return a `RunningTotal` of this file's own spend, if Codex's total shows more than the file itemises."""
         if not self._has_gaps:
             return []
         by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in self._spent.items()}
@@ -193,13 +202,16 @@ class UsageMeter:
         return bool(self._header.parent_id or self._header.base_id)
 
     def _repeats_parent(self, entry: RolloutEntry, total: CodexCounts, last: CodexCounts) -> bool:
-        """A fork may open with its parent's total. It comes before the model has written anything."""
+        """Return whether a count is the parent's total, which a fork may repeat before its first response."""
         if self._total or entry.inherited or self._response.message_uuid:
             return False
         return bool(self._header.base_id) or (self._has_parent and total != last)
 
     def _model_asked(self, record: Json) -> tuple[str | None, Json]:
-        """On a change of model, Codex compacts with the old one but records the new."""
+        """Return the model that served a response, and the fields that mark it as uncertain, if it is.
+
+        When the model changes, Codex compacts with the old model but records the new one.
+        """
         named, response = text(record, "model"), self._response
         if named in (None, self.model) or not (self.model or self._header.base_id):
             return named or self.model or dig(self._settings, "model"), {}
@@ -241,24 +253,26 @@ class UsageMeter:
             self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in _TOTALLED})
 
     def _numbered(self, identity: str) -> str:
-        """Old releases start the total again on a resume, so it can come twice."""
+        """Make an identity unique by numbering its repeats. Old releases restart the total on a resume."""
         self._identities[identity] += 1
         return identity if (times := self._identities[identity]) == 1 else f"{identity}:{times}"
 
 
 def is_summary(entry: RolloutEntry) -> bool:
+    """Return whether an item is the output of a compaction."""
     return dig(entry.line.value, "metadata", "compaction_output") is True
 
 
 def is_output(entry: RolloutEntry) -> bool:
+    """Return whether the model wrote an item."""
     return entry.kind == "reasoning" or entry.kind in tools.CALLS or entry.payload.get("role") == "assistant"
 
 
 def _is_of_one_response(entry: RolloutEntry) -> bool:
-    """Early releases write the count first, then the response's items with their results."""
+    """Return whether an entry belongs to the response before it. Early releases write the count before the items."""
     return entry.is_item and (is_output(entry) or entry.kind in tools.RESULTS)
 
 
 def _is_search(entry: RolloutEntry) -> bool:
-    """Opening a page, or looking within one, is the same kind of item but is not charged."""
+    """Return whether an item is a billed web search. Opening a page or searching within one is not billed."""
     return entry.kind == "web_search_call" and dig(entry.payload, "action", "type") in (None, "search")

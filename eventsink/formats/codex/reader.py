@@ -1,4 +1,4 @@
-"""A thread's session: its header, the history that it continues, and its own lines."""
+"""This module reads a Codex thread as a session: its header, the history that it continues, and its own lines."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "a
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    """Yield the events of a rollout, after those of the files that it continues."""
     path = source.files[0]
     if path.suffix.lower() == COMPRESSED:
         raise UnreadableSourceError(
@@ -28,7 +29,7 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
         )
     header = RolloutHeader.read(path, reader.fs)
     if (started := _started(header, reader)) is None:
-        for _ in RolloutEntries(path, header.thread_id, reader):  # only to note its bad lines
+        for _ in RolloutEntries(path, header.thread_id, reader):  # only to report its bad lines
             pass
         return
     yield started
@@ -48,7 +49,7 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 def _started(header: RolloutHeader, reader: SourceReader) -> Draft | None:
-    """None for a file without one line that can be read."""
+    """Return the session's first event, or None if no line of the file can be read."""
     first = next(iter(RolloutEntries(header.path, header.thread_id, _without_reporting(reader))), None)
     if first is None:
         return None
@@ -73,7 +74,7 @@ def _closing(header: RolloutHeader, rollout: RolloutConverter, files_before: int
     last = replace(rollout.last, inherited=False)
     events = rollout.meter.running_total(last)
     if files_before or header.rollout_id != header.thread_id:
-        # Stored once. The earlier history may have been imported after this file's lines, or reverted in part.
+        # Set the context once, because the earlier history may have been imported later, or partly reverted.
         fields: Json = last.extra_fields(None) | {"uuid": digest(header.rollout_id, "history", files_before)}
         events.append(
             ContextSet(ranges=[message.uuid for message in rollout.context.messages], reason="history base", **fields)
@@ -84,5 +85,5 @@ def _closing(header: RolloutHeader, rollout: RolloutConverter, files_before: int
 
 
 def _without_reporting(reader: SourceReader) -> SourceReader:
-    """For lines whose faults are reported elsewhere."""
+    """Return a reader whose bad lines are discarded, for lines that another read reports."""
     return SourceReader(reader.fs, reader.zone)

@@ -1,4 +1,4 @@
-"""One file's lines into events."""
+"""This module converts the lines of one rollout into events."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MAY_BE_COPIED = "it may be the parent's: this release names no turns, and the p
 
 
 class RolloutState(NamedTuple):
-    """Where a file leaves off, for one that continues it."""
+    """This is the state at the end of a rollout, from which a file that continues it starts."""
 
     messages: tuple[ContextMessage, ...] = ()
     meter_state: MeterState = MeterState()
@@ -36,7 +36,10 @@ class RolloutState(NamedTuple):
 
 
 class RolloutConverter:
-    """Inherited lines give history and usage, but never change the session's model, name or status."""
+    """A rollout converter turns one file's entries into events.
+
+    Inherited lines add history and usage, but never change the session's model, name or status.
+    """
 
     def __init__(
         self, header: RolloutHeader, reader: SourceReader, start: RolloutState, *, is_inherited: bool = False
@@ -72,7 +75,10 @@ class RolloutConverter:
         }
 
     def drafts(self, end: int | None = None) -> Iterator[Draft]:
-        """`handover` is then as at the ordinal `end`. Later lines are read only if they are this session's own."""
+        """Yield the file's events, and set `end_state` to the state at the ordinal `end`, or at the end of the file.
+
+        Lines from `end` on are read only if the file belongs to this session.
+        """
         end_state = None
         for entry in self.entries:
             if end_state is None and end is not None and ordinal(entry.line) >= end:
@@ -104,14 +110,17 @@ class RolloutConverter:
         return drafts
 
     def _drafts(self, entry: RolloutEntry) -> list[Draft]:
-        """Exactly one of them keeps the line: a `Custom` event, if no other does. There are none if it is bad."""
+        """Return an entry's events, or none if it is bad.
+
+        If none of them keeps the line, a `Custom` is added for it.
+        """
         try:
             events = self._events(entry)
         except MALFORMED as error:
             self._reader.reject(entry.line, describe(error))
             return []
         name = f"{NAME}.{entry.kind}"
-        if not events and entry.line.is_plain and entry.ts_text:  # half of all lines, and nothing in them to check
+        if not events and entry.line.is_plain and entry.ts_text:  # half of all lines, so skip pydantic
             drafts = [Draft({"type": "custom", **entry.main_fields(), "ts": entry.ts_text, "name": name}, True)]
         else:
             if not any(event.native_format for event in events):
@@ -145,7 +154,7 @@ class RolloutConverter:
             self.meter.apply_output(entry)
         if self._marks_turns or entry.inherited:
             return events
-        # Without marks, a turn starts with a prompt and ends with an answer.
+        # In a file that does not mark its turns, a turn starts with a prompt and ends with an answer.
         if items.is_prompt(item):
             self.outcome = None
             return [*self._resume(entry), *events]
@@ -158,7 +167,7 @@ class RolloutConverter:
         return [items.message(entry.payload, None, entry.main_fields())]
 
     def _session_meta(self, entry: RolloutEntry) -> list[Event]:
-        """Only the first identifies the file. Copies of its ancestors' follow, the oldest last."""
+        """Handle a header. Only the first is the file's own; copies of its ancestors' follow, the oldest last."""
         if (thread_id := text(entry.payload, "id")) in (None, self._header.thread_id):
             return []
         if thread_id and is_unique(thread_id):

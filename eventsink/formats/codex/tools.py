@@ -1,4 +1,4 @@
-"""Tool calls, their results, and how each went."""
+"""This module converts tool calls and their results, and works out the status and timing of each call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _READERS = ("web_search", "tool_search", "view_image", "read_file", "list_dir", 
 _SIDE_EFFECTS: dict[str, SideEffect] = {"apply_patch": "mutating", **dict.fromkeys(_READERS, "read_only")}
 _STATUSES: dict[str, Status] = {"failed": "error", "incomplete": "interrupted", "declined": "rejected"}
 
-# A result says how it went only in words. These are Codex's own, which come before the tool's output.
+# A result has no status field. These patterns match the text that Codex puts before the tool's output.
 _PREAMBLE_LENGTH = 2000
 _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d{1,12})$", re.MULTILINE)
 _WALL_TIME = re.compile(r"^Wall time:? (\d{1,9}(?:\.\d+)?) seconds$", re.MULTILINE)
@@ -40,7 +40,7 @@ _FAILED = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class _CallOutcome:
-    """What is known of a call so far."""
+    """This is what is known so far of how a call went."""
 
     called_at: datetime | None = None
     status: Status = "ok"
@@ -50,13 +50,14 @@ class _CallOutcome:
 
 
 class ToolConverter:
-    """Remembers the calls that await their results."""
+    """A tool converter makes the events for calls and results, and remembers the calls that have no result yet."""
 
     def __init__(self) -> None:
         self._open: dict[str, _CallOutcome] = {}
         self._latest_call: str | None = None
 
     def call(self, entry: RolloutEntry, model: str | None) -> list[Event]:
+        """Return the message for a tool call, and its result too if the provider ran the tool."""
         item, call = entry.payload, tool_call(entry.payload, entry.uuid)
         events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main_fields())]
         if entry.kind not in HOSTED:
@@ -67,7 +68,7 @@ class ToolConverter:
         return [*events, _result(call.id, picture, outcome, entry.extra_fields("result"))]
 
     def report(self, entry: RolloutEntry) -> list[Event]:
-        """Take the status and timing from the note that Codex wrote for its display."""
+        """Take a call's status and timing from a line that Codex wrote for its display. This gives no events."""
         note = entry.payload
         item = note["item"] if entry.kind == "item_completed" else note
         call_id = text(item, "call_id") or text(item, "id")
@@ -89,10 +90,11 @@ class ToolConverter:
         return []
 
     def result(self, entry: RolloutEntry) -> list[Event]:
+        """Return the event for a tool's output, after an `Approval` if the user refused the call."""
         item = entry.payload
         call_id = text(item, "call_id") or (self._latest_call if entry.kind == "tool_search_output" else None)
         output = output_of(item)
-        if call_id is None:  # sent to the model unasked
+        if call_id is None:  # output that answers no call
             return [Message(role="user", content=output, synthetic=True, **entry.main_fields())]
         first_block = output[0] if isinstance(output, list) and output else None
         result_text = output if isinstance(output, str) else getattr(first_block, "text", "")
@@ -110,7 +112,7 @@ class ToolConverter:
         return [result]
 
     def review(self, entry: RolloutEntry) -> list[Event]:
-        """The verdict of Codex's automatic reviewer."""
+        """Return the `Approval` for a verdict of Codex's automatic reviewer."""
         verdict = entry.payload
         if verdict.get("status") not in ("approved", "denied", "timed_out"):
             return []
@@ -122,6 +124,7 @@ class ToolConverter:
 
 
 def tool_call(item: Json, spare_id: str) -> ToolCall:
+    """Return the block for a call item. `spare_id` is used if the item has no id."""
     name = item.get("name") or item["type"].removesuffix("_call")
     if (namespace := item.get("namespace") or "").startswith("mcp__"):
         name = f"{namespace.rstrip('_')}__{name.lstrip('_')}"
@@ -134,6 +137,7 @@ def tool_call(item: Json, spare_id: str) -> ToolCall:
 
 
 def output_of(item: Json) -> Any:
+    """Return the content of a result item."""
     if item["type"] == "tool_search_output":
         return {"tools": item.get("tools")}
     output = item["output"]
@@ -141,7 +145,7 @@ def output_of(item: Json) -> Any:
 
 
 def _with_result_text(outcome: _CallOutcome, result_text: str) -> _CallOutcome:
-    """Add what the text of the result says."""
+    """Return `outcome` with the status, exit code and duration that the text of the result gives."""
     opening = result_text[:_PREAMBLE_LENGTH]
     code, seconds = _measurements(result_text)
     status = outcome.status
@@ -156,7 +160,7 @@ def _with_result_text(outcome: _CallOutcome, result_text: str) -> _CallOutcome:
 
 
 def _measurements(result_text: str) -> tuple[int | None, float | None]:
-    """A command's exit code and running time."""
+    """Return a command's exit code and its running time in seconds, where its output states them."""
     if result_text.startswith(_HAS_PREAMBLE):
         preamble = result_text[:_PREAMBLE_LENGTH].partition("Output:")[0]
         code, wall = _EXIT_CODE.search(preamble), _WALL_TIME.search(preamble)

@@ -1,6 +1,7 @@
-"""Anthropic's Messages API: its content blocks as the fields of eventsink's, and message lists to events and back.
+"""This module converts the messages of Anthropic's API into events, and back.
 
-A user message can answer several calls, so a list is first split into items that are one event each.
+One user message can answer several tool calls. A message list is therefore first split into items, each of which
+becomes one event.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ from eventsink.formats.common.openai_chat import blocks_of, restored, with_remai
 NATIVE_FORMAT = "anthropic-messages"
 
 _SOURCE_FIELDS = ("media_type", "data", "url")
-# Results in a row share a user message, and anything else begins its own. These keys mark the exceptions.
+# Consecutive results share a user message, and any other item is its own message. These keys mark the exceptions.
 _OPENS, _JOINS = "$opens", "$joins"
 _USER = {"role": "user"}
 
 
 def split_messages(messages: Iterable[Json]) -> list[Json]:
-    """Each leading `tool_result` block is an item, and so is the rest of its message."""
+    """Split messages into items: one for each leading `tool_result` block, and one for the rest of a message."""
     items: list[Json] = []
     for message in messages:
         content = message.get("content")
@@ -43,6 +44,7 @@ def split_messages(messages: Iterable[Json]) -> list[Json]:
 
 
 def join_items(items: Iterable[Json]) -> list[Json]:
+    """Return the messages that `split_messages` made these items from."""
     messages: list[Json] = []
     after_result = False
     for item in items:
@@ -60,11 +62,12 @@ def join_items(items: Iterable[Json]) -> list[Json]:
 
 
 def answered_call(item: Any) -> str | None:
+    """Return the id of the call that an item answers, or None if it is not a tool result."""
     return item.get("tool_use_id") if type(item) is dict and item.get("type") == "tool_result" else None
 
 
 def from_item(item: Json, **fields: Any) -> Message | ToolResult:
-    """The event for an item. Its `native` holds only what the rest of the event would not give back."""
+    """Return the event for an item. Its `native` holds only what the other fields cannot give back."""
     event: Message | ToolResult
     try:
         if call_id := answered_call(item):
@@ -80,15 +83,17 @@ def from_item(item: Json, **fields: Any) -> Message | ToolResult:
 
 
 def to_item(event: Message | ToolResult) -> Json:
-    """The item that `from_item` was given, or the nearest one for any other event."""
+    """Return the item that `from_item` was given, or the closest equivalent for an event from elsewhere."""
     return restored(event, _plain_item(event), NATIVE_FORMAT)
 
 
 def message_content(content: Any) -> str | list[Json]:
+    """Convert a message's content into text or the fields of eventsink's blocks."""
     return content if type(content) is str else [_message_block(block) for block in _blocks(content)]
 
 
 def result_content(content: Any) -> Any:
+    """Convert a tool result's content if it is a list of blocks, and return any other value unchanged."""
     is_blocks = type(content) is list and all(type(block) is dict and "type" in block for block in content)
     return [_result_block(block) for block in content] if is_blocks else content
 

@@ -1,4 +1,4 @@
-"""The layout that clawft and nanobot share: a header line, then a chat dict on each line."""
+"""This module reads the file layout that clawft and nanobot share: a header line, then one chat dict a line."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ from eventsink.formats.common.openai_chat import from_chat, plain_event, to_chat
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
 CLAWFT, NANOBOT = "clawft", "nanobot"
-# A `StateSaved` keeps that number. It is a place in the context, so it must go back with a rewind.
+# These are the fields of the `StateSaved` for `last_consolidated`. It indexes the context, so a rewind must restore it.
 CONSOLIDATED: Json = {"namespace": "chat", "key": "last_consolidated", "internal": True, "rewinds": True}
 
 _OTHER_PROGRAMS_KEYS = frozenset({"id", "uuid", "type", "title"})
 
 
 def recognise(candidate: Candidate) -> Source | None:
-    """The file as clawft's or as nanobot's, which names its key or leaves the zone off its times."""
+    """Return the source for a clawft or nanobot file, or None for any other file.
+
+    A file is nanobot's if its header has a field that only nanobot writes, or if its times have no zone.
+    """
     path = candidate.path
     if not is_session_file(path.name):
         return None
@@ -42,11 +45,12 @@ def recognise(candidate: Candidate) -> Source | None:
 
 
 def header_of(candidate: Candidate) -> Json:
+    """Return a file's header line, or an empty dict if it has none."""
     return next(filter(_is_header, candidate.first_lines), {})
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
-    """No uuid depends on the format, since clawft carries on nanobot's files."""
+    """Yield a chat file's events. No uuid depends on the format, because clawft continues nanobot's files."""
     lines = list(reader.lines(source.files[0]))
     if not lines:
         raise UnreadableSourceError(f"{source.files[0]} has no readable line. Restore it from a copy, or remove it.")
@@ -66,23 +70,25 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 def note(line: SourceLine, name: str, source: Source, reader: SourceReader) -> list[Draft]:
-    """Keeps something that is not a message."""
+    """Return a `Custom` event that keeps a line which is not a message."""
     return reader.convert(line, lambda value: [_note(value, name, source, reader)])
 
 
 def from_line(message: Json) -> Message | ToolResult:
-    """The event for a message that a program hands over. Unlike an imported one, it holds its text only once."""
+    """Return the event for a message that a running program saves. Unlike an import, this stores its text once."""
     timed = _timed(message.get("timestamp"), SourceReader())
     return from_chat(message, {"timestamp": time_text(timed["ts"]) if timed else ...}, **timed)
 
 
 def to_line(event: Message | ToolResult) -> Json:
+    """Return the chat dict that an event was made from, or the closest equivalent."""
     if event.native_format in (CLAWFT, NANOBOT) and isinstance(event.native, dict):
         return event.native
     return to_chat(event, {"timestamp": time_text(event.ts)})
 
 
 def time_text(moment: datetime) -> str:
+    """Format a time as a chat file has it: ISO 8601, in UTC."""
     return moment.astimezone(UTC).isoformat()
 
 
@@ -103,7 +109,7 @@ def _is_zoneless(text: Any) -> bool:
 
 
 def _timed(text: Any, reader: SourceReader) -> Json:
-    """An event's `ts` field. Neither program refuses a line for its time, so an unusable one is only left out."""
+    """Return an event's `ts` field, or no fields if the time is unusable. Both programs accept such a line."""
     with suppress(*MALFORMED, OSError):
         format_time(moment := reader.time(text))
         return {"ts": moment}
@@ -135,6 +141,7 @@ def _header_events(header: Json, message_count: int, source: Source, reader: Sou
 
 
 def is_consolidation(record: Json) -> bool:
+    """Return whether a record saves a chat session's `last_consolidated`."""
     return record["type"] == "state_saved" and all(
         record.get(name) == CONSOLIDATED[name] for name in ("namespace", "key")
     )

@@ -1,4 +1,4 @@
-"""What a format must provide."""
+"""This module defines what a format must provide, and the values that it receives and returns."""
 
 from __future__ import annotations
 
@@ -17,9 +17,14 @@ from eventsink.storage.reader import LogReader
 
 @dataclass(frozen=True)
 class Source:
-    """One session of another program. It is read from `files`: the main one, then others that may be absent.
+    """A source is the set of files that hold one session of another program.
 
-    `depends_on` are files of other sessions that it reads too.
+    Attributes:
+        format: The name of the format that reads the files.
+        session_id: The id that the session gets in the store.
+        files: The main file, followed by side files, which may be absent.
+        depends_on: Files of other sessions that are read too. A change to one of them makes an import read this source
+            again.
     """
 
     format: str
@@ -30,7 +35,14 @@ class Source:
 
 @dataclass(frozen=True)
 class SessionToExport:
-    """A session to be exported. `context` is the main lane's, and `chosen` adds the notes that stand within it."""
+    """This is a whole session, as a format's `write` function receives it.
+
+    Attributes:
+        meta: The session's summary.
+        history: Every event, in the order of the log.
+        context: The messages and tool results in the main lane's context.
+        context_with_notes: The context, together with the other events of the main lane that lie within it.
+    """
 
     meta: SessionMeta
     history: list[Event]
@@ -40,7 +52,12 @@ class SessionToExport:
 
 @dataclass
 class ExportedFiles:
-    """Files by their path under the program's sessions folder, the main one first, and what they have no room for."""
+    """This is what a format's `write` function returns.
+
+    Attributes:
+        files: Each file's content by its path under the program's sessions folder. The main file comes first.
+        left_out: How many items of each kind the format cannot hold.
+    """
 
     files: dict[str, bytes] = field(default_factory=dict)
     left_out: Counter[str] = field(default_factory=Counter)
@@ -48,11 +65,21 @@ class ExportedFiles:
 
 @dataclass(frozen=True)
 class Format:
-    """`read` yields a session's events, a `SessionStarted` first.
+    """A format tells an import how to read one program's files, and may tell an export how to write them.
 
-    Their uuids must be the same on every reading, for that is how an import knows what is new. An event that is given
-    no time takes that of the one before it. A usage with a `SHARED_PREFIX` may come again with higher counts, which
-    corrects it.
+    Attributes:
+        name: The value of `--format`.
+        recognise: Returns the source that a file belongs to, or None if the file is not of this format.
+        read: Yields a session's events, starting with a `SessionStarted`. Their uuids must be the same on every read,
+            because that is how an import knows what is new. An event without a time gets that of the event before it. A
+            usage that has a `response_uuid` may come again with higher counts, which corrects it.
+        write: Turns a session into the program's files.
+        usual_folder: Returns the folder in which the program keeps its sessions.
+        rewrites_files: Whether the program rewrites its files instead of only appending. If so, a message that has left
+            the file leaves the context too.
+        related_formats: The formats of other programs that continue the same files.
+        open_log: Opens a source that is itself an eventsink log. An import then copies it byte for byte where it can,
+            and falls back on `read`.
     """
 
     name: str

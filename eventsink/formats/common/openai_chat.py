@@ -1,4 +1,4 @@
-"""OpenAI-style chat dicts into `Message` and `ToolResult`, and back exactly."""
+"""This module converts OpenAI-style chat dicts into `Message` and `ToolResult` events, and back without loss."""
 
 from __future__ import annotations
 
@@ -20,27 +20,31 @@ NATIVE_FORMAT = "openai-chat"
 _OTHER_PART = "openai-chat.part"
 _DATA_URL = re.compile(r"data:([\w.+/-]+);base64,", re.ASCII)
 _MAX_NAME_LENGTH = 1024
-_DEPTH_OF_ARGUMENTS = 8  # generously: how deep in a record they stand
+_DEPTH_OF_ARGUMENTS = 8  # an upper bound on how deeply a record nests a call's arguments
 
 
 def from_chat(message: Json, implied: Json | None = None, **fields: Any) -> Message | ToolResult:
-    """The event for a chat dict. Its `native` holds only what the rest of the event would not give back.
+    """Return the event for a chat dict. Its `native` holds only what the other fields cannot give back.
 
-    `implied` holds keys that need no storing if the dict has them so, because the caller passes them to `to_chat` too.
+    `implied` holds values that the caller will also pass to `to_chat`. They are not stored if the dict agrees with
+    them.
     """
     event = plain_event(message, **fields)
     return with_remainder(event, message, lambda stored: plain_chat(stored) | (implied or {}), NATIVE_FORMAT)
 
 
 def to_chat(event: Message | ToolResult, implied: Json | None = None) -> Json:
-    """The dict that `from_chat` was given, or the nearest one for any other event. It may share values with `event`."""
+    """Return the dict that `from_chat` was given, or the closest equivalent for an event from elsewhere.
+
+    The dict may share values with `event`.
+    """
     return restored(event, plain_chat(event) | (implied or {}), NATIVE_FORMAT)
 
 
 def with_remainder(
     event: Message | ToolResult, message: Json, plain: Callable[[Message | ToolResult], Json], native_format: str
 ) -> Message | ToolResult:
-    """`event`, holding in `native` whatever of `message` its `plain` form would lack once it has been stored."""
+    """Return `event` with a `native` that holds whatever `plain` could not rebuild of `message` after storage."""
     stored = to_draft(event).fields
     readable: Any = from_record(stored) if "altered" in stored else event
     rest = _remainder(plain(readable), message)
@@ -48,7 +52,7 @@ def with_remainder(
 
 
 def restored(event: Message | ToolResult, plain: Json, native_format: str) -> Json:
-    """The message that `with_remainder` was given."""
+    """Return the message that `with_remainder` was given, by applying the event's `native` to `plain`."""
     if event.native_format != native_format or not isinstance(event.native, dict):
         return plain
     kept = {key: value for key, value in plain.items() if key not in event.native.get("without", ())}
@@ -57,7 +61,7 @@ def restored(event: Message | ToolResult, plain: Json, native_format: str) -> Js
 
 
 def plain_event(message: Json, **fields: Any) -> Message | ToolResult:
-    """What a chat dict says, as far as an event has fields for it."""
+    """Convert a chat dict into an event, leaving out whatever an event has no field for."""
     if not isinstance(message, dict):
         raise InvalidEventError(f"A chat message is a dict with a role and content, not a {type(message).__name__}.")
     role, content, reasoning = message.get("role"), _content(message.get("content")), message.get("reasoning_content")
@@ -73,7 +77,7 @@ def plain_event(message: Json, **fields: Any) -> Message | ToolResult:
 
 
 def plain_chat(event: Message | ToolResult) -> Json:
-    """What an event says, as far as a chat dict has keys for it."""
+    """Convert an event into a chat dict, leaving out whatever a chat dict has no key for."""
     blocks = blocks_of(event)
     parts = [part for part in map(_part, blocks) if part is not None]
     message: Json = {"content": parts or event.text}
@@ -89,6 +93,7 @@ def plain_chat(event: Message | ToolResult) -> Json:
 
 
 def blocks_of(event: Message | ToolResult) -> list[Model]:
+    """Return an event's content blocks. Content that is plain text or some other value has none."""
     return [block for block in event.content if isinstance(block, Model)] if isinstance(event.content, list) else []
 
 
@@ -139,7 +144,7 @@ def _calls(calls: Any) -> list[ToolCall]:
 
 
 def parsed_arguments(text: Any) -> Any:
-    """Text that a model got wrong stays text."""
+    """Parse a tool call's arguments. Return them unchanged if they are not JSON that a record can hold."""
     with suppress(ValueError, TypeError, RecursionError):
         if is_json(value := json.loads(text), _DEPTH_OF_ARGUMENTS):
             return value
@@ -154,7 +159,7 @@ def _chat_call(call: ToolCall) -> Json:
 
 
 def _remainder(plain: Json, message: Json) -> Json:
-    """The keys to take from `plain`, and then what to lay over it, to get `message`."""
+    """Return how to get `message` from `plain`: the keys to remove, and then the values to lay over it."""
     overlay, without = {}, [key for key in plain if key not in message]
     for key, value in message.items():
         if key not in plain:
@@ -168,7 +173,7 @@ def _remainder(plain: Json, message: Json) -> Json:
 
 
 def _overlay(plain: Any, wanted: Any) -> Any:
-    """Only the places that differ, so that an image is not stored again for the sake of its `detail`."""
+    """Return only the parts that differ, so that an image is not stored twice because its `detail` differs."""
     if isinstance(plain, list) and isinstance(wanted, list) and len(plain) == len(wanted):
         plain, wanted = _by_index(plain), _by_index(wanted)
     if isinstance(plain, dict) and isinstance(wanted, dict):

@@ -1,4 +1,4 @@
-"""Reading foreign files: a bad line costs only that line."""
+"""This module reads other programs' files. A bad line is reported and skipped, and the other lines are still read."""
 
 from __future__ import annotations
 
@@ -36,7 +36,14 @@ _ROOM_FOR_FIELDS = 64 * 1024  # the bytes that the writer may add to a record
 
 @dataclass(frozen=True, slots=True)
 class BadLine:
-    """`unfinished` marks a last line without its end, which a running program may yet complete."""
+    """A bad line is a line of a source that an import had to leave out.
+
+    Attributes:
+        file: The path of its file.
+        line: Its number, counted from 1.
+        reason: What is wrong with it. This never quotes the line.
+        unfinished: Whether a program that is still running may yet complete it.
+    """
 
     file: str
     line: int
@@ -48,7 +55,11 @@ class BadLine:
 
 
 class SourceLine(NamedTuple):
-    """A JSON object, and where it stands. A plain one holds nothing that a record would need a substitute for."""
+    """A source line is a parsed JSON object, with its place in a file and its size in bytes.
+
+    A line `is_plain` if a record can hold it unchanged: it is not too large or too deeply nested, and has no value that
+    would need a substitute, such as infinity.
+    """
 
     value: Json
     path: Path
@@ -59,7 +70,15 @@ class SourceLine(NamedTuple):
 
 @dataclass
 class SourceReader:
-    """One pass over a source. `zone` is assumed for times that have none; by default it is this machine's."""
+    """A source reader serves one pass over a source, and collects the problems that it meets.
+
+    Attributes:
+        fs: The file system that holds the source.
+        zone: The time zone assumed for times that have none. The default is this machine's.
+        bad_lines: The lines that were left out.
+        errors: Failures that did not stop the read. The import stores what was read and then reports them.
+        bytes_read: How much of the source has been read, which limits the size of a batch.
+    """
 
     fs: FileSystem = field(default_factory=LocalFileSystem)
     zone: tzinfo | None = None
@@ -69,7 +88,7 @@ class SourceReader:
     _seen: Counter[str] = field(default_factory=Counter)
 
     def lines(self, path: Path) -> Iterator[SourceLine]:
-        """The objects of a JSON Lines file. Blank lines are passed over, and bad ones noted."""
+        """Yield the objects of a JSON Lines file. Skip blank lines, and add bad ones to `bad_lines`."""
         for number, (data, is_whole) in enumerate(_raw_lines(self.fs, path), 1):
             if data is None:
                 self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
@@ -83,7 +102,7 @@ class SourceReader:
                 self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
 
     def document(self, path: Path) -> SourceLine | None:
-        """A file that holds one JSON object. None if it is absent, or bad, which is noted."""
+        """Read a file that holds one JSON object. Return None if it is absent or bad, and report a bad one."""
         if (stamp := self.fs.stamp(path)) is None:
             return None
         if stamp[0] > MAX_RECORD_BYTES:
@@ -97,7 +116,7 @@ class SourceReader:
         return None
 
     def convert(self, line: SourceLine, to_events: Callable[[Json], Iterable[Event]]) -> list[Draft]:
-        """All of a line's events, or none if `to_events` finds it malformed."""
+        """Return the events that `to_events` makes of a line, or report the line as bad and return none of them."""
         try:
             drafts = [to_draft(event) for event in to_events(line.value)]
             return drafts if line.size < _LARGE_LINE_BYTES else [_within_limit(draft) for draft in drafts]
@@ -106,10 +125,13 @@ class SourceReader:
             return []
 
     def convert_fields(self, line: SourceLine, to_fields: Callable[[Json], Iterable[Json]]) -> list[Draft]:
-        """`convert` for a format in a hurry, which checks its own fields and so needs no models for a plain line."""
+        """Work like `convert`, but with a function that returns plain dicts and has validated them itself.
+
+        This skips pydantic for a plain line, which is faster.
+        """
         try:
             if not line.is_plain:
-                Converter().convert(line.value, _ROOM_FOR_NESTING)  # too deep a line must not reach `to_fields`
+                Converter().convert(line.value, _ROOM_FOR_NESTING)  # raises if the line nests too deeply
                 return self.convert(line, lambda value: map(from_record, to_fields(value)))
             return [Draft(fields, "ts" in fields) for fields in to_fields(line.value)]
         except MALFORMED as error:
@@ -117,15 +139,17 @@ class SourceReader:
             return []
 
     def reject(self, line: SourceLine, reason: str, *, unfinished: bool = False) -> None:
+        """Add a line to `bad_lines`."""
         self.bad_lines.append(BadLine(str(line.path), line.number, reason, unfinished))
 
     def uuid(self, *content: Any) -> str:
-        """A stable uuid for something that has no id: from its content, and how often that has come before."""
+        """Return a stable uuid for something that has no id, from its content and how often that content has come."""
         digest = derived_uuid(*content)
         self._seen[digest] += 1
         return digest if self._seen[digest] == 1 else derived_uuid(digest, self._seen[digest])
 
     def time(self, text: str) -> datetime:
+        """Parse an ISO 8601 time, and assume `zone` if it names none."""
         moment = datetime.fromisoformat(text)
         if moment.tzinfo is None:
             return moment.replace(tzinfo=self.zone) if self.zone else moment.astimezone()
@@ -134,35 +158,37 @@ class SourceReader:
 
 @dataclass
 class Candidate:
-    """A file that may belong to some format."""
+    """A candidate is a file that is offered to each format's `recognise`. Its start is read once for all of them."""
 
     path: Path
     fs: FileSystem = field(default_factory=LocalFileSystem)
 
     @cached_property
     def first_lines(self) -> list[Json]:
-        """The objects on its first few lines, so that one bad line does not hide a file."""
+        """These are the first five objects in the file. Bad lines are skipped, so that one cannot hide the file."""
         values = (_parse(data)[0] for data, _ in islice(_raw_lines(self.fs, self.path), _HEAD_LINES) if data)
         return list(islice((value for value in values if isinstance(value, dict)), 5))
 
     @cached_property
     def first_bytes(self) -> bytes:
+        """These are the first 64 KiB of the file."""
         with closing(self.fs.open(self.path, "read")) as file:
             return file.read(0, _HEAD_BYTES)
 
 
 def derived_uuid(*parts: Any) -> str:
-    """A UUIDv8 that is the same for the same parts."""
+    """Return a UUIDv8 that is always the same for the same `parts`."""
     return uuid_of(canonical_json(parts).encode())
 
 
 def uuid_of(data: bytes) -> str:
+    """Return a UUIDv8 made from the hash of `data`."""
     digits = blake3(data).hexdigest(16)
     return f"{digits[:8]}-{digits[8:12]}-8{digits[13:16]}-8{digits[17:20]}-{digits[20:]}"
 
 
 def describe(error: Exception) -> str:
-    """What is wrong with a line, without quoting it."""
+    """Say what is wrong with a line, given the error that it caused. The line itself is never quoted."""
     if isinstance(error, InvalidEventError):
         return str(error).split(". ")[0]
     if isinstance(error, KeyError):
@@ -171,7 +197,10 @@ def describe(error: Exception) -> str:
 
 
 def _parse(data: bytes) -> tuple[Any, bool]:
-    """The value, and whether it is plain. The strict parser is the faster one, and refuses most of what is not."""
+    """Return a line's value, or None if it is not JSON, and whether it is plain.
+
+    The strict parser goes first, because it is faster and refuses most lines that are not plain.
+    """
     try:
         value = from_json(data, allow_inf_nan=False, cache_strings="keys")
         return value, type(value) is dict and _is_plain(value.values(), _ROOM_FOR_NESTING)
@@ -195,7 +224,7 @@ def _is_plain(values: Iterable[Any], depth: int) -> bool:
 
 
 def _raw_lines(fs: FileSystem, path: Path) -> Iterator[tuple[bytes | None, bool]]:
-    """Each line, or None for one past the limit, and whether it has its newline."""
+    """Yield each line's bytes, or None if it is past the size limit, and whether it ends in a newline."""
     with closing(fs.open(path, "read")) as file:
         size, end = file.stat()[0], 0
         for start, data in lines_forward(file, 0, size):
@@ -213,7 +242,7 @@ def _after_newline(file: File, offset: int) -> int:
 
 
 def _within_limit(draft: Draft) -> Draft:
-    """A huge line is kept as an event, without its second copy in `native`."""
+    """Make a draft fit in a record by dropping its `native` if need be, or raise `RecordTooLargeError`."""
     lighter = {name: value for name, value in draft.fields.items() if name not in ("native", "native_encoded")}
     for fields in (draft.fields, lighter | {"altered": True}):
         if len(to_json(fields)) < MAX_RECORD_BYTES - _ROOM_FOR_FIELDS:

@@ -1,4 +1,4 @@
-"""How a whole transcript is kept as events: what `JsonlSessionStore` and the Swink format agree on."""
+"""This module says how a transcript is stored as events. `JsonlSessionStore` and the Swink format both follow it."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _CHANGES = TRANSCRIPT_TYPES | {"context_set", "compaction_boundary", "state_save
 
 
 class CustomMessage(Custom):
-    """A message of the application's own. It keeps its place in a transcript, and is never part of a context.
+    """A custom message belongs to the application. It keeps its place in a transcript, but is never in a context.
 
-    `data` is JSON, or a dataclass or pydantic model, which is turned into JSON.
+    Its `data` is JSON. A dataclass or a pydantic model is accepted too, and is converted to JSON.
     """
 
     entry_kind: Literal["custom_message"] = "custom_message"
@@ -38,17 +38,18 @@ class CustomMessage(Custom):
     @field_validator("data")
     @classmethod
     def _as_json(cls, data: Any) -> Any:
-        with suppress(PydanticSerializationError, ValueError):  # the log has a marked substitute for the rest
+        with suppress(PydanticSerializationError, ValueError):  # the log stores a marked substitute instead
             return to_jsonable_python(data)
         return data
 
     @property
     def value(self) -> Any:
-        """What the registry made of `data` when this was loaded. None if it could not."""
+        """This is the object that the registry built from `data` on loading, or None if it could not build one."""
         return self._value
 
     def with_value(self, value: Any) -> Self:
-        copy = self.model_copy()
+        """Return a copy of this message whose `value` is the given object."""
+        copy: Self = self.model_copy()
         copy._value = value
         return copy
 
@@ -60,9 +61,16 @@ class _CompactionFigures(Model):
 
 
 class CompactionNote(Custom):
-    """Says that the application compacted its context. Unlike a `CompactionBoundary`, it cuts nothing.
+    """A compaction note says that the application compacted its context.
 
-    The figures are kept in `data`, where everything that shows or searches a `Custom` finds them.
+    Unlike a `CompactionBoundary`, it removes nothing from the stored context. Its figures are kept in `data`, so
+    everything that shows or searches a `Custom` event finds them.
+
+    Args:
+        dropped_count: How many messages the application dropped.
+        tokens_before: The size of the context before the compaction.
+        tokens_after: The size of the context after it.
+        **fields: The fields that every event has.
     """
 
     name: Name = "compaction"
@@ -78,14 +86,17 @@ class CompactionNote(Custom):
 
     @property
     def dropped_count(self) -> int:
+        """This is how many messages the application dropped."""
         return self.data.dropped_count
 
     @property
     def tokens_before(self) -> int:
+        """This is the size of the context before the compaction, in tokens."""
         return self.data.tokens_before
 
     @property
     def tokens_after(self) -> int:
+        """This is the size of the context after the compaction, in tokens."""
         return self.data.tokens_after
 
 
@@ -93,14 +104,14 @@ _SPECIAL: dict[str, type[Custom]] = {CUSTOM_MESSAGE: CustomMessage, "compaction"
 
 
 def kind_of(fields: Json) -> str:
-    """One of `ENTRY_KINDS`, or `CUSTOM_MESSAGE`, for a record of one of the `TRANSCRIPT_TYPES`."""
+    """Return one of `ENTRY_KINDS`, or `CUSTOM_MESSAGE`, for a record whose type is in `TRANSCRIPT_TYPES`."""
     if fields["type"] == "custom" and str(fields.get("entry_kind")) in _SPECIAL:
         return str(fields["entry_kind"])
     return "message" if fields["type"] in MESSAGE_TYPES else str(fields["type"])
 
 
 def specialised(event: Event) -> Event:
-    """A stored `custom` event as the class that it was saved from."""
+    """Return a stored `custom` event as the subclass that it was saved from, and any other event unchanged."""
     if type(event) is Custom and (cls := _SPECIAL.get(str(getattr(event, "entry_kind", None)))):
         with suppress(ValidationError):
             return cls.model_validate(dict(event), context=STORED)
@@ -109,7 +120,16 @@ def specialised(event: Event) -> Event:
 
 @dataclass(kw_only=True)
 class TranscriptMeta:
-    """A transcript's header. The store fills in what is left out, and always sets `id` and `sequence`."""
+    """This is a transcript's header. The store fills in what is left out, and always sets `id` and `sequence`.
+
+    Attributes:
+        id: The session's id.
+        title: The session's name.
+        created_at: When the transcript was created.
+        updated_at: When it was last changed.
+        version: The version of the application's schema, which migrations use.
+        sequence: A number that rises with each write, so that the store can refuse a stale save.
+    """
 
     id: str = ""
     title: str = ""
@@ -120,19 +140,25 @@ class TranscriptMeta:
 
 
 def count_changes(counts: Mapping[str, int]) -> int:
-    """How many records change the transcript or its state, given their numbers by type."""
+    """Return how many records change the transcript or its state, given the number of records of each type."""
     return sum(counts.get(kind, 0) for kind in _CHANGES)
 
 
 def to_metadata(meta: TranscriptMeta, changes: int) -> Json:
-    """A header as session metadata, which is at hand without reading the log. It holds as of `changes` changes."""
+    """Return a header as session metadata, so that it can be read without the log.
+
+    `changes` is what `count_changes` gives for the session when the header is saved.
+    """
     times = {"created_at": meta.created_at, "updated_at": meta.updated_at}
     known = {name: format_time(moment) for name, moment in times.items() if moment}
     return {_NOTE: {"sequence": meta.sequence, "version": meta.version, "changes": changes} | known}
 
 
 def transcript_meta(session: SessionMeta) -> TranscriptMeta:
-    """Each change by another writer, such as a sink, counts as a write: a stale save must not drop it."""
+    """Return a session's transcript header.
+
+    Each change by another writer, such as a sink, raises `sequence` too, so that a stale save cannot drop that change.
+    """
     changes = count_changes(session.event_counts)
     meta = TranscriptMeta(
         id=session.id,

@@ -1,4 +1,7 @@
-"""Recursive: a folder with `.meta.json` and `transcript.jsonl`, an export document, or the older single file."""
+"""This format reads and writes Recursive's sessions.
+
+A session is a folder with `.meta.json` and `transcript.jsonl`, an export document, or the older single file.
+"""
 
 from eventsink.formats.common.format import Format
 from eventsink.formats.recursive.read import NAME, read, recognise

@@ -1,4 +1,4 @@
-"""Recursive's files as events."""
+"""This module reads Recursive's files as events."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _mentions_goal(start: bytes) -> bool:
 
 
 def recognise(file: Candidate) -> Source | None:
+    """Return the source for a file of a Recursive session, or None for any other file."""
     path, reader = file.path, SourceReader(file.fs)
     if path.name == META or any(str(line.get("id")).startswith("msg_") and "role" in line for line in file.first_lines):
         transcript = path.with_name(TRANSCRIPT) if path.name == META else path
@@ -48,6 +49,7 @@ def recognise(file: Candidate) -> Source | None:
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    """Yield the events of a session folder or of a single document."""
     if len(source.files) == 1:
         meta, cost = reader.document(source.files[0]), None
         lines = _lines_of_document(meta) if meta else []
@@ -67,18 +69,22 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 class _RecursiveConverter:
+    """This converts the parts of one session into events."""
+
     def __init__(self, source: Source, reader: SourceReader, meta: Json, cost: Json) -> None:
         self.source, self.reader, self.meta = source, reader, meta
         self.rates = _rates(cost, meta)
         self.last_uuid: str | None = None
 
     def started(self, lines: list[SourceLine]) -> ev.Event:
+        """Return the session's first event."""
         details: Json = {name: self.meta.get(name) for name in _DETAILS}
         began = self.meta.get("created_at") or (lines and lines[0].value.get("timestamp"))
         uuid = derived_uuid(NAME, self.source.session_id)
         return ev.SessionStarted(uuid=uuid, workspace=self._workspace(), **details, **self._at(began))
 
     def updated(self, meta: Json) -> Iterator[ev.Event]:
+        """Yield the event that keeps the session's meta, with its name and status."""
         if meta:
             native = {name: value for name, value in meta.items() if name not in ("messages", "transcript")}
             status = STATUS_SYNONYMS.get(meta.get("status", ""), meta.get("status"))
@@ -86,10 +92,14 @@ class _RecursiveConverter:
             yield ev.SessionUpdated(name=meta.get("name"), status=status if status in STATUSES else "active", **common)
 
     def own_total(self, cost: Json) -> Iterator[ev.Event]:
-        """Kept for comparison only: it covers the latest run alone, and charges reasoning twice."""
+        """Yield `cost.json` as a `Custom` event.
+
+        It is not billed, because it covers only the latest run and charges reasoning twice.
+        """
         yield ev.Custom(name="recursive.cost", **self._common(cost, derived_uuid(NAME, cost), None))
 
     def entry(self, entry: Json) -> Iterator[ev.Event]:
+        """Yield the boundary, message or tool result of a transcript entry, and its usage if it has one."""
         if entry.get("subtype") == "compact_boundary":
             counts: Json = {name: entry.get(name) for name in ("turn", "compacted_count")}
             common = self._common(entry, self.reader.uuid(self.last_uuid, counts), entry.get("timestamp"))
@@ -117,7 +127,10 @@ class _RecursiveConverter:
         return {"ts": self.reader.time(str(time))} if time else {}
 
     def _workspace(self) -> str | None:
-        """A session folder is at <home>/workspaces/<hash>/sessions/<slug>/<id>, or under <workspace>/.recursive."""
+        """Return the workspace, from where the session's folder lies.
+
+        That is `<home>/workspaces/<hash>/sessions/<slug>/<id>`, or a folder under `<workspace>/.recursive`.
+        """
         above = self.source.files[0].parents
         if len(above) < 5 or above[2].name != "sessions":
             return None
@@ -127,7 +140,7 @@ class _RecursiveConverter:
 
 
 def _lines_of_document(document: SourceLine) -> list[SourceLine]:
-    """Its entries, numbered from 1, with an export's boundaries back in their places."""
+    """Return a document's entries, numbered from 1, with an export's boundaries put back among them."""
     try:
         entries = list(document.value.get("messages") or document.value.get("transcript") or ())
         for mark in sorted(document.value.get("compact_boundaries", ()), key=lambda mark: -mark["message_index"]):
@@ -167,7 +180,11 @@ def _tool_result(entry: Json, common: Json) -> ev.ToolResult:
 
 
 def _counts(usage: Json, provider: str | None) -> Json:
-    """`input_tokens` is the provider's own figure, with or without the cache. `cache_creation_tokens` is all misses."""
+    """Convert Recursive's overlapping token counts into disjoint ones.
+
+    Its `input_tokens` is the provider's own figure, which may or may not include the cache. Its `cache_creation_tokens`
+    counts all cache misses.
+    """
     prompt, output = usage["input_tokens"], usage["output_tokens"]
     hits, misses, reasoning = (
         usage.get(f"{name}_tokens") or 0 for name in ("cache_read", "cache_creation", "reasoning")

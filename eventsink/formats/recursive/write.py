@@ -1,4 +1,4 @@
-"""A session as the folder that Recursive reads."""
+"""This module writes a session as the folder that Recursive reads."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _MessageOrResult = ev.Message | ev.ToolResult
 
 
 def write(session: SessionToExport) -> ExportedFiles:
+    """Return a session's transcript and meta files, and its cost file if every response has a price."""
     meta, export = session.meta, ExportedFiles()
     entries = _EntryBuilder(session, export.left_out)
     lines = [json.dumps(entry, ensure_ascii=False, separators=(",", ":")) + "\n" for entry in entries]
@@ -40,7 +41,10 @@ def write(session: SessionToExport) -> ExportedFiles:
 
 
 class _EntryBuilder:
-    """Recursive's context is all that follows the last boundary, so earlier history goes before one."""
+    """An entry builder yields the lines of `transcript.jsonl`.
+
+    Recursive's context is everything after the last boundary, so messages that have left the context go before one.
+    """
 
     def __init__(self, session: SessionToExport, left_out: Counter[str]) -> None:
         self.context, self.left_out = session.context, left_out
@@ -57,7 +61,10 @@ class _EntryBuilder:
             yield _boundary(event) if isinstance(event, ev.CompactionBoundary) else self._entry(event)
 
     def _divide_history(self, history: list[ev.Event]) -> None:
-        """Usage goes on its own message, else on the latest one from the model."""
+        """Collect the messages that have left the context, and add each usage to its message.
+
+        A usage that names no message goes to the latest reply.
+        """
         in_context, owners = {event.uuid for event in self.context}, dict[str, str]()
         latest, boundaries = None, list[ev.CompactionBoundary]()
         for event in history:
@@ -143,7 +150,10 @@ def _boundary(event: ev.CompactionBoundary) -> Json:
 
 
 def _usage(cost: CostTotals) -> Json:
-    """Only Anthropic's way of counting has room for cache writes."""
+    """Return totals as Recursive's counts.
+
+    With cache writes they follow Anthropic's convention, which can hold them.
+    """
     misses = cost.prompt_tokens - cost.cache_read_tokens
     return {
         "input_tokens": cost.input_tokens if misses > cost.input_tokens > 0 else cost.prompt_tokens,

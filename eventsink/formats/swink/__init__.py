@@ -1,4 +1,4 @@
-"""Swink's sessions: `<id>.jsonl`, and `<id>.interrupt.json` while one is interrupted."""
+"""This format reads and writes Swink's sessions: `<id>.jsonl`, and `<id>.interrupt.json` during an interrupt."""
 
 from __future__ import annotations
 

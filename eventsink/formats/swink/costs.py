@@ -1,4 +1,4 @@
-"""Usage records gathered onto the assistant messages that carry them in a Swink file."""
+"""This module adds up usage records by assistant message, because a Swink file keeps usage on the message."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from eventsink.formats.swink.entries import COUNTS, NAME
 
 @dataclass
 class MessageCost:
-    """What one message cost. `parts` is known only where its rates are."""
+    """This is what one message cost. `parts` splits the dollars by kind of token, where the rates are known."""
 
     model: str | None = None
     provider: str | None = None
@@ -26,6 +26,7 @@ class MessageCost:
     is_as_imported: bool = True
 
     def add(self, event: Usage | UsageCorrection, rates: dict[str, str] | None) -> None:
+        """Add a usage or a correction, given the rates of its response."""
         record = to_draft(event).fields
         self.model, self.provider = self.model or event.model, self.provider or event.provider
         self.totals.add(CostTotals.of(record))
@@ -36,7 +37,7 @@ class MessageCost:
                 self.parts[part] += Decimal(rate) * record.get(count, 0) / per
 
     def figures(self, native_data: Json) -> Json:
-        """`usage` and `cost`: the imported message's own, unless they have been corrected since."""
+        """Return the message's `usage` and `cost` fields. An imported message keeps its own unless it was corrected."""
         usage = {theirs: max(getattr(self.totals, ours), 0) for theirs, ours in COUNTS.items()}
         usage["cache_write"] += self.totals.cache_write_1h_tokens
         usage["total"] = sum(usage.values())
@@ -47,7 +48,7 @@ class MessageCost:
 
 
 class MessageCosts:
-    """A usage that names no message belongs to the last assistant message of its lane."""
+    """This holds the cost of each message. A usage that names no message belongs to the last reply in its lane."""
 
     def __init__(self, history: Sequence[Event]) -> None:
         self._costs: defaultdict[str | None, MessageCost] = defaultdict(MessageCost)
@@ -65,9 +66,11 @@ class MessageCosts:
                 self._costs[owner].add(event, rates)
 
     def of(self, message_uuid: str) -> MessageCost:
+        """Return a message's cost, which is zero if it has no usage."""
         return self._costs.get(message_uuid) or MessageCost()
 
     def losses(self, written: Container[str | None]) -> Iterator[str]:
+        """Yield a label for each piece of cost data that is lost if only the messages in `written` are exported."""
         for owner, cost in self._costs.items():
             if owner not in written or owner not in self._responses:
                 yield from ["usage records without an exported reply"] * cost.totals.requests

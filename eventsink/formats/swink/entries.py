@@ -1,4 +1,4 @@
-"""Swink's entries, messages and interrupts as events."""
+"""This module converts Swink's entries, messages and interrupts into events."""
 
 from __future__ import annotations
 
@@ -34,19 +34,22 @@ _ROLES = {"user": "user", "assistant": "assistant"}
 
 
 def native_fields(native: Json) -> Json:
+    """Return the fields with which an event keeps its Swink original."""
     return {"native": native, "native_format": NAME}
 
 
 def from_seconds(seconds: float) -> datetime:
+    """Convert seconds since the epoch into a time in UTC."""
     return EPOCH + timedelta(seconds=seconds)
 
 
 def kind_and_data(line: Json) -> tuple[str, Json]:
-    """An entry's kind and data. A bare line is a message."""
+    """Return an entry's kind and its data. A line without an `entry_type` is a message."""
     return (line["entry_type"], line["data"]) if "entry_type" in line else ("message", line)
 
 
 def line_events(line: Json, reader: SourceReader) -> list[Event]:
+    """Return the event for a line, followed by its usage if it is a reply that has one."""
     if line.get("_custom") is True:
         uuid = reader.uuid("custom message", line["type"], line.get("data"))
         return [CustomMessage(uuid=uuid, name=line["type"], data=line.get("data"), **native_fields(line))]
@@ -59,6 +62,7 @@ def line_events(line: Json, reader: SourceReader) -> list[Event]:
 
 
 def interrupt(state: Json, reader: SourceReader) -> Interrupt:
+    """Return the event for the content of an interrupt file."""
     uuid = reader.uuid("interrupt", state)
     moment = from_seconds(state["interrupted_at"])
     return Interrupt(
@@ -84,7 +88,7 @@ def _when(data: Json) -> Json:
 
 
 def _identity(data: Json) -> Json:
-    """An entry without what a rewrite may change in it: a cache hint, and the nulls that newer versions write."""
+    """Return an entry without the parts that a rewrite may change: cache hints, and the nulls of newer versions."""
 
     def stable(value: Json) -> Json:
         return {name: item for name, item in value.items() if item is not None and name != "cache_hint"}
@@ -119,7 +123,7 @@ def _block(block: Json) -> Block:
 
 
 def _usage(data: Json, message_uuid: str, reader: SourceReader) -> list[Usage]:
-    """Its uuid ignores the message's text, so that a response counts once even if that is edited."""
+    """Return a message's usage, if any. Its uuid ignores the text, so an edited reply still counts once."""
     counts: Json = {ours: (data.get("usage") or {}).get(theirs, 0) for theirs, ours in COUNTS.items()}
     cost = _reported_cost((data.get("cost") or {}).get("total"))
     if cost is None and not any(counts.values()):
@@ -131,7 +135,7 @@ def _usage(data: Json, message_uuid: str, reader: SourceReader) -> list[Usage]:
 
 
 def _reported_cost(total: Any) -> Decimal | None:
-    """Swink writes 0 where it has no price, so 0 is no figure. Digits past the 15th are a float's noise."""
+    """Return Swink's cost without float noise past 15 digits, or None for 0, which means that it has no price."""
     return Decimal(f"{total:.15g}") if total else None
 
 

@@ -1,4 +1,4 @@
-"""Events as Swink's entries. What an imported event has no field for comes back from its `native`."""
+"""This module converts events into Swink's entries. An imported event's `native` supplies the fields that it lacks."""
 
 from __future__ import annotations
 
@@ -38,25 +38,31 @@ _STOP_REASONS = {
 
 
 def native_of(event: Event) -> Json:
+    """Return the Swink original of an event, or an empty dict if it came from elsewhere."""
     return event.native if event.native_format == NAME and isinstance(event.native, dict) else {}
 
 
 def seconds(event: Event) -> int:
+    """Return an event's time in whole seconds since the epoch."""
     return max(int(event.ts.timestamp()), 0)
 
 
 def model_spec(model: str | None, provider: str | None, native: Json | None = None) -> Json:
+    """Return Swink's description of a model, keeping the other settings in `native`."""
     names = {"provider": provider or _UNKNOWN, "model_id": model or _UNKNOWN}
     return names | {"thinking_level": "off", "thinking_budgets": None} | (native or {}) | names
 
 
 class LineWriter:
+    """A line writer makes the entries of a Swink file, and counts in `left_out` what they cannot hold."""
+
     def __init__(self, session: SessionToExport, left_out: Counter[str]) -> None:
         self._session, self._left_out = session, left_out
         self._costs = MessageCosts(session.history)
         self._indexes: dict[str, int] = {}  # of the messages written so far, by uuid
 
     def lines(self) -> Iterator[Json]:
+        """Yield an entry for each message and note in the session's context."""
         for event in map(specialised, self._session.context_with_notes):
             if isinstance(event, Message | ToolResult):
                 self._left_out.update(_losses(event))
@@ -73,7 +79,7 @@ class LineWriter:
         self._left_out.update(self._costs.losses(self._indexes))
 
     def message(self, event: Message | ToolResult) -> Json | None:
-        """None for a role that Swink lacks."""
+        """Return a message or a tool result as Swink stores it, or None if Swink lacks its role."""
         _, native_data = kind_and_data(native_of(event))
         body = {"content": _content(event, native_data.get("content", [])), "timestamp": seconds(event)}
         if isinstance(event, ToolResult):

@@ -1,4 +1,4 @@
-"""A Swink file's header, batches and side file."""
+"""This module reads a Swink session: its header, its batches of entries and its interrupt file."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MARKS = ("_state", "_custom", "_append", "_meta")
 
 @dataclass
 class _CommittedLines:
-    """What a file has committed. The last commit's header counts, since line 1 may be stale."""
+    """These are the committed lines of a file. The last header is the one that counts, since line 1 may be stale."""
 
     headers: list[SourceLine] = field(default_factory=list)
     lines: list[SourceLine] = field(default_factory=list)
@@ -37,6 +37,7 @@ class _CommittedLines:
 
 
 def recognise(candidate: Candidate) -> Source | None:
+    """Return the source for a Swink session file, or None for any other file."""
     path = candidate.path
     if path.suffix.lower() == ".jsonl" and any(
         _is_header(line) or _is_later_line(line) for line in candidate.first_lines
@@ -46,10 +47,11 @@ def recognise(candidate: Candidate) -> Source | None:
 
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    """Yield the events of a session's committed lines and of its interrupt file."""
     file = _committed(source, reader)
     updates = (reader.convert(line, partial(_update, reader=reader)) for line in reversed(file.headers))
     header: Json = next((drafts[0].fields["native"] for drafts in updates if drafts), {})
-    # Only a rewrite changes the state, and it drops the commits. So this is new after a rewrite, not after an append.
+    # The state's uuid needs a value that changes with a rewrite, which alone can change the state, but not an append.
     rewrite = header["sequence"] - file.commits if "sequence" in header else header.get("updated_at")
     drafts = list(_body(file.lines, reader, rewrite))
     if not header and not drafts:
@@ -69,7 +71,7 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
 
 
 def _is_header(line: Json) -> bool:
-    """Headers from before 0.4 have a system prompt and no title."""
+    """Return whether a line is a header. One from before version 0.4 has a system prompt and no title."""
     return {"id", "created_at", "updated_at"} <= line.keys() and ("title" in line or "system_prompt" in line)
 
 

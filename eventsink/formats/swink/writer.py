@@ -1,4 +1,4 @@
-"""A session as Swink's files: the header, state and interrupt around the entries."""
+"""This module writes a session as Swink's files, adding the header, the state and the interrupt to its entries."""
 
 from __future__ import annotations
 
@@ -36,8 +36,9 @@ _LOST = {"approval": "approvals", "compaction_boundary": "compaction boundaries"
 
 
 def write(session: SessionToExport) -> ExportedFiles:
+    """Return a session's file, and its interrupt file if it is interrupted."""
     if not was_reshaped(session.meta):
-        # A lane opens at its first message, but notes may stand before that.
+        # The context starts at the first message, which would leave out any notes before it.
         session = replace(session, context_with_notes=[event for event in session.history if not event.agent_id])
     export, session_id = ExportedFiles(), _valid_id(session.meta.id)
     writer = LineWriter(session, export.left_out)
@@ -67,7 +68,7 @@ def _header(session: SessionToExport, session_id: str) -> Json:
 
 
 def _is_written_as(text: object, moment: datetime) -> bool:
-    """Swink's own text is kept, since it has nanoseconds."""
+    """Return whether `text` already states `moment`. Such text is kept, because Swink's has nanoseconds."""
     return isinstance(text, str) and datetime.fromisoformat(text) == moment
 
 
@@ -96,7 +97,7 @@ def _interrupt(event: Interrupt, session: SessionToExport, writer: LineWriter, l
 
 
 def _snapshot(event: Interrupt, session: SessionToExport, left_out: Counter[str]) -> list[Message | ToolResult]:
-    """The interrupt's own, if it is a list of messages, and else the context."""
+    """Return the interrupt's snapshot if it is a list of messages, and otherwise the session's context."""
     if event.context_snapshot is not None:
         with suppress(InvalidEventError, TypeError):
             events = [parse_event({"type": "message", "ts": event.ts} | each) for each in event.context_snapshot]
