@@ -6,20 +6,22 @@ import asyncio
 import json
 import os
 import sqlite3
+import statistics
 import uuid
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from agents import SQLiteSession
 from common import Message as Plain
-from common import heading, make_messages, race, row, scratch
+from common import heading, make_messages, race, row, scratch, seconds
 from eventsourcing.application import Application
 from eventsourcing.domain import DomainEvent
 
-from eventsink import EventStore, Message, SessionPersistenceSink, SessionWriter
+from eventsink import EventStore, Message, SessionPersistenceSink, SessionWriter, ToolCall, ToolResult, Usage
 
 
-class Said(DomainEvent):
+class Stored(DomainEvent):
     message: Plain
 
 
@@ -47,7 +49,7 @@ def written(folder: Path) -> None:
                 db.execute("INSERT INTO log VALUES (?)", [json.dumps(message)])
 
         ours, theirs = (total / len(messages) for total in race(emit, insert, rounds=15))
-    row('`emit`, `"written"`', ours, "SQLite WAL, `synchronous=NORMAL`", theirs, 2)
+    row('`emit`, `"written"`', ours, "SQLite WAL, `synchronous=NORMAL`", theirs, 1.5)
 
 
 def synced(folder: Path) -> None:
@@ -83,7 +85,7 @@ def load(folder: Path) -> None:
     env = {"PERSISTENCE_MODULE": "eventsourcing.sqlite", "SQLITE_DBNAME": str(folder / "events.db")}
     fill(folder / "load", messages)
     with closing(Application(env=env)) as app:
-        app.save(*(Said(stream, n, Said.create_timestamp(), message) for n, message in enumerate(messages, 1)))
+        app.save(*(Stored(stream, n, Stored.create_timestamp(), message) for n, message in enumerate(messages, 1)))
     expected = [message["content"] for message in messages]
 
     def ours() -> None:
@@ -94,7 +96,7 @@ def load(folder: Path) -> None:
             assert [event.message["content"] for event in app.events.get(stream)] == expected
 
     mine, peer = race(ours, theirs, rounds=15)
-    row("Load 5,000 messages", mine, "`eventsourcing` on SQLite", peer, 1)
+    row("Load 5,000 messages", mine, "`eventsourcing` on SQLite", peer, 0.9)
 
 
 def growth(folder: Path) -> None:
@@ -115,6 +117,45 @@ def growth(folder: Path) -> None:
         row(f"{name}, of 100,000", at_long, "the same, of 1,000", at_short, 2)
 
 
+def own_uuids(folder: Path) -> None:
+    """Each append is by a new writer, and its uuid says nothing about where in the log an earlier copy could be."""
+    (message,) = make_messages(1)
+
+    def append(root: Path, messages: list[Plain]) -> None:
+        with SessionPersistenceSink(EventStore(root), strict=True) as sink:
+            for each in messages:
+                sink.bus.emit("s", Message(uuid=str(uuid.uuid4()), **each))
+
+    append(folder / "long", make_messages(100_000))
+    append(folder / "short", make_messages(1000))
+    times = race(*(partial(append, folder / name, [message]) for name in ("long", "short")), rounds=201)
+    row("Append with the caller's UUID4 and release, of 100,000", times[0], "the same, of 1,000", times[1], 1.2)
+
+
+def rewind(folder: Path) -> None:
+    """A turn is five records. Each round adds one, untimed, and then takes it back."""
+    (message,) = make_messages(1)
+
+    def add_turns(store: EventStore, count: int) -> None:
+        with SessionPersistenceSink(store, strict=True) as sink:
+            for _ in range(count):
+                call = Message(role="assistant", content=[ToolCall(id="call", name="search")])
+                result = ToolResult(tool_call_id="call", content=message["content"])
+                usage = Usage(model="gpt-4o", input_tokens=100)
+                sink.bus.emit("s", Message(**message), call, usage, result, Message(role="assistant", content="Done."))
+
+    def rewind_last_turn(root: Path) -> float:
+        add_turns(store := EventStore(root), 1)
+        turn = store.session("s").meta.turn_count - 1
+        return seconds(lambda: store.rewind("s", turn=turn))
+
+    add_turns(EventStore(folder / "long"), 40_000)
+    add_turns(EventStore(folder / "short"), 400)
+    rounds = [[rewind_last_turn(folder / name) for name in ("long", "short")] for _ in range(21)]
+    long, short = map(statistics.median, zip(*rounds, strict=True))
+    row("Rewind the last turn, of 200,000 records", long, "the same, of 2,000", short, 3)
+
+
 def verify(folder: Path) -> None:
     fill(folder, make_messages(50_000))
     session = EventStore(folder).session("s")
@@ -133,6 +174,6 @@ def verify(folder: Path) -> None:
 
 if __name__ == "__main__":
     heading()
-    for benchmark in (written, synced, load, growth, verify):
+    for benchmark in (written, synced, load, growth, own_uuids, rewind, verify):
         with scratch() as path:
             benchmark(path)

@@ -42,18 +42,24 @@ def list_rates(request: Request) -> tuple[str, Rates]:
         raise NoPriceError("the model is in neither prices.toml nor genai-prices")
     provider, model = found
     listed = vars(model.get_prices(request.time, _tier_context(request, provider, model)))
-    if not any(price is not None for price in listed.values()):  # how the table marks a free model
+    if all(price is None for price in listed.values()):  # how the table marks a free model
         return provider.id, {rate: Decimal(0) for rate in UNITS if rate not in ("reasoning", "request")}
-    rates = {rate: _in_band(listed[key], request) for rate, key in _PRICE_KEYS.items() if listed.get(key) is not None}
+    in_band = [_in_band(price, request) for price in map(listed.get, _PRICE_KEYS.values())]
+    return provider.id, _rates(provider.id, request.region, *in_band)
+
+
+@lru_cache(maxsize=1024)
+def _rates(provider: str, region: str | None, *prices: Decimal | None) -> Rates:
+    rates = {rate: price for rate, price in zip(_PRICE_KEYS, prices, strict=True) if price is not None}
     for rate, broader in _BROADER.items():
         if rate not in rates and broader in rates:
             rates[rate] = rates[broader]
-    if request.region:
-        factor = _REGION_FACTORS.get((provider.id, request.region))
+    if region:
+        factor = _REGION_FACTORS.get((provider, region))
         if factor is None:
             raise NoPriceError("there is no price for this region")
         rates |= {rate: EXACT.multiply(rates[rate], factor) for rate in rates.keys() - {"web_search", "request"}}
-    return provider.id, rates
+    return rates
 
 
 @lru_cache(maxsize=4096)
@@ -81,9 +87,12 @@ def _tier_context(request: Request, provider: Provider, model: ModelInfo) -> dic
     raise NoPriceError("there is no price for this tier on this date")
 
 
-def _in_band(price: Any, request: Request) -> Decimal:
+def _in_band(price: Any, request: Request) -> Decimal | None:
     """Return the rate for the request's length. Past a threshold, the whole request moves to the higher rate."""
-    if isinstance(price, Decimal):
+    if price is None or isinstance(price, Decimal):
         return price
-    band: Decimal = next((tier.price for tier in price.tiers[::-1] if request.prompt_tokens > tier.start), price.base)
+    band: Decimal = price.base
+    for tier in price.tiers:
+        if request.prompt_tokens > tier.start:
+            band = tier.price
     return band

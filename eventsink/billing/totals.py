@@ -63,7 +63,8 @@ class CostTotals:
         self.output_tokens += other.output_tokens
         self.reasoning_tokens += other.reasoning_tokens
         self.web_searches += other.web_searches
-        self.cost_usd = Decimal(format_decimal(EXACT.add(self.cost_usd, other.cost_usd)))
+        # Normalising drops trailing zeros, and adding 0 then spells out an exponent such as that of 1E+2.
+        self.cost_usd = EXACT.add(EXACT.normalize(EXACT.add(self.cost_usd, other.cost_usd)), 0)
 
     @property
     def prompt_tokens(self) -> int:

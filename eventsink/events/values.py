@@ -15,7 +15,7 @@ from uuid import UUID
 
 from blake3 import blake3
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import SchemaSerializer, core_schema
 
 from eventsink.errors import InvalidEventError, RecordTooLargeError
 from eventsink.events.base import Model
@@ -30,6 +30,7 @@ MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digit
 
 # These fields are declared as times or decimals, so they read back as they were given and need no substitute.
 _TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd"})
+_spell_time = SchemaSerializer(core_schema.datetime_schema()).to_python
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False)
 
 
@@ -51,7 +52,7 @@ def format_time(moment: datetime) -> str:
     if not _EARLIEST <= moment < _LATEST:  # there, a change of zone would overflow
         raise InvalidEventError("An event's time must lie in the years 2 to 9998. Correct it.")
     if moment.tzinfo is UTC and moment.microsecond:
-        return to_json(moment)[1:-1].decode()  # the same text, three times as fast
+        return _spell_time(moment, mode="json")  # type: ignore[no-any-return]  # the same text, three times as fast
     return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
 
 

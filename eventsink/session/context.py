@@ -29,15 +29,17 @@ def context_backward(
 ) -> Iterator[Json]:
     """Yield a lane's context, last first. With more `types`, it also yields the notes that stand among the messages."""
     ranges = _ranges(state, agent_id)
+    oldest = min(ranges, default=(0, 0))[0]
 
-    def candidates(down_to: int) -> Iterator[Json]:
+    def candidates() -> Iterator[Json]:
         for fields, _, _ in log.backward(state.meta.head):
             if fields["type"] in types and fields.get("agent_id") == agent_id:
                 yield fields
-            if fields["seq"] <= down_to:
+            if fields["seq"] <= oldest:
                 return
 
-    return select_backward(ranges, candidates(min(ranges, default=(0, 0))[0]))
+    # One range that reaches the head needs no choosing among the candidates.
+    return candidates() if ranges == [(oldest, state.meta.head.seq)] else select_backward(ranges, candidates())
 
 
 def is_in_context(record: Json, state: SessionState) -> bool:

@@ -43,7 +43,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
         if parent := state.lane(event.get("agent_id")).last_uuid:
             record["parent_uuid"] = parent
         record |= event
-        record["msg_id"] = f"msg_{int(state.last_msg_id[4:]) + 1:03}"
+        record["msg_id"] = "msg_" + str(int(state.last_msg_id[4:]) + 1).zfill(3)
         if kind == "tool_result":
             _fill_tool_result(record, state)
         return record

@@ -118,8 +118,8 @@ class SessionReader:
         """
         with self._read() as log:
             state = load_state(log) if at is None else state_at(log, at)
-            chosen = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
-            return cast("list[Message | ToolResult]", [from_record(record) for record in chosen][::-1])
+            chosen = list(islice(context_backward(log, state, agent_id), None if last is None else _limit(last)))
+        return cast("list[Message | ToolResult]", list(map(from_record, reversed(chosen))))
 
     def replay(self, bus: EventBus, session_id: str | None = None) -> int:
         """Emit the history again on `bus`, batch by batch, and return how many events there were.

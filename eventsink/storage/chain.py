@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
 from blake3 import blake3
@@ -61,6 +63,10 @@ class Record(NamedTuple):
         return Position(self.fields["seq"], self.offset + len(self.line) + 1, self.fields["hash"])
 
 
+# This builds a `Record` from a tuple without the Python frame of its constructor, which every read and write would pay.
+new_record: Callable[[tuple[Json, bytes, int]], Record] = partial(tuple.__new__, Record)
+
+
 def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     """Group records into the batches that they were written in."""
     batch: list[Record] = []
@@ -85,10 +91,12 @@ def encode_record(fields: Json, previous: Position) -> Record:
             "Store the content elsewhere and record a reference to it, or split it."
         )
     digest = fields["hash"] = blake3(previous.hash.encode() + body).hexdigest()
-    return Record(fields, b"".join((body, _HASH_KEY, digest.encode(), b'"}')), previous.offset)
+    return new_record((fields, b"".join((body, _HASH_KEY, digest.encode(), b'"}')), previous.offset))
 
 
-def joined_lines(records: Iterable[Record]) -> bytes:
+def joined_lines(records: Sequence[Record]) -> bytes:
+    if len(records) == 1:
+        return records[0].line + b"\n"
     return b"\n".join([record.line for record in records]) + b"\n"
 
 
@@ -133,6 +141,18 @@ def follows(line: bytes, fields: Json, previous_hash: str) -> bool:
     """Return whether a line is unchanged, and was written after the record with `previous_hash`."""
     digest = blake3(previous_hash.encode() + line[:-_SUFFIX]).hexdigest()  # `chain_hash`, less a call for each record
     return digest == fields["hash"] and line[-_SUFFIX:-66] == _HASH_KEY
+
+
+def chained_backward(lines: Iterable[tuple[int, bytes]], last_hash: str) -> Iterator[Record]:
+    """Yield the records of `lines`, which are offsets and lines from last to first, for as long as the chain holds."""
+    expected = last_hash
+    for (offset, line), (_, before) in pairwise(chain(lines, [(0, b"")])):
+        previous, fields = before[-66:-2], parse_line(line)
+        digest = blake3(previous + line[:-_SUFFIX]).hexdigest()
+        if fields is None or not digest == expected == fields["hash"] or line[-_SUFFIX:-66] != _HASH_KEY:
+            return
+        yield new_record((fields, line, offset))
+        expected = previous.decode("latin-1")
 
 
 def chain_hash(line: bytes, previous_hash: str) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
 from eventsink.disk.lines import line_number, lines_forward
-from eventsink.errors import DamagedLogError
-from eventsink.events import Gap
+from eventsink.errors import DamagedLogError, InvalidEventError
+from eventsink.events import Gap, parse_event
 from eventsink.events.values import Json
 from eventsink.storage.chain import START, Position, chain_hash, follows, line_hash, parse_line, stated_hash
 from eventsink.storage.reader import CONVERTED_LINE_ENDS, LogReader, describe_damage
@@ -131,10 +132,17 @@ def _lacks_only_its_predecessor(line: bytes, fields: Json, last: Position, befor
     renumbered = line.replace(b"%d" % fields["seq"], b"%d" % (last.seq + 1), 1)
     return (
         fields["seq"] > last.seq + 1
+        and _is_whole_event(fields)
         and not (predecessor and predecessor["seq"] == fields["seq"] - 1)
         and not follows(renumbered, fields, last.hash)
         and not (successor and last.seq < successor["seq"] < fields["seq"])
     )
+
+
+def _is_whole_event(fields: Json) -> bool:
+    with suppress(InvalidEventError):
+        return "ts" in fields and bool(parse_event(fields))
+    return False
 
 
 def _records_ending(line: bytes) -> Iterator[tuple[int, Json]]:

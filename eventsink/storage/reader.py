@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, pairwise, takewhile
+from itertools import takewhile
 from typing import TYPE_CHECKING, Protocol
 
 from eventsink.diagnostics import warn
@@ -16,11 +16,13 @@ from eventsink.storage.chain import (
     START,
     Position,
     Record,
+    chained_backward,
     ends_batch,
     follows,
     json_field,
     line_ending,
     line_hash,
+    new_record,
     parse_line,
     stated_hash,
 )
@@ -120,14 +122,11 @@ class LogReader:
 
     def backward(self, head: Position) -> Iterator[Record]:
         """Yield the records up to `head`, last first, and read no further back than the caller asks."""
-        expected, offset = head.hash, head.offset
+        record = None
         if head != START:
-            for (start, line), (_, before) in pairwise(chain(lines_backward(self.data, offset), [(0, b"")])):
-                fields, previous = parse_line(line), stated_hash(before) or ""
-                if fields is None or fields["hash"] != expected or not follows(line, fields, previous):
-                    break
-                yield Record(fields, line, start)
-                expected, offset = previous, start
+            for record in chained_backward(lines_backward(self.data, head.offset), head.hash):
+                yield record
+        offset = record.offset if record else head.offset
         if offset:  # only a forward scan can name the damage, or step over it if it has been repaired
             yield from reversed([record for record in self.forward(stop=head.offset) if record.offset < offset])
 
@@ -205,12 +204,12 @@ class LogReader:
                     self.check_header(line, fields)
                 seq, previous, end, restart = fields["seq"], fields["hash"], offset + len(line) + 1, None
                 if "more" in fields:
-                    batch.append(Record(fields, line, offset))
+                    batch.append(new_record((fields, line, offset)))
                     continue
                 if batch:
                     yield from batch
                     batch = []
-                yield Record(fields, line, offset)
+                yield new_record((fields, line, offset))
             else:
                 if end < self.synced.offset <= stop:
                     raise self.damage_at(end, "the last record has lost its end")

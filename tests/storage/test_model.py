@@ -82,7 +82,8 @@ class Recording(RuleBasedStateMachine):
 
     @rule(durability=st.sampled_from(["written", "synced"]), lose_checkpoint=st.booleans())
     def reopen(self, durability, lose_checkpoint):
-        had_written = self.store.internals.backend.session("s").holder() is not None
+        holder = self.store.internals.backend.session("s").holder()
+        had_written = holder and holder.is_alive
         self.sink.close()
         self.synced = len(self.steps) if had_written else self.synced
         folder = files_of(self.store)

@@ -8,7 +8,7 @@ few, and then in a table on disk.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
 from pydantic_core import from_json, to_json
@@ -37,7 +37,8 @@ class UuidIndex(Projection):
         Tracker(self, Cursor("", self.head)).catch_up(log)
 
     def reset(self) -> None:
-        self.head = START
+        self._saved_head, self._next_mark = START, _MARK_SPACING
+        self._last: Record | None = None
         self._newest = ""  # the highest UUIDv7
         self._marks: list[tuple[Position, str]] = []  # the highest UUIDv7 at some earlier positions
         self._window: dict[str, int] = {}  # the offsets of the UUIDv7s from `_window_start` on
@@ -47,10 +48,10 @@ class UuidIndex(Projection):
         self._table, self._needs_table = UuidTable(), False
 
     def apply(self, record: Record) -> None:
-        self.add([record], record.end)
+        self.add([record])
 
-    def add(self, records: Iterable[Record], end: Position) -> None:
-        """Take in records that follow `head`, and end at `end`."""
+    def add(self, records: Sequence[Record]) -> None:
+        """Take in the records that follow `head`."""
         for fields, _, offset in records:
             if not _is_time_ordered(uuid := fields["uuid"]):
                 self._offsets[uuid] = offset
@@ -60,11 +61,16 @@ class UuidIndex(Projection):
                 self._newest = uuid
             if self._window_start:
                 self._window[uuid] = offset
-        self.head = end
-        if "more" not in fields and end.offset >= (self._marks[-1][0].offset if self._marks else 0) + _MARK_SPACING:
-            self._marks.append((end, self._newest))
+        self._last = records[-1]
+        if offset >= self._next_mark and "more" not in fields:
+            self._marks.append((self.head, self._newest))
+            self._next_mark = offset + _MARK_SPACING
             if len(self._marks) > _MAX_MARKS:
                 del self._marks[1:-_RECENT_MARKS:2]
+
+    @property
+    def head(self) -> Position:
+        return self._last.end if self._last else self._saved_head
 
     def offset_of(self, uuid: str) -> int | None:
         if _is_time_ordered(uuid):
@@ -97,8 +103,9 @@ class UuidIndex(Projection):
 
     def _load(self, saved: bytes) -> None:
         head, self._newest, marks, self._unfiled, table = from_json(saved)
-        self.head, self._offsets = Position(*head), dict(self._unfiled)
+        self._saved_head, self._offsets = Position(*head), dict(self._unfiled)
         self._marks = [(Position(*position), newest) for position, newest in marks]
+        self._next_mark += self._marks[-1][0].offset if marks else 0
         self._table = UuidTable(*table)
         self._needs_table = self._table.pages > 0
 

@@ -61,7 +61,7 @@ class FileLogWriter(FileLogReader, LogWriter):
             raise
         except OSError as error:
             raise storage_error("write", self.location, error) from error
-        self._uuids.add(records, records[-1].end)
+        self._uuids.add(records)
 
     def write_at_end(self, offset: int, data: bytes, sync: bool) -> None:
         """Write all of `data` or none of it at `offset`, which must be the end of the file."""

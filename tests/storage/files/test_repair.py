@@ -120,6 +120,16 @@ def test_overwritten_stretches_cost_only_the_records_that_they_touch(sound, stre
     assert store.session("s").verify().ok
 
 
+@pytest.mark.parametrize("key", [b'"ts"', b'"content"'])
+def test_a_garbled_record_that_no_hash_can_check_is_stepped_over_too(store, key):
+    fill(store)
+    garbled = b'"' + b"x" * (len(key) - 2) + b'"'
+    edit(store, lambda x: [*x[:2], b"x" * (len(x[2]) - 1) + b"\n", x[3].replace(key, garbled), *x[4:]])
+    store.repair("s")
+
+    assert (letters(store), store.session("s").verify().ok) == ("adefg", True)
+
+
 def test_damage_that_shifts_an_earlier_repair_is_repaired_too(store):
     fill(store)
     edit(store, lambda x: [*x[:6], flip(x[6]), *x[7:]])
