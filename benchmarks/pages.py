@@ -1,4 +1,6 @@
-"""The transcript page of a 5,000-message session, beside claude-code-log's. Usage: pages.py
+"""Transcripts: a page of 5,000 messages beside claude-code-log's, and a session of 200,000 records.
+
+Usage: pages.py [long]. With `long`, only the long session is measured, and the peer is not needed.
 
 `claude-code-log` must be on the PATH: `pipx install claude-code-log`. With `chromium` there too, both pages are opened.
 The peer does more work on file reads in Claude Code's own form, so plain tool results are timed too.
@@ -16,10 +18,15 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from common import heading, make_messages, race, row, scratch
+from common import heading, make_messages, race, row, scratch, seconds, show_time
 from importing import Command
 
-MESSAGES = 5000
+import eventsink as es
+from eventsink.render.pages.transcript import draw_items
+from eventsink.transcript.reading import read_turns
+
+MESSAGES, SHORT, LONG = 5000, 2000, 200_000
+MAX_MEGABYTES = 200
 SESSION = str(UUID(int=1, version=4))
 
 
@@ -114,9 +121,58 @@ def compare(plain: bool) -> None:
         print(f"Peak memory: {export.peak:.0f} MB, and the peer's {peer.peak:.0f} MB.")
 
 
+def write_session(root: Path, records: int, *, one_turn: bool = False, approvals: bool = False) -> None:
+    """Write turns of twelve records: a prompt, three calls with usage and result, and a reply with its usage."""
+    texts = [message["content"] for message in make_messages(100)]
+    with es.SessionPersistenceSink(es.EventStore(root), strict=True) as sink:
+        for turn in range(records // 12):
+            text = texts[turn % len(texts)]
+            events: list[es.Event] = [es.Message(role="user", content=text[:200], synthetic=one_turn and turn > 0)]
+            for step in range(4):
+                call = es.ToolCall(id=f"call_{turn}_{step}", name="read_file", arguments={"path": f"src/{turn}.py"})
+                reply = es.Message(role="assistant", content=[call] if step < 3 else text[:400])
+                tokens = {"input_tokens": 50, "cache_read_tokens": 9000 + turn, "output_tokens": 200}
+                events += [reply, es.Usage(model="claude-sonnet-4-6", message_uuid=reply.uuid, **tokens)]
+                if approvals and step == 0:
+                    events.append(es.Approval(tool_call_id=call.id, decision="approved"))
+                if step < 3:
+                    events.append(es.ToolResult(tool_call_id=call.id, content=text))
+            sink.bus.emit("s", *events)
+
+
+def draw_last_turns(root: Path) -> None:
+    with es.EventStore(root).internals.backend.session("s").read() as log:
+        turns = read_turns(log, -20)
+        assert len(["".join(draw_items(turn.items)) for turn in turns]) == 20
+
+
+def long_session() -> None:
+    with scratch() as home:
+        for name, options in (("", {}), (", an approval in each turn", {"approvals": True})):
+            roots = [home / f"{records}{'-approvals' * bool(options)}" for records in (LONG, SHORT)]
+            for root, records in zip(roots, (LONG, SHORT), strict=True):
+                write_session(root, records, **options)
+            long, short = race(*(partial(draw_last_turns, root) for root in roots), rounds=7)
+            row(f"Draw the last 20 turns of {LONG:,} records{name}", long, f"of {SHORT:,}", short, 3)
+        write_session(home / "one-turn", LONG, one_turn=True)
+        print(f"\n| {LONG:,} records | Time | Peak memory | Target |\n|---|---|---|---|")
+        for name, root in (("", home / str(LONG)), (", all in one turn", home / "one-turn")):
+            for work in (["show"], ["export", "--format", "html"], ["export", "--format", "markdown"]):
+                output = ["-o", home / "out", "--force"] if work[1:] else []
+                command = Command(sys.executable, "-m", "eventsink", "--root", root, *work, "s", *output, HOME=home)
+                took = show_time(seconds(command))
+                peak, command.output = command.peak, b""
+                verdict = f"≤ {MAX_MEGABYTES} MB" + ("" if peak <= MAX_MEGABYTES else " **missed**")
+                print(f"| `{' '.join(work)}`{name} | {took} | {peak:.0f} MB | {verdict} |", flush=True)
+
+
 if __name__ == "__main__":
-    if not shutil.which("claude-code-log"):
-        sys.exit(__doc__)
     heading()
-    compare(plain=True)
-    compare(plain=False)
+    if sys.argv[1:] != ["long"]:
+        if not shutil.which("claude-code-log"):
+            sys.exit(__doc__)
+        compare(plain=True)
+        compare(plain=False)
+        print()
+        heading()
+    long_session()

@@ -63,7 +63,7 @@ def export(
     elif session_id is None:
         raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
     else:
-        gc.disable()  # all that is read is kept until the file is written, so looking for garbage only takes time
+        gc.set_threshold(100_000)  # most of what is read is kept to the end, so looking for garbage is mostly wasted
         if output.endswith(("/", os.sep)):
             Path(output).expanduser().mkdir(parents=True, exist_ok=True)
         with busy("Exporting"):

@@ -11,17 +11,16 @@ import typer
 from eventsink.cli.common import AsJson, SessionName, complain, ignoring_closed_pipe, open_store, print_records, resolve
 from eventsink.errors import InvalidArgumentError
 from eventsink.projections.state import SessionState
-from eventsink.render.terminal.excerpt import Tally, context_records, count_back
-from eventsink.render.terminal.notes import facts
-from eventsink.render.terminal.pairing import Pairing
+from eventsink.render.terminal.lookahead import PlacedEntry, looking_ahead
 from eventsink.render.terminal.screen import Screen
-from eventsink.render.terminal.transcript import Transcript, View, heading
-from eventsink.render.text import one_line
+from eventsink.render.terminal.transcript import RecordFilter, TranscriptPrinter, heading
+from eventsink.render.text import facts, one_line
 from eventsink.session.reader import SessionReader
 from eventsink.session.state import load_state, state_at
 from eventsink.storage.backend import StoredSession
-from eventsink.storage.chain import START, Record
+from eventsink.storage.chain import Record
 from eventsink.storage.reader import ignore_lost_tail
+from eventsink.transcript.excerpt import Excerpt, context_records, last_records
 
 Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
 
@@ -76,24 +75,27 @@ def print_session(
                 raise InvalidArgumentError(f"--at {at} is past the last record, which is {state.meta.head.seq}.")
             state = state_at(log, at)
         meta, agent_id = state.meta, _lane_named(state, lane)
-        view = View(full or as_json, None if lane is None else frozenset([agent_id]))
-        start, tally = (START, Tally()) if last is None or as_context else count_back(log, meta, last, view.shows)
+        view = RecordFilter(full or as_json, None if lane is None else frozenset([agent_id]))
+        excerpt = Excerpt() if last is None or as_context else last_records(log, meta, last, view.shows)
 
     def read() -> Iterator[Record]:  # a generator, so that a failure to print is not blamed on the log
         with stored.read(ignore_lost_tail) as log:
-            yield from context_records(log, state, agent_id, last) if as_context else log.up_to(meta.head.seq, start)
+            if as_context:
+                yield from context_records(log, state, agent_id, last)
+            else:
+                yield from log.up_to(meta.head.seq, excerpt.start)
 
     if as_json:
         print_records(record for record in read() if view.in_lane(record.fields))
         return
     screen, title = Screen(meta.head.seq), heading(meta)
-    part = "context" if as_context else tally.turn and f"after the prompt of turn {tally.turn}"
+    part = "context" if as_context else excerpt.turn and f"after the prompt of turn {excerpt.turn}"
     if scope := facts(part, lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
         title.append(f"\n{one_line(scope)}", "magenta")
     screen.title(title)
-    transcript, pairing = Transcript(view, None if as_context else tally), Pairing()
-    for entry in map(pairing.at_once, read()) if as_context else pairing.looking_ahead(read()):
-        screen.write(transcript.lines(entry))
+    printer, reader = TranscriptPrinter(view, None if as_context else excerpt), excerpt.entry_reader()
+    for placed in map(PlacedEntry, map(reader.read, read())) if as_context else looking_ahead(read(), reader):
+        screen.write(printer.lines(placed))
 
 
 def _lane_named(state: SessionState, name: str | None) -> str | None:

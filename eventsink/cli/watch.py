@@ -35,14 +35,15 @@ from eventsink.cli.common import (
 )
 from eventsink.cli.show import Full
 from eventsink.errors import InvalidArgumentError
-from eventsink.render.terminal.excerpt import Tally
 from eventsink.render.terminal.feed import Feed, paced, written_at
-from eventsink.render.terminal.pairing import Pairing
+from eventsink.render.terminal.lookahead import PlacedEntry
 from eventsink.render.terminal.screen import Screen
-from eventsink.render.terminal.transcript import Transcript, View, heading
+from eventsink.render.terminal.transcript import RecordFilter, TranscriptPrinter, heading
 from eventsink.session.state import load_state
 from eventsink.storage.chain import Record
+from eventsink.storage.reader import warn_of_lost_tail
 from eventsink.store import EventStore
+from eventsink.transcript.excerpt import Excerpt
 
 _SLOWEST, _LONGEST_PAUSE = 0.01, 86_400
 
@@ -68,9 +69,9 @@ def replay(
     if not 0 <= max_pause <= _LONGEST_PAUSE:
         raise InvalidArgumentError(f"--max-pause must be from 0 to {_LONGEST_PAUSE:,} seconds, not {max_pause:g}.")
     store = open_store(context)
-    reader, view = store.session(resolve(store, session)), View(full or as_json)
+    reader, view = store.session(resolve(store, session)), RecordFilter(full or as_json)
     meta = reader.meta
-    screen, transcript, pairing = Screen(meta.head.seq), Transcript(view, Tally()), Pairing()
+    screen, printer, entries = Screen(meta.head.seq), TranscriptPrinter(view, Excerpt()), Excerpt().entry_reader()
     with ignoring_closed_pipe(), suppress(KeyboardInterrupt):
         if not as_json:
             screen.title(heading(meta))
@@ -80,7 +81,7 @@ def replay(
             if as_json:
                 print_records([record])
             else:
-                screen.write(transcript.lines(pairing.at_once(record)))
+                screen.write(printer.lines(PlacedEntry(entries.read(record))))
 
 
 def tail(
@@ -98,7 +99,7 @@ def tail(
       eventsink tail -f
       eventsink tail last -n 0 -f --json
     """
-    store, view = open_store(context), View(full or as_json)
+    store, view = open_store(context), RecordFilter(full or as_json)
     chosen = named_sessions(store, sessions)
     feed = Feed(store.internals.backend, view)
     write = partial(_print_json, with_id=len(sessions or ()) != 1) if as_json else feed.show
@@ -136,7 +137,7 @@ class _Recent(NamedTuple):
 class _Backlog:
     """The last records of some sessions, merged by time. `heads` says how far each had got."""
 
-    def __init__(self, store: EventStore, view: View, size: int) -> None:
+    def __init__(self, store: EventStore, view: RecordFilter, size: int) -> None:
         self._store, self._view, self._size = store, view, min(size, sys.maxsize)
         self._newest: list[_Recent] = []
         self.heads: dict[str, int] = {}
@@ -155,7 +156,7 @@ class _Backlog:
         return bool(for_each([meta.id for meta in sessions], self._take, "Reading")[1] or sessions.skipped_sessions)
 
     def _take(self, session_id: str) -> None:
-        with self._store.internals.backend.session(session_id).read() as log:
+        with self._store.internals.backend.session(session_id).read(warn_of_lost_tail) as log:
             meta = load_state(log).meta
             self.heads[session_id], moment = meta.head.seq, None
             shown = (record for record in log.backward(meta.head) if self._view.shows(record.fields))

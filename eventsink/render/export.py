@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkstemp
 
-from eventsink.disk.filesystem import PathLike
-from eventsink.errors import InvalidArgumentError
+from eventsink.disk.filesystem import LocalFileSystem, PathLike, make_dirs, rename
+from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.values import Json
-from eventsink.render.outline import Outline
-from eventsink.render.outline_reading import read_outline
 from eventsink.session.verify import Verification
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
-from eventsink.transfer.exporting import ExportReport, export_for_program, write_files, writers
+from eventsink.transcript.reading import VerifiedTranscript, open_transcript
+from eventsink.transfer.exporting import ExportReport, export_for_program, refuse_existing, writers
 from eventsink.transfer.parquet import export_parquet
 
 _SUFFIXES = {"html": ".html", "markdown": ".md"}
@@ -34,12 +36,13 @@ def export_session(
 ) -> ExportReport:
     """Write to the file `path`, or into that folder under the names that the format's program looks for."""
     if format in _SUFFIXES:
-        outline = read_outline(store.internals.backend.session(session_id))
         target = Path(path).expanduser().absolute()
         if target.is_dir():
             target /= session_key(session_id) + _SUFFIXES[format]
-        write_files({target: _transcript(outline, format).encode()}, overwrite)
-        return TranscriptReport([str(target)], {}, outline.verification)
+        with open_transcript(store.internals.backend.session(session_id)) as transcript:
+            refuse_existing([] if overwrite else [target])
+            _write_privately(target, _draw(transcript, format))
+        return TranscriptReport([str(target)], {}, transcript.verification)
     if format == "parquet":
         return export_parquet(store, path, session_id, overwrite=overwrite)
     if format not in writers():
@@ -48,12 +51,29 @@ def export_session(
     return export_for_program(store, session_id, format, path, overwrite=overwrite)
 
 
-def _transcript(outline: Outline, format: str) -> str:
-    """Imports late, so that a program that only records never loads the template engine."""
+def _draw(transcript: VerifiedTranscript, format: str) -> Iterator[str]:
+    # The imports are late, so that a program that only records never loads the template engine.
     if format == "markdown":
         from eventsink.render.markdown import transcript_markdown
 
-        return transcript_markdown(outline)
+        return transcript_markdown(transcript)
     from eventsink.render.pages.transcript import transcript_page
 
-    return transcript_page(outline)
+    return transcript_page(transcript)
+
+
+def _write_privately(target: Path, pieces: Iterable[str]) -> None:
+    """Stream text to a file that only its owner can read. The file is replaced whole, or not at all."""
+    fs = LocalFileSystem()
+    with storage_errors("write", target):
+        make_dirs(fs, target.parent)
+        descriptor, temporary = mkstemp(".tmp", ".", target.parent)
+        try:
+            with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(descriptor)
+            rename(fs, Path(temporary), target)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+        fs.sync_dir(target.parent)

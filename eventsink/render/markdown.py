@@ -5,34 +5,47 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from eventsink import events as ev
 from eventsink.billing.totals import CostTotals
 from eventsink.render.markdown_text import code_span, escaped, fenced, joined, quoted, rewritten, table_row, verbatim
-from eventsink.render.outline import Call, Item, Note, Outline, Said, Subagent, Turn
-from eventsink.render.outline_notes import decided
-from eventsink.render.text import cost_label, duration, plural
+from eventsink.render.notes import decided, describe_item
+from eventsink.render.text import cost_label, duration, facts, plural
 from eventsink.session.verify import Verification
+from eventsink.transcript.items import CallItem, MessageItem, SubagentItem, TranscriptItem, TranscriptTurn, busy_time
+from eventsink.transcript.reading import VerifiedTranscript
 
-_LONGEST_LABEL, _LONGEST_GIST = 120, 60
-_MOST_FINDINGS = 20
+_MAX_LABEL, _MAX_GIST = 120, 60
+_MAX_FINDINGS = 20
 _NOTE_TITLES = {"damage": "Damage: ", "data": "Data: "}  # the other kinds name themselves
 
-
-def transcript_markdown(outline: Outline) -> str:
-    """CommonMark with tables, and no HTML, image or link. Nothing that was said or returned is cut short."""
-    blocks = [*_header(outline), *_verification(outline.verification), _contents(outline.turns)]
-    for turn in outline.turns:
-        blocks += _turn(turn)
-    return joined(blocks if outline.turns else [*blocks, "This session has no messages."]) + "\n"
+# A block is Markdown, or the blocks of a quotation. Quotations are lazy, since a subagent's can be very long.
+Blocks = Iterator["str | Blocks"]
 
 
-def _header(outline: Outline) -> Iterator[str]:
-    meta, cost = outline.meta, outline.meta.cost
-    yield f"# {_gist(meta.name or meta.goal or meta.id, _LONGEST_LABEL) or 'Session'}"
+def transcript_markdown(transcript: VerifiedTranscript) -> Iterator[str]:
+    """Yield a transcript in pieces, as CommonMark with tables. It has no HTML, image or link, and no text is cut."""
+    turns = transcript.turns
+    opening = [*_header(transcript), *_verification(transcript.verification), _contents(turns)]
+    body = chain.from_iterable(map(_turn, turns)) if turns else ["This session has no messages."]
+    return (piece + "\n" for piece in _spaced(chain(opening, body)))
+
+
+def _spaced(blocks: Blocks) -> Iterator[str]:
+    """Yield the blocks that are not empty, with a blank line between each two."""
+    for number, block in enumerate(filter(None, blocks)):
+        if number:
+            yield ""
+        yield from [block] if isinstance(block, str) else map(quoted, _spaced(block))
+
+
+def _header(transcript: VerifiedTranscript) -> Iterator[str]:
+    meta, cost = transcript.meta, transcript.meta.cost
+    yield f"# {_gist(meta.name or meta.goal or meta.id, _MAX_LABEL) or 'Session'}"
     tokens = f"{cost.prompt_tokens:,} in ({cost.cache_read_tokens:,} cached), {cost.output_tokens:,} out"
-    facts = {
+    details = {
         "Session": code_span(meta.id),
         "Status": escaped(meta.status),
         "Forked from": meta.parent_session_id and code_span(meta.parent_session_id),
@@ -40,11 +53,11 @@ def _header(outline: Outline) -> Iterator[str]:
         "Tags": ", ".join(code_span(f"{key}={value}") for key, value in meta.tags.items()),
         "Time": " to ".join(dict.fromkeys(_time(each) for each in (meta.created_at, meta.updated_at) if each)),
         "Models": ", ".join(f"{escaped(name)} ({cost_label(each)})" for name, each in meta.cost_by_model.items()),
-        "Cost": _line(cost_label(cost), plural(cost.requests, "request"), *_doubts(cost)) if cost.requests else None,
+        "Cost": facts(cost_label(cost), plural(cost.requests, "request"), *_doubts(cost)) if cost.requests else None,
         "Tokens": cost.requests and tokens,
         "Text": meta.text_deleted and "deleted",
     }
-    yield "\n".join(f"- **{name}:** {value}" for name, value in facts.items() if value)
+    yield "\n".join(f"- **{name}:** {value}" for name, value in details.items() if value)
 
 
 def _doubts(cost: CostTotals) -> Iterator[str]:
@@ -64,82 +77,77 @@ def _verification(verification: Verification) -> Iterator[str]:
         yield "**Verification failed:** the log is damaged, and this is what could be read."
     lines = [
         f"- {each.severity.capitalize()}{f' at line {each.line:,}' if each.line else ''}: {escaped(each.message)}"
-        for each in findings[:_MOST_FINDINGS]
+        for each in findings[:_MAX_FINDINGS]
     ]
     if more := len(findings) - len(lines):
         lines.append(f"- {more:,} more, which `eventsink verify` lists")
     yield "\n".join(lines)
 
 
-def _contents(turns: list[Turn]) -> str:
+def _contents(turns: list[TranscriptTurn]) -> str:
     if len(turns) < 2:
         return ""
     rows = [["Turn", "Prompt", "Tool calls", "Time", "Cost"], ["--:", "---", "--:", "--:", "--:"]]
     for turn in turns:
-        prompt = _gist(turn.prompt.message.text, _LONGEST_GIST) if turn.prompt else "*Before the first prompt*"
+        prompt = _gist(turn.prompt.message.text, _MAX_GIST) if turn.prompt else "*Before the first prompt*"
         rows.append([str(turn.number), prompt, _tally(turn.calls), _busy(turn), _turn_cost(turn)])
     return "\n".join(map(table_row, rows))
 
 
-def _turn(turn: Turn) -> Iterator[str]:
+def _turn(turn: TranscriptTurn) -> Blocks:
     yield f"## Turn {turn.number}" if turn.number else "## Before the first prompt"
     tally = _tally(turn.calls)
-    yield _line(
+    yield facts(
         turn.prompt and _time(turn.prompt.message.ts), _busy(turn), tally and f"tool calls: {tally}", _turn_cost(turn)
     )
     yield from _items(turn.items)
 
 
-def _items(items: Iterable[Item]) -> Iterator[str]:
-    for first, *rest in _passages(items):
-        match first:
-            case Said():
-                yield from _said([first, *(item for item in rest if isinstance(item, Said))])
-            case Call():
-                yield from _call(first)
-            case Subagent():
-                yield _subagent(first)
-            case Note():
-                yield f"#### {_NOTE_TITLES.get(first.kind, '')}{escaped(first.text)}"
-                yield _value(first.detail)
-
-
-def _passages(items: Iterable[Item]) -> list[list[Item]]:
-    """Some runtimes record a message for each block of a response. Those go under one heading."""
-    passages: list[list[Item]] = []
+def _items(items: Iterable[TranscriptItem]) -> Blocks:
+    """Some runtimes record a message for each block of a response, so such messages go under one heading."""
+    passage: list[MessageItem] = []
     for item in items:
-        if passages and _continues(passages[-1][-1], item):
-            passages[-1].append(item)
+        if passage and not (isinstance(item, MessageItem) and _continues(passage[-1], item)):
+            yield from _passage(passage)
+            passage = []
+        if isinstance(item, MessageItem):
+            passage.append(item)
+        elif isinstance(item, CallItem):
+            yield from _call(item)
+        elif isinstance(item, SubagentItem):
+            yield _subagent(item)
         else:
-            passages.append([item])
-    return passages
+            wording = describe_item(item)
+            yield f"#### {_NOTE_TITLES.get(wording.kind, '')}{escaped(wording.sentence)}"
+            yield _value(wording.detail)
+    if passage:
+        yield from _passage(passage)
 
 
-def _continues(earlier: Item, later: Item) -> bool:
-    if not (isinstance(earlier, Said) and isinstance(later, Said)) or later.message.role != "assistant":
+def _continues(earlier: MessageItem, later: MessageItem) -> bool:
+    if later.message.role != "assistant" or (earlier.calls and not (later.calls and later.parts[0] is later.calls[0])):
         return False
-    starts_anew = earlier.message.tool_calls and not (later.parts and isinstance(later.parts[0], Call))
-    return _speaker(earlier) == _speaker(later) and not starts_anew
+    return _speaker(earlier) == _speaker(later)
 
 
-def _speaker(said: Said) -> str:
-    message = said.message
-    return _line(
-        escaped(message.role.capitalize(), _LONGEST_LABEL),
-        escaped(message.model, _LONGEST_LABEL),
+def _speaker(item: MessageItem) -> str:
+    message = item.message
+    return facts(
+        escaped(message.role.capitalize(), _MAX_LABEL),
+        escaped(message.model, _MAX_LABEL),
         message.synthetic and "added by the runtime",
         message.inherited and "inherited",
-        said.dropped and "no longer in the context",
+        item.dropped and "no longer in the context",
     )
 
 
-def _said(passage: list[Said]) -> Iterator[str]:
+def _passage(passage: list[MessageItem]) -> Blocks:
     cost, message = CostTotals(), passage[0].message
-    for said in passage:
-        cost.add(said.cost or CostTotals())
-    yield f"### {_line(_speaker(passage[0]), _spent(cost))}"
-    for part in (part for said in passage for part in said.parts):
-        if isinstance(part, Call):
+    for item in passage:
+        cost.add(item.cost or CostTotals())
+    yield f"### {facts(_speaker(passage[0]), _spent(cost))}"
+    for part in (part for item in passage for part in item.parts):
+        if isinstance(part, CallItem):
             yield from _call(part)
         elif isinstance(part, ev.Text):
             yield (rewritten if message.role == "assistant" else verbatim)(part.text)
@@ -150,11 +158,11 @@ def _said(passage: list[Said]) -> Iterator[str]:
             yield _attachment(part)
 
 
-def _call(call: Call) -> Iterator[str]:
+def _call(call: CallItem) -> Blocks:
     run, (took, is_estimated) = call.run, call.run.timing
     outcome = run.outcome.replace("_", " ")
-    yield "#### " + _line(
-        f"Tool {code_span(run.tool, _LONGEST_LABEL)}",
+    yield "#### " + facts(
+        f"Tool {code_span(run.tool, _MAX_LABEL)}",
         f"**{outcome}**" if call.failed else outcome,
         took is not None and "about " * is_estimated + duration(took),
     )
@@ -162,8 +170,8 @@ def _call(call: Call) -> Iterator[str]:
     if decision := run.decision:
         yield f"Decision: {escaped(decided(decision.decision, decision.by, decision.reason))}"
     yield from map(_subagent, call.subagents)
-    if call.result:
-        yield from _result(call.result)
+    if result := call.result:
+        yield from _result(result)
 
 
 def _arguments(arguments: Any) -> Iterator[str]:
@@ -174,7 +182,7 @@ def _arguments(arguments: Any) -> Iterator[str]:
     short, long = [], []
     for name, value in arguments.items():
         text = value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
-        span = code_span(text) if len(text) <= _LONGEST_LABEL else None
+        span = code_span(text) if len(text) <= _MAX_LABEL else None
         if span == f"`{text}`":
             short.append(f"- {code_span(name)}: {span}")
         else:
@@ -195,16 +203,16 @@ def _result(result: ev.ToolResult) -> Iterator[str]:
         yield from ("Error:", fenced(error))
 
 
-def _subagent(subagent: Subagent) -> str:
-    name = code_span(subagent.name or subagent.agent_id, _LONGEST_LABEL)
-    heading = "### " + _line(f"Subagent {name}", _spent(subagent.cost))
-    return quoted(joined([heading, *_items(subagent.items)]))
+def _subagent(subagent: SubagentItem) -> Blocks:
+    name = code_span(subagent.name or subagent.agent_id, _MAX_LABEL)
+    yield "### " + facts(f"Subagent {name}", _spent(subagent.cost))
+    yield from _items(subagent.items)
 
 
 def _attachment(block: ev.Block) -> str:
     if isinstance(block, ev.Image):
         source = block.url or block.path
-        return _line("*Image, not shown*", escaped(block.media_type), source and code_span(source, _LONGEST_LABEL))
+        return facts("*Image, not shown*", escaped(block.media_type), source and code_span(source, _MAX_LABEL))
     name, data = (block.name, block.data) if isinstance(block, ev.Extension) else (block.type, block.model_extra)
     return joined([f"Attachment {code_span(name)}", _value(data)])
 
@@ -215,24 +223,20 @@ def _value(value: Any) -> str:
     return fenced(value) if isinstance(value, str) else fenced(json.dumps(value, indent=2, ensure_ascii=False), "json")
 
 
-def _line(*facts: object) -> str:
-    return " · ".join(str(fact) for fact in facts if fact)
-
-
 def _gist(text: str, width: int) -> str:
     return escaped(" ".join(text.split(maxsplit=width)[:width]), width)
 
 
-def _tally(calls: list[Call]) -> str:
+def _tally(calls: list[CallItem]) -> str:
     failed = sum(call.failed for call in calls)
     return f"{len(calls):,}{f' ({failed:,} failed)' if failed else ''}" if calls else ""
 
 
-def _busy(turn: Turn) -> str:
-    return duration(took) if (took := turn.time()) else ""
+def _busy(turn: TranscriptTurn) -> str:
+    return duration(took) if (took := busy_time(turn.spans())) else ""
 
 
-def _turn_cost(turn: Turn) -> str:
+def _turn_cost(turn: TranscriptTurn) -> str:
     return _spent(turn.cost) or "inherited" * turn.inherited
 
 

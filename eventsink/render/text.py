@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from datetime import timedelta
 from decimal import Decimal
@@ -20,6 +21,15 @@ def printable(text: str) -> str:
 def one_line(text: str | None, width: int | None = None) -> str:
     line = printable(text or "").replace("\n", "\\n").replace("\t", " ")
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
+
+
+def facts(*parts: object) -> str:
+    """Join the parts that are not empty into one line."""
+    return " · ".join(str(part) for part in parts if part)
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def dollars(amount: Decimal) -> str:

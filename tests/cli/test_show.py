@@ -127,7 +127,7 @@ def test_last_counts_what_is_shown_and_reads_no_further(show, store, emit, monke
     emit("s", *(user(f"prompt {n}") for n in range(500)), *(es.Custom(name="tick") for _ in range(5)))
     store.close()
     parsed = []
-    monkeypatch.setattr("eventsink.storage.scan.parse_line", lambda line: parsed.append(line) or parse_line(line))
+    monkeypatch.setattr("eventsink.storage.reader.parse_line", lambda line: parsed.append(line) or parse_line(line))
 
     assert re.findall(r"── turn \d+|prompt \d+", show(last=1)) == ["── turn 500", "prompt 499"]
     assert 0 < len(parsed) < 20
@@ -135,7 +135,7 @@ def test_last_counts_what_is_shown_and_reads_no_further(show, store, emit, monke
 
 def test_full_opens_folds_and_bookkeeping(show, emit):
     emit("s", calling("a"), result("a", "\n".join(f"row {n}." for n in range(50)) + "x" * 1000))
-    emit("s", es.StateSaved(namespace="runtime", key="cursor"), es.Custom(name="tick"), es.RunningTotal(by_model={}))
+    emit("s", es.StateSaved(key="cursor", internal=True), es.Custom(name="tick"), es.RunningTotal(by_model={}))
     emit("s", es.Custom(name="rating", data=5), es.StateSaved(key="plan", value="mine"))
     hidden = ["row 20.", "x" * 1000, "cursor", "tick", "running_total"]
 

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 import eventsink as es
 from eventsink.render.markdown import transcript_markdown
 from eventsink.render.markdown_text import fenced, joined, quoted, rewritten, verbatim
-from eventsink.render.outline_reading import read_outline
 from eventsink.render.text import printable
+from eventsink.transcript.reading import open_transcript
 
 HOST = MarkdownIt("commonmark", {"html": True}).enable(["table", "strikethrough"])
 HOST.validateLink = lambda url: True  # a host that would make a link of anything
@@ -47,7 +47,8 @@ def at(second):
 
 
 def markdown(store, session_id="s"):
-    return transcript_markdown(read_outline(store.internals.backend.session(session_id)))
+    with open_transcript(store.internals.backend.session(session_id)) as transcript:
+        return "".join(transcript_markdown(transcript))
 
 
 def flat(document):

@@ -9,18 +9,38 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import accumulate
 
-from eventsink.render.outline import Turn, stretches
+from eventsink.transcript.items import ACTIVITIES, Activity, TranscriptTurn, busy_periods, busy_time
 
 WIDTH, HEIGHT = 1000, 100
 _THINNEST = 1.5  # so that a quick call can still be seen
 _FEWEST_BARS = 8  # so that one turn does not become a wall
 
 
-@dataclass(frozen=True, slots=True)
-class Column:
-    """The part of a chart that belongs to a turn, and links to it."""
+@dataclass(slots=True)
+class TurnFigures:
+    """These are the figures that the page gives for a turn in several places, worked out once."""
 
-    turn: Turn
+    turn: TranscriptTurn
+    failures: int
+    has_spans: bool
+    time: timedelta
+    times: tuple[timedelta, ...]  # one for each of `ACTIVITIES`
+
+    @classmethod
+    def of(cls, turn: TranscriptTurn) -> TurnFigures:
+        spans = list(turn.spans())
+        times = tuple(busy_time(span for span in spans if span.activity == each) for each in ACTIVITIES)
+        return cls(turn, sum(call.failed for call in turn.calls), bool(spans), busy_time(spans), times)
+
+    def time_of(self, activity: Activity) -> timedelta:
+        return self.times[ACTIVITIES.index(activity)]
+
+
+@dataclass(frozen=True, slots=True)
+class TurnColumn:
+    """A turn column is the part of a chart that belongs to a turn, and links to it."""
+
+    figures: TurnFigures
     x: float
     width: float
 
@@ -29,20 +49,21 @@ class Column:
 class Chart:
     """`shapes` are SVG paths by CSS class."""
 
-    columns: list[Column] = field(default_factory=list)
+    columns: list[TurnColumn] = field(default_factory=list)
     shapes: dict[str, str] = field(default_factory=dict)
 
 
-def timeline(turns: Sequence[Turn], rows: Sequence[str]) -> Chart:
+def timeline(turns: Sequence[TurnFigures], rows: Sequence[str]) -> Chart:
     """Who was working when. Time in which nobody was, such as waiting for a person, is cut out."""
-    columns = _columns(turns, [turn.time().total_seconds() for turn in turns])
+    columns = _columns(turns, [each.time.total_seconds() for each in turns])
     boxes: defaultdict[str, dict[str, None]] = defaultdict(dict)  # many boxes of a long session coincide
     pitch = HEIGHT / len(rows)
     for column in columns:
-        busy = stretches(column.turn.spans)
+        spans = list(column.figures.turn.spans())
+        busy = list(busy_periods(spans))
         starts = [start for start, _ in busy]
         before = list(accumulate((end - start for start, end in busy), initial=timedelta()))
-        for span in column.turn.spans:
+        for span in spans:
             index = bisect_right(starts, span.start) - 1
             x = column.x + (before[index] + (span.start - starts[index])) / before[-1] * column.width
             width = max((span.end - span.start) / before[-1] * column.width, _THINNEST)
@@ -51,13 +72,13 @@ def timeline(turns: Sequence[Turn], rows: Sequence[str]) -> Chart:
     return Chart(columns, {name: "".join(boxes[name]) for name in (*rows, "failed")})
 
 
-def cost_per_turn(turns: Sequence[Turn]) -> Chart:
+def cost_per_turn(turns: Sequence[TurnFigures]) -> Chart:
     """A turn that lacks a price has a bar of another colour, however little of it is known."""
-    columns = _columns(turns, [bool(turn.number or turn.cost.requests) for turn in turns], _FEWEST_BARS)
-    dearest = max((turn.cost.cost_usd for turn in turns), default=0)
+    columns = _columns(turns, [bool(each.turn.number or each.turn.cost.requests) for each in turns], _FEWEST_BARS)
+    dearest = max((each.turn.cost.cost_usd for each in turns), default=0)
     bars: dict[str, list[str]] = {"model": [], "unpriced": []}
     for column in columns:
-        cost = column.turn.cost
+        cost = column.figures.turn.cost
         if cost.cost_usd > 0 or cost.unpriced_requests:
             height = max(float(cost.cost_usd / dearest) * HEIGHT if dearest > 0 else 0, 3)
             box = _box(column.x + 0.12 * column.width, HEIGHT - height, max(0.76 * column.width, _THINNEST), height)
@@ -65,20 +86,23 @@ def cost_per_turn(turns: Sequence[Turn]) -> Chart:
     return Chart(columns, {name: "".join(boxes) for name, boxes in bars.items()})
 
 
-def context_size(turns: Sequence[Turn]) -> Chart:
+def context_size(turns: Sequence[TurnFigures]) -> Chart:
     """A step for each response."""
-    sizes = [size for turn in turns for size in turn.context_sizes]
+    sizes = [size for each in turns for size in each.turn.context_sizes]
     if not sizes:
         return Chart()
     largest, step = max(sizes), WIDTH / len(sizes)
     steps = "".join(f"V{HEIGHT * (1 - size / largest):.1f}H{n * step:.1f}" for n, size in enumerate(sizes, 1))
-    return Chart(_columns(turns, [len(turn.context_sizes) for turn in turns]), {"area": f"M0 {HEIGHT}{steps}V{HEIGHT}"})
+    columns = _columns(turns, [len(each.turn.context_sizes) for each in turns])
+    return Chart(columns, {"area": f"M0 {HEIGHT}{steps}V{HEIGHT}"})
 
 
-def _columns(turns: Sequence[Turn], weights: Sequence[float], least_total: float = 0) -> list[Column]:
+def _columns(turns: Sequence[TurnFigures], weights: Sequence[float], least_total: float = 0) -> list[TurnColumn]:
     total = max(sum(weights), least_total)
     shares = zip(turns, weights, accumulate(weights, initial=0), strict=False)
-    return [Column(turn, WIDTH * before / total, WIDTH * weight / total) for turn, weight, before in shares if weight]
+    return [
+        TurnColumn(turn, WIDTH * before / total, WIDTH * weight / total) for turn, weight, before in shares if weight
+    ]
 
 
 def _box(x: float, y: float, width: float, height: float) -> str:

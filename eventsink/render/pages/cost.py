@@ -48,7 +48,7 @@ def export_cost_page(
 
     In `by`, `day`, `week` or `month` sets the length of the chart's bars, and any other key adds a table.
     """
-    from eventsink.render.pages.environment import render_page  # a program that only records skips Jinja2
+    from eventsink.render.pages.environment import new_environment, render_page  # a recorder never loads Jinja2
 
     limit = None if budget is None else parse_dollars(budget)
     target = Path(path).expanduser().absolute()
@@ -79,7 +79,8 @@ def export_cost_page(
         progress=progress,
     )
     with localcontext(EXACT):
-        page = render_page(
+        pieces = render_page(
+            new_environment(),
             "cost.html",
             styles=["cost.css"],
             report=report,
@@ -90,6 +91,7 @@ def export_cost_page(
             caveats=cost_caveats(report),
             **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
         )
+        page = "".join(pieces)
     write_files({target: page.encode()}, overwrite)
     return report
 

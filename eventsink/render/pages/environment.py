@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -16,21 +16,24 @@ from eventsink.render.text import cost_label, dollars, duration, one_line, plura
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def render_page(template: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **values: object) -> str:
-    """Fill a template that extends `base.html`. `styles` and `scripts` name files beside it, which are inlined.
+def render_page(
+    templates: Environment, name: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **values: object
+) -> Iterator[str]:
+    """Fill a template that extends `base.html`, and yield the page in pieces.
 
-    The page's policy allows only those, by hash. So `style` attributes do nothing: draw sizes with SVG attributes.
+    `styles` and `scripts` name files beside the template, which are inlined. The page's policy allows only those, by
+    hash. So `style` attributes do nothing: draw sizes with SVG attributes.
     """
     style, script = _joined(["base.css", *styles]), _joined(scripts)
     policy = (
         f"default-src 'none'; img-src data:; style-src {_allowing(style)}; script-src {_allowing(script)}; "
         "base-uri 'none'; form-action 'none'"
     )
-    return environment().get_template(template).render(values, policy=Markup(policy), style=style, script=script)
+    return templates.get_template(name).generate(values, policy=Markup(policy), style=style, script=script)
 
 
-@cache
-def environment() -> Environment:
+def new_environment(**filters: Callable[..., Any]) -> Environment:
+    """Return an environment for one kind of page, with its own `filters` beside those that all pages have."""
     templates = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -42,7 +45,7 @@ def environment() -> Environment:
         optimized=False,  # folding constants costs more than it saves in a single rendering
     )
     templates.filters |= {each.__name__: each for each in (cost_label, dollars, duration, one_line, plural)}
-    templates.filters["thousands"] = "{:,}".format
+    templates.filters |= {"thousands": "{:,}".format} | filters
     return templates
 
 

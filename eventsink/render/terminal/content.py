@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
 from eventsink import events as ev
-from eventsink.render.text import one_line, plural, printable
+from eventsink.render.text import as_json, one_line, plural, printable
 
 _SIGNATURE = 100
 
@@ -37,10 +36,6 @@ def folded(text: str, fold: Fold | None, style: str = "") -> Text:
 
 def _cut(line: str, width: int) -> str:
     return line if len(line) <= width + 40 else f"{line[:width]}… {len(line) - width:,} more characters (--full)"
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def signature(call: ev.ToolCall) -> str:

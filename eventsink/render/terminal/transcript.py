@@ -1,27 +1,32 @@
-"""Records as a conversation."""
+"""This module prints a transcript's entries as a conversation."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 from rich.text import Text
 
 from eventsink import events as ev
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
 from eventsink.events.values import Json
+from eventsink.lru import BoundedDict
 from eventsink.projections.meta import SessionMeta, starts_turn
-from eventsink.render.terminal import content, notes
-from eventsink.render.terminal.excerpt import Tally
-from eventsink.render.terminal.notes import facts
-from eventsink.render.terminal.pairing import Call, Entry
+from eventsink.projections.tool_runs import Answer, ToolRun
+from eventsink.render.notes import decided, describe
+from eventsink.render.terminal import content
+from eventsink.render.terminal.lookahead import PlacedEntry
 from eventsink.render.terminal.screen import BLANK, Line
-from eventsink.render.text import cost_label, duration, one_line, plural
+from eventsink.render.text import as_json, cost_label, dollars, duration, facts, one_line, plural
+from eventsink.transcript.entries import TranscriptEntry, is_bookkeeping
+from eventsink.transcript.excerpt import MAX_CALLS, Excerpt
 
 _ROLE_STYLES = {"user": "bold cyan", "assistant": "bold green"}
 _OUTCOMES = {"ok": ("✓", "green"), "error": ("✗", "red")}
+_NO_RESULT = {"unanswered": "no result", "awaiting_approval": "awaiting approval", "rejected": "rejected, no result"}
 _BAR = "  │ "
-_LONGEST_NOTE, _REMINDER = 200, 50
+_MAX_NOTE, _MAX_REMINDER = 200, 50
 
 
 def heading(meta: SessionMeta) -> Text:
@@ -29,13 +34,13 @@ def heading(meta: SessionMeta) -> Text:
     origin = meta.parent_session_id and f"from {meta.parent_session_id}"
     summary = one_line(facts(meta.status, meta.model, *counts, cost_label(meta.cost), origin))
     title = meta.goal or (meta.name if not (meta.first_prompt or "").startswith(meta.name or "") else None)
-    about = f"  {one_line(title, _LONGEST_NOTE)}" if title else ""
+    about = f"  {one_line(title, _MAX_NOTE)}" if title else ""
     return Text.assemble((one_line(meta.id), "bold"), about, "\n", (summary, "dim"))
 
 
 @dataclass(frozen=True, slots=True)
-class View:
-    """What to show. Without `lanes`, it is all of them."""
+class RecordFilter:
+    """A record filter says what to show. `full` adds bookkeeping and folds nothing. Without `lanes`, all are shown."""
 
     full: bool = False
     lanes: frozenset[str | None] | None = None
@@ -44,27 +49,33 @@ class View:
         return self.lanes is None or record.get("agent_id") in self.lanes
 
     def shows(self, record: Json) -> bool:
-        return self.in_lane(record) and (self.full or not notes.is_bookkeeping(record))
+        return self.in_lane(record) and (self.full or not is_bookkeeping(record))
 
 
-class Transcript:
-    """Give it each entry in order. Without a `tally` it has no turn numbers, as suits a context."""
+class TranscriptPrinter:
+    """A printer turns the entries of an excerpt, given in order, into lines.
 
-    def __init__(self, view: View, tally: Tally | None) -> None:
-        self._view, self._tally = view, tally
+    Without an `excerpt` it prints no turn numbers and no costs, which suits a context.
+    """
+
+    def __init__(self, view: RecordFilter, excerpt: Excerpt | None) -> None:
+        self._view, self._excerpt = view, excerpt
+        self._total = replace(excerpt.cost) if excerpt else None
         self._speaker: object = None
         self._lane: str | None = None
         self._day: date | None = None
-        self._latest_call: Call | None = None
+        self._latest_call: ToolRun | None = None
+        self._signatures: BoundedDict[ToolRun, str] = BoundedDict(MAX_CALLS)  # of calls whose result is yet to print
 
     def break_off(self) -> None:
-        """Something else has been printed, so the next message names its speaker again."""
+        """Make the next message name its speaker again, because something else has been printed."""
         self._speaker = self._lane = self._latest_call = None
 
-    def lines(self, entry: Entry) -> Iterator[Line]:
-        if self._tally:
-            self._tally.add(entry.fields)
-        if entry.is_moved or not self._view.shows(entry.fields):
+    def lines(self, placed: PlacedEntry) -> Iterator[Line]:
+        entry = placed.entry
+        if self._total and is_charged(entry.fields):
+            self._total.add(CostTotals.of(entry.fields))
+        if placed.is_moved or not self._view.shows(entry.fields):
             return
         event = entry.event
         if self._lane != event.agent_id:
@@ -76,32 +87,49 @@ class Transcript:
                 yield Line(Text(one_line(name), "bold blue"), in_subagent=True)
             elif not isinstance(event, ev.Message):
                 yield BLANK
-        for line in self._describe(entry):
+        for line in self._message(event, placed) if isinstance(event, ev.Message) else self._describe(entry):
             yield line._replace(in_subagent=True) if event.agent_id else line
 
-    def _describe(self, entry: Entry) -> Iterator[Line]:
+    def _describe(self, entry: TranscriptEntry, is_beside_call: bool = False) -> Iterator[Line]:
         event = entry.event
-        if isinstance(event, ev.Message):
-            yield from self._message(event, entry)
-        elif isinstance(event, ev.ToolResult) and entry.about:
-            yield from self._result(event, entry.about, entry.is_moved)
+        if isinstance(event, ev.ToolResult) and entry.runs:
+            yield from self._result(event, entry, is_beside_call)
         elif isinstance(event, ev.Approval):
-            tool = None if entry.is_moved else entry.about.run.tool if entry.about else event.tool_call_id
-            words = facts(f"{event.decision} by {event.by}" if event.by else event.decision, tool, event.reason)
+            tool = None if is_beside_call else entry.runs[0].tool if entry.runs else event.tool_call_id
+            words = facts(decided(event.decision, event.by), tool, event.reason)
             yield Line(Text(f"  {self._short(words)}", "dim" if event.decision == "approved" else "red"), event.seq)
-        elif isinstance(event, ev.Usage | ev.UsageCorrection) and self._tally:
-            yield Line(Text(self._short(notes.charge(event, entry.fields, self._tally.cost), 2000), "dim"), event.seq)
-        elif landmark := notes.landmark(event):
-            self._speaker = self._latest_call = None
-            yield Line(Text(self._short(landmark[0]), landmark[1]), event.seq, is_rule=True)
+        elif isinstance(event, ev.Usage | ev.UsageCorrection) and self._total:
+            yield Line(Text(self._short(self._charge(event, entry, self._total), 2000), "dim"), event.seq)
         else:
-            yield Line(Text(self._short(notes.note(event)), "dim"), event.seq)
+            wording = describe(event)
+            if wording.rule_style:
+                self._speaker = self._latest_call = None
+            text = Text(self._short(wording.line or _listed(event)), wording.rule_style or "dim")
+            yield Line(text, event.seq, is_rule=bool(wording.rule_style))
 
-    def _message(self, message: ev.Message, entry: Entry) -> Iterator[Line]:
-        if self._tally and starts_turn(entry.fields):
+    def _charge(self, event: ev.Usage | ev.UsageCorrection, entry: TranscriptEntry, total: CostTotals) -> str:
+        """Describe a usage or a correction. If it counts toward another turn than it is stored in, say so."""
+        model, cost = event.model or UNKNOWN_MODEL, event.cost_usd
+        if isinstance(event, ev.Usage):
+            tokens = f"{event.prompt_tokens:,} in, {event.output_tokens:,} out"
+            what = facts(model, tokens, cost_label(CostTotals.of(entry.fields)))
+        else:
+            change = "unpriced" if cost is None else ("+" if cost >= 0 else "") + dollars(cost)
+            what = facts("correction", model, event.reason, change)
+        if event.inherited:
+            return facts(what, "inherited, not charged")
+        if self._excerpt and self._excerpt.lacks_message_of(entry):
+            what = facts(what, "charged to its message's turn")
+        elif entry.charged_turn != entry.turn:
+            what = facts(what, f"charged to turn {entry.charged_turn}")
+        return facts(what, f"total {cost_label(total)}")
+
+    def _message(self, message: ev.Message, placed: PlacedEntry) -> Iterator[Line]:
+        entry = placed.entry
+        if self._total and starts_turn(entry.fields):
             self._speaker = None
             yield BLANK
-            yield Line(Text(facts(f"turn {self._tally.turn}", message.inherited and "inherited"), "bold"), is_rule=True)
+            yield Line(Text(facts(f"turn {entry.turn}", message.inherited and "inherited"), "bold"), is_rule=True)
         elif self._speaker != _speaker_of(message) and not message.agent_id:
             yield BLANK
         seq = message.seq
@@ -109,7 +137,7 @@ class Transcript:
             self._speaker = _speaker_of(message)
             yield Line(self._byline(message), seq)
             seq = None
-        for line in self._blocks(message, entry):
+        for line in self._blocks(message, placed):
             yield line._replace(seq=seq) if seq else line
             seq = None
         if seq:
@@ -123,8 +151,8 @@ class Transcript:
         details = facts(not message.agent_id and message.agent, message.synthetic and "from the runtime", time)
         return Text.assemble((one_line(message.role), style), "  ", (one_line(details), "dim"))
 
-    def _blocks(self, message: ev.Message, entry: Entry) -> Iterator[Line]:
-        calls = iter(entry.calls)
+    def _blocks(self, message: ev.Message, placed: PlacedEntry) -> Iterator[Line]:
+        runs = iter(placed.entry.runs)
         fold = content.SPEECH if message.role in _ROLE_STYLES and not message.synthetic else content.OUTPUT
         for block in message.content if isinstance(message.content, list) else [ev.Text(text=message.text)]:
             match block:
@@ -136,32 +164,35 @@ class Transcript:
                     thought = f"thinking: {block.thinking or '(not recorded)'}"
                     yield Line(self._fold(thought, content.ASIDE, "dim italic"))
                 case ev.ToolCall():
-                    yield from self._call(block, next(calls))
+                    yield from self._call(block, next(runs), placed)
                 case _:
                     yield Line(self._fold(content.attachment(block), content.ASIDE, "dim"))
 
-    def _call(self, block: ev.ToolCall, call: Call) -> Iterator[Line]:
-        self._latest_call, arguments, name = call, content.long_arguments(block), one_line(block.name)
-        yield Line(Text.assemble((f"→ {name}", "bold yellow"), "" if arguments else call.signature[len(name) :]))
+    def _call(self, block: ev.ToolCall, run: ToolRun, placed: PlacedEntry) -> Iterator[Line]:
+        self._latest_call, arguments, name = run, content.long_arguments(block), one_line(block.name)
+        signature = self._signatures[run] = content.signature(block)
+        yield Line(Text.assemble((f"→ {name}", "bold yellow"), "" if arguments else signature[len(name) :]))
         for argument in arguments:
             yield Line(self._fold(argument, content.OUTPUT), bar="    ")
-        for follower in call.followers:
-            yield from self._describe(follower)
-        if call.lack:
-            yield Line(Text(f"  {call.lack}", "yellow"))
-        elif call.run.answer and not any(isinstance(each.event, ev.ToolResult) for each in call.followers):
-            yield Line(Text(f"  result at #{call.run.answer.seq}", "dim"))
-        call.followers.clear()  # an open call is remembered for long
+        followers = placed.followers.get(run, [])
+        for follower in followers:
+            yield from self._describe(follower, is_beside_call=True)
+        if run.answer:
+            if not any(each.event.seq == run.answer.seq for each in followers):
+                yield Line(Text(f"  result at #{run.answer.seq}", "dim"))
+        elif placed.sees_the_end is not None:
+            lack = _NO_RESULT[run.outcome] if placed.sees_the_end else "no result nearby"
+            yield Line(Text(f"  {lack}", "yellow"))
 
-    def _result(self, result: ev.ToolResult, call: Call, is_beside_call: bool) -> Iterator[Line]:
-        outcome, (span, is_estimate) = call.run.outcome, call.run.timing
+    def _result(self, result: ev.ToolResult, entry: TranscriptEntry, is_beside_call: bool) -> Iterator[Line]:
+        (run,) = entry.runs
+        signature = self._signatures.pop(run, "")
+        name = one_line(signature, _MAX_REMINDER) if signature and run is not self._latest_call else one_line(run.tool)
+        if run.answer and run.answer.seq != result.seq:  # the call was answered again later
+            run = replace(run, answer=Answer.of(entry.fields))
+        outcome, (span, is_estimate) = run.outcome, run.timing
         mark, style = _OUTCOMES.get(outcome, ("✗", "yellow"))
         took = span is not None and f"{'~' if is_estimate else ''}{duration(span)}"
-        name = (
-            one_line(call.run.tool)
-            if call is self._latest_call or not call.signature
-            else one_line(call.signature, _REMINDER)
-        )
         details = facts(took, not is_beside_call and name)
         yield Line(Text.assemble((f"  {mark} {outcome}", style), (details and f" · {details}", "dim")), result.seq)
         if output := content.output_of(result):
@@ -171,8 +202,13 @@ class Transcript:
     def _fold(self, text: str, fold: content.Fold, style: str = "") -> Text:
         return content.folded(text, None if self._view.full else fold, style)
 
-    def _short(self, text: str, width: int = _LONGEST_NOTE) -> str:
+    def _short(self, text: str, width: int = _MAX_NOTE) -> str:
         return one_line(text, None if self._view.full else width)
+
+
+def _listed(event: ev.Event) -> str:
+    details = event.model_dump(exclude={*ev.Event.model_fields, "tool_hashes"}, exclude_none=True)
+    return f"{event.type} {as_json(details)}" if details else event.type
 
 
 def _speaker_of(message: ev.Message) -> object:

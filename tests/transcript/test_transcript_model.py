@@ -12,28 +12,30 @@ from hypothesis import strategies as st
 
 import eventsink as es
 from eventsink.billing.totals import CostTotals
-from eventsink.render.outline import Call, Note, Said, Subagent, walk
-from eventsink.render.outline_reading import read_outline
+from eventsink.render.notes import describe_item
 from eventsink.render.pages import content
 from eventsink.render.pages.arguments import lay_out
+from eventsink.transcript.items import CallItem, DamageItem, MessageItem, NoteItem, SubagentItem, busy_time, walk
+from eventsink.transcript.reading import open_transcript
 
 
 def at(second):
     return datetime(2026, 3, 1, tzinfo=UTC) + timedelta(seconds=second)
 
 
-def outline_of(store, session_id="s"):
+def transcript_of(store, session_id="s"):
     store.internals.writers.release(session_id)
-    return read_outline(store.internals.backend.session(session_id))
+    with open_transcript(store.internals.backend.session(session_id)) as transcript:
+        return transcript  # a small one keeps its text in memory
 
 
-def found(outline, kind):
-    return [item for turn in outline.turns for item in walk(turn.items) if isinstance(item, kind)]
+def found(transcript, kind):
+    return [item for turn in transcript.turns for item in walk(turn.items) if isinstance(item, kind)]
 
 
-def sum_of_turns(outline):
+def sum_of_turns(transcript):
     total = CostTotals()
-    for turn in outline.turns:
+    for turn in transcript.turns:
         total.add(turn.cost)
     return total
 
@@ -42,7 +44,7 @@ def test_only_a_persons_prompt_in_the_main_lane_starts_a_turn(store, emit):
     emit("s", es.Message(role="system", content="Be brief."), user("one"), user("hook", synthetic=True))
     emit("s", user("task", agent_id="a"), user("two"))
 
-    turns = outline_of(store).turns
+    turns = transcript_of(store).turns
 
     assert [(turn.number, turn.prompt and turn.prompt.message.text) for turn in turns] == [
         (0, None),
@@ -57,13 +59,13 @@ def test_a_late_usage_and_its_correction_are_charged_to_the_turn_of_the_reply(st
     emit("s", es.Usage(model="nobody-knows", input_tokens=5), es.Usage(model="m", cost_usd="9", inherited=True))
     emit("s", user("last"), es.UsageCorrection(usage_uuid="u", cost_usd="0.2", input_tokens=30))
 
-    outline = outline_of(store)
+    transcript = transcript_of(store)
 
-    costs = [(turn.cost.cost_usd, turn.cost.unpriced_requests) for turn in outline.turns]
+    costs = [(turn.cost.cost_usd, turn.cost.unpriced_requests) for turn in transcript.turns]
     assert costs == [(Decimal("0.3"), 0), (0, 1), (0, 0)]
-    assert found(outline, Said)[1].cost.cost_usd == Decimal("0.3")
-    assert [turn.context_sizes for turn in outline.turns] == [[100], [5], []]
-    assert sum_of_turns(outline) == store.session("s").meta.cost
+    assert found(transcript, MessageItem)[1].cost.cost_usd == Decimal("0.3")
+    assert [turn.context_sizes for turn in transcript.turns] == [[100], [5], []]
+    assert sum_of_turns(transcript) == store.session("s").meta.cost
 
 
 def test_calls_with_one_id_get_their_own_results(store, emit):
@@ -72,7 +74,7 @@ def test_calls_with_one_id_get_their_own_results(store, emit):
     emit("s", es.ToolResult(tool_call_id="never-made", content="stray"))
     emit("s", es.Interrupt(reason="approval", pending_tool_calls=[es.ToolCall(id="p", name="rm", arguments={})]))
 
-    calls = found(outline_of(store), Call)
+    calls = found(transcript_of(store), CallItem)
 
     assert [(call.run.outcome, call.result and call.result.text) for call in calls] == [
         ("ok", "first"),
@@ -87,7 +89,7 @@ def test_parallel_subagents_stand_under_the_calls_that_hold_their_prompts(store,
     emit("s", user(), calling("left", "right"), user("right", agent_id="b"), user("left", agent_id="a"))
     emit("s", assistant(agent_id="a"), es.Usage(agent_id="a", model="m", input_tokens=9, cost_usd="0.5"))
 
-    (turn,) = outline_of(store).turns
+    (turn,) = transcript_of(store).turns
 
     lanes = [[(each.agent_id, each.cost.cost_usd) for each in call.subagents] for call in turn.calls]
     assert lanes == [[("a", Decimal("0.5"))], [("b", 0)]]
@@ -100,7 +102,9 @@ def test_subagents_nested_without_end_still_export(store, emit):
 
     es.export_session(store, "s", "html", "page.html")
 
-    assert len(found(outline_of(store), Subagent)) == 400 == Path("page.html").read_text().count('"subagent unit"')
+    assert (
+        len(found(transcript_of(store), SubagentItem)) == 400 == Path("page.html").read_text().count('"subagent unit"')
+    )
 
 
 def test_time_leaves_out_waiting_for_a_person_and_counts_parallel_calls_once(store, emit):
@@ -110,20 +114,21 @@ def test_time_leaves_out_waiting_for_a_person_and_counts_parallel_calls_once(sto
         emit("s", es.ToolResult(tool_call_id=call_id, ts=at(end), audit=audit))
     emit("s", assistant(ts=at(107)), user(ts=at(900)), assistant(ts=at(901)))
 
-    first, second = outline_of(store).turns
+    first, second = transcript_of(store).turns
 
-    assert [each.seconds for each in (first.time("model"), first.time("tool"), first.time())] == [5, 5, 10]
-    assert second.time().seconds == 1
+    times = [busy_time(span for span in first.spans() if span.activity == each) for each in ("model", "tool")]
+    assert [each.seconds for each in (*times, busy_time(first.spans()))] == [5, 5, 10]
+    assert busy_time(second.spans()).seconds == 1
 
 
 def test_a_rewind_marks_what_left_the_context_until_it_comes_back(store, emit):
     emit("s", user("one"), assistant(), user("two", uuid="x"), assistant(uuid="y"))
     emit("s", es.ContextSet(remove=["x", "y"], reason="rewind"), es.ContextSet(append=["x"]))
 
-    outline = outline_of(store)
+    transcript = transcript_of(store)
 
-    assert [said.dropped for said in found(outline, Said)] == [False, False, False, True]
-    assert [note.text for note in found(outline, Note)] == [
+    assert [said.dropped for said in found(transcript, MessageItem)] == [False, False, False, True]
+    assert [describe_item(note).sentence for note in found(transcript, NoteItem)] == [
         "Rewound: 2 messages left the context",
         "Context changed: 1 message came back",
     ]
@@ -134,10 +139,11 @@ def test_bookkeeping_is_counted_and_left_out(store, emit):
     emit("s", es.StateSaved(namespace="claude-agent-sdk.subpaths", key="k", value="p"))
     emit("s", es.Custom(name="score", data=0), es.StateSaved(key="plan", value=["a"]))
 
-    outline = outline_of(store)
+    transcript = transcript_of(store)
 
-    assert [(note.text, note.detail) for note in found(outline, Note)] == [("score", 0), ("State saved: plan", ["a"])]
-    assert outline.bookkeeping == 4  # with the session's start
+    notes = map(describe_item, found(transcript, NoteItem))
+    assert [(note.sentence, note.detail) for note in notes] == [("score", 0), ("State saved: plan", ["a"])]
+    assert transcript.left_out == 4  # with the session's start
 
 
 @pytest.mark.parametrize("format", ["html", "markdown"])
@@ -193,9 +199,9 @@ def test_a_record_that_does_not_fit_its_type_costs_only_itself(store, emit, misf
 
     es.export_session(store, "s", "html", "page.html")
 
-    outline = outline_of(store)
-    assert [said.message.text for said in found(outline, Said)] == ["before", "after"]
-    assert [note.seq for note in found(outline, Note)] == [3]
+    transcript = transcript_of(store)
+    assert [said.message.text for said in found(transcript, MessageItem)] == ["before", "after"]
+    assert [note.seq for note in found(transcript, NoteItem | DamageItem)] == [3]
 
 
 def test_the_command_writes_a_private_file_and_overwrites_only_when_told(store, emit, cli):
@@ -242,8 +248,8 @@ def test_every_sample_exports_whole_and_adds_up(store):
     for meta in store.sessions():
         es.export_session(store, meta.id, "html", "page.html", overwrite=True)
 
-        page, outline = Path("page.html").read_text(), outline_of(store, meta.id)
+        page, transcript = Path("page.html").read_text(), transcript_of(store, meta.id)
         messages = store.session(meta.id).events(types=(es.Message, es.ToolResult))
         assert [each.seq for each in messages if page.count(f'id="r{each.seq}"') != 1] == []
-        assert sum_of_turns(outline) == meta.cost
-        assert sum(turn.number > 0 for turn in outline.turns) == meta.turn_count
+        assert sum_of_turns(transcript) == meta.cost
+        assert sum(turn.number > 0 for turn in transcript.turns) == meta.turn_count

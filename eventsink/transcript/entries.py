@@ -1,0 +1,137 @@
+"""This module holds the rules that every view shares, and applies them to one record at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eventsink.billing.totals import USAGE_TYPES, CostTotals
+from eventsink.events import Event, UnknownEvent
+from eventsink.events.codec import from_record
+from eventsink.events.flags import is_internal
+from eventsink.events.values import EXACT, Json
+from eventsink.lru import BoundedDict
+from eventsink.projections.meta import starts_turn
+from eventsink.projections.tool_runs import ToolRun, ToolRuns
+from eventsink.storage.chain import Record
+
+_BOOKKEEPING_TYPES = frozenset({"session_started", "session_updated", "running_total"})
+_NOT_A_MESSAGE = -1
+
+
+def is_bookkeeping(record: Json) -> bool:
+    """Return whether a record is of no interest to a reader. An adapter's saved state is; an application's is not."""
+    if record["type"] in ("state_saved", "state_deleted"):
+        return is_internal(record)
+    if record["type"] == "custom":
+        return record.get("data") is None
+    return record["type"] in _BOOKKEEPING_TYPES
+
+
+def billed_uuid(record: Json) -> str | None:
+    """Return the uuid of the message that a usage is for, or of the usage that a correction is for."""
+    if record["type"] not in USAGE_TYPES:
+        return None
+    uuid = record.get("message_uuid" if record["type"] == "usage" else "usage_uuid")
+    return uuid if isinstance(uuid, str) else None
+
+
+class ParsedRecord(NamedTuple):
+    """A parsed record is a record's fields and its event, without the `native` payload, which no view shows."""
+
+    fields: Json
+    event: Event
+
+    @classmethod
+    def of(cls, fields: Json) -> ParsedRecord:
+        if "native" in fields:
+            fields = fields.copy()
+            del fields["native"]
+        try:
+            return cls(fields, from_record(fields))
+        except (ValueError, TypeError):  # even the fields that all events have are wrong
+            return cls(fields, UnknownEvent.model_construct(type=fields["type"], seq=fields["seq"]))
+
+
+@dataclass(slots=True, eq=False)
+class TranscriptEntry:
+    """An entry is a record, with what it means in its session.
+
+    Attributes:
+        turn: The turn that the record is stored in. Turn 0 is all that comes before the first prompt.
+        runs: The tool calls that the record makes, answers, decides or waits on. Later records go on changing them.
+        claimed: For a message, the uuids of its responses that were stored before it.
+        names_unseen: Whether it is a usage or a correction for a record that the reader has not seen.
+    """
+
+    fields: Json
+    event: Event
+    turn: int
+    runs: list[ToolRun]
+    _turn_of: Mapping[str, int]
+    claimed: Sequence[str] = ()
+    names_unseen: bool = False
+
+    @property
+    def charged_turn(self) -> int:
+        """A usage or a correction counts toward this turn's cost. It changes if the message comes in the next turn."""
+        return self._turn_of[response_uuid(self.fields)]
+
+
+class EntryReader:
+    """An entry reader turns a session's records, given in order, into entries.
+
+    Args:
+        turn: The turn that the log has reached before the first record that the reader is given.
+        max_calls: How many tool call ids to remember. By default it remembers all.
+        max_uuids: How many messages and responses to remember the turn of. By default it remembers all.
+    """
+
+    def __init__(self, turn: int = 0, max_calls: int | None = None, max_uuids: int | None = None) -> None:
+        self._turn, self._runs = turn, ToolRuns(limit=max_calls)
+        self._turn_of: dict[str, int] = {} if max_uuids is None else BoundedDict(max_uuids)
+        # These hold the uuids of responses by the message that they wait for, in this turn and in the last.
+        self._early: dict[str, list[str]] = {}
+        self._earlier: dict[str, list[str]] = {}
+
+    def read(self, record: Record) -> TranscriptEntry:
+        fields, event = ParsedRecord.of(record.fields)
+        if starts_turn(fields):
+            self._turn, self._early, self._earlier = self._turn + 1, {}, self._early
+        entry, uuid = TranscriptEntry(fields, event, self._turn, [], self._turn_of), fields["uuid"]
+        if fields["type"] in USAGE_TYPES:
+            self._charge(entry)
+        elif fields["type"] == "message":
+            entry.claimed = (*self._earlier.pop(uuid, ()), *self._early.pop(uuid, ()))
+            for each in (uuid, *entry.claimed):
+                self._turn_of[each] = self._turn
+        elif fields["type"] != "tool_result":
+            self._turn_of[uuid] = _NOT_A_MESSAGE
+        if not isinstance(event, UnknownEvent):
+            with suppress(ValueError, TypeError):  # a result whose times cannot be read answers no call
+                entry.runs = self._runs.apply(fields, record.offset)
+        return entry
+
+    def _charge(self, entry: TranscriptEntry) -> None:
+        """Charge a response, with its corrections, to the turn of its message, however late it was stored.
+
+        The message may also follow, in this turn or the next. A response without one is charged where it is stored.
+        """
+        named, uuid = billed_uuid(entry.fields), response_uuid(entry.fields)
+        turn = self._turn_of.get(named, _NOT_A_MESSAGE) if named else _NOT_A_MESSAGE
+        if named and named not in self._turn_of:
+            entry.names_unseen = True
+            self._early.setdefault(named, []).append(uuid)
+        self._turn_of[uuid] = self._turn if turn == _NOT_A_MESSAGE else turn
+
+
+def negated(amount: CostTotals) -> CostTotals:
+    counts = {name: -getattr(amount, name) for name in amount.to_json() if name != "cost_usd"}
+    return CostTotals(**counts, cost_usd=EXACT.minus(amount.cost_usd))
+
+
+def response_uuid(record: Json) -> str:
+    """Return the uuid of the usage record that a usage is, or that a correction corrects."""
+    return (record["type"] == "usage_correction" and billed_uuid(record)) or str(record["uuid"])

@@ -1,0 +1,322 @@
+"""`TranscriptModel` nests a session's entries into turns, one record at a time."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from operator import attrgetter
+from typing import TypeVar
+
+from eventsink import events as ev
+from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged
+from eventsink.projections.context import Range, without
+from eventsink.projections.tool_runs import ToolRun, call_ids_in
+from eventsink.session.state import empty_state
+from eventsink.storage.chain import Record
+from eventsink.storage.reader import INVALID_RECORD_ERRORS
+from eventsink.storage.tracker import Projection
+from eventsink.transcript.entries import (
+    EntryReader,
+    ParsedRecord,
+    TranscriptEntry,
+    billed_uuid,
+    is_bookkeeping,
+    negated,
+    response_uuid,
+)
+from eventsink.transcript.items import (
+    BilledResponse,
+    CallItem,
+    DamageItem,
+    LoadRecord,
+    MessageItem,
+    NoteItem,
+    Place,
+    SubagentItem,
+    TranscriptTurn,
+    cost_of,
+)
+
+_MAX_DEPTH = 8  # of subagents within subagents; a deeper one is shown at the top again
+_MAX_STARTERS = 1000  # how many of a turn's latest calls, at each depth, may have started a new subagent
+T = TypeVar("T")
+_seq_of = attrgetter("seq")
+
+
+@dataclass(slots=True)
+class _LaneItems:
+    messages: list[MessageItem] = field(default_factory=list)
+    idle_since: datetime | None = None
+
+    def within(self, ranges: list[Range]) -> Iterable[MessageItem]:
+        found = self.messages
+        for first, last in ranges:
+            yield from found[bisect_left(found, first, key=_seq_of) : bisect_right(found, last, key=_seq_of)]
+
+
+@dataclass(slots=True)
+class LooseEnds:
+    """Loose ends are what records before the first one that a model was given could change in its turns.
+
+    Attributes:
+        turns: By turn, the uuids that its responses name and that were not seen. A change of context adds its own.
+        call_ids: By turn, the ids of the calls that its records name. Only a model that starts late keeps these.
+        doubtful_ids: The call ids of records that might belong to an earlier call with the same id.
+    """
+
+    turns: defaultdict[int, set[str | None]] = field(default_factory=lambda: defaultdict(set))
+    call_ids: defaultdict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    doubtful_ids: set[str] = field(default_factory=set)
+
+
+class TranscriptModel(Projection):
+    """This projection keeps a session's turns. They grow in place, and a late record changes the turn that it is for.
+
+    A record that does not fit its type, and a gap in the numbering, become a `DamageItem` and do not raise.
+
+    Args:
+        session_id: The session's id.
+        load: A function that gives the record at an offset. Without one, the model keeps every record in memory.
+        first_turn: The turn that the first record starts, if that is not the log's first record.
+
+    Attributes:
+        state: The fold of the records that could be read.
+        left_out: How many records have no item, because they are of no interest.
+    """
+
+    def __init__(self, session_id: str, load: LoadRecord | None = None, first_turn: int = 0) -> None:
+        self._session_id, self._given_load, self._first_turn = session_id, load, first_turn
+        self.reset()
+
+    def reset(self) -> None:
+        self.state, self.left_out, self.loose_ends = empty_state(self._session_id), 0, LooseEnds()
+        self._turn = TranscriptTurn(max(self._first_turn - 1, 0))
+        self._turns = [self._turn]
+        self._entries = EntryReader(self._turn.number)
+        self._last_seq: int | None = None if self._first_turn else 0
+        self._kept: dict[int, ParsedRecord] = {}
+        self._load = self._given_load or self._kept.__getitem__
+        self._lanes: defaultdict[str | None, _LaneItems] = defaultdict(_LaneItems)
+        self._messages: dict[str, MessageItem] = {}
+        self._responses: dict[str, BilledResponse] = {}
+        self._calls: dict[ToolRun, CallItem] = {}
+        self._early_approvals: dict[str, tuple[NoteItem, Place]] = {}
+        # The rest are of the current turn.
+        self._subagents: dict[str, SubagentItem] = {}
+        self._unnamed: set[str] = set()
+        self._starters: defaultdict[int, deque[CallItem]] = defaultdict(lambda: deque(maxlen=_MAX_STARTERS))
+        self._prompts: dict[CallItem, set[int]] = {}
+
+    def turns(self, first: int = 0, last: int | None = None) -> list[TranscriptTurn]:
+        """Return the turns numbered `first` to `last`, both included. An empty turn 0 is left out."""
+        base = self._turns[0].number
+        chosen = self._turns[max(first - base, 0) : None if last is None else max(last + 1 - base, 0)]
+        return [turn for turn in chosen if turn.items or turn.cost != CostTotals()]
+
+    def apply(self, record: Record) -> None:
+        fields, seq = record.fields, record.fields["seq"]
+        if self._last_seq is not None and (lost := seq - self._last_seq - 1) > 0:
+            self._turn.items.append(DamageItem(seq - 1, lost))
+        self._last_seq = seq
+        try:
+            context = self.state.lane(fields.get("agent_id")).ranges(seq) if fields["type"] == "context_set" else []
+            self.state.apply(fields, record.end)
+            amount = CostTotals.of(fields) if fields["type"] in USAGE_TYPES else None
+        except INVALID_RECORD_ERRORS:
+            self._turn.items.append(DamageItem(seq))
+            return
+        entry, offset = self._entries.read(record), record.offset
+        if not self._given_load:
+            self._kept[offset] = ParsedRecord(entry.fields, entry.event)
+        if entry.turn != self._turn.number:
+            self._start_turn(entry.turn)
+        if self._first_turn:
+            self._note_call_ids(entry)
+        if amount:
+            self._charge(entry, amount, offset)
+        self._add(entry, NoteItem(self._load, seq, offset), context)
+
+    def _start_turn(self, number: int) -> None:
+        self._turn = TranscriptTurn(number)
+        self._turns.append(self._turn)
+        for of_last_turn in (self._subagents, self._unnamed, self._starters, self._prompts):
+            of_last_turn.clear()
+
+    def _add(self, entry: TranscriptEntry, note: NoteItem, context: list[Range]) -> None:
+        """Add the items that an entry stands for. `note` is used if it has no better form."""
+        event, is_wanted = entry.event, not is_bookkeeping(entry.fields)
+        if isinstance(event, ev.ToolResult | ev.Approval | ev.InterruptCleared):
+            self._lanes[event.agent_id].idle_since = event.ts
+        match event:
+            case ev.Message():
+                return self._add_message(event, entry, note.offset)
+            case ev.ToolResult() if entry.runs:
+                return self._add_result(event, entry.runs[0], note.offset)
+            case ev.Usage() | ev.UsageCorrection():
+                return None
+            case ev.Approval() if not entry.runs:
+                self._early_approvals[event.tool_call_id] = note, self._place(event)
+            case ev.Approval() if not entry.runs[0].asked:
+                return None  # nobody was kept waiting, and the call shows the decision
+            case ev.Interrupt():
+                for run in entry.runs:
+                    if run not in self._calls:
+                        self._place(event).items.append(self._new_call(run, self._place(event)))
+            case ev.ContextSet():
+                note.moved = self._change_context(event, context)
+                is_wanted = any(note.moved)
+            case ev.SessionFinished(status="completed"):  # the session's status says so
+                is_wanted = False
+        if is_wanted:
+            self._place(event).items.append(note)
+        self.left_out += not is_wanted
+        return None
+
+    def _add_message(self, message: ev.Message, entry: TranscriptEntry, offset: int) -> None:
+        place, lane = self._place(message), self._lanes[message.agent_id]
+        item = self._messages[message.uuid] = MessageItem(self._load, place, message.seq or 0, offset, message.ts)
+        item.calls = tuple(self._new_call(run, place) for run in entry.runs)
+        if message.role == "assistant" and not message.synthetic and lane.idle_since and lane.idle_since < message.ts:
+            item.began_at = lane.idle_since
+        lane.idle_since = message.ts
+        if place is self._turn and self._turn.number and not place.items:
+            self._turn.prompt = item
+        place.items.append(item)
+        lane.messages.append(item)
+        for uuid in entry.claimed:
+            response = self._responses[uuid]
+            self.loose_ends.turns.get(response.turn.number, set()).discard(message.uuid)
+            self._move(response, self._turn, place)
+            response.is_side_call = place is not self._turn
+            item.responses += (response,)
+
+    def _new_call(self, run: ToolRun, place: Place) -> CallItem:
+        if moved := self._calls.get(run):  # an interrupt told of the call first, and now its message has come
+            _replace(moved.place.items, moved, moved.subagents)
+            if moved in (starters := self._starters[_depth(moved.place)]):
+                starters.remove(moved)
+        if run.decision and run.id in self._early_approvals:
+            note, its_place = self._early_approvals.pop(run.id)
+            if not run.asked:  # the call shows the decision
+                _replace(its_place.items, note, ())
+        call = self._calls[run] = CallItem(self._load, place, run)
+        if _depth(place) < _MAX_DEPTH:
+            self._starters[_depth(place)].append(call)
+        return call
+
+    def _add_result(self, result: ev.ToolResult, run: ToolRun, offset: int) -> None:
+        if (call := self._calls.get(run)) is None:
+            call = self._new_call(run, self._place(result))
+            call.place.items.append(call)
+        if call.result_offset is not None and (earlier := call.result):  # the latest result is the one that counts
+            insort(call.place.items, NoteItem(self._load, earlier.seq or 0, call.result_offset), key=_seq_of)
+        call.result_offset = offset
+        call.finished_at = (result.audit and result.audit.finished_at) or (run.answer.ts if run.answer else result.ts)
+
+    def _charge(self, entry: TranscriptEntry, amount: CostTotals, offset: int) -> None:
+        fields, named, uuid = entry.fields, billed_uuid(entry.fields), response_uuid(entry.fields)
+        turn = self._turns[entry.charged_turn - self._turns[0].number]
+        if entry.names_unseen:
+            self.loose_ends.turns[entry.turn].add(named)
+        response = self._responses.get(uuid)
+        if response is None or fields["type"] == "usage":
+            message = self._messages.get(named or "")
+            place = message.place if message else self._subagents.get(entry.event.agent_id or "", turn)
+            if response:  # a usage that was lost and sent again comes after its corrections
+                self._move(response, turn, place)
+            else:
+                response = self._responses[uuid] = BilledResponse(self._load, turn, place)
+                place.responses.append(response)
+            response.is_side_call = "agent_id" in fields or bool(named and "agent" in fields and not message)
+            if message:
+                message.responses += (response,)
+        if is_charged(fields):
+            turn.cost.add(amount)
+        response.offsets += (offset,)
+        if not isinstance(entry.event, ev.UnknownEvent):
+            response.prompt_tokens += amount.prompt_tokens
+
+    def _move(self, response: BilledResponse, turn: TranscriptTurn, place: Place) -> None:
+        if turn is not response.turn and (amount := cost_of([response])):
+            response.turn.cost.add(negated(amount))
+            turn.cost.add(amount)
+        if place is not response.place:
+            _replace(response.place.responses, response, ())
+            place.responses.append(response)
+        response.turn, response.place = turn, place
+
+    def _change_context(self, event: ev.ContextSet, before: list[Range]) -> tuple[int, int]:
+        """Mark the messages that left the context or came back, and return how many did each."""
+        self.loose_ends.turns[self._turn.number].add(None)
+        lane, after = self._lanes[event.agent_id], self.state.lane(event.agent_id).ranges(event.seq or 0)
+        left = list(lane.within(without(before, after)))
+        returned = [item for item in lane.within(without(after, before)) if item.dropped]
+        for item in (*left, *returned):
+            item.dropped = not item.dropped
+        return len(left), len(returned)
+
+    def _note_call_ids(self, entry: TranscriptEntry) -> None:
+        """Doubt a result, approval or interrupt unless it plainly belongs to a call that this model saw being made."""
+        event = entry.event
+        ids = set() if isinstance(event, ev.UnknownEvent) else set(call_ids_in(entry.fields))
+        self.loose_ends.call_ids[entry.turn] |= ids
+        if isinstance(event, ev.Message):
+            return
+        for run in entry.runs:
+            is_plain = run.source == "message" and run.agent_id == event.agent_id
+            if is_plain and isinstance(event, ev.ToolResult):
+                is_plain = self._calls[run].result_offset is None and event.call_message_uuid in (None, run.uuid)
+            ids -= {run.id} if is_plain else set()
+        self.loose_ends.doubtful_ids |= ids
+
+    def _place(self, event: ev.Event) -> Place:
+        """Return the turn or subagent that an event's items belong in. A lane's first one in a turn adds a subagent."""
+        if (agent_id := event.agent_id) is None:
+            return self._turn
+        if (subagent := self._subagents.get(agent_id)) is None:
+            call = self._starter(event)
+            depth = _depth(call.place) + 1 if call else 1
+            subagent = SubagentItem(event.seq or 0, agent_id, self.state.lane(agent_id).agent, depth)
+            if call:
+                call.subagents += (subagent,)
+            else:
+                self._turn.items.append(subagent)
+            self._subagents[agent_id], self._lanes[agent_id].idle_since = subagent, None
+            self._unnamed.add(agent_id)
+        if event.agent and agent_id in self._unnamed:
+            subagent.name = event.agent
+            self._unnamed.remove(agent_id)
+        return subagent
+
+    def _starter(self, first: ev.Event) -> CallItem | None:
+        """Return the call that a lane's first record names or repeats the prompt of, or else the only running call."""
+        named, prompt = [first.agent_id], first.text if isinstance(first, ev.Message) else None
+        if isinstance(first, ev.Custom) and isinstance(first.data, dict):
+            named.append(first.data.get("tool_call_id"))
+        calls = sorted((call for each in self._starters.values() for call in each), key=_seq_of)
+        if call := next((call for call in calls if call.run.id in named), None):
+            return call
+        if prompt:
+            self._prompts = {call: self._prompts.get(call) or _text_hashes(call.arguments) for call in calls}
+            if prompted := [call for call, hashes in self._prompts.items() if hash(prompt) in hashes]:
+                return min(prompted, key=lambda call: len(call.subagents))
+        running = [call for call in self._starters[0] if not call.run.answer]
+        return running[0] if len(running) == 1 else None
+
+
+def _depth(place: Place) -> int:
+    return place.depth if isinstance(place, SubagentItem) else 0
+
+
+def _text_hashes(arguments: object) -> set[int]:
+    values = arguments.values() if isinstance(arguments, dict) else ()
+    return {hash(""), *(hash(value) for value in values if isinstance(value, str))}  # never empty, so it is kept
+
+
+def _replace(items: list[T], old: T, new: Iterable[T]) -> None:
+    """Replace an element of a list. The search runs from the end, since the element is usually a recent one."""
+    index = next(index for index in reversed(range(len(items))) if items[index] is old)
+    items[index : index + 1] = new
