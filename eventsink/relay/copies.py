@@ -6,6 +6,7 @@ kept whole as a conflicting copy.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, suppress
 from typing import NamedTuple
@@ -108,8 +109,10 @@ class CopyWriter:
         return closing(open_engine(copy))
 
 
-def copies_of(session: StoredSession) -> list[StoredSession]:
-    return [session, *session.conflicting_copies()]
+def copies_of(session: StoredSession) -> Iterator[StoredSession]:
+    """Yield the session and then its conflicting copies, which are looked for only if the caller asks for more."""
+    yield session
+    yield from session.conflicting_copies()
 
 
 def log_contains(session: StoredSession, position: Position) -> bool:

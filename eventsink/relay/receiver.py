@@ -107,7 +107,7 @@ class Receiver:
 
     def _try_pending(self, session: StoredSession, pending: PendingSegment) -> bool:
         """Append a pending segment if it is whole and fits. Return whether its fragments can be removed."""
-        segment, copies = pending.segment, copies_of(session)
+        segment, copies = pending.segment, list(copies_of(session))
         if found := next((copy for copy in copies if log_contains(copy, segment.end)), None):
             self._writer.mark_unsynced(found.backend.session_by_key(segment.key))
             return True
@@ -163,7 +163,7 @@ class Receiver:
         with suppress(EventSinkError), session.read(ignore_lost_tail) as log:
             meta, segment = load_state(log).meta, first.segment
             is_ahead = segment.start.offset > meta.head.offset or segment.start == meta.head
-            if is_ahead and segment.log_id == meta.log_id and copies_of(session) == [session]:
+            if is_ahead and segment.log_id == meta.log_id and not session.conflicting_copies():
                 return MissingRecords(session.id, meta.head.seq + 1)
         return MissingRecords(session.id, 1)
 

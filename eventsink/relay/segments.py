@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from eventsink.errors import EventSinkError
 from eventsink.relay.wire import Segment
+from eventsink.storage.chain import Position
 from eventsink.storage.reader import LogReader
 from eventsink.storage.tracker import PassThrough, Tracker
 
@@ -15,29 +16,35 @@ def split(log: LogReader, tracker: Tracker[PassThrough], stop: int, max_bytes: i
 
     A batch that is larger than that is a segment of its own. The records before any damage come before its error.
     """
-    joined = None
-    try:
-        for segment in _smallest_segments(log, tracker, stop):
-            if joined and segment.end.offset - joined.start.offset > max_bytes:
-                yield joined
-                joined = None
-            joined = joined.extended_by(segment) if joined else segment
-    except EventSinkError:
-        yield from filter(None, [joined])
-        raise
-    yield from filter(None, [joined])
-
-
-def _smallest_segments(log: LogReader, tracker: Tracker[PassThrough], stop: int) -> Iterator[Segment]:
-    """Yield a segment for each batch. Damaged bytes share one with all up to the repair record that names them."""
     tracker.check_cursor(log)
-    key, start, records = log.session.key, tracker.cursor.position, 0
-    gaps = [gap for offset, gap in log.repaired_gaps(since=start.offset).items() if offset >= start.offset]
+    start = end = tracker.cursor.position
+    records, failure = 0, None
+    try:
+        for next_end, count in _possible_ends(log, tracker, stop):
+            if records and next_end.offset - start.offset > max_bytes:
+                yield Segment(log.session.key, tracker.cursor.log_id, start, end, records)
+                start, records = end, 0
+            end, records = next_end, records + count
+    except EventSinkError as error:
+        failure = error
+    if records:
+        yield Segment(log.session.key, tracker.cursor.log_id, start, end, records)
+    if failure:
+        raise failure
+
+
+def _possible_ends(log: LogReader, tracker: Tracker[PassThrough], stop: int) -> Iterator[tuple[Position, int]]:
+    """Yield each position at which a segment may end, with the number of records since the last.
+
+    That is the end of every batch, except between damaged bytes and the repair record that names them.
+    """
+    since, records = tracker.cursor.position.offset, 0
+    gaps = [gap for offset, gap in log.repaired_gaps(since).items() if offset >= since]
     for batch in tracker.batches(log, stop):
-        last, (log_id, end) = batch[-1].fields, tracker.cursor
+        last, end = batch[-1].fields, tracker.cursor.position
         records += len(batch)
         if last["type"] == "repair":
             gaps = [gap for gap in gaps if gap not in last.get("gaps", ())]
         if not (gaps and any(gap["start"] < end.offset for gap in gaps)):
-            yield Segment(key, log_id, start, end, records)
-            start, records = end, 0
+            yield end, records
+            records = 0

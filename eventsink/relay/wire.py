@@ -44,9 +44,6 @@ class Segment(NamedTuple):
     def end_cursor(self) -> Cursor:
         return Cursor(self.log_id, self.end)
 
-    def extended_by(self, later: Segment) -> Segment:
-        return Segment(self.key, self.log_id, self.start, later.end, self.records + later.records)
-
 
 @dataclass(frozen=True, slots=True)
 class Fragment:
