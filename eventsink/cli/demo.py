@@ -1,4 +1,4 @@
-"""`demo`: a scripted agent that needs no key and no network."""
+"""This module is the `demo` command, which records a scripted agent that needs no key and no network."""
 
 from __future__ import annotations
 

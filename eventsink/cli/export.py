@@ -1,4 +1,4 @@
-"""`export`."""
+"""This module is the `export` command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`show`."""
+"""This module is the `show` command."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from eventsink.transcript.excerpt import Excerpt, context_records, last_records
 
 Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
 
-_LANES_NAMED = 10
+_MAX_LANES_NAMED = 10
 
 
 def show(
@@ -109,5 +109,5 @@ def _lane_named(state: SessionState, name: str | None) -> str | None:
         return matches[0]
     choices = [f"{each} ({subagents[each]})" if subagents[each] else each for each in matches or subagents]
     problem, choices = ("Several lanes match", choices) if matches else ("No lane matches", ["main", *choices])
-    shown = ", ".join(choices[:_LANES_NAMED]) + (", ..." if len(choices) > _LANES_NAMED else "")
+    shown = ", ".join(choices[:_MAX_LANES_NAMED]) + (", ..." if len(choices) > _MAX_LANES_NAMED else "")
     raise InvalidArgumentError(f"{problem} {name!r}. Use one of: {shown}.")

@@ -1,4 +1,4 @@
-"""`replay` and `tail`."""
+"""This module has the `replay` and `tail` commands."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ from eventsink.storage.reader import warn_of_lost_tail
 from eventsink.store import EventStore
 from eventsink.transcript.excerpt import Excerpt
 
-_SLOWEST, _LONGEST_PAUSE = 0.01, 86_400
+_MIN_SPEED, _MAX_PAUSE = 0.01, 86_400
 
 
 def replay(
@@ -64,10 +64,10 @@ def replay(
     Example:
       eventsink replay last --speed 4
     """
-    if not speed >= _SLOWEST:
-        raise InvalidArgumentError(f"--speed must be {_SLOWEST} or more, not {speed:g}.")
-    if not 0 <= max_pause <= _LONGEST_PAUSE:
-        raise InvalidArgumentError(f"--max-pause must be from 0 to {_LONGEST_PAUSE:,} seconds, not {max_pause:g}.")
+    if not speed >= _MIN_SPEED:
+        raise InvalidArgumentError(f"--speed must be {_MIN_SPEED} or more, not {speed:g}.")
+    if not 0 <= max_pause <= _MAX_PAUSE:
+        raise InvalidArgumentError(f"--max-pause must be from 0 to {_MAX_PAUSE:,} seconds, not {max_pause:g}.")
     store = open_store(context)
     reader, view = store.session(resolve(store, session)), RecordFilter(full or as_json)
     meta = reader.meta
@@ -115,7 +115,7 @@ def tail(
             exit_if(is_incomplete)
             return
         sys.stdout.flush()
-        _interrupt_when_unread()
+        _stop_when_pipe_closes()
         for update in updates:
             if update.restarted:
                 complain(f"{update.session_id}: {'its log has been replaced' if update.records else 'deleted'}.")
@@ -135,7 +135,7 @@ class _Recent(NamedTuple):
 
 
 class _Backlog:
-    """The last records of some sessions, merged by time. `heads` says how far each had got."""
+    """A backlog holds the last records of some sessions, merged by time. `heads` says how far each had got."""
 
     def __init__(self, store: EventStore, view: RecordFilter, size: int) -> None:
         self._store, self._view, self._size = store, view, min(size, sys.maxsize)
@@ -146,7 +146,7 @@ class _Backlog:
         return ((each.session_id, each.record) for each in sorted(self._newest))
 
     def read(self, chosen: Sequence[str] | None) -> bool:
-        """Returns whether any session had to be skipped."""
+        """Read the chosen sessions' last records, and return whether any session had to be skipped."""
         if not self._size:
             return False
         if chosen:
@@ -178,8 +178,8 @@ def _print_json(session_id: str, record: Record, *, with_id: bool) -> None:
     print_records([record])
 
 
-def _interrupt_when_unread() -> None:
-    """Without this, `tail -f | head` would last until the next record came."""
+def _stop_when_pipe_closes() -> None:
+    """Stop once the pipe's reader has left. Otherwise `tail -f | head` would last until the next record came."""
     if sys.platform == "win32":
         return
     output = select.poll()

@@ -1,1 +1,1 @@
-"""Views of sessions and reports. Stored text is untrusted, and stays text in every one of them."""
+"""This package draws sessions and reports. Stored text is untrusted, and stays text in every view."""

@@ -1,4 +1,4 @@
-"""Plain-text tables that fit a terminal. rich's take a millisecond a row, and listings can be very long."""
+"""This module fits plain-text tables to a terminal. rich takes a millisecond a row, too slow for long listings."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from itertools import zip_longest
 from typing import Literal
 
 _GAP = "  "
-_NARROWEST_TEXT = 8
+_MIN_TEXT = 8
 _COMFORTABLE_TEXT = 20
 
 
 @dataclass
 class Column:
-    """Its cells are printable already. The most `expendable` is dropped first, and one with 0 never is.
+    """A column is a title and its cells, which are printable already.
 
-    Where room is short, cells are first passed through `abridge`. Then `text` is folded and a `note` is cut.
+    Where room is short, cells are first passed through `abridge`. Then columns are dropped, the most `expendable`
+    first and never one with 0. Last, a `text` column is folded and a `note` column is cut.
     """
 
     title: str
@@ -27,7 +28,7 @@ class Column:
 
 
 def table_lines(columns: Sequence[Column], room: int | None, *, has_total: bool = False) -> Iterator[str]:
-    """With `has_total`, the last row is set apart."""
+    """Yield a table that is at most `room` characters wide. With `has_total`, a rule sets the last row apart."""
     fitted = _fit(columns, room)
     rule = _GAP.join("-" * width for _, width in fitted)
     rows = zip(*([column.title, *column.cells] for column, _ in fitted), strict=True)
@@ -62,8 +63,8 @@ def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]
             break
         kept.remove(dropped)
     choices = [(room, note) for note in range(room, _COMFORTABLE_TEXT, -1)]
-    choices += [(text, _COMFORTABLE_TEXT) for text in range(room, _NARROWEST_TEXT, -1)]
-    return next(filter(fits, (capped(*each) for each in choices)), capped(_NARROWEST_TEXT, _NARROWEST_TEXT))
+    choices += [(text, _COMFORTABLE_TEXT) for text in range(room, _MIN_TEXT, -1)]
+    return next(filter(fits, (capped(*each) for each in choices)), capped(_MIN_TEXT, _MIN_TEXT))
 
 
 def _measured(column: Column) -> tuple[Column, int]:

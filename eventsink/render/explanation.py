@@ -1,4 +1,4 @@
-"""A session's bill, line by line."""
+"""This module lists a session's bill, one response at a time, as text or as CSV."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MARKS = {
 
 
 def csv_row(response: ExplainedResponse) -> list[object]:
-    """`charged_usd` sums to the total. An unknown price is an empty cell."""
+    """Return a response's cells for `CSV_HEADER`. `charged_usd` sums to the total, and an unknown price is empty."""
     unpriced = "unpriced" in response.marks
     return [
         *(response.seq, response.uuid, format_time(response.ts)),
@@ -41,7 +41,7 @@ def csv_row(response: ExplainedResponse) -> list[object]:
 
 
 def explanation_lines(explanation: CostExplanation) -> Iterator[str]:
-    """Amounts keep every digit, so that the lines can be added up by hand."""
+    """Yield the bill as text. Amounts keep every digit, so that the lines can be added up by hand."""
     for response in explanation.responses:
         yield one_line(_heading(response))
         yield from (f"    {one_line(line)}" for line in _details(response))

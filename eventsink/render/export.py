@@ -1,4 +1,4 @@
-"""Exporting a session in any format."""
+"""This module exports a session in any format."""
 
 from __future__ import annotations
 
@@ -23,18 +23,35 @@ _SUFFIXES = {"html": ".html", "markdown": ".md"}
 
 @dataclass(frozen=True, slots=True)
 class TranscriptReport(ExportReport):
-    """If `verification` is false, the session is damaged and the file holds what could be read."""
+    """This is the report of an HTML or Markdown export.
+
+    Attributes:
+        verification: The result of checking the session. If it is false, the session is damaged and the file holds
+            what could be read.
+    """
 
     verification: Verification
 
     def to_json(self) -> Json:
+        """Return the report as `export --json` prints it."""
         return ExportReport.to_json(self) | {"verification": self.verification.to_json()}
 
 
 def export_session(
     store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
 ) -> ExportReport:
-    """Write to the file `path`, or into that folder under the names that the format's program looks for."""
+    """Export a session as a page, as Markdown, as Parquet tables or in another program's format.
+
+    Args:
+        store: The store that holds the session.
+        session_id: The session to export.
+        format: `html`, `markdown`, `parquet`, or a program's name: `recursive`, `swink` or `clawft`.
+        path: The file to write, or a folder. In a folder, files get the names that the format's program looks for.
+        overwrite: Whether to replace files that exist already. Otherwise they are an error.
+
+    Returns:
+        The files that were written. For `html` and `markdown` it is a `TranscriptReport`.
+    """
     if format in _SUFFIXES:
         target = Path(path).expanduser().absolute()
         if target.is_dir():

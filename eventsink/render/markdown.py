@@ -1,4 +1,4 @@
-"""A transcript as Markdown. Every heading is ours: what was recorded goes through `markdown_text`."""
+"""This module draws a transcript as Markdown. Recorded text goes through `markdown_text`, so it adds no heading."""
 
 from __future__ import annotations
 
@@ -53,14 +53,16 @@ def _header(transcript: VerifiedTranscript) -> Iterator[str]:
         "Tags": ", ".join(code_span(f"{key}={value}") for key, value in meta.tags.items()),
         "Time": " to ".join(dict.fromkeys(_time(each) for each in (meta.created_at, meta.updated_at) if each)),
         "Models": ", ".join(f"{escaped(name)} ({cost_label(each)})" for name, each in meta.cost_by_model.items()),
-        "Cost": facts(cost_label(cost), plural(cost.requests, "request"), *_doubts(cost)) if cost.requests else None,
+        "Cost": facts(cost_label(cost), plural(cost.requests, "request"), *_cost_caveats(cost))
+        if cost.requests
+        else None,
         "Tokens": cost.requests and tokens,
         "Text": meta.text_deleted and "deleted",
     }
     yield "\n".join(f"- **{name}:** {value}" for name, value in details.items() if value)
 
 
-def _doubts(cost: CostTotals) -> Iterator[str]:
+def _cost_caveats(cost: CostTotals) -> Iterator[str]:
     if cost.unpriced_requests:
         yield f"{cost.unpriced_requests:,} without a price"
     if cost.lower_bound_requests:
@@ -68,7 +70,7 @@ def _doubts(cost: CostTotals) -> Iterator[str]:
 
 
 def _verification(verification: Verification) -> Iterator[str]:
-    """Findings are given without their file, whose path says nothing to a reader elsewhere."""
+    """Yield the verdict and the findings. A finding's path is left out, since it means nothing to another reader."""
     findings = sorted(verification.findings, key=lambda each: ("damage", "loss", "note").index(each.severity))
     if verification.ok:
         verdict = "Verified, with losses" if any(each.severity == "loss" for each in findings) else "Verified"
@@ -90,21 +92,21 @@ def _contents(turns: list[TranscriptTurn]) -> str:
     rows = [["Turn", "Prompt", "Tool calls", "Time", "Cost"], ["--:", "---", "--:", "--:", "--:"]]
     for turn in turns:
         prompt = _gist(turn.prompt.message.text, _MAX_GIST) if turn.prompt else "*Before the first prompt*"
-        rows.append([str(turn.number), prompt, _tally(turn.calls), _busy(turn), _turn_cost(turn)])
+        rows.append([str(turn.number), prompt, _call_count(turn.calls), _busy(turn), _turn_cost(turn)])
     return "\n".join(map(table_row, rows))
 
 
 def _turn(turn: TranscriptTurn) -> Blocks:
     yield f"## Turn {turn.number}" if turn.number else "## Before the first prompt"
-    tally = _tally(turn.calls)
+    calls = _call_count(turn.calls)
     yield facts(
-        turn.prompt and _time(turn.prompt.message.ts), _busy(turn), tally and f"tool calls: {tally}", _turn_cost(turn)
+        turn.prompt and _time(turn.prompt.message.ts), _busy(turn), calls and f"tool calls: {calls}", _turn_cost(turn)
     )
     yield from _items(turn.items)
 
 
 def _items(items: Iterable[TranscriptItem]) -> Blocks:
-    """Some runtimes record a message for each block of a response, so such messages go under one heading."""
+    """Yield the blocks of some items. Messages that are pieces of one response go under one heading."""
     passage: list[MessageItem] = []
     for item in items:
         if passage and not (isinstance(item, MessageItem) and _continues(passage[-1], item)):
@@ -175,7 +177,7 @@ def _call(call: CallItem) -> Blocks:
 
 
 def _arguments(arguments: Any) -> Iterator[str]:
-    """Code and commands are shown as they would be read, not as JSON strings."""
+    """Yield a call's arguments. Code and commands are shown as they would be read, not as JSON strings."""
     if not isinstance(arguments, dict):
         yield _value(arguments)
         return
@@ -227,7 +229,7 @@ def _gist(text: str, width: int) -> str:
     return escaped(" ".join(text.split(maxsplit=width)[:width]), width)
 
 
-def _tally(calls: list[CallItem]) -> str:
+def _call_count(calls: list[CallItem]) -> str:
     failed = sum(call.failed for call in calls)
     return f"{len(calls):,}{f' ({failed:,} failed)' if failed else ''}" if calls else ""
 

@@ -1,4 +1,4 @@
-"""Untrusted text as Markdown that stays in its place.
+"""This module turns untrusted text into Markdown that cannot affect what surrounds it.
 
 Nothing is passed through. Outside fences there is no `<` that could open a tag and no `](` that could make a link, not
 even in a code span, since hosts disagree on where those end.
@@ -15,8 +15,8 @@ from markdown_it.token import Token
 
 from eventsink.render.text import one_line, printable
 
-_LONGEST_PARSED = 100_000
-_DEEPEST = 8  # parsers drop what is nested too deeply, and subagents need some of that depth
+_MAX_PARSED = 100_000
+_MAX_DEPTH = 8  # parsers drop what is nested too deeply, and subagents need some of that depth
 _BREAK = "  \n"
 _MARKUP = re.compile(r"[\\`*\[|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|&(?=#?\w+;)|<(?! )")
 _OPENS_BLOCK = re.compile(r"^(\d+(?=[.)](?:\s|$))|(?=[#>+=:-]|\*\s))")
@@ -31,7 +31,7 @@ _LANGUAGES = re.compile(
 
 
 def escaped(text: str | None, width: int | None = None) -> str:
-    """For the middle of a line."""
+    """Escape text for the middle of a line, and cut it to `width`."""
     return _MARKUP.sub(lambda match: "&lt;" if match[0] == "<" else "\\" + match[0], one_line(text, width))
 
 
@@ -55,7 +55,7 @@ def joined(blocks: Iterable[str]) -> str:
 
 
 def verbatim(text: str) -> str:
-    """Shows every character as it was typed: in paragraphs, or in a fence if it has code or indentation."""
+    """Show every character as it was typed: in paragraphs, or in a fence if the text has code or indentation."""
     text = printable(text).strip("\n")
     if text.strip() and re.search(r"^[ \t]+\S|```|\t", text, re.MULTILINE):
         return fenced(text)
@@ -63,12 +63,15 @@ def verbatim(text: str) -> str:
 
 
 def rewritten(text: str) -> str:
-    """Keeps a model's emphasis, code, lists, quotes and tables. Headings become bold, and links show their address."""
+    """Rewrite a model's Markdown safely.
+
+    Emphasis, code, lists, quotes and tables are kept. Headings become bold, and links show their address.
+    """
     text = printable(text)
-    if len(text) > _LONGEST_PARSED:
+    if len(text) > _MAX_PARSED:
         return fenced(text)
     tokens = _parser().parse(text)
-    if any(token.level > _DEEPEST for token in tokens) or _loses_cells(tokens, text):
+    if any(token.level > _MAX_DEPTH for token in tokens) or _loses_cells(tokens, text):
         return fenced(text)
     return joined(_blocks(iter(tokens)))
 
@@ -81,7 +84,7 @@ def _parser() -> MarkdownIt:
 
 
 def _loses_cells(tokens: list[Token], text: str) -> bool:
-    """A table drops the cells of a row that has more than its head."""
+    """Return whether a table has a row with more cells than its head, since the parser drops those."""
     lines, columns = text.split("\n"), 0
     for token in tokens:
         columns = 0 if token.type == "table_open" else columns + (token.type == "th_open")
@@ -93,7 +96,7 @@ def _loses_cells(tokens: list[Token], text: str) -> bool:
 
 
 def _blocks(tokens: Iterator[Token]) -> Iterator[str]:
-    """Up to the token that closes the block that they are in."""
+    """Yield the Markdown of each block, up to the token that closes the block that they are in."""
     for token in tokens:
         if token.nesting < 0:
             return

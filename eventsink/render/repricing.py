@@ -1,4 +1,4 @@
-"""What a repricing did, for the terminal."""
+"""This module describes what a repricing did, for the terminal."""
 
 from __future__ import annotations
 

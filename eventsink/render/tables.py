@@ -1,4 +1,4 @@
-"""Listings and reports for the terminal."""
+"""This module lays out session listings and cost reports for the terminal."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BAR_CELLS = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 _UUID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){2})-[0-9a-f]{4}-[0-9a-f]{12}")
 
 
@@ -55,11 +55,11 @@ def sessions_table(sessions: Sequence[SessionMeta], room: int | None) -> Iterato
 
 
 def cost_table(report: CostReport, room: int | None, *, blocks: bool) -> Iterator[str]:
-    """`blocks` says that the output can carry block characters."""
+    """Return the lines of a cost report's table. `blocks` says whether the output can carry block characters."""
     groups = report.rows if report.by else []
     rows = [*groups, CostRow({}, report.total, report.cache)]
     costs = [row.cost for row in rows]
-    dearest = max((row.cost.cost_usd for row in groups), default=Decimal(0))
+    highest = max((row.cost.cost_usd for row in groups), default=Decimal(0))
     keys = [
         Column(one_line(key), [one_line(row.keys.get(key) or "(none)") for row in groups] + [last], "text")
         for key, last in zip(report.by or [""], ["total", *[""] * len(report.by)], strict=False)
@@ -75,8 +75,8 @@ def cost_table(report: CostReport, room: int | None, *, blocks: bool) -> Iterato
         Column("cached", [_percent(row.cache) for row in rows], expendable=3),
         Column("cost", list(map(cost_label, costs))),
     ]
-    if len(groups) > 1 and dearest > 0:
-        figures.append(Column("", [_bar(row.cost.cost_usd / dearest, blocks) for row in groups] + [""], "label", 1))
+    if len(groups) > 1 and highest > 0:
+        figures.append(Column("", [_bar(row.cost.cost_usd / highest, blocks) for row in groups] + [""], "label", 1))
     return table_lines([*keys, *figures], room, has_total=True)
 
 
@@ -122,8 +122,8 @@ def budget_line(report: CostReport, limit: Decimal) -> str:
     if verdict == "within":
         return f"Within budget: {cost_label(report.total)} of {dollars(limit)}."
     unpriced, skipped = report.total.unpriced_requests, len(report.skipped_sessions)
-    doubts = [(unpriced, plural(unpriced, "unpriced request")), (skipped, plural(skipped, "skipped session"))]
-    causes = " and ".join(text for count, text in doubts if count)
+    unknowns = [(unpriced, plural(unpriced, "unpriced request")), (skipped, plural(skipped, "skipped session"))]
+    causes = " and ".join(text for count, text in unknowns if count)
     return f"Budget undecided: {causes} could take it past {dollars(limit)}."
 
 
@@ -142,13 +142,13 @@ def _unitemised(report: CostReport) -> str:
 
 
 def _short_id(session_id: str) -> str:
-    """Half of a UUID still names its session, as a prefix."""
+    """Shorten a UUID to its first half, which still names its session as a prefix."""
     return match[1] if (match := _UUID.fullmatch(session_id)) else session_id
 
 
 def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _percent(cache: CacheUse) -> str:

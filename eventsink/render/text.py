@@ -1,4 +1,4 @@
-"""Small pieces that every view uses."""
+"""These functions format text, money and durations for every view."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Show as an escape whatever a terminal would act on."""
+    """Replace each character that a terminal would act on with a visible escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -33,14 +33,14 @@ def as_json(value: object) -> str:
 
 
 def dollars(amount: Decimal) -> str:
-    """Rounded for reading; `--json` has every digit."""
+    """Format an amount, rounded for reading. `--json` has every digit."""
     size = abs(amount)
     places = 2 if size >= 100 or not size else 4 if size >= Decimal("0.001") else 6
     return f"{'-' if amount < 0 else ''}${size:,.{places}f}"
 
 
 def cost_label(cost: CostTotals) -> str:
-    """An unknown price never reads as zero, and a sum that lacks something says so with a plus."""
+    """Format a cost. An unknown price never reads as zero, and a sum that lacks something ends in a plus."""
     if cost.unpriced_requests and cost.unpriced_requests == cost.requests:
         return "unpriced"
     return dollars(cost.cost_usd) + ("+" if cost.unpriced_requests or cost.lower_bound_requests else "")

@@ -1,4 +1,4 @@
-"""Tool reports for the terminal."""
+"""This module lays out tool reports for the terminal."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def tools_caveats(report: ToolReport) -> Iterator[str]:
 
 
 def call_lines(calls: Iterable[AuditedCall], *, full: bool) -> Iterator[str]:
-    """Not a table, which would have to see every call before it printed one."""
+    """Yield the lines for each call as it comes. A table would have to see every call before it printed one."""
     session_id = None
     for call in calls:
         if call.session_id != session_id:

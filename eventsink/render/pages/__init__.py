@@ -1,1 +1,1 @@
-"""Self-contained HTML pages."""
+"""This package writes HTML pages that are complete in one file."""

@@ -1,4 +1,4 @@
-"""A tool call's arguments, laid out for reading."""
+"""This module lays out a tool call's arguments for reading."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 DiffLine = tuple[str, str]  # its sign ("+", "-", " ", or "@" for a heading), and its text
 
-_TELLING = ("command", "cmd", "pattern", "query", "url", "file_path", "path", "description")
+_SUMMARY_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "path", "description")
 _BEFORE_AND_AFTER = (
     ("old_string", "new_string"),
     ("oldString", "newString"),
@@ -20,12 +20,12 @@ _BEFORE_AND_AFTER = (
 )
 _PATCH_STARTS = ("*** Begin Patch", "diff --git ", "--- a/")
 _PATCH_HEADINGS = ("*** ", "@@", "diff --git ", "index ", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null")
-_MOST_COMPARED = 1000  # lines; matching them takes quadratic time
+_MAX_COMPARED = 1000  # lines; matching them takes quadratic time
 
 
 @dataclass(slots=True)
 class Arguments:
-    """`gist` stands for them all in one line. Whatever is in `diff` is not in `fields`."""
+    """A page shows a call's arguments in three parts: an edit as a `diff`, the rest as `fields`, and a short `gist`."""
 
     gist: str = ""
     fields: list[tuple[str, str]] = field(default_factory=list)
@@ -57,7 +57,7 @@ def readable(value: Any) -> str:
 
 
 def _gist(arguments: dict[str, Any], diff: list[DiffLine]) -> str:
-    if name := next((name for name in _TELLING if name in arguments), None):
+    if name := next((name for name in _SUMMARY_ARGUMENTS if name in arguments), None):
         value = arguments[name]
         return " ".join(map(str, value)) if isinstance(value, list) else str(value)
     if files := [text.partition(" File: ")[2] for sign, text in diff if sign == "@" and " File: " in text]:
@@ -85,7 +85,7 @@ def _patch_line(line: str) -> DiffLine:
 
 def _compared(before: str, after: str) -> list[DiffLine]:
     old, new = (text.replace("\r\n", "\n").split("\n") if text else [] for text in (before, after))
-    if max(len(old), len(new)) > _MOST_COMPARED:
+    if max(len(old), len(new)) > _MAX_COMPARED:
         return [("-", line) for line in old] + [("+", line) for line in new]
     lines: list[DiffLine] = []
     for change, old_from, old_to, new_from, new_to in SequenceMatcher(None, old, new).get_opcodes():

@@ -1,4 +1,4 @@
-"""The geometry of a transcript's charts. Each is drawn `WIDTH` by `HEIGHT`, and stretched to fit."""
+"""This module works out a transcript's charts. Each is drawn `WIDTH` by `HEIGHT`, and stretched to fit."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from itertools import accumulate
 from eventsink.transcript.items import ACTIVITIES, Activity, TranscriptTurn, busy_periods, busy_time
 
 WIDTH, HEIGHT = 1000, 100
-_THINNEST = 1.5  # so that a quick call can still be seen
-_FEWEST_BARS = 8  # so that one turn does not become a wall
+_MIN_WIDTH = 1.5  # so that a quick call can still be seen
+_MIN_BARS = 8  # so that one turn does not fill the chart
 
 
 @dataclass(slots=True)
@@ -46,15 +46,15 @@ class TurnColumn:
 
 
 @dataclass(slots=True)
-class Chart:
-    """`shapes` are SVG paths by CSS class."""
+class TurnChart:
+    """A turn chart has a column for each turn, and `shapes`, which are SVG paths by CSS class."""
 
     columns: list[TurnColumn] = field(default_factory=list)
     shapes: dict[str, str] = field(default_factory=dict)
 
 
-def timeline(turns: Sequence[TurnFigures], rows: Sequence[str]) -> Chart:
-    """Who was working when. Time in which nobody was, such as waiting for a person, is cut out."""
+def timeline(turns: Sequence[TurnFigures], rows: Sequence[str]) -> TurnChart:
+    """Chart who was working when. Idle time, such as waiting for a person, is cut out."""
     columns = _columns(turns, [each.time.total_seconds() for each in turns])
     boxes: defaultdict[str, dict[str, None]] = defaultdict(dict)  # many boxes of a long session coincide
     pitch = HEIGHT / len(rows)
@@ -66,35 +66,35 @@ def timeline(turns: Sequence[TurnFigures], rows: Sequence[str]) -> Chart:
         for span in spans:
             index = bisect_right(starts, span.start) - 1
             x = column.x + (before[index] + (span.start - starts[index])) / before[-1] * column.width
-            width = max((span.end - span.start) / before[-1] * column.width, _THINNEST)
+            width = max((span.end - span.start) / before[-1] * column.width, _MIN_WIDTH)
             box = _box(min(x, WIDTH - width), (rows.index(span.activity) + 0.15) * pitch, width, 0.7 * pitch)
             boxes["failed" if span.failed else span.activity][box] = None
-    return Chart(columns, {name: "".join(boxes[name]) for name in (*rows, "failed")})
+    return TurnChart(columns, {name: "".join(boxes[name]) for name in (*rows, "failed")})
 
 
-def cost_per_turn(turns: Sequence[TurnFigures]) -> Chart:
-    """A turn that lacks a price has a bar of another colour, however little of it is known."""
-    columns = _columns(turns, [bool(each.turn.number or each.turn.cost.requests) for each in turns], _FEWEST_BARS)
-    dearest = max((each.turn.cost.cost_usd for each in turns), default=0)
+def cost_per_turn(turns: Sequence[TurnFigures]) -> TurnChart:
+    """Chart a bar for each turn. It has another colour if any response in the turn has no price."""
+    columns = _columns(turns, [bool(each.turn.number or each.turn.cost.requests) for each in turns], _MIN_BARS)
+    highest = max((each.turn.cost.cost_usd for each in turns), default=0)
     bars: dict[str, list[str]] = {"model": [], "unpriced": []}
     for column in columns:
         cost = column.figures.turn.cost
         if cost.cost_usd > 0 or cost.unpriced_requests:
-            height = max(float(cost.cost_usd / dearest) * HEIGHT if dearest > 0 else 0, 3)
-            box = _box(column.x + 0.12 * column.width, HEIGHT - height, max(0.76 * column.width, _THINNEST), height)
+            height = max(float(cost.cost_usd / highest) * HEIGHT if highest > 0 else 0, 3)
+            box = _box(column.x + 0.12 * column.width, HEIGHT - height, max(0.76 * column.width, _MIN_WIDTH), height)
             bars["unpriced" if cost.unpriced_requests else "model"].append(box)
-    return Chart(columns, {name: "".join(boxes) for name, boxes in bars.items()})
+    return TurnChart(columns, {name: "".join(boxes) for name, boxes in bars.items()})
 
 
-def context_size(turns: Sequence[TurnFigures]) -> Chart:
-    """A step for each response."""
+def context_size(turns: Sequence[TurnFigures]) -> TurnChart:
+    """Chart the context's size, with a step for each response."""
     sizes = [size for each in turns for size in each.turn.context_sizes]
     if not sizes:
-        return Chart()
+        return TurnChart()
     largest, step = max(sizes), WIDTH / len(sizes)
     steps = "".join(f"V{HEIGHT * (1 - size / largest):.1f}H{n * step:.1f}" for n, size in enumerate(sizes, 1))
     columns = _columns(turns, [len(each.turn.context_sizes) for each in turns])
-    return Chart(columns, {"area": f"M0 {HEIGHT}{steps}V{HEIGHT}"})
+    return TurnChart(columns, {"area": f"M0 {HEIGHT}{steps}V{HEIGHT}"})
 
 
 def _columns(turns: Sequence[TurnFigures], weights: Sequence[float], least_total: float = 0) -> list[TurnColumn]:

@@ -1,4 +1,4 @@
-"""`cost --html`: where the money went, as one page."""
+"""This module writes the page of `cost --html`, which shows where the money went."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing, write_files
 
 _ALWAYS_BY = ("day", "model", "session", "workspace")
-_MOST_SERIES = 5  # and the rest: base.css has six colours
-_MOST_RANKED = 15
+_MAX_SERIES = 5  # and the rest: base.css has six colours
+_MAX_RANKED = 15
 
 
 def export_cost_page(
@@ -44,9 +44,23 @@ def export_cost_page(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> CostReport:
-    """Write spend as one self-contained HTML file, and return the report behind it. Filters are as in `store.costs`.
+    """Write spend as one self-contained HTML file, and return the report behind it.
 
-    In `by`, `day`, `week` or `month` sets the length of the chart's bars, and any other key adds a table.
+    Args:
+        store: The store whose sessions to report on.
+        path: The file to write.
+        by: Keys as in `store.costs`. `day`, `week` or `month` sets the length of the chart's bars, and any other key
+            adds a table.
+        since: The first day to count.
+        until: The last day to count.
+        tz: The time zone in which days begin and end.
+        tags: Count only sessions that have all these tags.
+        sessions: Count only these sessions.
+        workspace: Count only sessions of this workspace.
+        models: Count only these models, given as names or patterns.
+        budget: A limit in dollars. The page says whether the total is within it.
+        overwrite: Whether to replace a file that exists already. Otherwise it is an error.
+        progress: A function that is told how many sessions have been read.
     """
     from eventsink.render.pages.environment import new_environment, render_page  # a recorder never loads Jinja2
 
@@ -101,18 +115,18 @@ def _breakdowns(
 ) -> dict[str, Any]:
     rows = report.rows
     first, last = day_of(rows[0]), day_of(rows[-1])
-    sessions = ranked(rows, "session", _MOST_RANKED, "session")
+    sessions = ranked(rows, "session", _MAX_RANKED, "session")
     return {
         "first": first,
         "last": last,
         "session_count": len({row.keys["session"] for row in rows}),
-        "chart": chart(ranked(rows, "model", _MOST_SERIES, "model"), first, last, keys),
-        "models": ranked(rows, "model", _MOST_RANKED, "model"),
+        "chart": chart(ranked(rows, "model", _MAX_SERIES, "model"), first, last, keys),
+        "models": ranked(rows, "model", _MAX_RANKED, "model"),
         "sessions": sessions,
         "session_names": dict(_names(store, [share.name for share in sessions if share.name and not share.is_rest])),
-        "rankings": {key: ranked(rows, key, _MOST_RANKED, _noun(key)) for key in ("workspace", *extra_keys)},
+        "rankings": {key: ranked(rows, key, _MAX_RANKED, _noun(key)) for key in ("workspace", *extra_keys)},
         "cache_summary": cache_summary(report),
-        "savings": ranked(rows, "model", _MOST_RANKED, "model", "cache.saved_usd"),
+        "savings": ranked(rows, "model", _MAX_RANKED, "model", "cache.saved_usd"),
     }
 
 
@@ -121,7 +135,7 @@ def _noun(key: str) -> str:
 
 
 def _names(store: EventStore, session_ids: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """What `ls` calls them."""
+    """Yield each session's id with the name that `ls` shows for it."""
     for session_id in session_ids:
         try:
             meta = store.session(session_id).meta

@@ -1,4 +1,4 @@
-"""Spend over time as stacked bars. Places are percentages, so the chart fits any width and its text keeps its size."""
+"""This module charts spend over time as stacked bars. Places are percentages, so the chart fits any width."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from typing import NamedTuple
 from eventsink.billing.report import CostRow
 from eventsink.render.pages.cost_shares import Share, grouped
 
-_MOST_BARS = 92
-_FEWEST_SLOTS = 7  # or one day would be a wall
-_MOST_DATES, _MOST_STEPS = 7, 6
+_MAX_BARS = 92
+_MIN_SLOTS = 7  # so that one day does not fill the chart
+_MAX_DATES, _MAX_STEPS = 7, 6
 _BAR_WIDTH = 0.8  # of its slot
 
 
 class Period(NamedTuple):
-    """Neighbours have consecutive numbers. `label` is as in `cost --by`, and `start` is for the axis."""
+    """A period is a day, week or month.
+
+    `number` numbers periods consecutively. `label` names one as `cost --by` does, and `start` names it for the axis.
+    """
 
     name: str
     number: Callable[[date], int]
@@ -51,25 +54,25 @@ class Mark(NamedTuple):
     at: float
 
 
-class Segment(NamedTuple):
+class BarSegment(NamedTuple):
     series: int
     top: float
     height: float
 
 
 class Bar(NamedTuple):
-    """`parts` has an entry for each series: None where that has no response in the period."""
+    """A bar is one period's spend. `parts` has an entry for each series, which is None if that has no response."""
 
     total: Share
     parts: list[Share | None]
     centre: float
     top: float
-    segments: list[Segment]
+    segments: list[BarSegment]
 
 
 @dataclass(frozen=True, slots=True)
-class Chart:
-    """A period without responses has a place on the axis, and no bar."""
+class CostChart:
+    """A cost chart has a bar for each period with responses. Other periods only have a place on the axis."""
 
     period: str
     series: Sequence[Share]
@@ -85,12 +88,12 @@ def day_of(row: CostRow) -> date:
     return date.fromisoformat(row.keys["day"] or "")
 
 
-def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str]) -> Chart:
-    """The period is the shortest of those `chosen`, or else the shortest that suits the span."""
-    suitable = [each for each in PERIODS if each.number(last) - each.number(first) < _MOST_BARS]
+def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str]) -> CostChart:
+    """Lay out the chart, by the shortest period among `chosen`, or else the shortest that suits the dates."""
+    suitable = [each for each in PERIODS if each.number(last) - each.number(first) < _MAX_BARS]
     period = next(each for each in [*(each for each in PERIODS if each.name in chosen), *suitable, PERIODS[-1]])
     numbers = range(period.number(first), period.number(last) + 1)
-    slot = 100 / max(len(numbers), _FEWEST_SLOTS)
+    slot = 100 / max(len(numbers), _MIN_SLOTS)
 
     def centre(number: int) -> float:
         return 50 + (number - (numbers[0] + numbers[-1]) / 2) * slot
@@ -105,19 +108,19 @@ def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str
     }
     scale = _Scale([[part.cost.cost_usd for part in parts if part] for parts in stacks.values()])
     bars = [_bar(period.label(number), parts, centre(number), scale) for number, parts in stacks.items()]
-    stride = ceil(len(numbers) / _MOST_DATES)
+    stride = ceil(len(numbers) / _MAX_DATES)
     dates = [Mark(period.start(number), centre(number)) for number in numbers[(stride - 1) // 2 :: stride]]
-    return Chart(period.name, series, bars, slot, slot * _BAR_WIDTH, dates, scale.levels(), scale.place(Decimal(0)))
+    return CostChart(period.name, series, bars, slot, slot * _BAR_WIDTH, dates, scale.levels(), scale.place(Decimal(0)))
 
 
 class _Scale:
-    """Round steps that hold every stack, and zero. What is negative is stacked below it."""
+    """A scale has round steps that cover zero and every stack. Negative amounts are stacked below zero."""
 
     def __init__(self, stacks: list[list[Decimal]]) -> None:
         high = max(sum((amount for amount in stack if amount > 0), Decimal(0)) for stack in stacks)
         low = min(sum((amount for amount in stack if amount < 0), Decimal(0)) for stack in stacks)
         self._is_flat = high == low
-        least = max((high - low) / _MOST_STEPS, Decimal("0.000001"))
+        least = max((high - low) / _MAX_STEPS, Decimal("0.000001"))
         rounds = (Decimal(digit).scaleb(least.adjusted()) for digit in (1, 2, 5, 10))
         self._step = next(step for step in rounds if step >= least)
         self._lowest, self._highest = floor(low / self._step), 1 if self._is_flat else ceil(high / self._step)
@@ -143,6 +146,6 @@ def _bar(label: str, parts: list[Share | None], centre: float, scale: _Scale) ->
             top, below = below, below + amount
         else:
             continue
-        segments.append(Segment(series, scale.place(top), scale.place(top - abs(amount)) - scale.place(top)))
+        segments.append(BarSegment(series, scale.place(top), scale.place(top - abs(amount)) - scale.place(top)))
     total = Share.of(label, [row for part in parts if part for row in part.rows])
     return Bar(total, parts, centre, scale.place(above), segments)

@@ -1,4 +1,4 @@
-"""A cost report, regrouped. All of a page comes from one report, so its parts agree while agents write."""
+"""This module regroups a cost report. A page comes from one report, so its parts agree while agents write."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _amounts = attrgetter(
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """The sum of some rows. `is_rest` marks the one that stands for all that a ranking leaves out."""
+    """A share is the sum of some rows. `is_rest` marks the one that stands for all that a ranking leaves out."""
 
     name: str | None
     rows: Sequence[CostRow]
@@ -48,7 +48,7 @@ def grouped(rows: Iterable[CostRow], key: Callable[[CostRow], K]) -> dict[K, lis
 
 
 def ranked(rows: Iterable[CostRow], key: str, most: int, noun: str, figure: str = "cost.cost_usd") -> list[Share]:
-    """The `most` groups where `figure` is largest, of either sign, and then the rest as one. They add up to `rows`."""
+    """Return the `most` groups whose `figure` is largest, of either sign, and then one share for all the rest."""
     groups, amount = grouped(rows, lambda row: row.keys[key]), attrgetter(figure)
     sizes = {name: abs(sum(map(amount, group))) for name, group in groups.items()}
     names = sorted(groups, key=lambda name: (-sizes[name], name or ""))

@@ -1,4 +1,4 @@
-"""Templates into pages that are one file, load nothing, and show users' text as text."""
+"""This module fills templates to make pages that are one file, load nothing, and show users' text as text."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def new_environment(**filters: Callable[..., Any]) -> Environment:
 
 
 def _shown(value: object) -> object:
-    """Control codes become visible escapes, since a page may also be printed in a terminal."""
+    """Turn control codes into visible escapes, since a page may also be printed in a terminal."""
     return printable(value) if type(value) is str and not value.isprintable() else value
 
 

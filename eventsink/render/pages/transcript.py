@@ -1,4 +1,4 @@
-"""The transcript page."""
+"""This module draws a transcript as an HTML page."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""A transcript for the terminal: `pairing` orders records, `transcript` words them, and `screen` lays them out."""
+"""This package prints a transcript: `lookahead` orders entries, `transcript` words them, `screen` lays them out."""

@@ -1,4 +1,4 @@
-"""Stored values as printable text, folded when they are long."""
+"""This module turns stored values into printable text, and folds them when they are long."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SIGNATURE = 100
 
 
 class Fold(NamedTuple):
-    """How much is kept: lines from the start and from the end, and characters of each."""
+    """A fold says how much text is kept: lines from the start and from the end, and characters of each line."""
 
     head: int
     tail: int
@@ -24,7 +24,7 @@ SPEECH, OUTPUT, ASIDE = Fold(150, 30, 5000), Fold(6, 3, 240), Fold(4, 0, 320)
 
 
 def folded(text: str, fold: Fold | None, style: str = "") -> Text:
-    """Failures tend to be at the end of an output, so that is kept too."""
+    """Return text with its middle lines left out. The end is kept, since failures tend to be there."""
     lines = text.rstrip("\r\n").replace("\r\n", "\n").split("\n")
     if fold:
         hidden = len(lines) - fold.head - fold.tail
@@ -39,12 +39,12 @@ def _cut(line: str, width: int) -> str:
 
 
 def signature(call: ev.ToolCall) -> str:
-    """The call on one line, cut if it is long."""
+    """Return the call on one line, cut if it is long."""
     return one_line(_whole_signature(call)[: _SIGNATURE + 1], _SIGNATURE)
 
 
 def long_arguments(call: ev.ToolCall) -> list[str]:
-    """An entry for each argument, with text as text. Empty if the `signature` shows them all."""
+    """Return each argument as `name: value`, with text unquoted. Return none if the `signature` shows them all."""
     whole = _whole_signature(call)
     if len(whole) <= _SIGNATURE and len(one_line(whole)) <= _SIGNATURE:
         return []
@@ -66,7 +66,7 @@ def _plain(value: Any) -> str:
 
 
 def attachment(block: ev.Block) -> str:
-    """What stands for a block that a terminal cannot show."""
+    """Return the placeholder for a block that a terminal cannot show."""
     if isinstance(block, ev.Image):
         return f"[image: {block.url or block.path or block.media_type or 'embedded'}]"
     if isinstance(block, ev.Extension):

@@ -1,4 +1,4 @@
-"""Markdown, styled where it stands.
+"""This module styles Markdown for a terminal without removing any of it.
 
 A renderer removes marks, and with them the stars of `2*3*4`, the underscores of `__init__`, tags and link targets.
 Here every character stays: marks are only dimmed, and the columns of a table are lined up.
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Stored text names the language, and some rarely used lexers take exponential time.
 _LANGUAGES = re.compile(r"py(thon)?|(ba|z)?sh|shell|js(on|x)?|javascript|tsx?|typescript|rust|go|sql|diff|toml|ya?ml")
-_LONGEST_CODE = 10_000
+_MAX_CODE = 10_000
 
 _INLINE = re.compile(
     r"(?<!`)(?P<ticks>`{1,3})(?P<code>[^`]+)(?P=ticks)"
@@ -33,7 +33,7 @@ _CELL_BORDER = re.compile(r"(?<!\\)\|")
 
 
 def highlight(source: Text, room: int) -> list[Text]:
-    """One `Text` for each line of `source`."""
+    """Return one styled `Text` for each line of `source`."""
     plain = source.plain.split("\n")
     lines = [_inline(line) for line in plain]
     for token in _parser().parse(source.plain):
@@ -74,7 +74,7 @@ def _code(source: Sequence[str], language: str, fence: str) -> list[Text]:
     is_closed = len(source) > 1 and source[-1].rstrip().endswith(fence)
     body = source[1 : -1 if is_closed else None]
     lines = [Text(line) for line in body]
-    if _LANGUAGES.fullmatch(language) and len(code) <= _LONGEST_CODE:
+    if _LANGUAGES.fullmatch(language) and len(code) <= _MAX_CODE:
         from rich.syntax import Syntax
 
         coloured = Syntax("", language, theme="ansi_dark", tab_size=0).highlight("\n".join(body))
@@ -85,7 +85,7 @@ def _code(source: Sequence[str], language: str, fence: str) -> list[Text]:
 
 
 def _table(source: Sequence[str], room: int) -> list[Text] | None:
-    """None if the rows are ragged, or would be too wide."""
+    """Line up a table's columns. Return None if the rows are ragged, or would be too wide."""
     rows = [[_inline(cell.strip()) for cell in _CELL_BORDER.split(line)] for line in source]
     if len({len(row) for row in rows}) > 1:
         return None

@@ -1,4 +1,4 @@
-"""Lines, and how they are fitted to a terminal or written to a pipe."""
+"""This module fits lines to a terminal, or writes them to a pipe."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from rich.text import Text
 
 from eventsink.render.terminal.markdown import highlight
 
-_NARROWEST = 8
+_MIN_WIDTH = 8
 _LANE = "  ┆ "
 _HANGING = re.compile(r" *(?:[-*+>→✓✗] |\d{1,3}[.)] )?")
 
 
 class Line(NamedTuple):
-    """`text` is printable already, and may hold several lines. Each row of it begins with `bar`."""
+    """A line is printable text, which may hold line breaks. Each of its rows on the screen begins with `bar`."""
 
     text: Text
     seq: int | None = None
@@ -33,7 +33,7 @@ BLANK = Line(Text())
 
 
 class Screen:
-    """Standard output. Only `seq` numbers stand in the margin, so stored text cannot pass for a record."""
+    """A screen writes to standard output. Only `seq` numbers stand in the margin, so text cannot pose as a record."""
 
     def __init__(self, highest_seq: int = 0) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False) if sys.stdout.isatty() else None
@@ -50,7 +50,7 @@ class Screen:
             self._digits = max(self._digits, len(str(line.seq or "")))
             first, rest = self._margin(line, line.seq), self._margin(line, None)
             if self._console:
-                rows = self._rows(line, self._console, max(_NARROWEST, self._console.width - len(rest)))
+                rows = self._rows(line, self._console, max(_MIN_WIDTH, self._console.width - len(rest)))
                 drawn = (Text.assemble((rest if number else first, "dim"), row) for number, row in enumerate(rows))
                 self._console.print(Text("\n").join(drawn), soft_wrap=True)
                 continue
@@ -73,7 +73,7 @@ class Screen:
 
 
 def _wrap(text: Text, console: Console, room: int) -> Iterator[Text]:
-    """What runs over is indented to where its list item or its code began."""
+    """Wrap a line. Its later rows are indented to where its list item or its code began."""
     text.expand_tabs(4)
     if cell_len(text.plain) <= room:
         yield text
