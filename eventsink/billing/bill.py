@@ -12,9 +12,6 @@ from eventsink.storage.chain import Position, Record
 from eventsink.storage.reader import LogReader
 from eventsink.storage.tracker import Projection, Tracker
 
-# A usage whose uuid begins so names one response in the whole world, whichever sessions hold a copy of it.
-SHARED_PREFIX = "response:"
-
 
 @dataclass(slots=True)
 class Response:

@@ -11,7 +11,6 @@ from operator import index
 from typing import Any
 
 from eventsink.billing.amounts import Amounts, add_up, plain, totals_of
-from eventsink.billing.bill import SHARED_PREFIX
 from eventsink.events.values import EXACT, Json, format_decimal
 
 _COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "web_searches")
@@ -59,15 +58,8 @@ def running_figures(running_total: Json) -> dict[str, Figures]:
     return by_model
 
 
-def excess_over(
-    running: Mapping[str, Figures], itemised: Iterable[tuple[str, Amounts]], voided_uuids: Iterable[str]
-) -> dict[str, Figures]:
-    """Return a running total less the usage before it, for the models that the total has more tokens of.
-
-    A session that has voided a copied response has no excess, since the agent may or may not have counted that copy.
-    """
-    if any(uuid.startswith(SHARED_PREFIX) for uuid in voided_uuids):
-        return {}
+def excess_over(running: Mapping[str, Figures], itemised: Iterable[tuple[str, Amounts]]) -> dict[str, Figures]:
+    """Return a running total less the usage before it, for the models that the total has more tokens of."""
     by_model: defaultdict[str, list[Amounts]] = defaultdict(list)
     for model, amounts in itemised:
         by_model[_counted_as(model, running)].append(amounts)

@@ -12,10 +12,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.formats.common.format import Format, Source
-from eventsink.formats.common.reading import Candidate
+
+if TYPE_CHECKING:  # the catalog imports `common.response_uuids`, and a report should not wait for the readers to load
+    from eventsink.formats.common.format import Format, Source
+    from eventsink.formats.common.reading import Candidate
 
 
 @cache
@@ -42,7 +45,7 @@ def _refusing_utf16(recognise: Callable[[Candidate], Source | None], candidate: 
         raise OSError(errno.EILSEQ, "it is UTF-16 text, so save it as UTF-8", str(candidate.path))
     source = recognise(candidate)
     if source and (main := source.files[0]) != candidate.path and candidate.fs.stamp(main):
-        return None if _is_utf16_lines(Candidate(main, candidate.fs)) else source  # reported when it is reached
+        return None if _is_utf16_lines(replace(candidate, path=main)) else source  # reported when it is reached
     return source
 
 

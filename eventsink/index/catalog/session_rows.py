@@ -18,6 +18,7 @@ from eventsink.billing.totals import BILL_TYPES, UNKNOWN_MODEL
 from eventsink.billing.unitemised import excess_over, running_figures
 from eventsink.errors import InvalidSessionIdError
 from eventsink.events.values import EPOCH, Json, microseconds
+from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.index.catalog.schema import (
     AMOUNT_COLUMNS,
     INTEGER_COLUMNS,
@@ -231,7 +232,9 @@ def _save_excess(connection: sqlite3.Connection, number: int | None) -> None:
             " WHERE session = ? AND net_requests = 0 AND NOT inherited",
             [number],
         )
-        excess = excess_over(json.loads(by_model), itemised, [uuid for (uuid,) in voided])
+        # The agent may or may not have counted a copy that was voided here, so its total then proves no excess.
+        has_voided_copy = any(is_response_uuid(uuid) for (uuid,) in voided.fetchall())
+        excess = {} if has_voided_copy else excess_over(json.loads(by_model), itemised)
         connection.execute("DELETE FROM excess WHERE session = ?", [number])
         connection.executemany(
             "INSERT INTO excess VALUES (?, ?, ?, NULL, ?)",
