@@ -12,6 +12,8 @@ from eventsink.events.base import now
 
 ExitStatus = Literal["ok", "error", "interrupted", "rejected"]
 
+SESSION_STATUS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}  # by a run's exit status
+
 
 class ToolTimer:
     """A tool timer measures one run of a tool, starting when the timer is created.
@@ -23,18 +25,15 @@ class ToolTimer:
         self.side_effect, self.args_hash = side_effect, args_hash
         self.started_at, self._began = now(), time.perf_counter()
 
-    def finish(self, error: BaseException | None = None, status: ExitStatus | None = None) -> Audit:
-        """Return the audit of a run that has just ended, with `error` if the tool raised.
-
-        Pass `status` when the error would mislead, such as when a runtime raises in order to pause.
-        """
+    def finish(self, error: BaseException | None = None) -> Audit:
+        """Return the audit of a run that has just ended, with `error` if the tool raised."""
         elapsed = timedelta(seconds=time.perf_counter() - self._began)  # the wall clock may be set meanwhile
         return Audit(
             started_at=self.started_at,
             finished_at=self.started_at + elapsed,
             args_hash=self.args_hash,
             side_effect=self.side_effect,
-            exit_status=status or exit_status(error),
+            exit_status=exit_status(error),
             error=None if error is None else describe(error),
         )
 

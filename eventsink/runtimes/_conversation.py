@@ -32,7 +32,7 @@ class Conversation(ItemList):
         super().__init__(agent_id, answered_call, side_effects)
         self.channel, self._to_item = channel, to_item
         self._lock = threading.RLock()
-        self._version: Version | None = None  # of the log when the list last agreed with it
+        self._version: Version | None = None  # the log's version when the list last agreed with it
 
     def write(self, plan: Plan) -> None:
         with self._lock:
@@ -55,7 +55,7 @@ class Conversation(ItemList):
     def _store(self, plan: Plan) -> Sequence[Event]:
         with self._lock, self.channel.exclusive() as write:
             self._catch_up()
-            self._version = None  # until the list and the log agree again
+            self._version = None  # if the plan or the write fails, the list must be read again
             unsent = write(plan())
             self._version = self._log_version()
             return unsent

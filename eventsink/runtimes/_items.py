@@ -99,7 +99,9 @@ class ItemList:
             fields: Json = {}
             if entry is None and (call_id := self._answered_call(item)):
                 key = self.caller_of(call_id), call_id
-                entry = results.get(originals.get(key, key)) or without_caller.get(key)  # a trim may have cut it off
+                entry = results.get(originals.get(key, key)) or without_caller.get(
+                    key
+                )  # a trim may have dropped its call
                 entry = None if entry in used else entry
                 used.add(entry)
                 if entry and (entry.item != item or key in originals):

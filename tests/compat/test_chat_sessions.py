@@ -1,4 +1,4 @@
-"""`SessionManager` and `ChatSession`."""
+"""These tests cover `SessionManager` and `ChatSession`."""
 
 import asyncio
 import copy

@@ -1,4 +1,4 @@
-"""`JsonlSessionStore`."""
+"""These tests cover `JsonlSessionStore`."""
 
 import json
 import random
@@ -517,7 +517,7 @@ def test_the_default_root_is_the_command_lines_and_new_ids_differ(monkeypatch, r
 
 @pytest.fixture
 def old_file(root):
-    """Writes a Swink file into the root, and checks afterwards that it is untouched."""
+    """Write a Swink file into the root, and check afterwards that it is untouched."""
     written = {}
 
     def write(name, data=None):

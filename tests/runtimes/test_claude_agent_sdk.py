@@ -1,4 +1,4 @@
-"""The real SDK and its CLI, against a scripted API on loopback."""
+"""These tests run the real SDK and its CLI against a scripted API on loopback."""
 
 import json
 import shutil

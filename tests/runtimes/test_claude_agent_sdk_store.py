@@ -1,4 +1,4 @@
-"""The store's own contract, without the CLI."""
+"""These tests check the store's own contract, without the CLI."""
 
 import asyncio
 import subprocess

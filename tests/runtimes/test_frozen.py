@@ -1,4 +1,4 @@
-"""Sessions that the first release stored. Every later one must read them back and carry on; never write them again."""
+"""Every release must read and continue the sessions that the first one stored. Never regenerate those files."""
 
 import asyncio
 import shutil

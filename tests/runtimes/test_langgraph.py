@@ -45,7 +45,7 @@ def mode(request):
 
 @pytest.fixture
 def attach(store, mode):
-    """Builds a graph with the handler, the saver or both."""
+    """Build a graph with the handler, the saver or both."""
 
     def attach(build):
         graph = build(InMemorySaver() if mode == "handler" else EventSinkSaver(store))
@@ -77,7 +77,7 @@ def history(store, session_id="t"):
 
 
 def elsewhere(store):
-    """The same logs, in a root that this process knows nothing of."""
+    """Return a store with the same logs, in a root that this process knows nothing of."""
     return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
 
 

@@ -399,7 +399,7 @@ def test_a_generator_cannot_be_audited(recorder):
 
 @pytest.fixture
 def provider():
-    """A server on loopback that keeps each request's messages, and answers with its `reply`."""
+    """This server on loopback keeps each request's messages, and answers with its `reply`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -1,4 +1,4 @@
-"""Recording and resuming real Pydantic AI runs. Only the model is scripted."""
+"""These tests record and resume real Pydantic AI runs. Only the model is scripted."""
 
 import asyncio
 from decimal import Decimal

@@ -193,7 +193,7 @@ def test_processes_that_race_lose_no_turn(store, ours, spawn):
 
 
 class Player:
-    """Does what a seed says to a store, and reports what it sees with generated ids replaced by numbers."""
+    """This class runs a seed's operations on a store, and reports results with generated ids replaced by numbers."""
 
     def __init__(self, conversations, seed):
         self.store, self.random, self.held = conversations, random.Random(seed), []
@@ -255,7 +255,7 @@ class Player:
         )
 
     def message(self):
-        """From few enough that messages and parts repeat."""
+        """Choose from so few messages that both they and their parts repeat."""
         pick = self.random
         moment, text = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=pick.randrange(2)), pick.choice("pq")
         if pick.random() < 0.5:

@@ -1,4 +1,4 @@
-"""Processes that give one session the same news at the same moment."""
+"""In these tests, several processes record the same messages in one session at the same moment."""
 
 import pytest
 

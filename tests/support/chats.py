@@ -1,4 +1,4 @@
-"""The same short chat through each API, in which only the model is scripted.
+"""These classes hold the same short chat through each API, in which only the model is scripted.
 
 `turn(number)` asks a question, runs a tool and answers, at two requests. `history()` is the text that the API's own
 way of reading gives back.
@@ -172,7 +172,7 @@ class OwnLoop:
 
 
 class OpenTelemetry:
-    """It resumes nothing, so the agent keeps its own messages."""
+    """Spans cannot resume a run, so the agent keeps its own messages."""
 
     id = "opentelemetry"
 

@@ -1,4 +1,4 @@
-"""A program that uses the real SDK, run by `claude_api.Api`. It follows a plan, and prints what it sees as JSON."""
+"""`claude_api.Api` runs this program, which follows a plan with the real SDK and prints what it sees as JSON."""
 
 import asyncio
 import json

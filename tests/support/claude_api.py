@@ -1,4 +1,4 @@
-"""A scripted Messages API on loopback, and a way to run the real Claude Agent SDK against it and nothing else."""
+"""This module serves a scripted Messages API on loopback, and runs the real Claude Agent SDK against it alone."""
 
 import json
 import subprocess
@@ -66,7 +66,7 @@ class Api(ThreadingHTTPServer):
         return response
 
     def start(self, folder, **plan):
-        """The SDK in a process of its own, which knows no other server, key or home."""
+        """Run the SDK in a process of its own, which knows no other server, key or home."""
         for name in ("home", "tmp", "work"):
             (folder / name).mkdir(parents=True, exist_ok=True)
         environment = dict.fromkeys(QUIET, "1") | {

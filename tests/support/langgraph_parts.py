@@ -1,4 +1,4 @@
-"""The scripted model and the agent that the LangGraph tests share. Run as a program, it is killed inside a tool."""
+"""The LangGraph tests share this scripted model and agent. Run as a program, it is killed inside a tool."""
 
 import os
 import signal

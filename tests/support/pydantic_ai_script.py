@@ -1,4 +1,4 @@
-"""A scripted model for the Pydantic AI tests, and for the processes that they start."""
+"""The Pydantic AI tests, and the processes that they start, share this scripted model."""
 
 import json
 
@@ -17,7 +17,7 @@ def call(name, id="call_1", **arguments):
 
 
 def scripted(*steps, **options):
-    """An agent whose model gives each step in turn, at 100 tokens in and 10 out. `agent.sent` is what it was sent."""
+    """Return an agent whose model gives each step in turn, at 100 tokens in and 10 out. `agent.sent` is its input."""
     remaining, sent = list(steps), []
 
     def next_parts(messages):

@@ -1,4 +1,4 @@
-"""A scripted Pydantic AI agent that sends its spans to eventsink."""
+"""This scripted Pydantic AI agent sends its spans to eventsink."""
 
 import asyncio
 import json

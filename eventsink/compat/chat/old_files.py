@@ -82,7 +82,7 @@ class OldChatFiles:
         path = (candidate := self._candidate(name)).path
         try:
             header = header_of(candidate)
-        except OSError:  # it fails only its own session, when that is loaded
+        except OSError:  # an unreadable file fails only its own session, when that is loaded
             return key_of(path.stem, {})
         self._known[name] = file = key_of(path.stem, header)
         if file is None:

@@ -69,7 +69,7 @@ def best_entries(
             with open_view(backend.session(session_id)) as view:
                 return view.state
         except SessionNotFoundError:
-            return None  # deleted since
+            return None  # it was deleted after the search
 
     def entries(hits: Iterable[SearchHit]) -> Iterator[SessionHit]:
         for hit in hits:

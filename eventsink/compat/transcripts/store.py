@@ -219,7 +219,7 @@ class JsonlSessionStore:
             raise InvalidEventError("This must be an Interrupt of the main lane, which is one without an agent_id.")
         draft = to_draft(interrupt, self._redact)
         with self._engine(session_id) as engine:
-            if engine.find(interrupt.uuid):  # saved before, and perhaps cleared since
+            if engine.find(interrupt.uuid):  # it was saved before, and may have been cleared since
                 draft.fields["uuid"] = new_uuid()
             engine.write([*_clearing(engine), draft], self._sync)
             return transcript_meta(engine.state.meta)

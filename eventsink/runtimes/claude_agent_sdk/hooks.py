@@ -136,9 +136,7 @@ class CliHooks:
 
     async def _is_stored_in_time(self, process: CliProcess, call_id: str) -> bool:
         deadline = time.monotonic() + TIMEOUT_SECONDS
-        while await self._sessions.read_stored(
-            process.key, lambda session: call_id not in session.state.open_calls.by_id
-        ):
+        while await self._sessions.read_stored(process.key, lambda s: call_id not in s.state.open_calls.by_id):
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_POLL_SECONDS)

@@ -104,7 +104,7 @@ class SessionMirror(TranscriptIndex):
                 held.add(own)
             drafts = self._progress.drafts(entry, SourceReader())
             carrier = next((fields for fields, _ in drafts if "native" in fields), None)
-            if carrier is None or not self.is_new(carrier["uuid"]):  # the SDK needs it back, whatever it means
+            if carrier is None or not self.is_new(carrier["uuid"]):  # the SDK needs every entry back
                 drafts.append(to_draft(Custom(name=f"{NAME}.entry", native=value, native_format=NAME, **entry.shared)))
             elif entry.line.value is not value and "native_encoded" not in carrier:
                 carrier["native"] = value

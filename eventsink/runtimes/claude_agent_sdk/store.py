@@ -34,7 +34,7 @@ from eventsink.runtimes.claude_agent_sdk.model_calls import LANE
 from eventsink.runtimes.claude_agent_sdk.sessions import SdkSessions
 from eventsink.runtimes.claude_agent_sdk.transcripts import project_lookup_key, subpath_added, subpath_deleted
 
-_MODEL_CALLS = f"subagents/agent-{LANE}"  # a lane, but no subagent to resume
+_MODEL_CALLS = f"subagents/agent-{LANE}"  # this lane is not a subagent that the SDK could resume
 
 
 class EventSinkSessionStore(SessionStore):

@@ -19,7 +19,7 @@ from langgraph.types import Command
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionFinished, SideEffect
 from eventsink.events.values import Json
-from eventsink.runtimes._audit import exit_status
+from eventsink.runtimes._audit import SESSION_STATUS, exit_status
 from eventsink.runtimes._channel import Target
 from eventsink.runtimes.langgraph import models, pauses, tools
 from eventsink.runtimes.langgraph.batch import ThreadWrite
@@ -251,7 +251,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                         tools.record_failure(batch, run.failed_calls.pop())
             is_refused = isinstance(error, ToolAlreadyStartedError | GraphBubbleUp)
             if root.run_id == run_id and not root.is_paused and not is_refused and not run.task:
-                status = {"ok": "completed", "error": "crashed"}.get(exit_status(error), "interrupted")
+                status = SESSION_STATUS[exit_status(error)]
                 with self._write(run) as batch:
                     if batch.thread.state.meta.head.seq and batch.thread.state.meta.status != status:
                         batch.events.append(SessionFinished(status=status))

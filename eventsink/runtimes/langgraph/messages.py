@@ -113,7 +113,7 @@ def duplicate(message: BaseMessage) -> BaseMessage:
 def is_same(message: BaseMessage, other: BaseMessage) -> bool:
     try:
         same_fields = message.__dict__ == other.__dict__ and message.__pydantic_extra__ == other.__pydantic_extra__
-    except ValueError:  # an array among the artifacts
+    except ValueError:  # comparing an array in a tool's artifact raises this
         return False
     return same_fields and type(message) is type(other)
 

@@ -40,7 +40,7 @@ class CallbackRun:
     """A callback run is one run of a chain, node, model, retriever or tool, from its start callback to its end."""
 
     root: RootRun
-    namespace: str = ""  # of its graph, or of the tool that it runs in
+    namespace: str = ""  # its graph's namespace, or the id of the tool call that it runs in
     task: str | None = None  # LangGraph's name for the node's run that it is part of
     is_node: bool = False
     is_in_tool: bool = False
@@ -61,9 +61,8 @@ class CallbackRun:
         """Return the run that starts inside this one with the given metadata."""
         task = metadata.get(_TASK)
         if task and task != self.task:
-            return CallbackRun(
-                self.root, task.rpartition("|")[0] or self.namespace, task, is_node=True, metadata=metadata
-            )
+            namespace = task.rpartition("|")[0] or self.namespace
+            return CallbackRun(self.root, namespace, task, is_node=True, metadata=metadata)
         run = replace(self, is_node=False, call=None, timer=None, metadata=metadata)
         if self.call:
             run.namespace, run.is_in_tool, run.failed_calls = self.call[1], True, []

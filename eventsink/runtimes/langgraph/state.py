@@ -110,4 +110,4 @@ class StateReader(ValueCodec):
 def _is_message_list(value: Any) -> bool:
     if type(value) is not list or not value:
         return False
-    return all(map(is_message, dict(zip(map(type, value), value, strict=True)).values()))  # one of each class
+    return all(map(is_message, dict(zip(map(type, value), value, strict=True)).values()))  # checks each class once

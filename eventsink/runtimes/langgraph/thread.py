@@ -88,7 +88,7 @@ class GraphThread(SessionView):
     def __init__(self, stored: StoredSession) -> None:
         super().__init__(stored)
         self.handler_runs = 0  # while a handler follows a run, it alone records usage, context and pauses
-        self.failures: dict[LaneCallKey, Audit] = {}  # of tools whose error the graph may yet turn into a message
+        self.failures: dict[LaneCallKey, Audit] = {}  # tool errors that the graph may yet turn into messages
 
     def reset(self) -> None:
         super().reset()
@@ -100,7 +100,7 @@ class GraphThread(SessionView):
         self.delta_with: dict[tuple[int, str], str] = {}  # the latest delta that put this uuid at this index
         self.latest_list: tuple[str, list[MessageVersion]] = "", []  # the next delta's likeliest base, expanded
         self.checkpoints: defaultdict[str, dict[str, Json]] = defaultdict(dict)
-        self.channels: dict[CheckpointKey, Json] = {}  # of removed checkpoints too, whose values later ones may keep
+        self.channels: dict[CheckpointKey, Json] = {}  # removed checkpoints stay, since later ones may use their values
         self.writes: dict[CheckpointKey, dict[tuple[str, int], tuple[str, str, Any]]] = {}
         self.started: dict[LaneCallKey, Json] = {}  # tools that ran, and whose result no model has seen since
         self.rejected: set[str] = set()
@@ -201,7 +201,9 @@ class GraphThread(SessionView):
         elif key == "writes":
             writes = self.writes.setdefault((data["ns"], data["id"]), {})
             for index, channel, value in data["writes"]:
-                if index < 0 or (data["task"], index) not in writes:  # only errors, interrupts and the like replace
+                if (
+                    index < 0 or (data["task"], index) not in writes
+                ):  # a negative index is an error, interrupt or resume
                     writes[data["task"], index] = data["path"], channel, value
         elif key == "removed":
             for namespace, checkpoint_id in data["checkpoints"]:

@@ -69,9 +69,6 @@ def close_orphans(batch: ThreadWrite, known: list[BaseMessage]) -> list[BaseMess
         if call.tool_call_id not in thread.state.awaiting_approval:
             answer = ToolMessage(INTERRUPTED, tool_call_id=call.tool_call_id, name=call.tool_name, status="error")
             batch.record(answer, call.agent_id, audit=Audit(exit_status="interrupted"))
-    held, context = (
-        {version.entry for _, version in batch.find(known, None, whole=True) if version},
-        thread.lanes[None].context,
-    )
-    newer = list(takewhile(lambda entry: entry not in held, reversed(context)))
+    held = {version.entry for _, version in batch.find(known, None, whole=True) if version}
+    newer = list(takewhile(lambda entry: entry not in held, reversed(thread.lanes[None].context)))
     return [duplicate(thread.message(thread.version(e.uuid), batch.values)) for e in reversed(newer) if e.native]

@@ -17,7 +17,7 @@ from eventsink.runtimes._conversation import Conversation, Plan
 from eventsink.runtimes._items import ContextEvent, without_synthetic_calls
 from eventsink.runtimes._usage import UNREPORTED
 from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
-from eventsink.runtimes.loop.tools import LoopState, RecordedCall
+from eventsink.runtimes.loop.tools import ErrorTypes, LoopState, RecordedCall
 from eventsink.session.reader import SessionReader
 
 P = ParamSpec("P")
@@ -89,13 +89,7 @@ class EventSinkRecorder:
         """Record `messages` and `response` as `record` does, without blocking the event loop."""
         await self._loop.conversation.write_async(self._plan(messages, response))
 
-    def tool(
-        self,
-        call: Any,
-        arguments: Any = None,
-        *,
-        catch: type[BaseException] | tuple[type[BaseException], ...] = (),
-    ) -> RecordedCall:
+    def tool(self, call: Any, arguments: Any = None, *, catch: ErrorTypes = ()) -> RecordedCall:
         """Return a context manager that records one run of a tool.
 
         Args:
@@ -154,7 +148,7 @@ class EventSinkRecorder:
         link = {"message_uuid": reply.uuid if isinstance(reply, Message) else None, **lane}
         if isinstance(response, Usage):
             return [*events, response.replace(**{k: v for k, v in link.items() if getattr(response, k) is None})]
-        identity = hash_arguments([body, link])[:32]  # not the response's id alone, which gateways reuse
+        identity = hash_arguments([body, link])[:32]  # gateways reuse response ids, so the id is not enough
         return [*events, *(u.replace(uuid=f"usage:{identity}:{n}") for n, u in enumerate(self._usages(body, link)))]
 
     def _usages(self, body: Any, fields: Json) -> list[Usage]:

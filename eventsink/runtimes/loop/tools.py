@@ -16,6 +16,8 @@ from eventsink.runtimes._items import CallKey
 from eventsink.runtimes.loop.apis import ApiCodec, as_sent
 from eventsink.session.orphans import INTERRUPTED
 
+ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
+
 
 @dataclass(frozen=True, slots=True)
 class LoopState:
@@ -39,13 +41,7 @@ class RecordedCall:
         result: The tool's return value. Set it inside the block.
     """
 
-    def __init__(
-        self,
-        loop: LoopState,
-        call: ToolCall,
-        has_id: bool,
-        catch: type[BaseException] | tuple[type[BaseException], ...] = (),
-    ) -> None:
+    def __init__(self, loop: LoopState, call: ToolCall, has_id: bool, catch: ErrorTypes) -> None:
         self.name, self.arguments = call.name, call.arguments
         self.result: Any = ""
         self._loop, self._call, self._has_id, self._catch = loop, call, has_id, catch

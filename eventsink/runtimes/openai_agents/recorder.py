@@ -128,13 +128,10 @@ class AgentsRecorder:
         run = await self.run_for(result.context_wrapper.usage)
         events = run.unrecorded_usage(result.context_wrapper.usage, self.compactions)
         if result.interruptions:
-            asked = [
-                items.tool_call(items.as_item(each.raw_item), self.settings.side_effects)
-                for each in result.interruptions
-            ]
-            interrupt = self._interrupt(
-                run, result.to_state().to_string(**state_options), [call.id for call in asked], asked
-            )
+            raw_items = (items.as_item(each.raw_item) for each in result.interruptions)
+            asked = [items.tool_call(item, self.settings.side_effects) for item in raw_items]
+            run_state = result.to_state().to_string(**state_options)
+            interrupt = self._interrupt(run, run_state, [call.id for call in asked], asked)
             events.append(interrupt.replace(agent=result.last_agent.name))
         elif result.final_output is not None:
             events += run.finish("completed")
@@ -153,15 +150,14 @@ class AgentsRecorder:
     ) -> Event:
         pending = {call.call.id: call.call for call in run.open_calls} | {call.id: call for call in asked}
         lanes = dict.fromkeys(pending) | {call.call.id: call.lane for call in run.open_calls}
-        reconciler = run.reconciler
         pause = PausedRun(
             calls=lanes,
             agents={call.call.id: call.agent for call in run.open_calls},
             asked=asked_ids,
             run_state=run_state,
             unsaved=self.history.unsaved,
-            recorded_usage=list(reconciler.recorded),
-            usage_entries=reconciler.entries_seen,
+            recorded_usage=list(run.reconciler.recorded),
+            usage_entries=run.reconciler.entries_seen,
         )
         return pause.to_interrupt(list(pending.values()), model=run.model, system_prompt=run.system_prompt)
 

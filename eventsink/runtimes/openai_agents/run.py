@@ -56,12 +56,10 @@ class AgentsRun:
         self, settings: RecordingSettings, history: HistorySync, reconciler: UsageReconciler, pause: PausedRun | None
     ) -> None:
         self.settings, self.history, self.reconciler = settings, history, reconciler
-        self.pause = pause or PausedRun()
+        self.pause = pause = pause or PausedRun()
         self.open_calls = [
-            _AgentCall(
-                ToolCall(id=id_, name=""), lane, self.pause.agents.get(id_), None if id_ in self.pause.asked else now()
-            )
-            for id_, lane in self.pause.calls.items()
+            _AgentCall(ToolCall(id=id_, name=""), lane, pause.agents.get(id_), None if id_ in pause.asked else now())
+            for id_, lane in pause.calls.items()
         ]
         self._resumed_lanes = {call.lane: call.agent for call in self.open_calls if call.lane}
         self.has_hooks = self.has_answer = self.is_finished = False
@@ -190,16 +188,8 @@ class AgentsRun:
             self.open_calls.remove(call)
             audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=describe(error))
             content = _DEFAULT_ERROR_TEXT if status == "error" else INTERRUPTED
-            events.append(
-                ToolResult(
-                    tool_call_id=call.call.id,
-                    content=content,
-                    is_error=True,
-                    audit=audit,
-                    agent_id=call.lane,
-                    agent=call.agent,
-                )
-            )
+            fields: Json = {"is_error": True, "audit": audit, "agent_id": call.lane, "agent": call.agent}
+            events.append(ToolResult(tool_call_id=call.call.id, content=content, **fields))
         return events
 
     def unrecorded_usage(self, running_total: Any, recorded_elsewhere: list[SdkTokenCounts]) -> list[Event]:

@@ -36,8 +36,8 @@ class SdkTokenCounts(NamedTuple):
 
     def to_usage(self, output_items: Iterable[Any] = (), **fields: Any) -> Usage:
         in_cache = self.cached + self.cache_write
-        usage = {
-            "input_tokens": self.input if self.input >= in_cache else self.input + in_cache,  # a gateway left it out
+        usage = {  # some gateways leave the cached tokens out of the input count
+            "input_tokens": self.input if self.input >= in_cache else self.input + in_cache,
             "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write},
             "output_tokens": self.output,
             "output_tokens_details": {"reasoning_tokens": self.reasoning},

@@ -154,13 +154,9 @@ class EventSinkSpanProcessor(SpanProcessor):
             session_id, lane = chosen or spans.name_in(span, "conversation.id") or f"{trace_id:032x}", None
         with self._lock:
             if (conversation := self._conversations.get((session_id, lane))) is None:
-                conversation = self._conversations[session_id, lane] = Conversation(
-                    Channel(session_id, self._sink),
-                    lane,
-                    messages.identity_of,
-                    messages.answered_call,
-                    self._side_effects,
-                )
+                channel, codec = Channel(session_id, self._sink), (messages.identity_of, messages.answered_call)
+                conversation = Conversation(channel, lane, *codec, self._side_effects)
+                self._conversations[session_id, lane] = conversation
             if lane is None and conversation not in self._recent:
                 self._recent.append(conversation)
         return SpanRun(conversation, spans.name_in(span, "agent.name"))

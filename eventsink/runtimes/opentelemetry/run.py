@@ -6,24 +6,14 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from eventsink.events import (
-    Custom,
-    Event,
-    Interrupt,
-    InterruptCleared,
-    Message,
-    SessionFinished,
-    ToolCall,
-    ToolResult,
-)
+from eventsink.events import Custom, Event, Interrupt, InterruptCleared, Message, SessionFinished, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_chat import parsed_arguments
+from eventsink.runtimes._audit import SESSION_STATUS
 from eventsink.runtimes._conversation import Conversation
 from eventsink.runtimes._items import ContextEvent
 from eventsink.runtimes.opentelemetry import history, messages, spans
 from eventsink.session.orphans import INTERRUPTED
-
-_ENDINGS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}
 
 
 class SpanRun:
@@ -108,10 +98,8 @@ class SpanRun:
             ts=spans.to_datetime(span.end_time),
             **self.lane,
         )
-        return [
-            *events,
-            *(self.conversation.add_result(result, messages.identity_of(result)) if is_listed else [result]),
-        ]
+        events += self.conversation.add_result(result, messages.identity_of(result)) if is_listed else [result]
+        return events
 
     def end(self, span: ReadableSpan) -> list[Event]:
         """Return the events of an agent span that has ended. If calls are still waiting, the run has paused."""
@@ -119,7 +107,7 @@ class SpanRun:
         shown = (span.attributes or {}).get("pydantic_ai.all_messages") if self._waiting else None
         reported, is_cut = messages.read_list(shown)
         events += self._last_results([] if is_cut else reported)
-        status = _ENDINGS[spans.failure(span)[0]]
+        status = SESSION_STATUS[spans.failure(span)[0]]
         if self._waiting and status == "completed" and not is_cut:
             calls = [call for _, call in self._waiting.values()]
             events.append(Interrupt(reason="the run ended with calls waiting", pending_tool_calls=calls, **self.lane))

@@ -59,9 +59,8 @@ def failure(span: ReadableSpan) -> tuple[ExitStatus, str | None]:
 
 def audit(span: ReadableSpan) -> Audit:
     status, error = failure(span)
-    return Audit(
-        started_at=to_datetime(span.start_time), finished_at=to_datetime(span.end_time), exit_status=status, error=error
-    )
+    started_at, finished_at = to_datetime(span.start_time), to_datetime(span.end_time)
+    return Audit(started_at=started_at, finished_at=finished_at, exit_status=status, error=error)
 
 
 def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:

@@ -75,9 +75,8 @@ class EventSinkCapability(AbstractCapability[Any]):
             conversation_id: The conversation.
             agent_id: A subagent's lane, or None for the main lane.
         """
-        return await ConversationSession(conversation_id, self._sink).read(
-            lambda view: pending_requests(view, agent_id)
-        )
+        session = ConversationSession(conversation_id, self._sink)
+        return await session.read(lambda view: pending_requests(view, agent_id))
 
     @classmethod
     def get_serialization_name(cls) -> None:

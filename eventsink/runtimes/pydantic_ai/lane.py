@@ -20,7 +20,7 @@ from eventsink.session.context import RecordOrDraft, rearrange
 
 DigestedPayloads = list[tuple[Payload, str]]
 
-# Subagents' latest responses, so that saving a subagent's own conversation does not charge them again.
+# This holds subagents' latest responses, so that saving a subagent's own conversation does not charge them again.
 _charged_to_callers: deque[tuple[str, object]] = deque(maxlen=4096)
 
 
@@ -106,9 +106,8 @@ class MessageBatch:
         if self.summary:
             kept = [uuid for uuid in wanted if uuid != self.summary]
             dropped = {each["uuid"] for each in current}.difference(wanted)
-            lane_fields = self._writer.lane_fields
             boundary = CompactionBoundary(
-                summary_uuid=self.summary, kept_uuids=kept, compacted_count=len(dropped), **lane_fields
+                summary_uuid=self.summary, kept_uuids=kept, compacted_count=len(dropped), **self._writer.lane_fields
             )
             self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
             return

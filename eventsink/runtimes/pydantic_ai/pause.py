@@ -36,7 +36,5 @@ def pause_events(
     if pending and [call.id for call in pending.pending_tool_calls] == [call.id for call in calls]:
         return []
     reason = "approval" if requests.approvals else "external tool call"
-    return [
-        *cleared,
-        Interrupt(reason=reason, pending_tool_calls=calls, native=native, native_format=RUNTIME, **lane_fields),
-    ]
+    interrupt = Interrupt(reason=reason, pending_tool_calls=calls, native=native, native_format=RUNTIME, **lane_fields)
+    return [*cleared, interrupt]

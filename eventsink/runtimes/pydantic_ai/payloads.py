@@ -94,10 +94,10 @@ def payload_of(event: Event) -> Payload:
     if isinstance(event, ToolResult):
         was_interrupted = event.audit and event.audit.exit_status == "interrupted"
         outcome: Any = "interrupted" if was_interrupted else "failed" if event.is_error else "success"
-        name = event.tool_name or ""
-        return payload_of_part(
-            ToolReturnPart(name, event.text, event.tool_call_id, timestamp=event.ts, outcome=outcome)
+        part = ToolReturnPart(
+            event.tool_name or "", event.text, event.tool_call_id, timestamp=event.ts, outcome=outcome
         )
+        return payload_of_part(part)
     assert isinstance(event, Message)
     if event.role == "assistant":
         calls = [ToolCallPart(call.name, canonical_json(call.arguments or {}), call.id) for call in event.tool_calls]

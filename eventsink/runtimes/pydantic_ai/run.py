@@ -131,7 +131,7 @@ class CapabilityRun:
     def _unrecorded_usage(self, batch: MessageBatch) -> list[Event]:
         if not (counts := self.reconciler.take_unrecorded()):
             return []
-        if batch.summary:  # billed to the model that it was made for
+        if batch.summary:  # a summary is billed to the model that it was made for
             names = {"model": self._ctx.model.model_name, "provider": self._ctx.model.system}
             names = priced_as(batch.charged[-1]) if batch.charged else names
             return [to_usage(counts, note="compaction", **names | self.writer.lane_fields)]

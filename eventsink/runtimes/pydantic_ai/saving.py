@@ -42,10 +42,8 @@ def read_entries(view: ConversationView, head_id: str, limit: int | None) -> lis
     for entry in view.entries_to(head_id, limit):
         left = [view.payload(uuid, as_of=entry.saved_at) for uuid in entry.uuids if uuid in view]
         first, *rest = left or [_NOTHING]
-        payloads = [
-            first | {"envelope": first["envelope"] | entry.envelope},
-            *(each | {"envelope": {}} for each in rest),
-        ]
+        payloads = [first | {"envelope": first["envelope"] | entry.envelope}]
+        payloads += (each | {"envelope": {}} for each in rest)
         entries.append(ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=join(payloads)[0]))
     return entries
 

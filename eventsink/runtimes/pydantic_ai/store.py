@@ -177,7 +177,7 @@ class EventSinkConversationStore(ConversationStore):
         located = self._sink.store.locate([saving.entry_key(head_id)])
         if entries := next(filter(None, map(read, located.events)), None):
             return entries
-        if located.skipped_sessions:  # not a LookupError, which would be taken for a deletion
+        if located.skipped_sessions:  # a LookupError here would be taken for a deletion
             reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in located.skipped_sessions[:3])
             raise EventSinkError(f"Entry {head_id!r} may be in a session that cannot be read. {reasons}")
         raise KeyError(head_id)

@@ -80,7 +80,7 @@ def usage_events(response: ModelResponse, **fields: Any) -> Iterator[Usage]:
             yield to_usage(counts, uuid=f"{uuid}:{number}", note="an attempt that was not used", **names | fields)
     counts = +counts_of(usage)
     if not counts and response.model_name is None:
-        return  # written by hand
+        return  # the application built this response itself
     if usage.unmeasured_requests or not counts:
         fields |= {"lower_bound": True, "note": "the model reported no usage, or only part of it"}
     elif usage.input_audio_tokens or usage.output_audio_tokens:
