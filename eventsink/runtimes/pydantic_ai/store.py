@@ -175,10 +175,13 @@ class EventSinkConversationStore(ConversationStore):
         if hinted is not None and (entries := read(hinted)):
             return entries
         located = self._sink.store.locate([saving.entry_key(head_id)])
-        if entries := next(filter(None, map(read, located.events)), None):
-            return entries
-        if located.skipped_sessions:  # a LookupError here would be taken for a deletion
-            reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in located.skipped_sessions[:3])
+        skipped = list(located.skipped_sessions)
+        for session_id in located.events:
+            with skipping(session_id, skipped):  # a fork may hold a sound copy
+                if entries := read(session_id):
+                    return entries
+        if skipped:  # a LookupError here would be taken for a deletion
+            reasons = " ".join(f"{each.session_id!r}: {each.error}" for each in skipped[:3])
             raise EventSinkError(f"Entry {head_id!r} may be in a session that cannot be read. {reasons}")
         raise KeyError(head_id)
 
