@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from sys import intern
 from typing import Any, Literal
 
 from eventsink.events.values import Json
@@ -183,7 +184,8 @@ class ToolRuns:
             run.source, run.seq, run.uuid, run.offset, run.index = source, seq, record["uuid"], offset, index
             return run
         origin = datetime.fromisoformat(record["ts"]), lane, record.get("agent"), bool(record.get("inherited"))
-        run = ToolRun((seq, index), call_id, tool, source, seq, record["uuid"], offset, index, *origin)
+        names = intern(tool), intern(source)  # a transcript keeps a run for every call
+        run = ToolRun((seq, index), call_id, *names, seq, record["uuid"], offset, index, *origin)
         self._remember(run)
         if approval := self.early_approvals.pop(call_id, None):
             self._decide(approval)
