@@ -33,12 +33,11 @@ from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.session.engine import Engine
 from eventsink.session.many import SkippedSession, skipping
-from eventsink.session.state import load_state
+from eventsink.session.state import apply_each, cursor_of, load_state
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Cursor, Record
 from eventsink.storage.ids import session_key
 from eventsink.storage.reader import LogReader
-from eventsink.storage.tracker import Tracker
 
 T = TypeVar("T")
 Skipped = dict[str, SkippedSession]  # by key
@@ -77,7 +76,7 @@ class Catalog:
         self._backend = backend
         self._file = FileDatabase(backend.folder) if backend.folder and backend.folder.is_local else None
         self._memory: MemoryDatabase | None = None
-        self._bookmarks: dict[type[Database], Bookmark] = {}
+        self._bookmark: Bookmark | None = None
         self._imported: list[RowUpdate] = []
         self._save_imported_at = 0.0
 
@@ -94,33 +93,34 @@ class Catalog:
 
         New sessions are saved several at a time. Any that a process leaves unsaved are read by the next query.
         """
-        tracker, before = Tracker(SessionRows()), engine.state.meta.head
+        rows, before, reached = SessionRows(), engine.state.meta.head, START
 
         def follow(records: Sequence[Record]) -> None:
-            if records[0].offset == tracker.cursor.position.offset:
-                with suppress(DamagedLogError):  # the cursor then stays behind, and the next query names the damage
-                    tracker.advance(records, engine.log)
+            nonlocal reached
+            if records[0].offset == reached.offset:
+                with suppress(DamagedLogError):  # `reached` then stays behind, and the next query names the damage
+                    apply_each(engine.log, records, rows.apply)  # a tracker would make a cursor for each record
+                    reached = records[-1].end
 
-        engine.listener = follow if before == START else None
+        engine.listener = follow
         try:
             yield
         finally:
             engine.listener = None
-        meta = engine.state.meta
+        session, meta = engine.session, engine.state.meta
         if meta.head == before:
             return
-        if meta.head != tracker.cursor.position:
+        if meta.head != reached:
             self.catch_up([meta.id])
             return
         with suppress(DamagedLogError):
-            tracker.projection.finish(engine.log, meta)
-            session = engine.session
+            rows.finish(engine.log, meta)
             with mutex:
                 self._imported.append(
-                    RowUpdate(session.key, RowState(), tracker.projection, session.version(), tracker.cursor)
+                    RowUpdate(session.key, RowState(), rows, session.version(), cursor_of(engine.state))
                 )
         if time.monotonic() > self._save_imported_at:
-            self.catch_up([])
+            self._save_imported()
 
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
         """Read every log from its start, and return the sessions that had to be skipped."""
@@ -249,33 +249,39 @@ class Catalog:
         tools_of: SessionFilter | None = None,
     ) -> tuple[T, list[SkippedSession]]:
         """Bring these sessions or all up to date, and return the answer with the sessions that were skipped."""
-        with mutex:
-            imported, self._imported = self._imported, []
 
-        def ask(database: Database) -> tuple[T, list[SkippedSession]]:
-            refresh, kind = Refresh(self._backend, database, progress), type(database)
-            if imported:
-                refresh.save(imported)
-                self._save_imported_at = time.monotonic() + SAVE_SECONDS
-            self._bookmarks[kind] = refresh.update_sessions(self._bookmarks.get(kind, Bookmark()), keys)
+        def ask(refresh: Refresh) -> tuple[T, list[SkippedSession]]:
+            self._bookmark = refresh.update_sessions(self._bookmark, keys)
             if tools_of:
                 refresh.update_tools(tools_of)
             with refresh.reading(keys) as sql:
                 return answer(sql, refresh.skipped), [each for _, each in sorted(refresh.skipped.items())]
 
+        self._save_imported()
+        return self._run(ask, progress)
+
+    def _save_imported(self) -> None:
+        with mutex:
+            imported, self._imported = self._imported, []
+        if imported:
+            self._run(lambda refresh: refresh.save(imported))
+            self._save_imported_at = time.monotonic() + SAVE_SECONDS
+
+    def _run(self, work: Callable[[Refresh], T], progress: Progress | None = None) -> T:
+        """Do the work on the file, and start again if the file is replaced. If that keeps failing, do it in memory."""
         file = self._file
         if file and not file.is_read_only and (file.exists() or self._backend.keys()):  # an empty root stays empty
             for _ in range(_MAX_TRIES):
                 try:
                     with suppress(CatalogChangedError):
-                        return ask(file)
+                        return work(Refresh(self._backend, file, progress))
                 except (sqlite3.Error, OSError) as error:
                     if not file.recover(error):
                         break
         memory = self._memory = self._memory or MemoryDatabase(file if file and file.is_read_only else None)
         while True:
             with suppress(CatalogChangedError):
-                return ask(memory)
+                return work(Refresh(self._backend, memory, progress))
             memory = MemoryDatabase()  # no other thread can disturb this one
 
     def _meta(self, session: StoredSession, digest: bytes, skipped: list[SkippedSession]) -> SessionMeta | None:

@@ -75,7 +75,8 @@ class FileDatabase:
         """Run the block as one transaction, and make the file if there is none. Pass what it raises to `recover`."""
         with mutex:
             if not self.exists() or not self._path.stat().st_size:
-                self._create()
+                with suppress(CatalogChangedError):
+                    self._create()
             with self._connect(write=write) as connection:
                 if self._state(connection) != read_file(self._root.fs, self._state_path):
                     raise sqlite3.DatabaseError("something else has changed the file")
@@ -114,8 +115,9 @@ class FileDatabase:
         make_dirs(self._root.fs, self._path.parent)
         self._root.fs.open(self._path, "append").close()  # SQLite would create it for anyone to read
         with self._connect(write=True) as connection:
-            if not self._path.stat().st_size:  # else another process was first
-                _create_tables(connection)
+            if self._path.stat().st_size:  # another process was first
+                raise CatalogChangedError
+            _create_tables(connection)
 
     @contextmanager
     def _connect(self, *, write: bool) -> Iterator[sqlite3.Connection]:
@@ -128,12 +130,11 @@ class FileDatabase:
             self._check_writable()
             connection.executescript("PRAGMA secure_delete = ON; PRAGMA cache_size = -16000; BEGIN IMMEDIATE")
             yield connection
-            if connection.total_changes:
-                connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # nobody may look until the state is noted
-                connection.execute("COMMIT")
-                with suppress(OSError):  # now even a write within the same tick of the clock changes the time
-                    os.utime(self._path, ns=(then := self._path.stat().st_mtime_ns - _BACKDATE_NANOSECONDS, then))
-                replace_file(self._root.fs, self._state_path, self._state(connection), durable=False)
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # nobody may look until the state is noted
+            connection.execute("COMMIT")
+            with suppress(OSError):  # now even a write within the same tick of the clock changes the time
+                os.utime(self._path, ns=(then := self._path.stat().st_mtime_ns - _BACKDATE_NANOSECONDS, then))
+            replace_file(self._root.fs, self._state_path, self._state(connection), durable=False)
 
     def _state(self, connection: sqlite3.Connection) -> bytes:
         name, file = catalog_id(connection), self._path.stat()  # in this order, since the read takes SQLite's lock

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from eventsink.diagnostics import Progress
 from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, catalog_id
+from eventsink.index.catalog.schema import UUID_INDEX
 from eventsink.index.catalog.session_rows import SessionRows, delete_rows
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.tool_rows import ToolRows
@@ -30,8 +31,8 @@ _REPORT_BYTES = 4 << 20
 class Bookmark(NamedTuple):
     """A bookmark says that the catalog with this id had every change up to the backend's `token`."""
 
-    catalog_id: str = ""
-    token: object = None
+    catalog_id: str
+    token: object
 
 
 class RowState(NamedTuple):
@@ -87,11 +88,20 @@ class Refresh:
             with StatementBuilder(connection) as sql:
                 yield sql
 
-    def update_sessions(self, bookmark: Bookmark, keys: Collection[str] | None) -> Bookmark:
+    def update_sessions(self, bookmark: Bookmark | None, keys: Collection[str] | None) -> Bookmark | None:
         """Bring the sessions with these keys up to date, or else all, and return the bookmark for the next time."""
         with self.transaction() as connection:
             unread = _unread(connection, keys)
-        changes = self._backend.changes(bookmark.token if bookmark.catalog_id == self._catalog_id else None, keys)
+            has_index = connection.execute("PRAGMA index_info (responses_by_uuid)").fetchall()
+        if not has_index:
+            with self.transaction(write=True) as connection:
+                connection.execute(UUID_INDEX)
+        if bookmark is None and keys is None:
+            # Most processes ask only once, and a token costs a look at every session's lock. The next query gets one.
+            changes = self._backend.changes(keys=self._backend.keys())._replace(checked=None)
+        else:
+            token = bookmark.token if bookmark and bookmark.catalog_id == self._catalog_id else None
+            changes = self._backend.changes(token, keys)
         behind: dict[str, Version | None] = changes.versions  # type: ignore[assignment]  # a copy would be large
         with self.transaction() as connection:
             sql = StatementBuilder(connection)

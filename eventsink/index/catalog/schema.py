@@ -58,7 +58,6 @@ CREATE TABLE responses (
     session INTEGER, offset, usage_offset, uuid, uuid_hash, inherited, net_requests,
     time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, offset)
 ) WITHOUT ROWID;
-CREATE INDEX responses_by_uuid ON responses (uuid_hash);
 CREATE INDEX inherited_responses ON responses (time) WHERE inherited;
 CREATE INDEX voided_responses ON responses (session) WHERE net_requests = 0;
 
@@ -92,6 +91,9 @@ CREATE TABLE tools (tool INTEGER PRIMARY KEY, name);
 -- These approvals came before their calls.
 CREATE TABLE approvals (session INTEGER, offset, PRIMARY KEY (session, offset)) WITHOUT ROWID;
 """
+
+# The first query adds this index. Its entries come in random order, which would double the cost of an import's rows.
+UUID_INDEX = "CREATE INDEX IF NOT EXISTS responses_by_uuid ON responses (uuid_hash)"
 
 
 def short_hash(text: str) -> int:

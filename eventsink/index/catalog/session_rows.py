@@ -44,6 +44,7 @@ Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
 
 _SECOND = timedelta(seconds=1)
 _MAX_REQUESTS = 2**62
+_TEXT_TYPES = {str, type(None)}
 _SESSION_COLUMNS = ("version", "cursor", "updated", "parent_key", "meta_digest", *META_COLUMNS)
 
 _INSERT_SESSION = f"""
@@ -147,6 +148,9 @@ class SessionRows(Projection):
 
     def _add_response(self, fields: Json, offset: int, usage_offset: int, uuid: str, amounts: Amounts) -> None:
         get = fields.get
+        model, provider, agent = get("model") or UNKNOWN_MODEL, get("provider"), get("agent")
+        if not {type(model), type(provider), type(agent)} <= _TEXT_TYPES:
+            model, provider, agent = map(_text, (model, provider, agent))
         self._responses.append(
             (
                 offset,
@@ -156,9 +160,9 @@ class SessionRows(Projection):
                 1 if get("inherited") else 0,
                 1 if fields["type"] == "usage" else None,
                 (datetime.fromisoformat(fields["ts"]) - EPOCH) // _SECOND,
-                _text(get("model") or UNKNOWN_MODEL),
-                _text(get("provider")),
-                _text(get("agent")),
+                model,
+                provider,
+                agent,
                 json.dumps(sorted(fields["tags"].items())) if get("tags") else None,
                 *encode_amounts(amounts),
             )
@@ -251,4 +255,4 @@ def _parent_key(meta: SessionMeta) -> str | None:
 
 def _text(value: Any) -> str | None:
     """Return a value that SQLite can store, even if another program wrote something other than text."""
-    return value if value is None or type(value) is str else json.dumps(value)
+    return value if type(value) in _TEXT_TYPES else json.dumps(value)
