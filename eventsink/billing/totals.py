@@ -77,6 +77,12 @@ class CostTotals:
         return counts | {"cost_usd": format_decimal(self.cost_usd)}
 
 
+def negated_totals(totals: CostTotals) -> CostTotals:
+    """Return the totals that cancel `totals` when they are added to them."""
+    counts = {field.name: -getattr(totals, field.name) for field in fields(totals) if field.name != "cost_usd"}
+    return CostTotals(**counts, cost_usd=EXACT.minus(totals.cost_usd))
+
+
 def is_charged(record: Json) -> bool:
     """Return whether a record adds to this session's totals. A fork is not charged for its parent."""
     return record["type"] in USAGE_TYPES and not record.get("inherited")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from eventsink.billing.price_book import PriceBook
-from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged
+from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged, negated_totals
 from eventsink.errors import EventSinkError, InvalidEventError
 from eventsink.events import Usage, UsageCorrection
 from eventsink.events.codec import to_draft
@@ -118,9 +118,4 @@ class _SpentProjection(CheckpointedState):
     def _was_stored(self, uuid: str) -> None:
         self.recently_stored[uuid] = None
         if (record := self.unstored.pop(uuid, None)) and is_charged(record):
-            self._unstored_total.add(_negated(CostTotals.of(record)))
-
-
-def _negated(cost: CostTotals) -> CostTotals:
-    counts = {name: -count for name, count in cost.to_json().items() if name != "cost_usd"}
-    return CostTotals(**counts, cost_usd=cost.cost_usd.copy_negate())
+            self._unstored_total.add(negated_totals(CostTotals.of(record)))

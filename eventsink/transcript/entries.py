@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eventsink.billing.totals import USAGE_TYPES, CostTotals
+from eventsink.billing.totals import USAGE_TYPES
 from eventsink.events import Event, UnknownEvent
 from eventsink.events.codec import from_record
 from eventsink.events.flags import is_internal
-from eventsink.events.values import EXACT, Json
+from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
 from eventsink.projections.meta import starts_turn
 from eventsink.projections.tool_runs import ToolRun, ToolRuns
@@ -125,11 +125,6 @@ class EntryReader:
             entry.names_unseen = True
             self._early.setdefault(named, []).append(uuid)
         self._turn_of[uuid] = self._turn if turn == _NOT_A_MESSAGE else turn
-
-
-def negated(amount: CostTotals) -> CostTotals:
-    counts = {name: -getattr(amount, name) for name in amount.to_json() if name != "cost_usd"}
-    return CostTotals(**counts, cost_usd=EXACT.minus(amount.cost_usd))
 
 
 def response_uuid(record: Json) -> str:

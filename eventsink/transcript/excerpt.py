@@ -10,7 +10,7 @@ from itertools import islice
 
 from pydantic_core import to_json
 
-from eventsink.billing.totals import CostTotals, is_charged
+from eventsink.billing.totals import CostTotals, is_charged, negated_totals
 from eventsink.errors import DamagedLogError
 from eventsink.events.values import Json
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, starts_turn
@@ -19,7 +19,7 @@ from eventsink.projections.tool_runs import call_ids_in
 from eventsink.session.context import context_backward
 from eventsink.storage.chain import START, Position, Record
 from eventsink.storage.reader import INVALID_RECORD_ERRORS, LogReader
-from eventsink.transcript.entries import EntryReader, TranscriptEntry, billed_uuid, negated
+from eventsink.transcript.entries import EntryReader, TranscriptEntry, billed_uuid
 
 MAX_CALLS = 1000  # how many call ids a view that streams remembers
 _MIN_LEAD_IN, _MAX_LEAD_IN, _MAX_LEAD_IN_BYTES = 100, 5000, 16 * 1024 * 1024
@@ -73,7 +73,7 @@ def last_records(
             break
         excerpt.turn -= starts_turn(record.fields)
         if is_charged(record.fields):
-            excerpt.cost.add(negated(CostTotals.of(record.fields)))
+            excerpt.cost.add(negated_totals(CostTotals.of(record.fields)))
         count -= counts(record.fields)
         # A usage that is stored before its message needs nothing from further back.
         _update_wanted(wanted, record.fields, may_add=billed_uuid(record.fields) not in passed)

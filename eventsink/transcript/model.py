@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from eventsink import events as ev
-from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged
+from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged, negated_totals
 from eventsink.projections.context import Range, without
 from eventsink.projections.tool_runs import ToolRun, call_ids_in
 from eventsink.session.state import empty_state
@@ -24,7 +24,6 @@ from eventsink.transcript.entries import (
     TranscriptEntry,
     billed_uuid,
     is_bookkeeping,
-    negated,
     response_uuid,
 )
 from eventsink.transcript.items import (
@@ -241,7 +240,7 @@ class TranscriptModel(Projection):
 
     def _move(self, response: BilledResponse, turn: TranscriptTurn, place: Place) -> None:
         if turn is not response.turn and (amount := cost_of([response])):
-            response.turn.cost.add(negated(amount))
+            response.turn.cost.add(negated_totals(amount))
             turn.cost.add(amount)
         if place is not response.place:
             _replace(response.place.responses, response, ())

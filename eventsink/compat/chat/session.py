@@ -81,11 +81,11 @@ class ChatSession:
 
 def baseline_of(session: ChatSession) -> ChatBaseline | None:
     """Return what a copy was last loaded or saved as. A method would become part of the public API."""
-    return session._base  # noqa: SLF001, RUF100 - this module's own class
+    return session._base  # noqa: SLF001 - this module's own class
 
 
 def set_baseline(session: ChatSession, base: ChatBaseline) -> None:
-    session._base = base  # noqa: SLF001, RUF100 - this module's own class
+    session._base = base  # noqa: SLF001 - this module's own class
 
 
 def copied(value: T, depth: int = 0) -> T:
