@@ -184,8 +184,8 @@ class ToolRuns:
             run.source, run.seq, run.uuid, run.offset, run.index = source, seq, record["uuid"], offset, index
             return run
         origin = datetime.fromisoformat(record["ts"]), lane, record.get("agent"), bool(record.get("inherited"))
-        names = intern(tool), intern(source)  # a transcript keeps a run for every call
-        run = ToolRun((seq, index), call_id, *names, seq, record["uuid"], offset, index, *origin)
+        tool, source = intern(tool), intern(source)  # a transcript keeps a run for every call
+        run = ToolRun((seq, index), call_id, tool, source, seq, record["uuid"], offset, index, *origin)
         self._remember(run)
         if approval := self.early_approvals.pop(call_id, None):
             self._decide(approval)
