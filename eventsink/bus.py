@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -24,18 +23,21 @@ Receiver = Callable[[str, Any], object]
 class EventBus:
     """An event bus carries events to sinks first, and then to other receivers.
 
-    It has two blinker signals. The sender of both is the session id.
+    It has three blinker signals. The sender of each is the session id.
 
     Attributes:
         batch_signal: The signal that is sent once for each `emit`, with `events=`. Sinks listen to it, and their errors
             reach the caller of `emit`.
         event_signal: The signal that is then sent once for each event, with `event=`. The errors of its receivers are
             only logged.
+        request_signal: The signal that an adapter sends before a model request, with the `tags=` that its response
+            would have. A receiver refuses the request by raising, as a `Budget` does.
     """
 
     def __init__(self) -> None:
         self.batch_signal = Signal()
         self.event_signal = Signal()
+        self.request_signal = Signal()
         self._latest: WeakValueDictionary[tuple[object, str], asyncio.Future[None]] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -78,8 +80,10 @@ class EventBus:
         """
         import asyncio
 
+        from eventsink.threads import in_thread
+
         loop = asyncio.get_running_loop()
-        start = partial(loop.run_in_executor, None, copy_context().run, self._store, session_id, events)
+        start = partial(in_thread, self._store, session_id, events)
 
         async def start_after(earlier: asyncio.Future[None]) -> None:
             await asyncio.wait([earlier])

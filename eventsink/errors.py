@@ -147,6 +147,29 @@ class EventsNotStoredError(EventSinkError):
         self.waiting, self.dropped = waiting, dropped
 
 
+class BudgetExceededError(EventSinkError):
+    """A budget has refused a model request. The session can be resumed once the budget allows it.
+
+    `status` is the `BudgetStatus` that decided it.
+    """
+
+    def __init__(self, message: str, status: Any = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SessionDeletedError(EventSinkError):
+    """A session was deleted while a run was recording in it. The run must stop, since it still holds the text."""
+
+
+class AlreadyResumedError(EventSinkError):
+    """A paused run has been resumed already, and resuming it again would run its tools twice."""
+
+
+class MaskedArgumentsError(EventSinkError):
+    """A tool was about to run on arguments that redaction had changed."""
+
+
 class UncheckedToolsWarning(UserWarning):
     """A session was resumed with tools, but holds no tool hash to compare them with."""
 

@@ -14,13 +14,17 @@ PINNED = Path(__file__).with_suffix(".txt")
 RUNTIMES = "claude_agent_sdk", "langgraph", "loop", "openai_agents", "opentelemetry", "pydantic_ai"
 MODULES = ["eventsink", "eventsink.relay", "eventsink.testing", *(f"eventsink.runtimes.{name}" for name in RUNTIMES)]
 HANDED_OUT = {
+    "Exchange",
     "RecordedCall",
     "ResumedWriter",
+    "RunningRequest",
+    "RunningTool",
     "SearchHit",
     "SearchResults",
     "SessionList",
     "SessionReader",
     "SessionWriter",
+    "Step",
 }
 
 

@@ -24,6 +24,7 @@ from eventsink.events.notes import (
     UnknownEvent,
 )
 from eventsink.events.redaction import map_text, redact_secrets
+from eventsink.events.requests import ModelRequest, RequestFinished, RequestPart, RequestProgress
 from eventsink.events.tools import ToolSpec
 from eventsink.events.usage import ModelTotal, RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import hash_arguments
@@ -44,8 +45,12 @@ __all__ = [
     "Label",
     "Message",
     "ModelChange",
+    "ModelRequest",
     "ModelTotal",
     "Repair",
+    "RequestFinished",
+    "RequestPart",
+    "RequestProgress",
     "RunningTotal",
     "SessionFinished",
     "SessionStarted",

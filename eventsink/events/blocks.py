@@ -9,6 +9,7 @@ from pydantic import Discriminator, Tag, ValidationInfo, model_validator
 from eventsink.events.base import STORED, Model, Name
 
 SideEffect = Literal["read_only", "mutating", "external"]
+ALL_ARGUMENTS = "*"
 
 
 class Text(Model):
@@ -44,6 +45,7 @@ class ToolCall(Model):
         arguments: The arguments, usually as a mapping.
         side_effect: What running it does: `read_only`, `mutating` or `external`. None counts as `external`, which is
             unsafe to repeat.
+        masked: The names of the arguments that redaction changed, or `*` for all. The writer assigns it.
     """
 
     type: Literal["tool_call"] = "tool_call"
@@ -51,6 +53,7 @@ class ToolCall(Model):
     name: str
     arguments: Any = None
     side_effect: SideEffect | None = None
+    masked: list[str] | None = None
 
 
 class Image(Model):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pydantic import ValidationError
 
 from eventsink.errors import InvalidEventError
 from eventsink.events.base import LOG_FIELDS, STORED, Event, invalid_event
+from eventsink.events.blocks import ALL_ARGUMENTS, ToolCall
 from eventsink.events.conversation import (
     Approval,
     CompactionBoundary,
@@ -29,6 +30,7 @@ from eventsink.events.notes import (
     ThinkingLevelChange,
     UnknownEvent,
 )
+from eventsink.events.requests import ModelRequest, RequestFinished, RequestPart, RequestProgress
 from eventsink.events.usage import RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import Converter, Json
 
@@ -53,6 +55,10 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "thinking_level_change": ThinkingLevelChange,
     "label": Label,
     "custom": Custom,
+    "model_request": ModelRequest,
+    "request_part": RequestPart,
+    "request_progress": RequestProgress,
+    "request_finished": RequestFinished,
 }
 
 
@@ -69,7 +75,10 @@ class Draft(NamedTuple):
 def to_draft(event: Event, redact: Redact | None = None) -> Draft:
     """Convert an event to JSON, after passing it through `redact` if that is given."""
     if redact:
-        return Draft(to_draft(redact(event)).fields, "ts" in event.__pydantic_fields_set__)
+        fields = to_draft(redact(event)).fields
+        if isinstance(event, Message) and event.tool_calls and fields["type"] == "message":
+            _note_masked_arguments(event.tool_calls, fields["content"])
+        return Draft(fields, "ts" in event.__pydantic_fields_set__)
     if not isinstance(event, expected := EVENT_CLASSES.get(getattr(event, "type", ""), Event)):
         raise InvalidEventError(f"This must be an instance of {expected.__name__}, not of {type(event).__name__}.")
     converter = Converter()
@@ -84,6 +93,17 @@ def to_draft(event: Event, redact: Redact | None = None) -> Draft:
     if converter.altered:
         fields["altered"] = True
     return Draft(fields, "ts" in event.__pydantic_fields_set__)
+
+
+def _note_masked_arguments(calls: list[ToolCall], redacted_content: Any) -> None:
+    """Name in each stored call the arguments that redaction changed, so that no tool is run on their masks."""
+    stored = [block for block in redacted_content if isinstance(block, dict) and block.get("type") == "tool_call"]
+    for call, block in zip(calls, stored, strict=False):
+        given, kept = Converter().convert(call.arguments), cast("Any", block.get("arguments"))
+        if given != kept:
+            is_comparable = isinstance(given, dict) and isinstance(kept, dict) and given.keys() == kept.keys()
+            changed = [name for name in kept if kept[name] != given[name]] if is_comparable else [ALL_ARGUMENTS]
+            block["masked"] = list(dict.fromkeys([*block.get("masked", ()), *changed]))
 
 
 def from_record(record: Json) -> Event:

@@ -19,6 +19,7 @@ class SessionDetails(Event):
     model: str | None = None
     provider: str | None = None
     preset: str | None = None
+    program: str | None = None
     parent_session_id: str | None = None
     tags: dict[str, str | None] | None = None
     metadata: dict[str, Any] | None = None
@@ -46,6 +47,7 @@ class SessionStarted(SessionDetails):
         model: The session's model. A `Usage` that names no model gets this one.
         provider: The provider of that model.
         preset: The name of the agent's configuration.
+        program: What runs the session, such as `openai-agents` or `claude-code`.
         parent_session_id: The id of the session that this one was forked or started from.
         tags: Labels to filter and group by. They are merged into the session's tags, and None removes one.
         metadata: The caller's own data. It replaces what was there.
@@ -65,15 +67,18 @@ class SessionStarted(SessionDetails):
 class SessionUpdated(SessionDetails):
     """This event changes a session's details.
 
-    It takes `name`, `goal`, `workspace`, `model`, `provider`, `preset`, `parent_session_id`, `tags`, `metadata`,
-    `tool_registry_hash` and `tool_hashes`, which `SessionStarted` explains. One that is left out keeps its value.
+    It takes `name`, `goal`, `workspace`, `model`, `provider`, `preset`, `program`, `parent_session_id`, `tags`,
+    `metadata`, `tool_registry_hash` and `tool_hashes`, which `SessionStarted` explains. One that is left out keeps its
+    value.
 
     Attributes:
         status: The session's new status, such as `active` or `paused`.
+        from_now_on: Whether `tags` apply only to later responses. By default they apply to earlier ones too.
     """
 
     type: Literal["session_updated"] = "session_updated"
     status: Name | None = None
+    from_now_on: bool | None = None
 
 
 class SessionFinished(Event):
@@ -82,10 +87,12 @@ class SessionFinished(Event):
     Attributes:
         status: How it ended. `completed` and `failed` are final, while `interrupted`, `paused` and `crashed` count as
             unfinished.
+        error: What went wrong, if anything did.
     """
 
     type: Literal["session_finished"] = "session_finished"
     status: Name = "completed"
+    error: str | None = None
 
 
 class Gap(Model):

@@ -52,7 +52,7 @@ def redact_secrets(event: Event) -> Event:
 
     It covers every field, `native` included. Pass it as `redact=` to a sink or a writer.
     """
-    return _rewrite(event, mask_secrets, _SECRET_KEY)
+    return _rewrite(event, mask_secrets, masks_by_name=True)
 
 
 def map_text(event: Event, change: Callable[[str], str]) -> Event:
@@ -60,7 +60,12 @@ def map_text(event: Event, change: Callable[[str], str]) -> Event:
 
     Use it to build a `redact=` function of your own.
     """
-    return _rewrite(event, change, None)
+    return _rewrite(event, change, masks_by_name=False)
+
+
+def is_secret_name(key: object) -> bool:
+    """Return whether a key such as `api_key` or `Authorization` says that its value is a secret."""
+    return isinstance(key, str) and _SECRET_KEY.search(key[-40:]) is not None
 
 
 def mask_secrets(text: str) -> str:
@@ -70,11 +75,10 @@ def mask_secrets(text: str) -> str:
     return text
 
 
-def _rewrite(event: Event, change: Callable[[str], str], secret_key: re.Pattern[str] | None) -> Event:
+def _rewrite(event: Event, change: Callable[[str], str], *, masks_by_name: bool) -> Event:
     def walk(value: Any, key: Any = None) -> Any:
         if isinstance(value, str):
-            is_secret = value and secret_key and isinstance(key, str) and secret_key.search(key[-40:])
-            return MASK if is_secret else change(value)
+            return MASK if value and masks_by_name and is_secret_name(key) else change(value)
         if isinstance(value, bytes | bytearray):
             return type(value)(walk(value.decode(errors="surrogateescape"), key).encode(errors="surrogateescape"))
         if isinstance(value, dict):

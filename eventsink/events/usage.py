@@ -34,6 +34,7 @@ class Usage(Event):
         model: The model that answered. By default it is the session's model.
         provider: The provider that served it, such as `anthropic` or `openai`.
         request_id: The provider's id of the response.
+        request_uuid: The uuid of the `ModelRequest` that it answers.
         message_uuid: The uuid of the message that the response became.
         tier: The service tier: `batch`, `flex`, `priority` or `fast`. None is the standard tier.
         region: The region that inference was pinned to, if that changes its price.
@@ -59,6 +60,7 @@ class Usage(Event):
     model: str | None = None
     provider: str | None = None
     request_id: str | None = None
+    request_uuid: Name | None = None
     message_uuid: Name | None = None
     tier: str | None = None
     region: str | None = None

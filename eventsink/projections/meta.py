@@ -25,6 +25,7 @@ _DETAILS = (
     "model",
     "provider",
     "preset",
+    "program",
     "parent_session_id",
     "metadata",
     "tool_registry_hash",
@@ -50,6 +51,8 @@ class SessionMeta:
         text_deleted: Whether the text was deleted and only the usage kept.
         log_id: The hash of the first record. It tells logs apart when an id is deleted and used again.
         head: The `seq`, end offset and hash of the last record.
+        program: What ran the session, such as `openai-agents`.
+        default_tags: The tags that a response has unless it has its own. None means that they are the same as `tags`.
     """
 
     id: str
@@ -79,6 +82,9 @@ class SessionMeta:
     text_deleted: bool = False
     log_id: str = ""
     head: Position = START
+    # An older eventsink's meta.json ends with `head`. New fields go below it, and must hold no text of the session.
+    program: str | None = None
+    default_tags: dict[str, str] | None = None
 
     def to_json(self) -> Json:
         """Return the meta as `meta.json` holds it."""
@@ -140,8 +146,10 @@ class SessionMeta:
         for name in _DETAILS:
             if name in record:
                 setattr(self, name, record[name])
-        tags = self.tags | record.get("tags", {})
-        self.tags = {key: value for key, value in tags.items() if value is not None}
+        if changes := record.get("tags"):
+            defaults = default_tags(self) if record.get("from_now_on") else _merged(default_tags(self), changes)
+            self.tags = _merged(self.tags, changes)
+            self.default_tags = None if defaults == self.tags else defaults
 
     def _apply_to_main_lane(self, kind: str, record: Json) -> None:
         if kind == "interrupt":
@@ -152,20 +160,39 @@ class SessionMeta:
             self.model, self.provider = record["to_model"], record.get("to_provider")
 
 
+def default_tags(meta: SessionMeta) -> dict[str, str]:
+    """Return the session's tags that apply to all its responses, the earlier ones included."""
+    return meta.tags if meta.default_tags is None else meta.default_tags
+
+
+def stamped_tags(meta: SessionMeta) -> dict[str, str]:
+    """Return the session's tags that apply only from now on, which the writer puts on each new response."""
+    defaults = meta.default_tags
+    return {} if defaults is None else {key: value for key, value in meta.tags.items() if defaults.get(key) != value}
+
+
 def was_reshaped(meta: SessionMeta) -> bool:
     """Return whether any context was compacted or rearranged. If not, each lane's context is all its messages."""
     return "context_set" in meta.event_counts or "compaction_boundary" in meta.event_counts
 
 
 def starts_turn(record: Json) -> bool:
-    """Return whether a record begins a turn: it is a prompt, which is what a person said in the main lane."""
-    is_from_user = record.get("role") == "user" and record["type"] == "message"
-    return is_from_user and "agent_id" not in record and not record.get("synthetic")
+    """Return whether a record begins one of the session's turns: it is a prompt in the main lane."""
+    return "agent_id" not in record and is_prompt(record)
+
+
+def is_prompt(record: Json) -> bool:
+    """Return whether a record is a message from the user that the runtime did not make up."""
+    return record.get("role") == "user" and record["type"] == "message" and not record.get("synthetic")
 
 
 @cache
 def meta_adapter() -> TypeAdapter[SessionMeta]:
     return TypeAdapter(SessionMeta)
+
+
+def _merged(tags: dict[str, str], changes: Json) -> dict[str, str]:
+    return {key: value for key, value in (tags | changes).items() if value is not None}
 
 
 def _text(content: Any) -> str:

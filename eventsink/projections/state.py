@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from eventsink.events.values import Json
 from eventsink.projections.context import Lane
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
+from eventsink.projections.open_requests import REQUEST_TYPES, OpenRequests
 from eventsink.projections.tool_calls import OpenToolCalls
 from eventsink.storage.chain import Position
 
@@ -18,7 +19,9 @@ class SessionState:
     meta: SessionMeta
     lanes: dict[str, Lane] = field(default_factory=dict)
     open_calls: OpenToolCalls = field(default_factory=OpenToolCalls)
+    open_requests: OpenRequests = field(default_factory=OpenRequests)
     awaiting_approval: dict[str, str | None] = field(default_factory=dict)  # call id: lane of its interrupt
+    has_early_pause: bool = False  # whether an approval or an interrupt has named a call that was not open
     model_is_declared: bool = False  # else `meta.model` is only the first one seen
     last_msg_id: str = "msg_000"  # not `message_count`, which a repair can lower
 
@@ -35,22 +38,32 @@ class SessionState:
                 self.open_calls.apply(record, end.seq)
             if kind == "tool_result":
                 self.awaiting_approval.pop(record["tool_call_id"], None)
+        elif kind in REQUEST_TYPES or (kind == "usage" and "request_uuid" in record):
+            self.open_requests.apply(record, end.seq)
         elif kind == "compaction_boundary":
             self._lane_of(record, end).compact(record, end.seq)
         elif kind == "context_set":
             self._lane_of(record, end).set_context(record, end.seq)
-        elif kind == "approval" and not record.get("deferred"):
-            self.awaiting_approval.pop(record["tool_call_id"], None)
+        elif kind == "approval":
+            self._note_pause(record, record.get("tool_call_id"))
+            if not record.get("deferred"):
+                self.awaiting_approval.pop(record["tool_call_id"], None)
         elif kind == "model_change" or (kind in ("session_started", "session_updated") and "model" in record):
             self.model_is_declared = self.model_is_declared or "agent_id" not in record
         elif kind == "interrupt":
             lane = self._lane_of(record, end)
             lane.interrupt_seq = end.seq
-            self.awaiting_approval |= {call["id"]: lane.agent_id for call in record.get("pending_tool_calls", ())}
+            for call in record.get("pending_tool_calls", ()):
+                self._note_pause(record, call["id"])
+                self.awaiting_approval[call["id"]] = lane.agent_id
         elif kind == "interrupt_cleared":
             lane = self._lane_of(record, end)
             lane.interrupt_seq = None
             self.awaiting_approval = {call: by for call, by in self.awaiting_approval.items() if by != lane.agent_id}
+
+    def _note_pause(self, record: Json, call_id: object) -> None:
+        is_open = self.open_calls.answered_by({"agent_id": record.get("agent_id"), "tool_call_id": call_id})
+        self.has_early_pause |= not is_open
 
     def _lane_of(self, record: Json, end: Position) -> Lane:
         key = record.get("agent_id", _MAIN_LANE)

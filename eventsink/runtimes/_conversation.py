@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from eventsink.events import Event, SideEffect, ToolResult
 from eventsink.events.values import Json
-from eventsink.runtimes._channel import Channel
-from eventsink.runtimes._items import ContextEvent, ItemEntry, ItemList, key_of, without_synthetic_calls
+from eventsink.recording.channel import Channel
+from eventsink.recording.items import Codec, ItemEntry, ItemList, key_of
+from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.storage.version import Version
 
 Plan = Callable[[], Sequence[Event]]
 
 
-class Conversation(ItemList):
+class PlannedConversation(ItemList):
     """A conversation is an item list that is stored in one lane of a session.
 
     Read and change it only inside a plan, which is a function that returns the events to write. `write` locks the
@@ -29,7 +30,7 @@ class Conversation(ItemList):
         answered_call: Callable[[Json], str | None],
         side_effects: Mapping[str, SideEffect],
     ) -> None:
-        super().__init__(agent_id, answered_call, side_effects)
+        super().__init__(agent_id, Codec(to_item, to_item, answered_call), side_effects)  # type: ignore[arg-type]
         self.channel, self._to_item = channel, to_item
         self._lock = threading.RLock()
         self._version: Version | None = None  # the log's version when the list last agreed with it

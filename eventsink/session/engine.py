@@ -16,6 +16,7 @@ from eventsink.events.values import Json
 from eventsink.projections.state import SessionState
 from eventsink.session import background
 from eventsink.session.fill import fill, is_same_event
+from eventsink.session.request_parts import with_parts_split_off
 from eventsink.session.state import catch_up, fold, read_checkpoint, snapshot_of
 from eventsink.storage.backend import LeaseKind, LogWriter, StoredSession
 from eventsink.storage.chain import START, Record, encode_record, joined_lines
@@ -158,7 +159,7 @@ class Engine:
 
     def _new_events(self, drafts: Sequence[Draft]) -> list[Json]:
         fresh: dict[str, Json] = {}
-        for draft in drafts:
+        for draft in with_parts_split_off(drafts, self.log.find):
             uuid = draft.fields["uuid"]
             stored = fresh.get(uuid) or self.log.find(uuid)
             if stored is None:

@@ -8,11 +8,12 @@ from typing import Any
 from eventsink.billing.price_book import PRICE_FIELDS, PriceBook, price_difference
 from eventsink.billing.rates import NoPriceError
 from eventsink.errors import InvalidEventError
-from eventsink.events.codec import Draft
+from eventsink.events import Usage
+from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json
 from eventsink.projections.context import RANGE_FIELDS, Range, joined
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, stamped_tags
 from eventsink.projections.state import SessionState
 
 Find = Callable[[str], Json | None]
@@ -25,7 +26,7 @@ _ASSIGNED = frozenset(
     | {"last_covered_seq", "made_at", "price_note", "replaces"}
 )
 # Left out by an older eventsink, which may have stored the first copy.
-_FLAGS = ("internal", "rewinds")
+_FLAGS = ("internal", "rewinds", "request_uuid")
 # Set by the writer where the event leaves them out.
 _DEFAULTED = {
     "message": ("parent_uuid",),
@@ -33,6 +34,8 @@ _DEFAULTED = {
     "usage": ("model", "provider", *PRICE_FIELDS),
     "usage_correction": (*_CORRECTED, *PRICE_FIELDS),
 }
+# A response keeps the tags that it was first stored with, and the writer adds its price to a request's progress.
+_REWRITTEN = {"usage": ("tags",), "model_request": ("tags",), "request_progress": ("usage",)}
 
 
 def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Json:
@@ -48,8 +51,12 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
             _fill_tool_result(record, state)
         return record
     record |= event
+    if kind in ("usage", "model_request") and (stamped := stamped_tags(state.meta)) and not record.get("inherited"):
+        record["tags"] = stamped | record.get("tags", {})
     if kind == "usage":
         _fill_usage(record, state, prices)
+    elif kind == "request_progress" and "usage" in record:
+        _fill_progress(record, state, prices)
     elif kind == "usage_correction":
         _fill_correction(record, find)
     elif kind == "compaction_boundary":
@@ -74,13 +81,23 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
     elif kind == "context_set" and "seq" in stored:  # not its twin in the same batch
         event = event | _resolved_ranges(event, find)
     ignored = {*_ASSIGNED, *_FLAGS, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
+    ignored.update(_REWRITTEN.get(kind, ()))
     if not draft.ts_given or kind == "usage_correction":
         ignored.add("ts")
     if "audit" in event and "audit" in stored:
         filled = {name: stored["audit"].get(name) for name in ("args_hash", "side_effect", "exit_status")}
         audit = filled | event["audit"] | {"step_id": stored["audit"].get("step_id")}
         event = event | {"audit": {name: value for name, value in audit.items() if value is not None}}
+    if kind == "message" and not isinstance(stored.get("content", ""), str):
+        event, stored = _without_masks(event), _without_masks(stored)
     return all(event.get(name) == stored.get(name) for name in (event.keys() | stored.keys()) - ignored)
+
+
+def _without_masks(message: Json) -> Json:
+    """Drop the notes of what redaction changed. A copy that was read back is not changed again, and so has none."""
+    if isinstance(content := message["content"], str) or not any("masked" in block for block in content):
+        return message
+    return message | {"content": [{k: v for k, v in block.items() if k != "masked"} for block in content]}
 
 
 def _fill_tool_result(record: Json, state: SessionState) -> None:
@@ -101,6 +118,15 @@ def _fill_usage(record: Json, state: SessionState, prices: PriceBook) -> None:
         record.setdefault("provider", meta.provider)
     if "price_note" not in record:  # a copy keeps its price, or its lack of one
         record |= prices.price(record)
+
+
+def _fill_progress(record: Json, state: SessionState, prices: PriceBook) -> None:
+    """Check and price the counts now, since reports may come to count them."""
+    request = state.open_requests.by_uuid.get(record["request_uuid"])
+    asked = {name: request.usage[name] for name in ("model", "provider") if request and name in request.usage}
+    usage = to_draft(Usage(**asked | record["usage"] | {"ts": record["ts"], "lower_bound": True})).fields
+    _fill_usage(usage, state, prices)
+    record["usage"] = {name: value for name, value in usage.items() if name not in ("type", "uuid", "ts")}
 
 
 def _fill_correction(record: Json, find: Find) -> None:

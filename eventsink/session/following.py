@@ -81,10 +81,12 @@ class Follower:
     async def updates_async(self, timeout: float | None) -> AsyncIterator[Update]:
         import asyncio
 
+        from eventsink.threads import in_thread
+
         latest = time.monotonic()
         while True:
             poll = self._poll()
-            while updates := await asyncio.to_thread(_take, poll):
+            while updates := await in_thread(_take, poll):
                 for update in updates:
                     yield update
                 latest = time.monotonic()

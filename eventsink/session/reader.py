@@ -14,10 +14,12 @@ from eventsink.billing.explanation import CostExplanation
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Interrupt, Message, StateSaved, ToolResult
 from eventsink.events.codec import from_record
-from eventsink.projections.meta import SessionMeta
+from eventsink.projections.meta import SessionMeta, is_prompt
 from eventsink.projections.tool_calls import OpenToolCall
 from eventsink.session.backends import as_folder
 from eventsink.session.context import context_backward
+from eventsink.session.exchanges import Exchange, read_exchanges
+from eventsink.session.history import last_turns
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.renumbering import renumbered
 from eventsink.session.seals import Seal
@@ -107,7 +109,7 @@ class SessionReader:
             return list(islice((event for event in events if isinstance(event, types)), _limit(last)))[::-1]
 
     def context(
-        self, agent_id: str | None = None, *, last: int | None = None, at: int | None = None
+        self, agent_id: str | None = None, *, last: int | None = None, at: int | None = None, turns: int | None = None
     ) -> list[Message | ToolResult]:
         """Return the messages and tool results that a lane's model should be sent next, in order.
 
@@ -115,11 +117,18 @@ class SessionReader:
             agent_id: A subagent's lane. The default is the main lane.
             last: Return only this many, from the end.
             at: Return the context as it was after the record with this `seq`.
+            turns: Return only this many whole turns, from the end. Unlike `last`, it keeps calls with their results.
         """
         with self._read() as log:
             state = load_state(log) if at is None else state_at(log, at)
-            chosen = list(islice(context_backward(log, state, agent_id), None if last is None else _limit(last)))
-        return cast("list[Message | ToolResult]", list(map(from_record, reversed(chosen))))
+            newest_first = islice(context_backward(log, state, agent_id), None if last is None else _limit(last))
+            chosen = list(newest_first)[::-1] if turns is None else last_turns(newest_first, is_prompt, turns)
+        return cast("list[Message | ToolResult]", list(map(from_record, chosen)))
+
+    def requests(self) -> list[Exchange]:
+        """Return each model request in order, with what it sent, how it ended and what it used."""
+        with self._read() as log:
+            return read_exchanges(log)
 
     def replay(self, bus: EventBus, session_id: str | None = None) -> int:
         """Emit the history again on `bus`, batch by batch, and return how many events there were.

@@ -237,6 +237,11 @@ class Backend(Protocol):
     def has_waiters(self) -> bool:
         """Return whether any writer is waiting for any session. This is cheaper than asking each `LogWriter`."""
 
+    def mark_request_running(self, request_uuid: str) -> Lock:
+        """Show, until the result is closed or this process ends, that a model request is still awaited."""
+
+    def is_request_running(self, request_uuid: str) -> bool: ...
+
     def job_lock(self, name: str) -> Lock:
         """Return the lock, not yet taken, of a job that only one process may do at a time."""
 

@@ -17,7 +17,9 @@ from eventsink.projections.meta import starts_turn
 from eventsink.projections.tool_runs import ToolRun, ToolRuns
 from eventsink.storage.chain import Record
 
-_BOOKKEEPING_TYPES = frozenset({"session_started", "session_updated", "running_total"})
+_BOOKKEEPING_TYPES = frozenset(
+    {"session_started", "session_updated", "running_total", "model_request", "request_part", "request_progress"}
+)
 _NOT_A_MESSAGE = -1
 
 
@@ -25,6 +27,8 @@ def is_bookkeeping(record: Json) -> bool:
     """Return whether a record is of no interest to a reader. An adapter's saved state is; an application's is not."""
     if record["type"] in ("state_saved", "state_deleted"):
         return is_internal(record)
+    if record["type"] == "request_finished":
+        return record.get("status") == "ok"
     if record["type"] == "custom":
         return record.get("data") is None
     return record["type"] in _BOOKKEEPING_TYPES

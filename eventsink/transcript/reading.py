@@ -24,7 +24,6 @@ from eventsink.transcript.items import LoadRecord, SubagentItem, TranscriptTurn,
 from eventsink.transcript.model import TranscriptModel
 
 _MAX_KEPT_RECORDS, _MAX_KEPT_BYTES = 12_000, 24 * 1024 * 1024  # beyond either, text is read again as it is drawn
-_PAUSE_TYPES = ("approval", "interrupt")
 
 
 @dataclass(slots=True)
@@ -91,7 +90,7 @@ def _loader(log: LogReader, start: Position, last_seq: int) -> LoadRecord | None
 def _may_depend_on_earlier(
     turns: list[TranscriptTurn], model: TranscriptModel, log: LogReader, state: SessionState, start: Position
 ) -> bool:
-    ends, seen = model.loose_ends, model.state.meta.event_counts
+    ends = model.loose_ends
     call_ids = {call_id for turn in turns for call_id in ends.call_ids[turn.number]}
     subagents = (item for turn in turns for item in walk(turn.items) if isinstance(item, SubagentItem))
     if (
@@ -100,8 +99,7 @@ def _may_depend_on_earlier(
         or any(each.name is None and state.lane(each.agent_id).agent for each in subagents)
     ):
         return True
-    has_earlier_pauses = any(state.meta.event_counts.get(kind, 0) > seen.get(kind, 0) for kind in _PAUSE_TYPES)
-    return bool(call_ids) and has_earlier_pauses and not call_ids.isdisjoint(_paused_call_ids(log, start.offset))
+    return bool(call_ids) and state.has_early_pause and not call_ids.isdisjoint(_paused_call_ids(log, start.offset))
 
 
 def _paused_call_ids(log: LogReader, stop: int) -> Iterator[str]:

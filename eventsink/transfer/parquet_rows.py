@@ -11,7 +11,7 @@ from decimal import Decimal
 from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
 from eventsink.events.blocks import BLOCK_TYPES
 from eventsink.events.values import EXACT, Json, canonical_json, format_decimal
-from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags
 from eventsink.session.state import apply_each, empty_state
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
@@ -104,7 +104,7 @@ def _usage_row(record: Json, meta: SessionMeta, corrected: dict[str, Json], left
     details = {
         "usage_uuid": usage_uuid,
         "workspace": meta.workspace,
-        "tags": meta.tags | record.get("tags", {}),
+        "tags": default_tags(meta) | record.get("tags", {}),
         "model": record.get("model") or UNKNOWN_MODEL,
         "rates": record.get("rates"),
     }

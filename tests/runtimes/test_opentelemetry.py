@@ -17,7 +17,7 @@ from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
-from eventsink.runtimes._conversation import Conversation
+from eventsink.recording.conversation import PlannedConversation as Conversation
 
 
 @pytest.fixture(autouse=True)

@@ -158,7 +158,7 @@ def test_keep_usage_removes_the_text_and_keeps_the_bill(store, root):
 
 
 def test_a_backlog_does_not_bring_a_deleted_session_back(store, root, monkeypatch):
-    monkeypatch.setattr("eventsink.sink.RETRY_SECONDS", 600)
+    monkeypatch.setattr("eventsink.delivery.RETRY_SECONDS", 600)
     with es.SessionPersistenceSink(store, lock_timeout=0) as sink:
         with es.SessionWriter.create(".", "g", "m", "p", root=root, session_id="s"):
             sink.bus.emit("s", user("PRIVATE"))

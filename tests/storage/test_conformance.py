@@ -281,6 +281,13 @@ def test_an_unclean_release_shows_until_a_writer_leaves_cleanly(session):
     assert session.holder() is None
 
 
+def test_a_request_is_running_until_its_mark_is_closed(backend):
+    with closing(backend.mark_request_running("a/b")):
+        assert (backend.is_request_running("a/b"), backend.is_request_running("other")) == (True, False)
+
+    assert not backend.is_request_running("a/b")
+
+
 def test_a_running_tool_and_a_job_are_held_until_they_are_closed(backend, session):
     write(session, "a")
     with closing(session.mark_tool_running()), closing(backend.job_lock("job")) as job:

@@ -240,5 +240,12 @@ class DictBackend:
     def has_waiters(self):
         return any(session.waiters for session in self.sessions.copy().values())
 
+    def mark_request_running(self, request_uuid):
+        (lock := DictLock(self.jobs, ("request", request_uuid))).take()
+        return lock
+
+    def is_request_running(self, request_uuid):
+        return ("request", request_uuid) in self.jobs
+
     def job_lock(self, name):
         return DictLock(self.jobs, name)

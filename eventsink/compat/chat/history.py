@@ -10,7 +10,7 @@ from eventsink.events.values import Json, canonical_json
 
 
 @dataclass
-class _Exchange:
+class _CallGroup:
     """An exchange is a message together with the results of its calls."""
 
     message: Json
@@ -23,13 +23,13 @@ def for_provider(window: Iterable[Json]) -> list[Json]:
 
     Providers refuse a call or a result without the other, so those are left out, except for the last message's calls.
     """
-    exchanges: list[_Exchange] = []
-    waiting: dict[str, _Exchange] = {}
+    exchanges: list[_CallGroup] = []
+    waiting: dict[str, _CallGroup] = {}
     for message in window:
         bare = {"role": message.get("role") or "user", "content": _content(message.get("content"))}
         if bare["role"] != "tool":
             calls = message.get("tool_calls")
-            exchanges.append(exchange := _Exchange(bare, list(calls) if isinstance(calls, list | tuple) else []))
+            exchanges.append(exchange := _CallGroup(bare, list(calls) if isinstance(calls, list | tuple) else []))
             waiting |= dict.fromkeys(map(_id_of, exchange.calls), exchange)
         elif (call_id := str(message.get("tool_call_id"))) in waiting:
             waiting.pop(call_id).results[call_id] = bare | {"tool_call_id": message.get("tool_call_id")}

@@ -19,6 +19,7 @@ from eventsink.events.codec import Redact
 from eventsink.formats.common.chat_names import check_key
 from eventsink.session.engine import Durability, is_synced
 from eventsink.store import EventStore
+from eventsink.threads import in_thread
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class SessionManager:
             options: Other arguments for the constructor.
         """
         start = None if home is None else Path(home).expanduser().absolute()
-        return cls(await asyncio.to_thread(discover, fs or LocalFileSystem(), start), fs=fs, **options)
+        return cls(await in_thread(discover, fs or LocalFileSystem(), start), fs=fs, **options)
 
     def __repr__(self) -> str:
         return f"SessionManager({str(self.store.internals.backend.location)!r})"
@@ -121,7 +122,7 @@ class SessionManager:
 
     async def list_sessions(self) -> list[str]:
         """Return the keys of all sessions, sorted, including those that are still only in old files."""
-        return await asyncio.to_thread(self._storage.keys)
+        return await in_thread(self._storage.keys)
 
     async def invalidate(self, key: str) -> None:
         """Drop the session `key` from the cache. This only frees memory, since the cache is never out of date."""
@@ -143,7 +144,7 @@ class SessionManager:
         loop = asyncio.get_running_loop()
         if running := [task for task in self._running.copy() if task.get_loop() is loop]:
             await asyncio.wait(running)
-        await asyncio.to_thread(self._storage.flush, release=release)
+        await in_thread(self._storage.flush, release=release)
 
     async def _run_in_order(self, key: str, work: Callable[[], T]) -> T:
         """Run `work` in a worker thread, after the earlier calls on this key.
@@ -153,7 +154,7 @@ class SessionManager:
 
         async def run() -> T:
             async with self._key_locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
-                return await asyncio.to_thread(work)
+                return await in_thread(work)
 
         check_key(key)
         task = asyncio.create_task(run())

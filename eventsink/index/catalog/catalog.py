@@ -18,7 +18,7 @@ from eventsink.index.catalog.cost_queries import cost_report
 from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, MemoryDatabase, mutex
 from eventsink.index.catalog.refresh import SAVE_SECONDS, Bookmark, Refresh, RowState, RowUpdate
 from eventsink.index.catalog.schema import short_hash
-from eventsink.index.catalog.session_rows import SessionRows, delete_rows, meta_digest
+from eventsink.index.catalog.session_rows import SessionRows, delete_rows, meta_digest, with_later_fields
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.tool_queries import (
     StoredRuns,
@@ -114,7 +114,7 @@ class Catalog:
             self.catch_up([meta.id])
             return
         with suppress(DamagedLogError):
-            rows.finish(engine.log, meta)
+            rows.finish(engine.log, engine.state)
             with mutex:
                 self._imported.append(
                     RowUpdate(session.key, RowState(), rows, session.version(), cursor_of(engine.state))
@@ -150,18 +150,21 @@ class Catalog:
     def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
         """Return the meta of the `limit` most recently updated sessions that pass the filter."""
         rows, skipped = self._ask(lambda sql, _: _newest(sql, wanted, limit), wanted.keys, progress)
-        metas = (self._meta(self._backend.session(session_id), digest, skipped) for session_id, digest in rows)
+        metas = (
+            self._meta(self._backend.session(session_id), digest, later, skipped) for session_id, digest, later in rows
+        )
         return SessionList(filter(None, metas), skipped)
 
     def session_ids(self, wanted: SessionFilter) -> list[str]:
         """Return the ids of the sessions that pass the filter, with the most recently updated first."""
-        return [session_id for session_id, _ in self._ask(lambda sql, _: _newest(sql, wanted, None), wanted.keys)[0]]
+        return [row[0] for row in self._ask(lambda sql, _: _newest(sql, wanted, None), wanted.keys)[0]]
 
     def costs(self, query: CostQuery, progress: Progress | None) -> CostReport:
         keys = query.sessions.keys
 
         def report(sql: StatementBuilder, skipped: Skipped) -> CostReport:
-            return cost_report(sql, query, [each for key, each in skipped.items() if keys is None or key in keys])
+            unreadable = [each for key, each in skipped.items() if keys is None or key in keys]
+            return cost_report(sql, query, self._lost_requests(sql, query.sessions, unreadable), unreadable)
 
         def report_unless_forked(sql: StatementBuilder, skipped: Skipped) -> CostReport | None:
             forks = f"SELECT count(*) FROM sessions s WHERE is_fork AND {all_of(sql.sessions(query.sessions))}"
@@ -234,6 +237,18 @@ class Catalog:
                 if log.contains(cursor.position):  # else it was deleted just now
                     yield from read(log, runs)
 
+    def _lost_requests(self, sql: StatementBuilder, wanted: SessionFilter, skipped: list[SkippedSession]) -> list[int]:
+        """Return the row ids of the open requests that no process is waiting for."""
+        lost = []
+        for row_id, uuid, session_id, version in sql.run(f"""
+            SELECT r.rowid, uuid, id, version FROM open_requests r CROSS JOIN sessions s ON s.number = r.session
+            WHERE {all_of(sql.sessions(wanted))}"""):
+            with skipping(session_id, skipped):
+                session = self._backend.session(session_id)
+                if not self._backend.is_request_running(uuid) and _is_still_open(session, uuid, version):
+                    lost.append(row_id)
+        return lost
+
     def _ask_of_tools(
         self, answer: Callable[[StatementBuilder, ToolQuery, Skipped], T], query: ToolQuery, progress: Progress | None
     ) -> tuple[T, list[SkippedSession]]:
@@ -284,16 +299,27 @@ class Catalog:
                 return work(Refresh(self._backend, memory, progress))
             memory = MemoryDatabase()  # no other thread can disturb this one
 
-    def _meta(self, session: StoredSession, digest: bytes, skipped: list[SkippedSession]) -> SessionMeta | None:
+    def _meta(
+        self, session: StoredSession, digest: bytes, later: bytes, skipped: list[SkippedSession]
+    ) -> SessionMeta | None:
         """Return the stored meta if it is current, and else fold it from the checkpoint and the log."""
         with suppress(OSError, ValueError):
             if meta_digest(data := session.stored_meta() or b"") == digest:
-                return meta_adapter().validate_json(data)
+                return meta_adapter().validate_json(with_later_fields(data, later))
         with skipping(session.id, skipped), session.read() as log:
             return load_state(log).meta
         return None
 
 
-def _newest(sql: StatementBuilder, wanted: SessionFilter, limit: int | None) -> list[tuple[str, bytes]]:
+def _is_still_open(session: StoredSession, request_uuid: str, version: str) -> bool:
+    """Return whether a request that was open at `version` still is. It stops running just after it is answered."""
+    if str(session.version()) == version:
+        return True
+    with session.read() as log:
+        return request_uuid in load_state(log).open_requests.by_uuid
+
+
+def _newest(sql: StatementBuilder, wanted: SessionFilter, limit: int | None) -> list[tuple[str, bytes, bytes]]:
     order = f"ORDER BY updated DESC, id DESC LIMIT {sql.value(-1 if limit is None else limit)}"
-    return list(sql.run(f"SELECT id, meta_digest FROM sessions s WHERE {all_of(sql.sessions(wanted))} {order}"))
+    chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
+    return list(sql.run(f"SELECT id, meta_digest, later_meta {chosen} {order}"))

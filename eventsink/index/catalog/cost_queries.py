@@ -13,7 +13,7 @@ from eventsink.billing.amounts import UNPRICED, add_up, fullest, totals_of
 from eventsink.billing.report import cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
-from eventsink.index.catalog.schema import META_COLUMNS, QUARTER_SECONDS, decode_amounts, sums
+from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts, sums
 from eventsink.index.catalog.sql import StatementBuilder, all_of, day_finder
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.session.many import SkippedSession
@@ -23,6 +23,7 @@ _PERIODS: dict[str, Callable[[date], str]] = {
     "week": lambda day: "{:04}-W{:02}".format(*day.isocalendar()),
     "month": lambda day: day.isoformat()[:7],
 }
+_SPEND_COLUMNS = f"model, provider, agent, tags, {AMOUNT_COLUMNS}"
 _COLUMNS = {
     "model": "r.model",
     "provider": "r.provider",
@@ -31,8 +32,11 @@ _COLUMNS = {
 } | {name: f"(SELECT {name} FROM sessions WHERE number = r.session)" for name in META_COLUMNS}
 
 
-def cost_report(sql: StatementBuilder, query: CostQuery, skipped: list[SkippedSession]) -> CostReport:
-    """Add up the quarter hours in `spend`. If midnight falls inside one, as in some old zones, add up `responses`."""
+def cost_report(sql: StatementBuilder, query: CostQuery, lost: list[int], skipped: list[SkippedSession]) -> CostReport:
+    """Add up the quarter hours in `spend`. If midnight falls inside one, as in some old zones, add up `responses`.
+
+    The rows of `open_requests` that have the ids in `lost` count too.
+    """
     day_at, is_split = day_finder(query.days), False
 
     @cache
@@ -42,8 +46,15 @@ def cost_report(sql: StatementBuilder, query: CostQuery, skipped: list[SkippedSe
         is_split = is_split or day != day_at(start + QUARTER_SECONDS - 1)
         return day
 
-    for table, find_day in (("spend", day_of_quarter), ("(SELECT * FROM responses WHERE NOT inherited)", day_at)):
-        chosen = f"FROM {table} r WHERE {all_of(_conditions(sql, query, find_day))}"
+    for table, time, find_day in (
+        ("spend", QUARTER, day_of_quarter),
+        ("responses WHERE NOT inherited", "time", day_at),
+    ):
+        source = f"SELECT session, time, {_SPEND_COLUMNS} FROM {table}"
+        if lost:
+            source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
+            source += f" WHERE rowid IN {sql.many(lost)}"
+        chosen = f"FROM ({source}) r WHERE {all_of(_conditions(sql, query, find_day))}"
         columns = [f"{_column(sql, key, find_day)} AS key{number}" for number, key in enumerate(query.by)]
         keys = [f"key{number}" for number in range(len(columns))]
         grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
@@ -96,7 +107,7 @@ def _tag(sql: StatementBuilder, name: str) -> str:
     parameter = sql.text(name)
     return f"""ifnull(
         CASE WHEN r.tags IS NOT NULL THEN {own_tag}(r.tags, CAST({parameter} AS BLOB)) END,
-        (SELECT value FROM tags WHERE session = r.session AND name = {parameter}))"""
+        (SELECT value FROM default_tags WHERE session = r.session AND name = {parameter}))"""
 
 
 def _unitemised_spend(sql: StatementBuilder, conditions: str) -> list[UnitemisedSpend]:

@@ -197,13 +197,13 @@ class Refresh:
         return RowUpdate(key, before)
 
     def _read_session(self, log: LogReader, before: RowState) -> RowUpdate:
-        meta, tracker = load_state(log).meta, Tracker(SessionRows(before.number), *before.resume())
+        state, tracker = load_state(log), Tracker(SessionRows(before.number), *before.resume())
         report_at = _REPORT_BYTES
-        for batch in tracker.batches(log, meta.head.offset):
+        for batch in tracker.batches(log, state.meta.head.offset):
             if batch[-1].offset > report_at:
                 self._report(batch[-1].offset)
                 report_at = batch[-1].offset + _REPORT_BYTES
-        tracker.projection.finish(log, meta, self._select)
+        tracker.projection.finish(log, state, self._select)
         return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
 
     def _read_tools(self, log: LogReader, before: RowState) -> RowUpdate:

@@ -16,11 +16,12 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 4  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 5  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
+QUARTER = f"time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS}"  # the start of that of `time`
 
 # These fields of a session's meta are columns of `sessions`. Add one here to filter or group by it.
-META_COLUMNS = ("id", "status", "workspace")
+META_COLUMNS = ("id", "status", "workspace", "program")
 
 # SQLite's sums are exact only within 64 bits. So each of these columns takes 32 bits of a response, and dollars are
 # split into millionths and a remainder in units of 1e-15. A response that does not fit has zeros there, and its
@@ -31,7 +32,10 @@ _PLACES, _LOW_UNITS = 15, 10**9
 _check_32_bits = struct.Struct(f"<{len(INTEGER_COLUMNS)}i").pack
 
 SPEND_KEY = "session, time, model, ifnull(provider, 0), ifnull(agent, 0), ifnull(tags, 0)"
-SESSION_TABLES = ("tags", "responses", "spend", "running_totals", "excess", "lookup_keys", "tool_calls", "approvals")
+SESSION_TABLES = (
+    *("tags", "default_tags", "responses", "spend", "open_requests", "running_totals", "excess"),
+    *("lookup_keys", "tool_calls", "approvals"),
+)
 
 SCHEMA = f"""
 -- A catalog that is made again gets a new id.
@@ -39,9 +43,10 @@ CREATE TABLE catalog (id);
 
 -- `version` and `cursor` say which state of the log the rows describe. Tool calls have their own.
 -- `began` is when the session first did something of its own. `meta_digest` tells whether meta.json is current.
+-- `later_meta` has, as JSON, the fields that an older eventsink leaves out of meta.json.
 CREATE TABLE sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key UNIQUE, version, cursor, tools_version, tools_cursor,
-    updated, parent_key, is_fork, began, meta_digest, {", ".join(META_COLUMNS)}
+    updated, parent_key, is_fork, began, meta_digest, later_meta, {", ".join(META_COLUMNS)}
 );
 CREATE INDEX sessions_by_time ON sessions (updated, id);
 CREATE INDEX sessions_by_workspace ON sessions (workspace, updated, id);
@@ -51,6 +56,9 @@ CREATE TABLE unread (key PRIMARY KEY) WITHOUT ROWID;
 
 CREATE TABLE tags (session INTEGER, name, value, PRIMARY KEY (session, name)) WITHOUT ROWID;
 CREATE INDEX tags_by_value ON tags (name, value);
+
+-- A response has these tags unless it has its own.
+CREATE TABLE default_tags (session INTEGER, name, value, PRIMARY KEY (session, name)) WITHOUT ROWID;
 
 -- There is a row for each usage and each correction. Both have the usage's `uuid` and `usage_offset`.
 -- Only a usage has `net_requests`, which counts its corrections too. `time` is in seconds, and `tags` is JSON.
@@ -65,6 +73,11 @@ CREATE INDEX voided_responses ON responses (session) WHERE net_requests = 0;
 CREATE TABLE spend (session INTEGER, time, model, provider, agent, tags, {AMOUNT_COLUMNS});
 CREATE UNIQUE INDEX spend_by_session ON spend ({SPEND_KEY});
 CREATE INDEX spend_by_time ON spend (time);
+
+-- These requests have no answer. Each counts as a response while its process is not waiting for one.
+CREATE TABLE open_requests (
+    session INTEGER, uuid, time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, uuid)
+);
 
 CREATE TABLE running_totals (session INTEGER, offset, microseconds, by_model, PRIMARY KEY (session, offset))
 WITHOUT ROWID;

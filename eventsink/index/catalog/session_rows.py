@@ -23,7 +23,7 @@ from eventsink.index.catalog.schema import (
     AMOUNT_COLUMNS,
     INTEGER_COLUMNS,
     META_COLUMNS,
-    QUARTER_SECONDS,
+    QUARTER,
     SESSION_TABLES,
     SPEND_KEY,
     decode_amounts,
@@ -32,11 +32,12 @@ from eventsink.index.catalog.schema import (
     sums,
 )
 from eventsink.index.catalog.sql import StatementBuilder
-from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, meta_adapter
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags, meta_adapter
+from eventsink.projections.state import SessionState
 from eventsink.session.state import apply_each
 from eventsink.storage.chain import Record
 from eventsink.storage.ids import session_key
-from eventsink.storage.reader import LogReader
+from eventsink.storage.reader import INVALID_RECORD_ERRORS, LogReader
 from eventsink.storage.tracker import Projection
 
 # This runs one statement on the rows that are already saved.
@@ -45,7 +46,7 @@ Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
 _SECOND = timedelta(seconds=1)
 _MAX_REQUESTS = 2**62
 _TEXT_TYPES = {str, type(None)}
-_SESSION_COLUMNS = ("version", "cursor", "updated", "parent_key", "meta_digest", *META_COLUMNS)
+_SESSION_COLUMNS = ("version", "cursor", "updated", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
 
 _INSERT_SESSION = f"""
     INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, key)
@@ -54,10 +55,10 @@ _UPDATE_SESSION = f"""
     UPDATE sessions SET {" = ?, ".join(_SESSION_COLUMNS)} = ?,
     is_fork = is_fork OR ? OR (? AND began IS NULL), began = ifnull(began, ?) WHERE key = ?"""
 _INSERT_RESPONSE = f"INSERT INTO responses VALUES ({'?, ' * (12 + len(INTEGER_COLUMNS))} ?)"
+_INSERT_OPEN_REQUEST = f"INSERT INTO open_requests VALUES ({'?, ' * (7 + len(INTEGER_COLUMNS))} ?)"
 _ADD_SPEND = f"""
     INSERT INTO spend (session, time, model, provider, agent, tags, {AMOUNT_COLUMNS})
-    SELECT session, time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS},
-        model, provider, agent, tags, {sums("r")}
+    SELECT session, {QUARTER}, model, provider, agent, tags, {sums("r")}
     FROM responses r WHERE session = ? AND offset >= ? AND NOT inherited GROUP BY 2, 3, 4, 5, 6
     ON CONFLICT ({SPEND_KEY}) DO UPDATE SET
     {", ".join(f"{name} = {name} + excluded.{name}" for name in INTEGER_COLUMNS)},
@@ -99,17 +100,23 @@ class SessionRows(Projection):
         elif self._began is None:
             self._began = microseconds(datetime.fromisoformat(fields["ts"]))
 
-    def finish(self, log: LogReader, meta: SessionMeta, select: Select | None = None) -> None:
-        """Do the rest of the work that needs the log. `meta` must be as of the last record that was applied."""
+    def finish(self, log: LogReader, state: SessionState, select: Select | None = None) -> None:
+        """Do the rest of the work that needs the log. `state` must be as of the last record that was applied."""
+        meta = state.meta
         if self._corrections:
             self._add_corrections(log, select)
         try:
             as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
             updated = microseconds(meta.updated_at) if meta.updated_at else None
-        except (TypeError, ValueError):
+            self._open_requests = [
+                (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)))
+                for uuid, each in state.open_requests.by_uuid.items()
+            ]
+        except INVALID_RECORD_ERRORS:
             raise log.invalid_record(0) from None
         details = (_text(getattr(meta, name)) for name in META_COLUMNS)
-        self._session = updated, _parent_key(meta), meta_digest(as_stored), *details
+        self._session = updated, _parent_key(meta), meta_digest(as_stored), _split(as_stored)[1], *details
+        self._default_tags = [(name, _text(value)) for name, value in default_tags(meta).items()]
         self._tags = [(name, _text(value)) for name, value in meta.tags.items()]
 
     def save(self, connection: sqlite3.Connection, key: str, number: int | None, version: str, cursor: str) -> None:
@@ -120,9 +127,12 @@ class SessionRows(Projection):
             number = connection.execute(_INSERT_SESSION, values).lastrowid
         else:
             connection.execute(_UPDATE_SESSION, values)
-            connection.execute("DELETE FROM tags WHERE session = ?", [number])
+            for table in ("tags", "default_tags", "open_requests"):
+                connection.execute(f"DELETE FROM {table} WHERE session = ?", [number])
         for statement, rows in (
             ("INSERT INTO tags VALUES (?, ?, ?)", self._tags),
+            ("INSERT INTO default_tags VALUES (?, ?, ?)", self._default_tags),
+            (_INSERT_OPEN_REQUEST, self._open_requests),
             ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
             ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),
             (_INSERT_RESPONSE, self._responses),
@@ -147,26 +157,9 @@ class SessionRows(Projection):
             self._running_totals.append((offset, moment, to_json(running_figures(fields))))
 
     def _add_response(self, fields: Json, offset: int, usage_offset: int, uuid: str, amounts: Amounts) -> None:
-        get = fields.get
-        model, provider, agent = get("model") or UNKNOWN_MODEL, get("provider"), get("agent")
-        if not {type(model), type(provider), type(agent)} <= _TEXT_TYPES:
-            model, provider, agent = map(_text, (model, provider, agent))
-        self._responses.append(
-            (
-                offset,
-                usage_offset,
-                uuid,
-                short_hash(uuid),
-                1 if get("inherited") else 0,
-                1 if fields["type"] == "usage" else None,
-                (datetime.fromisoformat(fields["ts"]) - EPOCH) // _SECOND,
-                model,
-                provider,
-                agent,
-                json.dumps(sorted(fields["tags"].items())) if get("tags") else None,
-                *encode_amounts(amounts),
-            )
-        )
+        is_inherited, net_requests = 1 if fields.get("inherited") else 0, 1 if fields["type"] == "usage" else None
+        identity = offset, usage_offset, uuid, short_hash(uuid), is_inherited, net_requests
+        self._responses.append((*identity, *_grouping(fields), *encode_amounts(amounts)))
 
     def _add_corrections(self, log: LogReader, select: Select | None) -> None:
         """Add a row for each correction. What it does to the cache saving depends on its response's earlier records."""
@@ -216,7 +209,29 @@ def delete_rows(connection: sqlite3.Connection, key: str, *, is_unread: bool) ->
 
 
 def meta_digest(stored_meta: bytes) -> bytes:
-    return blake3(stored_meta).digest(8)
+    """Return a digest of the fields that every release writes. Raises `ValueError` for another layout."""
+    return blake3(_split(stored_meta)[0]).digest(8)
+
+
+def with_later_fields(stored_meta: bytes, later_meta: bytes) -> bytes:
+    """Return a meta that has all fields, even if an older eventsink wrote `stored_meta`."""
+    return _split(stored_meta)[0] + later_meta
+
+
+def _split(stored_meta: bytes) -> tuple[bytes, bytes]:
+    """Cut the text of a meta after `head`, which is the last field that every release writes."""
+    end = stored_meta.index(b"\n  }", stored_meta.rindex(b'\n  "head": ')) + 4
+    return stored_meta[:end], stored_meta[end:]
+
+
+def _grouping(response: Json) -> tuple[Any, ...]:
+    """Return a response's time, model, provider, agent and tags, as their columns hold them."""
+    get = response.get
+    model, provider, agent = get("model") or UNKNOWN_MODEL, get("provider"), get("agent")
+    if not {type(model), type(provider), type(agent)} <= _TEXT_TYPES:
+        model, provider, agent = map(_text, (model, provider, agent))
+    tags = json.dumps(sorted(response["tags"].items())) if get("tags") else None
+    return (datetime.fromisoformat(response["ts"]) - EPOCH) // _SECOND, model, provider, agent, tags
 
 
 def _save_excess(connection: sqlite3.Connection, number: int | None) -> None:

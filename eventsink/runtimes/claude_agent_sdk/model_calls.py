@@ -10,6 +10,7 @@ from pathlib import Path
 
 from eventsink.events.values import Json
 from eventsink.formats.common.reading import SourceReader
+from eventsink.threads import in_thread
 
 LANE = "model-calls"
 
@@ -33,7 +34,7 @@ class ModelCallFile:
         reading, taken = SourceReader(), self._taken
         if (stamp := reading.fs.stamp(self._path)) == self._signature:
             return
-        if entries := await asyncio.to_thread(self._entries_after, taken, reading):
+        if entries := await in_thread(self._entries_after, taken, reading):
             await store(entries)
         calls = [entry["attachment"] for entry in entries if isinstance(entry.get("attachment"), dict)]
         self._unanswered += sum(("sent" in call) - ("came" in call) for call in calls)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeVar
@@ -11,10 +10,11 @@ from claude_agent_sdk import SessionListSubkeysKey
 
 from eventsink.events import Event
 from eventsink.formats.common.reading import derived_uuid
-from eventsink.runtimes._channel import Channel
+from eventsink.recording.channel import Channel
 from eventsink.runtimes.claude_agent_sdk.mirror import SessionMirror
 from eventsink.runtimes.claude_agent_sdk.transcripts import claim
 from eventsink.sink import SessionPersistenceSink
+from eventsink.threads import in_thread
 
 T = TypeVar("T")
 Plan = Callable[[SessionMirror], Sequence[Event]]
@@ -40,18 +40,18 @@ class SdkSessions:
 
     async def read(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T]) -> T:
         """Store the sink's backlog, and then run `query` on the session."""
-        await asyncio.to_thread(Channel(key["session_id"], self.sink).flush_backlog)
+        await in_thread(Channel(key["session_id"], self.sink).flush_backlog)
         return await self.read_stored(key, query)
 
     async def read_stored(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T]) -> T:
         """Run `query` on what is stored now, even if the sink has a backlog."""
         async with Channel(key["session_id"], self.sink).order_lock():
-            return await asyncio.to_thread(self._read_stored, key, query, self._likely_id(key))
+            return await in_thread(self._read_stored, key, query, self._likely_id(key))
 
     async def write(self, key: SessionListSubkeysKey, plan: Plan) -> None:
         """Lock the session, and store the events that `plan` returns for it."""
         async with Channel(key["session_id"], self.sink).order_lock():
-            channel, events = await asyncio.to_thread(self._write, key, plan, self._likely_id(key))
+            channel, events = await in_thread(self._write, key, plan, self._likely_id(key))
             await channel.emit(*events)
 
     def _likely_id(self, key: SessionListSubkeysKey) -> str:

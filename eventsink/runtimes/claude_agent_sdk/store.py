@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -27,12 +26,13 @@ from eventsink.events import Event, RunningTotal, SideEffect, StateSaved
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.reader import forked_from
 from eventsink.formats.claude_code.responses import running_totals
-from eventsink.runtimes._channel import Target, as_sink
+from eventsink.recording.channel import Target, as_sink
 from eventsink.runtimes.claude_agent_sdk.hooks import CliHooks
 from eventsink.runtimes.claude_agent_sdk.mirror import SessionMirror
 from eventsink.runtimes.claude_agent_sdk.model_calls import LANE
 from eventsink.runtimes.claude_agent_sdk.sessions import SdkSessions
 from eventsink.runtimes.claude_agent_sdk.transcripts import project_lookup_key, subpath_added, subpath_deleted
+from eventsink.threads import in_thread
 
 _MODEL_CALLS = f"subagents/agent-{LANE}"  # this lane is not a subagent that the SDK could resume
 
@@ -105,7 +105,7 @@ class EventSinkSessionStore(SessionStore):
 
         An imported session is listed only once it has been resumed.
         """
-        return await asyncio.to_thread(self._list, project_key)
+        return await in_thread(self._list, project_key)
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
         """Return the SDK's summary of each session of the project `project_key`. This reads all their entries."""
@@ -129,7 +129,7 @@ class EventSinkSessionStore(SessionStore):
         if "subpath" in key:
             await self._sessions.write(key, hide)
         elif session_id := await self._sessions.read(key, lambda s: s.session_id if s.entries else None):
-            await asyncio.to_thread(self._store.delete, session_id)
+            await in_thread(self._store.delete, session_id)
 
     async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
         process = self._hooks.process(key["session_id"])

@@ -15,7 +15,7 @@ from eventsink.formats.claude_code.entries import AGENT_META, lane_named
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.common.reading import derived_uuid
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.runtimes._view import SessionView, native_in
+from eventsink.recording.view import SessionView, native_in
 from eventsink.storage.chain import Record
 
 NAMESPACE = "claude-agent-sdk"

@@ -19,8 +19,8 @@ from langgraph.types import Command
 from eventsink.errors import EventSinkError
 from eventsink.events import SessionFinished, SideEffect
 from eventsink.events.values import Json
-from eventsink.runtimes._audit import SESSION_STATUS, exit_status
-from eventsink.runtimes._channel import Target
+from eventsink.recording.audit import SESSION_STATUS, exit_status
+from eventsink.recording.channel import Target
 from eventsink.runtimes.langgraph import models, pauses, tools
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import CHANNEL, messages_in, written_by

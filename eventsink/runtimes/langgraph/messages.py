@@ -13,7 +13,7 @@ from langgraph.types import Command
 
 from eventsink.events import Block, Extension, Image, Message, SideEffect, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.values import Json, canonical_json, is_encodable
-from eventsink.runtimes._view import native_in
+from eventsink.recording.view import native_in
 from eventsink.runtimes.langgraph.values import ATOMS, ValueCodec
 
 FORMAT = "langchain"

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from eventsink.events.values import Json
-from eventsink.runtimes._audit import ToolTimer
+from eventsink.recording.audit import ToolTimer
 from eventsink.runtimes.langgraph.thread import GraphThread, LaneCallKey
 
 _TASK = "langgraph_checkpoint_ns"

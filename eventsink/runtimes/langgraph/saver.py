@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -24,12 +23,13 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events import ContextSet, InterruptCleared, Message, SessionStarted, SideEffect, ToolResult, new_uuid
 from eventsink.events.values import Json
-from eventsink.runtimes._channel import Target
+from eventsink.recording.channel import Target
 from eventsink.runtimes.langgraph import checkpoints, removal
 from eventsink.runtimes.langgraph.thread import RUNTIME, CheckpointKey, GraphThread
 from eventsink.runtimes.langgraph.threads import ThreadCache
 from eventsink.runtimes.langgraph.values import ValueCodec
 from eventsink.session.many import SkippedSession
+from eventsink.threads import in_thread
 
 
 class EventSinkSaver(BaseCheckpointSaver[int]):
@@ -203,7 +203,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """Run `get_tuple` for `config` in a worker thread."""
-        return await asyncio.to_thread(self.get_tuple, config)
+        return await in_thread(self.get_tuple, config)
 
     async def alist(
         self,
@@ -215,7 +215,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
     ) -> AsyncIterator[CheckpointTuple]:
         """Run `list` in a worker thread, with the same `config`, `filter`, `before` and `limit`."""
         found = self.list(config, filter=filter, before=before, limit=limit)
-        while saved := await asyncio.to_thread(lambda: next(found, None)):
+        while saved := await in_thread(lambda: next(found, None)):
             yield saved
 
     async def aput(
@@ -226,29 +226,29 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Run `put` in a worker thread, with the same `config`, `checkpoint`, `metadata` and `new_versions`."""
-        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+        return await in_thread(self.put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         """Run `put_writes` in a worker thread, with the same `config`, `writes`, `task_id` and `task_path`."""
-        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+        await in_thread(self.put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Run `delete_thread` for `thread_id` in a worker thread."""
-        await asyncio.to_thread(self.delete_thread, thread_id)
+        await in_thread(self.delete_thread, thread_id)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Run `delete_for_runs` for `run_ids` in a worker thread."""
-        await asyncio.to_thread(self.delete_for_runs, run_ids)
+        await in_thread(self.delete_for_runs, run_ids)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Run `prune` in a worker thread, with the same `thread_ids` and `strategy`."""
-        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+        await in_thread(self.prune, thread_ids, strategy=strategy)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Run `copy_thread` from `source_thread_id` to `target_thread_id` in a worker thread."""
-        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+        await in_thread(self.copy_thread, source_thread_id, target_thread_id)
 
     def _thread_ids(self) -> builtins.list[str]:
         sessions = self._threads.sink.store.sessions()

@@ -15,7 +15,7 @@ from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.tool_calls import OpenToolCall
-from eventsink.runtimes._view import SessionView, native_in
+from eventsink.recording.view import SessionView, native_in
 from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT, any_result_hash, content_hash, from_native, native_of
 from eventsink.runtimes.langgraph.values import ValueCodec
 from eventsink.session.context import is_in_context

@@ -9,7 +9,7 @@ from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from eventsink.events import SideEffect
-from eventsink.runtimes._channel import Channel, Target, as_sink
+from eventsink.recording.channel import Channel, Target, as_sink
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.thread import GraphThread
 from eventsink.runtimes.langgraph.values import ValueCodec

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_arguments, new_uuid
-from eventsink.runtimes._audit import ToolTimer
+from eventsink.recording.audit import ToolTimer
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import duplicate
 from eventsink.runtimes.langgraph.thread import LaneCallKey

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from eventsink.events import Usage
-from eventsink.runtimes._usage import UNREPORTED, usage_from
+from eventsink.events.usage_reading import UNREPORTED, usage_from
 from eventsink.runtimes.langgraph.messages import model_of
 
 _TIERS = ("batch", "flex", "priority", "fast")

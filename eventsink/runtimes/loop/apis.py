@@ -12,7 +12,7 @@ from eventsink.errors import InvalidEventError
 from eventsink.events import Message, ToolCall, Usage
 from eventsink.events.values import MAX_DEPTH, Json, too_deep
 from eventsink.formats.common import anthropic, openai_chat
-from eventsink.runtimes._items import ContextEvent
+from eventsink.session.history import ContextEvent
 
 ApiName = Literal["openai", "anthropic"]
 

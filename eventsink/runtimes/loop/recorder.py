@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
@@ -11,14 +10,15 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_arguments, new_uuid
+from eventsink.events.usage_reading import UNREPORTED
 from eventsink.events.values import Json
-from eventsink.runtimes._channel import Channel, Target
-from eventsink.runtimes._conversation import Conversation, Plan
-from eventsink.runtimes._items import ContextEvent, without_synthetic_calls
-from eventsink.runtimes._usage import UNREPORTED
+from eventsink.recording.channel import Channel, Target
+from eventsink.runtimes._conversation import Plan, PlannedConversation
 from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
 from eventsink.runtimes.loop.tools import ErrorTypes, LoopState, RecordedCall
+from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.session.reader import SessionReader
+from eventsink.threads import in_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +57,9 @@ class EventSinkRecorder:
         self.session_id, self._provider = session_id, provider
         self._channel, self._api = Channel(session_id, store), APIS[api]
         side_effects = side_effects or {}
-        conversation = Conversation(self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects)
+        conversation = PlannedConversation(
+            self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects
+        )
         self._loop = LoopState(conversation, self._api, {"agent_id": agent_id, "agent": agent})
         self._last_list: list[Json] = []
 
@@ -73,7 +75,7 @@ class EventSinkRecorder:
 
     async def messages_async(self) -> list[Any]:
         """Return what `messages` does, without blocking the event loop."""
-        return await asyncio.to_thread(self.messages)
+        return await in_thread(self.messages)
 
     def record(self, messages: Iterable[Any], response: Any = None) -> None:
         """Make the context equal to a list of messages, by writing only what is new.

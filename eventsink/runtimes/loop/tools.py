@@ -10,9 +10,9 @@ from typing import Any, Self
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Audit, Event, Message, ToolCall, ToolResult, hash_arguments
 from eventsink.events.values import Converter, Json
-from eventsink.runtimes._audit import ToolTimer
-from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes._items import CallKey
+from eventsink.recording.audit import ToolTimer
+from eventsink.recording.items import CallKey
+from eventsink.runtimes._conversation import PlannedConversation
 from eventsink.runtimes.loop.apis import ApiCodec, as_sent
 from eventsink.session.orphans import INTERRUPTED
 
@@ -23,7 +23,7 @@ ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
 class LoopState:
     """The loop state is what a recorder shares with its recorded calls. `running` holds the calls under way."""
 
-    conversation: Conversation
+    conversation: PlannedConversation
     api: ApiCodec
     lane: Json
     running: set[CallKey] = field(default_factory=set)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from eventsink.events import ContextSet, Custom, Event, ToolResult
 from eventsink.events.values import Json
-from eventsink.runtimes._items import ContextEvent
-from eventsink.runtimes.openai_agents.items import answered_call, fingerprint
+from eventsink.formats.common.openai_responses import answered_call, fingerprint
+from eventsink.session.history import ContextEvent
 
 
 @dataclass(slots=True)

@@ -9,17 +9,18 @@ from typing import Any
 
 from agents import Agent, RunResult, RunResultStreaming, RunState
 
-from eventsink.errors import EventSinkError, UuidConflictError
+from eventsink.errors import AlreadyResumedError, UuidConflictError
 from eventsink.events import Event, ToolResult
 from eventsink.events.values import Json
-from eventsink.runtimes._channel import Channel
-from eventsink.runtimes._items import ContextEvent
-from eventsink.runtimes._registry import registry_update
-from eventsink.runtimes.openai_agents import items
+from eventsink.formats.common import openai_responses as items
+from eventsink.recording.channel import Channel
+from eventsink.recording.pauses import already_resumed
+from eventsink.recording.registry import registry_update
 from eventsink.runtimes.openai_agents.history import HistorySync
 from eventsink.runtimes.openai_agents.pause import PausedRun
 from eventsink.runtimes.openai_agents.run import AgentsRun, RecordingSettings
 from eventsink.runtimes.openai_agents.usage import SdkTokenCounts, UsageReconciler
+from eventsink.session.history import ContextEvent
 from eventsink.session.reader import SessionReader
 
 # A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
@@ -160,16 +161,6 @@ class AgentsRecorder:
             usage_entries=run.reconciler.entries_seen,
         )
         return pause.to_interrupt(list(pending.values()), model=run.model, system_prompt=run.system_prompt)
-
-
-class AlreadyResumedError(EventSinkError):
-    """This error refuses to resume a paused run a second time, which would run its tools again."""
-
-
-def already_resumed(session_id: str) -> AlreadyResumedError:
-    return AlreadyResumedError(
-        f"The paused run of session {session_id!r} was resumed already, or has been abandoned. Start a new run."
-    )
 
 
 def _is_repeat(error: BaseException | None) -> bool:

@@ -15,14 +15,14 @@ from agents.tool_context import ToolContext
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Audit, Custom, Event, Message, SessionFinished, SideEffect, ToolCall, ToolResult
 from eventsink.events.base import now
+from eventsink.events.usage_reading import UNREPORTED
 from eventsink.events.values import Json
-from eventsink.runtimes._audit import ExitStatus, describe, exit_status
-from eventsink.runtimes._items import ContextEvent
-from eventsink.runtimes._usage import UNREPORTED
-from eventsink.runtimes.openai_agents import items
+from eventsink.formats.common import openai_responses as items
+from eventsink.recording.audit import ExitStatus, describe, exit_status
 from eventsink.runtimes.openai_agents.history import HistorySync
 from eventsink.runtimes.openai_agents.pause import PausedRun
 from eventsink.runtimes.openai_agents.usage import SdkTokenCounts, UsageReconciler, model_name, requested_tier
+from eventsink.session.history import ContextEvent
 from eventsink.session.orphans import INTERRUPTED
 
 # A failed tool reaches the hook as an ordinary result, in the SDK's own words.

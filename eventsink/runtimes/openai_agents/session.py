@@ -26,8 +26,8 @@ from agents import (
 from eventsink.errors import EventSinkError
 from eventsink.events import Approval, CompactionBoundary, ContextSet, Event, Message, SideEffect, ToolResult
 from eventsink.events.values import Json
-from eventsink.runtimes._channel import Channel, Target
-from eventsink.runtimes.openai_agents import items
+from eventsink.formats.common import openai_responses as items
+from eventsink.recording.channel import Channel, Target
 from eventsink.runtimes.openai_agents.compaction import BilledCompactionSession
 from eventsink.runtimes.openai_agents.hooks import RecordingHooks
 from eventsink.runtimes.openai_agents.pause import PausedRun

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 
 from eventsink.events import Event, hash_arguments
 from eventsink.events.values import Json
-from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes._items import ContextEvent, ItemEntry
+from eventsink.recording.items import ItemEntry
+from eventsink.runtimes._conversation import PlannedConversation
 from eventsink.runtimes.opentelemetry.messages import answered_call
+from eventsink.session.history import ContextEvent
 
 Make = Callable[..., ContextEvent]
 
 
-def request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+def request_events(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events that make a request's messages the context.
 
     Messages up to the model's last reply are history, and are matched with stored ones. Messages after it are new, so
@@ -39,7 +40,7 @@ def request_events(conversation: Conversation, items: Sequence[Json], make: Make
     return conversation.set_items(items, matches, make)
 
 
-def truncated_request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+def truncated_request_events(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events for a request whose end was truncated. It adds only what follows the whole known context."""
     known = [entry.item for entry in conversation.entries]
     if items[: len(known)] != known:
@@ -47,7 +48,7 @@ def truncated_request_events(conversation: Conversation, items: Sequence[Json], 
     return [conversation.add(make(at), items[at]) for at in range(len(known), len(items))]
 
 
-def _without_history(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
+def _without_history(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events for a request that has no earlier reply in it. Such a request only adds to the context.
 
     It is a first request, or it comes from an emitter that leaves the history out.

@@ -13,7 +13,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.values import Converter, Json
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.openai_chat import parsed_arguments
-from eventsink.runtimes._items import ContextEvent
+from eventsink.session.history import ContextEvent
 
 NATIVE_FORMAT = "otel-genai"
 

@@ -16,8 +16,8 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError
 from eventsink.events import SideEffect
-from eventsink.runtimes._channel import Channel, Target, as_sink
-from eventsink.runtimes._conversation import Conversation
+from eventsink.recording.channel import Channel, Target, as_sink
+from eventsink.runtimes._conversation import PlannedConversation
 from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.run import SpanRun
 from eventsink.session.writer import SessionWriter
@@ -77,8 +77,8 @@ class EventSinkSpanProcessor(SpanProcessor):
         # What is known of a span lasts as long as the span itself, even if it never ends.
         self._by_span: WeakKeyDictionary[Span, _ScopePair] = WeakKeyDictionary()
         self._scopes: WeakValueDictionary[tuple[int, int], _ScopePair] = WeakValueDictionary()
-        self._conversations: WeakValueDictionary[tuple[str, str | None], Conversation] = WeakValueDictionary()
-        self._recent: deque[Conversation] = deque(maxlen=_MAX_CONVERSATIONS)
+        self._conversations: WeakValueDictionary[tuple[str, str | None], PlannedConversation] = WeakValueDictionary()
+        self._recent: deque[PlannedConversation] = deque(maxlen=_MAX_CONVERSATIONS)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         """Note which run `span` belongs to, and store a tool's call before it runs. `parent_context` is not used."""
@@ -155,7 +155,7 @@ class EventSinkSpanProcessor(SpanProcessor):
         with self._lock:
             if (conversation := self._conversations.get((session_id, lane))) is None:
                 channel, codec = Channel(session_id, self._sink), (messages.identity_of, messages.answered_call)
-                conversation = Conversation(channel, lane, *codec, self._side_effects)
+                conversation = PlannedConversation(channel, lane, *codec, self._side_effects)
                 self._conversations[session_id, lane] = conversation
             if lane is None and conversation not in self._recent:
                 self._recent.append(conversation)

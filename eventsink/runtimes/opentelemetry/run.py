@@ -9,19 +9,19 @@ from opentelemetry.sdk.trace import ReadableSpan
 from eventsink.events import Custom, Event, Interrupt, InterruptCleared, Message, SessionFinished, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_chat import parsed_arguments
-from eventsink.runtimes._audit import SESSION_STATUS
-from eventsink.runtimes._conversation import Conversation
-from eventsink.runtimes._items import ContextEvent
+from eventsink.recording.audit import SESSION_STATUS
+from eventsink.runtimes._conversation import PlannedConversation
 from eventsink.runtimes.opentelemetry import history, messages, spans
+from eventsink.session.history import ContextEvent
 from eventsink.session.orphans import INTERRUPTED
 
 
 class SpanRun:
     """A span run follows one agent's run. Call its methods inside a plan for `conversation.write`."""
 
-    def __init__(self, conversation: Conversation, agent: str | None) -> None:
+    def __init__(self, conversation: PlannedConversation, agent: str | None) -> None:
         self.conversation = conversation
-        self._redactions = conversation.channel.sink.redactions(conversation.channel.session_id)
+        self._redactions = conversation.channel.sink.internals.redactions(conversation.channel.session_id)
         self.lane: Json = {"agent_id": conversation.agent_id, "agent": agent}
         self._waiting: dict[str, tuple[str, ToolCall]] = {}  # by id, each open call and its message's uuid
         self._synthetic: dict[str, str] = {}  # by id, the message uuid of each synthetic call

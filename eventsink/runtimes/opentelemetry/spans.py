@@ -11,10 +11,10 @@ from opentelemetry.trace import StatusCode
 
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Approval, Audit, Usage
+from eventsink.events.usage_reading import AUDIO, usage_from
 from eventsink.events.values import Json
 from eventsink.formats.common.fields import count_or_none, name_or_none
-from eventsink.runtimes._audit import ExitStatus
-from eventsink.runtimes._usage import AUDIO, usage_from
+from eventsink.recording.audit import ExitStatus
 from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

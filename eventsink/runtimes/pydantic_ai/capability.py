@@ -25,8 +25,8 @@ from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 
 from eventsink.events import SideEffect, new_uuid
-from eventsink.runtimes._audit import ToolTimer, exit_status
-from eventsink.runtimes._channel import Target, as_sink
+from eventsink.recording.audit import ToolTimer, exit_status
+from eventsink.recording.channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai.history import message_history
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.pause import pending_requests

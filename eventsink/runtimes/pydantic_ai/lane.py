@@ -131,7 +131,7 @@ class MessageBatch:
         yield from self._view.uuids_with_body(writer.lane, body_digest)
         call_id = answered_call(payload)
         yield from [uuid for uuid, answered in writer.early.items() if answered == call_id]
-        if redactions := writer.session.sink.redactions(writer.session.id):
+        if redactions := writer.session.sink.internals.redactions(writer.session.id):
             event: Event = to_event(payload, {})
             for redact in redactions:
                 event = redact(event)

@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, Tool
 
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Approval, Audit, Custom, Event, SessionFinished, ToolResult
-from eventsink.runtimes._registry import registry_update
+from eventsink.recording.registry import registry_update
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter, MessageBatch, split_and_digest
 from eventsink.runtimes.pydantic_ai.pause import pause_events
 from eventsink.runtimes.pydantic_ai.payloads import payload_of_part

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from eventsink.events import Event
-from eventsink.runtimes._channel import Channel
+from eventsink.recording.channel import Channel
 from eventsink.runtimes.pydantic_ai.view import ConversationView, view_of
 from eventsink.sink import SessionPersistenceSink
+from eventsink.threads import in_thread
 
 T = TypeVar("T")
 Plan = Callable[[ConversationView], list[Event]]
@@ -23,7 +23,7 @@ class ConversationSession:
         self._view = view_of(sink.store.internals.backend, session_id)
 
     async def read(self, query: Callable[[ConversationView], T]) -> T:
-        return await asyncio.to_thread(self.read_now, query)
+        return await in_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[ConversationView], T]) -> T:
         self._channel.flush_backlog()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,13 +17,14 @@ from pydantic_ai.conversation_store import (
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError
 from eventsink.events import Event, SideEffect
-from eventsink.runtimes._channel import Target, as_sink
+from eventsink.recording.channel import Target, as_sink
 from eventsink.runtimes.pydantic_ai import saving
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.runtimes.pydantic_ai.view import CONVERSATION, ConversationView
 from eventsink.session.many import skipping
+from eventsink.threads import in_thread
 
 _MAX_HINTS = 1024
 
@@ -57,7 +57,7 @@ class EventSinkConversationStore(ConversationStore):
 
         A session that cannot be read is left out, with a warning.
         """
-        records = [record for record in await asyncio.to_thread(self._records) if scope in (None, record.scope)]
+        records = [record for record in await in_thread(self._records) if scope in (None, record.scope)]
         return sorted(records, key=lambda record: record.updated_at, reverse=True)[:limit]
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
@@ -73,7 +73,7 @@ class EventSinkConversationStore(ConversationStore):
         """
         if head_id is None or limit == 0:
             return []
-        return await asyncio.to_thread(self._history, head_id, limit)
+        return await in_thread(self._history, head_id, limit)
 
     async def write_record(
         self,

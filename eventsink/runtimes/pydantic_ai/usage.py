@@ -14,7 +14,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Usage
-from eventsink.runtimes._usage import AUDIO, usage_from
+from eventsink.events.usage_reading import AUDIO, usage_from
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, digest
 from eventsink.runtimes.pydantic_ai.translation import with_zone
 

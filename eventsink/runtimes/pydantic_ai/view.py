@@ -12,7 +12,7 @@ from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import select_backward
 from eventsink.projections.meta import MESSAGE_TYPES
-from eventsink.runtimes._view import SessionView, native_in
+from eventsink.recording.view import SessionView, native_in
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, amended, digest, payload_of
 from eventsink.storage.backend import Backend
 from eventsink.storage.chain import Record

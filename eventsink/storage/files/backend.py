@@ -34,6 +34,7 @@ from eventsink.storage.files.locks import SessionLock, read_holder
 from eventsink.storage.files.paths import Root, SessionFolder
 from eventsink.storage.files.reader import FileLogReader, open_log
 from eventsink.storage.files.repair import repair
+from eventsink.storage.files.requests import RequestLock, lock_path
 from eventsink.storage.files.tombstones import deleted_at
 from eventsink.storage.files.writer import FileLogWriter
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
@@ -77,6 +78,15 @@ class FileBackend:
 
     def has_waiters(self) -> bool:
         return is_held(self.folder.fs, self.folder.any_waiter_lock)
+
+    def mark_request_running(self, request_uuid: str) -> RequestLock:
+        with storage_errors("lock", self.folder.locks):
+            return RequestLock(self.folder, request_uuid)
+
+    def is_request_running(self, request_uuid: str) -> bool:
+        with storage_errors("read", self.folder.locks), suppress(FileNotFoundError):  # its holder has just removed it
+            return is_held(self.folder.fs, lock_path(self.folder, request_uuid))
+        return False
 
     def job_lock(self, name: str) -> LockFile:
         with storage_errors("lock", path := self.folder.locks / f".{name}"):

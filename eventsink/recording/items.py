@@ -5,7 +5,7 @@ An item is a message or a tool result in the runtime's own JSON form.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,8 @@ from eventsink.events import ContextSet, Event, Message, SideEffect, ToolCall, T
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json, hash_arguments
 from eventsink.session.context import place
+from eventsink.session.history import ContextEvent
 
-ContextEvent = Message | ToolResult
 CallKey = tuple[str | None, str]  # the message that made a call and the call's id, since models reuse ids
 
 
@@ -35,17 +35,34 @@ class ItemEntry:
         return self.event.tool_calls if isinstance(self.event, Message) else []
 
 
-def without_synthetic_calls(events: Iterable[Event]) -> Iterator[ContextEvent]:
-    """Yield the messages and results among `events`, except for calls that no model made and their results.
+@dataclass(frozen=True, slots=True)
+class Codec:
+    """A codec converts between a runtime's items and events. An item is one message or tool result, as a dict.
 
-    Those calls are recorded for the audit only, and never appear in a runtime's list.
+    Attributes:
+        to_event: Takes an item and any fields of an event by keyword, and returns its `Message` or `ToolResult`. It
+            should keep in `native` whatever `to_item` could not otherwise give back.
+        to_item: Returns the item for a `Message` or `ToolResult`, which may have come from elsewhere.
+        answered_call: Returns the id of the call that an item answers, or None if it is not a result.
     """
-    unlisted = set()
-    for event in events:
-        if isinstance(event, Message) and event.synthetic and event.tool_calls:
-            unlisted.add(event.uuid)
-        elif isinstance(event, Message) or (isinstance(event, ToolResult) and event.call_message_uuid not in unlisted):
-            yield event
+
+    to_event: Callable[..., Message | ToolResult]
+    to_item: Callable[[Message | ToolResult], Json]
+    answered_call: Callable[[Json], str | None]
+
+
+def context_diff(current: Sequence[str], wanted: Sequence[str], **fields: Any) -> list[Event]:
+    """Return the `ContextSet` that turns one list of uuids into the other, or nothing if they are equal."""
+    if current == wanted:
+        return []
+    rest, staying = iter(current), set(wanted)
+    in_order = next((at for at, uuid in enumerate(wanted) if uuid not in rest), len(wanted))
+    remove: list[Any] = [uuid for uuid in current if uuid not in staying]
+    append: list[Any] = list(wanted[in_order:])
+    fields.setdefault("reason", "replaced")
+    if len(wanted) <= len(remove) + len(append):  # naming the whole context also lets readers skip what lies before it
+        return [ContextSet(ranges=[*wanted], **fields)]
+    return [ContextSet(remove=remove or None, append=append or None, **fields)]
 
 
 class ItemList:
@@ -54,11 +71,11 @@ class ItemList:
     Its methods change the list at once, and return the events that record the change.
     """
 
-    def __init__(
-        self, agent_id: str | None, answered_call: Callable[[Json], str | None], side_effects: Mapping[str, SideEffect]
-    ) -> None:
-        self.agent_id, self._answered_call, self.side_effects = agent_id, answered_call, side_effects
+    def __init__(self, agent_id: str | None, codec: Codec, side_effects: Mapping[str, SideEffect]) -> None:
+        self.agent_id, self.codec, self.side_effects = agent_id, codec, side_effects
+        self._answered_call = codec.answered_call
         self.entries: list[ItemEntry] = []
+        self.items: list[Json] = []  # those of `entries`, so that a list which has only grown is compared at C speed
         self.callers: dict[str, ItemEntry] = {}  # by call id, the latest message that made it
         self.results: dict[CallKey, ItemEntry] = {}
 
@@ -67,6 +84,8 @@ class ItemList:
 
         After the first difference, results are left as None: `set_items` matches them once it knows their calls.
         """
+        if list(items[: len(self.items)]) == self.items:
+            return [*self.entries, *[None] * (len(items) - len(self.items))]
         pairs = enumerate(zip(self.entries, items, strict=False))
         same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))
         matches: list[ItemEntry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
@@ -99,9 +118,7 @@ class ItemList:
             fields: Json = {}
             if entry is None and (call_id := self._answered_call(item)):
                 key = self.caller_of(call_id), call_id
-                entry = results.get(originals.get(key, key)) or without_caller.get(
-                    key
-                )  # a trim may have dropped its call
+                entry = results.get(originals.get(key, key)) or without_caller.get(key)  # a trim may drop its call
                 entry = None if entry in used else entry
                 used.add(entry)
                 if entry and (entry.item != item or key in originals):
@@ -114,7 +131,8 @@ class ItemList:
                 originals |= {(event.uuid, call_id): source for call_id, source in sources.items()}
                 event = event.replace(inherited=True)  # its calls have been counted
             new.append(self.add(event, item))
-        return [*new, *self._reordering(before, new)]
+        written = [*(entry.event.uuid for entry in before), *(event.uuid for event in new)]
+        return [*new, *context_diff(written, [entry.event.uuid for entry in self.entries], agent_id=self.agent_id)]
 
     def add(self, event: ContextEvent, item: Json) -> ContextEvent:
         """Append a new event, and return it as it should be written, with its call link or side effects filled in."""
@@ -138,34 +156,19 @@ class ItemList:
         """Return the uuid of the latest message that made a call with this id."""
         return self.callers[call_id].event.uuid if call_id in self.callers else None
 
-    def _reordering(self, before: list[ItemEntry], new: Sequence[Event]) -> list[Event]:
-        """Return the `ContextSet` that turns `before` followed by `new` into the current list, if they differ."""
-        written = [*(entry.event.uuid for entry in before), *(event.uuid for event in new)]
-        wanted: list[Any] = [entry.event.uuid for entry in self.entries]
-        if written == wanted:
-            return []
-        kept = set(self.entries)
-        gone = [entry.event for entry in before if entry not in kept]
-        if not set(written).issuperset(wanted) or any(isinstance(event, Message) for event in gone):
-            # Naming the whole context also lets readers skip what lies before it.
-            return [ContextSet(ranges=wanted, agent_id=self.agent_id, reason="replaced")]
-        rest = iter(written)
-        moved = wanted[next((at for at, uuid in enumerate(wanted) if uuid not in rest), len(wanted)) :]
-        remove: list[Any] = [event.uuid for event in gone]
-        return [ContextSet(remove=remove or None, append=moved or None, agent_id=self.agent_id, reason="replaced")]
-
     def _with_side_effect(self, block: Any) -> Any:
         if isinstance(block, ToolCall):
             return block.model_copy(update={"side_effect": block.side_effect or self.side_effects.get(block.name)})
         return block
 
     def _set(self, entries: Iterable[ItemEntry]) -> None:
-        self.entries, self.callers, self.results = [], {}, {}
+        self.entries, self.items, self.callers, self.results = [], [], {}, {}
         for entry in entries:
             self._append(entry)
 
     def _append(self, entry: ItemEntry) -> None:
         self.entries.append(entry)
+        self.items.append(entry.item)
         if isinstance(entry.event, ToolResult):
             self.results[key_of(entry.event)] = entry
         for call in entry.calls:

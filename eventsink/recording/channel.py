@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from eventsink.delivery import HeldSession
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import WriterClosedError
 from eventsink.events import Event
+from eventsink.events.codec import Redact
 from eventsink.session.reader import SessionReader
 from eventsink.session.recent import Context, RecentContext
 from eventsink.session.writer import AttachedWriter, SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
+from eventsink.threads import in_thread
 
 T = TypeVar("T")
 
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
-Write = Callable[[Sequence[Event]], Sequence[Event]]
 
 _order_locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
@@ -34,72 +36,94 @@ class Channel:
 
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
-        self.stored = self.sink.store.internals.backend.session(session_id)
+        self.delivery, self.stored = self.sink.internals, self.sink.store.internals.backend.session(session_id)
         self._recent = RecentContext(self.stored)
 
     @property
     def reader(self) -> SessionReader:
         return SessionReader(self.stored)
 
+    @property
+    def has_backlog(self) -> bool:
+        """This is true while some of the session's events wait to be retried, so that its log is behind."""
+        return bool(self.delivery.waiting(self.session_id))
+
+    @property
+    def redactions(self) -> list[Redact]:
+        return self.delivery.redactions(self.session_id)
+
     async def emit(self, *events: Event) -> None:
-        self._check_open()
         if events:
+            self._check_open()
             await self.sink.bus.emit_async(self.session_id, *events)
 
     def emit_now(self, *events: Event) -> None:
-        self._check_open()
         self.sink.bus.emit(self.session_id, *events)
 
     def order_lock(self) -> asyncio.Lock:
         """Return the lock that keeps this session's batches in order among the tasks of the running event loop."""
         return _order_locks.setdefault((asyncio.get_running_loop(), self.stored), asyncio.Lock())
 
-    async def emit_in_order(self, work: Callable[[], Sequence[Event]]) -> None:
-        """Run `work` in a worker thread and emit the events that it returns, after any earlier work.
+    @contextmanager
+    def hold(self, *, strict: bool = False) -> Iterator[HeldSession | None]:
+        """Lock the session, so that the caller can read it and then write with no other writer in between.
 
-        The events are emitted even if the calling task is cancelled.
+        This yields None if the bus is muted, or if a lenient sink cannot have the session now. With `strict`, the
+        failure raises instead.
         """
+        self._check_open()
+        delivery, held = self.delivery, None
+        with ExitStack() as stack:
+            if strict or not self.sink.bus.batch_signal.is_muted:
+                if strict:
+                    self.flush_backlog()
+                else:
+                    delivery.drain(self.session_id, timeout=0)
+                with self._failure_policy(strict):
+                    if not self.has_backlog:
+                        locked = stack.enter_context(delivery.hold(self.session_id, delivery.lock_timeout))
+                        held = locked if locked.engine.state else None  # after a failed write, this reads the log again
+            yield held
+
+    def write(self, held: HeldSession, events: Sequence[Event], *, strict: bool = False, sync: bool = False) -> bool:
+        """Store events inside `hold`, and return whether that worked. It raises unless the sink is lenient."""
+        with self._failure_policy(strict):
+            if events:
+                self.delivery.write_held(held, events, sync=sync)
+            return True
+        return False
+
+    @property
+    def has_other_listeners(self) -> bool:
+        """This is true if stored events must be emitted too. The sink skips those that it has stored."""
+        return bool(self.sink.bus.event_signal.receivers) or len(self.sink.bus.batch_signal.receivers) > 1
+
+    async def emit_in_order(self, work: Callable[[], Sequence[Event]]) -> None:
+        """Run `work` in a worker thread and emit the events that it returns, after any earlier work."""
 
         async def emit_when_free() -> None:
             async with self.order_lock():
-                await self.emit(*await asyncio.to_thread(work))
+                await self.emit(*await in_thread(work))
 
         await asyncio.shield(emit_when_free())
 
     @contextmanager
-    def exclusive(self, *, strict: bool = False) -> Iterator[Write]:
-        """Lock the session, so that the caller can read it and then write with no other writer in between.
-
-        This yields `write(events)`, which returns the events that the caller must still emit after the block. If a
-        lenient sink cannot lock or write, all the events are returned, so that they reach its backlog. With `strict`,
-        the failure raises instead.
-        """
-        self._check_open()
-        sink, store = self.sink, None
-        ignored = () if strict or sink.strict else (Exception,)
-
-        def write(events: Sequence[Event]) -> Sequence[Event]:
-            if store and events:
-                with suppress(*ignored):
-                    store(*events)
-                    # Other subscribers only see emitted events. The sink skips those that it has stored.
-                    return events if sink.bus.event_signal.receivers or len(sink.bus.batch_signal.receivers) > 1 else ()
-            return events
-
-        with ExitStack() as stack:
-            if strict or not (sink.bus.batch_signal.is_muted or (ignored and sink.backlog)):
-                with suppress(*ignored):
-                    store = stack.enter_context(sink.exclusive(self.session_id))
-            yield write
+    def exclusive(self, *, strict: bool = False) -> Iterator[Callable[[Sequence[Event]], Sequence[Event]]]:
+        """Hold the session, and yield `write(events)`, which returns the events that must still be emitted."""
+        with self.hold(strict=strict) as held:
+            yield (
+                lambda events: (
+                    () if held and self.write(held, events, strict=strict) and not self.has_other_listeners else events
+                )
+            )
 
     def flush_backlog(self) -> None:
         """Store whatever the sink has not stored yet, so that a read does not give a history with holes."""
-        if self.sink.backlog:
-            self.sink.flush()
+        self.delivery.store_backlog_of(self.session_id)
 
     async def read(self, query: Callable[[SessionReader], T]) -> T | None:
         """Run `query` on the session in a worker thread. Returns None if the session has not been written yet."""
-        return await asyncio.to_thread(self.read_now, query)
+        return await in_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
         self.flush_backlog()
@@ -110,12 +134,15 @@ class Channel:
 
         The events are shared between calls, so the caller must not change them.
         """
-        known = None if self.sink.backlog else self._recent.peek(last)
+        known = None if self.has_backlog else self._recent.peek(last)
         return (await self.read(lambda _: self._recent.read(last)) if known is None else known) or []
 
     def _check_open(self) -> None:
         if self.sink.closed:
             raise WriterClosedError("The sink is closed, so this run would not be recorded. Close it after the run.")
+
+    def _failure_policy(self, strict: bool) -> AbstractContextManager[None]:
+        return nullcontext() if strict or self.delivery.strict else suppress(Exception)
 
 
 def as_sink(target: Target) -> SessionPersistenceSink:

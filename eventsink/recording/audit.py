@@ -7,12 +7,15 @@ from concurrent.futures import CancelledError
 from datetime import timedelta
 from typing import Literal
 
+from eventsink.errors import BudgetExceededError
 from eventsink.events import Audit, SideEffect
 from eventsink.events.base import now
 
 ExitStatus = Literal["ok", "error", "interrupted", "rejected"]
 
 SESSION_STATUS = {"ok": "completed", "error": "crashed", "interrupted": "interrupted"}  # by a run's exit status
+
+_STOPS = (CancelledError, BudgetExceededError)
 
 
 class ToolTimer:
@@ -41,11 +44,11 @@ class ToolTimer:
 def exit_status(error: BaseException | None) -> ExitStatus:
     """Return the status of a run that ended with `error`.
 
-    Cancellation, Ctrl-C and an exit count as interrupted rather than failed, because the outcome is unknown.
+    Cancellation, Ctrl-C and an exit count as interrupted rather than failed, and so does a budget's refusal.
     """
     if error is None:
         return "ok"
-    return "error" if isinstance(error, Exception) and not isinstance(error, CancelledError) else "interrupted"
+    return "error" if isinstance(error, Exception) and not isinstance(error, _STOPS) else "interrupted"
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,265 @@
+"""`Delivery` does a sink's work: it redacts events, writes them, and retries those that could not be written."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from eventsink.diagnostics import warn
+from eventsink.errors import (
+    EventSinkError,
+    EventsNotStoredError,
+    InvalidArgumentError,
+    InvalidEventError,
+    UnsupportedFormatError,
+)
+from eventsink.events import Event
+from eventsink.events.base import now
+from eventsink.events.codec import Draft, Redact, to_draft
+from eventsink.internals import StoreInternals
+from eventsink.session import background
+from eventsink.session.engine import Engine
+from eventsink.session.pool import PoolUser
+from eventsink.session.reentry import is_catching_up, one_at_a_time
+from eventsink.session.writer import AttachedWriter
+
+ErrorCallback = Callable[[str, Exception], object]
+
+RETRY_SECONDS = 1.0
+_PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
+
+
+class _QueuedBatch(NamedTuple):
+    """A queued batch waits in the backlog. It is serialised, so that the sender can change its own objects."""
+
+    data: bytes
+    events: int
+    queued_at: datetime
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.batches: deque[_QueuedBatch] = deque()
+        self.draining = threading.Lock()
+
+
+class HeldSession(NamedTuple):
+    """A held session is locked against all other writers. Read its `engine`, and write it only through this."""
+
+    engine: Engine
+    write_drafts: Callable[[Sequence[Draft], bool], None]
+
+
+class Delivery:
+    """A delivery is a sink's `internals`. It is for eventsink's own modules, and the sink explains its arguments."""
+
+    _attached: dict[str, AttachedWriter]
+
+    def __init__(
+        self,
+        store: StoreInternals,
+        *,
+        is_synced: bool,
+        strict: bool,
+        on_error: ErrorCallback | None,
+        redact: Redact | None,
+        lock_timeout: float,
+        backlog_bytes: int,
+    ) -> None:
+        self._backend, self._writers = store.backend, store.writers
+        self.is_synced, self.strict, self.lock_timeout = is_synced, strict, lock_timeout
+        self._on_error, self._redact, self._backlog_limit = on_error, redact, backlog_bytes
+        self._start_empty()
+        background.after_fork(self._start_empty)
+        background.at_exit(self._flush_at_exit)
+
+    def waiting(self, session_id: str | None = None) -> int:
+        """Return how many events are in the backlog, of one session or of all."""
+        with self._mutex:
+            queues = self._queues.values() if session_id is None else filter(None, [self._queues.get(session_id)])
+            return sum(batch.events for queue in queues for batch in queue.batches)
+
+    def attach(self, writer: AttachedWriter) -> None:
+        session_id = writer.engine.session.id
+        with self._mutex:
+            self._attached = {name: other for name, other in self._attached.items() if not other.engine.closed}
+            self._attached[session_id] = writer
+        self.drain(session_id, timeout=0)
+
+    def redactions(self, session_id: str) -> list[Redact]:
+        writer = self._writer(session_id)
+        return [redact for redact in (self._redact, writer and writer.redact) if redact]
+
+    @contextmanager
+    def hold(self, session_id: str, timeout: float) -> Iterator[HeldSession]:
+        if writer := self._writer(session_id):
+            with writer.engine.mutex:
+                yield HeldSession(writer.engine, writer.write)
+        else:
+            with self._writers.borrow(session_id, timeout, self._pool_user) as engine:
+                yield HeldSession(engine, engine.write)
+
+    @one_at_a_time
+    def write_held(self, held: HeldSession, events: Sequence[Event], *, sync: bool = False) -> None:
+        """Store one batch in a session that the caller holds, or raise."""
+        held.write_drafts([to_draft(event, self._redact) for event in events], sync or self.is_synced)
+
+    def store_backlog_of(self, session_id: str) -> None:
+        """Store what is waiting for one session, or raise. The troubles of other sessions play no part."""
+        if session_id in self._queues:
+            self.drain(session_id, self.lock_timeout, wait=True)
+            if waiting := self.waiting(session_id):
+                raise EventsNotStoredError(waiting, 0, self._last_error) from self._last_error
+
+    @one_at_a_time
+    def _flush_at_exit(self) -> None:
+        if not self.closed:
+            self.flush()  # the sink stays connected, since a later exit handler may emit
+
+    def _start_empty(self) -> None:
+        """Start with no backlog and no attached writers. In a forked child, those stay with the parent."""
+        self._mutex = threading.Lock()
+        self._attached = {}
+        self._queues: dict[str, _Queue] = {}
+        self._queued_bytes = self._dropped = 0
+        self._pool_user = PoolUser()
+        self._last_error: Exception | None = None
+        self._retrying = self.closed = False
+
+    @one_at_a_time
+    def receive(self, session_id: str, events: Sequence[Event]) -> None:
+        drafts = None
+        try:
+            drafts = [to_draft(event, self._redact) for event in events]
+            if session_id not in self._queues:
+                return self._write(session_id, drafts, self.lock_timeout)
+        except Exception as error:
+            if self.strict:
+                raise
+            if drafts and _is_worth_retrying(error):
+                self._enqueue(session_id, drafts)
+                return self.report(session_id, error)
+            return self.report(session_id, error, dropped=len(events))
+        self.drain(session_id, timeout=0)  # first, as it may make room
+        self._enqueue(session_id, drafts)
+        return self.drain(session_id, timeout=0)
+
+    def _writer(self, session_id: str) -> AttachedWriter | None:
+        writer = self._attached.get(session_id)
+        return writer if writer and not writer.engine.closed else None
+
+    def _write(self, session_id: str, drafts: Sequence[Draft], timeout: float) -> None:
+        if writer := self._writer(session_id):
+            writer.write(drafts, self.is_synced)
+        else:
+            self._writers.write(session_id, drafts, self.is_synced, timeout, self._pool_user)
+
+    def _write_queued(self, session_id: str, batch: _QueuedBatch, timeout: float) -> None:
+        def is_still_wanted() -> bool:
+            deleted = self._backend.session(session_id).deleted_at()
+            if unwanted := deleted is not None and deleted >= batch.queued_at:
+                warn("waiting events were discarded, as their session was deleted", session=session_id)
+            return not unwanted
+
+        drafts = [Draft(*draft) for draft in from_json(batch.data)]
+        with self.hold(session_id, timeout) as held:  # the lock keeps a deletion out
+            if is_still_wanted():
+                held.write_drafts(drafts, self.is_synced)
+
+    def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
+        batch = _QueuedBatch(to_json(drafts), len(drafts), now())
+        with self._mutex:
+            if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
+                self._queued_bytes += len(batch.data)
+                self._queues.setdefault(session_id, _Queue()).batches.append(batch)
+                self._retrying = self._retrying or background.start_thread(self._retry, "eventsink-retry")
+        if not fits:
+            full = EventSinkError(f"The backlog is full at {self._backlog_limit:,} bytes. Fix the earlier error.")
+            self.report(session_id, full, dropped=batch.events)
+
+    def drain(self, session_id: str, timeout: float, wait: bool = False) -> None:
+        """Write a session's backlog in order, up to the first batch that still fails."""
+        queue = self._queues.get(session_id)
+        if queue is None or not queue.draining.acquire(blocking=wait):
+            return
+        refused: list[tuple[Exception, int]] = []
+        try:
+            while batch := self._next_batch(session_id, queue):
+                try:
+                    self._write_queued(session_id, batch, timeout)
+                except Exception as error:
+                    if _is_worth_retrying(error):
+                        self._last_error = error
+                        break
+                    refused.append((error, batch.events))
+                with self._mutex:
+                    self._queued_bytes -= len(queue.batches.popleft().data)
+        finally:
+            queue.draining.release()
+        for reason, events in refused:  # outside the lock: the callback may emit or flush
+            self.report(session_id, reason, dropped=events)
+
+    def _next_batch(self, session_id: str, queue: _Queue) -> _QueuedBatch | None:
+        with self._mutex:
+            if queue.batches:
+                return queue.batches[0]
+            if self._queues.get(session_id) is queue:
+                del self._queues[session_id]
+            return None
+
+    def _retry(self) -> None:
+        while True:
+            time.sleep(RETRY_SECONDS)
+            with self._mutex:
+                waiting = [] if self.closed else list(self._queues)
+                if not waiting:
+                    self._retrying = False
+                    return
+            for session_id in waiting:
+                self.drain(session_id, min(self.lock_timeout, RETRY_SECONDS))
+
+    def flush(self, *, release: bool = False) -> None:
+        """Retry the backlog and sync. With `release`, also give back the borrowed sessions."""
+        deadline = time.monotonic() + self.lock_timeout
+        for session_id in list(self._queues):
+            self.drain(session_id, max(deadline - time.monotonic(), 0), wait=True)
+        (self._writers.close if release else self._writers.flush)(self._pool_user)
+        for session_id, writer in list(self._attached.items()):
+            try:
+                writer.engine.flush()
+            except EventSinkError as error:
+                self._pool_user.sync_failed(session_id, error)
+        with self._mutex:
+            dropped, self._dropped = self._dropped, 0
+        unsynced = self._pool_user.take_failures()
+        for session_id, failure in unsynced.items():
+            self.report(session_id, failure)
+        if (waiting := self.waiting()) or dropped:
+            raise EventsNotStoredError(waiting, dropped, self._last_error) from self._last_error
+        if unsynced:
+            raise next(iter(unsynced.values()))
+
+    def report(self, session_id: str, error: Exception, dropped: int = 0) -> None:
+        """Log a failure and tell `on_error`. The next flush raises if any events were `dropped`."""
+        # Only eventsink's own messages are known to hold no event content.
+        safe = error if isinstance(error, EventSinkError) else EventSinkError(type(error).__name__)
+        with self._mutex:
+            self._dropped += dropped
+            self._last_error = safe
+        warn("events were dropped" if dropped else "events could not be stored", session=session_id, error=str(safe))
+        if self._on_error and not is_catching_up():  # a failing emit from the callback must not call it again
+            try:
+                self._on_error(session_id, error)
+            except Exception as callback_error:
+                warn("on_error raised", error=type(callback_error).__name__)
+
+
+def _is_worth_retrying(error: Exception) -> bool:
+    return isinstance(error, EventSinkError | OSError) and not isinstance(error, _PERMANENT_ERRORS)

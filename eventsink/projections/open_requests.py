@@ -1,0 +1,53 @@
+"""This module tracks the model requests that have no answer yet, and what each has cost at least."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from eventsink.events.values import Json
+
+NO_ANSWER = "the process ended before the response did"
+REQUEST_TYPES = frozenset({"model_request", "request_progress", "request_finished"})
+
+_FROM_REQUEST = ("ts", "model", "provider", "agent_id", "agent", "tags")
+
+
+@dataclass(slots=True)
+class OpenRequest:
+    """An open request is the record `seq`. `usage` is the usage record that it counts as once its process is dead."""
+
+    seq: int
+    usage: Json
+
+
+@dataclass(slots=True)
+class OpenRequests:
+    """This projection holds a session's unanswered requests. One that a fork inherited is its parent's to answer."""
+
+    by_uuid: dict[str, OpenRequest] = field(default_factory=dict)
+
+    def apply(self, record: Json, seq: int) -> None:
+        """Open a request, or apply a record that has a `request_uuid`."""
+        if record["type"] == "model_request":
+            if not record.get("inherited"):
+                self.by_uuid[record["uuid"]] = OpenRequest(seq, _unanswered(record))
+        elif record["type"] != "request_progress":
+            self.by_uuid.pop(record["request_uuid"], None)
+        elif "usage" in record and (request := self.by_uuid.get(record["request_uuid"])):
+            known = {name: value for name, value in request.usage.items() if name in _FROM_REQUEST}
+            request.usage = known | record["usage"] | _marks(record["request_uuid"])
+
+
+def _unanswered(request: Json) -> Json:
+    known = {name: request[name] for name in _FROM_REQUEST if name in request}
+    return known | _marks(request["uuid"]) | {"price_note": NO_ANSWER}
+
+
+def _marks(uuid: str) -> Json:
+    return {
+        "type": "usage",
+        "uuid": f"{uuid[:1000]}:lost",
+        "request_uuid": uuid,
+        "lower_bound": True,
+        "note": NO_ANSWER,
+    }

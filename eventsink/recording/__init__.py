@@ -1,0 +1,1 @@
+"""This package holds `RunRecorder`, which has all that adapters share. An adapter adds only a codec and hooks."""

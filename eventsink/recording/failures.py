@@ -1,0 +1,38 @@
+"""This module decides whether a model request that raised may have been billed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from eventsink.events.requests import RequestStatus
+from eventsink.recording.audit import exit_status
+
+# With these statuses a proxy or a timeout gave up, and the model behind it may have gone on working.
+_UNCERTAIN_STATUSES = frozenset({408, 499, 502, 504, 520, 524})
+# These are matched by name, since each HTTP client has its own classes.
+_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError"})
+_MAX_CAUSES = 10
+
+
+def request_status(error: BaseException, has_output: bool) -> RequestStatus:
+    """Return how a request ended that raised `error`. `has_output` says whether any of its response had come."""
+    if exit_status(error) == "interrupted":
+        return "interrupted"
+    return "refused" if not has_output and any(map(_is_refusal, causes(error))) else "error"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and then those that it was raised from, since runtimes wrap the errors of clients and hooks."""
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__
+
+
+def _is_refusal(error: BaseException) -> bool:
+    sources = (error, "status_code"), (getattr(error, "response", None), "status_code"), (error, "code")
+    status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
+    if status is None:
+        return type(error).__name__ in _NEVER_SENT
+    return 400 <= status < 600 and status not in _UNCERTAIN_STATUSES

@@ -1,0 +1,101 @@
+"""`RunState` is what the recorders of one run share, and decides what each of their batches may store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from eventsink.errors import SessionDeletedError
+from eventsink.events import Event, SessionUpdated, SideEffect, Usage
+from eventsink.events.codec import from_record, to_draft
+from eventsink.projections.meta import SessionMeta
+from eventsink.recording.channel import Channel
+from eventsink.recording.requests import RunningRequest
+from eventsink.recording.tags import current_tags
+from eventsink.session.deletion import without_text
+from eventsink.storage.backend import Lock
+
+
+@dataclass(slots=True)
+class RunState:
+    """A run state lasts for one run of an agent, its subagents included.
+
+    Attributes:
+        log_id: The log that the run has read or written. If that log is deleted, so is the run's text.
+        claimed: The ids of the calls whose pause this run has claimed.
+        ended_marks: The marks of requests whose endings may still be in a backlog.
+    """
+
+    channel: Channel
+    program: str | None
+    own_tags: Mapping[str, str]
+    side_effects: Mapping[str, SideEffect]
+    log_id: str = ""
+    has_begun: bool = False
+    was_told_of_deletion: bool = False
+    labelled_with: Mapping[str, str] | None = None
+    claimed: set[str] = field(default_factory=set)
+    requests: dict[str, RunningRequest] = field(default_factory=dict)
+    ended_marks: list[Lock] = field(default_factory=list)
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {**self.own_tags, **current_tags()}
+
+    def is_deleted(self, meta: SessionMeta | None) -> bool:
+        """Return whether the run's log has been deleted. `meta` is the session's now, if the session is held."""
+        if not self.log_id or (meta and meta.log_id == self.log_id):
+            return False
+        return self.channel.stored.deleted_at(self.log_id) is not None
+
+    def deletion_error(self) -> SessionDeletedError:
+        return SessionDeletedError(
+            f"Session {self.channel.session_id!r} was deleted during this run, so none of the run's text was stored. "
+            "Start a new run, without the old history."
+        )
+
+    def stamped(self, events: Sequence[Event]) -> list[Event]:
+        """Return the events with the run's tags on each response that does not get them from its request."""
+        tags = self.tags
+
+        def stamp(event: Event) -> Event:
+            if isinstance(event, Usage) and not (event.inherited or event.request_uuid):
+                return event.model_copy(update={"tags": tags | (event.tags or {})})
+            return event
+
+        return list(map(stamp, events)) if tags else list(events)
+
+    def label(self, meta: SessionMeta | None) -> list[Event]:
+        """Return the event that gives the session the run's program and tags, unless it has them."""
+        tags, labelled_with = self.tags, self.labelled_with
+        self.labelled_with = tags
+        if tags == labelled_with:
+            return []
+        news = {name: value for name, value in tags.items() if not meta or meta.tags.get(name) != value}
+        program = None if meta and meta.program else self.program
+        if not (news or program):
+            return []
+        return [SessionUpdated(program=program, tags={**news} or None, from_now_on=bool(news) or None)]
+
+    def release_marks(self) -> None:
+        """Stop showing ended requests as running. While their answers are in a backlog, they would count as lost."""
+        if self.ended_marks and not self.channel.has_backlog:
+            marks, self.ended_marks = self.ended_marks, []
+            for mark in marks:
+                mark.close()
+
+
+def spend_only(events: Sequence[Event], *, will_send: bool) -> list[Event]:
+    """Return what a session whose text was deleted may keep of a batch: its usage, and its requests without any text.
+
+    New requests are kept only if the run goes on and `will_send` them.
+    """
+    kept: list[Event] = []
+    for event in events:
+        if (event.type == "usage" and not event.inherited) or (event.type == "model_request" and will_send):
+            kept.append(from_record(without_text(to_draft(event).fields)))
+        elif event.type in ("request_progress", "request_finished"):
+            usage = getattr(event, "usage", None)
+            cleaned = {"usage": without_text(usage)} if usage else {}
+            kept.append(event.model_copy(update={"text": None, "error": None, **cleaned}))
+    return kept

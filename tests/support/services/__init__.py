@@ -1,0 +1,65 @@
+"""Each module here is the same small support service on one adapter, with the real HTTP clients.
+
+`tests/runtimes/test_adapter_conformance.py` runs them all. A new adapter adds a subclass of `Service`.
+"""
+
+import asyncio
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar
+
+from eventsink import Abilities
+
+INSTRUCTIONS = "You are the clerk of a quokka sanctuary."
+DESCRIPTION = "Send a customer's money back by wombat post."
+TEMPERATURE = 0.25
+
+
+@dataclass
+class Service:
+    """A service keeps nothing between calls: each one builds its agent afresh and reads the history from `store`.
+
+    The agent has `INSTRUCTIONS`, `TEMPERATURE`, the model `ledger_api.MODELS[api]` and one tool, `refund(phone: str)`,
+    which has `DESCRIPTION` and returns what `tool` does. If that raises, the run may end or tell the model.
+
+    Attributes:
+        retries: How often the HTTP client tries a refused request again.
+    """
+
+    PROGRAM: ClassVar[str]
+    ABILITIES: ClassVar[Abilities]
+    APIS: ClassVar[tuple[str, ...]]
+    SESSION_ID: ClassVar[str] = "ticket"
+
+    store: Any
+    url: str
+    api: str
+    tool: Callable[[str], str] = "refunded {}".format
+    needs_approval: bool = False
+    tags: dict | None = None
+    retries: int = 0
+
+    async def turn(self, prompt, *, stream=False, on_text=None):
+        """Run one turn to its answer or its pause, and raise if it fails. `on_text` gets the streamed text."""
+        raise NotImplementedError
+
+    async def prepare_approval(self, *, repeat=False):
+        """Load the paused run, and return an async function that approves its calls and runs it to the end."""
+        raise NotImplementedError
+
+    async def last_turns(self, turns):
+        """Return as text what the adapter gives for the last whole turns, with lone surrogates cleaned."""
+        raise NotImplementedError
+
+
+def all_services():
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return sorted(Service.__subclasses__(), key=lambda service: service.__name__)
+
+
+def run_turn(service_class, root, url, api, stream):
+    """This is what a process does that a test will kill."""
+    asyncio.run(service_class(root, url, api).turn("Where is my parcel?", stream=stream))
