@@ -11,7 +11,7 @@ from eventsink.events.values import Json, canonical_json
 
 @dataclass
 class _CallGroup:
-    """An exchange is a message together with the results of its calls."""
+    """An group is a message together with the results of its calls."""
 
     message: Json
     calls: list[Any]
@@ -23,23 +23,23 @@ def for_provider(window: Iterable[Json]) -> list[Json]:
 
     Providers refuse a call or a result without the other, so those are left out, except for the last message's calls.
     """
-    exchanges: list[_CallGroup] = []
+    groups: list[_CallGroup] = []
     waiting: dict[str, _CallGroup] = {}
     for message in window:
         bare = {"role": message.get("role") or "user", "content": _content(message.get("content"))}
         if bare["role"] != "tool":
             calls = message.get("tool_calls")
-            exchanges.append(exchange := _CallGroup(bare, list(calls) if isinstance(calls, list | tuple) else []))
-            waiting |= dict.fromkeys(map(_id_of, exchange.calls), exchange)
+            groups.append(group := _CallGroup(bare, list(calls) if isinstance(calls, list | tuple) else []))
+            waiting |= dict.fromkeys(map(_id_of, group.calls), group)
         elif (call_id := str(message.get("tool_call_id"))) in waiting:
             waiting.pop(call_id).results[call_id] = bare | {"tool_call_id": message.get("tool_call_id")}
     history = []
-    for exchange in exchanges:
-        is_last = exchange is exchanges[-1]  # its results may be still to come
-        if calls := [call for call in exchange.calls if is_last or _id_of(call) in exchange.results]:
-            history += [exchange.message | {"tool_calls": calls}, *exchange.results.values()]
-        elif exchange.message["content"] or not exchange.calls:
-            history.append(exchange.message)
+    for group in groups:
+        is_last = group is groups[-1]  # its results may be still to come
+        if calls := [call for call in group.calls if is_last or _id_of(call) in group.results]:
+            history += [group.message | {"tool_calls": calls}, *group.results.values()]
+        elif group.message["content"] or not group.calls:
+            history.append(group.message)
     return history
 
 
