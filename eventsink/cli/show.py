@@ -15,6 +15,7 @@ from eventsink.render.terminal.lookahead import PlacedEntry, looking_ahead
 from eventsink.render.terminal.screen import Screen
 from eventsink.render.terminal.transcript import RecordFilter, TranscriptPrinter, heading
 from eventsink.render.text import facts, one_line
+from eventsink.session.lost_requests import lost_records, with_lost_cost
 from eventsink.session.reader import SessionReader
 from eventsink.session.state import load_state, state_at
 from eventsink.storage.backend import StoredSession
@@ -77,6 +78,7 @@ def print_session(
         meta, agent_id = state.meta, _lane_named(state, lane)
         view = RecordFilter(full or as_json, None if lane is None else frozenset([agent_id]))
         excerpt = Excerpt() if last is None or as_context else last_records(log, meta, last, view.shows)
+        lost = [] if as_json or at else lost_records(log, state)
 
     def read() -> Iterator[Record]:  # a generator, so that a failure to print is not blamed on the log
         with stored.read(ignore_lost_tail) as log:
@@ -84,11 +86,12 @@ def print_session(
                 yield from context_records(log, state, agent_id, last)
             else:
                 yield from log.up_to(meta.head.seq, excerpt.start)
+                yield from lost
 
     if as_json:
         print_records(record for record in read() if view.in_lane(record.fields))
         return
-    screen, title = Screen(meta.head.seq), heading(meta)
+    screen, title = Screen(meta.head.seq + len(lost)), heading(with_lost_cost(meta, lost))
     part = "context" if as_context else excerpt.turn and f"after the prompt of turn {excerpt.turn}"
     if scope := facts(part, lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
         title.append(f"\n{one_line(scope)}", "magenta")

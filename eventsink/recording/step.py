@@ -156,7 +156,8 @@ class Step:
             "tools": tools_field(tools),
             "context": context_field(sent),
         }
-        event = ModelRequest(model=model, **parts | {"tags": self._run.tags or None} | self._lane | fields)
+        parts |= {"tags": self._run.tags or None} | self._lane | fields
+        event = ModelRequest(model=model, **parts)
         mark = None
         with suppress(StorageError):  # without its mark, a report takes the request for lost until it is answered
             mark = self._run.channel.stored.backend.mark_request_running(event.uuid)

@@ -12,6 +12,7 @@ from eventsink.transcript.items import DamageItem, NoteItem
 NoteKind = Literal["compaction", "rewind", "interrupt", "approval", "damage", "change", "label", "data"]
 
 _MAX_RANGES = 6
+_REQUEST_ENDINGS = {"refused": "was refused", "error": "failed", "interrupted": "was cancelled", "lost": "was lost"}
 
 
 class Wording(NamedTuple):
@@ -21,6 +22,7 @@ class Wording(NamedTuple):
         sentence: The words for a document. `detail` is a JSON value to show beneath them.
         line: The shorter words for a terminal. Without them, a terminal lists the record's fields.
         rule_style: The colour of the rule that a terminal draws the line in, if it is a landmark.
+        body: Text for a terminal to show beneath the line.
     """
 
     kind: NoteKind
@@ -28,6 +30,7 @@ class Wording(NamedTuple):
     line: str = ""
     rule_style: str = ""
     detail: Any = None
+    body: str | None = None
 
 
 def describe_item(item: NoteItem | DamageItem) -> Wording:
@@ -60,9 +63,14 @@ def describe(event: ev.Event, moved: tuple[int, int] = (0, 0)) -> Wording:
             return _change("model", event.from_model, event.to_model)
         case ev.ThinkingLevelChange():
             return _change("thinking level", event.from_level, event.to_level)
-        case ev.SessionFinished(status=status):
+        case ev.SessionFinished(status=status, error=error):
             style = "green" if status == "completed" else "red"
-            return Wording("interrupt", f"Session ended: {status}", f"finished: {status}", style)
+            sentence = f"Session ended: {status}{_bracketed(error)}"
+            return Wording("interrupt", sentence, f"finished: {status}", style, body=error)
+        case ev.RequestFinished(status=status, error=error, text=text) if status != "ok":
+            what = f"the request {_REQUEST_ENDINGS[status]}"
+            body = "\n".join(filter(None, (error, text and f"It had given: {text}")))
+            return Wording("interrupt", what.capitalize() + _bracketed(error), what, "red", text, body)
         case ev.Label():
             return _both("label", f"label: {event.text}")
         case ev.Repair(gaps=gaps):
@@ -74,6 +82,8 @@ def describe(event: ev.Event, moved: tuple[int, int] = (0, 0)) -> Wording:
             return Wording("data", f"State saved: {_state_name(event)}", detail=event.value)
         case ev.StateDeleted():
             return Wording("data", f"State deleted: {_state_name(event)}")
+        case ev.ModelRequest() | ev.RequestPart() | ev.RequestProgress() | ev.RequestFinished():
+            return Wording("data", event.type.replace("_", " ").capitalize())
     return Wording("data", f"A record of type {event.type} that this version cannot read", detail=event.model_extra)
 
 

@@ -20,6 +20,7 @@ from eventsink.session.backends import as_folder
 from eventsink.session.context import context_backward
 from eventsink.session.exchanges import Exchange, read_exchanges
 from eventsink.session.history import last_turns
+from eventsink.session.lost_requests import lost_records
 from eventsink.session.orphans import unanswered_calls
 from eventsink.session.renumbering import renumbered
 from eventsink.session.seals import Seal
@@ -188,6 +189,8 @@ class SessionReader:
         """Return each response with its rates, price source and corrections. A lost tail raises here too."""
         with self._session.read() as log:
             bill, _ = Bill.read(log)
+            for record in lost_records(log, load_state(log)):
+                bill.apply(record.fields)
         return CostExplanation.of(self.session_id, bill)
 
     def liveness(self) -> Liveness:

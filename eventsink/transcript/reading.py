@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
 from eventsink.disk.lines import lines_forward
 from eventsink.errors import DamagedLogError
 from eventsink.projections.meta import SessionMeta
 from eventsink.projections.state import SessionState
 from eventsink.projections.tool_runs import call_ids_in
+from eventsink.session.lost_requests import lost_records
 from eventsink.session.state import load_state
 from eventsink.session.turns import start_of_turn
 from eventsink.session.verify import Verification, verify
 from eventsink.storage.backend import StoredSession
-from eventsink.storage.chain import Position, parse_line
+from eventsink.storage.chain import Position, Record, parse_line
 from eventsink.storage.damage import find_damage
 from eventsink.storage.reader import LogReader, ignore_lost_tail
 from eventsink.transcript.entries import ParsedRecord
@@ -59,11 +61,12 @@ def read_turns(log: LogReader, first: int, last: int | None = None) -> list[Tran
     first = max(first + meta.turn_count + 1, 0) if first < 0 else first
     if first > meta.turn_count:
         return []
+    lost = lost_records(log, state)
     while True:
         first_read = max(first - margin, 0)
         start = start_of_turn(log, meta, first_read)
-        model = TranscriptModel(meta.id, _loader(log, start, meta.head.seq), first_read)
-        for record in log.up_to(meta.head.seq, start):
+        model = TranscriptModel(meta.id, _loader(log, start, meta.head.seq, lost), first_read)
+        for record in chain(log.up_to(meta.head.seq, start), lost):
             model.apply(record)
         turns = model.turns(first, last)
         if not first_read or not _may_depend_on_earlier(turns, model, log, state, start):
@@ -74,17 +77,31 @@ def read_turns(log: LogReader, first: int, last: int | None = None) -> list[Tran
 def _read_whole(log: LogReader, verification: Verification) -> VerifiedTranscript:
     if not verification.ok:  # step over the damage as a repair would, but write nothing
         log.step_over(find_damage(log).gaps)
-    model = TranscriptModel(log.session.id, _loader(log, Position(), max(verification.records, log.synced.seq)))
+    lost: list[Record] = []
+    last_seq = max(verification.records, log.synced.seq)
+    model = TranscriptModel(log.session.id, _loader(log, Position(), last_seq, lost))
     with suppress(DamagedLogError):  # the verification names it
         for record in log.forward():
             model.apply(record)
+        lost += lost_records(log, model.state)
+    head = model.state.meta.head
+    for record in lost:
+        model.apply(record)
+    model.state.meta.head = head  # the page names the last record that is really there
     return VerifiedTranscript(model.state.meta, model.turns(), verification, model.left_out)
 
 
-def _loader(log: LogReader, start: Position, last_seq: int) -> LoadRecord | None:
+def _loader(log: LogReader, start: Position, last_seq: int, lost: list[Record]) -> LoadRecord | None:
     if last_seq - start.seq <= _MAX_KEPT_RECORDS and log.size - start.offset <= _MAX_KEPT_BYTES:
         return None
-    return lru_cache(maxsize=8)(lambda offset: ParsedRecord.of(log.record_at(offset)))
+
+    @lru_cache(maxsize=8)
+    def load(offset: int) -> ParsedRecord:
+        return ParsedRecord.of(
+            next((each.fields for each in lost if each.offset == offset), None) or log.record_at(offset)
+        )
+
+    return load
 
 
 def _may_depend_on_earlier(

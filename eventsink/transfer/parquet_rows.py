@@ -12,7 +12,8 @@ from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
 from eventsink.events.blocks import BLOCK_TYPES
 from eventsink.events.values import EXACT, Json, canonical_json, format_decimal
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags
-from eventsink.session.state import apply_each, empty_state
+from eventsink.session.lost_requests import lost_records, with_lost_cost
+from eventsink.session.state import apply_each, empty_state, load_state
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 
@@ -68,8 +69,11 @@ def session_rows(session: StoredSession, left_out: Counter[str]) -> Iterator[tup
             yield "events", _event_row(record, meta), 2 * len(record.line)
             if is_charged(record.fields):
                 yield "usage", _usage_row(record.fields, meta, corrected, left_out), len(record.line)
+        lost = lost_records(log, load_state(log)) if "model_request" in meta.event_counts else []
+        for record in (each for each in lost if is_charged(each.fields)):
+            yield "usage", _usage_row(record.fields, meta, corrected, left_out), len(record.line)
     if head.seq:
-        yield "sessions", _session_row(meta, left_out), 1000 + len(meta.goal or "")
+        yield "sessions", _session_row(with_lost_cost(meta, lost), left_out), 1000 + len(meta.goal or "")
 
 
 def _event_row(record: Record, meta: SessionMeta) -> Json:

@@ -11,7 +11,7 @@ from eventsink.events.values import Json, canonical_json
 
 @dataclass
 class _CallGroup:
-    """An group is a message together with the results of its calls."""
+    """A call group is a message together with the results of its calls."""
 
     message: Json
     calls: list[Any]

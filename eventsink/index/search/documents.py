@@ -19,6 +19,9 @@ _RECORD_TEXT = {
     "label": ("text",),
     "custom": ("name", "data"),
     "interrupt": ("reason",),
+    "request_part": ("value",),
+    "request_finished": ("error", "text"),
+    "session_finished": ("error",),
     "model_change": ("from_provider", "from_model", "to_provider", "to_model"),
     "thinking_level_change": ("from_level", "to_level"),
 }
@@ -44,6 +47,8 @@ class Document(NamedTuple):
         kind = fields["type"]
         if kind not in _RECORD_TEXT or (kind == "custom" and fields.get("data") is None):
             return None
+        if kind == "request_part" and fields.get("kind") == "tools":  # it has only uuids
+            return None
         content = fields.get("content")
         if kind in ("message", "tool_result") and isinstance(content, str):
             text = content
@@ -51,6 +56,8 @@ class Document(NamedTuple):
             text = "\n".join(_text_of(block, _BLOCK_TEXT.get(block["type"], ())) for block in fields["content"])
         else:
             text = _text_of(fields, _RECORD_TEXT[kind])
+        if isinstance(audit := fields.get("audit"), dict) and (error := audit.get("error") or "") not in text:
+            text = f"{text}\n{error}"
         if kind in _HEADINGS:
             text = f"{_HEADINGS[kind]}: {text}"
         return cls(fields, compose(text), datetime.fromisoformat(fields["ts"])) if text else None

@@ -14,7 +14,7 @@ from eventsink.disk.filesystem import Folder, make_dirs, read_file, replace_file
 from eventsink.errors import storage_errors
 from eventsink.storage.backend import Backend, Lock
 
-VERSION = f"2, Unicode {unicodedata.unidata_version}"  # an index of any other version is made again
+VERSION = f"3, Unicode {unicodedata.unidata_version}"  # an index of any other version is made again
 TIMEOUT_SECONDS = 60.0
 _POLL_SECONDS = 0.002
 _COMMIT_FILE = "meta.json"  # tantivy's; the only one of its files, hidden ones aside, that is ever rewritten

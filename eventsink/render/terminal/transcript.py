@@ -106,6 +106,8 @@ class TranscriptPrinter:
                 self._speaker = self._latest_call = None
             text = Text(self._short(wording.line or _listed(event)), wording.rule_style or "dim")
             yield Line(text, event.seq, is_rule=bool(wording.rule_style))
+            if wording.body:
+                yield Line(self._fold(wording.body, content.OUTPUT), bar=_BAR)
 
     def _charge(self, event: ev.Usage | ev.UsageCorrection, entry: TranscriptEntry, total: CostTotals) -> str:
         """Describe a usage or a correction. If it counts toward another turn than it is stored in, say so."""
@@ -197,6 +199,8 @@ class TranscriptPrinter:
         yield Line(Text.assemble((f"  {mark} {outcome}", style), (details and f" · {details}", "dim")), result.seq)
         if output := content.output_of(result):
             yield Line(self._fold(output, content.OUTPUT, "" if outcome == "error" else "dim"), bar=_BAR)
+        if (error := result.audit and result.audit.error) and error not in result.text:
+            yield Line(self._fold(error, content.OUTPUT, "red"), bar=_BAR)
         self._speaker = None
 
     def _fold(self, text: str, fold: content.Fold, style: str = "") -> Text:
