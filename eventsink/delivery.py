@@ -48,6 +48,7 @@ class _Queue:
     def __init__(self) -> None:
         self.batches: deque[_QueuedBatch] = deque()
         self.draining = threading.Lock()
+        self.when_empty: list[Callable[[], object]] = []
 
 
 class HeldSession(NamedTuple):
@@ -110,6 +111,14 @@ class Delivery:
     def write_held(self, held: HeldSession, events: Sequence[Event], *, sync: bool = False) -> None:
         """Store one batch in a session that the caller holds, or raise."""
         held.write_drafts([to_draft(event, self._redact) for event in events], sync or self.is_synced)
+
+    def after_backlog_of(self, session_id: str, callback: Callable[[], object]) -> None:
+        """Call `callback` as soon as none of a session's events is waiting, which is usually at once."""
+        with self._mutex:
+            if queue := self._queues.get(session_id):
+                queue.when_empty.append(callback)
+                return
+        callback()
 
     def store_backlog_of(self, session_id: str) -> None:
         """Store what is waiting for one session, or raise. The troubles of other sessions play no part."""
@@ -212,7 +221,9 @@ class Delivery:
                 return queue.batches[0]
             if self._queues.get(session_id) is queue:
                 del self._queues[session_id]
-            return None
+        while queue.when_empty:
+            queue.when_empty.pop()()
+        return None
 
     def _retry(self) -> None:
         while True:

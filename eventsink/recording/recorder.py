@@ -225,7 +225,7 @@ class RunRecorder:
         for request in requests:
             request.is_open = False
             self.internals.requests.pop(request.uuid, None)
-            self.internals.ended_marks += filter(None, [request.internals.mark])
+            self.internals.ended_marks += request.internals.take_mark()
 
     def _save_progress(self, request: RunningRequest) -> None:
         # A secret that is split between two records would escape redaction, so then only counts are saved.

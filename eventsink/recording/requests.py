@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Event, ModelRequest, RequestFinished, RequestProgress, Usage
@@ -58,7 +58,8 @@ class RequestState:
     """This is what the recorder knows of a running request. It makes the request's events, and does no I/O."""
 
     def __init__(self, event: ModelRequest, mark: Lock | None, save: Callable[[RunningRequest], None]) -> None:
-        self.event, self.mark, self.save = event, mark, save
+        self.event, self.save, self._mark = event, save, mark
+        self._when_dropped = finalize(self, mark.close) if mark else None  # a request that nothing awaits is lost
         self.texts: list[str] = []
         self.usage: Usage | None = None
         self.has_news, self.save_at = False, 0.0
@@ -68,6 +69,10 @@ class RequestState:
     @property
     def has_output(self) -> bool:
         return bool(self.texts or self.usage)
+
+    def take_mark(self) -> list[Lock]:
+        """Return the mark that shows the request as running, if it has one. The caller must close it."""
+        return [self._mark] if self._mark and self._when_dropped and self._when_dropped.detach() else []
 
     def progress_events(self, *, with_text: bool) -> list[Event]:
         self.has_news = False

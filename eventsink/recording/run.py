@@ -23,7 +23,7 @@ class RunState:
     Attributes:
         log_id: The log that the run has read or written. If that log is deleted, so is the run's text.
         claimed: The ids of the calls whose pause this run has claimed.
-        ended_marks: The marks of requests whose endings may still be in a backlog.
+        ended_marks: The marks of requests whose endings have yet to be emitted.
     """
 
     channel: Channel
@@ -79,10 +79,9 @@ class RunState:
 
     def release_marks(self) -> None:
         """Stop showing ended requests as running. While their answers are in a backlog, they would count as lost."""
-        if self.ended_marks and not self.channel.has_backlog:
-            marks, self.ended_marks = self.ended_marks, []
-            for mark in marks:
-                mark.close()
+        marks, self.ended_marks = self.ended_marks, []
+        for mark in marks:
+            self.channel.delivery.after_backlog_of(self.channel.session_id, mark.close)
 
 
 def spend_only(events: Sequence[Event], *, will_send: bool) -> list[Event]:

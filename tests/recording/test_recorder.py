@@ -172,6 +172,8 @@ def test_an_answer_that_waits_in_the_backlog_is_not_taken_for_lost(store):
         request = ask(recorder := recorder_on(sink))
         with store.resume("s"):
             answer(recorder, request)
+            del recorder, request
+            gc.collect()
             assert (bool(sink.backlog), store.costs().total.requests) == (True, 0)
 
     assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (1, 0)
