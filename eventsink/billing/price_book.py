@@ -11,6 +11,8 @@ from eventsink.billing.price_file import PriceFile
 from eventsink.billing.rates import UNITS, NoPriceError, Rates, Request, cost_of
 from eventsink.diagnostics import warn
 from eventsink.errors import PriceFileError
+from eventsink.events.usage import COUNTS
+from eventsink.events.usage_reading import BROKE_OFF, NO_ANSWER
 from eventsink.events.values import Json, format_decimal
 from eventsink.storage.backend import Documents
 
@@ -36,6 +38,8 @@ class PriceBook:
         """Return the fields to add to a usage record: its cost and rates, or a note on why it has none."""
         if "cost_usd" in usage:
             return {"priced_by": usage.get("priced_by", "reported")}
+        if usage.get("lower_bound") and not any(map(usage.get, COUNTS)):
+            return {"price_note": _why_uncounted(usage.get("note", ""))}
         try:
             fields, rates = self._rates(Request.of(usage))
             cost = cost_of({**usage, "requests": 1}, rates)
@@ -69,6 +73,14 @@ class PriceBook:
 
     def _parse(self) -> PriceFile:
         return PriceFile.parse(self._documents.read(_PRICE_FILE) or b"", self._documents.location(_PRICE_FILE))
+
+
+def _why_uncounted(note: str) -> str:
+    if NO_ANSWER in note:
+        return NO_ANSWER
+    if BROKE_OFF in note:
+        return "the response broke off before any usage was reported"
+    return "no usage was reported; for a stream, set include_usage (in LangChain, stream_usage)"
 
 
 def price_difference(correction: Json, usage: Json) -> Json:

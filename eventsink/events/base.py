@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
+from blake3 import blake3
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from eventsink.errors import InvalidEventError
@@ -33,6 +34,11 @@ def new_uuid() -> str:
     ticks = time.time_ns() * 4096 // 1_000_000
     digits = (ticks >> 12 << 80 | (ticks & 0xFFF) << 64 | _UUID7_BITS | _random.getrandbits(62)).to_bytes(16).hex()
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def derived_uuid(uuid: str, name: str) -> str:
+    """Return the uuid of the record called `name` that goes with the record `uuid`. It is the same every time."""
+    return f"{uuid if len(uuid) <= 900 else blake3(uuid.encode(errors='replace')).hexdigest()}:{name}"
 
 
 now = partial(datetime.now, UTC)

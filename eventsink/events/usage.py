@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, Field, model_validator
 
 from eventsink.events import provider_usage
 from eventsink.events.base import Count, Event, Model, Name, Tags, now
+from eventsink.events.values import Json
 
 COUNTS = (
     "input_tokens",
@@ -22,6 +23,9 @@ COUNTS = (
 
 Dollars = Annotated[Decimal, Field(allow_inf_nan=False, max_digits=60, decimal_places=45)]
 Difference = Annotated[int, Field(gt=-(2**53), lt=2**53)]
+TokenCounts = dict[
+    Literal["input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens", "output_tokens"], Count
+]
 
 
 class Usage(Event):
@@ -38,19 +42,25 @@ class Usage(Event):
         message_uuid: The uuid of the message that the response became.
         tier: The service tier: `batch`, `flex`, `priority` or `fast`. None is the standard tier.
         region: The region that inference was pinned to, if that changes its price.
+        platform: `vertex` if Vertex AI served it, whose prices can differ from the Gemini API's.
         tags: Tags that override the session's for this response.
         input_tokens: The input that was neither read from a cache nor written to one.
         cache_read_tokens: The input that was read from a cache.
         cache_write_tokens: The input that was written to a cache for the default time, which is five minutes at
             Anthropic.
-        cache_write_1h_tokens: The input that was written to a cache for an hour.
+        cache_write_1h_tokens: The input that was written to a cache for longer: an hour at Anthropic, and twelve at
+            OpenAI.
         output_tokens: All the output, including reasoning.
         reasoning_tokens: The part of `output_tokens` that was spent on reasoning.
         web_searches: The number of web searches that the provider ran.
+        compactions: The part of the token counts that each compaction by the server used. A compaction has a prompt of
+            its own, so it is priced for its own length.
         lower_bound: Whether the true cost may be higher. `note` says why.
         cost_usd: The cost in dollars. By default the writer prices the counts. In a stored record, None means unknown,
             never free.
-        priced_by: Where the cost came from: `reported`, `prices.toml`, or `genai-prices` with its version.
+        fallback_usd: The program's own figure for the cost, which is used only if there is no price for the response.
+        priced_by: Where the cost came from: `reported`, `prices.toml`, `genai-prices` with its version, or `program`.
+        priced_as: The provider and model whose list prices were applied, if the response spells them otherwise.
         rates: The rates that were applied, in the units of `prices.toml`.
         note: What was assumed in counting.
         price_note: Why there is no price.
@@ -64,6 +74,7 @@ class Usage(Event):
     message_uuid: Name | None = None
     tier: str | None = None
     region: str | None = None
+    platform: str | None = None
     tags: Tags | None = None
     input_tokens: Count = 0
     cache_read_tokens: Count = 0
@@ -72,9 +83,12 @@ class Usage(Event):
     output_tokens: Count = 0
     reasoning_tokens: Count = 0
     web_searches: Count = 0
+    compactions: list[TokenCounts] | None = None
     lower_bound: bool | None = None
     cost_usd: Annotated[Dollars, Field(ge=0)] | None = None
+    fallback_usd: Annotated[Dollars, Field(ge=0)] | None = None
     priced_by: str | None = None
+    priced_as: str | None = None
     rates: dict[str, str] | None = None
     note: str | None = None
     price_note: str | None = None
@@ -92,25 +106,26 @@ class Usage(Event):
 
     @classmethod
     def from_anthropic(cls, response: Any, **fields: Any) -> Self:
-        """Build a usage from Anthropic's Messages API. Advisor calls are extra: see `from_anthropic_advisors`.
+        """Build a usage from Anthropic's Messages API. Other models' work is extra: see `from_anthropic_advisors`.
 
         Args:
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.anthropic(response) | fields)
+        return cls(**_own_part("anthropic", response, fields))
 
     @classmethod
     def from_anthropic_advisors(cls, response: Any, **fields: Any) -> list[Self]:
-        """Build a usage for each advisor call in a response of Anthropic's Messages API.
+        """Build a usage for each advisor call and each declined attempt in a response of Anthropic's Messages API.
 
-        These calls are billed on top of the response, under their own models.
+        These are billed on top of the response, under their own models.
 
         Args:
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return [cls(**advisor | fields) for advisor in provider_usage.anthropic_advisors(response)]
+        _, *others = provider_usage.read("anthropic", response, fields)
+        return [cls(**{name: each[name] for name in each.keys() - {"part"}} | fields) for each in others]
 
     @classmethod
     def from_openai_chat(cls, response: Any, **fields: Any) -> Self:
@@ -120,7 +135,7 @@ class Usage(Event):
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.openai_chat(response) | fields)
+        return cls(**_own_part("openai", response, fields))
 
     @classmethod
     def from_openai_responses(cls, response: Any, **fields: Any) -> Self:
@@ -130,7 +145,7 @@ class Usage(Event):
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.openai_responses(response) | fields)
+        return cls(**_own_part("openai-responses", response, fields))
 
     @classmethod
     def from_gemini(cls, response: Any, **fields: Any) -> Self:
@@ -140,7 +155,7 @@ class Usage(Event):
             response: The whole response or only its `usageMetadata`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.gemini(response) | fields)
+        return cls(**_own_part("gemini", response, fields))
 
     @classmethod
     def from_deepseek(cls, response: Any, **fields: Any) -> Self:
@@ -150,7 +165,7 @@ class Usage(Event):
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.deepseek(response) | fields)
+        return cls(**_own_part("deepseek", response, fields))
 
     @classmethod
     def from_bedrock(cls, response: Any, **fields: Any) -> Self:
@@ -160,7 +175,11 @@ class Usage(Event):
             response: The whole response or only its `usage`, as a mapping or an SDK object.
             **fields: Any fields of `Usage`. They override what the response says.
         """
-        return cls(**provider_usage.bedrock(response) | fields)
+        return cls(**_own_part("bedrock", response, fields))
+
+
+def _own_part(api: str, response: Any, fields: Json) -> Json:
+    return provider_usage.read(api, response, fields)[0] | fields
 
 
 class UsageCorrection(Event):
@@ -187,7 +206,13 @@ class UsageCorrection(Event):
         web_searches: The change in the number of web searches.
         cost_usd: The change in dollars. By default the writer prices the counts at the response's own rates.
         priced_by: Where the new price came from.
+        priced_as: The provider and model whose list prices were applied, if the response spells them otherwise.
         rates: The rates that apply from now on.
+        price_note: Why the response has no price, or only part of one, from now on.
+        tier: The response's service tier, if it was recorded wrongly.
+        region: Its region, if that was recorded wrongly.
+        platform: Its platform, if that was recorded wrongly.
+        compactions: The part of its counts that compactions used, if that was recorded wrongly.
     """
 
     type: Literal["usage_correction"] = "usage_correction"
@@ -209,7 +234,13 @@ class UsageCorrection(Event):
     web_searches: Difference = 0
     cost_usd: Dollars | None = None
     priced_by: str | None = None
+    priced_as: str | None = None
     rates: dict[str, str] | None = None
+    price_note: str | None = None
+    tier: str | None = None
+    region: str | None = None
+    platform: str | None = None
+    compactions: list[TokenCounts] | None = None
 
 
 class ModelTotal(Model):

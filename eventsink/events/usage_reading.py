@@ -4,50 +4,71 @@ from __future__ import annotations
 
 from typing import Any
 
-from eventsink.events.usage import Usage
+from eventsink.events import provider_usage
+from eventsink.events.base import derived_uuid
+from eventsink.events.provider_usage.common import UNREPORTED, disjoint, plain, service_tier
+from eventsink.events.usage import COUNTS, Usage
 from eventsink.events.values import Json
 
-UNREPORTED: Json = {"lower_bound": True, "note": "the model reported no usage"}
+__all__ = ["AUDIO", "BROKE_OFF", "NO_ANSWER", "UNREPORTED", "read_usage", "service_tier", "usage_from"]
+
 AUDIO: Json = {"lower_bound": True, "note": "audio is priced as text"}
+BROKE_OFF = "the response broke off"
+NO_ANSWER = "the process ended before the response did"
+
+_SERVED_BY_MANY = ("anthropic", "openai", "openai-responses", "deepseek")
+_OF_THE_FIRST_PART = frozenset(
+    {"uuid", "model", "tier", "native", "native_format", "lookup_keys", "compactions", *COUNTS}
+    | {"cost_usd", "fallback_usd", "priced_by", "rates", "price_note"}
+)
 
 
-def read_usage(api: str, response: Any, **fields: Any) -> list[Usage]:
-    """Return all that one response was billed for, with the response's own usage first.
+def read_usage(api: str | None, response: Any, **fields: Any) -> list[Usage]:
+    """Return all that one response was billed for: its own usage, then advisors' and declined attempts'.
+
+    A response that has no usage gives one that is marked as such.
 
     Args:
         api: The form of the response: `anthropic`, `openai`, `openai-responses`, `gemini`, `deepseek` or `bedrock`.
+            With None it is told from the fields, and no provider is assumed for a form that many of them serve.
         response: The whole response or only its usage, as a mapping or an SDK object.
-        fields: Any fields of `Usage`. They override what the response says.
+        **fields: Any fields of `Usage`. They override what the response says, except that a note is added to the
+            reader's, and that None overrides only the provider. The uuid, model, tier, counts and cost are those of the
+            first part. The other parts' uuids are derived from its uuid.
     """
-    own = getattr(Usage, "from_" + {"openai": "openai_chat"}.get(api, api.replace("-", "_")))(response, **fields)
-    extra = {name: value for name, value in fields.items() if name not in ("model", "uuid")}
-    return [own, *(Usage.from_anthropic_advisors(response, **extra) if api == "anthropic" else ())]
+    fields = {name: value for name, value in fields.items() if value is not None or name == "provider"}
+    own, *others = _parts(api, plain(response), fields)
+    first = Usage(**_overridden(own, fields))
+    shared = {name: value for name, value in fields.items() if name not in _OF_THE_FIRST_PART}
+    if "cost_usd" in fields:  # it is the cost of the whole request
+        shared["cost_usd"] = 0
+    uuids = [derived_uuid(first.uuid, other.pop("part")) for other in others]
+    return [first, *(Usage(uuid=uuid, **_overridden(other, shared)) for uuid, other in zip(uuids, others, strict=True))]
 
 
-def service_tier(name: object) -> str | None:
-    """Return a provider's name for a service tier as `Usage.tier` has it, which is None for the standard one."""
-    tier = str(name or "").lower()
-    return None if tier in ("", "auto", "default", "standard", "on_demand") else tier
+def _parts(api: str | None, response: Any, fields: Json) -> list[Json]:
+    if provider_usage.lacks_usage(response):
+        provider = provider_usage.form_named(api).provider if api else None
+        return [provider_usage.identity_of(response) | {"provider": provider} | UNREPORTED]
+    if api:
+        return provider_usage.read(api, response, fields)
+    api = provider_usage.api_of(response)
+    parts = provider_usage.read(api, response, fields)
+    return [part | {"provider": None} for part in parts] if api in _SERVED_BY_MANY else parts
+
+
+def _overridden(read: Json, given: Json) -> Json:
+    notes = [fields["note"] for fields in (given, read) if fields.get("note")]
+    return read | given | {"note": "; ".join(dict.fromkeys(notes)) or None}
 
 
 def usage_from(
     *, sent: int, read: int, written: int, written_1h: int = 0, output: int, reasoning: int, **fields: Any
 ) -> Usage:
-    """Return a `Usage` whose counts do not overlap.
+    """Return a `Usage` from a runtime's own counts, for when the provider's usage is not at hand.
 
     `sent` includes the tokens that were `read` from the cache and `written` to it, and `written` includes `written_1h`.
     If `sent` is too small for that, it is taken to leave the cache out.
     """
-    written = max(written, written_1h)
-    if (uncached := sent - read - written) < 0:
-        uncached = sent
-        fields.setdefault("note", "the input count was taken to leave out the cache")
-    return Usage(
-        input_tokens=uncached,
-        cache_read_tokens=read,
-        cache_write_tokens=written - written_1h,
-        cache_write_1h_tokens=written_1h,
-        output_tokens=output,
-        reasoning_tokens=min(reasoning, output),
-        **fields,
-    )
+    counts = disjoint(sent=sent, read=read, written=written, written_1h=written_1h, output=output, reasoning=reasoning)
+    return Usage(**counts | fields)

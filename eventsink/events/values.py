@@ -29,7 +29,7 @@ MAX_DEPTH = 128
 MAX_INT_BITS = 14_000  # Python and pydantic parse integers of up to 4,300 digits
 
 # These fields are declared as times or decimals, so they read back as they were given and need no substitute.
-_TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd"})
+_TYPED_FIELDS = frozenset({"ts", "started_at", "finished_at", "made_at", "cost_usd", "fallback_usd"})
 _spell_time = SchemaSerializer(core_schema.datetime_schema()).to_python
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from eventsink.events.usage_reading import NO_ANSWER
 from eventsink.events.values import Json
 
-NO_ANSWER = "the process ended before the response did"
 REQUEST_TYPES = frozenset({"model_request", "request_progress", "request_finished"})
 
 _FROM_REQUEST = ("ts", "model", "provider", "agent_id", "agent", "tags")

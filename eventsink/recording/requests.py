@@ -12,13 +12,11 @@ from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.events import Event, ModelRequest, RequestFinished, RequestProgress, Usage
 from eventsink.events.codec import to_draft
 from eventsink.events.requests import RequestStatus
-from eventsink.events.usage_reading import UNREPORTED
+from eventsink.events.usage_reading import BROKE_OFF, UNREPORTED
 from eventsink.events.values import Json
 from eventsink.session import background
 from eventsink.storage.backend import Lock
 from eventsink.threads import executor
-
-BROKE_OFF = "the response broke off"
 
 _TICK_SECONDS = 0.2  # the first progress is saved within this time, and a quicker response needs none
 _SAVE_SECONDS = 1.0

@@ -11,6 +11,7 @@ from eventsink.errors import InvalidEventError
 from eventsink.events import Usage
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT
+from eventsink.events.usage_reading import NO_ANSWER
 from eventsink.events.values import Json
 from eventsink.projections.context import RANGE_FIELDS, Range, joined
 from eventsink.projections.meta import MESSAGE_TYPES, stamped_tags
@@ -124,9 +125,10 @@ def _fill_progress(record: Json, state: SessionState, prices: PriceBook) -> None
     """Check and price the counts now, since reports may come to count them."""
     request = state.open_requests.by_uuid.get(record["request_uuid"])
     asked = {name: request.usage[name] for name in ("model", "provider") if request and name in request.usage}
-    usage = to_draft(Usage(**asked | record["usage"] | {"ts": record["ts"], "lower_bound": True})).fields
+    if_lost = {"ts": record["ts"], "lower_bound": True, "note": NO_ANSWER}
+    usage = to_draft(Usage(**asked | record["usage"] | if_lost)).fields
     _fill_usage(usage, state, prices)
-    record["usage"] = {name: value for name, value in usage.items() if name not in ("type", "uuid", "ts")}
+    record["usage"] = {name: value for name, value in usage.items() if name not in ("type", "uuid", "ts", "note")}
 
 
 def _fill_correction(record: Json, find: Find) -> None:

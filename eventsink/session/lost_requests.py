@@ -9,9 +9,9 @@ from itertools import takewhile
 
 from eventsink.events import Event, RequestFinished
 from eventsink.events.codec import from_record, to_draft
+from eventsink.events.usage_reading import NO_ANSWER
 from eventsink.events.values import Json
 from eventsink.projections.meta import SessionMeta
-from eventsink.projections.open_requests import NO_ANSWER
 from eventsink.projections.state import SessionState
 from eventsink.session.state import load_state
 from eventsink.storage.backend import StoredSession

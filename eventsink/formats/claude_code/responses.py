@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
-from eventsink.events import ModelTotal, provider_usage
+from eventsink.events import ModelTotal
+from eventsink.events.provider_usage import anthropic
+from eventsink.events.provider_usage.common import dollars, marked
 from eventsink.events.usage import COUNTS
-from eventsink.events.values import Converter, Json
+from eventsink.events.values import Converter, Json, format_decimal
 from eventsink.formats.common.fields import count_or_none, name_or_none
 from eventsink.formats.common.reading import MALFORMED
 from eventsink.formats.common.response_uuids import response_uuid
@@ -17,7 +19,8 @@ from eventsink.formats.common.response_uuids import response_uuid
 LOCAL_MODEL = "<synthetic>"
 
 _TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
-_UNFINISHED = {"lower_bound": True, "note": "the transcript lacks the final output count"}
+_UNFINISHED = "the transcript lacks the final output count"
+_OF_THE_RESPONSE = ("model", "provider", "fallback_usd")
 _RUNNING_COUNTS = {
     "input_tokens": "inputTokens",
     "cache_read_tokens": "cacheReadInputTokens",
@@ -35,23 +38,25 @@ class _ReportedResponse:
     prompt: str
     output: int
     is_final: bool
-    counts: list[Json]  # its own, then its advisors'
+    counts: list[Json]  # its own, then those of its advisors and declined attempts
     is_due: bool = True
 
-    def revise(self, raw: Json, is_final: bool) -> None:
-        """Take the counts in `raw` if they have more output, or the same output and are final."""
+    def revise(self, message: Json, is_final: bool) -> None:
+        """Take the counts in `message` if they have more output, or the same output and are final."""
+        raw = message["usage"]
         output = raw.get("output_tokens") or 0
         if output > self.output or (output == self.output and is_final and not self.is_final):
-            self.counts, self.prompt, self.output = _counts(raw), _prompt(raw), output
+            self.counts, self.prompt, self.output = _counts(message), _prompt(raw), output
             self.is_final, self.is_due = is_final or self.is_final, True
 
     def usages(self) -> Iterator[Json]:
-        """Yield the fields of this response's usage, and then of its advisors' usages."""
+        """Yield the fields of this response's usage, and then of its other billed parts."""
         self.is_due = False
-        yield self.fields | self.counts[0] | ({} if self.is_final else _UNFINISHED)
-        for number, advisor in enumerate(self.counts[1:], 1):
-            own = {name: value for name, value in self.fields.items() if name not in ("model", "provider")}
-            yield own | advisor | {"uuid": f"{own['uuid']}:advisor{number}"}
+        yield marked(self.fields | self.counts[0], [] if self.is_final else [_UNFINISHED])
+        for other in self.counts[1:]:
+            usage = {name: value for name, value in self.fields.items() if name not in _OF_THE_RESPONSE} | other
+            usage["uuid"] += f":{usage.pop('part')}"
+            yield usage
 
 
 class ResponseCollector:
@@ -62,15 +67,18 @@ class ResponseCollector:
         self._by_prompt: dict[tuple[str, str], _ReportedResponse] = {}
         self._latest: dict[str | None, _ReportedResponse] = {}
 
-    def add(self, message: Json, request_id: str | None, shared: Json) -> list[Json]:
-        """Take one line's usage, and return the usages that are now due. `shared` holds the line's common fields."""
+    def add(self, message: Json, request_id: str | None, shared: Json, cost: object = None) -> list[Json]:
+        """Take one line's usage, and return the usages that are now due.
+
+        `shared` holds the line's common fields, and `cost` is the figure that early releases put on it.
+        """
         raw, model = message.get("usage"), name_or_none(message.get("model"))
         if not raw or model == LOCAL_MODEL or not any(map(raw.get, _TOKENS)):
             return []  # no request was made: a local message, or a copy whose counts are zero
         message_id = (name_or_none(message.get("id")) or request_id or shared["message_uuid"])[:200]
         lane, prompt, is_final = shared.get("agent_id"), _prompt(raw), message.get("stop_reason") is not None
         if response := self._find(message_id, request_id, prompt, lane):
-            response.revise(raw, is_final)
+            response.revise(message, is_final)
             return list(response.usages()) if response.is_due and response is not self._latest.get(lane) else []
         # A gateway may give one id to every response, and with no request id only the time tells two sessions apart.
         is_reused = (message_id, prompt) in self._by_prompt
@@ -81,7 +89,9 @@ class ResponseCollector:
             **shared,
             **_model(model),
         }
-        response = _ReportedResponse(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(raw))
+        if "provider" in fields and type(cost) is float and 0 < cost < 10**9:  # for other models it is a guess
+            fields["fallback_usd"] = format_decimal(dollars(cost))
+        response = _ReportedResponse(fields, prompt, raw.get("output_tokens") or 0, is_final, _counts(message))
         self._by_prompt[message_id, prompt] = response
         if request_id:
             fields["request_id"], self._by_request[message_id, request_id] = request_id, response
@@ -96,7 +106,7 @@ class ResponseCollector:
         """
         if (response := self._latest.get(lane)) and response.prompt == _prompt(raw):
             with suppress(*MALFORMED):  # a bad usage must not cost the tool result
-                response.revise(raw, is_final=True)
+                response.revise({"usage": raw}, is_final=True)
         return self.close(lane)
 
     def close(self, lane: str | None, *, only_final: bool = False) -> list[Json]:
@@ -123,8 +133,7 @@ def running_totals(cost_state: Json) -> Json:
     for model, figures in cost_state["modelUsage"].items():
         counts = {ours: figures.get(theirs) or 0 for ours, theirs in _RUNNING_COUNTS.items()}
         cost = figures.get("costUSD")
-        dollars = None if cost is None else round(Decimal(str(cost)), 12)  # it was summed in floats
-        by_model[model] = Converter().fields(ModelTotal(**counts, cost_usd=dollars))
+        by_model[model] = Converter().fields(ModelTotal(**counts, cost_usd=None if cost is None else dollars(cost)))
     return by_model
 
 
@@ -141,16 +150,18 @@ def _model(model: str | None) -> Json:
     return {"model": model, "provider": "anthropic"} if model.startswith("claude") else {"model": model}
 
 
-def _counts(raw: Json) -> list[Json]:
-    advisors = [step for step in raw.get("iterations") or () if step.get("type") == "advisor_message"]
-    return [_checked(raw), *(_model(name_or_none(step.get("model"))) | _checked(step) for step in advisors)]
+def _counts(message: Json) -> list[Json]:
+    own, *others = anthropic.read(message, message["usage"], {})
+    return [_checked(own), *(_model(name_or_none(other.pop("model"))) | _checked(other) for other in others)]
 
 
-def _checked(raw: Json) -> Json:
-    counts = {name: value for name, value in provider_usage.anthropic_counts(raw).items() if value is not None}
-    counts["reasoning_tokens"] = min(counts["reasoning_tokens"], counts["output_tokens"])
-    if None in map(count_or_none, map(counts.get, COUNTS)):
+def _checked(part: Json) -> Json:
+    """Return a part's fields as a record has them. The raw usage stays on the line's message."""
+    counts = {name: value for name, value in part.items() if value is not None and name != "native"}
+    if None in map(count_or_none, (counts.get(name, 0) for name in COUNTS)):
         raise ValueError
     if any(name_or_none(counts[name]) is None for name in ("tier", "region") if name in counts):
         raise TypeError
+    if "cost_usd" in counts:
+        counts["cost_usd"] = format_decimal(Decimal(counts["cost_usd"]))
     return counts

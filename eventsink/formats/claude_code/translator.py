@@ -92,7 +92,7 @@ class EntryTranslator:
     def usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
         """Take the usage of an assistant entry, and return the usages that are now due."""
         request_id = name_or_none(entry.get("requestId"))
-        return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid})
+        return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid}, entry.get("costUSD"))
 
     def _assistant(self, entry: Json, uuid: str) -> list[Json]:
         message = entry["message"]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import takewhile
 from typing import NamedTuple
 
 from eventsink.billing.totals import UNKNOWN_MODEL
-from eventsink.events import Event, ModelTotal, RunningTotal, Usage
-from eventsink.events.provider_usage import openai_responses
+from eventsink.events import Event, ModelTotal, RunningTotal, Usage, provider_usage
+from eventsink.events.provider_usage.common import known, marked, not_understood, service_tier, unpriced_fee
+from eventsink.events.provider_usage.openai import has_fee, is_web_search
 from eventsink.events.values import Json
 from eventsink.formats.codex import tools
 from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, dig, digest, is_unique, text
@@ -20,7 +21,6 @@ from eventsink.formats.common.response_uuids import response_uuid
 PROVIDER = "openai"
 
 _MAX_TOKENS = 10**13
-_TIERS = {"fast": "priority", "default": None, "auto": None}
 _TOTALLED = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _AFTER_A_RESPONSE = ("compacted", "token_usage_record", "turn_context", "task_started", "task_complete", "turn_aborted")
 _UNKNOWN_TIER = "tier unknown: it was not recorded, and standard is assumed"
@@ -64,8 +64,11 @@ class CodexCounts(NamedTuple):
             "output_tokens": self.output_tokens,
             "output_tokens_details": {"reasoning_tokens": self.reasoning_output_tokens},
         }
-        fields = openai_responses(usage)
+        (fields,) = provider_usage.read("openai-responses", usage, {})
         return {name: fields[name] for name in (*_TOTALLED, "reasoning_tokens")}
+
+
+_KNOWN = known(*CodexCounts._fields, "total_tokens")
 
 
 class MeterState(NamedTuple):
@@ -83,6 +86,7 @@ class _UnreportedResponse:
     message_uuid: str | None = None
     started_at: datetime | None = None
     searches: int = 0
+    fees: list[str] = field(default_factory=list)
     is_summary: bool = False
 
 
@@ -113,8 +117,8 @@ class UsageMeter:
 
     def apply_settings(self, settings: Json) -> None:
         """Take the service tier and the model from a thread's settings."""
-        tier = text(settings, "service_tier") or "default"
-        self._settings = {"tier": _TIERS.get(tier, tier), "model": text(settings, "model")}
+        tier = service_tier(text(settings, "service_tier"))
+        self._settings = {"tier": "priority" if tier == "fast" else tier, "model": text(settings, "model")}
 
     def apply_turn_context(self, context: Json) -> None:
         """Take the model and settings of a `turn_context` line, which starts a new response."""
@@ -133,6 +137,8 @@ class UsageMeter:
             self._searches_counted_early -= 1
         elif _is_search(entry):
             response.searches += 1
+        elif has_fee(entry.payload):
+            response.fees.append(unpriced_fee(entry.kind))
 
     def close_turn(self, entry: RolloutEntry, *, inherited: bool) -> list[Event]:
         """End a turn, and return a usage for the web searches of an unfinished response, which are still billed."""
@@ -157,7 +163,7 @@ class UsageMeter:
             self._recorded += (counts,)
             raise
         fields = entry.main_fields(response_uuid(identity)) | {"request_id": response_id} | caveats
-        usage = self._usage(counts, model, self._response, fields)
+        usage = self._usage(counts, model, self._response, marked(fields, not_understood(record["usage"], _KNOWN)))
         self._identities.update({identity, exactly})
         self._response, self._recorded = _UnreportedResponse(), (*self._recorded[-100:], counts)
         return [usage]
@@ -184,7 +190,8 @@ class UsageMeter:
             response = _UnreportedResponse(searches=response.searches + self._searches_counted_early)
         identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
         model = self.model or dig(self._settings, "model")
-        usage = self._usage(last, model, response, entry.main_fields(response_uuid(identity)) | {"note": note})
+        fields = entry.main_fields(response_uuid(identity)) | {"note": note}
+        usage = self._usage(last, model, response, marked(fields, not_understood(delta or {}, _KNOWN)))
         if not entry.inherited and not self._recorded and (previous or not self._has_parent):
             self._add_gap(total.minus(previous or CodexCounts()).minus(last), model)
         self._total, self._response = total, _UnreportedResponse()
@@ -231,7 +238,7 @@ class UsageMeter:
 
     def _usage(self, counts: CodexCounts, model: str | None, response: _UnreportedResponse, fields: Json) -> Usage:
         notes = (fields.get("note"), None if self._settings else _UNKNOWN_TIER)
-        fields = fields | counts.disjoint() | {"note": "; ".join(filter(None, notes)) or None}
+        fields = marked(fields | counts.disjoint() | {"note": "; ".join(filter(None, notes)) or None}, response.fees)
         if response.started_at:
             fields["ts"] = response.started_at
         usage = Usage(
@@ -274,5 +281,4 @@ def _is_of_one_response(entry: RolloutEntry) -> bool:
 
 
 def _is_search(entry: RolloutEntry) -> bool:
-    """Return whether an item is a billed web search. Opening a page or searching within one is not billed."""
-    return entry.kind == "web_search_call" and dig(entry.payload, "action", "type") in (None, "search")
+    return entry.kind == "web_search_call" and is_web_search(entry.payload)
