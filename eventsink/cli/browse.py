@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -19,8 +20,12 @@ from eventsink.cli.common import (
     progress,
     terminal_width,
 )
+from eventsink.errors import EventSinkError
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
+from eventsink.session.lost_requests import lost_records, with_lost_cost
+from eventsink.session.state import load_state
+from eventsink.storage.backend import Backend
 
 
 def ls(
@@ -48,10 +53,19 @@ def ls(
     if as_json:
         print_lines(_json_lines(sessions))
     elif sessions or limit == 0:
-        print_lines(sessions_table(sessions, terminal_width()))
+        backend = store.internals.backend
+        print_lines(sessions_table([_with_lost_requests(backend, meta) for meta in sessions], terminal_width()))
     else:
         found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
     exit_if(sessions.skipped_sessions)
+
+
+def _with_lost_requests(backend: Backend, meta: SessionMeta) -> SessionMeta:
+    """Return the meta with the cost that reports give. It differs only if a process died during a request."""
+    if meta.event_counts.get("model_request", 0) > meta.event_counts.get("request_finished", 0):
+        with suppress(EventSinkError), backend.session(meta.id).read() as log:
+            return with_lost_cost(meta, lost_records(log, load_state(log)))
+    return meta
 
 
 def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:

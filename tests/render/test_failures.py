@@ -41,7 +41,7 @@ def test_the_errors_of_a_tool_a_request_and_a_run_are_shown_and_found(store, vie
 
 
 @pytest.mark.parametrize("max_kept", [0, 1000])
-def test_a_lost_request_is_in_every_view_before_it_is_settled(store, views, tmp_path, monkeypatch, max_kept):
+def test_a_lost_request_is_in_every_view_before_it_is_settled(store, cli, views, tmp_path, monkeypatch, max_kept):
     monkeypatch.setattr("eventsink.transcript.reading._MAX_KEPT_RECORDS", max_kept)
     with RunRecorder("s", store).step() as step:
         step.add(user())
@@ -53,6 +53,7 @@ def test_a_lost_request_is_in_every_view_before_it_is_settled(store, views, tmp_
 
     for view in views():
         assert [text for text in ("was lost", "Ahoy there", "$0.25") if text not in view] == []
+    assert "$0.25" in cli("ls").stdout
     export_parquet(store, tmp_path / "tables")
     with store.internals.backend.session("s").read() as log:
         (turn,) = read_turns(log, -1)
