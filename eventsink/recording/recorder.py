@@ -19,7 +19,7 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState, spend_only
 from eventsink.recording.step import Step, StepInternals
 from eventsink.recording.tags import checked_tags
-from eventsink.session.history import sendable, without_surrogates
+from eventsink.session.history import sendable, without_surrogates, without_synthetic_calls
 from eventsink.session.lost_requests import settling_events
 from eventsink.session.reader import SessionReader
 from eventsink.threads import in_thread
@@ -85,7 +85,7 @@ class RunRecorder:
         recorder._lane = self._lane | {"agent": agent or self._lane["agent"]}  # noqa: SLF001 - this class's own
         return recorder
 
-    def messages(self, *, turns: int | None = None, clean_surrogates: bool = False) -> list[Any]:
+    def messages(self, *, turns: int | None = None, clean_surrogates: bool = False, mend: bool = True) -> list[Any]:
         """Return the context as the codec's items, fit to send to a model.
 
         A call that has no result and awaits no approval is answered as interrupted, and a result without a call is left
@@ -94,14 +94,17 @@ class RunRecorder:
         Args:
             turns: Return only this many whole turns, from the end.
             clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
+            mend: Pass False to leave calls and results as they are stored.
         """
         if self._codec is None:
             raise InvalidArgumentError("This needs a codec. Give the RunRecorder one, or use reader.context().")
 
         def read(session: SessionReader) -> list[Message | ToolResult]:
             self.internals.log_id = self.internals.log_id or session.meta.log_id
-            waiting = [call.tool_call_id for call in session.calls_awaiting_approval()]
-            return sendable(session.context(self._lane["agent_id"], turns=turns), waiting)
+            context = session.context(self._lane["agent_id"], turns=turns)
+            if not mend:
+                return list(without_synthetic_calls(context))
+            return sendable(context, [call.tool_call_id for call in session.calls_awaiting_approval()])
 
         items = list(map(self._codec.to_item, self._channel.read_now(read) or ()))
         return without_surrogates(items) if clean_surrogates else items
@@ -130,12 +133,12 @@ class RunRecorder:
         Steps keep their order. A step is stored even if the calling task is cancelled meanwhile.
         """
         unsent: list[Event] = []
-        started: list[RunningRequest] = []
+        stored_steps: list[StepInternals] = []
 
         def work_in_step() -> T:
             with self._mutex, self._step(strict, unsent) as step:
                 result = work(step)
-                started.extend(step.internals.started)
+            stored_steps.append(step.internals)
             return result
 
         async def store() -> T:
@@ -150,7 +153,7 @@ class RunRecorder:
         try:
             return await asyncio.shield(stored)
         except asyncio.CancelledError:
-            stored.add_done_callback(lambda _: started and in_thread(self._withdraw, started))
+            stored.add_done_callback(lambda _: [self._abandon(step) for step in stored_steps])
             raise
 
     def _open_lane(self, agent_id: str | None, agent: str | None) -> None:
@@ -175,6 +178,7 @@ class RunRecorder:
                 self._store(step, held, strict, unsent)
             except BaseException:
                 self._let_go(step.internals.started)
+                self._free_tools(step.internals)
                 raise
 
     def _store(self, step: Step, held: HeldSession | None, strict: bool, unsent: list[Event]) -> None:
@@ -232,6 +236,17 @@ class RunRecorder:
         with suppress(EventSinkError), self.step() as step:
             if request.is_open:
                 step.add(*request.internals.progress_events(with_text=not self._channel.redactions))
+
+    def _free_tools(self, step: StepInternals) -> None:
+        """Let the calls of tools that will not run after all be answered by another attempt."""
+        if self._conversation:
+            self._conversation.running.difference_update(step.tools)
+
+    def _abandon(self, step: StepInternals) -> None:
+        """Undo what a stored step began, since the task that was to go on with it has been cancelled."""
+        self._free_tools(step)
+        if step.started:
+            in_thread(self._withdraw, step.started)
 
     def _withdraw(self, requests: Sequence[RunningRequest]) -> None:
         with suppress(EventSinkError), self.step() as step:

@@ -77,6 +77,13 @@ class RunState:
             return []
         return [SessionUpdated(program=program, tags={**news} or None, from_now_on=bool(news) or None)]
 
+    def give_up(self, request: RunningRequest) -> None:
+        """Let a request whose ending could not be stored count as lost, though its process lives on."""
+        request.is_open = False
+        self.requests.pop(request.uuid, None)
+        self.ended_marks += request.internals.take_mark()
+        self.release_marks()
+
     def release_marks(self) -> None:
         """Stop showing ended requests as running. While their answers are in a backlog, they would count as lost."""
         marks, self.ended_marks = self.ended_marks, []

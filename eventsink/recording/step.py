@@ -34,6 +34,7 @@ from eventsink.recording import pauses
 from eventsink.recording.audit import SESSION_STATUS, describe, exit_status
 from eventsink.recording.conversation import Conversation
 from eventsink.recording.failures import causes, request_status
+from eventsink.recording.items import CallKey
 from eventsink.recording.registry import registry_update
 from eventsink.recording.request_fields import Sent, context_field, settings_field, tools_field
 from eventsink.recording.requests import RunningRequest
@@ -50,6 +51,7 @@ class StepInternals:
     Attributes:
         engine: The session, or None if a lenient sink could not lock it.
         lane: The `agent_id` and `agent` of the step's events.
+        tools: The calls that the step has marked as running.
         is_claim: Whether the batch claims a pause, and so must be synced before any tool runs.
         reports_failure: Whether the step ends the run with an error, so that it need raise none of its own.
     """
@@ -61,6 +63,7 @@ class StepInternals:
     save_progress: Callable[[RunningRequest], None]
     started: list[RunningRequest] = field(default_factory=list)
     ended: list[RunningRequest] = field(default_factory=list)
+    tools: list[CallKey] = field(default_factory=list)
     claimed: set[str] = field(default_factory=set)
     is_claim: bool = False
     reports_failure: bool = False
@@ -95,15 +98,18 @@ class Step:
         """Add `events` of any type as they are."""
         self.events += events
 
-    def set_messages(self, items: Sequence[Json], **fields: Any) -> list[Message | ToolResult]:
+    def set_messages(
+        self, items: Sequence[Json], *, fields_at: Mapping[int, Json] | None = None, **fields: Any
+    ) -> list[Message | ToolResult]:
         """Make the context equal to the runtime's list of `items`, and return the events of those that are new.
 
-        The recorder keeps the items, so pass copies of any that the runtime will change. New events get `fields`.
+        The recorder keeps the items, so pass copies of any that the runtime will change. New events get `fields`,
+        and whatever `fields_at` has for their position in the list.
         """
         conversation, shared = self.internals.conversation, self._lane | fields
 
         def make(at: int, **own: Any) -> Message | ToolResult:
-            return conversation.codec.to_event(items[at], **shared | own)
+            return conversation.codec.to_event(items[at], **shared | (fields_at or {}).get(at, {}) | own)
 
         self.add(*(events := conversation.set_items(items, conversation.match(items), make)))
         return [event for event in events if isinstance(event, Message | ToolResult)]
@@ -218,6 +224,7 @@ class Step:
             caller = conversation.caller_of(call.id)
             if caller and free_call(conversation, [(caller, call.id)]):
                 conversation.running.add((caller, call.id))
+                self.internals.tools.append((caller, call.id))
                 return RunningTool(call, caller, True)
         elif state is None or state.open_calls.answered_by(fields | {"tool_call_id": call.id}):
             return RunningTool(call, None, True)
@@ -278,11 +285,8 @@ class Step:
         internals, fields = self.internals, self._lane | fields
         asked = set(call_ids)
         wanted, engine = asked - self._run.claimed - internals.claimed, internals.engine
-        if engine is None and wanted and not self._run.channel.sink.bus.batch_signal.is_muted:
-            raise EventSinkError(
-                f"Session {self._run.channel.session_id!r} cannot be written now, so its pause was not claimed and no "
-                "tool was run. Try again."
-            )
+        if wanted:
+            self._check_can_claim()
         self.add(*decisions)
         if engine is None or (asked and not wanted):
             return
@@ -298,6 +302,22 @@ class Step:
                 self.add(InterruptCleared(uuid=uuid, **own))
                 internals.claimed.update(call["id"] for call in interrupt.get("pending_tool_calls", ()) if asked)
                 internals.is_claim |= bool(asked)
+
+    def claim(self, interrupt: Interrupt, decisions: Iterable[Approval] = (), *, repeat: bool = False) -> None:
+        """Claim the pause `interrupt`, as `resume` would with `decisions` and `repeat`.
+
+        Use this where the interrupt is at hand: a later pause whose calls have the same ids is not taken for it.
+        """
+        self._check_can_claim()
+        engine, lane = self.internals.engine, interrupt.agent_id
+        waiting = pauses.open_interrupts(engine.log, engine.state, [lane]) if engine else []
+        if any(each["uuid"] == interrupt.uuid for each in waiting):
+            self.resume(decisions=decisions, agent_id=lane)
+        elif repeat or engine is None:
+            self.add(*decisions)
+        else:
+            raise pauses.already_resumed(engine.session.id)
+        self.internals.is_claim = True
 
     def finish(self, error: BaseException | str | None = None, *, status: str | None = None) -> None:
         """Record the end of the run, and fail any of its requests that are still open. A subagent's end sets no status.
@@ -317,6 +337,14 @@ class Step:
             outcome = "interrupted" if any(isinstance(each, BudgetExceededError) for each in raised) else outcomes[0]
             self.add(
                 SessionFinished(status=status or SESSION_STATUS[outcome], error=_text_of(error) if error else None)
+            )
+
+    def _check_can_claim(self) -> None:
+        channel = self._run.channel
+        if self.internals.engine is None and not channel.sink.bus.batch_signal.is_muted:
+            raise EventSinkError(
+                f"Session {channel.session_id!r} cannot be written now, so its pause was not claimed and no tool was "
+                "run. Try again."
             )
 
     def _end(self, request: RunningRequest) -> bool:

@@ -6,7 +6,7 @@ becomes one event.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -25,9 +25,12 @@ _OPENS, _JOINS = "$opens", "$joins"
 _USER = {"role": "user"}
 
 
-def split_messages(messages: Iterable[Json]) -> list[Json]:
-    """Split messages into items: one for each leading `tool_result` block, and one for the rest of a message."""
-    items: list[Json] = []
+def split_messages(messages: Iterable[Json], before: Sequence[Json] = ()) -> list[Json]:
+    """Split messages into items: one for each leading `tool_result` block, and one for the rest of a message.
+
+    `before` holds the items that these messages follow.
+    """
+    items = list(before[-1:])
     for message in messages:
         content = message.get("content")
         results = list(takewhile(answered_call, content)) if type(content) is list else []
@@ -40,7 +43,7 @@ def split_messages(messages: Iterable[Json]) -> list[Json]:
         items += results
         if rest := message["content"][len(results) :]:
             items.append(envelope | {"content": rest, _JOINS: True})
-    return items
+    return items[1:] if before else items
 
 
 def join_items(items: Iterable[Json]) -> list[Json]:

@@ -5,18 +5,24 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
-from itertools import chain, repeat
 from typing import Any, ParamSpec, TypeVar, cast
 
+from pydantic import BaseModel
+
 from eventsink.errors import InvalidArgumentError
-from eventsink.events import Event, Message, SideEffect, ToolCall, Usage, hash_arguments, new_uuid
-from eventsink.events.usage_reading import UNREPORTED
+from eventsink.events import Interrupt, Message, SideEffect, ToolCall, new_uuid
 from eventsink.events.values import Json
-from eventsink.recording.channel import Channel, Target
-from eventsink.runtimes._conversation import Plan, PlannedConversation
-from eventsink.runtimes.loop.apis import APIS, ApiName, as_call, as_message, as_sent
-from eventsink.runtimes.loop.tools import ErrorTypes, LoopState, RecordedCall
-from eventsink.session.history import ContextEvent, without_synthetic_calls
+from eventsink.recording.channel import Target
+from eventsink.recording.items import Codec
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
+from eventsink.runtimes.loop import pauses
+from eventsink.runtimes.loop.apis import APIS, ApiName, as_call
+from eventsink.runtimes.loop.message_list import MessageList
+from eventsink.runtimes.loop.request import RecordedRequest
+from eventsink.runtimes.loop.responses import LoopResponse
+from eventsink.runtimes.loop.state import LoopState
+from eventsink.runtimes.loop.tools import ErrorTypes, RecordedCall
 from eventsink.session.reader import SessionReader
 from eventsink.threads import in_thread
 
@@ -25,20 +31,22 @@ T = TypeVar("T")
 
 
 class EventSinkRecorder:
-    """A recorder stores the messages, usage and tool runs of one conversation in a hand-written loop.
+    """A recorder stores the messages, requests and tool runs of one conversation in a hand-written loop.
 
     Threads and tasks may share it to run tools side by side.
 
     Args:
         session_id: The session to record in. It is created on the first write.
         store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
-            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
-            policy apply.
-        api: The format of the messages: `"openai"` for chat completions, or `"anthropic"`.
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, budgets, durability, redaction and
+            failure policy apply.
+        api: The format of the messages: `"openai"` for chat completions, `"openai-responses"`, `"anthropic"` or
+            `"gemini"`.
         provider: Who bills for the responses, if it is another company with a compatible API.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
         agent_id: The subagent lane to record in, or None for the main lane.
         agent: The agent's name, which is put on each event.
+        tags: Tags for each response and for the session. Those of `tagged` override them.
     """
 
     def __init__(
@@ -51,31 +59,66 @@ class EventSinkRecorder:
         side_effects: Mapping[str, SideEffect] | None = None,
         agent_id: str | None = None,
         agent: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
         if api not in APIS:
-            raise InvalidArgumentError(f"api must be 'openai' or 'anthropic', not {api!r}.")
-        self.session_id, self._provider = session_id, provider
-        self._channel, self._api = Channel(session_id, store), APIS[api]
-        side_effects = side_effects or {}
-        conversation = PlannedConversation(
-            self._channel, agent_id, self._api.to_item, self._api.answered_call, side_effects
+            raise InvalidArgumentError(f"api must be one of {', '.join(map(repr, APIS))}, not {api!r}.")
+        self.session_id, form = session_id, APIS[api]
+        run = RunRecorder(
+            session_id,
+            store,
+            program="loop",
+            codec=Codec(form.to_event, form.to_item, form.answered_call),
+            tags=tags,
+            side_effects=side_effects,
+            agent_id=agent_id,
+            agent=agent,
         )
-        self._loop = LoopState(conversation, self._api, {"agent_id": agent_id, "agent": agent})
-        self._last_list: list[Json] = []
+        self._loop = LoopState(run, form, provider, MessageList(form))
 
     @property
     def reader(self) -> SessionReader:
         """This reader gives access to everything that the session holds."""
-        return self._channel.reader
+        return self._loop.run.reader
 
-    def messages(self) -> list[Any]:
-        """Return the context as a new list of dicts, ready to send. It is empty for a new session."""
-        context = self._channel.read_now(lambda session: session.context(self._loop.conversation.agent_id))
-        return self._api.join(map(self._api.to_item, without_synthetic_calls(context or ())))
+    def messages(self, *, turns: int | None = None, clean_surrogates: bool = False) -> list[Any]:
+        """Return the context as a new list of dicts, ready for `request`. It is empty for a new session.
 
-    async def messages_async(self) -> list[Any]:
-        """Return what `messages` does, without blocking the event loop."""
-        return await in_thread(self.messages)
+        If the session has been deleted, this also lets the recorder write again.
+
+        Args:
+            turns: Return only this many whole turns, from the end.
+            clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
+        """
+        loop = self._loop
+        if loop.run.internals.is_deleted(None):
+            loop = self._loop = LoopState(loop.run.next_run(), loop.api, loop.provider, MessageList(loop.api))
+        return loop.api.join(loop.run.messages(turns=turns, clean_surrogates=clean_surrogates, mend=False))
+
+    async def messages_async(self, *, turns: int | None = None, clean_surrogates: bool = False) -> list[Any]:
+        """Return what `messages` does for `turns` and `clean_surrogates`, without blocking the event loop."""
+        return await in_thread(self.messages, turns=turns, clean_surrogates=clean_surrogates)
+
+    def request(self, messages: Any = None, *, model: str | None = None, **parameters: Any) -> RecordedRequest:
+        """Return a context manager that records one request to the model. Send the request inside its block.
+
+        Entering it mends the list in place so that each call has a result and each result a call, records the list, and
+        raises `BudgetExceededError` if a budget refuses the request.
+
+        Args:
+            messages: The list that is sent, or the text of a prompt. It may also be passed as `input` or `contents`.
+            model: The model that is asked for.
+            parameters: The other keywords for the client, such as `tools`, `system`, `instructions` or `config`.
+        """
+        api = self._loop.api
+        messages = parameters.pop(api.list_name, None) if messages is None else messages
+        if isinstance(messages, str | Mapping | BaseModel):
+            messages = [api.prompt(messages) if isinstance(messages, str) else messages]
+        if not isinstance(messages, list):
+            raise InvalidArgumentError(
+                f"request needs the list of messages, which it mends in place, not a {type(messages).__name__}."
+            )
+        return RecordedRequest(self._loop, messages, model, parameters)
 
     def record(self, messages: Iterable[Any], response: Any = None) -> None:
         """Make the context equal to a list of messages, by writing only what is new.
@@ -83,27 +126,28 @@ class EventSinkRecorder:
         Args:
             messages: The whole list, as dicts or the SDK's objects.
             response: The response that gave the list's last assistant message, or its `Usage`. It is counted once,
-                however often it is passed.
+                however often it is passed, and not again if `request` has counted it.
         """
-        self._loop.conversation.write(self._plan(messages, response))
+        self._store(self._recording(messages, response))
 
     async def record_async(self, messages: Iterable[Any], response: Any = None) -> None:
         """Record `messages` and `response` as `record` does, without blocking the event loop."""
-        await self._loop.conversation.write_async(self._plan(messages, response))
+        await self._loop.run.step_async(self._recording(messages, response))
 
     def tool(self, call: Any, arguments: Any = None, *, catch: ErrorTypes = ()) -> RecordedCall:
         """Return a context manager that records one run of a tool.
 
         Args:
-            call: The model's tool call or `tool_use` block, or the name of a tool.
+            call: The model's call of the tool, in any API's form, or the name of a tool.
             arguments: The tool's arguments, if `call` is a name.
             catch: The exception types to record as the tool's error without raising them.
         """
-        is_name = isinstance(call, str)
-        made = ToolCall(id=f"call_{new_uuid()}", name=call, arguments=arguments) if is_name else as_call(call)
-        effect = made.side_effect or self._loop.conversation.side_effects.get(made.name)
-        made = ToolCall(id=made.id, name=made.name, arguments=made.arguments, side_effect=effect)
-        return RecordedCall(self._loop, made, not is_name, catch)
+        if isinstance(call, str):
+            return RecordedCall(
+                self._loop, ToolCall(id=f"call_{new_uuid()}", name=call, arguments=arguments), False, catch
+            )
+        made, has_id = as_call(call)
+        return RecordedCall(self._loop, made.model_copy(update={"masked": None}), has_id, catch, call)
 
     def audited(self, function: Callable[P, T]) -> Callable[P, T]:
         """Wrap `function`, plain or async, so that each call is recorded as a run of the tool with its name."""
@@ -128,37 +172,89 @@ class EventSinkRecorder:
 
         return cast("Callable[P, T]", run_async if inspect.iscoroutinefunction(function) else run)
 
-    def _plan(self, messages: Iterable[Any], response: Any) -> Plan:
-        pairs = zip(messages, chain(self._last_list, repeat(None)), strict=False)  # comparing is quicker than copying
-        self._last_list = [copy if copy and copy == each else as_message(each) for each, copy in pairs]
-        return partial(self._changes, self._api.split(self._last_list), response)
+    def pause(self, calls: Iterable[Any] = (), reason: str = "approval", *, state: Any = None) -> None:
+        """Record that the loop has stopped to wait for a decision. `reader.pending_interrupt()` returns the pause.
 
-    def _changes(self, items: list[Json], response: Any) -> list[Event]:
-        conversation, lane = self._loop.conversation, self._loop.lane
-        reply_at = next((at for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), None)
-        body = None if response is None or isinstance(response, Usage) else as_sent(response)
+        Args:
+            calls: The model's calls that wait. The reply that made them must be on record.
+            reason: Why the loop has stopped.
+            state: Whatever else the loop needs to go on.
+        """
+        self._store(partial(pauses.pause, calls=list(calls), reason=reason, state=state))
 
-        def make(at: int, **fields: Any) -> ContextEvent:
-            if at == reply_at and isinstance(body, dict):
-                fields |= {"model": body.get("model"), "stop_reason": self._api.stop_reason(body)}
-            return self._api.from_item(items[at], **fields, **lane)
+    async def pause_async(self, calls: Iterable[Any] = (), reason: str = "approval", *, state: Any = None) -> None:
+        """Record a pause with `calls`, `reason` and `state` as `pause` does, without blocking the event loop."""
+        await self._loop.run.step_async(partial(pauses.pause, calls=list(calls), reason=reason, state=state))
 
-        events = conversation.set_items(items, conversation.match(items), make)
-        if response is None:
-            return events
-        reply = None if reply_at is None else conversation.entries[reply_at].event
-        link = {"message_uuid": reply.uuid if isinstance(reply, Message) else None, **lane}
-        if isinstance(response, Usage):
-            return [*events, response.replace(**{k: v for k, v in link.items() if getattr(response, k) is None})]
-        identity = hash_arguments([body, link])[:32]  # gateways reuse response ids, so the id is not enough
-        return [*events, *(u.replace(uuid=f"usage:{identity}:{n}") for n, u in enumerate(self._usages(body, link)))]
+    def resume(
+        self,
+        interrupt: Interrupt | None,
+        *,
+        approve: Iterable[ToolCall | str],
+        by: str | None = None,
+        reason: str | None = None,
+        repeat_approved: bool = False,
+    ) -> list[ToolCall]:
+        """Claim a pause, so that no other worker can, and return the approved calls. Run each of them with `tool`.
 
-    def _usages(self, body: Any, fields: Json) -> list[Usage]:
-        if self._provider:
-            fields = fields | {"provider": self._provider}
-        if isinstance(body, dict) and "model" in body and body.get("usage") is None:
-            return [Usage(model=body["model"], request_id=body.get("id"), **UNREPORTED | fields)]
-        return self._api.usages(body, **fields)
+        Args:
+            interrupt: The pause, from `reader.pending_interrupt()`.
+            approve: Those of its `pending_tool_calls` that may run, or their ids. The others are rejected.
+            by: Who decided.
+            reason: Why they decided so. The model is told it for a rejected call.
+            repeat_approved: Go on even if another worker has claimed the pause.
+
+        Raises:
+            AlreadyResumedError: The pause has been claimed, or the conversation has moved on.
+            MaskedArgumentsError: Redaction has changed a call's arguments. Approve a copy that has the real ones.
+        """
+        return self._store(pauses.Resumption(self._loop.api, interrupt, list(approve), by, reason, repeat_approved))
+
+    async def resume_async(
+        self,
+        interrupt: Interrupt | None,
+        *,
+        approve: Iterable[ToolCall | str],
+        by: str | None = None,
+        reason: str | None = None,
+        repeat_approved: bool = False,
+    ) -> list[ToolCall]:
+        """Call `resume` with `interrupt`, `approve`, `by`, `reason` and `repeat_approved`, off the event loop."""
+        resumption = pauses.Resumption(self._loop.api, interrupt, list(approve), by, reason, repeat_approved)
+        return await self._loop.run.step_async(resumption)
+
+    def finish(self, error: BaseException | str | None = None, *, status: str | None = None) -> None:
+        """Record that the loop has ended. A later message makes the session active again.
+
+        Args:
+            error: What the loop raised, or a description of it.
+            status: The session's status. By default `error` makes it `completed`, `crashed` or `interrupted`.
+        """
+        self._store(lambda step: step.finish(error, status=status))
+
+    async def finish_async(self, error: BaseException | str | None = None, *, status: str | None = None) -> None:
+        """Record the end with `error` and `status` as `finish` does, without blocking the event loop."""
+        await self._loop.run.step_async(lambda step: step.finish(error, status=status))
+
+    def _store(self, work: Callable[[Step], T]) -> T:
+        with self._loop.run.step() as step:
+            return work(step)
+
+    def _recording(self, messages: Iterable[Any], given: Any) -> Callable[[Step], object]:
+        """Copy the list and the response at once, and return the work that records them."""
+        loop = self._loop
+        items = loop.messages.read(messages).items
+        if given is None:
+            return lambda step: step.set_messages(items)
+        response = LoopResponse(given, loop.api, loop.provider)
+        reply_at = next((at for at in reversed(range(len(items))) if loop.api.is_reply(items[at])), None)
+
+        def record(step: Step) -> None:
+            step.set_messages(items, fields_at=None if reply_at is None else {reply_at: response.reply_fields})
+            reply = None if reply_at is None else step.internals.conversation.entries[reply_at].event
+            step.add(*loop.counter.for_record(step, response, reply.uuid if isinstance(reply, Message) else None))
+
+        return record
 
 
 def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Json) -> Json:

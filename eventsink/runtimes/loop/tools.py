@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from functools import partial
+from itertools import dropwhile, takewhile
 from typing import Any, Self
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.events import Audit, Event, Message, ToolCall, ToolResult, hash_arguments
-from eventsink.events.values import Converter, Json
-from eventsink.recording.audit import ToolTimer
-from eventsink.recording.items import CallKey
-from eventsink.runtimes._conversation import PlannedConversation
-from eventsink.runtimes.loop.apis import ApiCodec, as_sent
+from eventsink.events import Audit, Message, ToolCall, ToolResult
+from eventsink.events.values import Json
+from eventsink.recording.conversation import Conversation
+from eventsink.recording.step import Step
+from eventsink.recording.tools import RunningTool, free_call
+from eventsink.runtimes.loop.apis import ModelApi
+from eventsink.runtimes.loop.sdk_values import as_sent
+from eventsink.runtimes.loop.state import LoopState
 from eventsink.session.orphans import INTERRUPTED
 
 ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
 
-
-@dataclass(frozen=True, slots=True)
-class LoopState:
-    """The loop state is what a recorder shares with its recorded calls. `running` holds the calls under way."""
-
-    conversation: PlannedConversation
-    api: ApiCodec
-    lane: Json
-    running: set[CallKey] = field(default_factory=set)
+NOT_APPROVED = "The call was not approved, so the tool did not run."
 
 
 class RecordedCall:
@@ -41,117 +35,91 @@ class RecordedCall:
         result: The tool's return value. Set it inside the block.
     """
 
-    def __init__(self, loop: LoopState, call: ToolCall, has_id: bool, catch: ErrorTypes) -> None:
+    def __init__(self, loop: LoopState, call: ToolCall, has_id: bool, catch: ErrorTypes, source: Any = None) -> None:
+        """Use `EventSinkRecorder.tool`."""
         self.name, self.arguments = call.name, call.arguments
         self.result: Any = ""
-        self._loop, self._call, self._has_id, self._catch = loop, call, has_id, catch
-        self._key: CallKey | None = None
+        self._loop, self._call, self._has_id, self._catch, self._source = loop, call, has_id, catch, source
         self._reply: Json | None = None
-        self._is_listed, self._is_over = True, False
 
     @property
     def reply(self) -> Json:
-        """This is the result to send to the model: OpenAI's tool message, or Anthropic's `tool_result` block."""
+        """This is the result to send to the model.
+
+        It is a message or item for OpenAI's APIs, a `tool_result` block for Anthropic's, and a part for Gemini's.
+        """
         if self._reply is None:
             raise InvalidArgumentError("The tool has not finished. Read reply after the with block.")
-        return dict(self._reply)
+        return self._loop.api.tool_reply(self._reply)
 
     def __enter__(self) -> Self:
-        self._is_over = False
-        try:
-            self._loop.conversation.write(self._call_events)
-        except BaseException:
-            self._release()
-            raise
-        return self._start()
+        with self._loop.run.step() as step:
+            tool = self._start(step)
+        return self._begin(tool)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        audit = self._timer.finish(error)
-        self._loop.conversation.write(lambda: self._result_events(audit))
+        audit = self._tool.audit(error)
+        with self._loop.run.step() as step:
+            self._finish(step, audit)
         return isinstance(error, self._catch)
 
     async def __aenter__(self) -> Self:
-        self._is_over = False
-        try:
-            await self._loop.conversation.write_async(self._call_events)
-        except BaseException:
-            self._release()
-            raise
-        return self._start()
+        return self._begin(await self._loop.run.step_async(self._start))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        audit = self._timer.finish(error)
-        await self._loop.conversation.write_async(lambda: self._result_events(audit))
+        await self._loop.run.step_async(partial(self._finish, audit=self._tool.audit(error)))
         return isinstance(error, self._catch)
 
-    def _start(self) -> Self:
-        self._timer = ToolTimer(self._call.side_effect, self._args_hash)
+    def _start(self, step: Step) -> RunningTool:
+        call = self._call
+        if not self._has_id and (made := recorded_call(step.internals.conversation, call)):
+            call = call.model_copy(update={"id": made.id})
+        return step.start_tool(call, is_listed=self._source is not None)
+
+    def _begin(self, tool: RunningTool) -> Self:
+        self._tool = tool
+        tool.restart_timer()
         return self
 
-    def _call_events(self) -> list[Event]:
-        loop, call = self._loop, self._call
-        if self._is_over:  # cancelled while waiting for the session
-            return []
-        self._args_hash = hash_arguments(call.arguments)
-        if key := self._recorded_call():
-            self._key, self._is_listed = key, True
-            loop.running.add(key)
-            if self._is_over:  # cancelled meanwhile, on another thread
-                self._release()
-            return []
-        message = Message(role="assistant", content=[call], synthetic=not self._has_id or None, **loop.lane)
-        self._key, self._is_listed = (message.uuid, call.id), self._has_id
-        return [loop.conversation.add(message, loop.api.to_item(message)) if self._has_id else message]
-
-    def _recorded_call(self) -> CallKey | None:
-        """Return the stored call that this run answers: an open one, or else a failed one that is being retried."""
-        conversation, call = self._loop.conversation, self._call
-        if self._has_id:
-            entry = conversation.callers.get(call.id)
-        else:
-            entry = next((entry for entry in reversed(conversation.entries) if entry.calls), None)
-        if entry is None:
-            return None
-        keys = [(entry.event.uuid, made.id) for made in entry.calls if self._matches(made)]
-        free = {key: conversation.results.get(key) for key in keys if key not in self._loop.running}
-        failed = (key for key, result in free.items() if result and getattr(result.event, "is_error", False))
-        return next((key for key, result in free.items() if result is None), next(failed, None))
-
-    def _matches(self, made: ToolCall) -> bool:
-        if self._has_id or made.name != self.name:
-            return made.id == self._call.id
-        given, asked = self.arguments or {}, made.arguments or {}
-        if isinstance(given, Mapping) and isinstance(asked, Mapping):  # the program may add arguments of its own
-            return all(name in given and given[name] == value for name, value in asked.items())
-        return bool(given == asked)
-
-    def _result_events(self, audit: Audit) -> list[Event]:
-        loop, (caller, call_id) = self._loop, self._key or (None, self._call.id)
-        self._release()
-        failed = audit.exit_status != "ok"
-        outcome = INTERRUPTED if audit.exit_status == "interrupted" else audit.error if failed else self.result
-        envelope = loop.api.to_item(ToolResult(tool_call_id=call_id, is_error=failed))
-        self._reply = envelope | {"content": _as_content(outcome)}
-        fields = {"audit": audit, "is_error": failed, "call_message_uuid": caller}
-        result: Any = loop.api.from_item(self._reply, **fields, **loop.lane)
-        return loop.conversation.add_result(result, self._reply) if self._is_listed else [result]
-
-    def _release(self) -> None:
-        self._is_over = True
-        if self._key:
-            self._loop.running.discard(self._key)
+    def _finish(self, step: Step, audit: Audit) -> None:
+        outcome = {"ok": self.result, "interrupted": INTERRUPTED}.get(str(audit.exit_status), audit.error)
+        self._reply = finish_tool(step, self._loop.api, self._tool, audit, outcome, self._source)
 
 
-def _as_content(result: Any) -> Any:
-    if isinstance(result, str):
-        return result
-    if isinstance(result, list) and result and all(map(_is_block, result)):
-        return as_sent(result)
-    return json.dumps(Converter().convert(result))
+def recorded_call(conversation: Conversation, call: ToolCall, taken: Collection[str] = ()) -> ToolCall | None:
+    """Return the free call in the model's latest reply that has this one's name and arguments, and no `taken` id."""
+    from_last_call = dropwhile(
+        lambda entry: not entry.calls, reversed(conversation.entries if conversation.callers else ())
+    )
+    reply = takewhile(
+        lambda entry: isinstance(entry.event, Message) and entry.event.role == "assistant", from_last_call
+    )
+    alike = {
+        (entry.event.uuid, made.id): made
+        for entry in reversed(list(reply))
+        for made in entry.calls
+        if made.name == call.name and made.id not in taken and _has_arguments_of(call, made)
+    }
+    exact_first = sorted(alike, key=lambda key: alike[key].arguments != call.arguments)
+    return alike[key] if (key := free_call(conversation, exact_first)) else None
 
 
-def _is_block(value: Any) -> bool:
-    match value:
-        case {"type": "text", "text": str()} | {"type": "image" | "document", "source": {"type": str()}}:
-            return True
-    return False
+def finish_tool(step: Step, api: ModelApi, tool: RunningTool, audit: Audit, outcome: Any, source: Any = None) -> Json:
+    """Record what a tool returned or raised, and return the item for the model. `source` is the call as given."""
+    call, is_error = tool.call, audit.exit_status != "ok"
+    caller = as_sent(source) if source is not None and not isinstance(source, ToolCall) else None
+    if caller is None and (entry := step.internals.conversation.callers.get(call.id)):
+        caller = entry.item
+    result = ToolResult(tool_call_id=call.id, tool_name=call.name, is_error=is_error)
+    item = api.result_item(result.model_copy(update={"content": outcome}), caller or {})
+    event: Any = api.to_event(item, is_error=is_error)
+    kept = {name: getattr(event, name) for name in ("tool_name", "is_error", "native", "native_format")}
+    step.finish_tool(tool, audit, event.content, **kept)
+    return item
+
+
+def _has_arguments_of(call: ToolCall, made: ToolCall) -> bool:
+    given, asked = call.arguments or {}, made.arguments or {}
+    if isinstance(given, Mapping) and isinstance(asked, Mapping):  # the program may add arguments of its own
+        return all(name in given and given[name] == value for name, value in asked.items())
+    return bool(given == asked)
