@@ -138,7 +138,7 @@ def test_a_refused_request_costs_nothing_and_its_error_can_be_found(store, api, 
     assert failure_of(make().turn("Hello?", stream=stream))
 
     assert_exact(store, api)
-    assert store.search('"mock refuses"').hits
+    assert store.search('"mock refuses"')
 
 
 @each(api=True)
@@ -244,7 +244,7 @@ def test_a_request_is_on_record_before_it_is_sent_and_its_parts_are_stored_once(
         True
     ] * 4
     assert ([call.name for call in first.replies[-1].tool_calls], third.replies[-1].text) == (["refund"], "".join(TEXT))
-    assert [len(store.search(word).hits) for word in ("quokka", "wombat")] == [1, 1]
+    assert [len(store.search(word)) for word in ("quokka", "wombat")] == [1, 1]
     store.delete(service.SESSION_ID, keep_usage=True)
     assert [word for word in (b"quokka", b"wombat") if word in all_bytes(store)] == []
 
@@ -311,7 +311,7 @@ def test_a_tools_error_is_found_and_the_conversation_carries_on(store, api, make
 
     assert api.invalid_histories == []
     assert_exact(store, api)
-    assert store.search('"vault is sealed"').hits
+    assert store.search('"vault is sealed"')
     if service.api == service.APIS[0]:
         store.close()
         assert "the vault is sealed" in cli("show", service.SESSION_ID).stdout
