@@ -228,10 +228,13 @@ class Backend(Protocol):
         This is quick because it does not check each one: a stored key may turn out to have no session.
         """
 
-    def changes(self, token: object = None, keys: Collection[str] | None = None) -> Changes:
+    def changes(
+        self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()
+    ) -> Changes:
         """Return the versions of the sessions with these `keys`, else of those that may have changed since `token`.
 
-        Without either, it checks every session.
+        Without either, it checks every session. It need not check the keys that are `leased`, which the caller is
+        writing and so knows about. A later call that does not name them makes up for that.
         """
 
     def has_waiters(self) -> bool:

@@ -249,6 +249,16 @@ def test_changes_name_every_session_that_was_written_created_or_deleted(backend)
     assert list(backend.changes(keys=["b", "c"]).versions) == ["c"]
 
 
+def test_a_change_to_a_leased_session_is_named_once_the_caller_stops_saying_so(backend):
+    write(backend.session("s"), "x")
+    before = backend.changes()
+    with writing(backend.session("s")) as log:
+        log.append(batch(log, "y"), expect=head_of(log), sync=False)
+        during = backend.changes(before.token, leased={"s"})
+
+    assert backend.changes(during.token).against(before.versions) == {"s": backend.session("s").version()}
+
+
 @pytest.mark.parametrize("second", ["pooled", "exclusive", "immediate"])
 def test_a_session_has_one_writer(session, second):
     with writing(session):

@@ -233,7 +233,7 @@ class DictBackend:
         has = SimpleNamespace(stored=DictSession.exists, deleted=lambda s: s.deletions, pending=lambda s: s.pending)
         return sorted(key for key, session in self.sessions.copy().items() if getattr(has, which)(session))
 
-    def changes(self, token=None, keys=None):
+    def changes(self, token=None, keys=None, leased=()):
         versions = {key: self.session_by_key(key).version() for key in (self.keys() if keys is None else keys)}
         return Changes({key: version for key, version in versions.items() if version}, keys, token)
 

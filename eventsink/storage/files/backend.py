@@ -34,7 +34,7 @@ from eventsink.storage.files.locks import SessionLock, read_holder
 from eventsink.storage.files.paths import Root, SessionFolder
 from eventsink.storage.files.reader import FileLogReader, open_log
 from eventsink.storage.files.repair import repair
-from eventsink.storage.files.requests import RequestLock, lock_path
+from eventsink.storage.files.requests import RequestLock, is_held_here, lock_path
 from eventsink.storage.files.tombstones import deleted_at
 from eventsink.storage.files.writer import FileLogWriter
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
@@ -68,11 +68,13 @@ class FileBackend:
             return sorted(name.removesuffix(".jsonl") for name in names_in(root.fs, root.tombstones))
         return root.keys() if which == "stored" else names_in(root.fs, root.pending)
 
-    def changes(self, token: object = None, keys: Collection[str] | None = None) -> Changes:
+    def changes(
+        self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()
+    ) -> Changes:
         root, is_all = self.folder, False
         if keys is None:
             with storage_errors("watch", root.path):
-                keys, is_all, token = journal.read_on(root, cast("journal.JournalPosition | None", token))
+                keys, is_all, token = journal.read_on(root, cast("journal.JournalPosition | None", token), leased)
         versions = {key: version for key in sorted(keys) if (version := root.version(key))}
         return Changes(versions, None if is_all else keys, token)
 
@@ -84,6 +86,8 @@ class FileBackend:
             return RequestLock(self.folder, request_uuid)
 
     def is_request_running(self, request_uuid: str) -> bool:
+        if is_held_here(self.folder, request_uuid):
+            return True
         with storage_errors("read", self.folder.locks), suppress(FileNotFoundError):  # its holder has just removed it
             return is_held(self.folder.fs, lock_path(self.folder, request_uuid))
         return False

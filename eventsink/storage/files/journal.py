@@ -2,7 +2,8 @@
 
 A session can only change while its write lock is held, and a writer appends the session's key to the journal when it
 takes the lock. A folder that someone copies in or out shows in the modification time of `sessions/`. A writer that
-makes or removes a folder adds the line `/<time before>/<time after>`, so that its own change is not taken for one.
+makes or removes a folder adds the line `/<time before>/<time after>`, so that its own change is not taken for one. It
+adds `/+<now>` before it begins and `/-<the same>` at the end, since a reader may look in between.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ _OPENING_BYTES = 64
 _PROBE_SECONDS = 2.0
 _COPY_NANOSECONDS = 1_000_000_000  # how long after its folder appears a copied session may still be arriving
 _FOLDER_CHANGE = re.compile(rb"^/(\d+)/(\d+)$", re.MULTILINE)
+_CHANGE_BEGUN, _CHANGE_ENDED = re.compile(rb"^/\+(\d+)$", re.MULTILINE), re.compile(rb"^/-(\d+)$", re.MULTILINE)
+_CHANGE_NANOSECONDS = 2_000_000_000
 
 
 class JournalPosition(NamedTuple):
@@ -33,6 +36,7 @@ class JournalPosition(NamedTuple):
     folder_time: int
     held_keys: set[str]
     probe_at: float
+    copying_until: int = 0  # if set, a copied session may still be arriving, so the next look is at everything too
 
 
 def note_opened(folder: SessionFolder) -> None:
@@ -42,28 +46,53 @@ def note_opened(folder: SessionFolder) -> None:
 @contextmanager
 def changing_folder(folder: SessionFolder) -> Iterator[None]:
     """Note that the block makes or removes a session's folder."""
+    _append(folder.root, f"/+{(began := time.time_ns())}\n")
     before = _folder_time(folder.root)
     yield
     with suppress(OSError):
-        _append(folder.root, f"{folder.key}\n/{before}/{_folder_time(folder.root)}\n")
+        _append(folder.root, f"{folder.key}\n/{before}/{_folder_time(folder.root)}\n/-{began}\n")
 
 
-def read_on(root: Root, earlier: JournalPosition | None) -> tuple[set[str], bool, JournalPosition]:
-    """Return the keys that may have changed since `earlier`, whether those are all keys, and the new position."""
+def read_on(
+    root: Root, earlier: JournalPosition | None, leased: Collection[str] = ()
+) -> tuple[set[str], bool, JournalPosition]:
+    """Return the keys that may have changed since `earlier`, whether those are all keys, and the new position.
+
+    Unless they are all, the keys that are `leased` are left out, and stay among the held ones.
+    """
     folder_time, (opening, offset, lines) = _folder_time(root), _read(root, earlier)
+    now, copying_until = time.time_ns(), earlier.copying_until if earlier else 0
     if earlier and lines is not None:
-        explained = {earlier.folder_time}
-        for before, after in sorted((int(before), int(after)) for before, after in _FOLDER_CHANGE.findall(lines)):
-            if before in explained:
-                explained.add(after)
-        if folder_time in explained:
+        explained = _explained_until(earlier.folder_time, lines)
+        if _is_changing_folder(lines, now):  # these lines are read again, and judged once they are complete
+            offset, explained = earlier.offset, earlier.folder_time
+        elif not earlier.folder_time <= folder_time <= explained:
+            is_recent = 0 <= now - folder_time < _COPY_NANOSECONDS
+            copying_until = folder_time + _COPY_NANOSECONDS if is_recent else now
+        if not copying_until:
             keys = {line.decode(errors="replace") for line in lines.split(b"\n") if line and b"/" not in line}
             keys |= earlier.held_keys
-            return keys, False, JournalPosition(opening, offset, max(explained), *_still_held(root, keys, earlier))
-        if 0 <= time.time_ns() - folder_time < _COPY_NANOSECONDS:
-            folder_time = -1  # look at everything next time too
-    keys = set(root.keys())
-    return keys, True, JournalPosition(opening, offset, folder_time, *_still_held(root, keys, earlier))
+            held, probe_at = _still_held(root, others := keys.difference(leased), earlier)
+            return others, False, JournalPosition(opening, offset, explained, held | (keys - others), probe_at)
+    folder_time, keys = _folder_time(root), set(root.keys())
+    held, probe_at = _still_held(root, keys, earlier)
+    copying_until = copying_until if now < copying_until <= now + _COPY_NANOSECONDS else 0
+    return keys, True, JournalPosition(opening, offset, folder_time, held, probe_at, copying_until)
+
+
+def _explained_until(start: int, lines: bytes) -> int:
+    """Return how far writers have moved the time of `sessions/` on from `start`. Their changes may overlap."""
+    latest = start
+    for before, after in sorted((int(before), int(after)) for before, after in _FOLDER_CHANGE.findall(lines)):
+        if start <= before <= latest:
+            latest = max(latest, after)
+    return latest
+
+
+def _is_changing_folder(lines: bytes, now: int) -> bool:
+    """Return whether a writer is making or removing a folder. One that began long ago has failed or died."""
+    unfinished = set(_CHANGE_BEGUN.findall(lines)) - set(_CHANGE_ENDED.findall(lines))
+    return any(0 <= now - int(began) < _CHANGE_NANOSECONDS for began in unfinished)
 
 
 def _read(root: Root, earlier: JournalPosition | None) -> tuple[bytes, int, bytes | None]:

@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 from helpers import files_of, user
@@ -111,3 +113,50 @@ def test_a_writer_that_cannot_write_to_the_journal_is_not_missed():
         with es.SessionPersistenceSink(store, strict=True) as sink:
             sink.bus.emit("a", user())
         assert look() is EVERY_SESSION
+
+
+def test_a_look_while_a_writer_makes_a_folder_needs_no_look_at_the_rest(store, emit, monkeypatch):
+    monkeypatch.setattr(journal, "_CHANGE_NANOSECONDS", 10**18)
+    emit("old", user())
+    store.close()
+    os.utime(store.root / "sessions", (1, 1))
+    look, first, second = watcher(store), files_of(store, "first"), files_of(store, "second")
+
+    with journal.changing_folder(first):
+        assert look() == set()
+        first.path.mkdir()
+        assert look() == set()
+        with journal.changing_folder(second):
+            second.path.mkdir()
+        assert look() == {"second"}
+
+    assert [look(), look()] == [{"first", "second"}, set()]
+
+
+def test_a_writer_that_died_making_a_folder_hides_no_copy_for_long(store, emit, monkeypatch):
+    emit("old", user())
+    os.utime(store.root / "sessions", (1, 1))
+    look = watcher(store)
+    with pytest.raises(KeyboardInterrupt), journal.changing_folder(files_of(store)):
+        raise KeyboardInterrupt
+    (store.root / "sessions" / "copy").mkdir()
+
+    monkeypatch.setattr(journal, "_CHANGE_NANOSECONDS", 0)
+
+    assert look() is EVERY_SESSION
+
+
+def test_new_sessions_do_not_prolong_the_watch_for_a_copy(store, emit, monkeypatch):
+    clock = SimpleNamespace(monotonic=time.monotonic, time_ns=lambda: folder.stat().st_mtime_ns)
+    emit("old", user())
+    os.utime(folder := store.root / "sessions", (1, 1))
+    look = watcher(store)
+    monkeypatch.setattr(journal, "time", clock)
+    os.utime(folder, (2, 2))
+    assert [look(), look()] == [EVERY_SESSION, EVERY_SESSION]
+
+    emit("new", user())
+    assert look() is EVERY_SESSION
+    emit("newer", user())
+
+    assert look() == {"old", "new", "newer"}
