@@ -9,7 +9,7 @@ from eventsink.billing.report import CostRow as CostRow
 from eventsink.billing.totals import CostTotals as CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend as UnitemisedSpend
 from eventsink.budgets.budget import Budget as Budget
-from eventsink.budgets.budget import BudgetStatus as BudgetStatus
+from eventsink.budgets.status import BudgetStatus as BudgetStatus
 from eventsink.bus import EventBus as EventBus
 from eventsink.compat.chat import ChatSession as ChatSession
 from eventsink.compat.chat import SessionManager as SessionManager

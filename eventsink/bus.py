@@ -122,7 +122,7 @@ class EventBus:
                 try:
                     result = receiver(session_id, event=event)
                 except Exception as error:
-                    _report(receiver, error)
+                    report_failure(receiver, error)
                 else:
                     if inspect.isawaitable(result):
                         yield _guarded(receiver, result)
@@ -143,10 +143,10 @@ async def _guarded(receiver: object, result: Awaitable[object]) -> None:
     try:
         await result
     except Exception as error:
-        _report(receiver, error)
+        report_failure(receiver, error)
 
 
-def _report(receiver: object, error: Exception) -> None:
+def report_failure(receiver: object, error: Exception) -> None:
     # The error's own text could quote the event.
     warn("a receiver raised", receiver=_name_of(receiver), error=type(error).__name__)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from pydantic_core import from_json, to_json
 
@@ -29,24 +30,33 @@ from eventsink.session.engine import Engine
 from eventsink.session.pool import PoolUser
 from eventsink.session.reentry import is_catching_up, one_at_a_time
 from eventsink.session.writer import AttachedWriter
+from eventsink.storage.backend import Backend
 
 ErrorCallback = Callable[[str, Exception], object]
 
 RETRY_SECONDS = 1.0
 _PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
 
+_with_backlog: WeakKeyDictionary[Delivery, None] = WeakKeyDictionary()  # each delivery that has ever had one
 
-class _QueuedBatch(NamedTuple):
+
+class QueuedBatch(NamedTuple):
     """A queued batch waits in the backlog. It is serialised, so that the sender can change its own objects."""
 
     data: bytes
     events: int
     queued_at: datetime
 
+    def drafts(self) -> list[Draft]:
+        return [Draft(*draft) for draft in from_json(self.data)]
+
+    def is_erased_by(self, deletion: datetime | None) -> bool:
+        return deletion is not None and deletion >= self.queued_at
+
 
 class _Queue:
     def __init__(self) -> None:
-        self.batches: deque[_QueuedBatch] = deque()
+        self.batches: deque[QueuedBatch] = deque()
         self.draining = threading.Lock()
         self.when_empty: list[Callable[[], object]] = []
 
@@ -86,6 +96,12 @@ class Delivery:
         with self._mutex:
             queues = self._queues.values() if session_id is None else filter(None, [self._queues.get(session_id)])
             return sum(batch.events for queue in queues for batch in queue.batches)
+
+    def backlog_for(self, backend: Backend) -> dict[str, list[QueuedBatch]]:
+        """Return the batches that wait to be stored in `backend`, by session id."""
+        with self._mutex:
+            queued = {session_id: list(queue.batches) for session_id, queue in self._queues.items() if queue.batches}
+        return queued if queued and backend.is_same_place(self._backend) else {}
 
     def attach(self, writer: AttachedWriter) -> None:
         session_id = writer.engine.session.id
@@ -170,22 +186,22 @@ class Delivery:
         else:
             self._writers.write(session_id, drafts, self.is_synced, timeout, self._pool_user)
 
-    def _write_queued(self, session_id: str, batch: _QueuedBatch, timeout: float) -> None:
+    def _write_queued(self, session_id: str, batch: QueuedBatch, timeout: float) -> None:
         def is_still_wanted() -> bool:
-            deleted = self._backend.session(session_id).deleted_at()
-            if unwanted := deleted is not None and deleted >= batch.queued_at:
+            if unwanted := batch.is_erased_by(self._backend.session(session_id).deleted_at()):
                 warn("waiting events were discarded, as their session was deleted", session=session_id)
             return not unwanted
 
-        drafts = [Draft(*draft) for draft in from_json(batch.data)]
+        drafts = batch.drafts()
         with self.hold(session_id, timeout) as held:  # the lock keeps a deletion out
             if is_still_wanted():
                 held.write_drafts(drafts, self.is_synced)
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
-        batch = _QueuedBatch(to_json(drafts), len(drafts), now())
+        batch = QueuedBatch(to_json(drafts), len(drafts), now())
         with self._mutex:
             if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
+                _with_backlog[self] = None
                 self._queued_bytes += len(batch.data)
                 self._queues.setdefault(session_id, _Queue()).batches.append(batch)
                 self._retrying = self._retrying or background.start_thread(self._retry, "eventsink-retry")
@@ -215,7 +231,7 @@ class Delivery:
         for reason, events in refused:  # outside the lock: the callback may emit or flush
             self.report(session_id, reason, dropped=events)
 
-    def _next_batch(self, session_id: str, queue: _Queue) -> _QueuedBatch | None:
+    def _next_batch(self, session_id: str, queue: _Queue) -> QueuedBatch | None:
         with self._mutex:
             if queue.batches:
                 return queue.batches[0]
@@ -270,6 +286,15 @@ class Delivery:
                 self._on_error(session_id, error)
             except Exception as callback_error:
                 warn("on_error raised", error=type(callback_error).__name__)
+
+
+def backlogs(backend: Backend) -> dict[str, list[QueuedBatch]]:
+    """Return the batches that wait for `backend` in all the sinks of this process, by session id."""
+    found: dict[str, list[QueuedBatch]] = {}
+    for delivery in filter(None, (ref() for ref in _with_backlog.keyrefs())):
+        for session_id, batches in delivery.backlog_for(backend).items():
+            found.setdefault(session_id, []).extend(batches)
+    return found
 
 
 def _is_worth_retrying(error: Exception) -> bool:

@@ -150,7 +150,7 @@ class EventsNotStoredError(EventSinkError):
 class BudgetExceededError(EventSinkError):
     """A budget has refused a model request. The session can be resumed once the budget allows it.
 
-    `status` is the `BudgetStatus` that decided it.
+    `status` is the `BudgetStatus` that decided it, with the limit, the cost so far and the end of the period.
     """
 
     def __init__(self, message: str, status: Any = None) -> None:

@@ -1,17 +1,21 @@
-"""`Spending` is what a running session has spent: its log's total, plus what a bus has carried and the log lacks."""
+"""`Spending` is what one session has spent: its log's total, its lost requests, and the usage that the log lacks."""
 
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged, negated_totals
+from eventsink.budgets.backlog import find_counted
+from eventsink.delivery import backlogs
 from eventsink.errors import EventSinkError, InvalidEventError
 from eventsink.events import Usage, UsageCorrection
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
 from eventsink.session.fill import fill
+from eventsink.session.lost_requests import lost_usage
 from eventsink.session.state import CheckpointedState
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Cursor, Record
@@ -32,17 +36,19 @@ class Spending:
         self._session, self._prices = session, prices
         self._spent = _SpentProjection(session.id)
         self._tracker = Tracker(self._spent)
+        self._lost: list[Json] = []
+        self._backlog = backlogs(session.backend).get(session.id, [])  # whatever joins it later is heard
         self.log_id = ""
         self.error: str | None = None
 
     @property
     def total(self) -> CostTotals:
-        return self._spent.total
+        return self._with_lost(self._spent.total)
 
     @property
     def lowest(self) -> CostTotals | None:
         """This is the least that a correction brought the total to during the last update."""
-        return self._spent.lowest
+        return self._spent.lowest and self._with_lost(self._spent.lowest)
 
     def update(self, heard: Usage | UsageCorrection | None = None) -> None:
         """Read what is new in the log, and count `heard` unless it is there."""
@@ -50,26 +56,38 @@ class Spending:
         self.error = spent.lowest = None
         try:
             self._tracker.refresh(self._session)
+            self._lost = lost_usage(self._session, spent.state)
         except EventSinkError as error:
             self.error = str(error)
             spent.state = spent.state if spent.state.meta.head.seq else known  # what was spent is still spent
         self.log_id = spent.state.meta.log_id or self.log_id
-        if heard and heard.uuid not in spent.recently_stored and not self._find(heard.uuid):
-            # It is in a sink's backlog, or on a bus without a sink, and has been paid for all the same.
-            with suppress(InvalidEventError):  # a correction that no writer would take
-                spent.add_unstored(fill(to_draft(heard).fields, spent.state, self._find, self._prices))
+        backlog, self._backlog = self._backlog, []
+        drafts = [draft for batch in backlog for draft in batch.drafts() if draft.fields["type"] in USAGE_TYPES]
+        with suppress(InvalidEventError):
+            drafts += [to_draft(heard)] if heard and heard.uuid not in spent.recently_stored else []
+        for event in {draft.fields["uuid"]: draft.fields for draft in drafts}.values():
+            if not self._find(event["uuid"]):
+                # It is in a sink's backlog, or on a bus without a sink, and has been paid for all the same.
+                with suppress(InvalidEventError):  # a correction that no writer would take
+                    spent.add_unstored(fill(event, spent.state, self._find, self._prices))
 
     def forget_log(self) -> None:
         """Free what the next `update` can read again."""
         self._tracker.reset()
 
+    def _with_lost(self, total: CostTotals) -> CostTotals:
+        """Return `total` and the lost requests, less those whose usage has been heard and is not stored yet."""
+        total = replace(total)
+        for usage in self._lost:
+            if all(each.get("request_uuid") != usage["request_uuid"] for each in self._spent.unstored.values()):
+                total.add(CostTotals.of(usage))
+        return total
+
     def _find(self, uuid: str) -> Json | None:
-        """Return a record that has been counted. One that was stored since the last read has not."""
         counted = self._spent.state.meta.head.seq
         if counted and uuid not in self._spent.unstored:
             with suppress(EventSinkError), self._session.read(ignore_lost_tail) as log:
-                stored = log.find(uuid)
-                return stored if stored and stored["seq"] <= counted else None
+                return find_counted(log, uuid, counted)
         return self._spent.unstored.get(uuid)
 
 

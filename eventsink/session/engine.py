@@ -19,7 +19,7 @@ from eventsink.session.fill import fill, is_same_event
 from eventsink.session.request_parts import with_parts_split_off
 from eventsink.session.state import catch_up, fold, read_checkpoint, snapshot_of
 from eventsink.storage.backend import LeaseKind, LogWriter, StoredSession
-from eventsink.storage.chain import START, Record, encode_record, joined_lines
+from eventsink.storage.chain import START, Position, Record, encode_record, joined_lines
 
 Durability = Literal["written", "synced"]
 
@@ -55,6 +55,12 @@ class Engine:
         if self._state is None:
             self._state = self._recover()
         return self._state
+
+    @property
+    def head(self) -> Position | None:
+        """This is the log's head, for a caller that does not hold `mutex`. It is None if that is not known just now."""
+        state = self._state
+        return None if state is None or self.closed else state.meta.head
 
     @property
     def needs_flush(self) -> bool:

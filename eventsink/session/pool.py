@@ -16,6 +16,7 @@ from eventsink.events.codec import Draft
 from eventsink.session import background
 from eventsink.session.engine import Engine
 from eventsink.storage.backend import LOCK_TIMEOUT, Backend, Lock
+from eventsink.storage.chain import Position
 
 IDLE_SECONDS = 60.0
 _PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
@@ -109,6 +110,11 @@ class WriterPool:
             raise
         finally:
             slot.mutex.release()
+
+    def heads(self) -> dict[str, Position]:
+        """Return the heads of the open logs that have records, by key. This waits for nothing and reads nothing."""
+        engines = [slot.engine for slot in self._slots.copy().values()]
+        return {engine.session.key: head for engine in engines if engine and (head := engine.head) and head.seq}
 
     def flush(self, user: PoolUser) -> None:
         """Sync the sessions that `user` has written, and tell it of any failure."""

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eventsink as es
-from eventsink.budgets import budget as budgets
-from eventsink.budgets import spending
+from eventsink.budgets import spending, watches
 from eventsink.testing import MemoryFileSystem
 
 
@@ -182,7 +181,7 @@ def test_threads_count_exactly_and_hear_once(budget, emit, alerts):
 
 
 def test_sessions_that_were_set_aside_keep_their_count_and_hear_once(budget, emit, alerts, monkeypatch):
-    monkeypatch.setattr(budgets, "MAX_FOLLOWED", 2)
+    monkeypatch.setattr(watches, "MAX_FOLLOWED", 2)
     for _ in range(4):
         for name in "abc":
             emit(name, spend(4))
@@ -207,8 +206,8 @@ def test_a_live_budget_and_a_new_one_agree_after_a_repair(store, sink, emit):
 
 
 def test_memory_stays_bounded(store, monkeypatch):
-    monkeypatch.setattr(budgets, "MAX_SESSIONS", 20)
-    monkeypatch.setattr(budgets, "MAX_FOLLOWED", 10)
+    monkeypatch.setattr(watches, "MAX_SESSIONS", 20)
+    monkeypatch.setattr(watches, "MAX_FOLLOWED", 10)
     monkeypatch.setattr(spending, "MAX_UNSTORED", 10)
     bus = es.EventBus()
     budget = es.Budget(store, bus, 10)

@@ -2,5 +2,5 @@
 
 `catalog` is the interface, and no SQL is outside this package. `schema` has the tables, and `database` says where they
 are kept. `refresh` finds the logs that changed, and `session_rows` and `tool_rows` turn their records into rows.
-`cost_queries` and `tool_queries` ask the questions, with the help of `sql`.
+`cost_queries`, `spend_queries` and `tool_queries` ask the questions, with the help of `sql`.
 """

@@ -19,6 +19,7 @@ from eventsink.index.catalog.database import CatalogChangedError, Database, File
 from eventsink.index.catalog.refresh import SAVE_SECONDS, Bookmark, Refresh, RowState, RowUpdate
 from eventsink.index.catalog.schema import short_hash
 from eventsink.index.catalog.session_rows import SessionRows, delete_rows, meta_digest, with_later_fields
+from eventsink.index.catalog.spend_queries import StoredSpend, spend_by_session
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.tool_queries import (
     StoredRuns,
@@ -173,6 +174,10 @@ class Catalog:
         # What a fork inherited depends on the other sessions, so those must be current too.
         alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
         return alone or self._ask(report, None, progress)[0]
+
+    def spend(self, keep: Callable[[StoredSpend], T]) -> dict[str, T]:
+        """Return what `keep` makes of each readable session's spend, by key. It is called inside a transaction."""
+        return self._ask(lambda sql, _: {key: keep(spend) for key, spend in spend_by_session(sql)})[0]
 
     def shared_responses(self, prefix: str) -> dict[str, list[ResponseCopy]]:
         """Return the copies of each response that several sessions hold and whose uuid begins with `prefix`."""

@@ -1,0 +1,255 @@
+"""The ledger keeps a store's spend in memory, for all the budgets of a process that have tags or a period."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+from eventsink.billing.totals import CostTotals
+from eventsink.budgets.backlog import BacklogCharges
+from eventsink.budgets.charges import Charge, SessionCharges
+from eventsink.budgets.scope import Scope, Window, values_of
+from eventsink.budgets.tally import Tallies
+from eventsink.delivery import QueuedBatch, backlogs
+from eventsink.errors import DamagedLogError, EventSinkError, SessionNotFoundError, UnsupportedFormatError
+from eventsink.index.catalog.spend_queries import StoredSpend
+from eventsink.internals import StoreInternals
+from eventsink.projections.state import SessionState
+from eventsink.session import background
+from eventsink.session.many import SkippedSession, skip
+from eventsink.session.pool import WriterPool
+from eventsink.session.state import empty_state
+from eventsink.storage.ids import session_key
+from eventsink.storage.version import Version
+
+MAX_UNPACKED = 1024  # twice what a pool holds open
+SWEPT_AT_ONCE = 16
+
+_ledgers: WeakKeyDictionary[WriterPool, Ledger] = WeakKeyDictionary()
+
+
+class Figure(NamedTuple):
+    """A figure is what a scope has spent. `error` says why some spend may be missing from it."""
+
+    cost: CostTotals
+    skipped: tuple[SkippedSession, ...]
+    error: str | None
+
+
+class Ledger:
+    """A ledger starts from the catalog, and from then on reads only what is new in the logs that have changed.
+
+    It keeps each session's charges, so that it can take them back when the session is deleted, repaired or tagged anew.
+    It takes no session's lock, and never raises for a fault of the store. Threads may share it.
+    """
+
+    def __init__(self, store: StoreInternals) -> None:
+        self._backend, self._catalog, self._prices = store.backend, store.catalog, store.prices
+        self._writers: WriterPool = proxy(store.writers)  # the ledger lives as long as the pool, and no longer
+        self.mutex, self._refreshes = threading.RLock(), 0
+        self._start_empty()
+        background.after_fork(self._after_fork)
+
+    @classmethod
+    def shared(cls, store: StoreInternals) -> Ledger:
+        return _ledgers.get(store.writers) or _ledgers.setdefault(store.writers, cls(store))
+
+    def prepare(self, scope: Scope, window: Window) -> None:
+        """Do now the work that only the first figure of its kind needs."""
+        with self.mutex:
+            if not self._is_loaded:
+                self.refresh()
+            self._tallies.total(scope, window, self._charges_since)
+
+    def refresh(self) -> None:
+        """Count all that was written before this call. Threads that wait together share one look at the store."""
+        earlier = self._refreshes
+        with self.mutex:
+            if self._refreshes == earlier or not self._is_loaded:
+                self._change(self._catch_up)
+
+    def figure(self, scope: Scope, window: Window) -> Figure:
+        """Return what a scope had spent at the last `refresh`, with the requests that are lost by now."""
+        only = scope.key
+
+        def counts(charge: Charge) -> bool:
+            return window.covers(charge.time) and values_of(scope.names, charge.tags) == scope.values
+
+        with self.mutex:
+            self._change(lambda: self._count_lost(only, counts))
+            cost = self._tallies.total(scope, window, self._charges_since)
+            for key, backlog in self._backlogs.items():
+                for charge in filter(counts, backlog.all() if only in (None, key) else ()):
+                    cost.add(charge.cost)
+            skipped = tuple(each for key, each in sorted(self._skipped.items()) if only in (None, key))
+            return Figure(cost, skipped, self._error or next((each.error for each in skipped), None))
+
+    def session_tags(self, session_id: str) -> dict[str, str]:
+        """Return the tags that a session's next response gets, unless it has its own."""
+        key = session_key(session_id)
+        with self.mutex:
+            self._change(lambda: self._state_of(key))
+            holder = self._backlogs.get(key) or self._unpacked.get(key)
+            return dict(holder.state.meta.tags) if holder and holder.state else {}
+
+    def charged_tags(self, session_id: str) -> list[Mapping[str, str]]:
+        """Return the tags that a session's responses have."""
+        key = session_key(session_id)
+        with self.mutex:
+            holders = self._unpacked.get(key), self._backlogs.get(key)
+            return [charge.tags for holder in holders if holder for charge in holder.all()]
+
+    def _start_empty(self) -> None:
+        self._is_loaded = self._is_changing = False
+        self._error: str | None = None
+        self._token: object = None
+        self._tallies = Tallies()
+        self._latest_packed = -sys.maxsize  # no packed session has a later charge
+        self._unswept: list[str] = []
+        # The rest is by session key.
+        self._to_read: set[str] = set()
+        self._versions: dict[str, Version] = {}
+        self._packed: dict[str, bytes] = {}
+        self._unpacked: OrderedDict[str, SessionCharges] = OrderedDict()
+        self._skipped: dict[str, SkippedSession] = {}
+        self._backlogs: dict[str, BacklogCharges] = {}
+        self._awaited: dict[str, dict[str, Charge]] = {}  # requests that were running when last probed, by uuid
+        self._lost: dict[str, list[Charge]] = {}
+
+    def _after_fork(self) -> None:
+        """Keep what the parent knew, unless one of its threads was in the middle of changing that."""
+        self.mutex = threading.RLock()
+        if self._is_changing:
+            self._start_empty()
+
+    def _change(self, work: Callable[[], object]) -> None:
+        if self._is_changing:  # a signal or log handler has called in, and gets the figures as they stand
+            return
+        self._is_changing = True
+        try:
+            work()
+        except EventSinkError as error:
+            self._error = str(error)
+        except BaseException:
+            self._start_empty()
+            raise
+        finally:
+            self._is_changing = False
+
+    def _catch_up(self) -> None:
+        self._refreshes += 1
+        self._error = None
+        if not self._is_loaded:
+            self._load()
+        waiting = backlogs(self._backend)  # first, so that a batch which is stored meanwhile is found in its log
+        # The sessions that this process is writing need no look at the store, since their heads are in memory.
+        heads = {key: head for key, head in self._writers.heads().items() if key not in self._skipped}
+        changes = self._backend.changes(self._token, leased=heads)
+        self._to_read.update(changes.against(self._versions), self._sweep())
+        self._token = changes.token
+        for key, head in heads.items():
+            if not ((charges := self._unpacked.get(key)) and charges.state and charges.state.meta.head == head):
+                self._to_read.add(key)
+        for key in list(self._to_read):
+            self._read(key)
+        self._backlogs = dict(self._read_backlog(*each) for each in waiting.items())
+
+    def _load(self) -> None:
+        def keep(spend: StoredSpend) -> tuple[bytes, Version, bool]:
+            return self._pack(SessionCharges.from_catalog(spend)), spend.version, spend.has_open_requests
+
+        for key, (packed, version, has_open_requests) in self._catalog.spend(keep).items():
+            self._packed[key], self._versions[key] = packed, version
+            if has_open_requests:
+                self._to_read.add(key)
+        self._tallies, self._is_loaded = Tallies(), True
+
+    def _sweep(self) -> Iterable[str]:
+        """Look at a few sessions in turn and return those that have changed. No writer announces damage or an edit."""
+        self._unswept = self._unswept or list(self._versions)
+        keys, self._unswept[-SWEPT_AT_ONCE:] = self._unswept[-SWEPT_AT_ONCE:], []
+        return self._backend.changes(keys=keys).against(self._versions)
+
+    def _read(self, key: str) -> None:
+        session, earlier = self._backend.session_by_key(key), self._skipped.pop(key, None)
+        if key in self._packed:
+            charges = SessionCharges.unpack(self._packed.pop(key), self._versions.get(key))
+        else:
+            charges = self._unpacked.pop(key, None) or SessionCharges()
+        self._versions[key] = session.version() or Version()
+        self._to_read.discard(key)
+        try:
+            with session.read() as log:
+                difference = charges.read_on(log)
+            self._unpacked[key] = charges
+        except EventSinkError as error:
+            difference = [charge.negated() for charge in charges.all()]
+            if isinstance(error, SessionNotFoundError):
+                del self._versions[key]
+            else:
+                self._skipped[key] = earlier if earlier and earlier.error == str(error) else skip(session.id, error)
+                if not isinstance(error, DamagedLogError | UnsupportedFormatError):
+                    self._to_read.add(key)  # the cause may pass without any change to the session
+        self._tallies.add(key, difference)
+        self._await_requests(key)
+        if len(self._unpacked) > MAX_UNPACKED:
+            idle, charges = self._unpacked.popitem(last=False)
+            self._packed[idle] = self._pack(charges)
+
+    def _pack(self, charges: SessionCharges) -> bytes:
+        self._latest_packed = max(self._latest_packed, max(charges.times, default=-sys.maxsize))
+        return charges.pack()
+
+    def _state_of(self, key: str) -> SessionState | None:
+        if key in self._packed:
+            self._read(key)
+        return charges.state if (charges := self._unpacked.get(key)) else None
+
+    def _read_backlog(self, session_id: str, batches: list[QueuedBatch]) -> tuple[str, BacklogCharges]:
+        session = self._backend.session(session_id)
+        state, backlog = self._state_of(session.key) or empty_state(session_id), self._backlogs.get(session.key)
+        if not (backlog and backlog.leads_to(state, batches)):
+            backlog = BacklogCharges(session, state, self._prices)
+        if backlog.read_on(batches):
+            self._await_requests(session.key)  # the backlog may end a request that had counted as lost
+        return session.key, backlog
+
+    def _await_requests(self, key: str) -> None:
+        """Take all of a session's unanswered requests for running, until they are probed again."""
+        self._tallies.add(key, [charge.negated() for charge in self._lost.pop(key, ())])
+        self._awaited.pop(key, None)
+        if (charges := self._unpacked.get(key)) and charges.requests:
+            self._awaited[key] = dict(charges.requests)
+
+    def _count_lost(self, only: str | None, counts: Callable[[Charge], bool]) -> None:
+        """Probe the awaited requests that would count, and add those that no process is waiting for to the tallies."""
+        stopped = [
+            (key, uuid)
+            for key, requests in self._awaited.items()
+            if only in (None, key)
+            for uuid, charge in requests.items()
+            if counts(charge) and not (self._backend.is_request_running(uuid) or self._is_in_backlog(key, uuid))
+        ]
+        if stopped:
+            self._catch_up()  # a request stops running just after its answer is stored
+        for key in {key for key, _ in stopped if key in self._awaited}:
+            awaited = self._awaited.pop(key)
+            uuids = [uuid for each, uuid in stopped if each == key and not self._is_in_backlog(key, uuid)]
+            lost = [awaited.pop(uuid) for uuid in uuids if uuid in awaited]
+            self._lost.setdefault(key, []).extend(lost)
+            self._tallies.add(key, lost)
+            if awaited:
+                self._awaited[key] = awaited
+
+    def _is_in_backlog(self, key: str, request_uuid: str) -> bool:
+        return key in self._backlogs and request_uuid in self._backlogs[key].answered
+
+    def _charges_since(self, start: int) -> Iterator[tuple[str, Iterable[Charge]]]:
+        if self._latest_packed >= start:  # just after a period has turned, no idle session has anything in the new one
+            yield from ((key, SessionCharges.unpack(data).all()) for key, data in self._packed.items())
+        yield from ((key, charges.all()) for key, charges in self._unpacked.items())
+        yield from self._lost.items()
