@@ -22,6 +22,7 @@ class RunState:
 
     Attributes:
         log_id: The log that the run has read or written. If that log is deleted, so is the run's text.
+        has_erased_history: Whether the run was handed messages of a deleted session. It then counts as deleted too.
         claimed: The ids of the calls whose pause this run has claimed.
         ended_marks: The marks of requests whose endings have yet to be emitted.
     """
@@ -31,6 +32,7 @@ class RunState:
     own_tags: Mapping[str, str]
     side_effects: Mapping[str, SideEffect]
     log_id: str = ""
+    has_erased_history: bool = False
     has_begun: bool = False
     was_told_of_deletion: bool = False
     labelled_with: Mapping[str, str] | None = None
@@ -45,10 +47,15 @@ class RunState:
     def is_deleted(self, meta: SessionMeta | None) -> bool:
         """Return whether the run's log has been deleted. `meta` is the session's now, if the session is held."""
         if not self.log_id or (meta and meta.log_id == self.log_id):
-            return False
-        return self.channel.stored.deleted_at(self.log_id) is not None
+            return self.has_erased_history
+        return self.has_erased_history or self.channel.stored.deleted_at(self.log_id) is not None
 
     def deletion_error(self) -> SessionDeletedError:
+        if self.has_erased_history:
+            return SessionDeletedError(
+                f"The history given for session {self.channel.session_id!r} has messages that were deleted, so none of "
+                "it was stored. Start a new run, without the old history."
+            )
         return SessionDeletedError(
             f"Session {self.channel.session_id!r} was deleted during this run, so none of the run's text was stored. "
             "Start a new run, without the old history."

@@ -340,6 +340,15 @@ def test_a_deleted_run_stays_stopped_and_the_next_begins_afresh(store, keep_usag
     assert [item["content"] for item in recorder.messages()] == ["hi", "hello"]
 
 
+def test_a_run_that_was_handed_an_erased_history_stores_none_of_it(store):
+    (recorder := recorder_on(store)).internals.has_erased_history = True
+
+    with pytest.raises(SessionDeletedError, match="messages that were deleted"):
+        ask(recorder)
+
+    assert "s" not in store
+
+
 @given(st.lists(st.sampled_from(["prompt", "call a", "call b", "result a", "result b"]), max_size=12))
 def test_a_paired_history_has_one_result_for_each_call_and_loses_nothing_else(items):
     def pair(given):
