@@ -65,6 +65,7 @@ from eventsink.events import ModelChange as ModelChange
 from eventsink.events import ModelRequest as ModelRequest
 from eventsink.events import ModelTotal as ModelTotal
 from eventsink.events import Repair as Repair
+from eventsink.events import RequestDetails as RequestDetails
 from eventsink.events import RequestFinished as RequestFinished
 from eventsink.events import RequestPart as RequestPart
 from eventsink.events import RequestProgress as RequestProgress

@@ -38,6 +38,7 @@ def signature(function):
 
     parameters = [plain(each) for each in inspect.signature(function).parameters.values() if each.name != "self"]
     is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    is_async |= str(inspect.signature(function).return_annotation).startswith("AsyncGenerator")
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...") + " async" * is_async
 
 

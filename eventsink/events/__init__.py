@@ -24,7 +24,7 @@ from eventsink.events.notes import (
     UnknownEvent,
 )
 from eventsink.events.redaction import map_text, redact_secrets
-from eventsink.events.requests import ModelRequest, RequestFinished, RequestPart, RequestProgress
+from eventsink.events.requests import ModelRequest, RequestDetails, RequestFinished, RequestPart, RequestProgress
 from eventsink.events.tools import ToolSpec
 from eventsink.events.usage import ModelTotal, RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import hash_arguments
@@ -48,6 +48,7 @@ __all__ = [
     "ModelRequest",
     "ModelTotal",
     "Repair",
+    "RequestDetails",
     "RequestFinished",
     "RequestPart",
     "RequestProgress",

@@ -30,7 +30,7 @@ from eventsink.events.notes import (
     ThinkingLevelChange,
     UnknownEvent,
 )
-from eventsink.events.requests import ModelRequest, RequestFinished, RequestPart, RequestProgress
+from eventsink.events.requests import ModelRequest, RequestDetails, RequestFinished, RequestPart, RequestProgress
 from eventsink.events.usage import RunningTotal, Usage, UsageCorrection
 from eventsink.events.values import Converter, Json
 
@@ -56,6 +56,7 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "label": Label,
     "custom": Custom,
     "model_request": ModelRequest,
+    "request_details": RequestDetails,
     "request_part": RequestPart,
     "request_progress": RequestProgress,
     "request_finished": RequestFinished,

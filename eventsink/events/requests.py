@@ -42,6 +42,35 @@ class ModelRequest(Event):
     tools_uuid: Name | None = None
 
 
+class RequestDetails(Event):
+    """This event completes a `ModelRequest`, for a runtime that says what it sent only after sending it.
+
+    Each field that it has replaces the request's, and is stored in the same way.
+
+    Attributes:
+        request_uuid: The uuid of the `ModelRequest`.
+        has_context: Whether the request was sent the lane's context as it is at this record, not as it was at its own.
+        model: The model that was asked for.
+        settings: The other parameters of the request.
+        instructions: The system prompt.
+        tools: The definitions of the tools that the model was offered.
+        settings_uuid: The uuid of the part that holds the settings. The writer assigns it.
+        instructions_uuid: The uuid of the part that holds the instructions. The writer assigns it.
+        tools_uuid: The uuid of the part that lists the uuids of the tools' parts. The writer assigns it.
+    """
+
+    type: Literal["request_details"] = "request_details"
+    request_uuid: Name
+    has_context: bool | None = None
+    model: str | None = None
+    settings: dict[str, Any] | None = None
+    instructions: Any = None
+    tools: list[Any] | None = None
+    settings_uuid: Name | None = None
+    instructions_uuid: Name | None = None
+    tools_uuid: Name | None = None
+
+
 class RequestPart(Event):
     """A request part is something that many requests repeat. The writer makes it, with a uuid that is its digest.
 
@@ -62,12 +91,15 @@ class RequestProgress(Event):
         request_uuid: The uuid of the `ModelRequest`.
         text: The text that has come since the last such event.
         usage: The fields of a `Usage` with the counts that are known so far. The writer prices them.
+        usage_uuid: The uuid that an import would give this response's usage. A lost request is counted under it, so
+            that the import corrects the counts and does not add to them.
     """
 
     type: Literal["request_progress"] = "request_progress"
     request_uuid: Name
     text: str | None = None
     usage: dict[str, Any] | None = None
+    usage_uuid: Name | None = None
 
 
 class RequestFinished(Event):

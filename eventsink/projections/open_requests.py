@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from eventsink.events.usage_reading import NO_ANSWER
 from eventsink.events.values import Json
 
-REQUEST_TYPES = frozenset({"model_request", "request_progress", "request_finished"})
+REQUEST_TYPES = frozenset({"model_request", "request_progress", "request_finished", "usage"})
 
 _FROM_REQUEST = ("ts", "model", "provider", "agent_id", "agent", "tags")
 
@@ -27,15 +27,19 @@ class OpenRequests:
     by_uuid: dict[str, OpenRequest] = field(default_factory=dict)
 
     def apply(self, record: Json, seq: int) -> None:
-        """Open a request, or apply a record that has a `request_uuid`."""
+        """Apply a record of one of the `REQUEST_TYPES`."""
         if record["type"] == "model_request":
             if not record.get("inherited"):
                 self.by_uuid[record["uuid"]] = OpenRequest(seq, _unanswered(record))
+        elif "request_uuid" not in record:  # an import may bring the usage of a response that was cut off
+            if self.by_uuid:
+                self.by_uuid = {uuid: it for uuid, it in self.by_uuid.items() if it.usage["uuid"] != record["uuid"]}
         elif record["type"] != "request_progress":
             self.by_uuid.pop(record["request_uuid"], None)
         elif "usage" in record and (request := self.by_uuid.get(record["request_uuid"])):
             known = {name: value for name, value in request.usage.items() if name in _FROM_REQUEST}
             request.usage = known | record["usage"] | _marks(record["request_uuid"])
+            request.usage["uuid"] = record.get("usage_uuid", request.usage["uuid"])
 
 
 def _unanswered(request: Json) -> Json:

@@ -38,7 +38,7 @@ class SessionState:
                 self.open_calls.apply(record, end.seq)
             if kind == "tool_result":
                 self.awaiting_approval.pop(record["tool_call_id"], None)
-        elif kind in REQUEST_TYPES or (kind == "usage" and "request_uuid" in record):
+        elif kind in REQUEST_TYPES:
             self.open_requests.apply(record, end.seq)
         elif kind == "compaction_boundary":
             self._lane_of(record, end).compact(record, end.seq)

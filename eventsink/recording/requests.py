@@ -14,6 +14,7 @@ from eventsink.events.codec import to_draft
 from eventsink.events.requests import RequestStatus
 from eventsink.events.usage_reading import BROKE_OFF, UNREPORTED
 from eventsink.events.values import Json
+from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.session import background
 from eventsink.storage.backend import Lock
 from eventsink.threads import executor
@@ -79,28 +80,30 @@ class RequestState:
         counts = to_draft(usage).fields if usage and usage is not self._saved_usage else {}
         counts = {name: value for name, value in counts.items() if name not in _NOT_PROGRESS}
         self._saved_texts, self._saved_usage = count, usage
-        return [RequestProgress(text=text or None, usage=counts or None, **self._link)] if text or counts else []
+        uuid = usage.uuid if usage and counts and is_response_uuid(usage.uuid) else None
+        progress = RequestProgress(text=text or None, usage=counts or None, usage_uuid=uuid, **self.link)
+        return [progress] if text or counts else []
 
     def response_events(self, usages: Sequence[Usage] | None, message_uuids: Sequence[str]) -> list[Event]:
         usages = [Usage(**UNREPORTED)] if usages is None else usages
         billed = [self._billed(usage, message_uuid=message_uuids[-1] if message_uuids else None) for usage in usages]
-        return [*billed, RequestFinished(message_uuids=list(message_uuids) or None, **self._link)]
+        return [*billed, RequestFinished(message_uuids=list(message_uuids) or None, **self.link)]
 
     def failure_events(self, status: RequestStatus, error: str | None, usages: Sequence[Usage] | None) -> list[Event]:
         if usages is None:
             partial = (self.usage or Usage()).replace(lower_bound=True, note=BROKE_OFF)
             usages = [] if status == "refused" else [partial]
-        ending = RequestFinished(status=status, error=error, text="".join(self.texts) or None, **self._link)
+        ending = RequestFinished(status=status, error=error, text="".join(self.texts) or None, **self.link)
         return [ending, *map(self._billed, usages)]
 
     @property
-    def _link(self) -> Json:
+    def link(self) -> Json:
         return {"request_uuid": self.event.uuid, "agent_id": self.event.agent_id, "agent": self.event.agent}
 
     def _billed(self, usage: Usage, **defaults: object) -> Usage:
         """Return the usage with whatever it leaves out taken from the request."""
         request = self.event
-        defaults |= self._link | {"model": request.model or UNKNOWN_MODEL, "provider": request.provider}
+        defaults |= self.link | {"model": request.model or UNKNOWN_MODEL, "provider": request.provider}
         changes = {name: value for name, value in defaults.items() if getattr(usage, name) is None}
         return usage.model_copy(update=changes | {"tags": (request.tags or {}) | (usage.tags or {}) or None})
 

@@ -22,6 +22,7 @@ from eventsink.events import (
     InterruptCleared,
     Message,
     ModelRequest,
+    RequestDetails,
     SessionFinished,
     ToolCall,
     ToolResult,
@@ -170,6 +171,25 @@ class Step:
         self.add(event)
         self.internals.started.append(request := RunningRequest(event, mark, self.internals.save_progress))
         return request
+
+    def describe_request(
+        self,
+        request: RunningRequest,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        tools: Iterable[Any] = (),
+        **fields: Any,
+    ) -> None:
+        """Add what the runtime has said of a request since it was sent. The request may have ended.
+
+        Args:
+            request: The request.
+            settings: Its parameters, as for `start_request`.
+            tools: Its tools, as for `start_request`.
+            fields: Other fields of the `RequestDetails`, such as `instructions` and `has_context`.
+        """
+        parts: Json = {"settings": settings_field(settings), "tools": tools_field(tools)}
+        self.add(RequestDetails(**parts | request.internals.link | fields))
 
     def finish_request(
         self, request: RunningRequest, usage: Sequence[Usage] | None, message_uuids: Sequence[str] = ()

@@ -82,7 +82,7 @@ def describe(event: ev.Event, moved: tuple[int, int] = (0, 0)) -> Wording:
             return Wording("data", f"State saved: {_state_name(event)}", detail=event.value)
         case ev.StateDeleted():
             return Wording("data", f"State deleted: {_state_name(event)}")
-        case ev.ModelRequest() | ev.RequestPart() | ev.RequestProgress() | ev.RequestFinished():
+        case ev.ModelRequest() | ev.RequestDetails() | ev.RequestPart() | ev.RequestProgress() | ev.RequestFinished():
             return Wording("data", event.type.replace("_", " ").capitalize())
     return Wording("data", f"A record of type {event.type} that this version cannot read", detail=event.model_extra)
 

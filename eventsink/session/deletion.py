@@ -51,7 +51,8 @@ def _usage_only(log: LogReader, state: SessionState) -> Iterator[Json]:
 def _open_request(uuid: str, usage: Json) -> Iterator[Json]:
     """Yield the records that keep a request open with its counts so far, in case it is never answered."""
     yield {"type": "model_request", "uuid": uuid, "ts": usage["ts"]}
-    yield {"type": "request_progress", "uuid": new_uuid(), "ts": usage["ts"], "request_uuid": uuid, "usage": usage}
+    progress = {"request_uuid": uuid, "usage": usage, "usage_uuid": usage["uuid"]}
+    yield {"type": "request_progress", "uuid": new_uuid(), "ts": usage["ts"], **progress}
 
 
 def _lines(events: Iterator[Json]) -> Iterator[bytes]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eventsink.events import Event, Message, ModelRequest, RequestFinished, ToolResult, Usage
+from eventsink.events import Event, Message, ModelRequest, RequestDetails, RequestFinished, ToolResult, Usage
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import Range, select_backward
@@ -67,6 +67,9 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
         elif isinstance(event, ModelRequest):
             ranges = state.lane(event.agent_id).ranges(record.end.seq)
             exchanges[event.uuid] = Exchange(_with_parts(event, parts), lanes[event.agent_id], ranges)
+        elif exchange and isinstance(event, RequestDetails):
+            ranges = state.lane(event.agent_id).ranges(record.end.seq) if event.has_context else None
+            exchanges[event.request_uuid] = _with_details(exchange, event, ranges, parts)
         elif exchange and isinstance(event, RequestFinished):
             exchange.finished = event
         elif exchange and isinstance(event, Usage):
@@ -77,6 +80,13 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
         named += filter(None, (usage.message_uuid for usage in exchange.usage))
         exchange.replies = [messages[uuid] for uuid in dict.fromkeys(named) if uuid in messages]
     return list(exchanges.values())
+
+
+def _with_details(exchange: Exchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json) -> Exchange:
+    names = ("model", *(f"{name}_uuid" for name in PART_FIELDS))
+    told = {name: value for name in names if (value := getattr(details, name))}
+    exchange.request = _with_parts(exchange.request.model_copy(update=told), parts)
+    return exchange if ranges is None else replace(exchange, _ranges=ranges)
 
 
 def _with_parts(request: ModelRequest, parts: Json) -> ModelRequest:

@@ -53,7 +53,8 @@ def settling_events(log: LogReader, state: SessionState) -> list[Event]:
     for uuid, request in state.open_requests.by_uuid.items():
         if not backend.is_request_running(uuid):
             backend.mark_request_running(uuid).close()  # which removes what the dead process left
-            events += [_ending(log, state, request.usage), request.usage]
+            events.append(_ending(log, state, request.usage))
+            events += [] if log.find(request.usage["uuid"]) else [request.usage]
     return list(map(from_record, events))
 
 

@@ -20,7 +20,7 @@ def with_parts_split_off(drafts: Iterable[Draft], find: Find) -> Iterator[Draft]
     The drafts have been redacted already, so a part's digest tells nothing of a secret.
     """
     for draft in drafts:
-        if draft.fields["type"] == "model_request":
+        if draft.fields["type"] in ("model_request", "request_details"):
             parts = _PartCollector(draft.fields, find)
             request = parts.split_off()
             yield from parts.new

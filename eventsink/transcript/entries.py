@@ -18,7 +18,8 @@ from eventsink.projections.tool_runs import ToolRun, ToolRuns
 from eventsink.storage.chain import Record
 
 _BOOKKEEPING_TYPES = frozenset(
-    {"session_started", "session_updated", "running_total", "model_request", "request_part", "request_progress"}
+    {"session_started", "session_updated", "running_total"}
+    | {"model_request", "request_details", "request_part", "request_progress"}
 )
 _NOT_A_MESSAGE = -1
 

@@ -49,6 +49,7 @@ def one_of_each():
         es.Repair(gaps=[es.Gap(start=0, end=0, line=1, reason="r")]),
         es.RequestPart(uuid="instructions:1", kind="instructions", value="Be brief."),
         es.ModelRequest(uuid="r", model="gpt-4o", instructions_uuid="instructions:1", context=[[0, 1]]),
+        es.RequestDetails(request_uuid="r", model="gpt-4o", has_context=True),
         es.RequestProgress(request_uuid="r", text="Once", usage={"input_tokens": 5}),
         es.RequestFinished(request_uuid="r", status="error", error="ReadError"),
         es.SessionFinished(),

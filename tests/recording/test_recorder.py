@@ -154,6 +154,40 @@ def test_a_request_that_nothing_holds_any_more_is_lost_and_outlives_the_deletion
     assert ([row.keys for row in report.rows], report.complete) == ([{"model": "gpt-4o"}], False)
 
 
+def test_what_a_runtime_tells_after_sending_completes_the_request(store):
+    recorder = recorder_on(store)
+    with recorder.step() as step:
+        request = step.start_request(None, instructions="Be brief.")
+    with recorder.step() as step:
+        step.set_messages([PROMPT])
+        step.describe_request(request, has_context=True)
+    answer(recorder, request)
+    with recorder.step() as step:
+        step.describe_request(request, model="gpt-4o", tools=TOOLS)
+
+    (exchange,) = recorder.reader.requests()
+
+    told = exchange.request
+    assert (told.model, told.instructions, told.tools) == ("gpt-4o", "Be brief.", TOOLS)
+    assert [message.text for message in (*exchange.messages, *exchange.replies)] == ["hi", "hello"]
+
+
+@pytest.mark.parametrize("keeps_text", [True, False])
+def test_a_lost_request_gives_way_to_the_usage_that_an_import_brings(store, emit, keeps_text):
+    request = ask(recorder_on(store))
+    request.progress(usage=Usage(uuid="response:1", input_tokens=100, output_tokens=1))
+    eventually(lambda: "request_progress" in store.session("s").meta.event_counts)
+    del request
+    eventually(lambda: gc.collect() >= 0 and store.costs().total.requests)
+    if not keeps_text:
+        store.delete("s", keep_usage=True)
+
+    emit("s", Usage(uuid="response:1", model="gpt-4o", input_tokens=100, output_tokens=50))
+
+    total = store.costs().total
+    assert (total.requests, total.input_tokens, total.output_tokens, total.lower_bound_requests) == (1, 100, 50, 0)
+
+
 def test_with_redaction_no_piece_of_a_stream_is_stored_alone(store):
     secret = "sk-" + "A1" * 20
     with SessionPersistenceSink(store, strict=True, redact=redact_secrets) as sink:
