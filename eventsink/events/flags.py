@@ -19,3 +19,8 @@ def follows_rewinds(record: Json) -> bool:
     """Return whether a record saves a value that a rewind must take back along with the context."""
     is_unflagged = (record.get("namespace"), record.get("key")) == _UNFLAGGED_REWINDING_KEY
     return record["type"] == "state_saved" and bool(record.get("rewinds", is_unflagged))
+
+
+def value_before_first_save(name: tuple[str, str]) -> int | None:
+    """Return what a rewind saves under a namespace and key that had no value. eventsink 0.1 expects a count in one."""
+    return 0 if name == _UNFLAGGED_REWINDING_KEY else None

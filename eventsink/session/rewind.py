@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from eventsink.events import ContextSet, Event, InterruptCleared, Message, StateSaved, ToolResult
 from eventsink.events.codec import from_record, to_draft
-from eventsink.events.flags import follows_rewinds, is_internal
+from eventsink.events.flags import follows_rewinds, is_internal, value_before_first_save
 from eventsink.events.values import Json
 from eventsink.projections.context import RESHAPING_TYPES, Lane, Range, select_backward
 from eventsink.projections.meta import MESSAGE_TYPES
@@ -161,5 +161,5 @@ def _restored_state(log: LogReader, state: SessionState, seq: int) -> list[Event
     return [
         StateSaved(namespace=name[0], key=name[1], value=value, internal=is_internal(saved) or None, rewinds=True)
         for name, saved in latest.items()
-        if (value := earlier.get(name, {}).get("value")) != saved.get("value")
+        if (value := earlier.get(name, {}).get("value", value_before_first_save(name))) != saved.get("value")
     ]

@@ -223,6 +223,22 @@ def test_a_chat_goes_back_with_what_it_had_consolidated(store, go_back):
     assert ([each["content"] for each in session.messages], session.last_consolidated) == (["q1", "a1", "q9", "a9"], 0)
 
 
+@pytest.mark.parametrize(
+    ("namespace", "key", "rewinds", "unsaved"), [("chat", "last_consolidated", None, 0), ("app", "step", True, None)]
+)
+def test_a_rewind_puts_back_state_even_to_before_its_first_save(store, emit, namespace, key, rewinds, unsaved):
+    emit("s", user("q1"), assistant("a1"))
+    for number in 2, 3:
+        emit("s", user(f"q{number}"), es.StateSaved(namespace=namespace, key=key, value=number, rewinds=rewinds))
+        emit("s", es.StateSaved(key="other", value=number), assistant(f"a{number}"))
+    session = store.session("s")
+
+    for turn, value in (2, 2), (1, unsaved):
+        store.rewind("s", turn=turn)
+
+        assert (session.saved_state(key, namespace).value, session.saved_state("other").value) == (value, 3)
+
+
 def test_a_stale_chat_save_adds_its_news_and_does_not_undo_a_rewind(store):
     async def chat():
         async with es.SessionManager(store) as chats:
