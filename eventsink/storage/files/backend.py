@@ -71,12 +71,14 @@ class FileBackend:
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()
     ) -> Changes:
-        root, is_all = self.folder, False
-        if keys is None:
-            with storage_errors("watch", root.path):
-                keys, is_all, token = journal.read_on(root, cast("journal.JournalPosition | None", token), leased)
-        versions = {key: version for key in sorted(keys) if (version := root.version(key))}
-        return Changes(versions, None if is_all else keys, token)
+        root = self.folder
+        if keys is not None:
+            return Changes(root.versions(keys), keys, token)
+        with storage_errors("watch", root.path):
+            found, is_all, position = journal.read_on(root, cast("journal.JournalPosition | None", token), leased)
+        versions = root.versions(found)
+        position.held_keys.update(journal.awaiting_logs(root, found.difference(versions)))
+        return Changes(versions, None if is_all else found, position)
 
     def has_waiters(self) -> bool:
         return is_held(self.folder.fs, self.folder.any_waiter_lock)

@@ -34,7 +34,7 @@ class JournalPosition(NamedTuple):
     opening: bytes
     offset: int
     folder_time: int
-    held_keys: set[str]
+    held_keys: set[str]  # these can change without a new line, and include the folders that await a copied log
     probe_at: float
     copying_until: int = 0  # if set, a copied session may still be arriving, so the next look is at everything too
 
@@ -78,6 +78,14 @@ def read_on(
     held, probe_at = _still_held(root, keys, earlier)
     copying_until = copying_until if now < copying_until <= now + _COPY_NANOSECONDS else 0
     return keys, True, JournalPosition(opening, offset, folder_time, held, probe_at, copying_until)
+
+
+def awaiting_logs(root: Root, keys_without_logs: Iterable[str]) -> Iterator[str]:
+    """Yield the keys that have a folder. A copying program may make a folder long before it fills it."""
+    for key in keys_without_logs:
+        with suppress(OSError):
+            if root.status(f"sessions/{key}"):
+                yield key
 
 
 def _explained_until(start: int, lines: bytes) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,9 @@ class Root(Folder):
         except OSError:
             return Version()  # opening it will name the cause
         return Version(*log or (0, 0, 0, 0), hash(meta or ())) if log or meta else None
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return {key: version for key in sorted(keys) if (version := self.version(key))}
 
     def status(self, name: str) -> tuple[int, int, int, int] | None:
         """Return a file's size, modification time, inode and change time, or None if it is missing."""

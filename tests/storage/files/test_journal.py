@@ -129,6 +129,8 @@ def test_a_look_while_a_writer_makes_a_folder_needs_no_look_at_the_rest(store, e
         with journal.changing_folder(second):
             second.path.mkdir()
         assert look() == {"second"}
+    first.log.touch()
+    second.log.touch()
 
     assert [look(), look()] == [{"first", "second"}, set()]
 
@@ -160,3 +162,18 @@ def test_new_sessions_do_not_prolong_the_watch_for_a_copy(store, emit, monkeypat
     emit("newer", user())
 
     assert look() == {"old", "new", "newer"}
+
+
+def test_a_copied_log_that_arrives_long_after_its_folder_is_counted(store, emit, tmp_path):
+    other = es.EventStore(tmp_path / "other")
+    with es.SessionPersistenceSink(other) as sink:
+        sink.bus.emit("copied", es.Usage(model="m", cost_usd=2))
+    emit("old", es.Usage(model="m", cost_usd=1))
+    store.close()
+    (folder := store.root / "sessions" / "copied").mkdir()
+    os.utime(folder.parent, (1, 1))
+    assert [store.costs().total.cost_usd for _ in range(4)] == [1] * 4
+
+    shutil.copytree(other.session("copied").session_dir, folder, dirs_exist_ok=True)
+
+    assert store.costs().total.cost_usd == 3
