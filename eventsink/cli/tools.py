@@ -53,7 +53,7 @@ def tools(
     outcome: Annotated[
         list[str] | None,
         typer.Option(
-            "--outcome", metavar="OUTCOME", help=f"Only calls that ended so: {', '.join(OUTCOMES)}. Repeatable."
+            "--outcome", metavar="OUTCOME", help=f"Only calls with this outcome: {', '.join(OUTCOMES)}. Repeatable."
         ),
     ] = None,
     tag: TagFilter = None,

@@ -101,7 +101,7 @@ class LogReader:
 
         An unfinished write at the end is left out. Damage raises `DamagedLogError`.
         """
-        last, suspect = None, None
+        last, failed_at = None, None
         while True:
             try:
                 for last in self._scan(start, self.size if stop is None else stop):
@@ -109,9 +109,9 @@ class LogReader:
                 break
             except DamagedLogError as error:
                 # A writer that cuts back a failed append can look like damage to a reader, but only once.
-                if error.offset == suspect:
+                if error.offset == failed_at:
                     raise
-                start, suspect = last.end if last else start, error.offset
+                start, failed_at = last.end if last else start, error.offset
         if not self.has_lost_tail and (loss := self.missing_tail(last.end if last else start)):
             self._on_lost_tail(loss)
             self.has_lost_tail = True

@@ -25,7 +25,7 @@ _LANGUAGE = re.compile(r"(?<![A-Za-z0-9])[A-Za-z](?:\+\+|#)")
 
 
 class _Folding(dict[int, str]):
-    """What each character is searched as. A character that is a word by itself gets a space on each side."""
+    """This table gives the text that each character is searched as. One that is a whole word gets spaces around it."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
