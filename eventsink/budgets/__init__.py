@@ -2,5 +2,6 @@
 
 `budget` is the interface, `scope` says which responses count, and `status` is the answer. `dispatcher` hands a bus's
 events and requests to the `watches` that they concern. A budget for each session counts with `spending`. Any other asks
-the store's one `ledger`, which adds up the `charges` of the logs and of the sinks' `backlog`.
+the store's one `ledger`, which keeps a `tally` of the `charges` of the logs and of the lost requests among the
+`unanswered`, and adds those of the sinks' `backlog`.
 """

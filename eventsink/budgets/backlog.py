@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
+from dataclasses import replace
 
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.totals import USAGE_TYPES
@@ -66,7 +67,7 @@ class BacklogCharges:
         record.pop("native", None)
         self._records[record["uuid"]] = record
         self._sums.add_record(record)
-        self.state.apply(record, self._head._replace(seq=record["seq"]))
+        self.state.apply(record, replace(self._head, seq=record["seq"]))
         self.answered.update(filter(None, [record.get("request_uuid")]))
 
     def _find(self, uuid: str, log: LogReader | None) -> Json | None:

@@ -18,7 +18,7 @@ from eventsink.index.catalog.spend_queries import StoredSpend
 from eventsink.projections.meta import default_tags
 from eventsink.projections.state import SessionState
 from eventsink.session.state import empty_state, load_state
-from eventsink.storage.chain import Cursor, Position, Record
+from eventsink.storage.chain import Cursor, Record
 from eventsink.storage.reader import INVALID_RECORD_ERRORS, LogReader
 from eventsink.storage.tracker import Projection, Tracker
 from eventsink.storage.version import Version
@@ -83,15 +83,15 @@ class SessionCharges:
     @classmethod
     def unpack(cls, data: bytes, version: Version | None = None) -> Self:
         """Undo `pack`. The log had this `version` when it was last read."""
-        log_id, position, tags, sums = pickle.loads(data)
-        charges = cls(Cursor(log_id, Position(*position)), version)
+        cursor, tags, sums = pickle.loads(data)
+        charges = cls(Cursor.parse(cursor), version)
         charges._sums, charges._default_tags = Sums((place, CostTotals(*cost)) for place, cost in sums), tags
         return charges
 
     def pack(self) -> bytes:
         """Return the charges in a fraction of the memory, for a session that is idle. They never leave the process."""
         sums = [(place, _amounts_of(cost)) for place, cost in self._sums.items()]
-        return pickle.dumps((self._cursor.log_id, tuple(self._cursor.position), self._default_tags, sums))
+        return pickle.dumps((str(self._cursor), self._default_tags, sums))
 
     @property
     def times(self) -> Iterator[int]:
@@ -102,7 +102,8 @@ class SessionCharges:
 
     def read_on(self, log: LogReader) -> list[Charge]:
         """Read what is new in the log, and return the difference that it makes. If this raises, `all` is as it was."""
-        new = _NewCharges(log.session.id, self.state or load_state(log))
+        state = self.state or (load_state(log) if self._cursor.position.seq else empty_state(log.session.id))
+        new = _NewCharges(log.session.id, state)
         tracker = Tracker(new, self._cursor, self._version)
         tracker.catch_up(log)
         tags = dict(default_tags(new.state.meta))
@@ -110,15 +111,13 @@ class SessionCharges:
             requests = {uuid: Charge.of(each.usage, tags) for uuid, each in new.state.open_requests.by_uuid.items()}
         except INVALID_RECORD_ERRORS:
             raise log.invalid_record(0) from None
-        difference = []
-        if new.was_reset or tags != self._default_tags:
-            difference = [charge.negated() for charge in self.all()]
-            self._sums, self._default_tags = Sums() if new.was_reset else self._sums, tags
-            difference += [charge._replace(cost=_copy(charge.cost)) for charge in self.all()]
+        is_recounted = new.was_reset or tags != self._default_tags
+        cancelled = [charge.negated() for charge in self.all()] if is_recounted else []
+        self._sums, self._default_tags = Sums() if new.was_reset else self._sums, tags
         for place, cost in new.sums.items():
             self._sums.add(place, cost)
         self.state, self.requests, self._cursor, self._version = new.state, requests, tracker.cursor, tracker.version
-        return [*difference, *new.sums.charges(tags)]
+        return [*cancelled, *(self._sums if is_recounted else new.sums).charges(tags)]
 
 
 class _NewCharges(Projection):
@@ -134,10 +133,6 @@ class _NewCharges(Projection):
         if record.offset >= self.state.meta.head.offset:
             self.state.apply(record.fields, record.end)
         self.sums.add_record(record.fields)
-
-
-def _copy(cost: CostTotals) -> CostTotals:
-    return CostTotals(*_amounts_of(cost))
 
 
 def _place_of(record: Json) -> tuple[int, _OwnTags]:

@@ -17,7 +17,7 @@ from eventsink.billing.totals import USAGE_TYPES
 from eventsink.budgets.ledger import Ledger
 from eventsink.budgets.scope import values_of
 from eventsink.budgets.status import BudgetStatus, refusal
-from eventsink.budgets.watches import LedgerWatch, SessionWatch, Terms, Watch
+from eventsink.budgets.watches import LedgerWatch, SessionWatch, Watch
 from eventsink.bus import EventBus, report_failure
 from eventsink.events import Event
 from eventsink.internals import StoreInternals
@@ -71,7 +71,7 @@ class Dispatcher:
         self._store, self._bus = store, bus
         self._hearing, self._alerting = WatchIndex[SessionWatch](), WatchIndex[LedgerWatch]()
         self._enforcing = WatchIndex[Watch]()
-        self._shared: dict[Terms, Watch] = {}
+        self._shared: dict[object, Watch] = {}
         self._users: Counter[Watch] = Counter()
         self._dropped: deque[Watch] = deque()
         self._make_mutex()
@@ -87,7 +87,7 @@ class Dispatcher:
         self._remove_dropped()
         with self._mutex:
             if watch.terms.refused or isinstance(watch, LedgerWatch):
-                watch = self._shared.setdefault(watch.terms, watch)
+                watch = self._shared.setdefault(watch.terms.identity, watch)
             self._users[watch] += 1
             if self._users[watch] == 1:
                 self._update(watch, WatchIndex.add)
@@ -98,7 +98,7 @@ class Dispatcher:
             self._users[watch] -= 1
             if not self._users[watch]:
                 del self._users[watch]
-                self._shared.pop(watch.terms, None)
+                self._shared.pop(watch.terms.identity, None)
                 self._update(watch, WatchIndex.remove)
 
     def remove_later(self, watch: Watch) -> None:
@@ -144,23 +144,22 @@ class Dispatcher:
         if self._dropped:
             self._remove_dropped()
         unfinished = []
-        for on_alert, status in self._news(session_id, event):  # no lock is held, as a callback may emit
-            with _logged(on_alert):
-                if status and on_alert is not None and inspect.isawaitable(result := on_alert(status)):
+        for watch, status in self._news(session_id, event):  # no lock is held, as a callback may emit
+            with _logged(on_alert := watch.terms.on_alert):
+                if on_alert is not None and inspect.isawaitable(result := on_alert(status)):
                     unfinished.append((on_alert, result))
         return _finish(unfinished) if unfinished else None  # the bus awaits it
 
-    def _news(
-        self, session_id: str, event: Event
-    ) -> Iterator[tuple[Callable[[BudgetStatus], object] | None, BudgetStatus | None]]:
-        yield from [
-            (each.terms.on_alert, each.hear(session_id, event)) for each in self._hearing.matching(session_id, {})
-        ]
+    def _news(self, session_id: str, event: Event) -> list[tuple[Watch, BudgetStatus]]:
+        """Return the watches that have an alert to give after an event, each with its status."""
+        news: list[tuple[Watch, BudgetStatus | None]]
+        news = [(watch, watch.hear(session_id, event)) for watch in self._hearing.matching(session_id, {})]
         if self._alerting and (event.type in _ALERT_TYPES or getattr(event, "role", None) == "user"):
             self._ledger.refresh()
             tags = self._tags_touched(session_id, event)
-            for watch in {watch: None for each in tags for watch in self._alerting.matching(session_id, each)}:
-                yield watch.terms.on_alert, watch.news(session_id)
+            watches = dict.fromkeys(watch for each in tags for watch in self._alerting.matching(session_id, each))
+            news += [(watch, watch.news(session_id)) for watch in watches]
+        return [(watch, status) for watch, status in news if status]
 
     def _tags_touched(self, session_id: str, event: Event) -> list[Mapping[str, str]]:
         """Return the tags whose spend an event may have changed. Some events reach the session's earlier responses."""

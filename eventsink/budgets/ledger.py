@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
@@ -14,6 +14,7 @@ from eventsink.budgets.backlog import BacklogCharges
 from eventsink.budgets.charges import Charge, SessionCharges
 from eventsink.budgets.scope import Scope, Window, values_of
 from eventsink.budgets.tally import Tallies
+from eventsink.budgets.unanswered import Unanswered
 from eventsink.delivery import QueuedBatch, backlogs
 from eventsink.errors import DamagedLogError, EventSinkError, SessionNotFoundError, UnsupportedFormatError
 from eventsink.index.catalog.spend_queries import StoredSpend
@@ -76,15 +77,17 @@ class Ledger:
         """Return what a scope had spent at the last `refresh`, with the requests that are lost by now."""
         only = scope.key
 
-        def counts(charge: Charge) -> bool:
-            return window.covers(charge.time) and values_of(scope.names, charge.tags) == scope.values
+        def counts(key: str, charge: Charge) -> bool:
+            is_in_scope = only in (None, key) and values_of(scope.names, charge.tags) == scope.values
+            return is_in_scope and window.covers(charge.time)
 
         with self.mutex:
-            self._change(lambda: self._count_lost(only, counts))
+            self._change(lambda: self._count_lost(counts))
             cost = self._tallies.total(scope, window, self._charges_since)
             for key, backlog in self._backlogs.items():
-                for charge in filter(counts, backlog.all() if only in (None, key) else ()):
-                    cost.add(charge.cost)
+                for charge in backlog.all():
+                    if counts(key, charge):
+                        cost.add(charge.cost)
             skipped = tuple(each for key, each in sorted(self._skipped.items()) if only in (None, key))
             return Figure(cost, skipped, self._error or next((each.error for each in skipped), None))
 
@@ -107,18 +110,17 @@ class Ledger:
         self._is_loaded = self._is_changing = False
         self._error: str | None = None
         self._token: object = None
-        self._tallies = Tallies()
+        self._tallies, self._unanswered = Tallies(), Unanswered()
         self._latest_packed = -sys.maxsize  # no packed session has a later charge
         self._unswept: list[str] = []
         # The rest is by session key.
         self._to_read: set[str] = set()
+        self._to_probe: set[str] = set()  # so that a lost request which no budget counts is not awaited for ever
         self._versions: dict[str, Version] = {}
         self._packed: dict[str, bytes] = {}
         self._unpacked: OrderedDict[str, SessionCharges] = OrderedDict()
         self._skipped: dict[str, SkippedSession] = {}
         self._backlogs: dict[str, BacklogCharges] = {}
-        self._awaited: dict[str, dict[str, Charge]] = {}  # requests that were running when last probed, by uuid
-        self._lost: dict[str, list[Charge]] = {}
 
     def _after_fork(self) -> None:
         """Keep what the parent knew, unless one of its threads was in the middle of changing that."""
@@ -166,12 +168,14 @@ class Ledger:
             self._packed[key], self._versions[key] = packed, version
             if has_open_requests:
                 self._to_read.add(key)
+                self._to_probe.add(key)
         self._tallies, self._is_loaded = Tallies(), True
 
     def _sweep(self) -> Iterable[str]:
         """Look at a few sessions in turn and return those that have changed. No writer announces damage or an edit."""
         self._unswept = self._unswept or list(self._versions)
         keys, self._unswept[-SWEPT_AT_ONCE:] = self._unswept[-SWEPT_AT_ONCE:], []
+        self._to_probe.update(keys)
         return self._backend.changes(keys=keys).against(self._versions)
 
     def _read(self, key: str) -> None:
@@ -195,7 +199,7 @@ class Ledger:
                 if not isinstance(error, DamagedLogError | UnsupportedFormatError):
                     self._to_read.add(key)  # the cause may pass without any change to the session
         self._tallies.add(key, difference)
-        self._await_requests(key)
+        self._note_requests(key)
         if len(self._unpacked) > MAX_UNPACKED:
             idle, charges = self._unpacked.popitem(last=False)
             self._packed[idle] = self._pack(charges)
@@ -215,35 +219,26 @@ class Ledger:
         if not (backlog and backlog.leads_to(state, batches)):
             backlog = BacklogCharges(session, state, self._prices)
         if backlog.read_on(batches):
-            self._await_requests(session.key)  # the backlog may end a request that had counted as lost
+            self._note_requests(session.key, backlog.answered)
         return session.key, backlog
 
-    def _await_requests(self, key: str) -> None:
-        """Take all of a session's unanswered requests for running, until they are probed again."""
-        self._tallies.add(key, [charge.negated() for charge in self._lost.pop(key, ())])
-        self._awaited.pop(key, None)
-        if (charges := self._unpacked.get(key)) and charges.requests:
-            self._awaited[key] = dict(charges.requests)
+    def _note_requests(self, key: str, answered_in_backlog: Collection[str] = ()) -> None:
+        charges = self._unpacked.get(key)
+        self._tallies.add(key, self._unanswered.replace(key, charges.requests if charges else {}, answered_in_backlog))
 
-    def _count_lost(self, only: str | None, counts: Callable[[Charge], bool]) -> None:
+    def _count_lost(self, counts: Callable[[str, Charge], bool]) -> None:
         """Probe the awaited requests that would count, and add those that no process is waiting for to the tallies."""
+        others, self._to_probe = self._to_probe, set()
         stopped = [
             (key, uuid)
-            for key, requests in self._awaited.items()
-            if only in (None, key)
-            for uuid, charge in requests.items()
-            if counts(charge) and not (self._backend.is_request_running(uuid) or self._is_in_backlog(key, uuid))
+            for key, uuid in self._unanswered.awaited(lambda key, charge: counts(key, charge) or key in others)
+            if not (self._backend.is_request_running(uuid) or self._is_in_backlog(key, uuid))
         ]
         if stopped:
             self._catch_up()  # a request stops running just after its answer is stored
-        for key in {key for key, _ in stopped if key in self._awaited}:
-            awaited = self._awaited.pop(key)
-            uuids = [uuid for each, uuid in stopped if each == key and not self._is_in_backlog(key, uuid)]
-            lost = [awaited.pop(uuid) for uuid in uuids if uuid in awaited]
-            self._lost.setdefault(key, []).extend(lost)
-            self._tallies.add(key, lost)
-            if awaited:
-                self._awaited[key] = awaited
+        for key, uuid in stopped:
+            if not self._is_in_backlog(key, uuid):
+                self._tallies.add(key, self._unanswered.lose(key, uuid))
 
     def _is_in_backlog(self, key: str, request_uuid: str) -> bool:
         return key in self._backlogs and request_uuid in self._backlogs[key].answered
@@ -252,4 +247,4 @@ class Ledger:
         if self._latest_packed >= start:  # just after a period has turned, no idle session has anything in the new one
             yield from ((key, SessionCharges.unpack(data).all()) for key, data in self._packed.items())
         yield from ((key, charges.all()) for key, charges in self._unpacked.items())
-        yield from self._lost.items()
+        yield from self._unanswered.lost()

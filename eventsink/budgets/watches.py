@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
+from types import BuiltinMethodType, MethodType
 
 from eventsink.billing.report import Verdict
 from eventsink.billing.totals import USAGE_TYPES
@@ -21,17 +22,25 @@ from eventsink.internals import StoreInternals
 from eventsink.lru import BoundedDict
 from eventsink.session import background
 
+OnAlert = Callable[[BudgetStatus], object]
+
 MAX_SESSIONS, MAX_FOLLOWED = 10_000, 512
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Terms:
     """The terms are a budget's arguments. It refuses a request on any of the `refused` verdicts."""
 
     scope: Scope
     limit: Decimal
     refused: tuple[Verdict, ...]
-    on_alert: Callable[[BudgetStatus], object] | None = field(hash=False)  # it may have no hash
+    on_alert: OnAlert | None
+
+    @property
+    def identity(self) -> object:
+        """This is equal for budgets that would do the same. A method is a new object each time that it is named."""
+        is_method = isinstance(self.on_alert, MethodType | BuiltinMethodType)
+        return self.scope, self.limit, self.refused, self.on_alert if is_method else id(self.on_alert)
 
 
 @dataclass(slots=True)

@@ -7,24 +7,11 @@ import pytest
 from helpers import log_path, user
 from hypothesis import given
 from hypothesis import strategies as st
+from spending import spend
 
 import eventsink as es
 from eventsink.budgets import spending, watches
 from eventsink.testing import MemoryFileSystem
-
-
-def spend(dollars, **fields):
-    return es.Usage(model="m", cost_usd=str(dollars), **fields)
-
-
-class Alerts(list):
-    def __call__(self, status):
-        self.append((status.session_id, status.verdict, str(status.cost.cost_usd)))
-
-
-@pytest.fixture
-def alerts():
-    return Alerts()
 
 
 @pytest.fixture
