@@ -22,7 +22,8 @@ class ModelRequest(Event):
         instructions: The system prompt, if it is not one of the messages.
         tools: The definitions of the tools that the model is offered.
         context: What the model is sent, if that is not the lane's context. Each entry is either the positions
-            `[start, stop]` of a slice of that context, or the fields of a message that only this request has.
+            `[start, stop]` of a slice of that context, or the fields of a message that only this request has. Negative
+            positions count from the context's end, which is then 0.
         tags: The tags of the response, as in `Usage`.
         settings_uuid: The uuid of the part that holds the settings. The writer assigns it.
         instructions_uuid: The uuid of the part that holds the instructions. The writer assigns it.

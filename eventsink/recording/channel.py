@@ -14,7 +14,6 @@ from eventsink.errors import WriterClosedError
 from eventsink.events import Event
 from eventsink.events.codec import Redact
 from eventsink.session.reader import SessionReader
-from eventsink.session.recent import Context, RecentContext
 from eventsink.session.writer import AttachedWriter, SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
@@ -37,7 +36,6 @@ class Channel:
     def __init__(self, session_id: str, target: Target) -> None:
         self.session_id, self.sink = session_id, as_sink(target)
         self.delivery, self.stored = self.sink.internals, self.sink.store.internals.backend.session(session_id)
-        self._recent = RecentContext(self.stored)
 
     @property
     def reader(self) -> SessionReader:
@@ -128,14 +126,6 @@ class Channel:
     def read_now(self, query: Callable[[SessionReader], T]) -> T | None:
         self.flush_backlog()
         return query(self.reader) if self.stored.exists() else None
-
-    async def recent_context(self, last: int) -> Context:
-        """Return the `last` events of the context, reading only what is new in the log.
-
-        The events are shared between calls, so the caller must not change them.
-        """
-        known = None if self.has_backlog else self._recent.peek(last)
-        return (await self.read(lambda _: self._recent.read(last)) if known is None else known) or []
 
     def _check_open(self) -> None:
         if self.sink.closed:

@@ -149,7 +149,7 @@ class Step:
             settings: The request's other parameters. Keys and passwords among them are masked.
             tools: The tools that the model is offered, in any form that `ToolSpec.of` reads.
             sent: What the model is sent, if that is not the lane's context: ranges of positions in the context, and
-                events for the messages that it lacks.
+                events for the messages that it lacks. `range(-2, 0)` is the context's last two.
             check_budgets: Pass False if the request cannot be stopped.
             fields: Other fields of the `ModelRequest`, such as `provider` and `instructions`.
 

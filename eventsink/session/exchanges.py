@@ -48,7 +48,7 @@ class Exchange:
     def _sent(self, entry: Any, context: list[ContextEvent]) -> list[Any]:
         if isinstance(entry, dict):
             return [from_record(entry | {"uuid": self.request.uuid, "ts": self.request.ts})]
-        return context[slice(*entry)] if entry else []  # None stands for a part that damage has taken
+        return context[entry[0] : entry[1] or None] if entry else []  # None stands for a part that damage has taken
 
 
 def read_exchanges(log: LogReader) -> list[Exchange]:

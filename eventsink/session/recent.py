@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from contextlib import suppress
 from itertools import islice
 from typing import cast
 
+from eventsink.errors import SessionNotFoundError
 from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
@@ -21,7 +23,10 @@ from eventsink.storage.tracker import Projection, Tracker
 
 Context = list[Message | ToolResult]
 
+WHOLE = sys.maxsize  # more events than any context has
+
 _QUICK_BYTES = 64 * 1024  # just written, so in the page cache: less work than a hop to another thread
+_MAX_MOVED_RANGES = 32  # each is a pass over the events
 
 
 class _TooSlowError(Exception):
@@ -29,32 +34,62 @@ class _TooSlowError(Exception):
 
 
 class _ContextTail(Projection):
-    """This projection holds the last `size` events of the main lane's context."""
+    """This projection holds the end of the main lane's context: `size` events, unless some have been removed."""
 
     def __init__(self, size: int) -> None:
         self.size, self.must_be_quick = size, False
         self.reset()
 
     def reset(self) -> None:
-        self.events: Context = []
+        self._events: Context = []
+        self._is_whole, self._is_right = True, True
         self._awaited_summary: str | None = None
+
+    def last(self, count: int) -> Context | None:
+        """Return the context's last events, or None if this does not hold them."""
+        return self._events[-count:] if self._is_right and (self._is_whole or count <= len(self._events)) else None
 
     def restore(self, log: LogReader) -> Cursor:
         if self.must_be_quick:
             raise _TooSlowError
         state = load_state(log)
-        self.events = cast("Context", list(map(from_record, islice(context_backward(log, state), self.size)))[::-1])
-        self._awaited_summary = state.lane(None).awaited_summary
+        self._events = cast("Context", list(map(from_record, islice(context_backward(log, state), self.size)))[::-1])
+        self._is_whole, self._awaited_summary = len(self._events) < self.size, state.lane(None).awaited_summary
         return cursor_of(state)
 
     def is_invalidated_by(self, record: Json) -> bool:
-        reshapes = record["type"] in RESHAPING_TYPES or record["uuid"] == self._awaited_summary
-        return (reshapes and "agent_id" not in record) or super().is_invalidated_by(record)
+        reshapes = record["type"] in RESHAPING_TYPES and not _is_small_move(record)
+        is_summary = record["uuid"] == self._awaited_summary
+        return ((reshapes or is_summary) and "agent_id" not in record) or super().is_invalidated_by(record)
 
     def apply(self, record: Record) -> None:
-        if record.fields["type"] in MESSAGE_TYPES and "agent_id" not in record.fields:
-            self.events.append(cast("Message | ToolResult", from_record(record.fields)))
-            del self.events[: -self.size]
+        fields = record.fields
+        if "agent_id" in fields:
+            return
+        if fields["type"] in MESSAGE_TYPES:
+            self._events.append(cast("Message | ToolResult", from_record(fields)))
+            if len(self._events) > self.size:
+                self._is_whole = False
+                del self._events[0]
+        elif fields["type"] == "context_set":
+            self._move(fields.get("remove", []), fields.get("append", []))
+
+    def _move(self, remove: list[list[int]], append: list[list[int]]) -> None:
+        """Follow a pop, or the reordering of parallel tools' results, without reading the context again."""
+        moved: Context = []
+        for first, last in append:
+            found = {event.seq or 0: event for event in self._events if first <= (event.seq or 0) <= last}
+            self._is_right &= len(found) == last - first + 1
+            moved += (found[seq] for seq in sorted(found))
+        for first, last in remove + append:
+            self._events = [event for event in self._events if not first <= (event.seq or 0) <= last]
+        self._events += moved
+        self._awaited_summary = None
+
+
+def _is_small_move(record: Json) -> bool:
+    ranges = len(record.get("remove", ())) + len(record.get("append", ()))
+    return record["type"] == "context_set" and "ranges" not in record and ranges <= _MAX_MOVED_RANGES
 
 
 class RecentContext:
@@ -71,19 +106,24 @@ class RecentContext:
         try:
             tracker, now = self._tracker, self._session.version()
             then, tail = tracker.version, tracker.projection
-            if not (then and now and last <= tail.size and now.extends(then) and now.size <= then.size + _QUICK_BYTES):
+            if not (then and now and now.extends(then) and now.size <= then.size + _QUICK_BYTES):
                 return None
+            tail.must_be_quick = True
             with suppress(_TooSlowError):
-                return (tail if now == then else tracker.refresh(self._session)).events[-last:]
+                return (tail if now == then else tracker.refresh(self._session)).last(last)
             return None
         finally:
             self._mutex.release()
 
     def read(self, last: int) -> Context:
-        tracker = Tracker(_ContextTail(last))
-        with self._session.read(warn_of_lost_tail) as log:
-            events = tracker.catch_up(log).events.copy()
-        tracker.projection.must_be_quick = True
-        with self._mutex:
-            self._tracker = Tracker(_ContextTail(0)) if log.has_lost_tail else tracker
-        return events
+        """Return the events, and read only what is new in the log where that is enough. `last` may be `WHOLE`."""
+        with self._mutex, suppress(SessionNotFoundError), self._session.read(warn_of_lost_tail) as log:
+            tracker, tail = self._tracker, self._tracker.projection
+            tail.size, tail.must_be_quick = max(tail.size, last), False
+            if (events := tracker.catch_up(log).last(last)) is None:
+                tracker.reset()
+                events = tracker.catch_up(log).last(last)
+            if log.has_lost_tail:
+                tracker.reset()
+            return events or []
+        return []

@@ -129,7 +129,7 @@ def test_a_subscriber_hears_each_stored_event_once(store, api):
         sink.bus.subscribe(lambda _, event: heard.append(event.uuid))
         after_two_turns(api, sink)
 
-    assert heard == [event.uuid for event in store.session(api.id).events()[1:]]
+    assert heard == [event.uuid for event in store.session(api.id).events()[1:] if event.type != "request_part"]
 
 
 @pytest.mark.parametrize("api", RESUMABLE)

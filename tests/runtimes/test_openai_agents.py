@@ -136,7 +136,18 @@ def test_a_response_that_the_sdk_rejects_is_still_paid_for(store):
     with pytest.raises(agents.ModelBehaviorError):
         asyncio.run(EventSinkSession("s", store).run(Agent(name="a", model=scripted([call("nope", "c")])), "go"))
 
-    assert store.session("s").meta.cost.cost_usd == Decimal("0.0035")
+    session = store.session("s")
+    assert (session.meta.cost.cost_usd, session.meta.cost.requests) == (Decimal("0.0035"), 1)
+    assert (session.requests()[0].replies[0].tool_calls[0].name, session.orphaned_tool_calls()) == ("nope", [])
+
+
+def test_a_response_that_no_hook_is_told_of_is_a_reply_outside_the_context(store):
+    model = scripted([call("wait", "c", seconds=0), call("wait", "c", seconds=1)])
+    with pytest.raises(agents.ModelBehaviorError):
+        asyncio.run(EventSinkSession("s", store).run(Agent(name="a", model=model, tools=[wait]), "go"))
+
+    session = store.session("s")
+    assert (len(session.requests()[0].replies), len(session.context()), session.meta.cost.requests) == (2, 1, 1)
 
 
 def test_a_blocked_answer_is_in_the_history_but_not_the_context(store):
@@ -282,14 +293,22 @@ def test_an_approval_inside_a_subagent(store, hooks):
         "gpt-4o": 2,
         "gpt-4o-mini": 2,
     }
-    assert (len(session.context()), len(session.context("outer"))) == (4, 4 if hooks else 0)
+    assert (len(session.context()), len(session.context("outer"))) == (4, 4)
 
 
 @pytest.fixture
-def compacting_client():
+def meanwhile():
+    """These are called with the body of a compaction request, while it is under way."""
+    return []
+
+
+@pytest.fixture
+def compacting_client(meanwhile):
     class Compact(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            for action in meanwhile:
+                action(body)
             details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
             usage = {"input_tokens": 2000, "output_tokens": 10, "total_tokens": 2010, **details}
             output = [{"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"}]
@@ -333,6 +352,40 @@ def test_compaction_is_a_boundary_and_is_paid_for(store, compacting_client, bill
         "gpt-4o": 3000,
         "gpt-4.1" if billed else "unknown": 2000,
     }
+    compactions = [each for each in store.session("s").requests() if each.request.model == "gpt-4.1"]
+    assert [(len(each.messages), each.replies[0].native["id"]) for each in compactions] == [(4, "cmp_1")] * billed
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_compaction_spares_what_another_writer_does(store, emit, compacting_client, meanwhile, by_hand, clears):
+    session = EventSinkSession("s", store)
+    compacting = session.with_compaction(client=compacting_client, should_trigger_compaction=lambda _: not by_hand)
+    meanwhile.append(lambda _: emit("s", *[es.ContextSet(ranges=[])] * clears, user("meanwhile")))
+
+    async def main():
+        await session.run(Agent(name="a", model=scripted("one")), "first", session=compacting)
+        if by_hand:
+            emit("s", user("before"))
+            meanwhile.append(lambda body: emit("s", es.Custom(name="sent", data=body["input"][-1])))
+            await compacting.run_compaction({"force": True})
+        return [item.get("content", item.get("type")) for item in await session.get_items()]
+
+    assert asyncio.run(main()) == ["compaction"] * (not clears) + ["meanwhile"]
+    assert [each.data["content"] for each in of_type(store, es.Custom)] == ["before"] * by_hand
+    assert store.costs().total.input_tokens == 3000
+
+
+def test_a_compaction_of_a_limited_history_keeps_what_the_model_did_not_see(store, compacting_client):
+    session = EventSinkSession("s", store, turns=0)
+    compacting = session.with_compaction(client=compacting_client, should_trigger_compaction=lambda _: True)
+
+    async def main():
+        await session.add_items([{"role": "user", "content": "old"}])
+        await session.run(Agent(name="a", model=scripted("one")), "first", session=compacting)
+        return await EventSinkSession("s", store).get_items()
+
+    assert [item.get("content", item.get("type")) for item in asyncio.run(main())] == ["old", "compaction"]
 
 
 def test_pop_and_clear_shrink_the_context_and_keep_the_history(store):
@@ -489,3 +542,155 @@ def test_changing_the_items_that_were_read_changes_nothing_stored(store):
         return await session.get_items(1)
 
     assert asyncio.run(read_twice())[0]["content"][0]["text"] == "hi"
+
+
+def test_concurrent_pops_each_get_an_item_of_their_own(store):
+    async def main():
+        assert (await EventSinkSession("s", store).pop_item(), "s" in store) == (None, False)
+        await EventSinkSession("s", store).add_items([{"role": "user", "content": str(n)} for n in range(12)])
+        pops = [asyncio.to_thread(asyncio.run, EventSinkSession("s", store).pop_item()) for _ in range(12)]
+        return sorted(int(item["content"]) for item in await asyncio.gather(*pops))
+
+    assert (asyncio.run(main()), store.session("s").context()) == (list(range(12)), [])
+
+
+@every_way
+def test_an_output_without_its_call_is_not_sent(store, run):
+    session, model = EventSinkSession("s", store), scripted("ok")
+    asyncio.run(session.add_items([{"type": "function_call_output", "call_id": "lost", "output": "x"}]))
+
+    asyncio.run(run(session, Agent(name="a", model=model), "next"))
+
+    assert model.calls[0].input == [{"role": "user", "content": "next"}]
+    assert [event.text for event in store.session("s").requests()[0].messages] == ["next"]
+
+
+@every_way
+@pytest.mark.parametrize("options", [{}, {"failure_error_function": lambda *_: "try later"}], ids=["default", "own"])
+def test_the_audit_has_a_tools_real_exception_and_the_model_does_not(store, run, options):
+    @function_tool(**options)
+    def vault() -> str:
+        raise KeyError("sealed")
+
+    model = scripted([call("vault", "c")], "sorry")
+    asyncio.run(run(EventSinkSession("s", store), Agent(name="a", model=model, tools=[vault]), "go"))
+
+    (result,) = of_type(store, es.ToolResult)
+    assert (result.is_error, result.audit.error) == (True, "KeyError: 'sealed'")
+    assert "sealed" not in str(model.calls[-1].input)
+
+
+def test_a_tool_that_fails_the_run_after_another_has_returned_keeps_its_call(store):
+    @function_tool(failure_error_function=None)
+    async def fatal() -> str:
+        while not of_type(store, es.ToolResult):
+            await asyncio.sleep(0)
+        raise RuntimeError("disk on fire")
+
+    model = scripted([call("fatal", "bad"), call("wait", "good", seconds=0)], "sorry")
+    session, agent = EventSinkSession("s", store), Agent(name="a", model=model, tools=[fatal, wait])
+    with pytest.raises(agents.UserError):
+        asyncio.run(session.run(agent, "go"))
+    asyncio.run(session.run(agent, "again"))
+
+    assert sorted(item["call_id"] for item in model.calls[-1].input[1:-1]) == ["bad", "bad", "good", "good"]
+    assert of_type(store, es.ToolResult)[-1].audit.error == "RuntimeError: disk on fire"
+
+
+@pytest.mark.parametrize("hooks", [subagent_hooks(), None], ids=["hooks", "no hooks"])
+def test_a_subagent_that_fails_leaves_its_errors_and_no_orphan(store, hooks):
+    model = scripted([call("broken", "inner")], ModelStep.raise_error(ConnectionError("line down")))
+    tool = Agent(name="scout", model=model, tools=[broken]).as_tool("ask", "Ask", hooks=hooks)
+    parent = Agent(name="lead", model=scripted([call("ask", "outer", input="look")], "done"), tools=[tool])
+
+    asyncio.run(EventSinkSession("s", store).run(parent, "go"))
+
+    errors = {each.tool_call_id: each.audit.error for each in of_type(store, es.ToolResult)}
+    assert errors == {"inner": "RuntimeError: no", "outer": "ConnectionError: line down"}
+    assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (4, 1)
+
+
+def test_an_approved_tool_in_a_subagent_without_hooks_runs_once(store):
+    paid = []
+    child = Agent(name="clerk", model=scripted([call("pay", "inner", amount=5)], "paid"), tools=[paying(paid)])
+    agent = Agent(name="a", model=scripted([call("ask", "outer", input="x")], "done"), tools=[child.as_tool("ask", "")])
+
+    async def main():
+        await EventSinkSession("s", store).run(agent, "go")
+        first, second = [await EventSinkSession("s", store).load_state(agent) for _ in range(2)]
+        for state in (first, second):
+            state.approve(state.get_interruptions()[0])
+        await EventSinkSession("s", store).run(agent, first)
+        with pytest.raises(es.AlreadyResumedError):
+            await EventSinkSession("s", store).run(agent, second)
+
+    asyncio.run(main())
+
+    assert (paid, [each.is_error for each in of_type(store, es.ToolResult)]) == ([5], [False, False])
+
+
+@pytest.mark.parametrize("guardrails", [[], [allow]], ids=["plain", "guarded"])
+def test_with_only_hooks_two_workers_run_an_approved_tool_once(store, guardrails):
+    paid = []
+    model = scripted([call("pay", "c", amount=1)], "done", "done")
+    agent = Agent(name="a", model=model, tools=[paying(paid)], output_guardrails=guardrails)
+
+    async def work(input):
+        session = EventSinkSession("s", store)
+        return await Runner.run(agent, input, session=session, hooks=session.hooks)
+
+    async def resume(saved):
+        state = await agents.RunState.from_string(agent, saved)
+        state.approve(state.get_interruptions()[0])
+        await work(state)
+
+    async def main():
+        saved = (await work("go")).to_state().to_string()
+        return await asyncio.gather(resume(saved), resume(saved), return_exceptions=True)
+
+    assert (sum("resumed already" in str(outcome) for outcome in asyncio.run(main())), paid) == (1, [1])
+
+
+def test_a_state_in_memory_has_the_real_arguments_and_does_not_outlive_its_session(store):
+    paid = []
+
+    @function_tool(needs_approval=True)
+    def pay(to: str) -> str:
+        paid.append(to)
+        return "paid"
+
+    async def main(sink, deletes):
+        session = EventSinkSession("s", sink)
+        agent = Agent(name="a", model=scripted([call("pay", f"c{deletes}", to="Quill")], "done"), tools=[pay])
+        state = (await session.run(agent, "go")).to_state()
+        state.approve(state.get_interruptions()[0])
+        if deletes:
+            store.delete("s")
+        await session.run(agent, state)
+
+    def redact(event):
+        return es.map_text(event, lambda text: text.replace("Quill", "<name>"))
+
+    with es.SessionPersistenceSink(store, strict=True, redact=redact) as sink:
+        asyncio.run(main(sink, False))
+        with pytest.raises(es.SessionDeletedError):
+            asyncio.run(main(sink, True))
+
+    assert (paid, "s" in store) == (["Quill"], False)
+
+
+def test_a_stream_that_is_cancelled_in_a_tool_ends_as_interrupted(store):
+    async def main():
+        @function_tool
+        async def stuck() -> str:
+            result.cancel()
+            await asyncio.Event().wait()
+
+        agent = Agent(name="a", model=scripted([call("stuck", "c")]), tools=[stuck])
+        async with EventSinkSession("s", store).run_streamed(agent, "go") as result:
+            pass
+
+    asyncio.run(main())
+
+    assert [each.audit.exit_status for each in of_type(store, es.ToolResult)] == ["interrupted"]
+    assert store.session("s").meta.status == "interrupted"

@@ -15,6 +15,9 @@ from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import answered_call, fingerprint
 from eventsink.session.history import ContextEvent
 
+_NOT_RUN = "Not run: the runtime refused the response that made this call."
+_KEPT_BY_A_RESULT = ("audit", "is_error", "agent", "call_message_uuid")
+
 
 @dataclass(slots=True)
 class UnsavedItem:
@@ -40,15 +43,19 @@ class HistorySync:
         self._early_results |= {event.tool_call_id: event for event in events if isinstance(event, ToolResult)}
 
     def hold(self, events: Sequence[ContextEvent]) -> None:
-        """Keep a final answer back until the SDK saves it."""
+        """Keep a response back until the SDK saves it, or it is released."""
         self._held += events
+
+    def release(self, events: Sequence[ContextEvent]) -> None:
+        """Note that the latest held events are being written after all, since their tools are about to run."""
+        del self._held[-len(events) :]
+        self.record_early(events)
 
     def save(self, items: Sequence[Json], convert: Callable[[Json], ContextEvent]) -> list[Event]:
         """Return the events that make the context end with `items`. `convert` gives the event for a new item."""
         as_written = [early.uuid for early in self.unsaved if early.in_context]
         new: list[Event] = []
         wanted: list[str] = []
-        from_the_run = False
         for item in items:
             key = fingerprint(item) if self.unsaved or self._held else None
             replaced = self._early_results.pop(answered_call(item) or "", None)
@@ -58,11 +65,10 @@ class HistorySync:
             else:
                 event = self._take_held(key) or convert(item)
                 if replaced:  # a guardrail or an output schema changed what the hook saw
-                    event = event.replace(audit=replaced.audit, is_error=replaced.is_error, agent=replaced.agent)
+                    event = event.replace(**{name: getattr(replaced, name) for name in _KEPT_BY_A_RESULT})
                 new.append(event)
                 wanted.append(event.uuid)
-            from_the_run = from_the_run or item.get("role") not in ("user", "system", "developer")
-        if not from_the_run:
+        if is_only_prompts(items):
             self._out_of_place = bool(self.unsaved)
             return new
         if self._out_of_place or wanted != [*as_written, *(event.uuid for event in new)]:
@@ -74,20 +80,25 @@ class HistorySync:
         self._out_of_place = False
         return new
 
+    def restore(self, call_uuid: str | None) -> list[Event]:
+        """Return the event that puts a call back, if the SDK saved its turn without it because its tool raised."""
+        is_dropped = any(early.uuid == call_uuid and not early.in_context for early in self.unsaved)
+        return [ContextSet(append=[call_uuid], reason="its tool ran")] if call_uuid and is_dropped else []
+
     def withheld(self) -> list[Event]:
-        """Return the answers that the SDK never saved as custom events, which stay out of the context."""
+        """Return the events that put the replies which the SDK never saved in the history, but not in the context."""
         held, self._held = self._held, []
-        return [Custom(uuid=e.uuid, ts=e.ts, agent=e.agent, name="withheld_output", data=e.native) for e in held]
-
-    def start_run(self, unsaved: Sequence[UnsavedItem]) -> None:
-        """Begin a run with the `unsaved` items of the pause that it resumes, if any.
-
-        What a failed run left unsaved stays in the context, because its tools did run.
-        """
-        self.unsaved, self._early_results, self._out_of_place = list(unsaved), {}, False
+        notes = [Custom(ts=event.ts, agent=event.agent, name="withheld_output", data=event.native) for event in held]
+        calls = [call for event in held for call in getattr(event, "tool_calls", ())]
+        held += [ToolResult(tool_call_id=call.id, content=_NOT_RUN, is_error=True) for call in calls]
+        return [*held, ContextSet(remove=[event.uuid for event in held], reason="withheld"), *notes] if held else []
 
     def _take_held(self, key: str | None) -> ContextEvent | None:
         for index, event in enumerate(self._held):
             if fingerprint(event.native) == key:
                 return self._held.pop(index)
         return None
+
+
+def is_only_prompts(items: Sequence[Json]) -> bool:
+    return all(item.get("role") in ("user", "system", "developer") for item in items)

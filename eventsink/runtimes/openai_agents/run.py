@@ -1,257 +1,290 @@
-"""This module turns the hook calls of one run, subagents included, into events. It does no I/O."""
+"""This module records one run, its subagents included, from what its model, its hooks and its session each report."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
-from agents import Agent, ItemHelpers, ModelResponse, Tool, UserError, default_tool_error_function
+from agents import Agent, ModelResponse, RunResult, RunResultStreaming, Tool
 from agents.tool_context import ToolContext
 
-from eventsink.billing.totals import UNKNOWN_MODEL
-from eventsink.events import Audit, Custom, Event, Message, SessionFinished, SideEffect, ToolCall, ToolResult
-from eventsink.events.base import now
-from eventsink.events.usage_reading import UNREPORTED
+from eventsink.errors import SessionDeletedError
+from eventsink.events import Event, Message, ToolCall
 from eventsink.events.values import Json
-from eventsink.formats.common import openai_responses as items
-from eventsink.recording.audit import ExitStatus, describe, exit_status
-from eventsink.runtimes.openai_agents.history import HistorySync
-from eventsink.runtimes.openai_agents.pause import PausedRun
-from eventsink.runtimes.openai_agents.usage import SdkTokenCounts, UsageReconciler, model_name, requested_tier
+from eventsink.formats.common.openai_responses import as_item, is_call, to_event, tool_call
+from eventsink.recording.audit import ToolTimer
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
+from eventsink.runtimes.openai_agents.calls import AgentCall, AgentCalls, named_call, output_item
+from eventsink.runtimes.openai_agents.context import AgentsContext
+from eventsink.runtimes.openai_agents.history import HistorySync, is_only_prompts
+from eventsink.runtimes.openai_agents.pauses import AgentsPauses
+from eventsink.runtimes.openai_agents.requests import AgentsRequest, RecordingSettings, model_name
+from eventsink.runtimes.openai_agents.unseen import UnseenSpend
 from eventsink.session.history import ContextEvent
-from eventsink.session.orphans import INTERRUPTED
 
-# A failed tool reaches the hook as an ordinary result, in the SDK's own words.
-_DEFAULT_ERROR_TEXT = default_tool_error_function(None, Exception())  # type: ignore[arg-type]
-_FAILURE = re.compile(rf"{re.escape(_DEFAULT_ERROR_TEXT)}|Tool '.*' timed out after \S+ seconds\.")
+T = TypeVar("T")
 
-
-@dataclass(frozen=True, slots=True)
-class RecordingSettings:
-    """The recording settings say how to price a run's responses, and which tools are safe to repeat."""
-
-    model: str | Mapping[str, str] | None = None
-    provider: str | None = None
-    side_effects: Mapping[str, SideEffect] = field(default_factory=dict)
-    tier: str | None = None
+# A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
+_runs: dict[int, AgentsRun] = {}
 
 
-@dataclass(slots=True)
-class _AgentCall:
-    call: ToolCall
-    lane: str | None
-    agent: str | None
-    started_at: datetime | None = None
-    finished_at: datetime | None = None
+def find_run(running_total: object) -> AgentsRun | None:
+    return _runs.get(id(running_total))
+
+
+def note_tool_error(context: ToolContext[Any], error: Exception) -> None:
+    """Keep the exception that the SDK has turned into a tool's result, for the audit."""
+    if run := find_run(context.usage):
+        calls = [each for each in run.calls.open if each.call.id == context.tool_call_id and not each.audit]
+        for call in [each for each in calls if not each.error][:1]:
+            call.error = error
+
+
+def _forget(key: int) -> None:
+    """Drop a run that the SDK has let go of. A request that it left open, unseen by any hook, then counts as lost."""
+    if run := _runs.pop(key, None):
+        run.spend.awaited.clear()
+        run.recorder.internals.requests.clear()
 
 
 class AgentsRun:
-    """An agents run follows one call of `Runner.run`. Its hook methods return the events to write."""
+    """An agents run follows one call of `Runner.run`.
+
+    Attributes:
+        sees_result: Whether the session started it, and so will learn how it ends.
+        has_answer: Whether the main agent has given its final output.
+        is_over: Whether its end or its pause is on record.
+    """
 
     def __init__(
-        self, settings: RecordingSettings, history: HistorySync, reconciler: UsageReconciler, pause: PausedRun | None
+        self, recorder: RunRecorder, context: AgentsContext, settings: RecordingSettings, sees_result: bool
     ) -> None:
-        self.settings, self.history, self.reconciler = settings, history, reconciler
-        self.pause = pause = pause or PausedRun()
-        self.open_calls = [
-            _AgentCall(ToolCall(id=id_, name=""), lane, pause.agents.get(id_), None if id_ in pause.asked else now())
-            for id_, lane in pause.calls.items()
-        ]
-        self._resumed_lanes = {call.lane: call.agent for call in self.open_calls if call.lane}
-        self.has_hooks = self.has_answer = self.is_finished = False
-        self.model: str | None = None
-        self.system_prompt: str | None = None
-        self._lanes = set(self.pause.calls.values())
-        self._spenders: dict[str | None, tuple[str, str | None]] = {}  # by lane, a model and its agent
+        self.recorder, self.context, self.settings, self.sees_result = recorder, context, settings, sees_result
+        self._side_effects = recorder.internals.side_effects
+        self.history, self.calls, self.spend = HistorySync(), AgentCalls(self._side_effects), UnseenSpend(settings)
+        self.has_answer = self.is_over = False
+        self.pauses = AgentsPauses(recorder, self.calls, self.history, self.spend, settings.repeat_approved)
+        self._latest: Json = {}  # the main lane's model and system prompt
+        self._replies: tuple[list[ContextEvent], Sequence[Any]] = [], ()  # its last response, and the tools on offer
 
-    def lane_of(self, context: object, agent: Agent[Any]) -> str | None:
-        """Return the lane that a hook call belongs to. A subagent's lane is the id of the call that started it.
+    def bind(self, running_total: Any) -> None:
+        """Say which usage object the SDK has given this run."""
+        self.spend.watch(running_total)
+        if id(running_total) not in _runs:
+            weakref.finalize(running_total, _forget, id(running_total))
+        _runs[id(running_total)] = self
 
-        A subagent that resumes after a pause no longer runs in that call's context, so it is found by its name.
-        """
-        if isinstance(context, ToolContext):
-            return context.tool_call_id
-        lanes = self._resumed_lanes
-        return next((lane for lane in lanes if lanes[lane] == agent.name), next(iter(lanes), None))
+    async def step(self, work: Callable[[Step], T]) -> T:
+        try:
+            return await self.recorder.step_async(work)
+        except SessionDeletedError:  # with only hooks nothing else ends the run, and later saves are not its own
+            self.is_over = self.is_over or not self.sees_result
+            raise
 
-    def llm_start(self, lane: str | None, agent: Agent[Any], prompt: str | None, sent: Sequence[Any]) -> list[Event]:
+    async def start_request(
+        self,
+        lane: str | None,
+        agent: Agent[Any],
+        model: Any,
+        instructions: str | None,
+        sent: Any,
+        settings: Json,
+        tools: Sequence[Any],
+    ) -> AgentsRequest:
+        given: list[Any] = [{"content": sent, "role": "user"}] if isinstance(sent, str) else sent
+        items = [item if type(item) is dict else as_item(item) for item in given]
+        priced_as, provider = self.settings.model_for(agent.name), self.settings.provider
+        request = AgentsRequest(lane, agent.name, model_name(model), priced_as, provider, instructions, settings, tools)
+        events = await self._subagent_input(lane, agent.name, items) if lane else []
+        is_first = not (lane or self._latest or self.pauses.is_resumed)
         if lane is None:
-            self.model, self.system_prompt = self._model_of(agent), prompt
-            self._spenders[None] = self.model, agent.name
-            return []
-        self._spenders.pop(lane, None)
-        sent = [items.as_item(item) for item in sent]
-        if lane not in self._lanes:
-            self._lanes.add(lane)
-            return [self._event(item, lane, agent.name) for item in sent]
-        # A subagent has no session, so results that no tool hook saw show only in its next request.
-        waiting = {call.call.id for call in self.open_calls if call.lane == lane}
-        outputs = {call_id: item for item in sent if (call_id := items.answered_call(item)) in waiting}
-        return [event for item in outputs.values() for event in self.late_result(item, lane)]
+            self._latest = {"model": priced_as or request.model, "system_prompt": instructions}
 
-    def llm_end(self, lane: str | None, agent: Agent[Any], response: ModelResponse) -> list[Event]:
-        self._spenders.pop(lane, None)
-        model, output = self._model_of(agent), [items.as_item(item) for item in response.to_input_items()]
-        messages = [self._event(item, lane, agent.name) for item in output]
-        messages = [event.replace(model=model) if isinstance(event, Message) else event for event in messages]
-        calls = [call for event in messages if isinstance(event, Message) for call in event.tool_calls]
-        self.open_calls += [_AgentCall(call, lane, agent.name) for call in calls]
-        counts = SdkTokenCounts.of(response.usage)
-        self.reconciler.add_recorded(counts)
-        usage = counts.to_usage(
-            output,
-            model=model,
-            provider=self.settings.provider,
-            tier=self.settings.tier or requested_tier(agent.model_settings),
-            request_id=response.response_id,
-            message_uuid=messages[-1].uuid if messages else None,
-            agent_id=lane,
-            agent=agent.name,
-        )
-        if not any(counts):
-            usage = usage.replace(**UNREPORTED)
-        if lane is None and not calls:
-            self.history.hold(messages)
-            return [usage]
-        return [*self._early(messages), usage]
+        def work(step: Step) -> None:
+            if is_first:
+                self.pauses.abandon(step)
+                step.set_tools(agent.tools)
+            step.add(*events)
+            request.start(step, self.context.sent(step, lane, items))
 
-    def tool_start(self, context: object, agent: Agent[Any], tool: Tool) -> list[Event]:
-        call = self._call_of(context, agent, tool, started=False)
-        if call is None:
-            return []
-        call.started_at, call.agent = now(), agent.name
-        self._note_subagent(call, tool)
-        return self.pause.end(call.call.id, "approved")
+        await self.step(work)
+        return request
 
-    def tool_end(self, context: object, agent: Agent[Any], tool: Tool, result: object) -> list[Event]:
-        call = self._call_of(context, agent, tool, started=True)
-        if call is None:
-            return []
-        call.finished_at = now()
-        if call.call.id not in self._lanes:
-            self._note_subagent(call, tool)
-        self._lanes.discard(call.call.id)
-        if not isinstance(context, ToolContext) or context.tool_call is None:
-            return []  # only the SDK can build this kind of output; `late_result` gets it
-        item: Json = {"type": "function_call_output", "call_id": call.call.id, "output": str(result)}
-        with suppress(UserError):
-            schema = getattr(tool, "output_json_schema", None)
-            item = dict(ItemHelpers.tool_call_output_item(context.tool_call, result, output_json_schema=schema))
-        failed = isinstance(result, str) and _FAILURE.fullmatch(result) is not None
-        event = self._result(call, item, "error" if failed else "ok", str(result) if failed else None)
-        return [*self.pause.end(call.call.id, "approved"), *self._early([event])]
+    async def finish_request(self, request: AgentsRequest, response: ModelResponse, is_accepted: bool = False) -> None:
+        """Bill a response. The main agent's is held back until the SDK has accepted it, as it may still refuse it."""
+        usage, model = request.usage(response), request.priced_as or request.model
+        replies = [self._event(as_item(item), request.lane, request.agent) for item in response.to_input_items()]
+        replies = [event.replace(model=model) if isinstance(event, Message) else event for event in replies]
+        request.has_ended = True
+        self.spend.add_recorded(response.usage)
+        if request.lane is None:
+            self.history.hold(replies)
+            self._replies = replies, request.tools
+            events = self._accepted_replies() if is_accepted else []
+        else:
+            self.calls.add(events := replies, request.tools)
 
-    def late_result(self, item: Json, lane: str | None) -> list[Event]:
-        """Return the events for a result that no tool hook recorded, with the result itself last.
+        def work(step: Step) -> None:
+            step.add(*events)
+            step.finish_request(request.running, usage, [event.uuid for event in replies])
 
-        Such a result belongs to a handoff, a rejected call or a built-in tool.
-        """
-        call = next((c for c in self.open_calls if (c.call.id, c.lane) == (items.answered_call(item), lane)), None)
-        if call is None:
-            return [self._event(item, lane, None)]
-        if call.started_at:
-            return [self._result(call, item, "error" if item.get("status") == "failed" else "ok")]
-        if call.call.id in self.pause.calls:
-            return [*self.pause.end(call.call.id, "rejected"), self._result(call, item, "rejected")]
-        self.open_calls.remove(call)
-        return [self._event(item, lane, call.agent)]
+        await self.step(work)
 
-    def agent_end(self, lane: str | None) -> list[Event]:
-        self.has_answer = self.has_answer or (lane is None and not self.is_running_a_tool)
-        return []
+    async def fail_request(self, request: AgentsRequest, error: BaseException | str, reported: Any = None) -> None:
+        """Record that a request did not complete, unless it has ended. The SDK may have `reported` its final counts."""
+        if not request.has_ended:
+            request.has_ended = True
+            usage = request.usage_of_failure(reported)
+            if reported:
+                self.spend.add_recorded(reported)
+            await self.step(lambda step: step.fail_request(request.running, error, usage=usage))
 
-    def finish(self, status: str) -> list[Event]:
-        was_finished, self.is_finished = self.is_finished, True
-        return [] if was_finished else [SessionFinished(status=status)]
+    async def accept_response(self) -> None:
+        if events := self._accepted_replies():
+            await self.step(lambda step: step.add(*events))
 
-    def made_call(self, call_id: str) -> bool:
-        """Return whether the model made this call in this run, rather than before a pause."""
-        return call_id not in self.pause.calls and any(call.call.id == call_id for call in self.open_calls)
-
-    def handoff(self, lane: str | None, source: Agent[Any], target: Agent[Any]) -> list[Event]:
-        data = {"from": source.name, "to": target.name}
-        return [Custom(name="handoff", data=data, agent_id=lane, agent=source.name)]
-
-    def failed(self, error: BaseException) -> list[Event]:
-        """Return an error result for each call that was running when the run raised `error`.
-
-        If there were several, all count as interrupted, because nothing tells which of them raised.
-        """
-        running = [call for call in self.open_calls if call.started_at and not call.finished_at]
-        status = exit_status(error) if len(running) == 1 else "interrupted"
-        events: list[Event] = []
-        for call in running:
-            self.open_calls.remove(call)
-            audit = Audit(started_at=call.started_at, finished_at=now(), exit_status=status, error=describe(error))
-            content = _DEFAULT_ERROR_TEXT if status == "error" else INTERRUPTED
-            fields: Json = {"is_error": True, "audit": audit, "agent_id": call.lane, "agent": call.agent}
-            events.append(ToolResult(tool_call_id=call.call.id, content=content, **fields))
-        return events
-
-    def unrecorded_usage(self, running_total: Any, recorded_elsewhere: list[SdkTokenCounts]) -> list[Event]:
-        """Return events for the usage that shows only in the run's total.
-
-        It is charged to the one model that can have spent it. If there are several, the model is unknown.
-        """
-        candidates, self._spenders = self._spenders, {}
-        models, agents = ({pair[side] for pair in candidates.values()} for side in (0, 1))
-        events: list[Event] = []
-        for counts in self.reconciler.take_unrecorded(running_total):
-            if counts in recorded_elsewhere:
-                recorded_elsewhere.remove(counts)
-                continue
-            usage = counts.to_usage(
-                model=next(iter(models)) if len(models) == 1 else self._only_model(),
-                provider=self.settings.provider,
-                agent=next(iter(agents)) if len(agents) == 1 else None,
-                agent_id=next(iter(candidates)) if len(candidates) == 1 else None,
-                note="taken from the run's total; no hook announced it",
+    async def start_tool(self, context: object, agent: Agent[Any], tool: Tool) -> None:
+        named, found = named_call(context, tool), self.calls.of_hook(context, agent.name, tool, started=False)
+        if named and not (found and not found[0].is_paused):
+            await self.pauses.claim([named], {named.id: "approved"})
+            if not (found := self.calls.of_hook(context, agent.name, tool, started=False)):
+                self.calls.open += (found := [AgentCall(named, None, agent.name)])
+        elif paused := [each.call for each in found if each.is_paused]:
+            await self.pauses.claim(paused, {paused[0].id: "approved"} if len(found) == 1 else {})
+        if len(found) == 1:
+            call = found[0]
+            call.timer, call.agent = ToolTimer(), agent.name
+            self.spend.expect(call.call.id, tool)
+            running = await self.step(
+                lambda step: step.start_tool(named or call.call, agent_id=call.lane, agent=call.agent)
             )
-            events.append(usage)
+            call.timer, call.message_uuid = ToolTimer(), running.message_uuid or call.message_uuid
+
+    async def finish_tool(self, context: object, agent: Agent[Any], tool: Tool, result: object) -> None:
+        if len(found := self.calls.of_hook(context, agent.name, tool, started=True)) != 1:
+            return
+        call, events = found[0], []
+        if call.is_paused:
+            await self.pauses.claim([call.call], {})
+        call.stop(result)
+        if call.call.id not in self.calls.lanes:
+            self.spend.expect(call.call.id, tool)
+        events += self._close_lane(call.call.id, call.error)
+        if item := output_item(context, tool, result):
+            events.append(event := self.calls.result(item, call))
+            self.history.record_early([event] if call.lane is None else [])
+
+        def work(step: Step) -> None:
+            if not self.calls.any_is_running:
+                self.spend.reconcile(step)
+            step.add(*events)
+
+        await self.step(work)
+
+    async def save(self, saved: Sequence[Json]) -> None:
+        """Record the items that the SDK is saving to the session, and the pause or the end that they imply."""
+        if not self.sees_result:
+            await self.pauses.claim_rejected(saved, None)
+        events = self.history.save(saved, lambda item: self._event(item, None, None))
+        calls = {item["call_id"] for item in saved if is_call(item)}
+
+        def work(step: Step) -> None:
+            if is_prompt := is_only_prompts(saved):
+                self.pauses.abandon(step)
+            step.add(*events)
+            if self.sees_result or self.is_over or is_prompt:
+                return
+            if not self.calls.any_is_running:
+                self.spend.reconcile(step)
+            if any(each.call.id in calls for each in self.calls.open):  # only a pause leaves a saved call unanswered
+                self._pause(step, [each.call for each in self.calls.open if not each.timer])
+            elif self.has_answer:
+                self._finish(step)
+
+        if events or not self.sees_result:
+            await self.step(work)
+
+    async def end(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
+        """Record how the run ended: with a pause, with its answer, or because it was cancelled."""
+        asked = [tool_call(as_item(each.raw_item), self._side_effects) for each in result.interruptions]
+        run_state = result.to_state().to_string(**state_options) if asked else None
+
+        def work(step: Step) -> None:
+            self.spend.reconcile(step)
+            step.add(*self.history.withheld())
+            if asked:
+                self._pause(step, asked, run_state, agent=result.last_agent.name)
+            elif not self.is_over and (self.has_answer or result.final_output is not None):
+                self._finish(step)
+            elif not self.is_over:
+                step.add(*self._close_lane(None, CancelledError()))
+                self._finish(step, status="interrupted")
+
+        await self.step(work)
+
+    async def fail(self, error: BaseException) -> None:
+        def work(step: Step) -> None:
+            if not self.is_over:  # as it is if only the wait for its last step was cancelled
+                step.add(*self.history.withheld(), *self._close_lane(None, error))
+                self.spend.reconcile(step)
+                self._finish(step, error)
+
+        await self.step(work)
+
+    async def let_go(self) -> None:
+        """Record what is left of a run that raised where no hook could see it: its reply, or its open requests."""
+
+        def work(step: Step) -> None:
+            step.add(*events)
+            self.spend.reconcile(step)
+
+        if (events := self.history.withheld()) or self.spend.awaited:
+            with suppress(SessionDeletedError):
+                await self.step(work)
+
+    def _event(self, item: Json, lane: str | None, agent: str | None) -> ContextEvent:
+        if call := self.calls.answered_by(item, lane):
+            return self.calls.result(item, call)
+        return to_event(item, self._side_effects, agent_id=lane, agent=agent)
+
+    def _accepted_replies(self) -> list[ContextEvent]:
+        """Return the main agent's response if it makes calls. A final answer waits, as a guardrail may yet block it."""
+        (replies, tools), self._replies = self._replies, ([], ())
+        if not any(getattr(event, "tool_calls", None) for event in replies):
+            return []
+        self.history.release(replies)
+        self.calls.add(replies, tools)
+        return replies
+
+    async def _subagent_input(self, lane: str, agent: str, sent: list[Json]) -> list[ContextEvent]:
+        """Return what is new in a subagent's request. It has no session, so results that no hook saw show only here."""
+        self.spend.was_seen(lane)
+        if lane not in self.calls.lanes:
+            self.calls.lanes.add(lane)
+            return [self._event(item, lane, agent) for item in sent]
+        if not self.sees_result:
+            await self.pauses.claim_rejected(sent, lane)
+        return [self.calls.result(item, call) for item in sent if (call := self.calls.answered_by(item, lane))]
+
+    def _close_lane(self, lane: str | None, error: BaseException | None) -> list[Event]:
+        """Return results for the calls that a lane and its subagents leave open, except in an unclaimed pause."""
+        claimed, events = self.recorder.internals.claimed, []
+        calls = [each for each in self.calls.open if each.lane == lane and each.agent and each.call.id != lane]
+        calls = [each for each in calls if each.call.id in claimed or not each.is_paused]
+        self.calls.lanes.discard(lane)
+        self.spend.blame(lane, error)
+        for call, result in zip(calls, self.calls.close(calls, error), strict=True):
+            events += [*self._close_lane(call.call.id, error), *self.history.restore(call.message_uuid), result]
         return events
 
-    @property
-    def is_running_a_tool(self) -> bool:
-        return any(call.started_at and not call.finished_at for call in self.open_calls)
+    def _finish(self, step: Step, error: BaseException | None = None, status: str | None = None) -> None:
+        self.is_over = True
+        step.finish(error, status=status)
 
-    def _only_model(self) -> str:
-        return self.settings.model if isinstance(self.settings.model, str) else UNKNOWN_MODEL
-
-    def _note_subagent(self, call: _AgentCall, tool: Tool) -> None:
-        """Note which model a tool may spend on, if the tool is an agent. Only a private name of the SDK tells that."""
-        if (child := getattr(tool, "_agent_instance", None)) is not None:
-            delegates = child.handoffs or any(getattr(each, "_agent_instance", None) for each in child.tools)
-            self._spenders[call.call.id] = (UNKNOWN_MODEL, None) if delegates else (self._model_of(child), child.name)
-
-    def _call_of(self, context: object, agent: Agent[Any], tool: Tool, *, started: bool) -> _AgentCall | None:
-        """Return the open call that a tool hook is about.
-
-        The hooks of built-in tools name no call, so those are matched only when there is a single candidate.
-        """
-        calls = [call for call in self.open_calls if call.agent in (None, agent.name) and not call.finished_at]
-        if getattr(context, "tool_name", None) == tool.name:
-            calls = [call for call in calls if call.call.id == getattr(context, "tool_call_id", None)]
-            return next((call for call in calls if bool(call.started_at) == started), calls[0] if calls else None)
-        calls = [c for c in calls if tool.name.startswith(c.call.name) and bool(c.started_at) == started]
-        return calls[0] if len(calls) == 1 else None
-
-    def _result(self, call: _AgentCall, item: Json, status: ExitStatus, error: str | None = None) -> ContextEvent:
-        self.open_calls.remove(call)
-        self._resumed_lanes.pop(call.call.id, None)
-        audit = Audit(started_at=call.started_at, finished_at=call.finished_at, exit_status=status, error=error)
-        return self._event(item, call.lane, call.agent, audit=audit, is_error=status != "ok")
-
-    def _event(self, item: Json, lane: str | None, agent: str | None, **fields: Any) -> ContextEvent:
-        return items.to_event(item, self.settings.side_effects, agent_id=lane, agent=agent, **fields)
-
-    def _early(self, events: list[ContextEvent]) -> list[ContextEvent]:
-        self.history.record_early([event for event in events if event.agent_id is None])
-        return events
-
-    def _model_of(self, agent: Agent[Any]) -> str:
-        chosen = self.settings.model
-        return (chosen.get(agent.name) if isinstance(chosen, Mapping) else chosen) or model_name(agent.model)
+    def _pause(self, step: Step, asked: list[ToolCall], run_state: str | None = None, **fields: Any) -> None:
+        self.is_over = True
+        self.pauses.record(step, asked, run_state, **self._latest | fields)

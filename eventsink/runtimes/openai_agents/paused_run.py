@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from eventsink.events import Approval, Event, Interrupt, InterruptCleared, ToolCall, new_uuid
+from eventsink.events import Approval, Interrupt, ToolCall
+from eventsink.events.values import Json
+from eventsink.recording.audit import ToolTimer
+from eventsink.runtimes.openai_agents.calls import AgentCall
 from eventsink.runtimes.openai_agents.history import UnsavedItem
 from eventsink.session.reader import SessionReader
 
-_RUNTIME = "openai-agents"
+PROGRAM = "openai-agents"
+
+Decision = Literal["approved", "rejected"]
+
 _STORED = ("calls", "agents", "asked", "run_state", "unsaved", "recorded_usage", "usage_entries")
 
 
@@ -25,6 +32,7 @@ class PausedRun:
         unsaved: The items that are in the log, but that the SDK has not saved yet.
         recorded_usage: The token counts that are recorded so far.
         usage_entries: How many of the run's per-request usage entries have been seen.
+        pending: The unanswered calls.
         decisions: The approvals recorded since the interrupt, by call id.
     """
 
@@ -35,41 +43,42 @@ class PausedRun:
     unsaved: list[UnsavedItem] = field(default_factory=list)
     recorded_usage: list[int] | None = None
     usage_entries: int = 0
+    pending: Sequence[ToolCall] = ()
     decisions: dict[str, Approval] = field(default_factory=dict)
-    interrupt_uuid: str = ""
-    cleared: bool = False
 
     @classmethod
-    def read(cls, session: SessionReader) -> PausedRun | None:
+    def read(cls, session: SessionReader, even_if_resumed: bool = False) -> PausedRun | None:
         """Return the session's paused run, or None if it has none from this SDK."""
         interrupt = session.pending_interrupt()
-        if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != _RUNTIME:
+        if interrupt is None and even_if_resumed:
+            interrupt = next(iter(session.events(last=1, types=Interrupt)), None)
+        if interrupt is None or not isinstance(interrupt.state, dict) or interrupt.state.get("runtime") != PROGRAM:
             return None
         pause = cls(**{name: interrupt.state[name] for name in _STORED if name in interrupt.state})
-        pause.interrupt_uuid = interrupt.uuid
+        pause.pending = interrupt.pending_tool_calls
         pause.unsaved = [UnsavedItem(**early) for early in interrupt.state.get("unsaved", ())]
         since = session.events(last=session.meta.head.seq - (interrupt.seq or 0))
         pause.decisions = {event.tool_call_id: event for event in since if isinstance(event, Approval)}
         return pause
 
-    def to_interrupt(self, pending: list[ToolCall], **fields: Any) -> Interrupt:
-        state = {"runtime": _RUNTIME} | {name: value for name, value in asdict(self).items() if name in _STORED}
-        return Interrupt(reason="approval", pending_tool_calls=pending, state=state, **fields)
+    def state(self) -> Json:
+        return {"runtime": PROGRAM} | {name: value for name, value in asdict(self).items() if name in _STORED}
 
-    def end(self, call_id: str, decision: Literal["approved", "rejected"]) -> list[Event]:
-        """Return the events for a call that no longer waits: its decision, if new, and the end of the pause."""
-        if call_id not in self.calls:
-            return []
-        events: list[Event] = []
-        lane = self.calls.pop(call_id)
-        if call_id in self.asked and getattr(self.decisions.get(call_id), "decision", None) != decision:
-            events.append(Approval(tool_call_id=call_id, decision=decision, agent_id=lane))
-        return events + self.clear()
+    def open_calls(self) -> Iterator[AgentCall]:
+        """Yield the unanswered calls. One that nobody is asked about runs a subagent, which the pause is inside."""
+        subagents = {lane: self.agents.get(call_id) for call_id, lane in self.calls.items()}
+        for call in self.pending:
+            each = AgentCall(call, self.calls.get(call.id), self.agents.get(call.id), is_paused=True)
+            if call.id not in self.asked:
+                each.timer, each.subagent = ToolTimer(), subagents.get(call.id) or ""
+            yield each
 
-    def clear(self) -> list[Event]:
-        """Return the event that ends the pause, the first time that this is called.
-
-        Its uuid is fixed, so a second run from the same state gets a uuid conflict before it can repeat a tool.
-        """
-        was_cleared, self.cleared = self.cleared, True
-        return [] if was_cleared else [InterruptCleared(uuid=f"{self.interrupt_uuid}:cleared", by=f"run {new_uuid()}")]
+    def decide(self, decisions: Mapping[str, Decision]) -> list[Approval]:
+        """Note decisions, by call id, and return the events for those that are not on record."""
+        new = {
+            call_id: Approval(tool_call_id=call_id, decision=decision, agent_id=self.calls[call_id])
+            for call_id, decision in decisions.items()
+            if call_id in self.asked and getattr(self.decisions.get(call_id), "decision", None) != decision
+        }
+        self.decisions |= new
+        return list(new.values())
