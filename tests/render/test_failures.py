@@ -1,13 +1,12 @@
 """Every view says why a run failed, and counts a lost request as the cost report does."""
 
-import gc
 from decimal import Decimal
 
 import pyarrow.parquet
 import pytest
 from helpers import calling, eventually, user
 
-from eventsink import Audit, RunRecorder, ToolResult, Usage, export_parquet, export_session
+from eventsink import Audit, RunRecorder, ToolResult, export_parquet, export_session
 from eventsink.transcript.reading import read_turns
 
 
@@ -41,15 +40,20 @@ def test_the_errors_of_a_tool_a_request_and_a_run_are_shown_and_found(store, vie
 
 
 @pytest.mark.parametrize("max_kept", [0, 1000])
-def test_a_lost_request_is_in_every_view_before_it_is_settled(store, cli, views, tmp_path, monkeypatch, max_kept):
+def test_a_lost_request_is_in_every_view_before_it_is_settled(
+    store, cli, spawn, views, tmp_path, monkeypatch, max_kept
+):
     monkeypatch.setattr("eventsink.transcript.reading._MAX_KEPT_RECORDS", max_kept)
-    with RunRecorder("s", store).step() as step:
-        step.add(user())
-        request = step.start_request("gpt-4o")
-    request.progress("Ahoy there", Usage(input_tokens=100_000))
-    eventually(lambda: "request_progress" in store.session("s").meta.event_counts)
-    del request, step
-    eventually(lambda: (gc.collect(), store.costs().total.requests)[1])  # a worker thread may still hold the request
+    child = spawn("""
+        with RunRecorder("s", store).step() as step:
+            step.add(Message(role="user", content="hi"))
+            request = step.start_request("gpt-4o")
+        request.progress("Ahoy there", Usage(input_tokens=100_000))
+        sys.stdin.read()
+    """)
+    eventually(lambda: "s" in store and "request_progress" in store.session("s").meta.event_counts)
+    child.kill()
+    child.wait()
 
     for view in views():
         assert [text for text in ("was lost", "Ahoy there", "$0.25") if text not in view] == []
