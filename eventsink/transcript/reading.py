@@ -97,9 +97,8 @@ def _loader(log: LogReader, start: Position, last_seq: int, lost: list[Record]) 
 
     @lru_cache(maxsize=8)
     def load(offset: int) -> ParsedRecord:
-        return ParsedRecord.of(
-            next((each.fields for each in lost if each.offset == offset), None) or log.record_at(offset)
-        )
+        unwritten = [each.fields for each in lost if each.offset == offset]
+        return ParsedRecord.of(unwritten[0] if unwritten else log.record_at(offset))
 
     return load
 
