@@ -3,6 +3,7 @@
 It may hold only lines of the form `from module import name as name`. The `as` marks a name as exported.
 """
 
+from eventsink.billing.causes import UnpricedRequests as UnpricedRequests
 from eventsink.billing.explanation import CostExplanation as CostExplanation
 from eventsink.billing.report import CacheUse as CacheUse
 from eventsink.billing.report import CostRow as CostRow

@@ -8,30 +8,38 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
-from eventsink.billing.bill import Bill, Response
-from eventsink.billing.corrections import correction_to, priced_afresh
+from eventsink.billing import program_totals
+from eventsink.billing.bill import Response
+from eventsink.billing.causes import advise
+from eventsink.billing.corrections import correction_to, priced_afresh, totals_of_priced
 from eventsink.billing.price_book import PriceBook
-from eventsink.billing.totals import UNKNOWN_MODEL
+from eventsink.billing.rereading import RawUsages, reread
+from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals
 from eventsink.diagnostics import Progress
-from eventsink.events import UsageCorrection
-from eventsink.events.codec import to_draft
+from eventsink.events.codec import Draft, to_draft
 from eventsink.events.report_json import report_json
+from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json
 from eventsink.index.scope import Days, Patterns
+from eventsink.projections.meta import SessionMeta, default_tags, stamped_tags
 from eventsink.session.engine import open_engine
 from eventsink.session.many import Names, SkippedSession, chosen_sessions, from_each
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Position
 from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Tracker
 from eventsink.store import EventStore
 
-_PRICE_TABLES = ("prices.toml", "genai-prices")
+_MENDED = "its raw usage was read again"
+
+_Gap = tuple[str, str, bool, str]  # a model, the reason, whether the old price is kept, and the advice
 
 
 @dataclass(slots=True)
 class PriceChange:
-    """A price change covers the responses of one model in one session whose cost changed. Inherited ones are in no
-    total.
+    """A price change covers the responses of one model in one session whose cost changed.
+
+    Inherited ones are in no total. `unpriced` counts those that lack a price, or part of one, afterwards.
     """
 
     session_id: str
@@ -41,6 +49,7 @@ class PriceChange:
     newly_priced: int = 0
     before_usd: Decimal = Decimal(0)
     after_usd: Decimal = Decimal(0)
+    unpriced: int = 0
 
     @property
     def difference_usd(self) -> Decimal:
@@ -52,12 +61,16 @@ class PriceChange:
 
 @dataclass(frozen=True, slots=True)
 class MissingPrice:
-    """This counts responses that today's prices do not cover. With `kept_old_price` they still have a price."""
+    """This counts responses that today's prices do not cover, for a `reason`, and has the `advice` for it.
+
+    With `kept_old_price` they still have a price.
+    """
 
     model: str
     reason: str
     kept_old_price: bool
     responses: int
+    advice: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +84,7 @@ class RepriceReport:
         reported: How many were left alone because their cost is the sender's own figure.
         voided: How many were left alone because they are no longer on their session's bill.
         skipped_sessions: The sessions that could not be read or written.
+        mended: How many of the changes came from reading a raw usage again.
     """
 
     dry_run: bool
@@ -80,6 +94,7 @@ class RepriceReport:
     reported: int
     voided: int
     skipped_sessions: list[SkippedSession]
+    mended: int = 0
 
     @property
     def corrections(self) -> int:
@@ -113,6 +128,7 @@ def reprice(
 ) -> RepriceReport:
     """Price each response again, for its own time, and append a correction where the cost differs.
 
+    The raw usage that a log kept is read again first, which finds what an earlier release overlooked in it.
     A reported cost stays, and so does a price that nothing would replace. Raises `PriceFileError` if `prices.toml`
     cannot be used.
 
@@ -130,14 +146,16 @@ def reprice(
     store.internals.prices.check()
     skipped: list[SkippedSession] = []
     changes: list[PriceChange] = []
-    missing: Counter[tuple[str, str, bool]] = Counter()
-    left: Counter[str] = Counter()
+    missing: Counter[_Gap] = Counter()
+    tally: Counter[str] = Counter()
     for plan in from_each(chosen_sessions(store.internals.backend, sessions), repricer.run, skipped, progress):
         changes += (plan.changes[key] for key in sorted(plan.changes))
         missing.update(plan.missing)
-        left.update(plan.left_alone)
-    gaps = [MissingPrice(*key, count) for key, count in sorted(missing.items())]
-    return RepriceReport(dry_run, changes, gaps, left["unchanged"], left["reported"], left["voided"], skipped)
+        tally.update(plan.tally)
+    gaps = [MissingPrice(*gap[:3], count, gap[3]) for gap, count in sorted(missing.items())]
+    return RepriceReport(
+        dry_run, changes, gaps, tally["unchanged"], tally["reported"], tally["voided"], skipped, tally["mended"]
+    )
 
 
 @dataclass(slots=True)
@@ -146,34 +164,46 @@ class _RepricePlan:
 
     session_id: str
     head: Position
-    corrections: list[UsageCorrection] = field(default_factory=list)
+    drafts: list[Draft] = field(default_factory=list)
     changes: dict[tuple[str, bool], PriceChange] = field(default_factory=dict)
-    missing: Counter[tuple[str, str, bool]] = field(default_factory=Counter)
-    left_alone: Counter[str] = field(default_factory=Counter)
+    missing: Counter[_Gap] = field(default_factory=Counter)
+    tally: Counter[str] = field(default_factory=Counter)
 
-    def consider(self, response: Response, model: str, prices: PriceBook) -> None:
-        now = response.totals
-        if now.requests <= 0:
-            self.left_alone["voided"] += 1
-        elif not now.unpriced_requests and _was_reported(response):
-            self.left_alone["reported"] += 1
-        elif "cost_usd" not in (wanted := priced_afresh(response.corrected(), prices)):
-            self.missing[model, wanted["price_note"], not now.unpriced_requests] += 1
-        elif correction := correction_to(response, wanted, "repriced"):
-            self.corrections.append(correction)
-            key = model, bool(response.usage.get("inherited"))
-            change = self.changes.setdefault(key, PriceChange(self.session_id, *key))
-            change.responses += 1
-            change.newly_priced += now.unpriced_requests > 0
-            change.before_usd = EXACT.add(change.before_usd, now.cost_usd)
-            change.after_usd = EXACT.add(change.after_usd, Decimal(wanted["cost_usd"]))
-        else:
-            self.left_alone["unchanged"] += 1
+    def correct(self, response: Response, wanted: Json, reason: str) -> None:
+        if "cost_usd" not in wanted:
+            self.note_gap(wanted, keeps_price=False)
+        if correction := correction_to(response, wanted, reason):
+            self._add(to_draft(correction), wanted, response.totals, is_mended=reason.startswith(_MENDED))
+        elif "cost_usd" in wanted:
+            self.tally["unchanged"] += 1
+
+    def add_part(self, usage: Json, priced: Json) -> None:
+        """Add a billed part of a response that has no record. The writer prices it as `priced`."""
+        if "cost_usd" not in priced:
+            self.note_gap(priced, keeps_price=False)
+        self._add(Draft(usage, True), priced, CostTotals(), is_mended=True)
+
+    def _add(self, draft: Draft, wanted: Json, before: CostTotals, *, is_mended: bool) -> None:
+        self.drafts.append(draft)
+        self.tally["mended"] += is_mended
+        after, key = totals_of_priced(wanted), (_model(wanted), bool(wanted.get("inherited")))
+        change = self.changes.setdefault(key, PriceChange(self.session_id, *key))
+        change.responses += 1
+        change.newly_priced += before.unpriced_requests > after.unpriced_requests
+        change.unpriced += after.unpriced_requests
+        change.before_usd = EXACT.add(change.before_usd, before.cost_usd)
+        change.after_usd = EXACT.add(change.after_usd, after.cost_usd)
+
+    def note_gap(self, usage: Json, *, keeps_price: bool) -> None:
+        reason = usage["price_note"]
+        self.missing[_model(usage), reason, keeps_price, advise(reason, usage)[1]] += 1
 
     def still_fits(self, log: LogReader) -> bool:
         """Return whether the log has been neither replaced nor corrected since the plan was made."""
-        later = (record.fields["type"] for record in log.forward(self.head))
-        return log.contains(self.head) and "usage_correction" not in later
+        added = {draft.fields["uuid"] for draft in self.drafts}
+        later = (record.fields for record in log.forward(self.head))
+        changes = (each["type"] == "usage_correction" or each["uuid"] in added for each in later)
+        return log.contains(self.head) and not any(changes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,36 +217,78 @@ class _Repricer:
         """Reprice one session. The plan is made without the lock, so that a running agent waits only for the write."""
         with session.read() as log:
             plan = self._plan(log)
-        if plan.corrections and not self.dry_run:
+        if plan.drafts and not self.dry_run:
             self.store.internals.writers.release(session.id)
             engine = open_engine(session, must_exist=True)
             try:
                 with engine.mutex:
                     plan = plan if plan.still_fits(engine.log) else self._plan(engine.log)
-                    engine.write([to_draft(correction) for correction in plan.corrections])
+                    engine.write([_with_own_tags(draft, engine.state.meta) for draft in plan.drafts])
             finally:
                 engine.close(keep_crash_mark=True)
         yield plan
 
     def _plan(self, log: LogReader) -> _RepricePlan:
-        bill, head = Bill.read(log)
-        plan = _RepricePlan(log.session.id, head)
-        for response in bill.responses.values():
-            usage = response.usage
-            model = usage.get("model") or UNKNOWN_MODEL
-            if usage["type"] == "usage" and model in self.models and datetime.fromisoformat(usage["ts"]) in self.days:
-                plan.consider(response, model, self.store.internals.prices)
+        tracker, prices = Tracker(RawUsages()), self.store.internals.prices
+        raws = tracker.catch_up(log)
+        plan, (mended, left_out) = _RepricePlan(log.session.id, tracker.cursor.position), reread(raws)
+        wanted: dict[str, Json] = {}
+        unchanged: dict[str, Json] = {}  # these lack a price today, and stay as they are
+        for uuid, response in raws.bill.responses.items():
+            if not self._is_chosen(response.usage):
+                continue
+            if response.totals.requests <= 0:
+                plan.tally["voided"] += 1
+            elif response.was_reported and not response.totals.unpriced_requests:
+                plan.tally["reported"] += 1
+            else:
+                usage = _priced(mended[uuid], prices) if uuid in mended else priced_afresh(response.corrected(), prices)
+                if uuid in mended or _replaces_price(usage, response):
+                    wanted[uuid] = usage
+                else:
+                    unchanged[uuid] = usage
+        shares = program_totals.priced_from_total(raws.bill, wanted)
+        for uuid, usage in (wanted | unchanged).items():
+            response = raws.bill.responses[uuid]
+            if uuid in shares:
+                plan.correct(response, shares[uuid], program_totals.REASON)
+            elif uuid in unchanged:
+                plan.note_gap(usage, keeps_price=not response.totals.unpriced_requests)
+            else:
+                plan.correct(response, usage, _why_mended(response, usage) if uuid in mended else "repriced")
+        for usage in filter(self._is_chosen, left_out):
+            plan.add_part(usage, _priced(usage, prices))
         return plan
 
+    def _is_chosen(self, usage: Json) -> bool:
+        is_in_days = usage["type"] == "usage" and datetime.fromisoformat(usage["ts"]) in self.days
+        return is_in_days and _model(usage) in self.models
 
-def _was_reported(response: Response) -> bool:
-    """Return whether any of the cost is a sender's own figure, in the usage or in a correction."""
-    reported = False
-    for record in (response.usage, *response.corrections):
-        from_table = record.get("priced_by", "").startswith(_PRICE_TABLES)
-        if from_table and "rates" in record:  # it states the whole price
-            reported = False
-        elif not from_table and "cost_usd" in record:
-            sets_price = record is response.usage or record.get("unpriced_requests", 0) < 0
-            reported = reported or sets_price or bool(Decimal(record["cost_usd"]))
-    return reported
+
+def _model(usage: Json) -> str:
+    return usage.get("model") or UNKNOWN_MODEL
+
+
+def _with_own_tags(draft: Draft, meta: SessionMeta) -> Draft:
+    """Keep a part that is added late under its response's tags, whatever the session has been tagged since."""
+    if draft.fields["type"] != "usage" or not stamped_tags(meta):
+        return draft
+    return Draft(draft.fields | {"tags": default_tags(meta) | draft.fields.get("tags", {})}, True)
+
+
+def _priced(usage: Json, prices: PriceBook) -> Json:
+    return usage if "cost_usd" in usage else priced_afresh(usage, prices)
+
+
+def _replaces_price(today: Json, response: Response) -> bool:
+    """Return whether today's price, or its lack, says more than the stored one. Part of a price replaces no whole."""
+    if "cost_usd" in today:
+        return True
+    if not any(map(today.get, COUNTS)):  # an earlier release stored a response without usage as free
+        return bool(today.get("lower_bound"))
+    return "known_usd" in today and response.totals.unpriced_requests > 0 and not response.was_reported
+
+
+def _why_mended(response: Response, usage: Json) -> str:
+    is_newly_marked = usage.get("lower_bound") and not response.totals.lower_bound_requests
+    return f"{_MENDED}: {usage['note']}" if is_newly_marked else _MENDED

@@ -1,42 +1,58 @@
-"""Corrections, worked out from what a response should have been."""
+"""This module works out corrections from what a response should have been."""
 
 from __future__ import annotations
 
 from dataclasses import fields
+from decimal import Decimal
 
-from eventsink.billing.bill import Response
+from eventsink.billing.bill import SETTINGS, Response
+from eventsink.billing.known_part import known_part_uuids
 from eventsink.billing.price_book import PRICE_FIELDS, PriceBook
 from eventsink.billing.totals import CostTotals
 from eventsink.events import UsageCorrection
+from eventsink.events.provider_usage.common import leaves_something_out
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json
 
 
+def without_price(usage: Json) -> Json:
+    return {name: value for name, value in usage.items() if name not in PRICE_FIELDS and name != "known_usd"}
+
+
 def priced_afresh(usage: Json, prices: PriceBook) -> Json:
-    """At today's rates for its time. More tokens can move a whole response into a dearer band."""
-    bare = {name: value for name, value in usage.items() if name not in PRICE_FIELDS}
-    priced = bare | prices.price(bare)
-    if "cost_usd" not in priced and "/" in usage.get("model", ""):
-        # The writer took the provider from a name such as openai/gpt-4o, which is listed only without one.
-        by_name = prices.price({name: value for name, value in bare.items() if name != "provider"})
-        if "cost_usd" in by_name and by_name.get("provider") == usage.get("provider"):
-            return bare | by_name
-    return priced
+    """Return a usage at today's rates for its time. More tokens can move a whole response into a dearer band."""
+    bare = without_price(usage)
+    if "price_note" in usage and not any(map(usage.get, COUNTS)) and usage.get("lower_bound"):
+        return bare | {"price_note": usage["price_note"]}  # the note that told the cause may have been deleted
+    return bare | prices.quote(bare)
+
+
+def totals_of_priced(usage: Json) -> CostTotals:
+    """Return what a usage adds up to, with the `known_usd` of one that is priced in part."""
+    totals = CostTotals.of(usage)
+    totals.add(CostTotals(cost_usd=Decimal(usage.get("known_usd", 0))))
+    return totals
 
 
 def correction_to(response: Response, wanted: Json | None, reason: str) -> UsageCorrection | None:
-    """What makes `response` add up as the priced usage `wanted` does, or to nothing. None if it does already."""
-    now, target = response.totals, CostTotals.of(wanted) if wanted else CostTotals()
+    """Return what makes `response` add up as the priced usage `wanted` does, or to nothing. None if it does already."""
+    usage, now, target = response.usage, response.totals, totals_of_priced(wanted) if wanted else CostTotals()
     if now == target:
         return None
     counts = (field.name for field in fields(CostTotals) if field.name != "cost_usd")
-    return UsageCorrection(
-        usage_uuid=response.usage["uuid"],
-        reason=reason,
-        cost_usd=EXACT.subtract(target.cost_usd, now.cost_usd),
-        **{name: getattr(target, name) - getattr(now, name) for name in counts},
-        **{name: wanted[name] for name in ("priced_by", "rates") if wanted and name in wanted},
-    )
+    changes: Json = {name: getattr(target, name) - getattr(now, name) for name in counts}
+    if wanted:
+        before = response.corrected()
+        changes |= {name: wanted[name] for name in SETTINGS if name in wanted and wanted[name] != before.get(name)}
+        changes |= {name: wanted[name] for name in PRICE_FIELDS if name in wanted and name != "cost_usd"}
+        if "cost_usd" in wanted and "rates" not in wanted:
+            changes |= {"priced_by": wanted.get("priced_by", "reported"), "rates": {}}
+    if any(totals.unpriced_requests > 0 and totals.cost_usd for totals in (now, target)):
+        taken = {correction["uuid"] for correction in response.corrections}
+        changes["uuid"] = next(uuid for uuid in known_part_uuids(usage["uuid"]) if uuid not in taken)
+    # With its response's time and model it looks as a stored one does, so the writer adds nothing to it.
+    as_stored = {"usage_uuid": usage["uuid"], "ts": usage["ts"], "model": usage.get("model")}
+    return UsageCorrection(reason=reason, cost_usd=EXACT.subtract(target.cost_usd, now.cost_usd), **as_stored | changes)
 
 
 def completeness(usage: Json) -> tuple[int, bool]:
@@ -52,6 +68,21 @@ def correction_if_more_complete(
     Return None if `usage` is no more complete than what is stored, or if the response has been taken off this session's
     bill. A `usage` that has no cost is priced with `prices`.
     """
-    if not response.totals.requests or completeness(usage) <= completeness(response.corrected()):
+    stored = response.corrected()
+    if not response.totals.requests:
+        return None
+    if _was_read_better(usage, stored):
+        if response.was_reported:
+            return None
+    elif completeness(usage) <= completeness(stored):
         return None
     return correction_to(response, usage if "cost_usd" in usage else priced_afresh(usage, prices), reason)
+
+
+def _was_read_better(usage: Json, stored: Json) -> bool:
+    """Return whether a report has the stored counts, and a cost or a fee that an earlier release overlooked."""
+    has_cost = ("cost_usd" in usage and "priced_by" not in usage) or (
+        "fallback_usd" in usage and "price_note" in stored
+    )
+    has_fee = leaves_something_out(usage) and not stored.get("lower_bound")
+    return (has_cost or has_fee) and completeness(usage)[0] == completeness(stored)[0]

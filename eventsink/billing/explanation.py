@@ -63,6 +63,7 @@ class ExplainedResponse:
     charged: CostTotals
     written: CostTotals
     corrections: list[ExplainedCorrection]
+    priced_as: str | None = None
 
     @classmethod
     def of(cls, response: Response) -> ExplainedResponse:
@@ -82,8 +83,8 @@ class ExplainedResponse:
             uuid=usage["uuid"],
             ts=datetime.fromisoformat(usage["ts"]),
             model=usage.get("model") or UNKNOWN_MODEL,
-            **{name: usage.get(name) for name in _AS_STORED},
-            priced_by=None if unpriced or marks["voided"] else now.get("priced_by", "reported"),
+            **{name: now.get(name) for name in _AS_STORED},
+            priced_by=None if marks["voided"] else now.get("priced_by", None if unpriced else "reported"),
             rates={} if marks["voided"] else _rates(now),
             price_note=now.get("price_note", "a correction withdrew its price") if unpriced else None,
             marks=[mark for mark, holds in marks.items() if holds],
@@ -91,6 +92,7 @@ class ExplainedResponse:
             charged=charged,
             written=CostTotals.of(usage),
             corrections=[ExplainedCorrection.of(record) for record in response.corrections],
+            priced_as=now.get("priced_as"),
         )
 
 

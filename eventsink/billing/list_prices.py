@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from eventsink.billing.rates import UNITS, NoPriceError, Rates, Request
-from eventsink.events.values import EXACT
+from eventsink.billing.causes import NO_REGION_PRICE, NO_TIER_PRICE, NoPriceError
+from eventsink.billing.listings import find_listing, names_vertex
+from eventsink.billing.rates import UNITS, Rates, Request
+from eventsink.events.values import EXACT, Json
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -24,8 +28,12 @@ _PRICE_KEYS = {
 }
 # The table lists a rate only where it differs from the broader one.
 _BROADER = {"cache_read": "input", "cache_write": "input", "cache_write_1h": "cache_write"}
+# The table often lacks the rate for a long-lived cache, which at Anthropic and OpenAI is twice that for input.
+_LONG_CACHE_COSTS_DOUBLE = re.compile(r"claude|gpt-")
 # The table has no regions. Anthropic charges a tenth more for tokens that are kept in the United States.
 _REGION_FACTORS = {("anthropic", "us"): Decimal("1.1")}
+# From these times the Gemini API serves and bills other models in place of these. Vertex AI does not.
+REROUTED_OUTSIDE_VERTEX = dict.fromkeys(("gemini-2.5-pro", "gemini-2.5-flash"), datetime(2026, 12, 1, tzinfo=UTC))
 
 
 @cache
@@ -35,44 +43,39 @@ def source() -> str:
     return f"genai-prices {genai_prices.__version__}"
 
 
-def list_rates(request: Request) -> tuple[str, Rates]:
-    """Return the provider whose prices apply, and its rates at the request's time, tier and length."""
-    found = _find(request.model, request.provider)
-    if found is None:
-        raise NoPriceError("the model is in neither prices.toml nor genai-prices")
-    provider, model = found
+def list_rates(request: Request) -> tuple[Json, Rates]:
+    """Return the fields that say whose prices apply, and the rates at the request's time, tier and length."""
+    listing = find_listing(request.model, request.provider)
+    if isinstance(listing, str):
+        raise NoPriceError(listing)
+    provider, model, is_respelt = listing
+    fields = {"provider": request.provider or provider.id, "priced_by": source()}
+    if is_respelt:
+        fields["priced_as"] = f"{provider.id}/{model.id}"
+    rerouted = REROUTED_OUTSIDE_VERTEX.get(model.id) if provider.id == "google" else None
+    if rerouted and (request.platform == "vertex" or names_vertex(request.model, request.provider)):
+        request = request._replace(time=min(request.time, rerouted - timedelta(seconds=1)))
     listed = vars(model.get_prices(request.time, _tier_context(request, provider, model)))
     if all(price is None for price in listed.values()):  # how the table marks a free model
-        return provider.id, {rate: Decimal(0) for rate in UNITS if rate not in ("reasoning", "request")}
+        return fields, {rate: Decimal(0) for rate in UNITS if rate not in ("reasoning", "request")}
     in_band = [_in_band(price, request) for price in map(listed.get, _PRICE_KEYS.values())]
-    return provider.id, _rates(provider.id, request.region, *in_band)
+    return fields, _rates(provider.id, model.id, request.region, *in_band)
 
 
 @lru_cache(maxsize=1024)
-def _rates(provider: str, region: str | None, *prices: Decimal | None) -> Rates:
+def _rates(provider: str, model: str, region: str | None, *prices: Decimal | None) -> Rates:
     rates = {rate: price for rate, price in zip(_PRICE_KEYS, prices, strict=True) if price is not None}
+    if {"input", "cache_write"} <= rates.keys() and _LONG_CACHE_COSTS_DOUBLE.search(model):
+        rates.setdefault("cache_write_1h", EXACT.multiply(rates["input"], 2))
     for rate, broader in _BROADER.items():
         if rate not in rates and broader in rates:
             rates[rate] = rates[broader]
     if region:
         factor = _REGION_FACTORS.get((provider, region))
         if factor is None:
-            raise NoPriceError("there is no price for this region")
+            raise NoPriceError(NO_REGION_PRICE)
         rates |= {rate: EXACT.multiply(rates[rate], factor) for rate in rates.keys() - {"web_search", "request"}}
     return rates
-
-
-@lru_cache(maxsize=4096)
-def _find(model: str, provider: str | None) -> tuple[Provider, ModelInfo] | None:
-    import genai_prices  # slow to import
-
-    if provider is None and "/" in model:
-        provider = "litellm"  # genai-prices then reads the name as provider/model
-    try:
-        found = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider)
-    except LookupError:
-        return None
-    return found.provider, found.model
 
 
 def _tier_context(request: Request, provider: Provider, model: ModelInfo) -> dict[str, str] | None:
@@ -84,7 +87,7 @@ def _tier_context(request: Request, provider: Provider, model: ModelInfo) -> dic
         in_force = variant.constraint is None or variant.constraint.active(request.time)
         if in_force and variant.when.items() <= context.items() and any(model is own for own in provider.models):
             return context
-    raise NoPriceError("there is no price for this tier on this date")
+    raise NoPriceError(NO_TIER_PRICE)
 
 
 def _in_band(price: Any, request: Request) -> Decimal | None:

@@ -5,22 +5,35 @@ from __future__ import annotations
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from typing import NamedTuple
 
-from eventsink.billing import list_prices
-from eventsink.billing.price_file import PriceFile
-from eventsink.billing.rates import UNITS, NoPriceError, Rates, Request, cost_of
+from eventsink.billing import causes, list_prices
+from eventsink.billing.causes import NoPriceError
+from eventsink.billing.price_file import PriceFile, layered
+from eventsink.billing.rates import UNITS, Rates, Request, cost_of, known_cost, rates_in
+from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.diagnostics import warn
 from eventsink.errors import PriceFileError
+from eventsink.events.provider_usage.common import TOKENS
 from eventsink.events.usage import COUNTS
-from eventsink.events.usage_reading import BROKE_OFF, NO_ANSWER
-from eventsink.events.values import Json, format_decimal
+from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.storage.backend import Documents
 
-PRICE_FIELDS = ("cost_usd", "priced_by", "rates", "price_note")
+PRICE_FIELDS = ("cost_usd", "priced_by", "priced_as", "rates", "price_note")
+BY_PROGRAM = "program"
 
 _PRICE_FILE = "prices.toml"
 
 _format_rate = lru_cache(maxsize=1024)(format_decimal)
+
+
+class _Priced(NamedTuple):
+    """This is what the known `rates` make of some counts. `source` has the fields that say where they came from."""
+
+    dollars: Decimal
+    rates: Rates
+    source: Json
+    cause: str | None
 
 
 class PriceBook:
@@ -38,29 +51,67 @@ class PriceBook:
         """Return the fields to add to a usage record: its cost and rates, or a note on why it has none."""
         if "cost_usd" in usage:
             return {"priced_by": usage.get("priced_by", "reported")}
-        if usage.get("lower_bound") and not any(map(usage.get, COUNTS)):
-            return {"price_note": _why_uncounted(usage.get("note", ""))}
+        fields = self.quote(usage)
+        return fields if "cost_usd" in fields else {"price_note": fields["price_note"]}
+
+    def quote(self, usage: Json) -> Json:
+        """Price a usage's counts. If only some have rates, give `known_usd` and a note in place of `cost_usd`."""
         try:
-            fields, rates = self._rates(Request.of(usage))
-            cost = cost_of({**usage, "requests": 1}, rates)
+            if usage.get("lower_bound") and not any(map(usage.get, COUNTS)):
+                raise NoPriceError(causes.why_uncounted(usage.get("note", "")))
+            dollars, rates, source, cause = self._price_prompts(usage)
         except NoPriceError as reason:
-            return {"price_note": str(reason)}
+            dollars, rates, source, cause = Decimal(0), {}, {}, str(reason)
+        if cause and "fallback_usd" in usage:
+            return {"cost_usd": usage["fallback_usd"], "priced_by": BY_PROGRAM}
+        if cause and not dollars:
+            return {"price_note": cause}
         applied = {
             rate: _format_rate(rates[rate])
             for rate, (count, _) in UNITS.items()
             if rate in rates and (rate in ("input", "output", "request") or usage.get(count))
         }
-        return fields | {"cost_usd": format_decimal(cost), "rates": applied}
+        if cause:
+            return source | {"known_usd": format_decimal(dollars), "rates": applied, "price_note": cause}
+        return source | {"cost_usd": format_decimal(dollars), "rates": applied}
 
-    def _rates(self, request: Request) -> tuple[Json, Rates]:
-        prices = self._price_file()
+    def _price_prompts(self, usage: Json) -> _Priced:
+        """Price each compaction apart from the rest, since the length of a prompt can decide its rates."""
+        own, compactions = {**usage, "requests": 1}, usage.get("compactions")
+        if not compactions:
+            return self._price_counts(own)
+        rest = {name: usage.get(name, 0) - sum(each.get(name, 0) for each in compactions) for name in TOKENS}
+        if min(rest.values()) < 0:  # a correction has lowered the counts
+            return self._price_counts(own)
+        parts = [self._price_counts(own | rest)]
+        parts += (self._price_counts(usage | dict.fromkeys(COUNTS, 0) | each) for each in compactions)
+        dollars, rates, source, cause = parts[0]
+        for part in parts[1:]:
+            dollars, rates, cause = EXACT.add(dollars, part.dollars), {**part.rates, **rates}, cause or part.cause
+        return _Priced(dollars, rates, source, cause)
+
+    def _price_counts(self, counts: Json) -> _Priced:
+        """Take each rate from the closest entry of `prices.toml` that has it, and else from the list prices."""
+        request, prices = Request.of(counts), self._price_file()
         if isinstance(prices, PriceFileError):
             # The event must still be stored, and list prices might be the very ones that the file overrides.
-            raise NoPriceError("prices.toml could not be used")
-        if prices and (rates := prices.rates(request)) is not None:
-            return {"priced_by": "prices.toml"}, rates
-        provider, rates = list_prices.list_rates(request)
-        return {"provider": request.provider or provider, "priced_by": list_prices.source()}, rates
+            raise NoPriceError(causes.BAD_PRICE_FILE)
+        own: Rates = {}
+        for entry in prices.entries(request) if prices else ():
+            dollars, missing = known_cost(counts, own := layered(own, entry))
+            if not missing:
+                return _Priced(dollars, own, {"priced_by": _PRICE_FILE}, None)
+        try:
+            source, listed = list_prices.list_rates(request)
+        except NoPriceError as reason:
+            if own.keys().isdisjoint(("input", "output")):
+                raise NoPriceError(causes.NO_MODEL if request.model == UNKNOWN_MODEL else reason) from None
+            source, listed = {}, {}
+        rates = layered(own, listed) if own else listed
+        dollars, missing = known_cost(counts, rates)
+        if own:
+            source = source | {"priced_by": ", ".join(filter(None, (_PRICE_FILE, source.get("priced_by"))))}
+        return _Priced(dollars, rates, source, causes.no_rate(missing) if missing else None)
 
     def _price_file(self) -> PriceFile | PriceFileError | None:
         if (version := self._documents.version(_PRICE_FILE)) != self._loaded[0]:
@@ -75,19 +126,11 @@ class PriceBook:
         return PriceFile.parse(self._documents.read(_PRICE_FILE) or b"", self._documents.location(_PRICE_FILE))
 
 
-def _why_uncounted(note: str) -> str:
-    if NO_ANSWER in note:
-        return NO_ANSWER
-    if BROKE_OFF in note:
-        return "the response broke off before any usage was reported"
-    return "no usage was reported; for a stream, set include_usage (in LangChain, stream_usage)"
-
-
 def price_difference(correction: Json, usage: Json) -> Json:
     """Price a correction's counts at the rates that are stored in the usage which it corrects, if it has them."""
     if "cost_usd" not in correction and "rates" in usage:
         with suppress(NoPriceError):
-            cost = cost_of(correction, {rate: Decimal(value) for rate, value in usage["rates"].items()})
+            cost = cost_of(correction, rates_in(usage))
             return {"cost_usd": format_decimal(cost), "priced_by": usage.get("priced_by", "reported")}
     if "cost_usd" not in correction and "cost_usd" in usage and any(correction.get(n) for n, _ in UNITS.values()):
         raise NoPriceError("the response has no rates for these counts")

@@ -12,8 +12,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from eventsink.billing.rates import UNITS, Rates, Request
 from eventsink.errors import Location, PriceFileError
+from eventsink.events.usage_reading import service_tier
 
 Rate = Annotated[Decimal, Field(ge=0, max_digits=30, decimal_places=18)] | None
+
+# Whoever has a rate of their own for input has other rates for the cache too, so those are not taken from elsewhere.
+_GO_WITH = {"input": ("cache_read", "cache_write", "cache_write_1h", "request"), "output": ("reasoning", "request")}
 
 
 class _PriceEntry(BaseModel):
@@ -36,8 +40,8 @@ class _PriceEntry(BaseModel):
 
     def covers(self, request: Request) -> bool:
         return (
-            self.provider in (None, request.provider)
-            and (self.tier, self.region) == (request.tier, request.region)
+            (self.provider is None or self.provider.lower() == (request.provider or "").lower())
+            and (service_tier(self.tier), self.region) == (request.tier, request.region)
             and self.since <= request.time.astimezone(UTC).date()
             and request.prompt_tokens > self.above_prompt_tokens
         )
@@ -67,8 +71,11 @@ class PriceFile(BaseModel):
             f"with rates named {', '.join(UNITS)}."
         )
 
-    def rates(self, request: Request) -> Rates | None:
-        """Return the closest entry's rates: by name (exact, then the longest pattern), provider, date and length."""
+    def entries(self, request: Request) -> list[Rates]:
+        """Return the rates of each entry that covers a request.
+
+        The closest is first: by name (exact, then the longest pattern), provider, date and length.
+        """
         model = request.model.lower()
         matches = [
             ((name.lower() == model, len(name), bool(entry.provider), entry.since, entry.above_prompt_tokens), entry)
@@ -77,10 +84,14 @@ class PriceFile(BaseModel):
             for entry in entries
             if entry.covers(request)
         ]
-        if not matches:
-            return None
-        _, entry = max(matches, key=lambda match: match[0])
-        return {rate: value for rate in UNITS if (value := getattr(entry, rate)) is not None}
+        matches.sort(key=lambda match: (match[0], not match[1].tier), reverse=True)
+        return [{rate: value for rate in UNITS if (value := getattr(entry, rate)) is not None} for _, entry in matches]
+
+
+def layered(closer: Rates, further: Rates) -> Rates:
+    """Return the `closer` rates, with those of `further` that they lack and that cannot contradict them."""
+    excluded = {rate for own, rates in _GO_WITH.items() if own in closer for rate in rates}
+    return {rate: value for rate, value in further.items() if rate not in excluded} | dict(closer)
 
 
 def _describe(problem: Any) -> str:

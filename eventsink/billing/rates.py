@@ -7,6 +7,8 @@ from datetime import datetime
 from decimal import Decimal
 from typing import NamedTuple
 
+from eventsink.billing.causes import NO_MODEL, NoPriceError, no_rate
+from eventsink.events.usage_reading import service_tier
 from eventsink.events.values import EXACT, Json
 
 Rates = Mapping[str, Decimal]
@@ -26,10 +28,6 @@ UNITS = {
 }
 
 
-class NoPriceError(Exception):
-    """This error says why a response has no price. It becomes the record's `price_note`."""
-
-
 class Request(NamedTuple):
     """A request holds the facts that decide the rates of one response."""
 
@@ -39,23 +37,38 @@ class Request(NamedTuple):
     region: str | None
     time: datetime
     prompt_tokens: int
+    platform: str | None
 
     @classmethod
     def of(cls, usage: Json) -> Request:
         get = usage.get
         if not get("model"):
-            raise NoPriceError("the model is not known")
+            raise NoPriceError(NO_MODEL)
         cached = get("cache_read_tokens", 0) + get("cache_write_tokens", 0) + get("cache_write_1h_tokens", 0)
-        tier = None if get("tier") in ("standard", "default") else get("tier")
+        tier = service_tier(usage["tier"]) if "tier" in usage else None
         time = datetime.fromisoformat(usage["ts"])
-        return cls(usage["model"], get("provider"), tier, get("region"), time, get("input_tokens", 0) + cached)
+        prompt = get("input_tokens", 0) + cached
+        return cls(usage["model"], get("provider"), tier, get("region"), time, prompt, get("platform"))
+
+
+def rates_in(record: Json) -> Rates:
+    return {rate: Decimal(value) for rate, value in record.get("rates", {}).items()}
 
 
 def cost_of(counts: Mapping[str, int], rates: Rates) -> Decimal:
-    """Return what `counts` cost. Reasoning is charged as output and requests are free, unless they have their own
-    rates.
+    """Return what `counts` cost. Raises `NoPriceError` if one of them has no rate."""
+    dollars, missing = known_cost(counts, rates)
+    if missing:
+        raise NoPriceError(no_rate(missing))
+    return dollars
+
+
+def known_cost(counts: Mapping[str, int], rates: Rates) -> tuple[Decimal, list[str]]:
+    """Return the cost of the counts that have a rate, and the names of the rates that are missing.
+
+    Reasoning is charged as output and requests are free, unless they have their own rates.
     """
-    millionths = Decimal(0)
+    millionths, missing = Decimal(0), []
     for rate, (count, unit) in UNITS.items():
         quantity = counts.get(count, 0)
         if rate == "output" and "reasoning" in rates:
@@ -63,5 +76,5 @@ def cost_of(counts: Mapping[str, int], rates: Rates) -> Decimal:
         if quantity and rate in rates:
             millionths = EXACT.fma(rates[rate], quantity * (_MILLION // unit), millionths)
         elif quantity and rate not in ("reasoning", "request"):
-            raise NoPriceError(f"there is no {rate} rate for this model")
-    return millionths.scaleb(-6, EXACT)
+            missing.append(rate)
+    return millionths.scaleb(-6, EXACT), missing

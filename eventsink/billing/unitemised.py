@@ -62,7 +62,7 @@ def excess_over(running: Mapping[str, Figures], itemised: Iterable[tuple[str, Am
     """Return a running total less the usage before it, for the models that the total has more tokens of."""
     by_model: defaultdict[str, list[Amounts]] = defaultdict(list)
     for model, amounts in itemised:
-        by_model[_counted_as(model, running)].append(amounts)
+        by_model[counted_as(model, running)].append(amounts)
     excess = {model: _combine(figures, _figures(by_model[model]), -1) for model, figures in running.items()}
     return {model: figures for model, figures in excess.items() if max(figures[:-1]) > 0}
 
@@ -77,7 +77,7 @@ def unitemised(session_id: str, model: str, excess: Figures, start: Figures | No
     return UnitemisedSpend(session_id, model, **missing, cost_usd=dollars)
 
 
-def _counted_as(model: str, names: Collection[str]) -> str:
+def counted_as(model: str, names: Collection[str]) -> str:
     """Return the agent's name for a model. It counts by the name it asked for, such as a gateway's or an alias."""
     if model in names:
         return model

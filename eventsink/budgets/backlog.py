@@ -15,7 +15,7 @@ from eventsink.errors import EventSinkError, InvalidEventError
 from eventsink.events.values import Json
 from eventsink.projections.meta import default_tags
 from eventsink.projections.state import SessionState
-from eventsink.session.fill import fill
+from eventsink.session.fill import as_stored
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.reader import LogReader, ignore_lost_tail
 
@@ -60,7 +60,8 @@ class BacklogCharges:
             for event, _ in (draft for batch in new if not batch.is_erased_by(deleted_at) for draft in batch.drafts()):
                 if event["type"] in _RELEVANT_TYPES and not self._find(event["uuid"], log):
                     with suppress(InvalidEventError):  # a correction that no writer would take
-                        self._add(fill(event, self.state, lambda uuid: self._find(uuid, log), self._prices))
+                        for record in as_stored(event, self.state, lambda uuid: self._find(uuid, log), self._prices):
+                            self._add(record)
         return True
 
     def _add(self, record: Json) -> None:

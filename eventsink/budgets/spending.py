@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from eventsink.billing.known_part import known_part_uuids
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged, negated_totals
 from eventsink.budgets.backlog import find_counted
@@ -14,7 +15,7 @@ from eventsink.events import Usage, UsageCorrection
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
-from eventsink.session.fill import fill
+from eventsink.session.fill import as_stored
 from eventsink.session.lost_requests import lost_usage
 from eventsink.session.state import CheckpointedState
 from eventsink.storage.backend import StoredSession
@@ -69,7 +70,8 @@ class Spending:
             if not self._find(event["uuid"]):
                 # It is in a sink's backlog, or on a bus without a sink, and has been paid for all the same.
                 with suppress(InvalidEventError):  # a correction that no writer would take
-                    spent.add_unstored(fill(event, spent.state, self._find, self._prices))
+                    for record in as_stored(event, spent.state, self._find, self._prices):
+                        spent.add_unstored(record)
 
     def forget_log(self) -> None:
         """Free what the next `update` can read again."""
@@ -135,5 +137,9 @@ class _SpentProjection(CheckpointedState):
 
     def _was_stored(self, uuid: str) -> None:
         self.recently_stored[uuid] = None
-        if (record := self.unstored.pop(uuid, None)) and is_charged(record):
-            self._unstored_total.add(negated_totals(CostTotals.of(record)))
+        if record := self.unstored.pop(uuid, None):
+            if is_charged(record):
+                self._unstored_total.add(negated_totals(CostTotals.of(record)))
+            # The writer may have had other prices, and so have stored no known part.
+            if (part := next(known_part_uuids(uuid))) in self.unstored:
+                self._was_stored(part)

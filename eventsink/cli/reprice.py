@@ -39,7 +39,8 @@ def reprice(
     """Append corrections after a price change.
 
     Run it after editing prices.toml or upgrading genai-prices. Each response gets the rates for its own time, and
-    unpriced ones get a price if there is one now. A cost that the agent reported stays as it is.
+    unpriced ones get a price if there is one now. The raw usage that a log kept is read again, which
+    mends what an earlier release misread. A cost that the agent reported stays as it is.
 
     \b
     Example:

@@ -270,7 +270,10 @@ class RunningTotal(Event):
 
     Attributes:
         by_model: The totals, by the name of the model.
+        knows_prices: Whether the agent had a price for every model, and guessed none. An import or a repricing then
+            shares its dollars among the responses that have no other price.
     """
 
     type: Literal["running_total"] = "running_total"
     by_model: dict[str, ModelTotal]
+    knows_prices: bool | None = None

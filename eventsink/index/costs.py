@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from functools import reduce
 
+from eventsink.billing.causes import UnpricedRequests
 from eventsink.billing.report import CacheUse, CostRow, Verdict, parse_dollars
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend
@@ -48,9 +49,10 @@ class CostReport:
         total: The requests, tokens and dollars of all the rows.
         skipped_sessions: The sessions that could not be read, and so are left out.
         cache: The use of the prompt cache by all the rows.
-        unpriced_models: How many requests have no price, by model.
+        unpriced_models: How many requests lack a price, or part of one, by model.
         unitemised: Spend that agents counted and that no usage record shows. It is outside the total.
         inherited: The responses that forks copied and that no session is charged for. They are outside the total.
+        unpriced: The same requests as in `unpriced_models`, by model and cause, each with what to do about it.
     """
 
     by: tuple[str, ...]
@@ -61,6 +63,7 @@ class CostReport:
     unpriced_models: dict[str, int]
     unitemised: list[UnitemisedSpend]
     inherited: CostTotals
+    unpriced: list[UnpricedRequests] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -90,6 +93,7 @@ class CostReport:
             "skipped_sessions": [skipped.session_id for skipped in self.skipped_sessions],
             "cache": self.cache.to_json(),
             "unpriced_models": self.unpriced_models,
+            "unpriced": list(map(asdict, self.unpriced)),
             "unitemised": [spend.to_json() for spend in self.unitemised],
             "unitemised_usd": format_decimal(self.unitemised_usd),
             "inherited": self.inherited.to_json(),

@@ -60,7 +60,11 @@ def exact_dollars(amount: Decimal, *, signed: bool = False) -> str:
 def _heading(response: ExplainedResponse) -> str:
     agent = " ".join(filter(None, (response.agent, response.agent_id and f"[{response.agent_id}]")))
     model = " ".join(filter(None, (response.model, response.tier, response.region)))
-    price = _price(response.cost) + (f" ({response.priced_by})" if response.priced_by else "")
+    price = (
+        _price(response.cost)
+        + "+" * bool(response.price_note and response.cost.cost_usd)
+        + (f" ({response.priced_by})" if response.priced_by else "")
+    )
     return "  ".join(filter(None, (f"#{response.seq}", f"{response.ts:%Y-%m-%d %H:%M:%S}Z", model, agent, price)))
 
 
@@ -72,7 +76,9 @@ def _details(response: ExplainedResponse) -> Iterator[str]:
         yield f"as written: {_price(response.written)}, {_counts(response.written, {}) or 'no tokens'}"
         yield from (f"corrected by {_correction(correction)}" for correction in response.corrections)
     if response.price_note:
-        yield f"! unpriced: {response.price_note}"
+        yield f"! {'priced in part' if response.cost.cost_usd else 'unpriced'}: {response.price_note}"
+    if response.priced_as:
+        yield f"priced as {response.priced_as}"
     yield from (f"! {_MARKS[mark]}" for mark in response.marks if mark in _MARKS)
     if response.note:
         yield f"note: {response.note}"

@@ -31,12 +31,15 @@ def reprice_summary(report: RepriceReport) -> Iterator[str]:
         yield f"{verb} {plural(report.corrections, 'correction')} to {sessions}. The total {effect} by {difference}."
     else:
         yield "Nothing to correct."
+    if report.mended:
+        verb = "would be" if report.dry_run else "were"
+        yield f"Misread responses that {verb} mended from their raw usage: {report.mended:,}."
     left = {"already right": report.unchanged, "with a reported cost": report.reported, "voided": report.voided}
     if any(left.values()):
         yield f"Responses left alone: {', '.join(f'{count:,} {why}' for why, count in left.items() if count)}."
     for gap in report.missing_prices:
         state = "Kept the old price of" if gap.kept_old_price else "Still no price for"
-        yield f"{state} {plural(gap.responses, 'response')} of {one_line(gap.model)}: {gap.reason}."
+        yield f"{state} {plural(gap.responses, 'response')} of {one_line(f'{gap.model}: {gap.reason}. {gap.advice}')}"
     if report.skipped_sessions:
         yield f"{plural(len(report.skipped_sessions), 'session')} could not be repriced. Run this again once fixed."
 
@@ -46,5 +49,7 @@ def _figures(changes: list[PriceChange]) -> list[str]:
     newly_priced = sum(change.newly_priced for change in changes)
     before = sum((change.before_usd for change in changes), Decimal(0))
     after = sum((change.after_usd for change in changes), Decimal(0))
-    was = "unpriced" if newly_priced == responses else dollars(before) + "+" * bool(newly_priced)
-    return [f"{len(changes):,}", f"{responses:,}", f"{newly_priced:,}", was, dollars(after)]
+    was = "unpriced" if newly_priced == responses and not before else dollars(before) + "+" * bool(newly_priced)
+    still_open = any(change.unpriced for change in changes)
+    now = "unpriced" if still_open and not after else dollars(after) + "+" * still_open
+    return [f"{len(changes):,}", f"{responses:,}", f"{newly_priced:,}", was, now]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
+from eventsink.billing.causes import UnpricedRequests
 from eventsink.billing.report import CacheUse, CostRow
 from eventsink.index.costs import CostReport
 from eventsink.projections.meta import SessionMeta
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _BAR_CELLS = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+_MAX_ADVISED = 10
 _MAX_NAMED = 5
 _UUID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){2})-[0-9a-f]{4}-[0-9a-f]{12}")
 
@@ -101,9 +103,9 @@ def cost_caveats(report: CostReport) -> list[str]:
     if total.unpriced_requests:
         models = _some([f"{one_line(model)}: {count:,}" for model, count in report.unpriced_models.items()])
         count = plural(total.unpriced_requests, "request")
-        caveats.append(
-            f"Not in the total: {count} without a price ({models}). Rates for more models go in prices.toml."
-        )
+        in_part = any(each.cause == "rate" for each in report.unpriced)
+        caveats.append(f"Not in the total: {'all or part of ' * in_part}{count} without a price ({models}).")
+        caveats += _advice(report.unpriced)
     if report.unitemised:
         caveats.append(f"Not in the total: {_unitemised(report)}.")
     if inherited := report.inherited.requests:
@@ -113,6 +115,16 @@ def cost_caveats(report: CostReport) -> list[str]:
         names = _some([one_line(each.session_id) for each in skipped])
         caveats.append(f"Not in the total: {plural(len(skipped), 'session')} that could not be read ({names}).")
     return caveats
+
+
+def _advice(unpriced: list[UnpricedRequests]) -> list[str]:
+    """Return a line for each model and cause, with the most requests first."""
+    lines = []
+    for each in sorted(unpriced, key=lambda each: -each.requests)[:_MAX_ADVISED]:
+        whose = each.model + (f" from {each.provider}" if each.provider else "")
+        lines.append(one_line(f"{whose} ({plural(each.requests, 'request')}): {each.reason}. {each.advice}"))
+    more = len(unpriced) - _MAX_ADVISED
+    return [*lines, f"`eventsink cost --json` has the advice for {more:,} more."] if more > 0 else lines
 
 
 def budget_line(report: CostReport, limit: Decimal) -> str:

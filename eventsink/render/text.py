@@ -41,7 +41,7 @@ def dollars(amount: Decimal) -> str:
 
 def cost_label(cost: CostTotals) -> str:
     """Format a cost. An unknown price never reads as zero, and a sum that lacks something ends in a plus."""
-    if cost.unpriced_requests and cost.unpriced_requests == cost.requests:
+    if cost.unpriced_requests and cost.unpriced_requests == cost.requests and not cost.cost_usd:
         return "unpriced"
     return dollars(cost.cost_usd) + ("+" if cost.unpriced_requests or cost.lower_bound_requests else "")
 

@@ -18,7 +18,9 @@ from eventsink.storage.reader import LogReader
 
 _KEPT_DETAILS = ("workspace", "model", "provider", "program", "parent_session_id")
 _FREE_TEXT = {"native", "native_format", "note", "reason", "altered", "lookup_keys"}
-_BILL_FIELDS = {*Usage.model_fields, *UsageCorrection.model_fields, "by_model"} - _FREE_TEXT - {"seq", "hash"}
+_BILL_FIELDS = (
+    {*Usage.model_fields, *UsageCorrection.model_fields, "by_model", "knows_prices"} - _FREE_TEXT - {"seq", "hash"}
+)
 
 
 def delete_text(session: StoredSession) -> None:

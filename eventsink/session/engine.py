@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Literal
 
+from eventsink.billing.known_part import follow_up
 from eventsink.billing.price_book import PriceBook
+from eventsink.billing.totals import USAGE_TYPES
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, InvalidArgumentError, StorageError, UuidConflictError, WriterClosedError
 from eventsink.events import new_uuid
@@ -188,9 +190,14 @@ class Engine:
             return batch.get(uuid) or self.log.find(uuid)
 
         self._state = None  # until the batch is stored
-        for event in events:
+        waiting, given = events[::-1], set[str]()
+        while waiting:
+            event = waiting.pop()
             fields = batch[event["uuid"]] = fill(event, state, find, self.prices)
-            if event is not events[-1]:
+            if fields["type"] in USAGE_TYPES and (extra := follow_up(event, fields, find, self.prices)):
+                given = given or {each["uuid"] for each in events}
+                waiting += [] if extra["uuid"] in given else [extra]
+            if waiting:
                 fields["more"] = True
             records.append(record := encode_record(fields, end))
             state.apply(fields, end := record.end)

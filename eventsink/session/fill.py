@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
+from eventsink.billing.causes import NoPriceError
+from eventsink.billing.known_part import Find as Find
+from eventsink.billing.known_part import follow_up
 from eventsink.billing.price_book import PRICE_FIELDS, PriceBook, price_difference
-from eventsink.billing.rates import NoPriceError
+from eventsink.billing.rereading import is_fuller_reading
 from eventsink.errors import InvalidEventError
 from eventsink.events import Usage
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT
-from eventsink.events.usage_reading import NO_ANSWER
+from eventsink.events.usage import COUNTS
+from eventsink.events.usage_reading import NO_ANSWER, service_tier
 from eventsink.events.values import Json
 from eventsink.projections.context import RANGE_FIELDS, Range, joined
 from eventsink.projections.meta import MESSAGE_TYPES, stamped_tags
 from eventsink.projections.state import SessionState
-
-Find = Callable[[str], Json | None]
 
 _CORRECTED = ("model", "provider", "agent", "agent_id", "tags")
 
@@ -28,6 +30,7 @@ _ASSIGNED = frozenset(
 )
 # Left out by an older eventsink, which may have stored the first copy.
 _FLAGS = ("internal", "rewinds", "request_uuid")
+_READ_SINCE = ("region", "platform", "compactions", "lower_bound", "note")
 # Set by the writer where the event leaves them out.
 _DEFAULTED = {
     "message": ("parent_uuid",),
@@ -74,6 +77,15 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
     return record
 
 
+def as_stored(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Iterator[Json]:
+    """Yield the records that a writer would store for an event. `find` must know each before the next is taken."""
+    record = fill(event, state, find, prices)
+    extra = follow_up(event, record, find, prices)
+    yield record
+    if extra:
+        yield fill(extra, state, find, prices)
+
+
 def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
     """Return whether `draft` is the event that was stored as `stored`, apart from what the writer filled in."""
     event, kind = draft.fields, draft.fields["type"]
@@ -83,6 +95,8 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
         event = event | _resolved_ranges(event, find)
     ignored = {*_ASSIGNED, *_FLAGS, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
     ignored.update(_REWRITTEN.get(kind, ()))
+    if kind == "usage" and "native" in event and is_fuller_reading(event, stored):
+        ignored.update(_overlooked(stored))
     if not draft.ts_given or kind == "usage_correction":
         ignored.add("ts")
     if "audit" in event and "audit" in stored:
@@ -92,6 +106,13 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
     if kind == "message" and not isinstance(stored.get("content", ""), str):
         event, stored = _without_masks(event), _without_masks(stored)
     return all(event.get(name) == stored.get(name) for name in (event.keys() | stored.keys()) - ignored)
+
+
+def _overlooked(usage: Json) -> list[str]:
+    """Return the fields that the release which stored a usage may have read otherwise from the same raw usage."""
+    names = [*COUNTS, *(name for name in _READ_SINCE if name not in usage)]
+    names += [] if service_tier(usage.get("tier")) else ["tier"]
+    return names if usage.get("priced_by") == "reported" else [*names, "cost_usd"]
 
 
 def _without_masks(message: Json) -> Json:

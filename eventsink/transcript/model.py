@@ -236,7 +236,8 @@ class TranscriptModel(Projection):
             turn.cost.add(amount)
         response.offsets += (offset,)
         if not isinstance(entry.event, ev.UnknownEvent):
-            response.prompt_tokens += amount.prompt_tokens
+            compacted = (n for each in fields.get("compactions") or () for k, n in each.items() if k != "output_tokens")
+            response.prompt_tokens += amount.prompt_tokens - sum(compacted)  # a compaction's prompt is not the context
 
     def _move(self, response: BilledResponse, turn: TranscriptTurn, place: Place) -> None:
         if turn is not response.turn and (amount := cost_of([response])):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from eventsink.billing.bill import Bill, Response
 from eventsink.billing.corrections import correction_if_more_complete
+from eventsink.billing.known_part import known_parts
 from eventsink.billing.price_book import PriceBook
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
@@ -47,7 +48,8 @@ class Deduplicator:
         """
         corrections = []
         for uuid, usage in self._repeats.items():
-            response = self._bill.responses.get(uuid) or Response(self._engine.find(uuid) or usage)
+            find = self._engine.find
+            response = self._bill.responses.get(uuid) or Response(find(uuid) or usage, known_parts(uuid, find))
             reason = "the transcript has since given fuller counts"
             corrections.append(correction_if_more_complete(response, usage, prices, reason))
         return [to_draft(correction) for correction in corrections if correction]

@@ -14,7 +14,7 @@ from eventsink.storage.backend import Backend
 from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
 
-_VERSION = 1  # raise it when a format learns to read more: every file is then read again
+_VERSION = 2  # raise it when a format learns to read more: every file is then read again
 _SAVE_EVERY_SECONDS = 5
 _DOCUMENT = "cache/imports.json"
 

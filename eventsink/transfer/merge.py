@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from eventsink.billing.bill import Bill
+from eventsink.billing.program_totals import corrections_from_total
 from eventsink.errors import storage_errors
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
@@ -54,8 +56,18 @@ def _merge_events(
         engine.write([_prepared(draft, options) for draft in batch] if options.tags or options.redact else batch)
         result.added += len(batch)
     engine.write(corrections := deduplicator.corrections(engine.prices))
-    result.added += len(corrections)
+    result.added += len(corrections) + _price_from_own_total(engine)
     return result
+
+
+def _price_from_own_total(engine: Engine) -> int:
+    """Give the program's own figure to the responses that no table prices, and return how many got one."""
+    meta = engine.state.meta
+    if not (meta.cost.unpriced_requests and meta.event_counts.get("running_total")):
+        return 0
+    corrections = corrections_from_total(Bill.read(engine.log)[0])
+    engine.write([to_draft(correction) for correction in corrections])
+    return len(corrections)
 
 
 def _batches(drafts: Iterable[Draft], reader: SourceReader) -> Iterator[list[Draft]]:

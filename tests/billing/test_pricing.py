@@ -39,6 +39,8 @@ def test_list_prices_equal_genai_prices_for_every_model(store):
     rng, compared = random.Random(0), 0
     for provider, model in [(each, model) for each in providers for model in each.models]:
         fresh, read, written, hour = (rng.choice([0, 700, 150_000]) for _ in range(4))
+        if "cache_write_1h_mtok" not in vars(model.get_prices(WHEN)):
+            hour = 0  # the table would price these as a short-lived cache
         usage = es.Usage(
             model=model.id, provider=provider.id, ts=WHEN, input_tokens=fresh, cache_read_tokens=read,
             cache_write_tokens=written, cache_write_1h_tokens=hour, output_tokens=900, reasoning_tokens=300,

@@ -74,11 +74,14 @@ TWELVE_HOURS = {"cache_write_tokens": 200_000, "cache_write_tokens_details": {"t
 SONNET = {"model": "claude-sonnet-4-5", "sent": 100_000, "output": 0}
 BILLS = {
     "compaction": ("anthropic", compacted("claude-opus-4-6", 180_000), "1.1275"),
+    "compaction, each prompt short": ("anthropic", compacted("claude-sonnet-4-5", 180_000), "0.6765"),
+    "compaction, its prompt long": ("anthropic", compacted("claude-sonnet-4-5", 210_000), "1.42275"),
     "declined midway": ("anthropic", declined(4000), "1.725"),
     "declined at once, billed": ("anthropic", declined(0, "bio"), "1.525"),
     "declined at once, free": ("anthropic", declined(0, "cyber"), "0.525"),
     "refused, billed": ("anthropic", refusal("bio"), "0.01"),
     "refused, free": ("anthropic", refusal(None), "0"),
+    "12-hour cache": ("openai-responses", responses("gpt-6.2-sol", 200_000, TWELVE_HOURS), "0.8"),
     "search": ("openai-responses", responses(output=[SEARCH], tool_usage={"web_search": {"num_requests": 4}}), "0.045"),
     "ultrafast": ("openai-responses", responses("gpt-6.2-sol", service_tier="ultrafast"), "0.006"),
     "Gemini tier": ("gemini", gemini("gemini-4-neon", 100_000, 1000, serviceTier="priority"), "0.567"),
@@ -86,12 +89,17 @@ BILLS = {
     "grounding by query": ("gemini", gemini("gemini-3-flash-preview", grounding=QUERIES), "0.044"),
     "grounding by prompt": ("gemini", gemini("gemini-2.5-flash", grounding=QUERIES), "0.03655"),
     "rerouted": ("gemini", gemini("gemini-2.5-pro", output=0), "0.00075"),
+    "not rerouted on Vertex": ("gemini", gemini("gemini-2.5-pro", output=0, trafficType="ON_DEMAND"), "0.00125"),
     "OpenRouter": ("openai", chat("anthropic/claude-sonnet-4.5", cost=0.0245, novel=1), "0.0245"),
     "own key": ("openai", chat(cost=0.1, is_byok=True, cost_details={"upstream_inference_cost": 0.2}), "0.3"),
     "OpenRouter, free": ("openai", chat(cost=0, is_byok=False), "0"),
     "a gateway without a price": ("openai", chat(cost=0), "0.0035"),
     "Perplexity": ("openai", chat("sonar", cost={"request_cost": 0.005, "total_cost": 0.006}), "0.006"),
     "xAI": ("openai", chat("grok-4", cost_in_usd_ticks=25_000_000), "0.0025"),
+    "Anthropic's name": ("openai", chat(**SONNET, cache_creation_input_tokens=100_000), "0.375"),
+    "LiteLLM's name": ("openai", chat(**SONNET, prompt_tokens_details={"cache_creation_tokens": 100_000}), "0.375"),
+    "an hour": ("openai", chat(**SONNET, cache_creation={"ephemeral_1h_input_tokens": 100_000}), "0.6"),
+    "cache on top": ("openai", chat(**SONNET, cache_read_input_tokens=1000, total_tokens=101_000), "0.3003"),
     "Groq": ("openai", chat(queue_time=0.1, total_time=0.2) | {"service_tier": "on_demand"}, "0.0035"),
 }  # fmt: skip
 

@@ -180,6 +180,7 @@ class EntryTranslator:
                 event["name"] = f"{NAME}.{name_or_none(entry.get('subtype')) or 'system'}"
             case {"type": "cost-state"}:
                 event, due = {"type": "running_total", "by_model": running_totals(entry)}, self.responses.close_all()
+                event["knows_prices"] = not entry.get("hasUnknownModelCost")
             case {"type": "custom-title" | "ai-title"} if kind == "custom-title" or not self._has_own_title:
                 event = {"type": "session_updated", "name": text(entry[_TITLES[entry["type"]]])}
                 self._has_own_title = kind == "custom-title"

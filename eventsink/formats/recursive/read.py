@@ -9,7 +9,8 @@ from datetime import timedelta
 from decimal import Decimal
 
 from eventsink import events as ev
-from eventsink.billing.rates import NoPriceError, cost_of
+from eventsink.billing.causes import NoPriceError
+from eventsink.billing.rates import cost_of
 from eventsink.disk.filesystem import read_file
 from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from eventsink.billing.price_book import PriceBook
 from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.events import Event
@@ -74,7 +75,7 @@ class Catalog:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._prices = backend, PriceBook(backend.documents)
         self._file = FileDatabase(backend.folder) if backend.folder and backend.folder.is_local else None
         self._memory: MemoryDatabase | None = None
         self._bookmark: Bookmark | None = None
@@ -165,7 +166,8 @@ class Catalog:
 
         def report(sql: StatementBuilder, skipped: Skipped) -> CostReport:
             unreadable = [each for key, each in skipped.items() if keys is None or key in keys]
-            return cost_report(sql, query, self._lost_requests(sql, query.sessions, unreadable), unreadable)
+            lost = self._lost_requests(sql, query.sessions, unreadable)
+            return cost_report(sql, query, lost, unreadable, self._prices)
 
         def report_unless_forked(sql: StatementBuilder, skipped: Skipped) -> CostReport | None:
             forks = f"SELECT count(*) FROM sessions s WHERE is_fork AND {all_of(sql.sessions(query.sessions))}"

@@ -9,7 +9,9 @@ from functools import cache
 from itertools import groupby
 from operator import itemgetter
 
+from eventsink.billing.advice import unpriced_requests
 from eventsink.billing.amounts import UNPRICED, add_up, fullest, totals_of
+from eventsink.billing.price_book import PriceBook
 from eventsink.billing.report import cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
@@ -32,7 +34,9 @@ _COLUMNS = {
 } | {name: f"(SELECT {name} FROM sessions WHERE number = r.session)" for name in META_COLUMNS}
 
 
-def cost_report(sql: StatementBuilder, query: CostQuery, lost: list[int], skipped: list[SkippedSession]) -> CostReport:
+def cost_report(
+    sql: StatementBuilder, query: CostQuery, lost: list[int], skipped: list[SkippedSession], prices: PriceBook
+) -> CostReport:
     """Add up the quarter hours in `spend`. If midnight falls inside one, as in some old zones, add up `responses`.
 
     The rows of `open_requests` that have the ids in `lost` count too.
@@ -82,7 +86,18 @@ def cost_report(sql: StatementBuilder, query: CostQuery, lost: list[int], skippe
         unpriced_models=unpriced,
         unitemised=_unitemised_spend(sql, exact),
         inherited=_uncharged_inheritance(sql, query, exact),
+        unpriced=unpriced_requests(_unpriced_groups(sql, exact, lost), prices) if unpriced else [],
     )
+
+
+def _unpriced_groups(sql: StatementBuilder, conditions: str, lost: list[int]) -> list[tuple[str, str, int]]:
+    """Return the model, the latest response and the size of each group that has one cause."""
+    columns = "SELECT session, time, model, tags, cause, example FROM"
+    rows = sql.run(f"""
+        SELECT model, example, count(*), max(time) FROM (
+            {columns} unpriced UNION ALL {columns} open_requests WHERE cause IS NOT NULL AND rowid IN {sql.many(lost)}
+        ) r WHERE {conditions} GROUP BY model, cause ORDER BY model, cause""")
+    return [row[:3] for row in rows]
 
 
 def _conditions(sql: StatementBuilder, query: CostQuery, day_at: Callable[[int], date]) -> list[str]:

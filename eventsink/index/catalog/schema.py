@@ -16,7 +16,7 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 5  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 6  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 QUARTER = f"time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS}"  # the start of that of `time`
 
@@ -33,7 +33,7 @@ _check_32_bits = struct.Struct(f"<{len(INTEGER_COLUMNS)}i").pack
 
 SPEND_KEY = "session, time, model, ifnull(provider, 0), ifnull(agent, 0), ifnull(tags, 0)"
 SESSION_TABLES = (
-    *("tags", "default_tags", "responses", "spend", "open_requests", "running_totals", "excess"),
+    *("tags", "default_tags", "responses", "spend", "open_requests", "unpriced", "running_totals", "excess"),
     *("lookup_keys", "tool_calls", "approvals"),
 )
 
@@ -76,8 +76,14 @@ CREATE INDEX spend_by_time ON spend (time);
 
 -- These requests have no answer. Each counts as a response while its process is not waiting for one.
 CREATE TABLE open_requests (
-    session INTEGER, uuid, time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, uuid)
+    session INTEGER, uuid, time, model, provider, agent, tags, {AMOUNT_COLUMNS}, cause, example,
+    PRIMARY KEY (session, uuid)
 );
+
+-- These responses lack a price, or part of one, after their corrections. `example` has what decides a price, as JSON.
+CREATE TABLE unpriced (
+    session INTEGER, offset, time, model, tags, cause, example, PRIMARY KEY (session, offset)
+) WITHOUT ROWID;
 
 CREATE TABLE running_totals (session INTEGER, offset, microseconds, by_model, PRIMARY KEY (session, offset))
 WITHOUT ROWID;

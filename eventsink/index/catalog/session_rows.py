@@ -12,6 +12,7 @@ from typing import Any
 from blake3 import blake3
 from pydantic_core import to_json
 
+from eventsink.billing.advice import cause_key, example_of
 from eventsink.billing.amounts import Amounts, correction_amounts, negated, usage_amounts
 from eventsink.billing.bill import Response
 from eventsink.billing.totals import BILL_TYPES, UNKNOWN_MODEL
@@ -55,7 +56,7 @@ _UPDATE_SESSION = f"""
     UPDATE sessions SET {" = ?, ".join(_SESSION_COLUMNS)} = ?,
     is_fork = is_fork OR ? OR (? AND began IS NULL), began = ifnull(began, ?) WHERE key = ?"""
 _INSERT_RESPONSE = f"INSERT INTO responses VALUES ({'?, ' * (12 + len(INTEGER_COLUMNS))} ?)"
-_INSERT_OPEN_REQUEST = f"INSERT INTO open_requests VALUES ({'?, ' * (7 + len(INTEGER_COLUMNS))} ?)"
+_INSERT_OPEN_REQUEST = f"INSERT INTO open_requests VALUES ({'?, ' * (9 + len(INTEGER_COLUMNS))} ?)"
 _ADD_SPEND = f"""
     INSERT INTO spend (session, time, model, provider, agent, tags, {AMOUNT_COLUMNS})
     SELECT session, {QUARTER}, model, provider, agent, tags, {sums("r")}
@@ -80,6 +81,7 @@ class SessionRows(Projection):
         self._responses: list[tuple[Any, ...]] = []
         self._corrections: list[Record] = []
         self._net_requests: dict[int, int] = {}  # of each corrected usage, by its offset
+        self._unpriced: dict[int, tuple[Any, ...] | None] = {}  # by the usage's offset; None if it has a price now
         self._running_totals: list[tuple[int, int, bytes]] = []
         self._lookup_keys: set[tuple[int, int]] = set()
         self._began: int | None = None
@@ -109,7 +111,7 @@ class SessionRows(Projection):
             as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
             updated = microseconds(meta.updated_at) if meta.updated_at else None
             self._open_requests = [
-                (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)))
+                (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)), *_cause(each.usage))
                 for uuid, each in state.open_requests.by_uuid.items()
             ]
         except INVALID_RECORD_ERRORS:
@@ -136,6 +138,8 @@ class SessionRows(Projection):
             ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
             ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),
             (_INSERT_RESPONSE, self._responses),
+            ("DELETE FROM unpriced WHERE session = ? AND offset = ?", [(offset,) for offset in self._net_requests]),
+            ("INSERT INTO unpriced VALUES (?, ?, ?, ?, ?, ?, ?)", list(filter(None, self._unpriced.values()))),
             ("UPDATE responses SET net_requests = ?3 WHERE session = ?1 AND offset = ?2", self._net_requests.items()),
         ):
             if rows:
@@ -149,6 +153,8 @@ class SessionRows(Projection):
         fields, _, offset = record
         if kind == "usage":
             self._add_response(fields, offset, offset, fields["uuid"], usage_amounts(fields))
+            if "cost_usd" not in fields:
+                self._unpriced[offset] = _unpriced_row(offset, fields)
         elif kind == "usage_correction":
             short_hash(fields["usage_uuid"])  # one that names no usage is damage, and is reported at this line
             self._corrections.append(record)
@@ -187,6 +193,8 @@ class SessionRows(Projection):
                 earlier.append(offset)
                 requests = response.totals.requests + amounts[0]
                 self._net_requests[earlier[0]] = max(-_MAX_REQUESTS, min(requests, _MAX_REQUESTS))
+                now = Response(response.usage, [*response.corrections, fields]).corrected()
+                self._unpriced[earlier[0]] = _unpriced_row(earlier[0], now)
 
         apply_each(log, self._corrections, add)
         self._corrections = self._corrections[:1]  # `save` only needs to know that there were some
@@ -232,6 +240,17 @@ def _grouping(response: Json) -> tuple[Any, ...]:
         model, provider, agent = map(_text, (model, provider, agent))
     tags = json.dumps(sorted(response["tags"].items())) if get("tags") else None
     return (datetime.fromisoformat(response["ts"]) - EPOCH) // _SECOND, model, provider, agent, tags
+
+
+def _unpriced_row(offset: int, usage: Json) -> tuple[Any, ...] | None:
+    if "cost_usd" in usage or usage.get("inherited"):
+        return None
+    time, model, _, _, tags = _grouping(usage)
+    return offset, time, model, tags, *_cause(usage)
+
+
+def _cause(usage: Json) -> tuple[str | None, str | None]:
+    return (None, None) if "cost_usd" in usage else (cause_key(usage), example_of(usage))
 
 
 def _save_excess(connection: sqlite3.Connection, number: int | None) -> None:
