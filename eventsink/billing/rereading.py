@@ -135,7 +135,7 @@ def _read(raw: RawUsage, usage: Json) -> list[Json]:
 def _mended(response: Response, read: Json) -> Json | None:
     """Return a response with what `read` adds to it, and without a price unless that reports one. None if nothing."""
     stored = response.corrected()
-    changes = {name: read[name] for name in ("tier", "region", "platform") if name in read and name not in stored}
+    changes: Json = {name: read[name] for name in ("tier", "region", "platform") if name in read and name not in stored}
     if is_fuller_reading(read, stored):
         changes |= {name: read[name] for name in TOKENS if read.get(name, 0) != stored.get(name, 0)}
         changes |= {

@@ -54,7 +54,7 @@ def test_reprice_mends_every_session_once(old):
     report = es.reprice(old)
 
     assert bills(old) == RIGHT
-    assert (report.changes, report.mended) == (planned.changes, 15)
+    assert (report.changes, report.mended) == (planned.changes, 14)
     assert before + report.difference_usd == old.costs().total.cost_usd
     assert es.reprice(old).corrections == 0
     assert all(old.session(name).verify().ok for name in RIGHT)

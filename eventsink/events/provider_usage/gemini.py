@@ -29,7 +29,7 @@ _KNOWN = known(
 )
 
 _TEXT = ("", "text", "modality_unspecified")
-_PRICED_AS_TEXT = dict.fromkeys(_INPUT_DETAILS, (*_TEXT, "image", "video", "document"))
+_PRICED_AS_TEXT: dict[str, tuple[str, ...]] = dict.fromkeys(_INPUT_DETAILS, (*_TEXT, "image", "video", "document"))
 _PRICED_AS_TEXT |= dict.fromkeys(_OUTPUT_DETAILS, _TEXT)
 _BILLS_SEARCH_BY_PROMPT = re.compile(r"gemini-[12]\b")
 
