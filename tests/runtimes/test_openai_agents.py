@@ -694,3 +694,12 @@ def test_a_stream_that_is_cancelled_in_a_tool_ends_as_interrupted(store):
 
     assert [each.audit.exit_status for each in of_type(store, es.ToolResult)] == ["interrupted"]
     assert store.session("s").meta.status == "interrupted"
+
+
+def test_items_that_are_added_outside_a_run_label_the_session(store):
+    session = EventSinkSession("s", store)
+    asyncio.run(session.add_items([{"role": "user", "content": "a"}]))
+    with es.tagged(tenant="acme"):
+        asyncio.run(session.add_items([{"role": "user", "content": "b"}]))
+
+    assert (session.reader.meta.program, session.reader.meta.tags) == ("openai-agents", {"tenant": "acme"})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from eventsink.events.values import Json
+from eventsink.formats.common.openai_responses import to_event
 from eventsink.recording.recorder import RunRecorder
 from eventsink.runtimes.openai_agents.context import AgentsContext
 from eventsink.runtimes.openai_agents.requests import RecordingSettings
@@ -18,6 +20,7 @@ class AgentsRuns:
         self.recorder, self.settings = recorder, settings
         self.context = AgentsContext(recorder.internals.channel)
         self.latest: AgentsRun | None = None
+        self._has_named_program = False
 
     @property
     def current(self) -> AgentsRun | None:
@@ -46,3 +49,13 @@ class AgentsRuns:
             if run.calls.any_is_running and run.recorder.session_id != self.recorder.session_id:
                 return run
         return await self.start(running_total)
+
+    async def append(self, items: list[Json]) -> None:
+        """Store items that belong to no run. This reads nothing, so it needs a step only to label the session."""
+        state = self.recorder.internals
+        events = [to_event(item, state.side_effects) for item in items]
+        if self._has_named_program and not state.tags:
+            await state.channel.emit(*events)  # half the work of a step
+        else:
+            await self.recorder.next_run().step_async(lambda step: step.add(*events))
+            self._has_named_program = True

@@ -25,7 +25,7 @@ from agents import (
 
 from eventsink.errors import EventSinkError
 from eventsink.events import Approval, SideEffect
-from eventsink.formats.common.openai_responses import as_item, to_event
+from eventsink.formats.common.openai_responses import as_item
 from eventsink.recording.channel import Target
 from eventsink.recording.recorder import RunRecorder
 from eventsink.runtimes.openai_agents.compaction import AgentsCompaction, BilledCompactionSession
@@ -255,8 +255,8 @@ class EventSinkSession:
             run = None
         if run and run.context is self._context:
             await run.save(saved)
-        elif events := [to_event(item, self._recorder.internals.side_effects) for item in saved]:
-            await self._recorder.next_run().step_async(lambda step: step.add(*events))
+        elif saved:
+            await self._runs.append(saved)
 
     async def pop_item(self, *, wrapper: Wrapper = None) -> TResponseInputItem | None:
         """Remove the last item from the context and return it, or None if the context is empty.
