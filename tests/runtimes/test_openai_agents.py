@@ -352,6 +352,7 @@ def test_compaction_is_a_boundary_and_is_paid_for(store, compacting_client, bill
         "gpt-4o": 3000,
         "gpt-4.1" if billed else "unknown": 2000,
     }
+    assert meta.cost.lower_bound_requests == 0
     compactions = [each for each in store.session("s").requests() if each.request.model == "gpt-4.1"]
     assert [(len(each.messages), each.replies[0].native["id"]) for each in compactions] == [(4, "cmp_1")] * billed
 
@@ -703,3 +704,25 @@ def test_items_that_are_added_outside_a_run_label_the_session(store):
         asyncio.run(session.add_items([{"role": "user", "content": "b"}]))
 
     assert (session.reader.meta.program, session.reader.meta.tags) == ("openai-agents", {"tenant": "acme"})
+
+
+@pytest.mark.parametrize("run", [EventSinkSession.run, streamed])
+def test_another_model_class_is_billed_from_the_usage_that_it_preserves(store, run):
+    raw = {"prompt_tokens": 1000, "completion_tokens": 100, "cost": 0.0245}
+    usage = agents.Usage(requests=1, input_tokens=1000, output_tokens=100)
+    model = ScriptedModel([ModelStep(output=[assistant_message("hi")], usage=usage, raw_usage=raw)])
+
+    asyncio.run(run(EventSinkSession("s", store), Agent(name="a", model=model), "go"))
+
+    assert store.costs().total.cost_usd == Decimal("0.0245")
+
+
+def test_a_run_with_a_sandbox_gets_the_recording_model_too(store):
+    model = scripted(ModelStep.raise_error(ConnectionRefusedError()))
+    config = agents.RunConfig(model=model, sandbox=agents.run_config.SandboxRunConfig())
+    with pytest.raises(ConnectionRefusedError):
+        asyncio.run(EventSinkSession("s", store).run(Agent(name="a"), "go", run_config=config))
+
+    assert [(each.request.model, each.finished.status) for each in store.session("s").requests()] == [
+        ("gpt-4o", "refused")
+    ]

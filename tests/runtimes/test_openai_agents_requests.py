@@ -105,7 +105,7 @@ def test_a_stream_that_was_not_asked_for_its_usage_names_the_cure(store, client,
     )
 
     assert (store.costs().complete, store.costs().total.lower_bound_requests) == (False, 1)
-    assert "include_usage=True" in store.session("s").events(types=es.Usage)[0].note
+    assert "include_usage" in store.session("s").events(types=es.Usage)[0].price_note
 
 
 def retrying():

@@ -110,7 +110,7 @@ class AgentCalls:
     def result(self, item: Json, call: AgentCall) -> ContextEvent:
         """Return the event for the output that answers a call, with whatever is known of the tool's run."""
         self.open.remove(call)
-        audit = call.audit or (call.timer and call.timer.finish())
+        audit = call.audit or (call.timer.finish() if call.timer else None)
         if call.error and not audit:
             audit = Audit(exit_status="error", error=describe(call.error))
         elif audit and item.get("status") == "failed":

@@ -15,7 +15,6 @@ from agents import (
     Model,
     ModelResponse,
     ModelSettings,
-    OpenAIChatCompletionsModel,
     OpenAIResponsesModel,
     RunConfig,
     Usage,
@@ -92,8 +91,6 @@ class RecordingModel(Model):
 
     async def stream_response(self, *arguments: Any, **named: Any) -> AsyncIterator[Any]:
         request, model, named = await self._start(arguments, named)
-        is_chat = isinstance(model, OpenAIChatCompletionsModel)
-        request.lacks_usage_option = not request.settings.get("include_usage") and is_chat
         output: list[Any] = []
         try:
             in_order = [named.pop(name) for name in _ARGUMENTS]  # as the SDK passes them, whatever a model calls them

@@ -13,7 +13,7 @@ from agents.models import get_default_model
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import Usage
-from eventsink.events.usage_reading import UNREPORTED, read_usage, service_tier
+from eventsink.events.usage_reading import read_usage, service_tier
 from eventsink.events.values import Json
 from eventsink.recording.request_fields import Sent
 from eventsink.recording.requests import RunningRequest
@@ -22,7 +22,6 @@ from eventsink.runtimes.openai_agents.usage import SdkTokenCounts
 
 _NOT_FOR_THE_MODEL = ("extra_args", "extra_body", "extra_headers", "extra_query", "retry", "preserve_raw_usage")
 _ASKED_TIER = "priced at the tier that was asked for"
-_NO_STREAMED_USAGE = f"{UNREPORTED['note']}; ask for it with ModelSettings(include_usage=True)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,6 @@ class AgentsRequest:
         model: The model that is asked for.
         priced_as: The model that the application named, which overrides the one in the response.
         raw: The fields of the provider's own response that bear on the price, as far as they have been heard.
-        lacks_usage_option: Whether it is a streamed chat completion that does not ask for its usage.
         error: What ended the run that was waiting for it, if no hook did.
     """
 
@@ -58,7 +56,6 @@ class AgentsRequest:
     settings: Json = field(default_factory=dict)
     tools: Sequence[Any] = ()
     raw: Json = field(default_factory=dict)
-    lacks_usage_option: bool = False
     has_ended: bool = False
     error: BaseException | None = None
     running: RunningRequest = field(init=False)
@@ -91,8 +88,6 @@ class AgentsRequest:
         *failed, last = counts
         given: Json = {"model": self.priced_as or self.model, "provider": self.provider}
         usage = last.to_usage(output, self.settings.get("service_tier"), request_id=response.response_id, **given)
-        if self.lacks_usage_option and not any(last):
-            usage = [usage[0].replace(note=_NO_STREAMED_USAGE)]
         return [*(each for attempt in failed for each in attempt.to_usage(**given)), *self._with_tier_note(usage)]
 
     def usage_of_failure(self, reported: Any) -> list[Usage] | None:
@@ -102,11 +97,10 @@ class AgentsRequest:
     def _read(self, body: Json | None) -> list[Usage]:
         if not body or not body.get("usage"):
             return []
-        api = "openai" if "prompt_tokens" in body["usage"] else "openai-responses"
         served, model = body.get("service_tier"), self.priced_as or body.get("model") or self.model
         body = body | {"service_tier": served or self.settings.get("service_tier")}
         with suppress(InvalidArgumentError, InvalidEventError):  # the SDK's own counts are still there
-            usage = read_usage(api, body, model=model, provider=self.provider)
+            usage = read_usage(None, body, model=model, provider=self.provider)
             return usage if served else self._with_tier_note(usage)
         return []
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from eventsink.events import Usage
-from eventsink.events.usage_reading import UNREPORTED, read_usage
+from eventsink.events.usage_reading import read_usage
 
 
 class SdkTokenCounts(NamedTuple):
@@ -38,11 +38,8 @@ class SdkTokenCounts(NamedTuple):
 
     def to_usage(self, output: Iterable[Any] = (), tier: object = None, **fields: Any) -> list[Usage]:
         """Read the counts as those of a response with this `output`, which shows what hosted tools it used."""
-        if not any(self):
-            return [Usage(**UNREPORTED | fields)]
-        in_cache = self.cached + self.cache_write
-        usage = {  # some gateways leave the cached tokens out of the input count
-            "input_tokens": self.input if self.input >= in_cache else self.input + in_cache,
+        usage = {
+            "input_tokens": self.input,
             "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write},
             "output_tokens": self.output,
             "output_tokens_details": {"reasoning_tokens": self.reasoning},
