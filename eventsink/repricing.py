@@ -195,8 +195,8 @@ class _RepricePlan:
         change.after_usd = EXACT.add(change.after_usd, after.cost_usd)
 
     def note_gap(self, usage: Json, *, keeps_price: bool) -> None:
-        reason = usage["price_note"]
-        self.missing[_model(usage), reason, keeps_price, advise(reason, usage)[1]] += 1
+        _, reason, advice = advise(usage["price_note"], usage)
+        self.missing[_model(usage), reason, keeps_price, advice] += 1
 
     def still_fits(self, log: LogReader) -> bool:
         """Return whether the log has been neither replaced nor corrected since the plan was made."""

@@ -48,7 +48,7 @@ _ADVICE = {
     NO_TIER_PRICE: ("tier", _UPGRADE + _REPRICE),
     NO_REGION_PRICE: ("region", "Add its rates to prices.toml under {table}, " + _REPRICE),
     BAD_PRICE_FILE: ("price_file", "Run `eventsink reprice`, which says what is wrong with the file."),
-    NO_USAGE: ("no_usage", "Set include_usage or stream_usage for later requests. " + _NO_CURE),
+    NO_USAGE: ("no_usage", "From now on, set include_usage on streams (in LangChain, stream_usage). " + _NO_CURE),
     BROKE_OFF_EARLY: ("broke_off", _NO_CURE),
     NO_ANSWER: ("broke_off", _NO_CURE),
     PRICED_NOW: ("priced_now", "Run `eventsink reprice`."),
@@ -89,12 +89,12 @@ def why_uncounted(note: str) -> str:
     return NO_ANSWER if NO_ANSWER in note else BROKE_OFF_EARLY if BROKE_OFF in note else NO_USAGE
 
 
-def advise(reason: str, usage: Json) -> tuple[str, str]:
-    """Return the name of a usage's cause, and what to do about it."""
+def advise(reason: str, usage: Json) -> tuple[str, str, str]:
+    """Return the name of a usage's cause, the cause in words, and what to do about it."""
     table = f"[models.{json.dumps(usage.get('model'), ensure_ascii=False)}]"
     if limits := [f"{name} = {json.dumps(usage[name])}" for name in ("tier", "region") if usage.get(name)]:
         table += f" with {' and '.join(limits)}"
     if missing := _NO_RATE.fullmatch(reason):
-        return "rate", f"Add {missing[1].replace(' or ', ' and ')} to prices.toml under {table}, {_REPRICE}"
+        return "rate", reason, f"Add {missing[1].replace(' or ', ' and ')} to prices.toml under {table}, {_REPRICE}"
     cause, advice = _ADVICE.get(reason, ("other", "Give it a cost with a UsageCorrection."))
-    return cause, advice.format(table=table)
+    return cause, reason.partition(";")[0], advice.format(table=table)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
@@ -23,15 +24,26 @@ _SHARED_BY_PARTS = (
     *("uuid", "ts", "provider", "agent", "agent_id", "tags", "inherited"),
     *("request_id", "request_uuid", "message_uuid"),
 )
+_PART = re.compile(r":(advisor|declined)\d+\Z")
 _UNREADABLE = (InvalidEventError, TypeError, ValueError, AttributeError, KeyError)
 
 
 class RawUsage(NamedTuple):
-    """A raw usage is what was kept of a response, in the form of `api`. `facts` are fields that were kept apart."""
+    """A raw usage is what was kept of a response, in the form of `api`. `facts` are fields that were kept apart.
+
+    `counted` has a runtime's own counts, which tell the response from failed attempts that name the same message.
+    """
 
     api: str | None
     response: Json | None
     facts: Json
+    counted: Json | None = None
+
+    def is_of(self, usage: Json) -> bool:
+        if self.counted is None:
+            return not _PART.search(usage["uuid"])
+        *prompt, output = _tokens(usage)
+        return (sum(prompt), output) == (self.counted.get("input_tokens"), self.counted.get("output_tokens"))
 
 
 class RawUsages(BillProjection):
@@ -54,12 +66,13 @@ class RawUsages(BillProjection):
         if usage.get("native_format") in _APIS:
             return self._by_uuid.get(usage["uuid"])
         # An adapter that puts its requests on record has read its messages already.
-        return None if "request_uuid" in usage else self._by_uuid.get(usage.get("message_uuid", ""))
+        raw = None if "request_uuid" in usage else self._by_uuid.get(usage.get("message_uuid", ""))
+        return raw if raw and raw.is_of(usage) else None
 
     def _raw_in(self, fields: Json, native: Json) -> RawUsage | None:
         match fields["type"], fields.get("native_format"):
             case "usage", form if form in _APIS and "type" not in native:  # else it is one part of a response
-                return RawUsage(_APIS[form], {"usage": native} if form != "gemini" else native, {})
+                return RawUsage(_APIS[form], native, {})
             case "message", "claude-code" if usage := get(native, "message", "usage"):
                 key = str(native["message"].get("id")), str(native.get("requestId") or usage.get("input_tokens"))
                 fullest = self._fullest.setdefault(key, {"usage": usage})
@@ -68,12 +81,12 @@ class RawUsages(BillProjection):
                 return RawUsage("anthropic", fullest, {})
             case "message", "langchain" if metadata := native.get("response_metadata"):
                 usage = metadata.get("usage") or metadata.get("token_usage")
-                return RawUsage(None, usage and {"usage": usage}, _facts(metadata))
+                return RawUsage(None, usage and {"usage": usage}, _facts(metadata), native["usage_metadata"])
             case "message", "pydantic-ai" if envelope := native.get("envelope"):
                 facts = _facts(envelope.get("provider_details") or {})
                 if any(count for name, count in (get(envelope, "usage", "details") or {}).items() if "advisor" in name):
                     facts = marked(facts, ["an advisor's tokens were not recorded under its model"])
-                return RawUsage(None, None, facts)
+                return RawUsage(None, None, facts, envelope["usage"])
         return None
 
 

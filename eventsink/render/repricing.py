@@ -49,7 +49,11 @@ def _figures(changes: list[PriceChange]) -> list[str]:
     newly_priced = sum(change.newly_priced for change in changes)
     before = sum((change.before_usd for change in changes), Decimal(0))
     after = sum((change.after_usd for change in changes), Decimal(0))
-    was = "unpriced" if newly_priced == responses and not before else dollars(before) + "+" * bool(newly_priced)
-    still_open = any(change.unpriced for change in changes)
-    now = "unpriced" if still_open and not after else dollars(after) + "+" * still_open
+    unpriced = sum(change.unpriced for change in changes)
+    was = (
+        "unpriced"
+        if newly_priced + unpriced == responses and not before
+        else dollars(before) + "+" * bool(newly_priced)
+    )
+    now = "unpriced" if unpriced and not after else dollars(after) + "+" * bool(unpriced)
     return [f"{len(changes):,}", f"{responses:,}", f"{newly_priced:,}", was, now]

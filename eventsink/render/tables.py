@@ -103,7 +103,7 @@ def cost_caveats(report: CostReport) -> list[str]:
     if total.unpriced_requests:
         models = _some([f"{one_line(model)}: {count:,}" for model, count in report.unpriced_models.items()])
         count = plural(total.unpriced_requests, "request")
-        in_part = any(each.cause == "rate" for each in report.unpriced)
+        in_part = any(each.cause in ("rate", "priced_now") for each in report.unpriced)
         caveats.append(f"Not in the total: {'all or part of ' * in_part}{count} without a price ({models}).")
         caveats += _advice(report.unpriced)
     if report.unitemised:

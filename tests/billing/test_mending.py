@@ -129,6 +129,16 @@ def test_a_response_that_is_sent_again_after_an_upgrade_is_the_same_response(old
         emit("gateway", misread_sessions.events()["gateway"][0].replace(output_tokens=5))
 
 
+def test_what_a_message_kept_is_not_applied_to_a_failed_attempt(store, emit):
+    kept = {"usage": {"input_tokens": 1000, "output_tokens": 0}, "provider_details": {"cost": 0.5}}
+    reply = es.Message(role="assistant", content="x", native={"envelope": kept}, native_format="pydantic-ai")
+    emit("s", reply, *(es.Usage(model="gpt-4o", message_uuid=reply.uuid, input_tokens=n) for n in (2000, 1000)))
+
+    es.reprice(store)
+
+    assert bills(store) == {"s": ("0.505", 2, 0, 0)}
+
+
 def unlisted(cost_state=None, session=OTHER, **counted):
     transcript = Transcript(session)
     transcript.user("hi")
