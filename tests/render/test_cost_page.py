@@ -130,7 +130,7 @@ def test_what_is_uncertain_or_outside_the_total_is_marked_as_in_the_table(store,
 
     caveats = cost_caveats(store.costs())
     assert len(caveats) == 6
-    assert texts(tab, "#caveats li") == caveats == done.stdout.splitlines()[1:6]
+    assert texts(tab, "#caveats li") == caveats == done.stdout.splitlines()[1:7]
     assert texts(tab, "#total") == ["$3.0000+"]
     assert texts(tab, "#models tbody data") == ["$2.0000+", "$1.0000", "unpriced"]
     assert tab.locator(".chart .more").count() == 2
