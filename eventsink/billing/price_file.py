@@ -40,7 +40,7 @@ class _PriceEntry(BaseModel):
 
     def covers(self, request: Request) -> bool:
         return (
-            (self.provider is None or self.provider.lower() == (request.provider or "").lower())
+            (self.provider is None or self.provider.lower() == (request.provider and request.provider.lower()))
             and (service_tier(self.tier), self.region) == (request.tier, request.region)
             and self.since <= request.time.astimezone(UTC).date()
             and request.prompt_tokens > self.above_prompt_tokens

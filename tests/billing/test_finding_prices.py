@@ -4,11 +4,13 @@ from decimal import Decimal
 
 import pytest
 from genai_prices.data import providers
+from opentelemetry.sdk.trace import ReadableSpan
 
 import eventsink as es
 from eventsink.billing.list_prices import REROUTED_OUTSIDE_VERTEX
 from eventsink.events.codec import to_draft
 from eventsink.events.usage_reading import BROKE_OFF, UNREPORTED
+from eventsink.runtimes.opentelemetry import spans
 
 WHEN = datetime(2026, 12, 1, 12, tzinfo=UTC)
 ON_BEDROCK = "anthropic.claude-sonnet-4-5-20250929-v1:0"
@@ -103,6 +105,14 @@ def test_another_sellers_price_is_never_applied(price, model, provider, why):
 )
 def test_vertex_keeps_the_price_of_a_model_that_the_gemini_api_reroutes(price, fields, rate):
     assert price(**{"model": "gemini-2.5-pro"} | fields)["rates"]["input"] == rate
+
+
+def test_a_span_from_vertex_says_so():
+    attributes = {"gen_ai.provider.name": "gcp.vertex_ai", "gen_ai.usage.input_tokens": 1}
+
+    usage = spans.usage(ReadableSpan("chat", attributes=attributes, end_time=1))
+
+    assert (usage.provider, usage.platform) == ("google", "vertex")
 
 
 def test_every_rerouting_that_the_table_says_spares_vertex_is_known():

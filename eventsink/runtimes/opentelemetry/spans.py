@@ -98,6 +98,7 @@ def usage(span: ReadableSpan, **fields: Any) -> Usage | None:
         ts=to_datetime(span.end_time),
         model=name_in(span, "response.model", "request.model") or UNKNOWN_MODEL,
         provider=_PROVIDERS.get(provider or "", provider),
+        platform="vertex" if provider in ("gcp.vertex_ai", "vertex_ai") else None,
         request_id=name_in(span, "response.id"),
         sent=sent,
         read=read,
