@@ -106,7 +106,7 @@ class SessionCharges:
         new = _NewCharges(log.session.id, state)
         tracker = Tracker(new, self._cursor, self._version)
         tracker.catch_up(log)
-        tags = dict(default_tags(new.state.meta))
+        tags = dict(_text_tags(default_tags(new.state.meta).items()))
         try:
             requests = {uuid: Charge.of(each.usage, tags) for uuid, each in new.state.open_requests.by_uuid.items()}
         except INVALID_RECORD_ERRORS:
@@ -137,13 +137,13 @@ class _NewCharges(Projection):
 
 def _place_of(record: Json) -> tuple[int, _OwnTags]:
     quarter = microseconds(datetime.fromisoformat(record["ts"])) // (QUARTER_SECONDS * 1_000_000)
-    return quarter * QUARTER_SECONDS, _own_tags((record.get("tags") or {}).items())
+    return quarter * QUARTER_SECONDS, _text_tags((record.get("tags") or {}).items())
 
 
 @lru_cache(maxsize=1024)
 def _parse_tags(pairs: str | None) -> _OwnTags:
-    return _own_tags(json.loads(pairs or "[]"))
+    return _text_tags(json.loads(pairs or "[]"))
 
 
-def _own_tags(pairs: Iterable[tuple[str, Any]]) -> _OwnTags:
+def _text_tags(pairs: Iterable[tuple[str, Any]]) -> _OwnTags:
     return tuple(sorted((name, value) for name, value in pairs if isinstance(value, str)))

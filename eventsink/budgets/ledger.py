@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, proxy
 from eventsink.billing.totals import CostTotals
 from eventsink.budgets.backlog import BacklogCharges
 from eventsink.budgets.charges import Charge, SessionCharges
-from eventsink.budgets.scope import Scope, Window, values_of
+from eventsink.budgets.scope import Scope, Window
 from eventsink.budgets.tally import Tallies
 from eventsink.budgets.unanswered import Unanswered
 from eventsink.delivery import QueuedBatch, backlogs
@@ -24,10 +24,11 @@ from eventsink.session import background
 from eventsink.session.many import SkippedSession, skip
 from eventsink.session.pool import WriterPool
 from eventsink.session.state import empty_state
+from eventsink.storage.chain import Position
 from eventsink.storage.ids import session_key
 from eventsink.storage.version import Version
 
-MAX_UNPACKED = 1024  # twice what a pool holds open
+MAX_UNPACKED = 1024
 SWEPT_AT_ONCE = 16
 
 _ledgers: WeakKeyDictionary[WriterPool, Ledger] = WeakKeyDictionary()
@@ -75,18 +76,13 @@ class Ledger:
 
     def figure(self, scope: Scope, window: Window) -> Figure:
         """Return what a scope had spent at the last `refresh`, with the requests that are lost by now."""
-        only = scope.key
-
-        def counts(key: str, charge: Charge) -> bool:
-            is_in_scope = only in (None, key) and values_of(scope.names, charge.tags) == scope.values
-            return is_in_scope and window.covers(charge.time)
-
+        only, tags = scope.key, scope.tags
         with self.mutex:
-            self._change(lambda: self._count_lost(counts))
+            self._change(lambda: self._count_lost({only} if only else self._unanswered.keys_awaiting(tags)))
             cost = self._tallies.total(scope, window, self._charges_since)
             for key, backlog in self._backlogs.items():
-                for charge in backlog.all():
-                    if counts(key, charge):
+                for charge in backlog.all() if only in (None, key) else ():
+                    if window.covers(charge.time) and tags.items() <= charge.tags.items():
                         cost.add(charge.cost)
             skipped = tuple(each for key, each in sorted(self._skipped.items()) if only in (None, key))
             return Figure(cost, skipped, self._error or next((each.error for each in skipped), None))
@@ -115,7 +111,7 @@ class Ledger:
         self._unswept: list[str] = []
         # The rest is by session key.
         self._to_read: set[str] = set()
-        self._to_probe: set[str] = set()  # so that a lost request which no budget counts is not awaited for ever
+        self._heads: dict[str, Position] = {}
         self._versions: dict[str, Version] = {}
         self._packed: dict[str, bytes] = {}
         self._unpacked: OrderedDict[str, SessionCharges] = OrderedDict()
@@ -149,13 +145,13 @@ class Ledger:
             self._load()
         waiting = backlogs(self._backend)  # first, so that a batch which is stored meanwhile is found in its log
         # The sessions that this process is writing need no look at the store, since their heads are in memory.
-        heads = {key: head for key, head in self._writers.heads().items() if key not in self._skipped}
+        heads = self._writers.heads()
+        for key in self._skipped:
+            heads.pop(key, None)
         changes = self._backend.changes(self._token, leased=heads)
-        self._to_read.update(changes.against(self._versions), self._sweep())
-        self._token = changes.token
-        for key, head in heads.items():
-            if not ((charges := self._unpacked.get(key)) and charges.state and charges.state.meta.head == head):
-                self._to_read.add(key)
+        written = [key for key, head in heads.items() if self._heads.get(key) is not head]
+        self._to_read.update(written, changes.against(self._versions), self._sweep())
+        self._token, self._heads = changes.token, heads
         for key in list(self._to_read):
             self._read(key)
         self._backlogs = dict(self._read_backlog(*each) for each in waiting.items())
@@ -168,14 +164,12 @@ class Ledger:
             self._packed[key], self._versions[key] = packed, version
             if has_open_requests:
                 self._to_read.add(key)
-                self._to_probe.add(key)
         self._tallies, self._is_loaded = Tallies(), True
 
     def _sweep(self) -> Iterable[str]:
         """Look at a few sessions in turn and return those that have changed. No writer announces damage or an edit."""
         self._unswept = self._unswept or list(self._versions)
         keys, self._unswept[-SWEPT_AT_ONCE:] = self._unswept[-SWEPT_AT_ONCE:], []
-        self._to_probe.update(keys)
         return self._backend.changes(keys=keys).against(self._versions)
 
     def _read(self, key: str) -> None:
@@ -183,7 +177,7 @@ class Ledger:
         if key in self._packed:
             charges = SessionCharges.unpack(self._packed.pop(key), self._versions.get(key))
         else:
-            charges = self._unpacked.pop(key, None) or SessionCharges()
+            charges = self._unpacked.pop(key) if key in self._unpacked else SessionCharges()
         self._versions[key] = session.version() or Version()
         self._to_read.discard(key)
         try:
@@ -226,12 +220,11 @@ class Ledger:
         charges = self._unpacked.get(key)
         self._tallies.add(key, self._unanswered.replace(key, charges.requests if charges else {}, answered_in_backlog))
 
-    def _count_lost(self, counts: Callable[[str, Charge], bool]) -> None:
-        """Probe the awaited requests that would count, and add those that no process is waiting for to the tallies."""
-        others, self._to_probe = self._to_probe, set()
+    def _count_lost(self, keys: set[str]) -> None:
+        """Probe the requests that these sessions await, and add those that no process is waiting for to the tallies."""
         stopped = [
             (key, uuid)
-            for key, uuid in self._unanswered.awaited(lambda key, charge: counts(key, charge) or key in others)
+            for key, uuid in self._unanswered.awaited(keys)
             if not (self._backend.is_request_running(uuid) or self._is_in_backlog(key, uuid))
         ]
         if stopped:

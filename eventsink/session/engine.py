@@ -60,9 +60,8 @@ class Engine:
 
     @property
     def head(self) -> Position | None:
-        """This is the log's head, for a caller that does not hold `mutex`. It is None if that is not known just now."""
-        state = self._state
-        return None if state is None or self.closed else state.meta.head
+        """This is the log's head. It is None after a failed write, where `state` would read the log again."""
+        return self._state.meta.head if self._state else None
 
     @property
     def needs_flush(self) -> bool:

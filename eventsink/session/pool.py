@@ -45,8 +45,8 @@ class PoolUser:
 class _Slot:
     """A slot is one session's place in the pool. Whoever holds `mutex` may use, open or close its engine."""
 
-    def __init__(self, session_id: str) -> None:
-        self.session_id = session_id
+    def __init__(self, session_id: str, key: str) -> None:
+        self.session_id, self.key = session_id, key
         self.mutex = threading.RLock()  # re-entrant, so that one left held by Ctrl-C cannot hang the exit
         self.engine: Engine | None = None
         self.used_at = time.monotonic()
@@ -112,9 +112,8 @@ class WriterPool:
             slot.mutex.release()
 
     def heads(self) -> dict[str, Position]:
-        """Return the heads of the open logs that have records, by key. This waits for nothing and reads nothing."""
-        engines = [slot.engine for slot in self._slots.copy().values()]
-        return {engine.session.key: head for engine in engines if engine and (head := engine.head) and head.seq}
+        """Return, by key, the heads of the open logs that nobody is using now. This waits for and reads nothing."""
+        return self._heads.copy()
 
     def flush(self, user: PoolUser) -> None:
         """Sync the sessions that `user` has written, and tell it of any failure."""
@@ -137,6 +136,7 @@ class WriterPool:
 
     def _start_empty(self) -> None:
         self._slots: dict[str, _Slot] = {}
+        self._heads: dict[str, Position] = {}
         self._mutex = threading.Lock()
         self._watching = False
 
@@ -151,6 +151,7 @@ class WriterPool:
                 if not slot.mutex.acquire(False):
                     timeout = self._wait_for(slot, timeout)
                 if self._slots.get(session_id) is slot:
+                    self._heads.pop(slot.key, None)
                     if slot.wanted:
                         self._hand_over(slot)
                     if slot.engine is None or slot.engine.closed:
@@ -174,6 +175,8 @@ class WriterPool:
         slot.used_at = time.monotonic()
         if not self._watching or background.is_exiting():
             self._drop(slot)
+        elif slot.engine and (head := slot.engine.head):
+            self._heads[slot.key] = head
 
     def _after_failure(self, slot: _Slot, error: EventSinkError) -> None:
         """Close the engine after a storage error, so that the next write starts afresh, or if its log is empty."""
@@ -181,7 +184,7 @@ class WriterPool:
             self._close(slot)
 
     def _add_slot(self, session_id: str) -> _Slot:
-        self._backend.session(session_id)  # refuses a bad id
+        key = self._backend.session(session_id).key  # this refuses a bad id
         size = _size_for_open_file_limit()
         if len(self._slots) >= size:
             for oldest in sorted(self._slots.copy().values(), key=lambda slot: (slot.is_running_a_tool, slot.used_at)):
@@ -192,7 +195,7 @@ class WriterPool:
                         self._drop(oldest)
         with self._mutex:
             self._watching = self._watching or background.start_thread(self._watch, "eventsink-handover")
-            return self._slots.setdefault(session_id, _Slot(session_id))
+            return self._slots.setdefault(session_id, _Slot(session_id, key))
 
     def _open(self, slot: _Slot, timeout: float) -> Engine:
         engine = Engine(self._backend.session(slot.session_id).lease("pooled", timeout=timeout), self.prices)
@@ -202,6 +205,7 @@ class WriterPool:
     def _close(self, slot: _Slot) -> None:
         engine, slot.engine, slot.wanted = slot.engine, None, False
         if engine:
+            self._heads.pop(slot.key, None)
             try:
                 engine.close()
             except EventSinkError as error:

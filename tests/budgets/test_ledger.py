@@ -163,6 +163,16 @@ def test_bad_arguments_are_named(store, arguments, message):
         es.Budget(store, es.EventBus(), 1, **arguments)
 
 
+def test_a_response_counts_while_its_session_is_still_borrowed(store, sink, emit):
+    budget = es.Budget(store, sink.bus, 10, tags=ACME)
+    emit("s", spend(1, tags=ACME))
+    assert spent(budget) == 1
+
+    with sink.exclusive("s") as write:
+        write(spend(2, tags=ACME))
+        assert spent(budget) == 3
+
+
 def test_an_empty_root_stays_empty(store):
     assert es.Budget(store, es.EventBus(), 1, period="day").status().verdict == "within"
     assert not store.root.exists()
