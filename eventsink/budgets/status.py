@@ -63,7 +63,7 @@ def refusal(scope: Scope, status: BudgetStatus) -> BudgetExceededError:
     elif status.error:
         state, cure = f"is undecided: {spent}, and some spend cannot be read. {status.error}", "Fix that"
     else:
-        state = f"is undecided: {spent}, and {status.cost.unpriced_requests} response(s) have no price."
+        state = f"is undecided: {spent}, and {status.cost.unpriced_requests} response(s) lack a price."
         cure = "Price them (`eventsink cost` says how) or leave out refuse_undecided"
     if status.ends_at:
         state += f" The {status.period} ends at {status.ends_at:%Y-%m-%d %H:%M %Z}."

@@ -110,7 +110,7 @@ def test_an_unpriced_response_refuses_only_by_option_and_until_it_is_priced(stor
     assert not is_refused(sink, tags=ACME)
 
     es.Budget(store, sink.bus, 10, enforce=True, refuse_undecided=True, **kind)
-    assert "is undecided: $0 has been spent, and 1 response(s) have no price" in str(refusal_of(sink, tags=ACME))
+    assert "is undecided: $0 has been spent, and 1 response(s) lack a price" in str(refusal_of(sink, tags=ACME))
 
     (store.root / "prices.toml").write_text("[models.mine]\ninput = 2\n")
     es.reprice(store)

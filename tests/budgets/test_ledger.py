@@ -68,7 +68,9 @@ def disturb(store, emit, rng, clock, name):
         case "spend":
             emit(session_id, user(), spend(Decimal(rng.randrange(900)) / 100, tags=tags, ts=ts, input_tokens=7))
         case "unpriced":
-            emit(session_id, es.Usage(model="mine", input_tokens=1000, tags=tags, ts=ts))
+            emit(
+                session_id, es.Usage(model="mine", input_tokens=1000, output_tokens=rng.randrange(2), tags=tags, ts=ts)
+            )
         case "tag":
             emit(session_id, es.SessionUpdated(tags=tags or {"tenant": None}, from_now_on=rng.choice([None, True])))
         case "lose":
@@ -264,6 +266,20 @@ def test_the_backlog_counts_once_even_for_a_budget_that_is_made_later(store, kin
     sink.close()
 
     assert (spent(early), spent(late), store.costs().total.cost_usd) == (14, 14, 14)
+
+
+@pytest.mark.parametrize("kind", [{"tags": ACME}, {"session_id": "s"}])
+def test_the_known_part_of_a_price_counts_in_the_backlog_as_in_the_log(store, kind):
+    store.internals.backend.documents.write("prices.toml", b"[models.mine]\ninput = 2\n")
+    sink = es.SessionPersistenceSink(store, lock_timeout=0)
+    budget = es.Budget(store, sink.bus, 100, **kind)
+    with es.SessionWriter.create(".", "goal", "m", "p", root=store.root, session_id="s"):
+        sink.bus.emit("s", es.Usage(model="mine", input_tokens=1_000_000, output_tokens=5, tags=ACME))
+        waiting = budget.status()
+    sink.close()
+
+    assert (waiting.verdict, waiting.cost.cost_usd) == ("undecided", 2)
+    assert waiting.cost == budget.status().cost == store.costs().total
 
 
 def test_a_session_that_is_only_in_the_backlog_has_its_tags_and_its_model():

@@ -87,7 +87,11 @@ def record_through_runtimes(store):
     from eventsink.runtimes.langgraph import EventSinkCallbackHandler
     from eventsink.runtimes.pydantic_ai import EventSinkCapability
 
-    metadata = {"model_name": "claude-opus-4-8", "model_provider": "anthropic", "usage": FAST | {"server_tool_use": {"web_search_requests": 5}}}
+    metadata = {
+        "model_name": "claude-opus-4-8",
+        "model_provider": "anthropic",
+        "usage": FAST | {"server_tool_use": {"web_search_requests": 5}},
+    }
     counts = {"input_tokens": 100_000, "output_tokens": 1000}
     reply = AIMessage("x", usage_metadata=counts | {"total_tokens": 101_000}, response_metadata=metadata)
     handler = EventSinkCallbackHandler(store, session_id="langchain")
