@@ -22,13 +22,14 @@ with TemporaryDirectory() as root, SessionPersistenceSink(EventStore(root)) as s
     recorder = EventSinkRecorder("chat-1", sink, side_effects={"weather": "read_only"})
     messages = [*recorder.messages(), {"role": "user", "content": "Do I need a coat?"}]
     while messages[-1]["role"] != "assistant":
-        response = ask_model(messages)
-        messages.append(response["choices"][0]["message"])
-        recorder.record(messages, response)
+        with recorder.request(messages, model="gpt-4o") as request:
+            request.response = ask_model(messages)
+        messages += request.reply
         for call in messages[-1].get("tool_calls") or ():
             with recorder.tool(call, catch=Exception) as run:
                 run.result = weather(**json.loads(call["function"]["arguments"]))
             messages.append(run.reply)
+    recorder.finish()
 
     (result,) = recorder.reader.events(types=ToolResult)
     print(result.tool_name, result.audit.exit_status, result.audit.side_effect)

@@ -16,6 +16,7 @@ MODULES = ["eventsink", "eventsink.relay", "eventsink.testing", *(f"eventsink.ru
 HANDED_OUT = {
     "Exchange",
     "RecordedCall",
+    "RecordedRequest",
     "ResumedWriter",
     "RunningRequest",
     "RunningTool",

@@ -52,6 +52,7 @@ class RequestDetails(Event):
         request_uuid: The uuid of the `ModelRequest`.
         has_context: Whether the request was sent the lane's context as it is at this record, not as it was at its own.
         model: The model that was asked for.
+        provider: The provider that was asked.
         settings: The other parameters of the request.
         instructions: The system prompt.
         tools: The definitions of the tools that the model was offered.
@@ -64,6 +65,7 @@ class RequestDetails(Event):
     request_uuid: Name
     has_context: bool | None = None
     model: str | None = None
+    provider: str | None = None
     settings: dict[str, Any] | None = None
     instructions: Any = None
     tools: list[Any] | None = None

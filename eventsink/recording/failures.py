@@ -18,7 +18,7 @@ def request_status(error: BaseException, has_output: bool) -> RequestStatus:
     """Return how a request ended that raised `error`. `has_output` says whether any of its response had come."""
     if exit_status(error) == "interrupted":
         return "interrupted"
-    return "refused" if not has_output and any(map(_is_refusal, causes(error))) else "error"
+    return "refused" if not has_output and any(map(_was_refused, causes(error))) else "error"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -30,9 +30,14 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _is_refusal(error: BaseException) -> bool:
+def _was_refused(error: BaseException) -> bool:
     sources = (error, "status_code"), (getattr(error, "response", None), "status_code"), (error, "code")
     status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
+    return is_refusal(status, type(error).__name__)
+
+
+def is_refusal(status: int | None, error_name: str) -> bool:
+    """Return whether a request cost nothing, given its HTTP status if it has one, and the class name of its error."""
     if status is None:
-        return type(error).__name__ in _NEVER_SENT
+        return error_name in _NEVER_SENT
     return 400 <= status < 600 and status not in _UNCERTAIN_STATUSES

@@ -84,7 +84,8 @@ class ItemList:
 
         After the first difference, results are left as None: `set_items` matches them once it knows their calls.
         """
-        if list(items[: len(self.items)]) == self.items:
+        if (same_items := list(items[: len(self.items)])) == self.items:
+            self.items = same_items  # the next comparison can then go by identity
             return [*self.entries, *[None] * (len(items) - len(self.items))]
         pairs = enumerate(zip(self.entries, items, strict=False))
         same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))

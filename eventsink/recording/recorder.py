@@ -153,7 +153,7 @@ class RunRecorder:
         try:
             return await asyncio.shield(stored)
         except asyncio.CancelledError:
-            stored.add_done_callback(lambda _: [self._abandon(step) for step in stored_steps])
+            stored.add_done_callback(lambda _: self._abandon(*stored_steps) if stored_steps else None)
             raise
 
     def _open_lane(self, agent_id: str | None, agent: str | None) -> None:

@@ -21,8 +21,15 @@ def tagged(tags: Mapping[str, str] | None = None, /, **named: str) -> Iterator[N
         tags: Tags whose names are not identifiers.
         named: Tags by keyword, such as `tenant="acme"`.
     """
+    with tagged_only(current_tags() | checked_tags(tags) | checked_tags(named)):
+        yield
+
+
+@contextmanager
+def tagged_only(tags: Mapping[str, str]) -> Iterator[None]:
+    """Put these tags in force and no others, to record work that began elsewhere."""
     outer = current_tags()
-    _current.set(outer | checked_tags(tags) | checked_tags(named))
+    _current.set(tags)
     try:
         yield
     finally:

@@ -83,8 +83,9 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
 
 
 def _with_details(exchange: Exchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json) -> Exchange:
-    names = ("model", *(f"{name}_uuid" for name in PART_FIELDS))
+    names = ("model", "provider", *(f"{name}_uuid" for name in PART_FIELDS))
     told = {name: value for name in names if (value := getattr(details, name))}
+    told |= {"context": None} if details.has_context else {}
     exchange.request = _with_parts(exchange.request.model_copy(update=told), parts)
     return exchange if ranges is None else replace(exchange, _ranges=ranges)
 

@@ -358,6 +358,29 @@ def test_a_tool_runs_on_its_real_arguments_but_not_on_their_masks(store):
     assert recorder.messages()[-1] == {"role": "tool", "tool_call_id": "c1", "content": "OSError: no line"}
 
 
+def test_a_call_whose_step_failed_is_free_for_another_attempt(store):
+    paused(recorder := recorder_on(store))
+    with pytest.raises(OSError, match="full"), recorder.step() as step:  # noqa: PT012
+        step.start_tool(CALL)
+        raise OSError("full")
+
+    with recorder.step() as step:
+        tool = step.start_tool(CALL)
+
+    assert [event.uuid for event in recorder.reader.events(types=eventsink.Message)] == [tool.message_uuid]
+
+
+def test_a_request_that_began_with_nothing_known_can_be_given_its_context(store):
+    with (recorder := recorder_on(store)).step() as step:
+        request = step.start_request(None, sent=[])
+    with recorder.step() as step:
+        step.set_messages([PROMPT])
+        step.describe_request(request, provider="openai", has_context=True)
+
+    (exchange,) = recorder.reader.requests()
+    assert (exchange.request.provider, [each.text for each in exchange.messages]) == ("openai", ["hi"])
+
+
 @pytest.mark.parametrize("keep_usage", [False, True])
 def test_a_deleted_run_stays_stopped_and_the_next_begins_afresh(store, keep_usage):
     request = ask(recorder := recorder_on(store, tags={"tenant": "acme"}))

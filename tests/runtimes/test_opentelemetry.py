@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import json
 import weakref
+from decimal import Decimal
 
 import pytest
 from helpers import TESTS
@@ -9,15 +11,18 @@ from pydantic import BaseModel
 from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
+    ModelHTTPError,
+    ModelResponse,
     ModelRetry,
     TextPart,
     ThinkingPart,
 )
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
-from eventsink.recording.conversation import PlannedConversation as Conversation
+from eventsink.runtimes.opentelemetry.run import SpanLane
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +123,7 @@ def test_a_cancelled_tool_is_interrupted(store, quiet):
     asyncio.run(main())
 
     assert [result.audit.exit_status for result in of_type(store, es.ToolResult)] == ["interrupted"]
+    assert store.session("s").meta.status == "interrupted"
 
 
 def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
@@ -252,12 +258,45 @@ def test_without_content_the_shape_is_still_recorded(store, quiet):
     assert store.session("s").meta.cost.requests == 3
 
 
-def test_a_failed_request_is_noted_and_costs_nothing(store, quiet):
-    with pytest.raises(TimeoutError):
-        run(agent_on(traced(store), scripted(TimeoutError("slow"))), "go")
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (TimeoutError("slow"), "error"),
+        (ModelHTTPError(504, "gpt-4o"), "error"),
+        (ModelHTTPError(429, "gpt-4o"), "refused"),
+        (RuntimeError("Error code: 401 - no key"), "refused"),
+        (RuntimeError("403 PERMISSION_DENIED. {}"), "refused"),
+        (RuntimeError("404 items were left"), "error"),
+    ],
+)
+def test_a_failed_request_keeps_its_error_and_is_free_only_if_it_was_refused(store, quiet, error, status):
+    with pytest.raises(type(error)):
+        run(agent_on(traced(store), scripted(error)), "go")
 
-    assert [note.data for note in of_type(store, es.Custom)] == [{"error": "TimeoutError: slow"}]
-    assert store.session("s").meta.cost.requests == 0
+    (exchange,), text = store.session("s").requests(), f"{type(error).__name__}: {error}"
+    assert (exchange.finished.status, exchange.finished.error, exchange.request.model) == (status, text, "gpt-4o")
+    assert ([note.data for note in of_type(store, es.Custom)], of_type(store, es.SessionFinished)[0].error) == (
+        [{"error": text}],
+        text,
+    )
+    assert (store.costs().total.requests, store.costs().complete) == (status == "error", status == "refused")
+
+
+def test_each_attempt_of_a_fallback_is_a_request(store, quiet):
+    def is_poor(response: ModelResponse) -> bool:
+        return response.text == "poor"
+
+    models = scripted(ModelHTTPError(503, "gpt-4o")), scripted("poor"), scripted("good")
+    run(agent_on(traced(store), FallbackModel(*models, fallback_on=[ModelHTTPError, is_poor])), "go")
+
+    assert [each.finished.status for each in store.session("s").requests()] == ["ok", "refused", "ok"]
+    total = store.costs().total
+    assert (total.requests, total.output_tokens, total.lower_bound_requests, texts(store)) == (
+        2,
+        100,
+        0,
+        ["go", "good"],
+    )
 
 
 def chat_span(provider, **attributes):
@@ -272,6 +311,118 @@ def test_a_request_that_two_emitters_report_counts_once(store, quiet):
 
     cost = store.session("s").meta.cost
     assert (cost.requests, cost.unpriced_requests) == (1, 0)
+
+
+def said(role, text):
+    return {"role": role, "parts": [{"type": "text", "content": text}]}
+
+
+def test_a_span_that_tells_all_at_its_start_is_one_request_on_record_from_then(store, quiet):
+    tools = [{"type": "function", "name": "wait"}]
+    given = {"request.temperature": 0.5, "request.stop_sequences": ["x"], "tool.definitions": json.dumps(tools)}
+    with chat_span(
+        traced(store, session_id="s"), **given, **{"input.messages": json.dumps([said("user", "q")])}
+    ) as span:
+        (before,) = store.session("s").requests()
+        span.set_attribute("gen_ai.output.messages", json.dumps([said("assistant", "a")]))
+
+    (after,) = store.session("s").requests()
+    assert (before.request.settings, before.request.tools) == ({"temperature": 0.5, "stop_sequences": ["x"]}, tools)
+    assert ([each.text for each in before.messages], before.finished) == (["q"], None)
+    assert (after.request, [each.text for each in after.replies]) == (before.request, ["a"])
+
+
+def test_a_request_that_is_never_ended_counts_once_its_span_is_gone(store, quiet):
+    attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o"}
+    span = traced(store, session_id="s").get_tracer("t").start_span("chat", attributes=attributes)
+    assert store.costs().total.requests == 0
+
+    del span
+    gc.collect()
+
+    assert store.costs().total.lower_bound_requests == 1
+
+
+@pytest.mark.parametrize("first", [None, "early"])
+def test_a_request_is_billed_to_the_conversation_that_its_span_names_in_the_end(store, quiet, first):
+    with chat_span(traced(store), **{"conversation.id": first} if first else {}) as span:
+        span.set_attribute("gen_ai.conversation.id", "s")
+
+    assert {meta.id: meta.cost.requests for meta in store.sessions()} == {"s": 1} | ({first: 0} if first else {})
+    assert store.costs().total.requests == 1
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_response_has_the_tags_of_its_spans_start(store, quiet, is_late):
+    tracer = traced(store, session_id="s", tags={"env": "prod", "tenant": "none"}).get_tracer("t")
+    attributes = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 5}
+    with es.tagged(tenant="acme"):
+        span = tracer.start_span("chat", attributes=None if is_late else attributes)
+    with es.tagged(tenant="zeta", user="u17"):
+        span.set_attributes(attributes)
+        span.end()
+
+    assert [usage.tags for usage in of_type(store, es.Usage)] == [{"env": "prod", "tenant": "acme"}]
+
+
+@pytest.mark.parametrize("name", ["openai.response.service_tier", "gen_ai.openai.response.service_tier"])
+def test_a_service_tier_is_priced(store, quiet, name):
+    with chat_span(traced(store, session_id="s"), **{"provider.name": "openai", "usage.output_tokens": 100}) as span:
+        span.set_attribute(name, "priority")
+
+    assert (store.costs().total.cost_usd, store.costs().total.lower_bound_requests) == (Decimal("0.00595"), 0)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "note"),
+    [
+        ({"usage.input_tokens": 1023}, None),
+        ({"usage.input_tokens": 1024}, "no cache counts"),
+        ({"usage.input_tokens": 5000, "usage.cache_read.input_tokens": 0}, None),
+        ({"usage.input_tokens": 5000, "operation.name": "embeddings"}, None),
+        ({"usage.input_tokens": 0}, "no usage"),
+        ({"usage.details.advisor_iterations": 1}, "advisor"),
+        ({"openai.request.service_tier": "flex"}, "service tier"),
+        ({"request.stream": True}, "stream ended"),
+        ({"request.stream": True, "response.finish_reasons": ["stop"]}, None),
+    ],
+)
+def test_what_a_span_leaves_in_doubt_is_marked(store, quiet, attributes, note):
+    with chat_span(traced(store, session_id="s"), **attributes):
+        pass
+
+    (usage,) = of_type(store, es.Usage)
+    assert (bool(usage.lower_bound), (note or "") in (usage.note or "")) == (bool(note), True)
+
+
+def test_a_span_inside_the_handler_of_a_cancellation_is_not_taken_for_cancelled(store, quiet):
+    try:
+        raise asyncio.CancelledError
+    except asyncio.CancelledError:
+        with chat_span(traced(store, session_id="s")):
+            pass
+
+    assert store.session("s").requests()[0].finished.status == "ok"
+
+
+def test_a_subscriber_that_raises_does_not_bill_a_request_twice(store):
+    def refuse(session_id, event):
+        raise RuntimeError
+
+    with es.SessionPersistenceSink(store, strict=True) as sink:
+        sink.bus.subscribe(refuse, types=es.Usage)
+        run(agent_on(traced(sink), scripted("ok")), "go")
+
+    assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (1, 0)
+
+
+def test_a_request_whose_text_is_deleted_while_it_runs_is_billed_once(store):
+    with es.SessionPersistenceSink(store, strict=True) as sink, chat_span(traced(sink, session_id="s")) as span:
+        store.delete("s", keep_usage=True)
+        span.set_attribute("gen_ai.input.messages", json.dumps([said("user", "private")]))
+
+    total = store.costs().total
+    assert (total.requests, total.input_tokens, total.lower_bound_requests, texts(store)) == (1, 1000, 0, [])
 
 
 @pytest.mark.parametrize("junk", ["", "not json", "7", '[1,{"parts":3},{"parts":[null,{"type":[]}]}]', "[" * 5000, 7])
@@ -302,7 +453,7 @@ def test_memory_does_not_grow_with_conversations_or_unfinished_spans(store, quie
         span = weakref.ref(tracer.start_span("agent", attributes=attributes))
     gc.collect()
 
-    kept = [each for each in gc.get_objects() if type(each) is Conversation and "many-" in each.channel.session_id]
+    kept = [each for each in gc.get_objects() if type(each) is SpanLane and "many-" in each.recorder.session_id]
     assert (span(), len(kept)) == (None, 32)
 
 

@@ -30,10 +30,11 @@ from eventsink.formats.common.openai_chat import blocks_of, restored, with_remai
 NATIVE_FORMAT, REST_FORMAT = "gemini-contents", "gemini-rest-contents"
 
 _ANSWERS = "$answers"  # on a function response, the id of its call
+_FROM = "$from"  # on a content that continues a reply, the number that its calls' ids are counted from
 # Consecutive responses share a user's content, and any other item is its own content. These keys mark the exceptions.
 # A loose item was a part that stood in the list by itself, which the SDK groups with its neighbours.
 _OPENS, _JOINS, _LOOSE = "$opens", "$joins", "$loose"
-_MARKS = (_ANSWERS, _OPENS, _JOINS, _LOOSE)
+_MARKS = (_ANSWERS, _FROM, _OPENS, _JOINS, _LOOSE)
 _USER = {"role": "user"}
 _GIVEN_ID = re.compile(r".*#(\d{1,9})", re.DOTALL)
 _REST_KEYS = frozenset({"functionCall", "functionResponse", "inlineData"})
@@ -61,15 +62,16 @@ def split_contents(contents: Iterable[Json], before: Sequence[Json] = ()) -> lis
     `before` holds the items that these contents follow.
     """
     start = len(before)
-    while start and (answered_call(before[start - 1]) or before[start - 1].get("role") == "model"):
-        start -= 1
+    for is_models in (False, True):  # go back to the start of the model's latest reply
+        while start and (before[start - 1].get("role") == "model") == is_models:
+            start -= 1
     items, waiting = list(before[start:]), _WaitingCalls()
     for item in items:
         waiting.note(item)
     for content in contents:
         for item in _items_of(content, bool(items and answered_call(items[-1])), waiting):
-            waiting.note(item)
-            items.append(item)
+            items.append(waiting.numbered(item))
+            waiting.note(items[-1])
     return items[len(before) - start :]
 
 
@@ -83,7 +85,7 @@ def join_items(items: Iterable[Json]) -> list[Json]:
         joins = _JOINS in item or (is_result and after_result and _OPENS not in item)
         if is_loose := _LOOSE in item or (joins and after_loose):
             contents += parts
-        elif joins and contents:
+        elif joins and contents and contents[-1].get("role") != "model":  # a trim may have taken what it joined
             contents[-1] = contents[-1] | {"parts": [*contents[-1].get("parts", ()), *parts]}
         else:
             contents.append(item.get(_OPENS, _USER) | {"parts": parts} if is_result else bare)
@@ -101,7 +103,7 @@ def calls_in(item: Json) -> list[Json]:
     calls, seen = [], Counter[str]()
     for call in filter(None, (field_of(part, "function_call") for part in item.get("parts") or ())):
         tool = str(call.get("name"))
-        call_id = name_or_none(call.get("id")) or _given_id(tool, seen[tool])
+        call_id = name_or_none(call.get("id")) or _given_id(tool, item.get(_FROM, 0) + seen[tool])
         calls.append({"type": "tool_call", "id": call_id, "name": tool, "arguments": call.get("args")})
         seen[tool] += 1
     return calls
@@ -141,16 +143,24 @@ class _WaitingCalls:
 
     def __init__(self) -> None:
         self._ids: defaultdict[str, list[str]] = defaultdict(list)
+        self._is_replying, self._count = False, 0
+
+    def numbered(self, item: Json) -> Json:
+        """Return the item so that its calls' ids differ from those that the same reply has given already."""
+        is_continued = self._is_replying and self._count and item.get("role") == "model" and calls_in(item)
+        return item | {_FROM: self._count} if is_continued else item
 
     def note(self, item: Json) -> None:
+        was_replying, self._is_replying = self._is_replying, item.get("role") == "model"
+        if self._is_replying and not was_replying:
+            self._ids.clear()
+            self._count = 0
         if call_id := answered_call(item):
             with suppress(ValueError):
                 self._ids[field_of(item, "function_response").get("name")].remove(call_id)
-            return
-        if _JOINS not in item and _LOOSE not in item:
-            self._ids.clear()
         for call in calls_in(item):
             self._ids[call["name"]].append(call["id"])
+            self._count += 1
 
     def answered_by(self, part: Json, rivals: int) -> str:
         """Return the id of the call that a response answers. Its content has `rivals` with its name, itself included.

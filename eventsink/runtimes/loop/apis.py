@@ -33,14 +33,16 @@ class ModelApi(ABC):
         name: The API's name, as `read_usage` takes it.
         provider: Who bills for it, unless the caller says otherwise.
         list_name: The client's keyword for the list of messages.
-        response_names: A response's fields for its model, its id and its usage.
+        model_name: A response's field for its model.
+        usage_name: A response's field for its usage.
         stream: The class that reads its streams.
     """
 
     name: ClassVar[ApiName]
     provider: ClassVar[str]
     list_name: ClassVar[str] = "messages"
-    response_names: ClassVar[tuple[str, str, str]] = ("model", "id", "usage")
+    model_name: ClassVar[str] = "model"
+    usage_name: ClassVar[str] = "usage"
     stream: ClassVar[type[streams.ResponseStream]]
 
     def as_message(self, value: Any) -> Json:
@@ -140,7 +142,8 @@ class ResponsesApi(ModelApi):
         return item
 
     def join(self, items: Iterable[Json]) -> list[Json]:
-        joined, callers = [], {}
+        joined: list[Json] = []
+        callers: dict[str, Json] = {}
         for item in (each for given in items for each in given.get(_SEVERAL, [given])):
             callers |= dict.fromkeys(self.call_ids(item), item)
             caller = callers.get(self.answered_call(item) or "")
@@ -221,7 +224,7 @@ class AnthropicApi(ModelApi):
 
 class GeminiApi(ModelApi):
     name, provider, list_name, stream = "gemini", "google", "contents", streams.GeminiStream
-    response_names = ("model_version", "response_id", "usage_metadata")
+    model_name, usage_name = "model_version", "usage_metadata"
 
     def as_message(self, value: Any) -> Json:
         match as_sent(value):

@@ -14,6 +14,7 @@ from eventsink.formats.common.openai_chat import blocks_of
 from eventsink.runtimes.loop.apis import ModelApi
 
 _STRUCTURE = frozenset({"role", "type", "content", "text"})
+_ADDED_BY_SDKS = frozenset({"index", "parsed", "parsed_arguments", "parsed_output"})
 
 
 class _CopiedMessage(NamedTuple):
@@ -109,5 +110,8 @@ def _containers_in(value: Any) -> Iterator[Any]:
                 yield from _containers_in(inner)
 
 
-def _filled_keys(message: Json) -> set[Any]:
-    return {key for each in _containers_in(message) if isinstance(each, dict) for key in each if each[key]}
+def _filled_keys(value: Any) -> set[Any]:
+    if isinstance(value, dict):
+        filled = {key: inner for key, inner in value.items() if inner and key not in _ADDED_BY_SDKS}
+        return {*filled, *_filled_keys(list(filled.values()))}
+    return set().union(*map(_filled_keys, value)) if isinstance(value, list) else set()

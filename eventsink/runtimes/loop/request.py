@@ -60,14 +60,15 @@ class RecordedRequest:
     @property
     def reply(self) -> list[Any]:
         """These are the messages to add to the list, as dicts. There are none until the response is complete."""
-        return self._loop.api.reply_in(self.response)
+        is_streamed = isinstance(self._response, Usage) and self._stream.is_complete
+        return self._loop.api.reply_in(self._stream.response() if is_streamed else self.response)
 
     def add(self, chunk: Any) -> str:
         """Take the next `chunk` or event of a stream, and return the text that it adds. This never blocks."""
         if self._running is None:
             raise InvalidArgumentError("The request has not begun. Add chunks inside the with block.")
         loop, stream, usage = self._loop, self._stream, None
-        counts = field_at(stream.head, usage_name := loop.api.response_names[2])
+        counts = field_at(stream.head, usage_name := loop.api.usage_name)
         self._has_chunks, text = True, stream.add(chunk)
         if field_at(stream.head, usage_name) is not counts:
             with suppress(InvalidEventError):  # an early chunk may have only some of the counts
@@ -152,7 +153,8 @@ class RecordedRequest:
         assert running
         step.internals.reports_failure = error is not None
         response = None if given is None else LoopResponse(given, loop.api, loop.provider)
-        if response is None and (error or self._has_chunks):
+        is_cut_short = self._has_chunks and not self._stream.is_complete
+        if (error and response is None) or (is_cut_short and not (response and response.is_final)):
             step.fail_request(running, error or _LEFT_UNREAD, status=None if error else "interrupted")
         elif response and field_at(response.body, "status") == "failed":
             problem = field_at(response.body, "error", "message") or "the response failed"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eventsink.events import Usage, hash_arguments
-from eventsink.events.usage_reading import UNREPORTED, read_usage
+from eventsink.events.usage_reading import read_usage
 from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
 from eventsink.recording.step import Step
@@ -28,16 +28,18 @@ class LoopResponse:
         """These are the fields that the response gives the messages of its reply."""
         if not isinstance(body := self.body, dict):
             return {}
-        return {"model": field_at(body, self._api.response_names[0]), "stop_reason": self._api.stop_reason(body)}
+        return {"model": field_at(body, self._api.model_name), "stop_reason": self._api.stop_reason(body)}
+
+    @property
+    def is_final(self) -> bool:
+        """This is false for a snapshot of a stream, which does not say why the model stopped."""
+        return self.body is None or bool(self.reply_fields.get("stop_reason"))
 
     def usages(self, **fields: Any) -> list[Usage]:
         """Return what was billed, with `fields` wherever a `Usage` that the caller made leaves them out."""
         if isinstance(own := self.given, Usage):
             return [own.replace(**{name: value for name, value in fields.items() if getattr(own, name) is None})]
-        model, request_id, usage = (field_at(self.body, name) for name in self._api.response_names)
         fields |= {"provider": self._provider} if self._provider else {}
-        if usage is None and (model or self.reply_fields.get("stop_reason") or self._api.reply_in(self.body)):
-            return [Usage(model=model, request_id=request_id, **UNREPORTED | fields)]
         if isinstance(self.body, dict) and (caveat := self._api.caveat(self.body)):
             fields |= {"lower_bound": True, "note": caveat}
         return read_usage(self._api.name, self.body, **fields)

@@ -52,7 +52,7 @@ class ChatStream(ResponseStream):
         if kind := field_at(chunk, "type"):  # the SDK's `stream` helper wraps each chunk, and adds events of its own
             return self.add(field_at(chunk, "chunk")) if kind == "chunk" else ""
         fields = _known(as_sent(chunk))
-        choice = next((each for each in fields.pop("choices", ()) if not each.get("index")), {})
+        choice: Json = next((each for each in fields.pop("choices", ()) if not each.get("index")), {})
         self.head |= {name: value for name, value in fields.items() if value}
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
         self.is_complete = bool(self._finish_reason)

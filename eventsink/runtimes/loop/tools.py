@@ -11,6 +11,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Audit, Message, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.recording.conversation import Conversation
+from eventsink.recording.items import CallKey
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool, free_call
 from eventsink.runtimes.loop.apis import ModelApi
@@ -94,7 +95,7 @@ def recorded_call(conversation: Conversation, call: ToolCall, taken: Collection[
     reply = takewhile(
         lambda entry: isinstance(entry.event, Message) and entry.event.role == "assistant", from_last_call
     )
-    alike = {
+    alike: dict[CallKey, ToolCall] = {
         (entry.event.uuid, made.id): made
         for entry in reversed(list(reply))
         for made in entry.calls

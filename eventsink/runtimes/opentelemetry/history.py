@@ -4,18 +4,74 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from opentelemetry.sdk.trace import ReadableSpan
 
 from eventsink.events import Event, hash_arguments
 from eventsink.events.values import Json
+from eventsink.recording.channel import Channel
+from eventsink.recording.conversation import Conversation
 from eventsink.recording.items import ItemEntry
-from eventsink.runtimes._conversation import PlannedConversation
+from eventsink.recording.step import Step
+from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.messages import answered_call
 from eventsink.session.history import ContextEvent
 
 Make = Callable[..., ContextEvent]
 
 
-def request_events(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
+class SpanHistory:
+    """A span history reads the messages of a lane's requests. It parses only what a span adds to the one before.
+
+    Use it only inside a step of that lane.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._text = ""  # the latest list of messages, without its closing bracket
+        self._items: list[Json] = []
+        self._identities: list[Json] = []
+
+    def record(self, step: Step, span: ReadableSpan) -> list[str]:
+        """Make a request's instructions and messages the context, and return the names of those that are truncated."""
+        parts, instructions_are_cut = messages.read_list(spans.attribute(span, "system_instructions"))
+        first = messages.to_items([{"role": "system", "parts": parts}], instructions_are_cut)
+        is_cut = self._read(spans.attribute(span, "input.messages"))
+
+        def make(at: int, **fields: Any) -> ContextEvent:
+            item = first[at] if at < len(first) else self._items[at - len(first)]
+            return messages.to_event(item, ts=spans.to_datetime(span.start_time), **fields, **step.internals.lane)
+
+        events_for = _truncated_request_events if is_cut else _request_events
+        step.add(*events_for(step.internals.conversation, [*map(self.identity, first), *self._identities], make))
+        return [name for name, cut in (("input", is_cut), ("instructions", instructions_are_cut)) if cut]
+
+    def identity(self, item: Json) -> Json:
+        """Return an item's identity as it will be after redaction, so that another process can recognise it."""
+        if answered_call(item) or not (redactions := self._channel.redactions):
+            return messages.identity(item)
+        stored: Any = messages.to_event(item)
+        for redact in redactions:
+            stored = redact(stored)
+        return messages.identity_of(stored)
+
+    def _read(self, attribute: Any) -> bool:
+        """Take a span's input messages, and return whether they were truncated."""
+        known, self._text = self._text, ""
+        text = attribute if isinstance(attribute, str) else ""
+        if known and text.startswith(",", len(known)) and text.startswith(known):
+            new, is_cut = messages.read_list("[" + text[len(known) + 1 :])
+        else:
+            (new, is_cut), self._items, self._identities = messages.read_list(attribute), [], []
+        items = messages.to_items(new, is_cut)
+        self._identities += map(self.identity, items)
+        self._items += items
+        self._text = text[:-1] if new and not is_cut and text.endswith("]") else ""
+        return is_cut
+
+
+def _request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events that make a request's messages the context.
 
     Messages up to the model's last reply are history, and are matched with stored ones. Messages after it are new, so
@@ -26,9 +82,10 @@ def request_events(conversation: PlannedConversation, items: Sequence[Json], mak
         return _without_history(conversation, items, make)
     matches = conversation.match(items)
     entries = conversation.entries
-    answered = set(entries[: _up_to_last_reply([entry.item for entry in entries])])
-    matches[old:] = [None if match in answered else match for match in matches[old:]]
-    if unknown := [at for at in range(old) if matches[at] is None and not answered_call(items[at])]:
+    unanswered = set(entries[_up_to_last_reply(conversation.items) :])
+    matches[old:] = [match if match in unanswered else None for match in matches[old:]]
+    matched = len(entries) if matches[: len(entries)] == entries else 0
+    if unknown := [at for at in range(matched, old) if matches[at] is None and not answered_call(items[at])]:
         # Another run of the conversation, or a trimmed request, may have put them out of the context.
         past: defaultdict[str, list[ItemEntry]] = defaultdict(list)
         taken = set(matches)
@@ -40,20 +97,20 @@ def request_events(conversation: PlannedConversation, items: Sequence[Json], mak
     return conversation.set_items(items, matches, make)
 
 
-def truncated_request_events(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
+def _truncated_request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events for a request whose end was truncated. It adds only what follows the whole known context."""
-    known = [entry.item for entry in conversation.entries]
+    known = conversation.items
     if items[: len(known)] != known:
         return []
     return [conversation.add(make(at), items[at]) for at in range(len(known), len(items))]
 
 
-def _without_history(conversation: PlannedConversation, items: Sequence[Json], make: Make) -> list[Event]:
+def _without_history(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events for a request that has no earlier reply in it. Such a request only adds to the context.
 
     It is a first request, or it comes from an emitter that leaves the history out.
     """
-    known = [entry.item for entry in conversation.entries]
+    known = conversation.items
     unanswered = known[_up_to_last_reply(known) :]  # results, or the prompts of a request that is tried again
     events: list[Event] = []
     for at, item in enumerate(items):

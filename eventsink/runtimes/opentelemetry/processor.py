@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -14,18 +15,22 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, SessionDeletedError
 from eventsink.events import SideEffect
-from eventsink.recording.channel import Channel, Target, as_sink
-from eventsink.runtimes._conversation import PlannedConversation
+from eventsink.recording.channel import Target, as_sink
+from eventsink.recording.items import Codec
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.tags import checked_tags, current_tags, tagged_only
 from eventsink.runtimes.opentelemetry import messages, spans
-from eventsink.runtimes.opentelemetry.run import SpanRun
+from eventsink.runtimes.opentelemetry.request import SpanRequest
+from eventsink.runtimes.opentelemetry.run import SpanLane, SpanRun
+from eventsink.runtimes.opentelemetry.spans import AGENT, ATTEMPT, CHATS, EMBEDDINGS, TOOL
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 
-_AGENT, _TOOL, _EMBEDDINGS = "invoke_agent", "execute_tool", "embeddings"
-_REQUESTS = ("chat", "generate_content", "text_completion")
+_REQUESTS = (*CHATS, EMBEDDINGS, ATTEMPT)
+_CODEC = Codec(messages.to_event, messages.identity_of, messages.answered_call)
 _MAX_CONVERSATIONS = 32
 
 
@@ -39,11 +44,23 @@ class _SpanScope:
 
 
 @dataclass(eq=False)
-class _ScopePair:
-    """A scope pair holds the scope around a span and the scope inside it."""
+class _OpenSpan:
+    """An open span holds the scopes around and inside a span, and what else held when it started.
 
-    outer: _SpanScope | None
-    inner: _SpanScope | None
+    Attributes:
+        handling: The id of the exception that was being handled already, and so says nothing of this span.
+    """
+
+    outer: _SpanScope | None = None
+    inner: _SpanScope | None = None
+    tags: dict[str, str] = field(default_factory=current_tags)
+    handling: int = field(default_factory=lambda: id(sys.exception()))
+    request: SpanRequest | None = None
+
+    @property
+    def repeats_a_request(self) -> bool:
+        """This is true if two emitters report one request, and this span is the inner one."""
+        return bool(self.outer and self.inner and self.outer.request == self.inner.request)
 
 
 class EventSinkSpanProcessor(SpanProcessor):
@@ -57,6 +74,7 @@ class EventSinkSpanProcessor(SpanProcessor):
         session_id: The session to record in, or a function that gives it for the outermost GenAI span. The default is
             that span's conversation id, or else its trace id.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        tags: Tags for each response and its session. Those of `tagged` at a span's start override them.
     """
 
     def __init__(
@@ -65,6 +83,7 @@ class EventSinkSpanProcessor(SpanProcessor):
         *,
         session_id: str | Callable[[ReadableSpan], str | None] | None = None,
         side_effects: Mapping[str, SideEffect] | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
         self._owns_sink = not isinstance(store, SessionPersistenceSink)
         if isinstance(store, SessionPersistenceSink | SessionWriter):
@@ -72,48 +91,56 @@ class EventSinkSpanProcessor(SpanProcessor):
         else:  # the sink is lenient and retries failed writes, because nobody could catch their errors
             self._sink = SessionPersistenceSink(store if isinstance(store, EventStore) else EventStore(store))
         self._session_id = store.session_id if session_id is None and isinstance(store, SessionWriter) else session_id
-        self._side_effects = side_effects or {}
+        self._side_effects, self._tags = side_effects, checked_tags(tags)
         self._lock = threading.RLock()
         # What is known of a span lasts as long as the span itself, even if it never ends.
-        self._by_span: WeakKeyDictionary[Span, _ScopePair] = WeakKeyDictionary()
-        self._scopes: WeakValueDictionary[tuple[int, int], _ScopePair] = WeakValueDictionary()
-        self._conversations: WeakValueDictionary[tuple[str, str | None], PlannedConversation] = WeakValueDictionary()
-        self._recent: deque[PlannedConversation] = deque(maxlen=_MAX_CONVERSATIONS)
+        self._by_span: WeakKeyDictionary[Span, _OpenSpan] = WeakKeyDictionary()
+        self._open: WeakValueDictionary[tuple[int, int], _OpenSpan] = WeakValueDictionary()
+        self._lanes: WeakValueDictionary[str, SpanLane] = WeakValueDictionary()
+        self._recent: deque[SpanLane] = deque(maxlen=_MAX_CONVERSATIONS)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        """Note which run `span` belongs to, and store a tool's call before it runs. `parent_context` is not used."""
+        """Note which run `span` belongs to, and store a request or a call ahead of it. `parent_context` is not used."""
         with _logging_errors("a span's start was not recorded"):
-            outer = parent.inner if span.parent and (parent := self._scopes.get(_key(span.parent))) else None
-            operation = spans.attribute(span, "operation.name")
+            outer = parent.inner if span.parent and (parent := self._open.get(_key(span.parent))) else None
+            opened, operation = _OpenSpan(outer), spans.operation(span)
+            with self._lock:
+                self._by_span[span] = self._open[_key(span.context)] = opened
             if (inner := self._scope_inside(span, operation, outer)) is None:
                 return
-            with self._lock:
-                self._by_span[span] = self._scopes[_key(span.context)] = _ScopePair(outer, inner)
-            run = inner.run
-            if operation == _TOOL and spans.name_in(span, "tool.name"):
-                run.conversation.write(lambda: run.tool_start(span, _call_id(span)))
-            elif operation == _AGENT and outer is None:
-                run.conversation.write(run.start)
+            opened.inner, run = inner, inner.run
+            if operation == TOOL and spans.name_in(span, "tool.name"):
+                with run.recorder.step() as step:
+                    run.tool_start(step, span, _call_id(span))
+            elif operation == AGENT and outer is None:
+                with run.recorder.step() as step:
+                    step.resume()
+            elif operation in (*CHATS, EMBEDDINGS) and not opened.repeats_a_request:
+                if outer is None and not self._chosen_session(span):
+                    return  # its conversation id may come later
+                opened.request = request = SpanRequest(run.lane.history)
+                with run.recorder.step() as step:
+                    started = request.start(step, span)
+                request.running = started
 
     def on_end(self, span: ReadableSpan) -> None:
         """Record the request, tool result or end of a run that `span` describes. Other spans are ignored."""
         with _logging_errors("a span was not recorded"):
-            operation = spans.attribute(span, "operation.name")
-            if operation not in (_AGENT, _TOOL, _EMBEDDINGS, *_REQUESTS):
+            operation = spans.operation(span)
+            if operation not in (AGENT, TOOL, *_REQUESTS):
                 return
-            scopes = self._scopes.get(_key(span.context)) or _ScopePair(None, None)
-            outer, inner = scopes.outer, scopes.inner
-            if inner is outer or (outer is None and operation in _REQUESTS):  # attributes may have come late
-                inner = self._scope_inside(span, operation, outer)
-            if inner is None:
-                return
-            run = inner.run
-            if operation == _AGENT:
-                run.conversation.write(lambda: run.end(span))
-            elif operation == _TOOL:
-                run.conversation.write(lambda: run.tool_end(span, _call_id(span)))
-            elif not (outer and outer.request == inner.request):  # else two emitters reported one request
-                self._record_request(run, span, operation)
+            opened = self._open.get(_key(span.context)) or _OpenSpan()
+            outcome = spans.outcome(span, None if id(sys.exception()) == opened.handling else sys.exception())
+            with tagged_only(opened.tags):
+                run = self._run_at_end(span, operation, opened)
+                if operation == AGENT:
+                    with run.recorder.step() as step:
+                        run.end(step, span, outcome)
+                elif operation == TOOL:
+                    with run.recorder.step() as step:
+                        run.tool_end(step, span, _call_id(span), outcome)
+                elif not opened.repeats_a_request:
+                    _end_request(run, opened.request or SpanRequest(run.lane.history), span, outcome)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Store and sync everything so far, and return whether that succeeded. `timeout_millis` is not used."""
@@ -127,39 +154,69 @@ class EventSinkSpanProcessor(SpanProcessor):
         with _logging_errors("not all spans are stored"):
             self._sink.close() if self._owns_sink else self._sink.flush()
 
-    def _record_request(self, run: SpanRun, span: ReadableSpan, operation: str) -> None:
-        if operation != _EMBEDDINGS:
-            with _logging_errors("a request's messages were not recorded"):
-                return run.conversation.write(lambda: run.request(span))
-        return run.conversation.channel.emit_now(*run.usage(span))
+    def _run_at_end(self, span: ReadableSpan, operation: str, opened: _OpenSpan) -> SpanRun:
+        """Return the run of a span that has ended. Attributes that came late may have changed what it belongs to."""
+        outer, inner = opened.outer, opened.inner
+        if inner and outer is None and operation in _REQUESTS:
+            recorder, running = inner.run.recorder, opened.request and opened.request.running
+            if not running or recorder.session_id != self._session_of(span):
+                inner = opened.request = None
+                if running:
+                    with _logging_errors("a request was not withdrawn"), recorder.step() as step:
+                        step.fail_request(running, "its span moved to another session", status="refused")
+        if inner is None or inner is outer:
+            inner = opened.inner = self._scope_inside(span, operation, outer)
+        assert inner
+        return inner.run
 
     def _scope_inside(self, span: ReadableSpan, operation: Any, outer: _SpanScope | None) -> _SpanScope | None:
-        if operation == _AGENT:
+        if operation == AGENT:
             return _SpanScope(self._new_run(span, outer))
-        if operation == _TOOL:
+        if operation == TOOL:
             return _SpanScope(outer.run if outer else self._new_run(span, None), call_id=_call_id(span))
-        if operation == _EMBEDDINGS:
-            return _SpanScope(outer.run if outer else self._new_run(span, None), request=_EMBEDDINGS)
-        if operation in _REQUESTS:  # a request that a tool makes is not part of its caller's context
+        if operation in (EMBEDDINGS, ATTEMPT):
+            return _SpanScope(outer.run if outer else self._new_run(span, None), request=operation)
+        if operation in CHATS:  # a request that a tool makes is not part of its caller's context
             return _SpanScope(outer.run if outer and not outer.call_id else self._new_run(span, outer), request="chat")
         return outer
 
     def _new_run(self, span: ReadableSpan, outer: _SpanScope | None) -> SpanRun:
-        trace_id, span_id = _key(span.context)
+        agent = spans.name_in(span, "agent.name")
         if outer:
-            session_id = outer.run.conversation.channel.session_id
-            lane = f"{outer.call_id[:256]}:{span_id:016x}" if outer.call_id else f"{span_id:016x}"
-        else:
-            chosen = self._session_id(span) if callable(self._session_id) else self._session_id
-            session_id, lane = chosen or spans.name_in(span, "conversation.id") or f"{trace_id:032x}", None
+            span_id = f"{_key(span.context)[1]:016x}"
+            recorder = outer.run.recorder.subagent(
+                f"{outer.call_id[:256]}:{span_id}" if outer.call_id else span_id, agent
+            )
+            return SpanRun(SpanLane(recorder), recorder)
+        session_id = self._session_of(span)
         with self._lock:
-            if (conversation := self._conversations.get((session_id, lane))) is None:
-                channel, codec = Channel(session_id, self._sink), (messages.identity_of, messages.answered_call)
-                conversation = PlannedConversation(channel, lane, *codec, self._side_effects)
-                self._conversations[session_id, lane] = conversation
-            if lane is None and conversation not in self._recent:
-                self._recent.append(conversation)
-        return SpanRun(conversation, spans.name_in(span, "agent.name"))
+            if (lane := self._lanes.get(session_id)) is None:
+                options: Any = {"codec": _CODEC, "tags": self._tags, "side_effects": self._side_effects}
+                lane = SpanLane(RunRecorder(session_id, self._sink, program="opentelemetry", **options))
+                self._lanes[session_id] = lane
+            if lane not in self._recent:
+                self._recent.append(lane)
+        return SpanRun(lane, lane.recorder.next_run(agent))
+
+    def _session_of(self, span: ReadableSpan) -> str:
+        return self._chosen_session(span) or f"{_key(span.context)[0]:032x}"
+
+    def _chosen_session(self, span: ReadableSpan) -> str | None:
+        chosen = self._session_id(span) if callable(self._session_id) else self._session_id
+        return chosen or spans.name_in(span, "conversation.id")
+
+
+def _end_request(run: SpanRun, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome) -> None:
+    """Record the end of a request. If its messages cannot be stored, it is still billed."""
+    try:
+        with run.recorder.step() as step:
+            run.request_end(step, request, span, outcome, with_content=True)
+    except SessionDeletedError:
+        raise
+    except Exception as error:
+        _log("a request's messages were not recorded", error)
+        with run.recorder.step() as step:
+            run.request_end(step, request, span, outcome, with_content=False)
 
 
 def _key(context: Any) -> tuple[int, int]:
@@ -175,5 +232,10 @@ def _logging_errors(message: str) -> Iterator[None]:
     """Log `message` as a warning if the block raises, and carry on."""
     try:
         yield
-    except Exception as error:  # only eventsink's own messages are known to hold no content
-        warn(message, error=str(error) if isinstance(error, EventSinkError) else type(error).__name__)
+    except Exception as error:
+        _log(message, error)
+
+
+def _log(message: str, error: Exception) -> None:
+    # Only eventsink's own messages are known to hold no content.
+    warn(message, error=str(error) if isinstance(error, EventSinkError) else type(error).__name__)

@@ -1,24 +1,28 @@
-"""This module reads times, failures, approvals and usage from a span."""
+"""This module reads names, times, failures and approvals from a span."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
-from eventsink.billing.totals import UNKNOWN_MODEL
-from eventsink.events import Approval, Audit, Usage
-from eventsink.events.usage_reading import AUDIO, usage_from
-from eventsink.events.values import Json
-from eventsink.formats.common.fields import count_or_none, name_or_none
+from eventsink.events import Approval, Audit
+from eventsink.events.values import EPOCH, Json
+from eventsink.formats.common.fields import name_or_none
 from eventsink.recording.audit import ExitStatus
-from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT
+from eventsink.recording.failures import is_refusal
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+AGENT, TOOL, EMBEDDINGS = "invoke_agent", "execute_tool", "embeddings"
+CHATS = ("chat", "generate_content", "text_completion")
+ATTEMPT = "attempt"  # Pydantic AI gives a span of its own, with no operation, to each attempt that it moved on from
+
 _INTERRUPTIONS = ("CancelledError", "KeyboardInterrupt", "SystemExit", "GeneratorExit")
+# This is how Pydantic AI, the OpenAI and Anthropic clients, and Google's client begin the message of an HTTP error.
+_HTTP_STATUS = re.compile(r"(?:status_code: |Error code: |(?=\d{3} [A-Z_]+\.)|(?=\d{3}\Z))(\d{3})\b")
 # These providers have another name in the price list than in the conventions.
 _PROVIDERS = {
     "aws.bedrock": "aws",
@@ -32,6 +36,14 @@ _PROVIDERS = {
 }
 
 
+class SpanOutcome(NamedTuple):
+    """A span outcome says how a span ended. `is_refusal` is true of an error for which a provider bills nothing."""
+
+    status: ExitStatus
+    error: str | None = None
+    is_refusal: bool = False
+
+
 def attribute(span: ReadableSpan, *names: str) -> Any:
     """Return the value of the first of these `gen_ai.` attributes that the span has."""
     attributes = span.attributes or {}
@@ -42,25 +54,39 @@ def name_in(span: ReadableSpan, *names: str) -> str | None:
     return name_or_none(attribute(span, *names))
 
 
+def operation(span: ReadableSpan) -> Any:
+    is_attempt = "pydantic_ai.model_request.attempt" in (span.attributes or {})
+    return ATTEMPT if is_attempt else attribute(span, "operation.name")
+
+
+def provider(span: ReadableSpan) -> str | None:
+    name = name_in(span, "provider.name", "system")
+    return _PROVIDERS.get(name or "", name)
+
+
 def to_datetime(nanoseconds: int | None) -> datetime:
-    return _EPOCH + timedelta(microseconds=(nanoseconds or 0) // 1000)
+    return EPOCH + timedelta(microseconds=(nanoseconds or 0) // 1000)
 
 
-def failure(span: ReadableSpan) -> tuple[ExitStatus, str | None]:
-    """Return a span's exit status, and its error text if it did not succeed."""
-    kind = (span.attributes or {}).get("error.type")
+def outcome(span: ReadableSpan, unwinding: BaseException | None) -> SpanOutcome:
+    """Return how a span ended. `unwinding` is the exception that is leaving it, since emitters omit cancellations."""
+    attributes = span.attributes or {}
+    kind = attributes.get("error.type")
     if span.status.status_code is not StatusCode.ERROR and kind is None:
-        return "ok", None
+        name = type(unwinding).__name__
+        return SpanOutcome("interrupted", name) if name in _INTERRUPTIONS else SpanOutcome("ok")
     raised: Mapping[str, Any] = next((e.attributes or {} for e in reversed(span.events) if e.name == "exception"), {})
-    kind = str(raised.get("exception.type") or kind or "").rpartition(".")[2]
-    text = raised.get("exception.message") or span.status.description
-    return "interrupted" if kind in _INTERRUPTIONS else "error", ": ".join(filter(None, (kind, text))) or None
+    name = str(raised.get("exception.type") or kind or "").rpartition(".")[2]
+    text = str(raised.get("exception.message") or span.status.description or "").removeprefix(f"{name}: ")
+    said = (_HTTP_STATUS.match(str(each)) for each in (attributes.get("http.response.status_code"), kind, text))
+    http_status = next((int(found[1]) for found in said if found), None)
+    error = ": ".join(filter(None, (name, text))) or None
+    return SpanOutcome("interrupted" if name in _INTERRUPTIONS else "error", error, is_refusal(http_status, name))
 
 
-def audit(span: ReadableSpan) -> Audit:
-    status, error = failure(span)
+def audit(span: ReadableSpan, ending: SpanOutcome) -> Audit:
     started_at, finished_at = to_datetime(span.start_time), to_datetime(span.end_time)
-    return Audit(started_at=started_at, finished_at=finished_at, exit_status=status, error=error)
+    return Audit(started_at=started_at, finished_at=finished_at, exit_status=ending.status, error=ending.error)
 
 
 def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
@@ -76,36 +102,3 @@ def approvals(span: ReadableSpan, lane: Json) -> list[Approval]:
         for decision in decisions
         if (reported := decision.attributes)
     ]
-
-
-def usage(span: ReadableSpan, **fields: Any) -> Usage | None:
-    """Return the usage of a request span, or None if the request failed before it used any tokens."""
-
-    def count(*names: str) -> int:
-        return count_or_none(attribute(span, *(f"usage.{name}" for name in names))) or 0
-
-    sent, output = count("input_tokens", "prompt_tokens"), count("output_tokens", "completion_tokens")
-    read = count("cache_read.input_tokens", "cache_read_input_tokens")
-    written = count("cache_creation.input_tokens", "cache_write.input_tokens", "cache_creation_input_tokens")
-    if not (sent or output or read or written):
-        if failure(span)[0] != "ok":
-            return None
-        fields |= {"lower_bound": True, "note": "the span reported no usage"}
-    elif count("details.input_audio_tokens") or count("details.output_audio_tokens"):
-        fields |= AUDIO
-    provider = name_in(span, "provider.name", "system")
-    return usage_from(
-        ts=to_datetime(span.end_time),
-        model=name_in(span, "response.model", "request.model") or UNKNOWN_MODEL,
-        provider=_PROVIDERS.get(provider or "", provider),
-        platform="vertex" if provider in ("gcp.vertex_ai", "vertex_ai") else None,
-        request_id=name_in(span, "response.id"),
-        sent=sent,
-        read=read,
-        written=written,
-        output=output,
-        reasoning=count("reasoning.output_tokens", "details.reasoning_tokens"),
-        native={key: value for key, value in (span.attributes or {}).items() if key.startswith("gen_ai.usage.")},
-        native_format=NATIVE_FORMAT,
-        **fields,
-    )
