@@ -68,8 +68,8 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
             ranges = state.lane(event.agent_id).ranges(record.end.seq)
             exchanges[event.uuid] = Exchange(_with_parts(event, parts), lanes[event.agent_id], ranges)
         elif exchange and isinstance(event, RequestDetails):
-            ranges = state.lane(event.agent_id).ranges(record.end.seq) if event.has_context else None
-            exchanges[event.request_uuid] = _with_details(exchange, event, ranges, parts)
+            seen = state.lane(event.agent_id).ranges(record.end.seq) if event.has_context else None
+            exchanges[event.request_uuid] = _with_details(exchange, event, seen, parts)
         elif exchange and isinstance(event, RequestFinished):
             exchange.finished = event
         elif exchange and isinstance(event, Usage):

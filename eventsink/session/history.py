@@ -36,8 +36,11 @@ def sendable(context: Iterable[Event], waiting: Collection[str] = ()) -> list[Co
     def interrupted(message: ContextEvent, call_id: str) -> ContextEvent:
         return ToolResult(tool_call_id=call_id, content=INTERRUPTED, is_error=True, call_message_uuid=message.uuid)
 
+    def is_prompt(event: ContextEvent) -> bool:
+        return isinstance(event, Message) and event.role == "user"
+
     events = without_synthetic_calls(context)
-    return paired(events, calls_of, lambda event: getattr(event, "tool_call_id", None), interrupted, waiting)
+    return paired(events, calls_of, lambda event: getattr(event, "tool_call_id", None), interrupted, waiting, is_prompt)
 
 
 def paired(
@@ -46,6 +49,7 @@ def paired(
     answered_call: Callable[[T], str | None],
     answer: Callable[[T, str], T],
     waiting: Collection[str] = (),
+    is_prompt: Callable[[T], bool] | None = None,
 ) -> list[T]:
     """Return the items with one result for each call, and no result without a call, as providers require.
 
@@ -55,22 +59,30 @@ def paired(
         answered_call: Returns the id of the call that an item answers, or None.
         answer: Takes an item and the id of a call in it that has no result, and returns a result for that call.
         waiting: The ids of calls that await a decision, and so stay unanswered.
+        is_prompt: Returns whether an item is the user's. A result that comes after such an item moves up to its call.
     """
     kept: list[T] = []
-    unanswered: dict[str, tuple[int, T]] = {}
-    abandoned: list[tuple[str, tuple[int, T]]] = []
+    unanswered: dict[str, int] = {}  # the position of each call
+    inserts: list[tuple[int, T]] = []  # results, with the positions of their calls
+    last_prompt = -1
     for item in items:
-        if (call_id := answered_call(item)) and unanswered.pop(call_id, None) is None:
-            continue
+        if call_id := answered_call(item):
+            if (at := unanswered.pop(call_id, None)) is None:
+                continue
+            if at < last_prompt:
+                inserts.append((at, item))
+                continue
+        elif is_prompt and is_prompt(item):
+            last_prompt = len(kept)
         for call_id in calls_of(item):
-            if call_id in unanswered:  # models reuse ids
-                abandoned.append((call_id, unanswered[call_id]))
-            unanswered[call_id] = len(kept), item
+            if (at := unanswered.get(call_id)) is not None:  # models reuse ids
+                inserts.append((at, answer(kept[at], call_id)))
+            unanswered[call_id] = len(kept)
         kept.append(item)
-    abandoned += [(call_id, made) for call_id, made in unanswered.items() if call_id not in waiting]
-    places = [(_end_of_exchange(kept, at, calls_of, answered_call), item, id_) for id_, (at, item) in abandoned]
-    for place, item, call_id in reversed(sorted(places, key=lambda each: each[0])):  # noqa: C413 - ties reverse too
-        kept.insert(place, answer(item, call_id))
+    inserts += [(at, answer(kept[at], call_id)) for call_id, at in unanswered.items() if call_id not in waiting]
+    places = [(_end_of_exchange(kept, at, calls_of, answered_call), result) for at, result in inserts]
+    for place, result in sorted(places, key=lambda each: each[0])[::-1]:
+        kept.insert(place, result)
     return kept
 
 

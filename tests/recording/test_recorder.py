@@ -410,12 +410,14 @@ def test_a_run_that_was_handed_an_erased_history_stores_none_of_it(store):
 def test_a_paired_history_has_one_result_for_each_call_and_loses_nothing_else(items):
     def pair(given):
         calls, results = (lambda item: item.split()[1:] * ("call" in item)), (lambda item: item[7:] or None)
-        return paired(given, calls, results, lambda _, call_id: f"result {call_id}")
+        return paired(given, calls, results, lambda _, call_id: f"result {call_id}", (), "prompt".__eq__)
 
     fixed = pair(items)
 
     assert [item for item in fixed if "result" not in item] == [item for item in items if "result" not in item]
     assert [fixed.count(f"result {name}") for name in "ab"] == [items.count(f"call {name}") for name in "ab"]
+    for turn in " ".join(fixed).split("prompt"):
+        assert [turn.count(f"result {name}") for name in "ab"] == [turn.count(f"call {name}") for name in "ab"]
 
 
 @given(*[st.lists(st.sampled_from("abcdef"), unique=True)] * 2)

@@ -32,14 +32,14 @@ def mend(step: Step, api: ModelApi, version: ListVersion, checked: int) -> Mende
     A call gets the result that its tool has left in the log. If there is none, the model is told why.
     """
     made_up: list[ToolResult] = []
-    in_place, late = _without_late_results(api, new := version.items[checked:])
+    new = version.items[checked:]
 
     @cache
     def matches() -> dict[int, ItemEntry | None]:
         return dict(zip(map(id, version.items), step.internals.conversation.match(version.items), strict=True))
 
     def answer(caller: Json, call_id: str) -> Json:
-        if stored := late.get((id(caller), call_id)) or _stored_result(step, api, matches(), caller, call_id):
+        if stored := _stored_result(step, api, matches(), caller, call_id):
             return stored
         is_waiting = (state := step.internals.state) and call_id in state.awaiting_approval
         audit = Audit(exit_status="rejected" if is_waiting else "interrupted")
@@ -48,7 +48,10 @@ def mend(step: Step, api: ModelApi, version: ListVersion, checked: int) -> Mende
         made_up.append(ToolResult(tool_call_id=call_id, tool_name=name, content=content, is_error=True, audit=audit))
         return api.result_item(made_up[-1], caller)
 
-    if (sound := paired(in_place, api.call_ids, api.answered_call, answer)) == new:
+    def is_prompt(item: Json) -> bool:
+        return "role" in item and not api.is_reply(item)
+
+    if (sound := paired(new, api.call_ids, api.answered_call, answer, is_prompt=is_prompt)) == new:
         return None
     messages = api.join([*version.items[:checked], *sound])
     items = api.split(messages)
@@ -59,25 +62,6 @@ def mend(step: Step, api: ModelApi, version: ListVersion, checked: int) -> Mende
         if api.answered_call(items[at]) == result.tool_call_id and result.text in str(items[at])
     }
     return MendedList(_with_own_entries(messages, version), items, fields_at)
-
-
-def _without_late_results(api: ModelApi, items: list[Json]) -> tuple[list[Json], dict[tuple[int, str], Json]]:
-    """Take out each result that a prompt parts from its call, and return those by their caller's `id` and call id."""
-    kept, late = [], {}
-    recent: dict[str, Json] = {}
-    passed: dict[str, Json] = {}
-    for item in items:
-        if call_id := api.answered_call(item):
-            if recent.pop(call_id, None) is None and call_id in passed:
-                late[id(passed.pop(call_id)), call_id] = item
-                continue
-        elif api.is_reply(item):
-            recent |= dict.fromkeys(api.call_ids(item), item)
-        elif "role" in item:
-            passed |= recent
-            recent = {}
-        kept.append(item)
-    return kept, late
 
 
 def _call_in(api: ModelApi, caller: Json, call_id: str) -> ToolCall | None:
