@@ -40,14 +40,15 @@ class SessionView(StateProjection):
             self.expected_uuid = None
 
     @contextmanager
-    def reading(self, *, has_backlog: bool = False) -> Iterator[Self]:
+    def reading(self, *, has_backlog: bool = False, log: LogReader | None = None) -> Iterator[Self]:
         """Lock the view, bring it up to date, and keep the log open for the block.
 
-        `has_backlog` says that the sink has unstored events, so the expected record may still arrive.
+        `has_backlog` says that the sink has unstored events, so the expected record may still arrive. A caller
+        that holds the session can lend its `log`, which saves opening it again.
         """
         with self.lock, ExitStack() as stack:
             try:
-                self.log = stack.enter_context(self._stored.read())
+                self.log = log or stack.enter_context(self._stored.read())
             except SessionNotFoundError:
                 if self.state.meta.head.seq or not has_backlog:
                     self._tracker.reset()

@@ -471,7 +471,7 @@ def test_a_sink_redacts_and_its_subscribers_hear_each_event_once(store):
     session = store.session("c")
     assert SECRET not in (session.session_dir / "events.jsonl").read_text()
     assert (session.meta.message_count, tokens(store)) == (8, (4, 400, 40))
-    assert heard == [event.uuid for event in session][1:]
+    assert heard == [event.uuid for event in session if event.type != "request_part"][1:]
     with pytest.raises(WriterClosedError):
         run(conversations.save(Conversation()))
 

@@ -295,3 +295,34 @@ def test_any_sequence_of_calls_gives_what_the_in_memory_store_gives(store, ours,
     run(main())
 
     assert all(verification.ok for verification in store.verify())
+
+
+def test_the_last_whole_turns_load_without_surrogates_and_save_onto_the_whole(ours):
+    conversation, _ = saved(ours, "a")
+    call, result = ToolCallPart("t", {}, "x"), ToolReturnPart("t", "torn \ud83d", "x")
+    prompt, answer = exchange("b")
+    conversation.messages += [prompt, ModelResponse([call]), ModelRequest([result, UserPromptPart("a note")]), answer]
+    run(ours.save(conversation))
+
+    tail = run(ours.load("c", turns=1, clean_surrogates=True))
+
+    assert (len(tail.messages), tail.messages[2].parts[0].content) == (4, "torn \ufffd")
+    tail.messages += (more := exchange("c"))
+    run(ours.save(tail))
+    assert run(ours.load("c")).messages == conversation.messages + more
+    with pytest.raises(EventSinkError, match="either limit or turns"):
+        run(ours.load("c", limit=1, turns=1))
+
+
+def test_a_save_tags_what_it_charges(store):
+    saved(EventSinkConversationStore(store, tags={"tenant": "acme"}), "a")
+
+    assert (store.costs(tags={"tenant": "acme"}).total.requests, store.session("c").meta.program) == (1, "pydantic-ai")
+
+
+def test_changing_a_loaded_message_changes_nothing_that_is_stored(ours):
+    run(ours.save(Conversation(messages=[ModelResponse([ToolCallPart("t", {"to": ["Ann"]})])], conversation_id="c")))
+
+    run(ours.load("c")).messages[0].parts[0].args["to"].append("Bo")
+
+    assert run(ours.load("c")).messages[0].parts[0].args == {"to": ["Ann"]}

@@ -1,10 +1,13 @@
 """This package records and resumes runs of Pydantic AI."""
 
 from eventsink.extras import require
+from eventsink.recording.abilities import Abilities
 
 require("pydantic_ai", extra="pydantic-ai")
 
 from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability  # noqa: E402
 from eventsink.runtimes.pydantic_ai.store import EventSinkConversationStore  # noqa: E402
 
-__all__ = ["EventSinkCapability", "EventSinkConversationStore"]
+__all__ = ["ABILITIES", "EventSinkCapability", "EventSinkConversationStore"]
+
+ABILITIES = Abilities()

@@ -5,37 +5,44 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextvars import ContextVar
 from copy import copy
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import anyio
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
-from pydantic_ai.agent import CallToolsNode
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.agent import CallToolsNode, ModelRequestNode
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CompactionRequest, DurableTraits
 from pydantic_ai.exceptions import (
     ApprovalRequired,
     CallDeferred,
     ModelRetry,
-    RunCancelled,
     SkipToolExecution,
     ToolFailed,
     ToolFailedError,
     ToolRetryError,
 )
 from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext
 
 from eventsink.events import SideEffect, new_uuid
-from eventsink.recording.audit import ToolTimer, exit_status
+from eventsink.recording.audit import exit_status
 from eventsink.recording.channel import Target, as_sink
-from eventsink.runtimes.pydantic_ai.history import message_history
+from eventsink.recording.tags import checked_tags
+from eventsink.runtimes.pydantic_ai.history import clean_in_place, message_history
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
+from eventsink.runtimes.pydantic_ai.models import RecordedModel
 from eventsink.runtimes.pydantic_ai.pause import pending_requests
 from eventsink.runtimes.pydantic_ai.run import CapabilityRun
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
+from eventsink.runtimes.pydantic_ai.view import ConversationView
 from eventsink.session.orphans import INTERRUPTED
 
 # By backend, the run and the call whose tool the current code is running in.
 _callers: ContextVar[Mapping[object, tuple[CapabilityRun, str]]] = ContextVar("eventsink_pydantic_ai_callers")
+# By backend, the run that last began a compaction here.
+_compacting: ContextVar[Mapping[object, CapabilityRun]] = ContextVar("eventsink_pydantic_ai_compacting")
+# These runs are being recorded. If an agent and its run both have the capability, one of the two stands by.
+_recorded_runs: set[object] = set()
 
 
 class EventSinkCapability(AbstractCapability[Any]):
@@ -46,25 +53,50 @@ class EventSinkCapability(AbstractCapability[Any]):
 
     Args:
         store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
-            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
-            policy apply.
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, budgets, durability, redaction and
+            failure policy apply.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        tags: Tags for each response and for the session. Those of `eventsink.tagged` override them.
+        repeat_approved: Run approved calls even if another run has already resumed their pause.
     """
 
-    _run: CapabilityRun
+    _run: CapabilityRun | None = None
 
-    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
+    def __init__(
+        self,
+        store: Target = None,
+        *,
+        side_effects: Mapping[str, SideEffect] | None = None,
+        tags: Mapping[str, str] | None = None,
+        repeat_approved: bool = False,
+    ) -> None:
         super().__init__()
-        self._sink, self._side_effects = as_sink(store), side_effects or {}
+        self._sink, self._side_effects, self._tags = as_sink(store), side_effects, checked_tags(tags)
+        self._backend, self._repeat_approved = self._sink.store.internals.backend, repeat_approved
 
-    async def message_history(self, conversation_id: str, *, agent_id: str | None = None) -> list[ModelMessage]:
+    async def message_history(
+        self,
+        conversation_id: str,
+        *,
+        agent_id: str | None = None,
+        turns: int | None = None,
+        clean_surrogates: bool = False,
+    ) -> list[ModelMessage]:
         """Return the messages to carry on from. A call that a crash left unanswered is answered as interrupted.
 
         Args:
             conversation_id: The conversation. One that is not stored has no messages.
             agent_id: A subagent's lane, or None for the main lane.
+            turns: Return only this many whole turns, from the end.
+            clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
         """
-        return await ConversationSession(conversation_id, self._sink).read(lambda view: message_history(view, agent_id))
+
+        def read(view: ConversationView) -> list[ModelMessage]:
+            messages = message_history(view, agent_id, turns)
+            clean_in_place(messages if clean_surrogates else ())
+            return messages
+
+        return await ConversationSession(conversation_id, self._sink).read(read)
 
     async def deferred_tool_requests(
         self, conversation_id: str, *, agent_id: str | None = None
@@ -90,35 +122,69 @@ class EventSinkCapability(AbstractCapability[Any]):
         """Return a copy of this capability to hold the state of one run. `ctx` is not used."""
         return copy(self)
 
+    def durable_traits(self) -> DurableTraits:
+        """Say that a durable run may add this capability. Its responses are then charged as they become messages."""
+        return DurableTraits(safe_at_runtime=True)
+
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         """Await `handler`, which does the run that `ctx` describes, and record how the run ends."""
+        if (key := (self._backend, ctx.conversation_id, ctx.run_id, id(ctx.usage))) in _recorded_runs:
+            return cast("AgentRunResult[Any]", await handler())
         self._run = run = self._start(ctx)
-        run.reconciler.runs += 1
+        _recorded_runs.add(key)
+        run.reconcilers[0].runs += 1
         try:
             result: AgentRunResult[Any] = await handler()
         except BaseException as error:
-            has_failed = exit_status(error) == "error" and not isinstance(error, RunCancelled)
             with anyio.CancelScope(shield=True):
-                await run.end("crashed" if has_failed else "interrupted")
+                await run.fail(error)
             raise
         else:
-            await run.end("completed", result.all_messages(), result.output)
+            await run.complete(result.all_messages(), result.output)
             return result
         finally:
-            run.reconciler.runs -= 1
+            run.reconcilers[0].runs -= 1
+            _recorded_runs.discard(key)
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         """Record the new messages in `ctx` and the tools in `request_context`, which is returned unchanged."""
-        await self._run.before_request(ctx, request_context.model_request_parameters.function_tools)
+        if self._run:
+            await self._run.before_request(ctx, request_context)
         return request_context
 
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        """Return `model` in a wrapper that puts each request on record, and asks the budgets, before it is sent."""
+        if self._run is None:
+            return None
+        self._run.is_compacting = False
+        if isinstance(model, RecordedModel) and model.run.session.channel.stored.backend == self._backend:
+            model = model.wrapped  # a summarising agent has been lent its caller's model
+        return RecordedModel(model, self._run)
+
+    @property
+    def _has_compact_history(self) -> bool:
+        return False  # this one only listens, so a run must not take it for a capability that can compact
+
+    async def compact_history(self, ctx: RunContext[Any], request: CompactionRequest) -> None:
+        """Have the model in `request` recorded, and leave the compaction to other capabilities. `ctx` is not used."""
+        if run := self._run:
+            model = RecordedModel(request.conversation_request.model, run, "compaction")
+            request.conversation_request, run.is_compacting = replace(request.conversation_request, model=model), True
+            _compacting.set({**_compacting.get({}), self._backend: run})
+
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
-        """Record the response in `ctx` and any approvals if `node` is about to call tools. The node is not changed."""
-        if isinstance(node, CallToolsNode):
+        """Claim the pause and record the approvals, if `node` resumes the run in `ctx`. The node is not changed."""
+        if self._run and isinstance(node, CallToolsNode):
             await self._run.before_tools(ctx, node)
         return node
+
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        """Record the response in `ctx` if `node` has asked the model. The `result` is not changed."""
+        if self._run and isinstance(node, ModelRequestNode):
+            await self._run.store_messages(ctx)
+        return result
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
@@ -132,33 +198,45 @@ class EventSinkCapability(AbstractCapability[Any]):
             args: The validated arguments.
             handler: The function that runs the tool on `args`.
         """
-        await self._run.before_tool(ctx, call)
-        outer = _callers.set({**_callers.get({}), self._sink.store.internals.backend: (self._run, call.tool_call_id)})
-        timer = ToolTimer()
+        if (run := self._run) is None:
+            return await handler(args)
+        tool = await run.before_tool(ctx, call)
+        outer = _callers.set({**_callers.get({}), self._backend: (run, call.tool_call_id)})
         try:
             value = await handler(args)
         except (ApprovalRequired, CallDeferred, SkipToolExecution):
             raise  # the answer comes from elsewhere
         except BaseException as error:
             with anyio.CancelScope(shield=True):
-                await self._run.after_tool(call, _failure(call, error), timer.finish(error))
+                await run.after_tool(tool, _failure(call, error), tool.audit(error))
             raise
         finally:
             _callers.reset(outer)
         content = value.return_value if isinstance(value, ToolReturn) else value
-        await self._run.after_tool(call, ToolReturnPart(call.tool_name, content, call.tool_call_id), timer.finish())
+        await run.after_tool(tool, ToolReturnPart(call.tool_name, content, call.tool_call_id), tool.audit())
         return value
 
     def _start(self, ctx: RunContext[Any]) -> CapabilityRun:
-        conversation_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
-        if (caller := _callers.get({}).get(self._sink.store.internals.backend)) is None:
-            session = ConversationSession(conversation_id, self._sink)
-            return CapabilityRun(ctx, LaneWriter(session, self._side_effects, None, agent, ctx.run_id), None)
-        parent, call_id = caller
-        # A subagent that is handed its caller's history takes the caller's conversation id with it.
-        lane = ctx.run_id if conversation_id in (parent.session.id, parent.writer.lane) else conversation_id
-        session = ConversationSession(parent.session.id, self._sink)
-        return CapabilityRun(ctx, LaneWriter(session, self._side_effects, lane, agent, ctx.run_id), call_id)
+        session_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None
+        parent, call_id = _callers.get({}).get(self._backend, (None, None))
+        if (compacted := _compacting.get({}).get(self._backend)) and compacted.is_compacting:
+            parent, call_id = compacted, None
+        lane, tags = None, self._tags
+        if parent:
+            # A subagent that is handed its caller's history takes the caller's conversation id with it.
+            lane = ctx.run_id if session_id in (parent.session.id, parent.writer.lane) else session_id
+            session_id, tags = parent.session.id, {**parent.session.state.own_tags, **tags}
+        # A subagent has its own recorder, since its capability may have another sink, and it may outlive its caller.
+        session = ConversationSession(
+            session_id, self._sink, side_effects=self._side_effects, tags=tags, agent_id=lane, agent=agent
+        )
+        run = CapabilityRun(ctx, LaneWriter(session, lane, agent, ctx.run_id), repeat_approved=self._repeat_approved)
+        if parent:
+            run.started_by, callers = call_id, parent.session.state
+            session.state.log_id, session.state.has_erased_history = callers.log_id, callers.has_erased_history
+            if call_id is None and parent.reconcilers[0] not in run.reconcilers:
+                run.reconcilers.append(parent.reconcilers[0])  # the summary's usage will be added to that total
+        return run
 
 
 def _failure(call: ToolCallPart, error: BaseException) -> ToolReturnPart:

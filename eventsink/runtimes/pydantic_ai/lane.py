@@ -1,27 +1,29 @@
-"""This module works out the fewest events that make a lane hold a list of messages."""
+"""This module works out the fewest events that make a lane hold a list of messages.
+
+The recorder's own matching does not fit here: a run fills in a message after it is first seen, and a saved conversation
+names messages that have left the context.
+"""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
-from eventsink.events import CompactionBoundary, ContextSet, Event, SideEffect, StateSaved
-from eventsink.events.codec import Draft, from_record
+from eventsink.events import CompactionBoundary, ContextSet, Event, StateSaved
+from eventsink.recording.items import context_diff
+from eventsink.recording.request_fields import Sent
+from eventsink.runtimes.pydantic_ai.matched import snapshot
+from eventsink.runtimes.pydantic_ai.origins import MessageOrigins
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, amendment, digest, split
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
-from eventsink.runtimes.pydantic_ai.translation import answered_call, is_compaction, to_event
-from eventsink.runtimes.pydantic_ai.usage import usage_events, usage_uuid, without_earlier_usage
+from eventsink.runtimes.pydantic_ai.translation import answered_call, is_compaction, to_event, without_calls
+from eventsink.runtimes.pydantic_ai.usage import stored_usage, usage_uuid, without_earlier_usage
 from eventsink.runtimes.pydantic_ai.view import ConversationView
-from eventsink.session.context import RecordOrDraft, rearrange
 
 DigestedPayloads = list[tuple[Payload, str]]
-
-# This holds subagents' latest responses, so that saving a subagent's own conversation does not charge them again.
-_charged_to_callers: deque[tuple[str, object]] = deque(maxlen=4096)
 
 
 def split_and_digest(message: ModelMessage) -> DigestedPayloads:
@@ -33,14 +35,16 @@ class LaneWriter:
     """A lane writer remembers what one run or one save has written to a lane."""
 
     session: ConversationSession
-    side_effects: Mapping[str, SideEffect]
     lane: str | None = None
     agent: str | None = None
     run_id: str | None = None
     written: dict[str, Payload] = field(default_factory=dict)  # by uuid, before any redaction
     by_body: dict[str, list[str]] = field(default_factory=dict)
+    seen_fields: dict[int, Any] = field(default_factory=dict)  # of each written message, by its place in the list
     early: dict[str, str] = field(default_factory=dict)  # the call ids of results not yet in a request, by uuid
-    charged: set[str] = field(default_factory=set)
+    unused: set[str] = field(default_factory=set)  # the uuids of responses that are stored, but not in the context
+    answered: set[str] = field(default_factory=set)  # the `usage_uuid` of each response that its request pays for
+    charged: set[str] = field(default_factory=set)  # that of each response that was charged as a message
     suspended: ModelResponse | None = None
 
     def note_suspended(self, latest: ModelMessage) -> None:
@@ -54,76 +58,122 @@ class LaneWriter:
 
 
 class MessageBatch:
-    """A message batch collects the `events` of one write. Call `find_or_add` for each message, then `set_context`."""
+    """A message batch collects the `events` of one step. A run calls `follow`, and a save `find_or_add`."""
 
     def __init__(self, writer: LaneWriter, view: ConversationView, taken: Iterable[str] = ()) -> None:
         self._writer, self._view, self._taken = writer, view, set(taken)
-        self._has_backlog = bool(writer.session.sink.backlog)  # if so, the view lacks the latest events
+        self._has_backlog = writer.session.channel.has_backlog  # if so, the view lacks the latest events
+        self._origins = MessageOrigins(writer.session.channel.sink.store, writer.session.id)
+        self._followed: dict[str, int] = {}
+        self._matched = view.matched[writer.lane]
         self.events: list[Event] = []
         self.new: dict[str, Payload] = {}
         self.charged: list[ModelResponse] = []
         self.summary: str | None = None
 
+    def follow(self, messages: Sequence[ModelMessage], unedited: int) -> None:
+        """Make a run's `messages` the context. The first `unedited` are taken not to have been edited in place."""
+        writer, matched = self._writer, self._matched
+        if not self._has_backlog:
+            matched.keep_stored(self._view)
+        same = matched.shared_length(messages, unedited)
+        seen = writer.seen_fields
+        recent = range(max(unedited, min(seen, default=same)), same)
+        same = next((at for at in recent if at in seen and seen[at] != vars(messages[at])), same)
+        matched.keep(messages, same)
+        self._followed = matched.positions
+        for at, message in enumerate(messages[same:], same):
+            is_empty = not (message.parts or isinstance(message, ModelResponse))  # a failed run ends with one
+            matched.append(message, uuids := [] if is_empty else self.find_or_add(message, split_and_digest(message)))
+            if not writer.written.keys().isdisjoint(uuids):
+                seen[at] = snapshot(vars(message))
+        early = list(filter(self._holds, writer.early))
+        if self.summary or not matched.extends(self._view.context(writer.lane), self.new, early):
+            self.set_context([*matched.uuids, *early])
+
+    def uuid_at(self, at: int) -> str:
+        """Return the uuid of the response that has this place among the messages that `follow` was given."""
+        return self._matched.uuids[self._matched.span(at, at + 1).start]
+
+    def sent(self, messages: Sequence[ModelMessage]) -> list[Sent] | None:
+        """Describe a request's `messages` by the context that `follow` has set, or return None if they are that."""
+        matched = self._matched
+        same = matched.shared_length(messages)
+        if same == len(messages) == len(matched.messages) and not self._writer.early:
+            return None
+        sent: list[Sent] = [matched.span(0, same)]
+        places = {id(message): at for at, message in enumerate(matched.messages[same:], same)}
+        for message in messages[same:]:
+            if (at := places.get(id(message))) is not None:
+                sent.append(matched.span(at, at + 1))
+                continue
+            for payload, body_digest in split_and_digest(message):
+                positions = map(matched.positions.get, self._candidates(payload, body_digest))
+                at = next((position for position in positions if position is not None), None)
+                sent.append(to_event(payload, {}) if at is None else range(at, at + 1))
+        return sent
+
     def find_or_add(self, message: ModelMessage, payloads: DigestedPayloads, *, inherited: bool = False) -> list[str]:
         """Return the uuids of the events that hold a message, and add the events that are missing."""
-        uuids = []
+        writer, uuids = self._writer, []
         for payload, body_digest in payloads:
             uuid = self._find(payload, body_digest)
             if uuid is None:
-                inherited = inherited or self._is_from_another_session(message)
+                inherited = inherited or self._is_paid_for_elsewhere(message, body_digest)
                 uuid = self.add(payload, inherited=inherited or None)
                 if isinstance(message, ModelResponse) and not inherited:
                     self._charge(message, uuid)
-            elif self._writer.written.get(uuid, payload) != payload:
+            elif writer.written.get(uuid, payload) != payload:
                 self._amend(uuid, payload)
-            self._writer.early.pop(uuid, None)
+            if (uuid in self.new or uuid in writer.unused) and is_compaction(payload):
+                self.summary = uuid
+            writer.early.pop(uuid, None)
+            writer.unused.discard(uuid)
             self._taken.add(uuid)
             uuids.append(uuid)
         return uuids
 
-    def reuse(self, uuids: Sequence[str]) -> bool:
-        """Use these known events for a message without matching it again. Returns False if any is gone or in use."""
-        if is_free := self._taken.isdisjoint(uuids) and all(map(self.holds, uuids)):
-            self._taken.update(uuids)
-        return is_free
+    @property
+    def has_erased_messages(self) -> bool:
+        return self._origins.has_erased_messages
 
     def add(self, payload: Payload, **fields: Any) -> str:
         """Add a new event for a payload, and return its uuid."""
         writer = self._writer
-        event = to_event(payload, writer.side_effects, **writer.lane_fields | fields)
+        event = to_event(payload, writer.session.state.side_effects, **writer.lane_fields | fields)
         self.events.append(event)
         self.new[event.uuid] = payload
         self._remember(event.uuid, payload)
-        if is_compaction(payload):
-            self.summary = event.uuid
         return event.uuid
+
+    def add_unused(self, response: ModelResponse) -> str:
+        """Add a response that the run has not put among its messages, and return its uuid. Its calls will never run."""
+        self._writer.unused.add(uuid := self.add(split(response)[0]))
+        self.events[-1] = without_calls(self.events[-1])
+        return uuid
 
     def set_context(self, wanted: Sequence[str]) -> None:
         """Make these events the lane's context. While the sink has a backlog, that is left to a later batch."""
         if self._has_backlog:
             return
         lane, current = self._writer.lane, self._view.context(self._writer.lane)
-        if self.summary:
-            kept = [uuid for uuid in wanted if uuid != self.summary]
-            dropped = {each["uuid"] for each in current}.difference(wanted)
-            boundary = CompactionBoundary(
-                summary_uuid=self.summary, kept_uuids=kept, compacted_count=len(dropped), **self._writer.lane_fields
-            )
-            self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
+        if not self.summary:
+            self.events += context_diff([*current, *self.new], wanted, agent_id=lane)
             return
-        placed: list[RecordOrDraft] = [
-            Draft({"uuid": uuid}, False) if uuid in self.new else self._view.position_of(uuid) for uuid in wanted
-        ]
-        changes = rearrange(current, placed, self._view.state, lane)
-        self.events += [from_record(change.fields) for change in changes if "type" in change.fields]
+        kept, dropped = [uuid for uuid in wanted if uuid != self.summary], set(current).difference(wanted)
+        boundary = CompactionBoundary(
+            summary_uuid=self.summary, kept_uuids=kept, compacted_count=len(dropped), **self._writer.lane_fields
+        )
+        self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
 
-    def holds(self, uuid: str) -> bool:
+    def _holds(self, uuid: str) -> bool:
         """Return whether an event is stored or about to be. It is not if it was emitted and then dropped or deleted."""
         return uuid in self._view or uuid in self.new or self._has_backlog
 
     def _find(self, payload: Payload, body_digest: str) -> str | None:
-        free = (uuid for uuid in self._candidates(payload, body_digest) if uuid not in self._taken and self.holds(uuid))
-        return next(free, None)
+        candidates = self._candidates(payload, body_digest)
+        free = (uuid for uuid in candidates if uuid not in self._taken and uuid not in self._followed)
+        return next(filter(self._holds, free), None)
 
     def _candidates(self, payload: Payload, body_digest: str) -> Iterator[str]:
         writer = self._writer
@@ -131,7 +181,7 @@ class MessageBatch:
         yield from self._view.uuids_with_body(writer.lane, body_digest)
         call_id = answered_call(payload)
         yield from [uuid for uuid, answered in writer.early.items() if answered == call_id]
-        if redactions := writer.session.sink.internals.redactions(writer.session.id):
+        if redactions := writer.session.channel.redactions:
             event: Event = to_event(payload, {})
             for redact in redactions:
                 event = redact(event)
@@ -154,24 +204,23 @@ class MessageBatch:
         self._writer.by_body.setdefault(digest(payload["body"]), []).append(uuid)
 
     def _charge(self, response: ModelResponse, message_uuid: str) -> None:
-        """Add the usage of a response, unless it is already recorded."""
-        uuid, writer = usage_uuid(response), self._writer
-        in_this_batch = any(event.uuid == uuid for event in self.events) if uuid in writer.charged else False
-        if not (uuid in self._view or in_this_batch or (uuid in writer.charged and self._has_backlog)):
+        """Add the usage of a response that no recorded request pays for, unless it is on record already."""
+        uuid, writer, view = usage_uuid(response), self._writer, self._view
+        is_answer = uuid in writer.answered or (response.run_id != writer.run_id and view.has_requests(response.run_id))
+        is_waiting = uuid in writer.charged and (self._has_backlog or any(each.uuid == uuid for each in self.events))
+        if not (is_answer or is_waiting or uuid in view):
             writer.charged.add(uuid)
-            if writer.lane:
-                _charged_to_callers.append((uuid, writer.session.sink.store.internals.backend))
             if writer.suspended and usage_uuid(writer.suspended) != uuid:
                 response, writer.suspended = without_earlier_usage(response, writer.suspended), None
-            self.events += usage_events(response, message_uuid=message_uuid, **writer.lane_fields)
+            self.events += stored_usage(response, message_uuid=message_uuid, **writer.lane_fields)
             self.charged.append(response)
 
-    def _is_from_another_session(self, message: ModelMessage) -> bool:
-        """Return whether a message was carried over from another session, where it has already been paid for."""
-        writer, origin = self._writer, message.conversation_id
-        store = writer.session.sink.store
-        if message.run_id and message.run_id == writer.run_id:
+    def _is_paid_for_elsewhere(self, message: ModelMessage, body_digest: str) -> bool:
+        """Return whether a message was carried over from another session, or from the main lane to a subagent."""
+        writer = self._writer
+        if writer.lane and self._view.uuids_with_body(None, body_digest):
+            return True
+        is_own = message.run_id is not None and message.run_id == writer.run_id
+        if is_own and isinstance(message, ModelResponse):
             return False
-        if origin == writer.session.id and isinstance(message, ModelResponse):
-            return not writer.lane and (usage_uuid(message), store.internals.backend) in _charged_to_callers
-        return bool(origin and origin != writer.session.id and origin in store)
+        return self._origins.is_paid_for_elsewhere(message) and not is_own  # a resumed request gets the run's id

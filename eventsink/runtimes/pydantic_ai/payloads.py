@@ -60,6 +60,10 @@ def is_response(payload: Payload) -> bool:
     return "parts" in payload["body"] and "part_kind" not in payload["body"]
 
 
+def is_prompt_part(payload: Payload) -> bool:
+    return bool(payload["body"].get("part_kind") == "user-prompt")
+
+
 def parts_of(payload: Payload) -> Sequence[Json]:
     body = payload["body"]
     return body["parts"] if is_response(payload) else [body] if body else []

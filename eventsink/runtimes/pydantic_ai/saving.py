@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 from pydantic import TypeAdapter
+from pydantic_ai import DeferredToolRequests
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 
 from eventsink.events import ContextSet, Event, SessionUpdated, StateDeleted, StateSaved
 from eventsink.events.values import Json
+from eventsink.recording.pauses import were_paused
+from eventsink.recording.step import Step
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter, MessageBatch, split_and_digest
-from eventsink.runtimes.pydantic_ai.pause import pause_events
-from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, difference, join
-from eventsink.runtimes.pydantic_ai.view import CONVERSATION, ConversationView
+from eventsink.runtimes.pydantic_ai.pause import record_pause, waiting_calls
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, difference, is_prompt_part, join
+from eventsink.runtimes.pydantic_ai.translation import answered_call
+from eventsink.runtimes.pydantic_ai.view import CONVERSATION, ConversationView, SavedEntry
+from eventsink.session.history import last_turns
 
 _RECORD = TypeAdapter(ConversationRecord)
 _NOTHING: Json = {"body": {}, "envelope": {}}  # an empty request stands for a message that a repair has stepped over
@@ -38,24 +46,45 @@ def read_entries(view: ConversationView, head_id: str, limit: int | None) -> lis
     """
     if head_id not in view.entries:
         return None
-    entries = []
-    for entry in view.entries_to(head_id, limit):
-        left = [view.payload(uuid, as_of=entry.saved_at) for uuid in entry.uuids if uuid in view]
-        first, *rest = left or [_NOTHING]
-        payloads = [first | {"envelope": first["envelope"] | entry.envelope}]
-        payloads += (each | {"envelope": {}} for each in rest)
-        entries.append(ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=join(payloads)[0]))
-    return entries
+    return [_entry(view, saved) for saved in view.entries_to(head_id, limit)]
+
+
+def _entry(view: ConversationView, saved: SavedEntry) -> ConversationEntry:
+    """Return a copy of an entry for the caller to keep. Unpickling one is several times quicker than validating it."""
+    if pickled := view.loaded.get(saved.id):
+        return cast("ConversationEntry", pickle.loads(pickled))
+    entry = ConversationEntry(id=saved.id, parent_id=saved.parent_id, message=join(_payloads_of(view, saved))[0])
+    with suppress(pickle.PicklingError, AttributeError):  # a part's class may have been defined inside a function
+        view.loaded[saved.id] = pickle.dumps(entry)
+    return entry
+
+
+def length_of_last_turns(view: ConversationView, turns: int) -> tuple[str | None, int]:
+    """Return the saved conversation's revision, and how many messages its last `turns` turns have."""
+    record = view.saved_record() or {}
+    newest_first = reversed(view.entries_to(record.get("head_id")))
+    tail = last_turns(newest_first, lambda entry: _begins_turn(_payloads_of(view, entry)), turns)
+    return record.get("revision"), len(tail)
+
+
+def _begins_turn(payloads: Sequence[Payload]) -> bool:
+    return any(map(is_prompt_part, payloads)) and not any(map(answered_call, payloads))
+
+
+def _payloads_of(view: ConversationView, entry: SavedEntry) -> list[Payload]:
+    first, *rest = [view.payload(uuid, as_of=entry.saved_at) for uuid in entry.uuids if uuid in view] or [_NOTHING]
+    return [first | {"envelope": first["envelope"] | entry.envelope}, *(each | {"envelope": {}} for each in rest)]
 
 
 def save(
+    step: Step,
     writer: LaneWriter,
     view: ConversationView,
     record: ConversationRecord,
     inherited: Sequence[ConversationEntry],
     new: Sequence[ConversationEntry],
-) -> list[Event]:
-    """Return the events of a save: the messages that the session lacks, any new context or pause, and the record."""
+) -> None:
+    """Record a save: the messages that the session lacks, any new context or pause, and the record."""
     adding = {entry.id: entry for entry in (*inherited, *new) if entry.id not in view.entries}
     inherited_ids = {entry.id for entry in inherited}
     base_id = record.head_id
@@ -74,10 +103,25 @@ def save(
         added.append({"id": entry.id, "parent_id": entry.parent_id, "uuids": uuids, "envelope": envelope})
         history += uuids
     # A recorded run has left the context as its model saw it, which may be trimmed or compacted.
-    if batch.new or base_id != stored_head or [each["uuid"] for each in view.context(None)[-1:]] != history[-1:]:
+    if batch.new or base_id != stored_head or view.context(None)[-1:] != history[-1:]:
         batch.set_context(history)
-    pause = pause_events(record.deferred_tool_requests, view.pending_interrupt(None), writer.side_effects)
-    return [*batch.events, *pause, *record_events(view, record, added)]
+    writer.session.state.has_erased_history = batch.has_erased_messages
+    step.add(*batch.events)
+    _save_pause(step, view, record.deferred_tool_requests, has_new_messages=bool(batch.new))
+    step.add(*record_events(view, record, added))
+
+
+def _save_pause(
+    step: Step, view: ConversationView, requests: DeferredToolRequests | None, *, has_new_messages: bool
+) -> None:
+    pending, call_ids = view.pending_interrupt(None), [call.tool_call_id for call in waiting_calls(requests)]
+    if pending and [call.id for call in pending.pending_tool_calls] == call_ids:
+        return
+    if not has_new_messages and were_paused(view.log, view.state, call_ids - view.state.awaiting_approval.keys()):
+        return  # another run has claimed this pause since, and it must not be opened again
+    step.resume()
+    if requests:
+        record_pause(step, requests)
 
 
 def record_events(view: ConversationView, record: ConversationRecord, added: Sequence[Json] = ()) -> list[Event]:
@@ -89,10 +133,9 @@ def record_events(view: ConversationView, record: ConversationRecord, added: Seq
     return [saved, SessionUpdated(**shown)] if shown else [saved]
 
 
-def delete(view: ConversationView) -> list[Event]:
-    cleared = pause_events(None, view.pending_interrupt(None), {})
-    deleted = StateDeleted(namespace=RUNTIME, key=CONVERSATION, internal=True)
-    return [deleted, ContextSet(ranges=[], reason="clear"), *cleared]
+def delete(step: Step) -> None:
+    step.add(StateDeleted(namespace=RUNTIME, key=CONVERSATION, internal=True), ContextSet(ranges=[], reason="clear"))
+    step.resume()
 
 
 def _shown(record: Json) -> Json:

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from eventsink.events import Event
-from eventsink.recording.channel import Channel
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.view import ConversationView, view_of
 from eventsink.sink import SessionPersistenceSink
 from eventsink.threads import in_thread
 
 T = TypeVar("T")
-Plan = Callable[[ConversationView], list[Event]]
 
 
 class ConversationSession:
-    """A conversation session reads one session through its shared view, and writes it through a sink."""
+    """A conversation session serves one run or one save. It reads the shared view, and writes through a recorder.
 
-    def __init__(self, session_id: str, sink: SessionPersistenceSink) -> None:
-        self.id, self.sink, self._channel = session_id, sink, Channel(session_id, sink)
+    `options` are those of `RunRecorder`.
+    """
+
+    def __init__(self, session_id: str, sink: SessionPersistenceSink, **options: Any) -> None:
+        self.id, self.recorder = session_id, RunRecorder(session_id, sink, program=RUNTIME, **options)
+        self.state, self.channel = self.recorder.internals, self.recorder.internals.channel
         self._view = view_of(sink.store.internals.backend, session_id)
 
     async def read(self, query: Callable[[ConversationView], T]) -> T:
         return await in_thread(self.read_now, query)
 
     def read_now(self, query: Callable[[ConversationView], T]) -> T:
-        self._channel.flush_backlog()
+        self.channel.flush_backlog()
         with self._view.reading() as view:
             return query(view)
 
-    async def write(self, plan: Plan, *, strict: bool = False) -> None:
-        """Lock the session, and store the events that `plan` returns for its view.
+    async def write(self, work: Callable[[Step, ConversationView], T], *, strict: bool = False) -> T:
+        """Call `work` with a step and the current view. With `strict`, a failure raises whatever the sink's policy."""
 
-        With `strict`, a failure raises whatever the sink's policy is.
-        """
+        def work_with_view(step: Step) -> T:
+            engine = step.internals.engine
+            with self._view.reading(has_backlog=self.channel.has_backlog, log=engine.log if engine else None) as view:
+                return work(step, view)
 
-        def write_now() -> Sequence[Event]:
-            with self._channel.exclusive(strict=strict) as write, self._view.reading() as view:
-                return write(plan(view))
-
-        await self._channel.emit_in_order(write_now)
+        if strict and (behind := self._view.behind):  # or else a save would store and charge a run's messages again
+            await in_thread(behind.flush_backlog)
+        try:
+            return await self.recorder.step_async(work_with_view, strict=strict)
+        finally:
+            if self.channel.has_backlog:
+                self._view.behind = self.channel

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from pydantic_ai import Conversation
 from pydantic_ai.conversation_store import (
     ConversationConflict,
     ConversationDetails,
@@ -15,10 +16,13 @@ from pydantic_ai.conversation_store import (
 )
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError
-from eventsink.events import Event, SideEffect
+from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.events import SideEffect
 from eventsink.recording.channel import Target, as_sink
+from eventsink.recording.step import Step
+from eventsink.recording.tags import checked_tags
 from eventsink.runtimes.pydantic_ai import saving
+from eventsink.runtimes.pydantic_ai.history import clean_in_place
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
@@ -39,12 +43,47 @@ class EventSinkConversationStore(ConversationStore):
         store: Where to keep the conversations: an `EventStore`, a root folder (None for the default), a resumed
             `SessionWriter` or a `SessionPersistenceSink`. A failed save always raises.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        tags: Tags for each session that is saved, and for each response that a save charges.
     """
 
-    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
-        self._sink, self._side_effects = as_sink(store), side_effects or {}
+    def __init__(
+        self,
+        store: Target = None,
+        *,
+        side_effects: Mapping[str, SideEffect] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self._sink, self._side_effects, self._tags = as_sink(store), side_effects, checked_tags(tags)
         # A history is asked for by entry id alone, nearly always just after its record. These say where to look first.
         self._hints: deque[tuple[str, set[str | None]]] = deque(maxlen=_MAX_HINTS)
+
+    async def load(
+        self,
+        conversation_id: str,
+        *,
+        limit: int | None = None,
+        scope: str | None = None,
+        turns: int | None = None,
+        clean_surrogates: bool = False,
+    ) -> Conversation | None:
+        """Return a conversation, or None if there is none. Saving a part of it still appends to the whole.
+
+        Args:
+            conversation_id: The conversation.
+            limit: Load only this many messages, from the end.
+            scope: Load it only if it was saved with this scope.
+            turns: Load only this many whole turns, from the end. Unlike `limit`, it keeps calls with their results.
+            clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
+        """
+        if turns is None:
+            conversation = await super().load(conversation_id, limit=limit, scope=scope)
+        elif limit is None:
+            conversation = await self._load_turns(conversation_id, turns, scope)
+        else:
+            raise InvalidArgumentError("Give either limit or turns, not both.")
+        if conversation and clean_surrogates:
+            clean_in_place(conversation.messages)
+        return conversation
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record of the conversation `conversation_id`, or None if there is none."""
@@ -91,23 +130,26 @@ class EventSinkConversationStore(ConversationStore):
 
         Raises:
             ConversationConflict: Another revision is stored, or an entry that the record needs is gone.
+            SessionDeletedError: Some of the messages were in a session that has since been deleted.
         """
         session, new_ids = self._session(record.conversation_id), {entry.id for entry in new_entries}
         needed = {record.head_id, *record.branches, *(entry.parent_id for entry in new_entries)} - new_ids
         inherited: list[ConversationEntry] = []
-        # A fork copies its history, so that each session stands alone.
-        for entry_id in await session.read(lambda view: needed - {None} - view.entries.keys()):
-            try:
-                inherited += await self.read_history(entry_id)
-            except KeyError:
-                raise ConversationConflict(session.id) from None
 
-        def plan(view: ConversationView) -> list[Event]:
+        def save_or_name_missing(step: Step, view: ConversationView) -> set[str]:
             stored = self._expect(view, session.id, expected_revision)
             kept = replace(record, title=stored.title, metadata=stored.metadata) if stored else record
-            return saving.save(LaneWriter(session, self._side_effects), view, kept, inherited, new_entries)
+            missing = {entry_id for entry_id in needed if entry_id and entry_id not in view.entries}
+            if not (missing := missing.difference(entry.id for entry in inherited)):
+                saving.save(step, LaneWriter(session), view, kept, inherited, new_entries)
+            return missing
 
-        await session.write(plan, strict=True)
+        while missing := await session.write(save_or_name_missing, strict=True):
+            for entry_id in missing:  # a fork copies its history, so that each session stands alone
+                try:
+                    inherited += await self.read_history(entry_id)
+                except KeyError:
+                    raise ConversationConflict(session.id) from None
 
     async def write_details(
         self,
@@ -128,17 +170,15 @@ class EventSinkConversationStore(ConversationStore):
         Raises:
             ConversationConflict: The conversation is missing, or is not as expected.
         """
-        updated: list[ConversationRecord] = []
 
-        def plan(view: ConversationView) -> list[Event]:
+        def update(step: Step, view: ConversationView) -> ConversationRecord:
             stored = self._expect(view, conversation_id, expected_revision)
             if stored is None or any(getattr(stored, name) != value for name, value in (expected or {}).items()):
                 raise ConversationConflict(conversation_id)
-            updated.append(replace(stored, **details))
-            return saving.record_events(view, updated[0])
+            step.add(*saving.record_events(view, updated := replace(stored, **details)))
+            return updated
 
-        await self._session(conversation_id).write(plan, strict=True)
-        return updated[0]
+        return await self._session(conversation_id).write(update, strict=True)
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
         """Remove the conversation `conversation_id` from this store and empty its context. Its history stays.
@@ -147,15 +187,23 @@ class EventSinkConversationStore(ConversationStore):
             ConversationConflict: The conversation is missing, or its revision is not `expected_revision`.
         """
 
-        def plan(view: ConversationView) -> list[Event]:
+        def delete(step: Step, view: ConversationView) -> None:
             if self._expect(view, conversation_id, expected_revision) is None:
                 raise ConversationConflict(conversation_id)
-            return saving.delete(view)
+            saving.delete(step)
 
-        await self._session(conversation_id).write(plan, strict=True)
+        await self._session(conversation_id).write(delete, strict=True)
+
+    async def _load_turns(self, conversation_id: str, turns: int, scope: str | None) -> Conversation | None:
+        session = self._session(conversation_id)
+        while True:  # until no save comes between the two reads
+            revision, length = await session.read(lambda view: saving.length_of_last_turns(view, turns))
+            conversation = await super().load(conversation_id, limit=length, scope=scope)
+            if conversation is None or conversation.revision == revision:
+                return conversation
 
     def _session(self, conversation_id: str) -> ConversationSession:
-        return ConversationSession(conversation_id, self._sink)
+        return ConversationSession(conversation_id, self._sink, side_effects=self._side_effects, tags=self._tags)
 
     @staticmethod
     def _expect(view: ConversationView, conversation_id: str, revision: str | None) -> ConversationRecord | None:

@@ -47,6 +47,15 @@ def answered_call(payload: Payload) -> str | None:
     return body.get("tool_call_id") if body.get("tool_name") is not None else None
 
 
+def without_calls(message: Any) -> Any:
+    """Return a message whose tool calls can be read, but do not wait for results."""
+    blocks = [
+        Extension(name="unused-tool-call", data=block.model_dump()) if isinstance(block, ToolCall) else block
+        for block in message.content
+    ]
+    return message.replace(content=blocks)
+
+
 def is_compaction(payload: Payload) -> bool:
     return any(part["part_kind"] == "compaction" for part in parts_of(payload))
 
