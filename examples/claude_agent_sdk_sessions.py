@@ -18,7 +18,7 @@ usage = {"input_tokens": 900, "output_tokens": 40}
 
 
 async def main(store):
-    sessions = EventSinkSessionStore(store)
+    sessions = EventSinkSessionStore(store, tags={"tenant": "acme"})
     await sessions.append(
         {"project_key": project_key_for_directory(), "session_id": SESSION},
         [
@@ -28,7 +28,7 @@ async def main(store):
     )
     print([each.message["content"] for each in await get_session_messages_from_store(sessions, SESSION)])
     meta = store.session(SESSION).meta
-    print(f"{meta.status}, {meta.message_count} messages, ${meta.cost.cost_usd}")
+    print(f"{meta.status}, {meta.message_count} messages, ${meta.cost.cost_usd}, {meta.tags}")
 
 
 with TemporaryDirectory() as root:
@@ -38,4 +38,4 @@ with TemporaryDirectory() as root:
 
 # Prints:
 # ['What is 6 x 7?', '42']
-# completed, 2 messages, $0.0033
+# completed, 2 messages, $0.0033, {'tenant': 'acme'}

@@ -12,6 +12,7 @@ from eventsink.billing.totals import CostTotals
 from eventsink.events import UsageCorrection
 from eventsink.events.provider_usage.common import leaves_something_out
 from eventsink.events.usage import COUNTS
+from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import EXACT, Json
 
 
@@ -71,6 +72,8 @@ def correction_if_more_complete(
     stored = response.corrected()
     if not response.totals.requests:
         return None
+    if stored.get("note") == BROKE_OFF and completeness(usage)[0] == completeness(stored)[0]:
+        return None  # a transcript may pass the counts at the break for final
     if _was_read_better(usage, stored):
         if response.was_reported:
             return None

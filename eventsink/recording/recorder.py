@@ -18,7 +18,7 @@ from eventsink.recording.items import Codec
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState, spend_only
 from eventsink.recording.step import Step, StepInternals
-from eventsink.recording.tags import checked_tags
+from eventsink.recording.tags import checked_tags, tagged
 from eventsink.session.history import sendable, without_surrogates, without_synthetic_calls
 from eventsink.session.lost_requests import settling_events
 from eventsink.session.reader import SessionReader
@@ -233,7 +233,7 @@ class RunRecorder:
 
     def _save_progress(self, request: RunningRequest) -> None:
         # A secret that is split between two records would escape redaction, so then only counts are saved.
-        with suppress(EventSinkError), self.step() as step:
+        with suppress(EventSinkError), tagged(request.internals.event.tags), self.step() as step:
             if request.is_open:
                 step.add(*request.internals.progress_events(with_text=not self._channel.redactions))
 

@@ -188,6 +188,16 @@ def test_a_lost_request_gives_way_to_the_usage_that_an_import_brings(store, emit
     assert (total.requests, total.input_tokens, total.output_tokens, total.lower_bound_requests) == (1, 100, 50, 0)
 
 
+def test_saving_progress_does_not_bring_back_a_tag_that_was_overridden(store):
+    with eventsink.tagged(tenant="acme"):
+        request = ask(recorder_on(store, tags={"tenant": "default"}))
+
+    request.progress("Once upon")
+
+    eventually(lambda: "request_progress" in store.session("s").meta.event_counts)
+    assert store.session("s").meta.tags == {"tenant": "acme"}
+
+
 def test_with_redaction_no_piece_of_a_stream_is_stored_alone(store):
     secret = "sk-" + "A1" * 20
     with SessionPersistenceSink(store, strict=True, redact=redact_secrets) as sink:

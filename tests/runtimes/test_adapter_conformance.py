@@ -54,6 +54,8 @@ def api():
 @pytest.fixture
 def make(request, store, api):
     service_class, name = request.param
+    if service_class.ALWAYS_STREAMS and request.node.callspec.params.get("stream") is False:
+        pytest.skip("this runtime always streams, so the streamed case is the same")
     return lambda target=store, **options: service_class(target, api.url, name, **options)
 
 
@@ -144,9 +146,9 @@ def test_a_refused_request_costs_nothing_and_its_error_can_be_found(store, api, 
 @each(api=True)
 @streamed_or_not
 def test_a_dropped_response_is_marked_and_the_conversation_carries_on(store, api, make, stream):
-    api.script = [REFUND, Reply(breaks="drop")]
+    api.script = [REFUND, Reply(breaks="hang" if stream else "drop")]  # a client may discard text that it has not read
 
-    failure_of((service := make()).turn("Refund me.", stream=stream))
+    failure_of((service := make()).turn("Refund me.", stream=stream, on_text=lambda _: api.release.set()))
     turn(make(), "Hello again.", stream=stream)
 
     assert_exact_or_marked_and_below(store, api)
@@ -243,7 +245,8 @@ def test_a_request_is_on_record_before_it_is_sent_and_its_parts_are_stored_once(
     assert [text in sent for text, sent in zip(["Refund me.", PHONE, TEXT[0], "Thanks."], said, strict=True)] == [
         True
     ] * 4
-    assert ([call.name for call in first.replies[-1].tool_calls], third.replies[-1].text) == (["refund"], "".join(TEXT))
+    names = [call.name.rpartition("__")[2] for call in first.replies[-1].tool_calls]  # MCP adds a prefix
+    assert (names, third.replies[-1].text) == (["refund"], "".join(TEXT))
     assert [len(store.search(word)) for word in ("quokka", "wombat")] == [1, 1]
     store.delete(service.SESSION_ID, keep_usage=True)
     assert [word for word in (b"quokka", b"wombat") if word in all_bytes(store)] == []

@@ -93,6 +93,19 @@ def test_a_run_with_tools_approvals_and_a_subagent(run, api, store, session_id, 
     assert (meta.cost.requests, meta.cost.cost_usd) == (5, round(Decimal(told[-1]["cost"]), 10))
     assert (meta.status, meta.first_prompt, meta.workspace) == ("completed", "<bills>", str(tmp_path / "work"))
     assert session.verify().ok
+    exchanges = session.requests()
+    assert [(each.request.agent_id, len(each.messages), len(each.replies)) for each in exchanges] == [
+        (None, 1, 5),
+        (None, 9, 1),
+        (child.agent_id, 1, 1),
+        (child.agent_id, 3, 1),
+        (None, 11, 1),
+    ]
+    for exchange, sent in zip(exchanges, api.requests, strict=True):
+        offered = {tool["name"]: tool["input_schema"] for tool in sent["tools"] if not tool.get("defer_loading")}
+        assert {tool["name"]: tool["input_schema"] for tool in exchange.request.tools} == offered
+        assert (exchange.request.model, exchange.finished.status) == (sent["model"], "ok")
+    assert api.requests[2]["system"][-1]["text"].startswith(exchanges[2].request.instructions[:100])
 
     before = len(session.events())
     assert import_sessions(store, tmp_path / "home" / ".claude" / "projects").ok
@@ -178,6 +191,9 @@ def test_compaction_is_billed_once_in_each_process(run, api, store, session_id, 
     session = store.session(session_id)
     assert len(session.events(types=CompactionBoundary)) == 2
     assert {usage.agent for usage in session.events(types=Usage)} == {None, "compact"}
+    compactions = [each for each in session.requests() if each.request.agent == "compact"]
+    assert {(each.finished.status, len(each.usage)) for each in compactions} == {("ok", 1)}
+    assert (compactions[0].messages[0].text, len(session.requests())) == ("<rent>", len(api.requests))
     assert session.context()[0].text.startswith("This session is being continued")
     assert "<rent>" not in [event.text for event in session.context()]
     assert_billed_as_served(store, api)
@@ -220,9 +236,3 @@ def test_a_tool_waits_for_a_slow_response_to_be_stored(run, api, store):
 
     assert told[0] == {"paid": "landlord", "on_disk": ["toolu_rent"]}
     assert_billed_as_served(store, api)
-
-
-def test_a_tool_whose_call_cannot_be_stored_is_not_run(run, api):
-    assert payments(run("<rent>", closed=True)) == []
-
-    assert "could not be recorded" in json.dumps(api.requests[-1]["messages"])

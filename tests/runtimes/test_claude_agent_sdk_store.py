@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from uuid import uuid4
 
@@ -12,7 +13,7 @@ from claude_agent_sdk.testing import run_session_store_conformance
 from claude_agent_sdk.testing import session_store_conformance as suite
 
 from eventsink import EventStore, SessionPersistenceSink, redact_secrets
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, SessionDeletedError
 from eventsink.events import Custom, Message, ToolResult, Usage
 from eventsink.runtimes.claude_agent_sdk import EventSinkSessionStore, hooks
 
@@ -40,8 +41,8 @@ def load(store, key=KEY):
     return asyncio.run(EventSinkSessionStore(store).load(key))
 
 
-def hear(sessions, event, **details):
-    (hook,) = sessions.attach().hooks[event][0].hooks
+def hear(options, event, **details):
+    (hook,) = options.hooks[event][0].hooks
     heard = {"hook_event_name": event, "session_id": SESSION, "transcript_path": f"projects/-work/{SESSION}.jsonl"}
     return asyncio.run(hook(heard | details, None, {}))
 
@@ -196,11 +197,12 @@ def test_the_sdks_helpers_list_rename_and_fork(sessions, store, tmp_path):
 
 def test_a_tool_is_timed_without_its_wait_for_approval(sessions, store):
     append(sessions, reply([{"type": "tool_use", "id": "t", "name": "Read", "input": {}}]))
-    hear(sessions, "PostToolUse", tool_use_id="t", duration_ms=12)
+    hear(options := sessions.attach(), "PostToolUse", tool_use_id="t", duration_ms=12)
 
     result = entry("user", [{"type": "tool_result", "tool_use_id": "t", "content": "text"}])
     append(sessions, result | {"timestamp": "2026-01-01T00:05:00.000Z"})
 
+    del options
     audit = store.session(SESSION).events(types=ToolResult)[0].audit
     assert (audit.duration, audit.side_effect) == (timedelta(milliseconds=12), "read_only")
 
@@ -208,7 +210,7 @@ def test_a_tool_is_timed_without_its_wait_for_approval(sessions, store):
 def test_a_call_that_the_transcript_is_late_with_is_stored_as_a_note(sessions, store, monkeypatch):
     monkeypatch.setattr(hooks, "TIMEOUT_SECONDS", 0)
 
-    assert hear(sessions, "PreToolUse", tool_use_id="t", tool_name="Bash", tool_input={"command": "ls"}) == {}
+    assert hear(sessions.attach(), "PreToolUse", tool_use_id="t", tool_name="Bash", tool_input={"command": "ls"}) == {}
 
     (note,) = store.session(SESSION).events(types=Custom)
     assert note.data == {"id": "t", "name": "Bash", "arguments": {"command": "ls"}}
@@ -230,3 +232,98 @@ def test_a_missing_extra_gives_the_install_command():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
     assert "pip install 'eventsink[claude-agent-sdk]'" in done.stderr
+
+
+def test_a_prompt_and_a_tool_that_cannot_be_stored_are_refused(sink, monkeypatch):
+    monkeypatch.setattr(hooks, "TIMEOUT_SECONDS", 0)
+    options = EventSinkSessionStore(sink).attach()
+    sink.close()
+
+    prompt = hear(options, "UserPromptSubmit")
+    tool = hear(options, "PreToolUse", tool_use_id="t", tool_name="Bash", tool_input={})
+
+    assert (prompt["decision"], tool["hookSpecificOutput"]["permissionDecision"]) == ("block", "deny")
+    assert "The sink is closed" in prompt["reason"]
+
+
+@pytest.mark.parametrize("has_hooks", [True, False])
+def test_entries_that_go_on_from_a_deleted_transcript_are_not_stored(sessions, store, has_hooks):
+    options, question = sessions.attach(), entry("user", "hi")
+    if has_hooks:
+        hear(options, "UserPromptSubmit")
+    append(sessions, question)
+    store.delete(SESSION)
+
+    with nullcontext() if has_hooks else pytest.raises(SessionDeletedError):
+        append(sessions, reply("a secret") | {"parentUuid": question["uuid"]})
+
+    assert SESSION not in store
+    assert not has_hooks or "was deleted" in hear(options, "UserPromptSubmit")["reason"]
+
+
+def test_a_session_that_is_deleted_after_it_was_loaded_is_not_carried_on(sessions, store):
+    append(sessions, entry("user", "hi"))
+    asyncio.run(sessions.load(KEY))
+    store.delete(SESSION)
+
+    answer = hear(sessions.attach(sdk.ClaudeAgentOptions(resume=SESSION)), "UserPromptSubmit")
+
+    assert ("was deleted" in answer["reason"], SESSION in store) == (True, False)
+
+
+def test_a_response_whose_write_fails_ends_its_request_when_it_is_sent_again(sessions, store, monkeypatch):
+    hear(options := sessions.attach(), "UserPromptSubmit")
+    batch = [entry("user", "hi"), reply("hello")]
+    with monkeypatch.context() as patch:
+        patch.setattr("eventsink.session.engine.encode_record", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            append(sessions, *batch)
+
+    append(sessions, *batch)
+
+    (exchange,) = store.session(SESSION).requests()
+    assert [each.text for each in (*exchange.messages, *exchange.replies)] == ["hi", "hello"]
+    assert (options.session_store, exchange.finished.status, store.costs().total.output_tokens) == (sessions, "ok", 5)
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        ({"status": 529}, "refused"),
+        ({"status": 504}, "error"),
+        ({"connection": {"code": "ECONNREFUSED"}}, "refused"),
+        ({"connection": {"code": "ECONNRESET"}}, "error"),
+    ],
+)
+def test_each_attempt_of_a_request_is_on_record(sessions, store, error, status):
+    hear(options := sessions.attach(), "UserPromptSubmit")
+    notice = {"type": "system", "subtype": "api_error", "uuid": "e", "error": error | {"formatted": "it failed"}}
+
+    append(sessions, entry("user", "hi"), notice, reply("hello"))
+
+    del options
+    first, second = store.session(SESSION).requests()
+    assert (first.finished.status, first.finished.error, second.finished.status) == (status, "it failed", "ok")
+    assert [message.text for message in (*first.messages, *second.messages)] == ["hi", "hi"]
+    assert store.costs().total.lower_bound_requests == (status == "error")
+
+
+def test_a_response_without_counts_is_marked(sessions, store):
+    hear(options := sessions.attach(), "UserPromptSubmit")
+
+    append(sessions, entry("user", "hi"), entry("assistant", "hello", id="m", model="claude-sonnet-4-5", usage={}))
+
+    del options
+    assert (store.costs().total.requests, store.costs().complete) == (1, False)
+
+
+def test_a_request_that_an_earlier_process_left_open_is_marked_when_the_session_goes_on(sessions, store):
+    hear(first := sessions.attach(), "UserPromptSubmit")
+
+    hear(second := sessions.attach(first), "UserPromptSubmit")
+
+    assert [each.finished and each.finished.status for each in store.session(SESSION).requests()] == [
+        "interrupted",
+        None,
+    ]
+    assert (len(second.hooks["PreToolUse"]), store.costs().total.lower_bound_requests) == (1, 1)

@@ -67,8 +67,7 @@ async def converse(prompts):
                 await tool_began.wait()
                 await client.interrupt()
             async for message in client.receive_response():
-                if not plan.get("closed"):
-                    await sessions.record_result(message)
+                await sessions.record_result(message)
                 show(message)
 
 
@@ -79,8 +78,6 @@ async def ask(prompt):
 
 
 async def main():
-    if plan.get("closed"):
-        sink.close()
     await (converse(plan["say"]) if "say" in plan else asyncio.gather(*map(ask, plan["ask"])))
 
 

@@ -1,13 +1,16 @@
 """This module serves a scripted Messages API on loopback, and runs the real Claude Agent SDK against it alone."""
 
 import json
+import shlex
 import subprocess
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 SIGNATURE = "c2lnbmVk+/=="
 QUIET = (
@@ -17,6 +20,8 @@ QUIET = (
     "DISABLE_AUTOUPDATER",
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS",
 )
+FROM_THE_SDK = ("CLAUDE_CONFIG_DIR", "CLAUDE_CODE_ENTRYPOINT", "CLAUDE_CODE_SDK_READS_SESSION_STATE")
+CLI = Path(find_spec("claude_agent_sdk").origin).with_name("_bundled") / "claude"
 THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": SIGNATURE}
 
 
@@ -26,6 +31,32 @@ def say(text):
 
 def call(call_id, name, **arguments):
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def isolated(folder, url, **variables):
+    """Return the options that give the CLI a temporary home, and an environment that knows only the server at `url`.
+
+    The SDK would pass on all of this process's environment, so the CLI is started through a script that clears it.
+    """
+    environment = _environment(folder, url) | variables
+    own = " ".join(f'{name}="${name}"' for name in (*environment, *FROM_THE_SDK))
+    with NamedTemporaryFile("w", dir=folder, suffix=".sh", delete=False) as script:
+        script.write(f'#!/bin/sh\nexec env -i {own} {shlex.quote(str(CLI))} "$@"\n')
+    Path(script.name).chmod(0o700)
+    environment["CLAUDE_CONFIG_DIR"] = str(folder / "home" / ".claude")
+    return {"cli_path": script.name, "cwd": folder / "work", "env": environment}
+
+
+def _environment(folder, url):
+    for name in ("home", "tmp", "work"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    return dict.fromkeys(QUIET, "1") | {
+        "PATH": "/usr/bin:/bin",
+        "HOME": str(folder / "home"),
+        "TMPDIR": str(folder / "tmp"),
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": "dummy",
+    }
 
 
 class Api(ThreadingHTTPServer):
@@ -67,15 +98,7 @@ class Api(ThreadingHTTPServer):
 
     def start(self, folder, **plan):
         """Run the SDK in a process of its own, which knows no other server, key or home."""
-        for name in ("home", "tmp", "work"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        environment = dict.fromkeys(QUIET, "1") | {
-            "PATH": "/usr/bin:/bin",
-            "HOME": str(folder / "home"),
-            "TMPDIR": str(folder / "tmp"),
-            "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{self.server_port}",
-            "ANTHROPIC_API_KEY": "dummy",
-        }
+        environment = _environment(folder, f"http://127.0.0.1:{self.server_port}")
         command = [sys.executable, Path(__file__).with_name("claude_agent.py"), json.dumps(plan, default=str)]
         return subprocess.Popen(
             command, env=environment, cwd=folder / "work", stdout=subprocess.PIPE, text=True, start_new_session=True

@@ -7,6 +7,7 @@ import json
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import uuid4
 
 from ledger_formats import FORMATS, Answer
 
@@ -27,6 +28,7 @@ class Reply:
         calls: The arguments of each call of the tool `tool` that the model makes in place of that text.
         status: An HTTP error to refuse the request with, at no cost.
         breaks: `drop` closes the connection after the first piece of text, and `hang` stalls there until `release`.
+        break_at: A part of the piece of a stream after which it breaks.
         has_usage: Whether the response says what it used.
     """
 
@@ -34,6 +36,7 @@ class Reply:
     tool: str = "refund"
     status: int = 200
     breaks: str | None = None
+    break_at: str = TEXT[0]
     has_usage: bool = True
 
 
@@ -86,20 +89,25 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._refuse(reply.status, "the mock refuses this request")
             number = len(api.ledger) + 1
             model = body.get("model") or self.path.rpartition("/")[2].partition(":")[0]
-            calls = [(f"call_{api.server_port}_{number}_{n}", reply.tool, each) for n, each in enumerate(reply.calls)]
+            offered = (each.get("name", "") for each in body.get("tools") or ())
+            tool = next((name for name in offered if name.endswith(f"__{reply.tool}")), reply.tool)  # MCP adds a prefix
+            calls = [(f"call_{api.server_port}_{number}_{n}", tool, each) for n, each in enumerate(reply.calls)]
             answer = Answer(
                 f"{api.server_port}_{number}", model, [] if calls else TEXT, calls, 100 + number, 1024, 50 + number
             )
             api.ledger.append(answer)
         if body.get("stream") or "streamGenerateContent" in self.path:
-            return self._send("text/event-stream", wire.stream(answer, body, reply.has_usage), reply.breaks)
+            return self._send(
+                "text/event-stream", wire.stream(answer, body, reply.has_usage), reply.breaks, reply.break_at
+            )
         whole = json.dumps(wire.whole(answer, reply.has_usage))
         return self._send("application/json", [whole[:10], whole[10:]], reply.breaks, break_at="{")
 
-    def _send(self, content_type, pieces, breaks, break_at=TEXT[0]):
+    def _send(self, content_type, pieces, breaks, break_at):
         self.send_response(200)
         self.send_header("content-type", content_type)
         self.send_header("transfer-encoding", "chunked")
+        self.send_header("request-id", f"req_{uuid4().hex}")
         self.end_headers()
         for piece in pieces:
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data := piece.encode()), data))

@@ -13,9 +13,9 @@ from eventsink.formats.common.reading import SourceReader
 from eventsink.threads import in_thread
 
 LANE = "model-calls"
-
-_FLUSH_SECONDS = 0.25  # the CLI writes each file a tenth of a second late
-_MAX_WAITS = 8
+SUBPATH = f"subagents/agent-{LANE}"  # this lane is not a subagent that the SDK could resume
+FLUSH_SECONDS = 0.25  # the CLI writes each file a tenth of a second late
+MAX_WAITS = 8
 
 
 class ModelCallFile:
@@ -28,6 +28,11 @@ class ModelCallFile:
         self._path = Path(transcript_path).with_suffix("") / "subagents" / LANE / "calls.jsonl.record"
         self._signature: object = None
         self._taken = self._taken_at_boundary = self._unanswered = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """This is true if every request in the file has been answered."""
+        return self._unanswered <= 0
 
     async def collect(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
         """Pass any new entries in the file to `store`."""
@@ -42,10 +47,10 @@ class ModelCallFile:
 
     async def collect_compaction(self, store: Callable[[list[Json]], Awaitable[None]]) -> None:
         """Collect the requests of a compaction that has just ended, waiting briefly for the CLI to write them."""
-        for _ in range(_MAX_WAITS):
-            await asyncio.sleep(_FLUSH_SECONDS)
+        for _ in range(MAX_WAITS):
+            await asyncio.sleep(FLUSH_SECONDS)
             await self.collect(store)
-            if self._taken > self._taken_at_boundary and self._unanswered <= 0:
+            if self._taken > self._taken_at_boundary and self.is_idle:
                 break
         self._taken_at_boundary, self._unanswered = self._taken, 0
 

@@ -1,78 +1,112 @@
-"""This module finds the session for an SDK key, and keeps its reads and writes in order."""
+"""This module finds the session for an SDK key, and reads and writes it together with its mirror."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from claude_agent_sdk import SessionListSubkeysKey
 
-from eventsink.events import Event
+from eventsink.events import SideEffect
+from eventsink.events.values import Json
+from eventsink.formats.claude_code.results import SIDE_EFFECTS
 from eventsink.formats.common.reading import derived_uuid
 from eventsink.recording.channel import Channel
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
 from eventsink.runtimes.claude_agent_sdk.mirror import SessionMirror
-from eventsink.runtimes.claude_agent_sdk.transcripts import claim
+from eventsink.runtimes.claude_agent_sdk.transcripts import NAMESPACE, claim
 from eventsink.sink import SessionPersistenceSink
 from eventsink.threads import in_thread
 
 T = TypeVar("T")
-Plan = Callable[[SessionMirror], Sequence[Event]]
+Plan = Callable[[Step, SessionMirror], T]
 
 _MAX_MIRRORS = 128
 
 
 class SdkSessions:
-    """This class reads and writes sessions by their SDK keys, and caches their mirrors.
+    """This class opens sessions by their SDK keys, and caches their mirrors.
 
     A session has the SDK's id, as an import would give it. If another project has taken that id, a digest of the
     project key is added to it.
     """
 
-    def __init__(self, sink: SessionPersistenceSink) -> None:
+    def __init__(
+        self, sink: SessionPersistenceSink, tags: Mapping[str, str], side_effects: Mapping[str, SideEffect]
+    ) -> None:
         self.sink, self.store = sink, sink.store
+        self.side_effects: Json = {**SIDE_EFFECTS, **side_effects}
+        self.recorder = partial(RunRecorder, store=sink, program=NAMESPACE, tags=tags, side_effects=self.side_effects)
 
         @lru_cache(_MAX_MIRRORS)
         def mirror(session_id: str, sdk_id: str) -> SessionMirror:
             return SessionMirror(sink.store.internals.backend.session(session_id), sdk_id, sink.store.internals.prices)
 
-        self._mirror = mirror
+        self.mirror = mirror
 
-    async def read(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T]) -> T:
-        """Store the sink's backlog, and then run `query` on the session."""
-        await in_thread(Channel(key["session_id"], self.sink).flush_backlog)
-        return await self.read_stored(key, query)
+    async def read(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T], *, flush: bool = True) -> T:
+        """Run `query` on a session's mirror. With `flush`, store its backlog first, and raise if that fails."""
+        channel = Channel(await in_thread(self.likely_id, key), self.sink)
+        async with channel.order_lock():
+            return await in_thread(self._read, key, query, channel, flush)
 
-    async def read_stored(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T]) -> T:
-        """Run `query` on what is stored now, even if the sink has a backlog."""
-        async with Channel(key["session_id"], self.sink).order_lock():
-            return await in_thread(self._read_stored, key, query, self._likely_id(key))
-
-    async def write(self, key: SessionListSubkeysKey, plan: Plan) -> None:
-        """Lock the session, and store the events that `plan` returns for it."""
-        async with Channel(key["session_id"], self.sink).order_lock():
-            channel, events = await in_thread(self._write, key, plan, self._likely_id(key))
-            await channel.emit(*events)
-
-    def _likely_id(self, key: SessionListSubkeysKey) -> str:
+    def likely_id(self, key: SessionListSubkeysKey) -> str:
+        """Return the id of the key's session, unless it has yet to be found that another project has that id."""
         return _qualified_id(key) if _qualified_id(key) in self.store else key["session_id"]
 
-    def _read_stored(self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T], session_id: str) -> T:
-        with self._mirror(session_id, key["session_id"]).reading(has_backlog=bool(self.sink.backlog)) as mirror:
+    def _read(
+        self, key: SessionListSubkeysKey, query: Callable[[SessionMirror], T], channel: Channel, flush: bool
+    ) -> T:
+        if flush:
+            channel.flush_backlog()
+        with self.mirror(channel.session_id, key["session_id"]).reading(has_backlog=channel.has_backlog) as mirror:
             if _belongs_to(mirror, key):
                 return query(mirror)
-        return self._read_stored(key, query, _qualified_id(key))
+        return self._read(key, query, Channel(_qualified_id(key), self.sink), flush)
 
-    def _write(self, key: SessionListSubkeysKey, plan: Plan, session_id: str) -> tuple[Channel, Sequence[Event]]:
-        channel, mirror = Channel(session_id, self.sink), self._mirror(session_id, key["session_id"])
-        with channel.exclusive() as write, mirror.reading(has_backlog=bool(self.sink.backlog)), mirror.reset_on_error():
-            if _belongs_to(mirror, key):
-                if events := plan(mirror):
-                    if mirror.claimed_by is None:
-                        events = [claim(key["project_key"], key["session_id"]), *events]
-                    mirror.expected_uuid = events[-1].uuid
-                return channel, write(events)
-        return self._write(key, plan, _qualified_id(key))
+
+class MirroredRecorder:
+    """A mirrored recorder is one run's `RunRecorder`, whose steps are given the session's mirror too."""
+
+    def __init__(self, sessions: SdkSessions, key: SessionListSubkeysKey, log_id: str = "") -> None:
+        """`log_id` names the log that the run has read its history from, so that its deletion is noticed."""
+        self._sessions, self._key = sessions, key
+        self._recorder = sessions.recorder(sessions.likely_id(key))
+        self._recorder.internals.log_id = log_id
+
+    async def step(self, plan: Plan[T]) -> T:
+        """Lock the session, call `plan`, and store the events that it adds to the step."""
+        try:
+            return await self._recorder.step_async(partial(self._follow, plan))
+        except _ProjectMismatchError:
+            self._recorder = self._sessions.recorder(_qualified_id(self._key))
+            return await self.step(plan)
+
+    def give_up_requests(self) -> None:
+        """Let the open requests count as lost, since their endings cannot be stored."""
+        run = self._recorder.internals
+        for request in list(run.requests.values()):
+            run.give_up(request)
+
+    def _follow(self, plan: Plan[T], step: Step) -> T:
+        key, channel = self._key, step.internals.run.channel
+        mirror = self._sessions.mirror(channel.session_id, key["session_id"])
+        with mirror.reading(has_backlog=channel.has_backlog):
+            if not _belongs_to(mirror, key):
+                raise _ProjectMismatchError
+            with mirror.reset_on_error():
+                result = plan(step, mirror)
+            if step.events:
+                if mirror.claimed_by is None:
+                    step.events.insert(0, claim(key["project_key"], key["session_id"]))
+                mirror.expected_uuid = step.events[-1].uuid
+            return result
+
+
+class _ProjectMismatchError(Exception):
+    """Another project has the session with the SDK's id."""
 
 
 def _qualified_id(key: SessionListSubkeysKey) -> str:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
-from contextlib import aclosing
-from dataclasses import replace
-from functools import partial
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, cast
 
 from claude_agent_sdk import (
     ClaudeAgentOptions,
+    ClaudeSDKClient,
     Message,
     ResultMessage,
     SessionKey,
@@ -19,22 +17,23 @@ from claude_agent_sdk import (
     SessionStoreListEntry,
     SessionSummaryEntry,
     fold_session_summary,
-    query,
 )
 
-from eventsink.events import Event, RunningTotal, SideEffect, StateSaved
+from eventsink.events import SideEffect, StateSaved
 from eventsink.events.values import Json
-from eventsink.formats.claude_code.reader import forked_from
-from eventsink.formats.claude_code.responses import running_totals
 from eventsink.recording.channel import Target, as_sink
-from eventsink.runtimes.claude_agent_sdk.hooks import CliHooks
+from eventsink.recording.step import Step
+from eventsink.recording.tags import checked_tags, current_tags
+from eventsink.runtimes.claude_agent_sdk.hooks import CliHooks, hooks_in
+from eventsink.runtimes.claude_agent_sdk.messages import Prompt, RecordingClient, recorded_query
 from eventsink.runtimes.claude_agent_sdk.mirror import SessionMirror
-from eventsink.runtimes.claude_agent_sdk.model_calls import LANE
+from eventsink.runtimes.claude_agent_sdk.model_calls import SUBPATH
+from eventsink.runtimes.claude_agent_sdk.routing import SessionRuns
+from eventsink.runtimes.claude_agent_sdk.runs import RunSettings
 from eventsink.runtimes.claude_agent_sdk.sessions import SdkSessions
-from eventsink.runtimes.claude_agent_sdk.transcripts import project_lookup_key, subpath_added, subpath_deleted
+from eventsink.runtimes.claude_agent_sdk.transcripts import project_lookup_key, subpath_deleted
+from eventsink.session.history import without_surrogates
 from eventsink.threads import in_thread
-
-_MODEL_CALLS = f"subagents/agent-{LANE}"  # this lane is not a subagent that the SDK could resume
 
 
 class EventSinkSessionStore(SessionStore):
@@ -42,63 +41,92 @@ class EventSinkSessionStore(SessionStore):
 
     Args:
         store: Where to record. With an `EventStore`, a root folder (None for the default) or a resumed `SessionWriter`,
-            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, durability, redaction and failure
-            policy apply.
+            a failed write raises. With a `SessionPersistenceSink`, that sink's bus, budgets, durability, redaction and
+            failure policy apply.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
+        tags: Tags for each response and its session. Those of `tagged` override them.
     """
 
-    def __init__(self, store: Target = None, *, side_effects: Mapping[str, SideEffect] | None = None) -> None:
-        self._sessions = SdkSessions(as_sink(store))
-        self._store, self._hooks = self._sessions.store, CliHooks(self._sessions, side_effects or {})
+    def __init__(
+        self,
+        store: Target = None,
+        *,
+        side_effects: Mapping[str, SideEffect] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self._sessions = SdkSessions(as_sink(store), checked_tags(tags), side_effects or {})
+        self._store, self._runs = self._sessions.store, SessionRuns(self._sessions)
 
-    def attach(self, options: ClaudeAgentOptions | None = None) -> ClaudeAgentOptions:
-        """Return a copy of `options` that stores each entry here at once, with eventsink's hooks before your own."""
-        options = options or ClaudeAgentOptions()
-        hooks = dict(options.hooks or {})
-        for event, ours in self._hooks.matchers(options.resume if options.fork_session else None).items():
-            hooks[event] = [ours, *(each for each in hooks.get(event, ()) if not self._hooks.owns(each))]
-        return replace(options, session_store=self, session_store_flush="eager", hooks=hooks)
-
-    async def query(
-        self, *, prompt: str | AsyncIterable[dict[str, Any]], options: ClaudeAgentOptions | None = None
+    def query(
+        self, *, prompt: Prompt, options: ClaudeAgentOptions | None = None, repeat_approved: bool = False
     ) -> AsyncGenerator[Message]:
-        """Run the SDK's `query` on `prompt`, and yield its messages.
+        """Run the SDK's `query` on `prompt`, record it in full, and yield its messages.
 
-        It applies `attach` to `options`, and `record_result` to each message.
+        `options` and `repeat_approved` are as for `attach`.
+
+        Raises:
+            BudgetExceededError: A budget has refused a prompt, a tool or the request after some tools.
+            AlreadyResumedError: Another run has claimed the deferred call that this one was to resume.
+            MaskedArgumentsError: Redaction has changed the arguments of that call.
+            SessionDeletedError: The session was deleted during the run.
         """
-        messages = cast("AsyncGenerator[Message]", query(prompt=prompt, options=self.attach(options)))
-        async with aclosing(messages):
-            async for message in messages:
-                await self.record_result(message)
-                yield message
+        hooks = self._hooks(options, repeat_approved)
+        return recorded_query(prompt, hooks.attached(self, starts_cli=True), hooks)
+
+    def client(self, options: ClaudeAgentOptions | None = None, *, repeat_approved: bool = False) -> ClaudeSDKClient:
+        """Return a `ClaudeSDKClient` that is recorded in full. Reading its messages raises what `query` would.
+
+        `options` and `repeat_approved` are as for `attach`.
+        """
+        hooks = self._hooks(options, repeat_approved)
+        return RecordingClient(hooks.attached(self, starts_cli=True), hooks)
+
+    def attach(self, options: ClaudeAgentOptions | None = None, *, repeat_approved: bool = False) -> ClaudeAgentOptions:
+        """Return a copy of `options` that stores each entry here at once, with eventsink's hooks before your own.
+
+        Runs with these options get the tags that are in force now. With `repeat_approved`, they run a deferred call
+        even if another run has claimed it.
+        """
+        return self._hooks(options, repeat_approved).attached(self)
 
     async def record_result(self, message: Message) -> None:
-        """Store the running total of `message` if it is a `ResultMessage`, and ignore any other.
+        """Store the running total and any error of `message` if it is a `ResultMessage`, and ignore any other.
 
-        Reports compare that total with the recorded usage, to show spend that no entry itemises.
+        Reports compare that total with the recorded usage, to show spend that no entry itemises. `query` and `client`
+        do this themselves.
         """
-        if isinstance(message, ResultMessage) and (process := self._hooks.process(message.session_id)):
-            await process.model_calls.collect(partial(self._append, process.key, _MODEL_CALLS))
-            total = RunningTotal(by_model=running_totals({"modelUsage": message.model_usage or {}}))
-            await self._sessions.write(process.key, lambda _: [total] if total.by_model else [])
+        if isinstance(message, ResultMessage) and (run := self._runs.hooked.get(message.session_id)):
+            try:
+                await run.record_result(message)
+            finally:
+                run.refusal = None  # it is on record, and the next turn may go on
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Store `entries` in the transcript that `key` names, except those whose uuids it already holds."""
-        values = cast("list[Json]", entries)
-        if process := self._hooks.process(key["session_id"]):
-            calls, has_compacted = process.model_calls, any(map(_is_boundary, values))
-            collect = calls.collect_compaction if has_compacted else calls.collect
-            await collect(partial(self._append, process.key, _MODEL_CALLS))
-        if values:
-            await self._append(key, key.get("subpath"), values)
+        await self._runs.append(key, key.get("subpath"), cast("list[Json]", entries))
 
-    async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        """Return the entries of the transcript that `key` names, or None if it has none."""
-        return await self._sessions.read(key, partial(_transcript, key.get("subpath"))) or None
+    async def load(
+        self, key: SessionKey, *, turns: int | None = None, clean_surrogates: bool = False
+    ) -> list[SessionStoreEntry] | None:
+        """Return the entries of the transcript that `key` names, or None if it has none.
+
+        Args:
+            key: The session, and the subpath of a subagent.
+            turns: Return only the entries of this many whole turns, from the end.
+            clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
+        """
+
+        def read(session: SessionMirror) -> tuple[str, list[Any]]:
+            return session.state.meta.log_id, session.transcript(session.lane_of(key.get("subpath")), turns)
+
+        log_id, entries = await self._sessions.read(key, read)
+        if "subpath" not in key:
+            self._runs.note_loaded(key, log_id)
+        return (without_surrogates(entries) if clean_surrogates else entries) or None
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """Return the subpaths of the subagent transcripts in the session that `key` names."""
-        return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != _MODEL_CALLS])
+        return await self._sessions.read(key, lambda s: [p for p in s.subpaths.values() if p != SUBPATH])
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """Return the id and modification time of each session of the project `project_key`.
@@ -122,29 +150,22 @@ class EventSinkSessionStore(SessionStore):
         If the key has a subpath, only that transcript is hidden from the SDK, and its lane stays in the history.
         """
 
-        def hide(session: SessionMirror) -> list[Event]:
-            lane = session.lane_of(key["subpath"])
-            return [subpath_deleted(lane)] if lane and session.has(lane) else []
+        def hide(step: Step, session: SessionMirror) -> None:
+            if (lane := session.lane_of(key["subpath"])) and session.has(lane):
+                step.add(subpath_deleted(lane))
 
         if "subpath" in key:
-            await self._sessions.write(key, hide)
+            await self._runs.of(key).step(hide)
         elif session_id := await self._sessions.read(key, lambda s: s.session_id if s.entries else None):
             await in_thread(self._store.delete, session_id)
 
-    async def _append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
-        process = self._hooks.process(key["session_id"])
-
-        def plan(session: SessionMirror) -> list[Event]:
-            lane = session.lane_of(subpath)
-            events = session.events(entries, lane, partial(self._hooks.amend, key["session_id"]))
-            if subpath and lane and lane not in session.subpaths:
-                events.insert(0, subpath_added(subpath, lane))
-            if process and process.parent and any(event.inherited for event in events):
-                link = forked_from(process.parent)  # the CLI's copies do not name their parent
-                events += [link] if session.is_new(link.uuid) else []
-            return events
-
-        await self._sessions.write(key, plan)
+    def _hooks(self, options: ClaudeAgentOptions | None, repeat_approved: bool) -> CliHooks:
+        """Return new hooks, which keep what was said when these options were attached before."""
+        options = options or ClaudeAgentOptions()
+        earlier = hooks_in((options.hooks or {}).get("PreToolUse", []), self._runs)
+        before = earlier.settings if earlier else RunSettings(options)
+        tags = {**before.tags, **current_tags()}
+        return CliHooks(self._runs, RunSettings(options, tags, repeat_approved or before.repeat_approved))
 
     def _list(self, project_key: str) -> list[SessionStoreListEntry]:
         backend, listed = self._store.internals.backend, []
@@ -153,11 +174,3 @@ class EventSinkSessionStore(SessionStore):
             if version and isinstance(claim, StateSaved):
                 listed.append(SessionStoreListEntry(session_id=claim.value, mtime=version.modified_ns // 1_000_000))
         return listed
-
-
-def _is_boundary(entry: Json) -> bool:
-    return entry.get("subtype") == "compact_boundary"
-
-
-def _transcript(subpath: str | None, session: SessionMirror) -> list[Any]:
-    return list(session.transcript(session.lane_of(subpath)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from claude_agent_sdk import project_key_for_directory
@@ -14,12 +13,14 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import AGENT_META, lane_named
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.common.reading import derived_uuid
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.tool_calls import calls_in
 from eventsink.recording.view import SessionView, native_in
+from eventsink.session.history import last_turns
 from eventsink.storage.chain import Record
 
 NAMESPACE = "claude-agent-sdk"
 AGENT_METADATA = "agent_metadata"  # the SDK's name for `AGENT_META`
+EXIT = "cost-state"  # the type of the entry that the CLI writes as it exits
 
 _CLAIM = f"{NAMESPACE}:project"  # one uuid for all projects, so that only one can have a session
 _SUBPATHS = f"{NAMESPACE}.subpaths"
@@ -67,11 +68,12 @@ class TranscriptIndex(SessionView):
         self.bill = Bill()
         self.uuids: set[str] = set()
         self.entries: list[tuple[str, int]] = []  # the uuid and offset of each record that holds an entry
-        self.deferred: dict[str, str] = {}  # by call id, the uuid of the interrupt that deferred it
+        self.deferred: dict[str, str] = {}  # by call id, the uuid of the interrupt that last deferred it
         self.subpaths: dict[str, str] = {}  # by lane
         self.claimed_by: str | None = None
         self.workspace: str | None = None
         self._offsets: defaultdict[str | None, list[int]] = defaultdict(list)
+        self._snapshots: defaultdict[str | None, dict[bool, int]] = defaultdict(dict)  # by whether they have tools
         self._entry_uuids: defaultdict[str | None, set[str]] = defaultdict(set)
 
     def is_open_to(self, project_key: str) -> bool:
@@ -99,8 +101,16 @@ class TranscriptIndex(SessionView):
     def entry_uuids(self, lane: str | None) -> set[str]:
         return self._entry_uuids[lane]
 
-    def transcript(self, lane: str | None) -> Iterator[Json]:
-        return (entry_of(self.log.record_at(offset)) for offset in self._offsets.get(lane, ()))
+    def transcript(self, lane: str | None, turns: int | None = None) -> list[Json]:
+        """Return a lane's entries: all of them, or those of its last whole `turns`."""
+        newest_first = (self.log.record_at(offset) for offset in reversed(self._offsets.get(lane, [])))
+        if turns is None:
+            return list(map(entry_of, newest_first))[::-1]
+        return list(map(entry_of, last_turns(newest_first, _is_prompt, turns)))
+
+    def snapshots(self, lane: str | None) -> list[Json]:
+        """Return the CLI's latest snapshots of a lane's prompt, with and without its tools, oldest first."""
+        return [entry_of(self.log.record_at(at))["attachment"] for at in sorted(self._snapshots[lane].values())]
 
     def apply(self, record: Record) -> None:
         super().apply(record)
@@ -110,8 +120,9 @@ class TranscriptIndex(SessionView):
         self.bill.apply(fields)
         if fields.get("native_format") == NAME and "native" in fields:
             self._add_entry(fields, offset)
-        if kind in MESSAGE_TYPES:
-            self.deferred.pop(fields.get("tool_call_id", ""), None)
+        if kind == "message" and self.deferred and not fields.get("synthetic"):
+            for call in calls_in(fields):  # a gateway may use an id again
+                self.deferred.pop(call["id"], None)
         elif kind == "interrupt":
             self.deferred |= {call["id"]: uuid for call in fields.get("pending_tool_calls", ())}
         elif kind in ("session_started", "session_updated"):
@@ -132,3 +143,9 @@ class TranscriptIndex(SessionView):
             self.subpaths.setdefault(lane, f"subagents/agent-{lane}")
         if isinstance(own := entry.get("uuid"), str):
             self._entry_uuids[lane].add(own)
+        if isinstance(attachment := entry.get("attachment"), dict) and attachment.get("type") == "prompt_snapshot":
+            self._snapshots[lane]["tools" in attachment] = offset
+
+
+def _is_prompt(record: Json) -> bool:
+    return record.get("role") == "user" and not record.get("synthetic")

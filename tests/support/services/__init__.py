@@ -32,6 +32,7 @@ class Service:
     ABILITIES: ClassVar[Abilities]
     APIS: ClassVar[tuple[str, ...]]
     SESSION_ID: ClassVar[str] = "ticket"
+    ALWAYS_STREAMS: ClassVar[bool] = False
 
     store: Any
     url: str
