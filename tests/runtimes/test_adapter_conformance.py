@@ -4,11 +4,13 @@ import asyncio
 import json
 import multiprocessing
 import os
+import re
 import signal
 from contextlib import suppress
+from dataclasses import astuple
 
 import pytest
-from helpers import eventually
+from helpers import PROJECT, eventually
 from ledger_api import MODELS, TEXT, LedgerApi, Reply
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, all_services, run_turn
 
@@ -105,6 +107,15 @@ def all_bytes(store):
 def partial_texts(store, service):
     events = store.session(service.SESSION_ID).events(types=(RequestFinished, RequestProgress))
     return {event.text for event in events if event.text}
+
+
+def test_the_manual_has_what_each_adapter_declares():
+    table = re.findall(
+        r"^\| \[`([\w-]+)`\]\S+ \| (.*) \|$", (PROJECT / "docs/run-recorder.md").read_text(), re.MULTILINE
+    )
+
+    listed = {program: tuple(cell == "yes" for cell in cells.split(" | ")) for program, cells in table}
+    assert listed == {service.PROGRAM: astuple(service.ABILITIES) for service in SERVICES}
 
 
 @each(api=True)
