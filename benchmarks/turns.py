@@ -9,34 +9,34 @@ from __future__ import annotations
 
 import pkgutil
 import sys
-import time
 from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-from common import heading, make_messages, row, scratch
+from common import heading, make_messages, row, scratch, seconds
 
 from eventsink import EventStore
 
-EARLY, LATE = range(3, 18), range(985, 1016)
+EARLY, LATE, ROUNDS = 3, 990, 21  # the turns that the two conversations have had before they are timed
 
 
-def added_seconds(name: str, store: EventStore) -> list[float]:
-    module, prompts = import_module(f"adapters.{name}"), [each["content"] for each in make_messages(LATE.stop)]
-    turns = module.bare(prompts), module.recorded(prompts, store)
-    differences = []
-    for _ in range(LATE.stop):
-        times = [time.perf_counter()]
-        for turn in turns:
+def added_seconds(name: str, folder: Path) -> list[float]:
+    """Return what is added to a long conversation and to a short one. They alternate, as the machine's speed varies."""
+    module, prompts = import_module(f"adapters.{name}"), [each["content"] for each in make_messages(LATE + ROUNDS)]
+    pairs = []
+    for earlier in (LATE, EARLY):
+        pairs.append(pair := (module.bare(prompts), module.recorded(prompts, EventStore(folder / str(earlier)))))
+        for turn in pair * earlier:
             turn()
-            times.append(time.perf_counter())
-        differences.append(times[2] - 2 * times[1] + times[0])
-    return [median(differences[window.start : window.stop]) for window in (LATE, EARLY)]
+    rounds = [[seconds(recorded) - seconds(bare) for bare, recorded in pairs] for _ in range(ROUNDS)]
+    return list(map(median, zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":
     heading()
     for adapter in sys.argv[1:] or [each.name for each in pkgutil.iter_modules([Path(__file__).with_name("adapters")])]:
-        with scratch() as folder, EventStore(folder) as events:
-            late, early = added_seconds(adapter, events)
+        with scratch() as folder:
+            late, early = added_seconds(adapter, folder)
+            for root in folder.iterdir():
+                EventStore(root).close()
         row(f"What `{adapter}` adds to turn 1,000", late, "to turn 10", early, 2)
