@@ -8,7 +8,7 @@ from langchain_core.language_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage
 from langgraph.types import Command
 
-from eventsink import EventStore, SessionPersistenceSink
+from eventsink import AlreadyResumedError, EventStore, SessionPersistenceSink
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver
 
 
@@ -37,9 +37,16 @@ with TemporaryDirectory() as root, SessionPersistenceSink(EventStore(root), stri
     print("waiting:", [waiting.tool_name for waiting in session.calls_awaiting_approval()])
 
     # Later, in any process.
-    make_agent(sink, AIMessage("Done.")).invoke(Command(resume={"decisions": [{"type": "approve"}]}), config)
+    approval = Command(resume={"decisions": [{"type": "approve"}]})
+    make_agent(sink, AIMessage("Done.")).invoke(approval, config)
     print([event.text for event in session.context() if event.text])
+
+    try:  # the same approval reaches a second worker
+        make_agent(sink, AIMessage("Done.")).invoke(approval, config)
+    except AlreadyResumedError:
+        print("not refunded twice")
 
 # Prints:
 # waiting: ['refund']
 # ['Refund order 7', 'refunded order 7', 'Done.']
+# not refunded twice

@@ -49,11 +49,17 @@ def check_arguments(log: LogReader, state: SessionState, call: ToolCall) -> None
     """Raise if `call` still has a value that redaction put into the stored call with its id."""
     for made in state.open_calls.by_id.get(call.id, ())[-1:]:
         for stored in calls_in(log.find(made.message_uuid) or {"content": ""}):
-            if stored["id"] == call.id and (names := _still_masked(stored, call.arguments)):
-                raise MaskedArgumentsError(
-                    f"The tool {call.name!r} was not run, because redaction has changed its arguments "
-                    f"({', '.join(names)}) and the log does not have the real ones. Supply them, or reject the call."
-                )
+            if stored["id"] == call.id:
+                refuse_masked(stored, call)
+
+
+def refuse_masked(stored: Json, call: ToolCall) -> None:
+    """Raise if `call` still has a value that redaction put into `stored`, which is its block in the log."""
+    if names := _still_masked(stored, call.arguments):
+        raise MaskedArgumentsError(
+            f"The tool {call.name!r} was not run, because redaction has changed its arguments ({', '.join(names)}) and "
+            "the log does not have the real ones. Supply them, or reject the call."
+        )
 
 
 def _still_masked(stored: Json, arguments: object) -> list[str]:

@@ -188,7 +188,8 @@ class RunRecorder:
         if is_deleted := run.is_deleted(meta):
             events = spend_only(events, will_send=not must_stop) if self._keeps_usage(held) else []
         elif events:
-            events = [*run.label(meta), *self._lost_requests(held), *events]
+            start = int(events[0].type == "session_started")  # a header must stay first
+            events[start:start] = [*run.label(meta), *self._lost_requests(held)]
         is_claim = internals.is_claim and not is_deleted
         try:
             is_stored = held is not None and self._channel.write(held, events, strict=strict or is_claim, sync=is_claim)

@@ -25,11 +25,12 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
+from langgraph_graphs import MODES, add, agent_of, attached, elsewhere, history, one_node, texts
 from langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
 
 from eventsink import EventStore, SessionPersistenceSink
 from eventsink.errors import EventSinkError
-from eventsink.events import Approval, CompactionBoundary, Custom, Message, ToolResult, redact_secrets
+from eventsink.events import Approval, CompactionBoundary, Message, ToolResult, redact_secrets
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver, ToolAlreadyStartedError
 
 
@@ -38,47 +39,14 @@ def store(tmp_path):
     return EventStore(tmp_path / "root")
 
 
-@pytest.fixture(params=["both", "handler", "saver"])
+@pytest.fixture(params=MODES)
 def mode(request):
     return request.param
 
 
 @pytest.fixture
 def attach(store, mode):
-    """Build a graph with the handler, the saver or both."""
-
-    def attach(build):
-        graph = build(InMemorySaver() if mode == "handler" else EventSinkSaver(store))
-        return graph if mode == "saver" else graph.with_config(callbacks=[EventSinkCallbackHandler(store)])
-
-    return attach
-
-
-@tool
-def add(a: int, b: int) -> int:
-    """Add."""
-    return a + b
-
-
-def agent_of(replies, tools=(add,), model=Scripted, **options):
-    return lambda saver: create_agent(model(replies=replies), list(tools), checkpointer=saver, **options)
-
-
-def one_node(node, state=MessagesState):
-    return lambda saver: StateGraph(state).add_node("node", node).add_edge(START, "node").compile(checkpointer=saver)
-
-
-def texts(events):
-    return [event.text for event in events]
-
-
-def history(store, session_id="t"):
-    return store.session(session_id).events(types=(Message, ToolResult))
-
-
-def elsewhere(store):
-    """Return a store with the same logs, in a root that this process knows nothing of."""
-    return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
+    return lambda build: attached(store, mode, build)
 
 
 def test_all_81_conformance_cases_pass(store):
@@ -118,7 +86,8 @@ def test_a_conversation_is_recorded_once(store, attach, mode, how):
         (result,) = session.events(types=ToolResult)
         assert result.audit.exit_status == "ok"
         assert result.audit.duration is not None
-        assert [event.data for event in session.events(types=Custom)] == [[{"role": "system", "content": "Be brief"}]]
+        assert [each.request.instructions for each in session.requests()] == ["Be brief"] * 3
+        assert [texts(each.messages) for each in session.requests()] == [expected[:stop] for stop in (1, 3, 5)]
         assert session.meta.status == "completed"
 
 
@@ -176,7 +145,7 @@ def test_a_sinks_redaction_and_subscribers_apply(store):
     assert heard == ["user", "assistant", "user", "assistant"]
 
 
-def test_a_subagent_has_a_lane_and_is_counted_once(store, attach):
+def test_a_subagent_has_a_lane_and_is_counted_once(store, attach, mode):
     child = create_agent(Scripted(replies=[reply("found")]), [], name="child")
 
     @tool
@@ -192,12 +161,15 @@ def test_a_subagent_has_a_lane_and_is_counted_once(store, attach):
     assert (lane.agent, texts(session.context(lane.agent_id))) == ("child", ["owls", "found"])
     assert texts(session.context()) == ["go", "", "found", "done"]
     assert (session.meta.cost.requests, session.meta.message_count) == (3, 6)
+    if mode != "saver":
+        sent = [(each.request.agent, texts(each.messages), texts(each.replies)) for each in session.requests()]
+        assert sent == [(None, ["go"], [""]), ("child", ["owls"], ["found"]), (None, ["go", "", "found"], ["done"])]
 
 
 def test_a_subgraph_that_shares_the_conversation_shares_its_lane(store, attach):
     graph = attach(one_node(create_agent(Scripted(replies=[reply("a"), reply("b")]), [])))
     for text in "12":
-        graph.invoke({"messages": text}, CONFIG, durability="sync")
+        graph.invoke({"messages": text}, CONFIG)
 
     assert texts(history(store)) == texts(store.session("t").context()) == ["1", "a", "2", "b"]
     assert store.session("t").meta.cost.requests == 2
@@ -214,7 +186,11 @@ def test_a_summary_is_a_compaction(store, attach, mode):
     session = store.session("t")
     assert texts(session.context()) == [message.content for message in state["messages"]]
     assert [boundary.compacted_count for boundary in session.events(types=CompactionBoundary)] == [3]
-    assert (session.meta.message_count, session.meta.cost.requests) == (7, 3 if mode == "saver" else 4)
+    assert (session.meta.message_count, session.meta.cost.requests) == ((7, 3) if mode == "saver" else (8, 4))
+    if mode != "saver":
+        *_, summarizing, last = session.requests()
+        assert ("Context Extraction" in summarizing.messages[0].text, texts(summarizing.replies)) == (True, ["gist"])
+        assert texts(last.messages) == texts(session.context())[:-1]
 
 
 @pytest.mark.parametrize("interrupt_mode", [None, "per_call"])
@@ -323,6 +299,28 @@ def test_removals_edits_and_time_travel_change_only_the_context(store):
     assert sorted(texts(history(store))) == ["1", "2", "ok", "ok", "one"]
 
 
+def test_a_subgraph_is_replayed_from_an_earlier_checkpoint(store, attach):
+    graph = attach(one_node(create_agent(Scripted(replies=[reply("a"), reply("b")]), [])))
+    graph.invoke({"messages": "1"}, CONFIG)
+
+    state = graph.invoke(None, next(each for each in graph.get_state_history(CONFIG) if each.next).config)
+
+    assert texts(store.session("t").context()) == texts(state["messages"]) == ["1", "b"]
+    assert store.session("t").meta.cost.requests == 2
+
+
+def test_an_old_message_that_a_node_edits_in_place_is_saved(store):
+    def node(state):
+        state["messages"][0].additional_kwargs["seen"] = len(state["messages"])
+        return {"messages": [reply("ok")]}
+
+    graph = attached(store, "both", one_node(node))
+    first, _ = (graph.invoke({"messages": text}, CONFIG, durability="sync") for text in "12")
+
+    saved = EventSinkSaver(elsewhere(store)).get(CONFIG)["channel_values"]["messages"]
+    assert (first["messages"][0].additional_kwargs, saved[0].additional_kwargs) == ({"seen": 1}, {"seen": 3})
+
+
 def test_messages_that_never_get_ids(store, attach):
     class State(TypedDict):
         messages: Annotated[list, operator.add]
@@ -366,7 +364,7 @@ def test_copies_and_deletions(store):
         state = graph.invoke({"messages": run}, CONFIG | {"metadata": {"run_id": run}})
     saver.copy_thread("t", "fork")
     assert graph.get_state({"configurable": {"thread_id": "fork"}}).values == state
-    assert (store.session("fork").meta.parent_session_id, store.session("fork").meta.cost.requests) == ("t", 0)
+    assert (store.session("fork").events()[0].parent_session_id, store.session("fork").meta.cost.requests) == ("t", 0)
 
     saver.delete_for_runs(["2"])
     assert texts(store.session("t").context()) == ["1", "ok"]

@@ -51,6 +51,19 @@ class Streaming(Scripted):
         yield ChatGenerationChunk(message=last)
 
 
+def http_model(url, api, **options):
+    """Return the real client of one of the mock's APIs. The imports are slow, and the program below needs none."""
+    from langchain_anthropic import ChatAnthropic
+    from langchain_openai import ChatOpenAI
+    from ledger_api import MODELS
+
+    options = {"model": MODELS[api], "base_url": url, "api_key": "none", "max_retries": 0} | options
+    options["default_headers"] = {"connection": "close"}  # LangChain shares a client, even between event loops
+    if api == "anthropic":
+        return ChatAnthropic(max_tokens=99, **options)
+    return ChatOpenAI(use_responses_api=api == "openai-responses", stream_usage=True, **options)
+
+
 def paying_agent(folder, replies, *, dies=False, **options):
     @tool
     def pay(amount: int) -> str:

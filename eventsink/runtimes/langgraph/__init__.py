@@ -4,7 +4,11 @@ from eventsink.extras import require
 
 require("langgraph", extra="langgraph")
 
-from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler, ToolAlreadyStartedError  # noqa: E402
+from eventsink.recording.abilities import Abilities  # noqa: E402
+from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler  # noqa: E402
 from eventsink.runtimes.langgraph.saver import EventSinkSaver  # noqa: E402
+from eventsink.runtimes.langgraph.tools import ToolAlreadyStartedError  # noqa: E402
 
-__all__ = ["EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError"]
+ABILITIES = Abilities()
+
+__all__ = ["ABILITIES", "EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError"]

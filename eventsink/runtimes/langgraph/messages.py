@@ -24,19 +24,33 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     for cls in (lc.HumanMessage, AIMessage, lc.AIMessageChunk, lc.SystemMessage, ToolMessage, lc.ChatMessage)
 }
 _CALL_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call")
+_SHORTEST_DETAIL = 2  # as in the model "o3"
 
 
 def is_message(value: object) -> bool:
     return isinstance(value, BaseMessage) and not isinstance(value, RemoveMessage)
 
 
+def is_message_list(value: Any) -> bool:
+    if type(value) is not list or not value:
+        return False
+    return all(issubclass(kind, BaseMessage) and not issubclass(kind, RemoveMessage) for kind in set(map(type, value)))
+
+
 def messages_in(value: Any) -> list[BaseMessage]:
     """Return the messages that `add_messages` would make of a value, which may also be text, pairs or dicts."""
+    if is_message_list(value):
+        return list(value)
     found = []
     for item in value if isinstance(value, list) else [value]:
         with suppress(ValueError, TypeError, KeyError, NotImplementedError):
-            found += [item] if isinstance(item, BaseMessage) else lc.convert_to_messages([item])
+            found.append(item if isinstance(item, BaseMessage) else _converted(item))
     return list(filter(is_message, found))
+
+
+def fields_of(state: Any) -> Json:
+    """Return the dictionary that holds the fields of a graph's state or input, whether that is a dict or an object."""
+    return state if isinstance(state, dict) else getattr(state, "__dict__", {})
 
 
 def written_by(output: Any) -> list[BaseMessage]:
@@ -101,12 +115,16 @@ def any_result_hash(call_id: object) -> int:
 
 
 def duplicate(message: BaseMessage) -> BaseMessage:
-    """Return a deep copy of a message, since nodes change messages in place."""
-    copied = copy.copy(message)
-    fields = copied.__dict__
-    for name, value in fields.items():
-        if type(value) not in ATOMS:
-            fields[name] = _copied(value)
+    """Return a deep copy of a message, since nodes change messages in place.
+
+    Each turn copies the whole conversation, so this fills pydantic's slots itself, which is quicker than `copy.copy`.
+    """
+    copied, fill = object.__new__(type(message)), object.__setattr__
+    extra, private = message.__pydantic_extra__, message.__pydantic_private__
+    fill(copied, "__dict__", _copied(message.__dict__))
+    fill(copied, "__pydantic_fields_set__", message.__pydantic_fields_set__.copy())
+    fill(copied, "__pydantic_extra__", None if extra is None else extra.copy())
+    fill(copied, "__pydantic_private__", None if private is None else private.copy())
     return copied
 
 
@@ -128,8 +146,31 @@ def is_summary(message: BaseMessage) -> bool:
     return message.additional_kwargs.get("lc_source") == "summarization"
 
 
-def model_of(message: BaseMessage) -> str | None:
-    return _first_text(message.response_metadata, "model_name", "model", "model_id")
+def call_ids(message: BaseMessage) -> list[str]:
+    return [call_id for call in _raw_calls(message) if (call_id := call.get("id"))]
+
+
+def answered_call(message: BaseMessage) -> str | None:
+    return message.tool_call_id if isinstance(message, ToolMessage) else None
+
+
+def model_of(message: BaseMessage, requested: str | None = None) -> str | None:
+    """Return the model that a response names, or else the `requested` one."""
+    names = "model_name", "model", "model_id"
+    if requested and _first_text(message.response_metadata, *names) in (None, requested):
+        return requested
+    return detail_of(message, *names)
+
+
+def detail_of(message: BaseMessage, *names: str) -> str | None:
+    """Return the first of these texts in a response's metadata.
+
+    LangChain joins the texts of a stream's chunks, so one that several chunks carried comes back repeated.
+    """
+    if text := _first_text(message.response_metadata, *names):
+        period = (text + text).index(text, 1)
+        return text[:period] if period >= _SHORTEST_DETAIL else text
+    return None
 
 
 def to_event(
@@ -147,16 +188,20 @@ def to_event(
         return ToolResult(tool_call_id=message.tool_call_id, is_error=message.status == "error", **fields)
     fields.pop("audit", None)
     fields.setdefault("model", model_of(message))
+    fields.setdefault("synthetic", is_summary(message) or None)
     return Message(
         role=role_of(message),
-        stop_reason=_first_text(message.response_metadata, "stop_reason", "finish_reason", "stopReason"),
-        synthetic=is_summary(message) or None,
+        stop_reason=detail_of(message, "stop_reason", "finish_reason", "stopReason"),
         **fields,
     )
 
 
+def _raw_calls(message: BaseMessage) -> list[Any]:
+    return [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
+
+
 def _calls(message: BaseMessage, side_effects: Mapping[str, SideEffect]) -> Iterator[ToolCall]:
-    for call in (*message.tool_calls, *message.invalid_tool_calls) if isinstance(message, AIMessage) else ():
+    for call in _raw_calls(message):
         if call_id := call.get("id"):
             name = call.get("name") or ""
             yield ToolCall(id=call_id, name=name, arguments=call.get("args"), side_effect=side_effects.get(name))
@@ -191,12 +236,24 @@ def _is_default(value: Any, factory: object) -> bool:
     return value is None or (factory is not None and not value)
 
 
+def _converted(item: Any) -> BaseMessage:
+    """Return the message that a text, a pair or a dict stands for, without the new id that each conversion makes up."""
+    (message,) = lc.convert_to_messages([item])
+    if not (isinstance(item, dict) and item.get("id")):
+        message.id = None
+    return message
+
+
 def _copied(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
-        return {key: _copied(item) for key, item in value.items()} if value else {}
+        copied = value.copy()
+        for key, item in value.items():
+            if type(item) not in ATOMS:
+                copied[key] = _copied(item)
+        return copied
     if kind is list:
-        return list(map(_copied, value))
+        return list(map(_copied, value)) if value else []
     if kind not in ATOMS:
         with suppress(TypeError):  # a lock or a file cannot be copied
             return copy.deepcopy(value)

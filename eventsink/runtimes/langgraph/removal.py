@@ -21,7 +21,7 @@ def remove(batch: ThreadWrite, removed: set[CheckpointKey]) -> None:
         name = list_name(thread.channels["", left[-1]]) if left else ""
         versions = thread.expand(name) if name in thread.deltas else []
         batch.set_context([version for version in versions if version.entry.native], None, final=True)
-        pauses.resume(batch)
+        pauses.abandon(batch)
 
 
 def needed_by_latest(thread: GraphThread) -> Iterator[CheckpointKey]:

@@ -3,36 +3,49 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 from uuid import UUID
 
 from eventsink.events.values import Json
-from eventsink.recording.audit import ToolTimer
+from eventsink.recording.tools import RunningTool
+from eventsink.runtimes.langgraph.models import ModelRun
 from eventsink.runtimes.langgraph.thread import GraphThread, LaneCallKey
+from eventsink.runtimes.langgraph.threads import ThreadRun
+from eventsink.storage.backend import Lock
 
 _TASK = "langgraph_checkpoint_ns"
 
 
 @dataclass(slots=True)
 class RootRun:
-    """A root run is the outermost run in a session. `answer` is the value that it was resumed with."""
+    """A root run is the outermost run in a session.
+
+    Attributes:
+        has_asked: Whether a node has interrupted.
+        is_paused: Whether the graph has stopped for that, or at a breakpoint.
+        is_over: Whether the run has ended, and that is still to be recorded.
+        repeats_calls: Whether it runs the calls of a claimed pause again, on purpose.
+        own_calls: The calls whose tools it has started.
+    """
 
     run_id: UUID
-    thread: GraphThread
-    answer: Any = None
+    writer: ThreadRun
+    has_asked: bool = False
     is_paused: bool = False
-    started_earlier: dict[LaneCallKey, Json] = field(default_factory=dict)
+    is_over: bool = False
+    has_set_tools: bool = False
+    repeats_calls: bool = False
+    own_calls: set[LaneCallKey] = field(default_factory=set)
 
     @classmethod
-    def begin(cls, run_id: UUID, thread: GraphThread, metadata: Json, *, has_parent: bool) -> CallbackRun:
+    def begin(cls, run_id: UUID, writer: ThreadRun, metadata: Json, *, has_parent: bool) -> CallbackRun:
         """Start a root run, and return its callback run. With `has_parent`, it is inside a task of another session."""
-        thread.handler_runs += 1
-        root, task = cls(run_id, thread, started_earlier=dict(thread.started)), metadata.get(_TASK)
+        with writer.read(whole=False):
+            root, task = cls(run_id, writer), metadata.get(_TASK)
         return CallbackRun(root, (task or "").rpartition("|")[0], None if has_parent else task, metadata=metadata)
 
     @property
-    def session_id(self) -> str:
-        return self.thread.session_id
+    def thread(self) -> GraphThread:
+        return self.writer.thread
 
 
 @dataclass(slots=True)
@@ -46,7 +59,9 @@ class CallbackRun:
     is_in_tool: bool = False
     metadata: Json = field(default_factory=dict)
     call: LaneCallKey | None = None
-    timer: ToolTimer | None = None
+    tool: RunningTool | None = None
+    model: ModelRun | None = None
+    claim_mark: Lock | None = None  # it shows other runs that the claimant of a pause is alive
     failed_calls: list[LaneCallKey] = field(default_factory=list)  # shared by all the runs in a task
 
     @property
@@ -63,7 +78,7 @@ class CallbackRun:
         if task and task != self.task:
             namespace = task.rpartition("|")[0] or self.namespace
             return CallbackRun(self.root, namespace, task, is_node=True, metadata=metadata)
-        run = replace(self, is_node=False, call=None, timer=None, metadata=metadata)
+        run = replace(self, is_node=False, call=None, tool=None, model=None, claim_mark=None, metadata=metadata)
         if self.call:
             run.namespace, run.is_in_tool, run.failed_calls = self.call[1], True, []
         return run

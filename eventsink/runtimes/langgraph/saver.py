@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
@@ -24,10 +25,11 @@ from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events import ContextSet, InterruptCleared, Message, SessionStarted, SideEffect, ToolResult, new_uuid
 from eventsink.events.values import Json
 from eventsink.recording.channel import Target
-from eventsink.runtimes.langgraph import checkpoints, removal
-from eventsink.runtimes.langgraph.thread import RUNTIME, CheckpointKey, GraphThread
+from eventsink.runtimes.langgraph import checkpoints, pairing, removal
+from eventsink.runtimes.langgraph.saver_runs import SaverOptions, SaverRun
+from eventsink.runtimes.langgraph.thread import CheckpointKey, GraphThread
 from eventsink.runtimes.langgraph.threads import ThreadCache
-from eventsink.runtimes.langgraph.values import ValueCodec
+from eventsink.runtimes.langgraph.values import RUNTIME, ValueCodec
 from eventsink.session.many import SkippedSession
 from eventsink.threads import in_thread
 
@@ -43,6 +45,9 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             policy apply.
         side_effects: The side effect of each tool, by tool name. Only a `read_only` tool is safe to repeat.
         serde: The serializer for state that is not plain data. An `EncryptedSerializer` is refused.
+        tags: Tags for the session, and for each response that no handler records.
+        repeat_approved: Whether a run that has no handler may resume a pause that another run has resumed.
+        mend: Whether a new turn first gets a result for each call that an earlier run left unanswered.
     """
 
     def __init__(
@@ -51,11 +56,15 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         *,
         side_effects: Mapping[str, SideEffect] | None = None,
         serde: SerializerProtocol | None = None,
+        tags: Mapping[str, str] | None = None,
+        repeat_approved: bool = False,
+        mend: bool = True,
     ) -> None:
         if isinstance(serde, EncryptedSerializer):
             raise InvalidArgumentError("A log holds messages as plain text, whatever the serde. Encrypt the disk.")
         super().__init__(serde=serde)
-        self._threads = ThreadCache(store, side_effects)
+        self._threads = ThreadCache(store, side_effects, tags)
+        self._options = SaverOptions(self._threads, repeat_approved, mend)
 
     @property
     def _values(self) -> ValueCodec:
@@ -64,9 +73,23 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """Return the checkpoint that `config` names, by default the thread's latest, or None if there is none."""
         thread_id, namespace = _thread_and_namespace(config)
-        with self._threads.read(thread_id) as thread:
-            checkpoint_id = get_checkpoint_id(config) or max(thread.checkpoints.get(namespace, ()), default="")
-            return checkpoints.read(thread, self._values, namespace, checkpoint_id)
+        return SaverRun.of(self._options, thread_id, config, reads=True).get(self._values, namespace, config)
+
+    def messages(
+        self, thread_id: str, *, turns: int | None = None, clean_surrogates: bool = False
+    ) -> builtins.list[BaseMessage]:
+        """Return a thread's conversation, fit to send to a model.
+
+        A call that has no result and awaits no approval is answered as interrupted, and a result without a call is left
+        out.
+
+        Args:
+            thread_id: The thread to read.
+            turns: Return only this many whole turns, from the end.
+            clean_surrogates: Replace each lone surrogate, which HTTP clients refuse to encode.
+        """
+        with self._threads.new_run(str(thread_id)).read() as thread:
+            return pairing.history(thread, self._values, turns, clean_surrogates)
 
     def list(
         self,
@@ -98,12 +121,14 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
 
         found = []
         for thread_id in [str(chosen["thread_id"])] if "thread_id" in chosen else self._thread_ids():
-            with self._threads.read(thread_id) as thread:
+            with self._threads.new_run(thread_id).read() as thread:
                 found += [
                     (id_, thread_id, ns) for ns, id_, data in checkpoints.all_in(thread) if is_wanted(ns, id_, data)
                 ]
         for checkpoint_id, thread_id, namespace in islice(sorted(found, reverse=True), limit and max(limit, 0)):
-            if saved := self.get_tuple(checkpoints.config_of(thread_id, namespace, checkpoint_id)):
+            with self._threads.new_run(thread_id).read() as thread:
+                saved = checkpoints.read(thread, self._values, namespace, checkpoint_id)
+            if saved:
                 yield saved
 
     def put(
@@ -123,8 +148,8 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         """
         (thread_id, namespace), parent = _thread_and_namespace(config), get_checkpoint_id(config)
         metadata = get_checkpoint_metadata(config, metadata)
-        with self._threads.write(thread_id, self._values) as batch:
-            checkpoints.put(batch, namespace, parent, checkpoint, metadata, new_versions)
+        run = SaverRun.of(self._options, thread_id, config)
+        run.put(self._values, namespace, parent, checkpoint, metadata, new_versions)
         return checkpoints.config_of(thread_id, namespace, checkpoint["id"])
 
     def put_writes(
@@ -139,8 +164,8 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
             task_path: The task's path in the graph.
         """
         (thread_id, namespace), checkpoint_id = _thread_and_namespace(config), config["configurable"]["checkpoint_id"]
-        with self._threads.write(thread_id, self._values) as batch:
-            checkpoints.put_writes(batch, namespace, checkpoint_id, writes, task_id, task_path)
+        run = SaverRun.of(self._options, thread_id, config)
+        run.put_writes(self._values, namespace, checkpoint_id, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
         """Hide all checkpoints of `thread_id` from LangGraph. The history stays until `EventStore.delete` erases it."""
@@ -187,23 +212,30 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         The copy is a fork: it names its parent session, and adds nothing to any total.
         """
         source_id, target_id = str(source_thread_id), str(target_thread_id)
-        with self._threads.read(source_id) as source:
+        with self._threads.new_run(source_id).read() as source:
             if source_id == target_id or not checkpoints.keys_of(source):
                 return
             contexts = {name: [entry.uuid for entry in lane.context] for name, lane in source.lanes.items()}
             events = list(islice(self._threads.sink.store.session(source_id), source.state.meta.head.seq))
-        with self._threads.write(target_id, self._values) as batch:
-            batch.events.append(SessionStarted(parent_session_id=source_id))
+        with self._threads.new_run(target_id).write(self._values) as batch:
+            batch.step.add(SessionStarted(parent_session_id=source_id))
             for event in events:
                 if isinstance(event, Message | ToolResult) and event.uuid not in batch.thread.entries:
-                    batch.events.append(event.replace(inherited=True))
+                    batch.step.add(event.replace(inherited=True))
                 elif event.native_format == RUNTIME or isinstance(event, InterruptCleared):
-                    batch.events.append(event.replace(inherited=True, uuid=new_uuid()))
-            batch.events += [ContextSet(ranges=[*uuids], agent_id=lane) for lane, uuids in contexts.items()]
+                    batch.step.add(event.replace(inherited=True, uuid=new_uuid()))
+            batch.step.add(*(ContextSet(ranges=[*uuids], agent_id=lane) for lane, uuids in contexts.items()))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """Run `get_tuple` for `config` in a worker thread."""
+        SaverRun.of(self._options, _thread_and_namespace(config)[0], config, reads=True)  # while the caller is in sight
         return await in_thread(self.get_tuple, config)
+
+    async def amessages(
+        self, thread_id: str, *, turns: int | None = None, clean_surrogates: bool = False
+    ) -> builtins.list[BaseMessage]:
+        """Run `messages` in a worker thread, with the same `thread_id`, `turns` and `clean_surrogates`."""
+        return await in_thread(self.messages, thread_id, turns=turns, clean_surrogates=clean_surrogates)
 
     async def alist(
         self,
@@ -256,7 +288,7 @@ class EventSinkSaver(BaseCheckpointSaver[int]):
         return [meta.id for meta in sessions if "state_saved" in meta.event_counts]
 
     def _remove(self, thread_id: str, choose: Callable[[GraphThread], Iterable[CheckpointKey]]) -> None:
-        with self._threads.write(str(thread_id), self._values) as batch:
+        with self._threads.new_run(str(thread_id)).write(self._values) as batch:
             removal.remove(batch, set(choose(batch.thread)))
 
 

@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
+from eventsink.errors import EventSinkError
 from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_arguments, new_uuid
-from eventsink.recording.audit import ToolTimer
+from eventsink.recording.pauses import refuse_masked
+from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import duplicate
-from eventsink.runtimes.langgraph.thread import LaneCallKey
+from eventsink.runtimes.langgraph.thread import GraphThread, LaneCallKey
 from eventsink.session.orphans import INTERRUPTED
+
+
+class ToolAlreadyStartedError(EventSinkError):
+    """The handler raises this error when resuming a graph would run a tool that an earlier run had started."""
+
+
+def refuse_repeat(batch: ThreadWrite, calls: Iterable[LaneCallKey]) -> None:
+    """Raise if a run has started any of these calls and it is not safe to repeat."""
+    for key in calls:
+        call = batch.thread.started.get(key)
+        if call and batch.side_effects.get(call["name"]) != "read_only":
+            raise ToolAlreadyStartedError(
+                f"In session {batch.thread.session_id!r}, tool {call['name']!r} was started by a run that did not end, "
+                "and may have taken effect. Call the handler's close_orphans(graph, config) to go on without it, "
+                "or pass rerun_tools=True."
+            )
+
+
+def check_arguments(thread: GraphThread, call: ToolCall) -> None:
+    """Raise if a call has arguments that redaction has masked. A call that has failed may run again, so it counts."""
+    if stored := thread.masked_calls.get(call.id):
+        refuse_masked(stored, call)
 
 
 def start(
     batch: ThreadWrite, lane: str | None, call_id: str | None, name: str, arguments: Any, *, is_in_graph: bool
-) -> tuple[LaneCallKey, ToolTimer]:
-    """Record that a tool is starting, and return its call's key and a timer.
+) -> tuple[LaneCallKey, RunningTool]:
+    """Record that a tool is starting, and return its call's key and the running tool.
 
     A tool without a call id answers the open call that has its name and arguments. If there is no such call, or this is
     a retry, a synthetic call is recorded.
@@ -31,15 +56,12 @@ def start(
     ]
     calls = [key for key in calls if call_id or key not in thread.started]
     key = next((key for key in calls if key[0] == lane), calls[0] if calls else (lane, call_id or new_uuid()))
-    is_retry = record_failure(batch, key)
-    if is_retry or not calls:
-        call = ToolCall(id=key[1], name=name, arguments=arguments, side_effect=side_effect)
-        batch.events.append(
-            Message(role="assistant", content=[call], synthetic=True, agent_id=key[0], agent=batch.agent)
-        )
+    check_arguments(thread, call := ToolCall(id=key[1], name=name, arguments=arguments, side_effect=side_effect))
+    if record_failure(batch, key) or not calls:
+        batch.step.add(Message(role="assistant", content=[call], synthetic=True, agent_id=key[0], agent=batch.agent))
     if is_in_graph:
         batch.save("tool_started", {"id": key[1], "name": name}, agent_id=key[0])
-    return key, ToolTimer(side_effect, digest)
+    return key, RunningTool(call, None, is_listed=False)
 
 
 def finish(batch: ThreadWrite, key: LaneCallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
@@ -50,8 +72,7 @@ def finish(batch: ThreadWrite, key: LaneCallKey, audit: Audit, output: Any, writ
         failed = answer.status == "error"
         batch.record(answer, lane, audit=audit.model_copy(update={"exit_status": "error"}) if failed else audit)
     else:
-        result = ToolResult(tool_call_id=call_id, content=output, audit=audit, agent_id=lane, agent=batch.agent)
-        batch.events.append(result)
+        batch.step.add(ToolResult(tool_call_id=call_id, content=output, audit=audit, agent_id=lane, agent=batch.agent))
 
 
 def record_failure(batch: ThreadWrite, key: LaneCallKey) -> bool:
@@ -69,6 +90,7 @@ def close_orphans(batch: ThreadWrite, known: list[BaseMessage]) -> list[BaseMess
         if call.tool_call_id not in thread.state.awaiting_approval:
             answer = ToolMessage(INTERRUPTED, tool_call_id=call.tool_call_id, name=call.tool_name, status="error")
             batch.record(answer, call.agent_id, audit=Audit(exit_status="interrupted"))
-    held = {version.entry for _, version in batch.find(known, None, whole=True) if version}
+    same, rest = batch.find(known, None, whole=True)
+    held = {version.entry for version in (*same, *(version for _, version in rest)) if version}
     newer = list(takewhile(lambda entry: entry not in held, reversed(thread.lanes[None].context)))
     return [duplicate(thread.message(thread.version(e.uuid), batch.values)) for e in reversed(newer) if e.native]

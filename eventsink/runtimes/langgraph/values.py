@@ -13,6 +13,7 @@ import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Send
 
+RUNTIME = "langgraph"
 ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _ANY_KEYS = ormsgpack.OPT_NON_STR_KEYS
 
