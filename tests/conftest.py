@@ -7,6 +7,7 @@ from textwrap import dedent
 import pytest
 from helpers import program
 from hypothesis import HealthCheck, settings
+from ledger_api import LedgerApi
 
 from eventsink import EventStore, SessionPersistenceSink
 
@@ -53,6 +54,14 @@ def sink(store):
 @pytest.fixture
 def emit(sink):
     return sink.bus.emit
+
+
+@pytest.fixture
+def api():
+    """This is the mock of the providers' APIs, with its ledger."""
+    api = LedgerApi()
+    yield api
+    api.close()
 
 
 @pytest.fixture

@@ -96,25 +96,6 @@ class Channel:
         """This is true if stored events must be emitted too. The sink skips those that it has stored."""
         return bool(self.sink.bus.event_signal.receivers) or len(self.sink.bus.batch_signal.receivers) > 1
 
-    async def emit_in_order(self, work: Callable[[], Sequence[Event]]) -> None:
-        """Run `work` in a worker thread and emit the events that it returns, after any earlier work."""
-
-        async def emit_when_free() -> None:
-            async with self.order_lock():
-                await self.emit(*await in_thread(work))
-
-        await asyncio.shield(emit_when_free())
-
-    @contextmanager
-    def exclusive(self, *, strict: bool = False) -> Iterator[Callable[[Sequence[Event]], Sequence[Event]]]:
-        """Hold the session, and yield `write(events)`, which returns the events that must still be emitted."""
-        with self.hold(strict=strict) as held:
-            yield (
-                lambda events: (
-                    () if held and self.write(held, events, strict=strict) and not self.has_other_listeners else events
-                )
-            )
-
     def flush_backlog(self) -> None:
         """Store whatever the sink has not stored yet, so that a read does not give a history with holes."""
         self.delivery.store_backlog_of(self.session_id)

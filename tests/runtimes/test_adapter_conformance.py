@@ -11,7 +11,7 @@ from dataclasses import astuple
 
 import pytest
 from helpers import PROJECT, eventually
-from ledger_api import MODELS, TEXT, LedgerApi, Reply
+from ledger_api import MODELS, TEXT, Reply
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, all_services, run_turn
 
 import eventsink
@@ -44,13 +44,6 @@ def each(*, api=False, can=None):
 
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    yield api
-    api.close()
 
 
 @pytest.fixture

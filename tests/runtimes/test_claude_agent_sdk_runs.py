@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import claude_agent_sdk as sdk
 import pytest
-from ledger_api import TEXT, LedgerApi, Reply
+from ledger_api import TEXT, Reply
 from services.claude_agent_sdk import ClaudeAgentSdkService, EarlierLoad, no_prompt
 
 import eventsink
@@ -18,13 +18,6 @@ from eventsink.transfer.importing import import_sessions
 
 SESSION = ClaudeAgentSdkService.SESSION_ID
 REFUND = Reply(calls=({"phone": "555-0199"},))
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    yield api
-    api.close()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph_graphs import attached, one_node, texts
 from langgraph_parts import CONFIG, USAGE, Scripted, http_model, reply
-from ledger_api import TEXT, LedgerApi, Reply
+from ledger_api import TEXT, Reply
 
 from eventsink import Message, Usage, tagged
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler
@@ -21,13 +21,6 @@ from eventsink.runtimes.langgraph import EventSinkCallbackHandler
 APIS = "openai", "openai-responses", "anthropic"
 each_api = pytest.mark.parametrize("name", APIS)
 each_way = pytest.mark.parametrize("how", ["invoke", "stream", "ainvoke", "astream"])
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    yield api
-    api.close()
 
 
 @pytest.fixture

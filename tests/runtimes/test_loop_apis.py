@@ -9,7 +9,7 @@ from google import genai
 from google.genai import types
 from hypothesis import given
 from hypothesis import strategies as st
-from ledger_api import MODELS, TEXT, LedgerApi, Reply
+from ledger_api import MODELS, TEXT, Reply
 from openai.types.responses import ResponseFunctionToolCall
 
 import eventsink as es
@@ -57,13 +57,6 @@ RESPONSES = [
     {"type": "custom_tool_call_output", "call_id": "c", "output": "rain"},
     {"type": "message", "id": "m", "role": "assistant", "content": [{"type": "output_text", "text": "ok"}]},
 ]
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    yield api
-    api.close()
 
 
 def results(store):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import agents
 import pytest
 from agents import Agent, ModelSettings, Runner
-from ledger_api import TEXT, LedgerApi, Reply
+from ledger_api import TEXT, Reply
 from ledger_formats import OpenAIChat, OpenAIResponses
 from openai import AsyncOpenAI
 from services.openai_agents import MODEL_CLASSES
@@ -18,13 +18,6 @@ from eventsink.runtimes.openai_agents import EventSinkSession, subagent_hooks
 both_apis = pytest.mark.parametrize("name", MODEL_CLASSES)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 USAGE = ModelSettings(include_usage=True)
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    yield api
-    api.close()
 
 
 @pytest.fixture
