@@ -56,12 +56,14 @@ class SessionStarted(SessionDetails):
         session_id: The session's id. The writer assigns it.
         format: The version of the log's format. The writer assigns it.
         replaces: The earlier logs of this session whose text was deleted, oldest first. A deletion assigns it.
+        follows: The `log_id` of each log that had this id and was deleted, oldest first. The writer assigns it.
     """
 
     type: Literal["session_started"] = "session_started"
     session_id: str | None = None
     format: int | None = None
     replaces: list[Head] | None = None
+    follows: list[str] | None = None
 
 
 class SessionUpdated(SessionDetails):

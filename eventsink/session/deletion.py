@@ -39,6 +39,7 @@ def _usage_only(log: LogReader, state: SessionState) -> Iterator[Json]:
     times: list[Json] = [{"ts": moment} if moment else {} for moment in (meta.created_at, meta.updated_at)]
     details: Json = {name: getattr(meta, name) for name in _KEPT_DETAILS} | {"tags": default_tags(meta)}
     head = Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)
+    details["follows"] = (log.header() or {}).get("follows")
     header = SessionStarted(session_id=meta.id, format=FORMAT, replaces=[*earlier, head], **details | times[0])
     yield to_draft(header).fields
     for fields, _, _ in log.forward():

@@ -193,6 +193,8 @@ class Engine:
         while waiting:
             event = waiting.pop()
             fields = batch[event["uuid"]] = fill(event, state, find, self.prices)
+            if end.seq == 0 and (deleted := self.session.deleted_logs()):
+                fields["follows"] = deleted
             if fields["type"] in USAGE_TYPES and (extra := follow_up(event, fields, find, self.prices)):
                 given = given or {each["uuid"] for each in events}
                 waiting += [] if extra["uuid"] in given else [extra]

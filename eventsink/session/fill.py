@@ -26,7 +26,7 @@ _CORRECTED = ("model", "provider", "agent", "agent_id", "tags")
 # Set by the writer whatever the event says.
 _ASSIGNED = frozenset(
     {"seq", "more", "hash", "msg_id", "inherited", "session_id", "format", "summary_seq", "kept_ranges"}
-    | {"last_covered_seq", "made_at", "price_note", "replaces"}
+    | {"last_covered_seq", "made_at", "price_note", "replaces", "follows"}
 )
 # Left out by an older eventsink, which may have stored the first copy.
 _FLAGS = ("internal", "rewinds", "request_uuid")
@@ -70,6 +70,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
     elif kind == "session_started" and state.meta.head.seq == 0:
         record |= {"session_id": state.meta.id, "format": FORMAT}
         record.pop("replaces", None)
+        record.pop("follows", None)
     elif kind == "session_started":
         record = _as_update(record)
     elif kind == "repair":
@@ -185,7 +186,8 @@ def _resolved_ranges(event: Json, find: Find) -> Json:
 
 
 def _as_update(started: Json) -> Json:
-    details = {name: value for name, value in started.items() if name not in ("session_id", "format", "replaces")}
+    header_only = ("session_id", "format", "replaces", "follows")
+    details = {name: value for name, value in started.items() if name not in header_only}
     return details | {"type": "session_updated", "status": "active"}
 
 

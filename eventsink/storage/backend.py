@@ -188,6 +188,9 @@ class StoredSession(Protocol):
     def deleted_at(self, log_id: str | None = None) -> datetime | None:
         """Return when this id, or the log with this `log_id`, was last deleted."""
 
+    def deleted_logs(self) -> list[str]:
+        """Return the `log_id` of each log that was deleted under this id, oldest first."""
+
     def conflicting_copies(self) -> list[StoredSession]:
         """Return the other logs that were written elsewhere under this id. A deletion erases them."""
 

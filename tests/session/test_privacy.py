@@ -157,6 +157,19 @@ def test_keep_usage_removes_the_text_and_keeps_the_bill(store, root):
     assert (after.text_deleted, after.message_count) == (True, 0)
 
 
+def test_a_log_names_the_deleted_logs_that_it_follows(store, emit):
+    log_ids = []
+    for _ in range(3):
+        emit("s", es.SessionStarted(follows=["made up"]))
+        assert stored(store)[0].get("follows", []) == log_ids
+        assert "follows" not in stored(store, store.fork("s"))[0]
+        log_ids.append(store.session("s").meta.log_id)
+        store.delete("s")
+    emit("s", user("hi"))
+    store.delete("s", keep_usage=True)
+    assert stored(store)[0]["follows"] == log_ids
+
+
 def test_a_backlog_does_not_bring_a_deleted_session_back(store, root, monkeypatch):
     monkeypatch.setattr("eventsink.delivery.RETRY_SECONDS", 600)
     with es.SessionPersistenceSink(store, lock_timeout=0) as sink:

@@ -328,6 +328,7 @@ def test_a_deletion_erases_all_that_belongs_to_the_session_and_is_remembered(bac
     assert (session.pending.names(), session.conflicting_copies(), backend.keys("deleted")) == ([], [], ["s"])
     assert session.deleted_at() == session.deleted_at(header.fields["hash"]) is not None
     assert session.deleted_at("another log") is None
+    assert session.deleted_logs() == [header.fields["hash"]]
 
 
 def test_a_session_that_is_being_written_is_not_deleted(session):

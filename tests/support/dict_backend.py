@@ -199,6 +199,9 @@ class DictSession:
     def deleted_at(self, log_id=None):
         return next((moment for each, moment in reversed(self.deletions) if log_id in (None, each)), None)
 
+    def deleted_logs(self):
+        return [log_id for log_id, _ in self.deletions if log_id]
+
     def conflicting_copies(self):
         return list(self.copies)
 

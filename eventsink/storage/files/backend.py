@@ -35,7 +35,7 @@ from eventsink.storage.files.paths import Root, SessionFolder
 from eventsink.storage.files.reader import FileLogReader, open_log
 from eventsink.storage.files.repair import repair
 from eventsink.storage.files.requests import RequestLock, is_held_here, lock_path
-from eventsink.storage.files.tombstones import deleted_at
+from eventsink.storage.files.tombstones import deleted_at, deleted_logs
 from eventsink.storage.files.writer import FileLogWriter
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
 from eventsink.storage.version import Changes, Version
@@ -201,6 +201,9 @@ class FileSession:
 
     def deleted_at(self, log_id: str | None = None) -> datetime | None:
         return deleted_at(self.folder, log_id)
+
+    def deleted_logs(self) -> list[str]:
+        return deleted_logs(self.folder)
 
     def conflicting_copies(self) -> list[StoredSession]:
         with storage_errors("read", self.location):

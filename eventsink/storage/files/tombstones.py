@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 
 from eventsink.disk.filesystem import make_dirs, read_file, replace_file
@@ -21,13 +23,18 @@ def write_tombstone(folder: SessionFolder, log_id: str | None, *, kept_usage: bo
 
 def deleted_at(folder: SessionFolder, log_id: str | None = None) -> datetime | None:
     """Return when this id, or the log with this `log_id`, was last deleted."""
+    return next((moment for each, moment in reversed([*_deletions(folder)]) if log_id in (None, each)), None)
+
+
+def deleted_logs(folder: SessionFolder) -> list[str]:
+    """Return the `log_id` of each log that was deleted under this id, oldest first."""
+    return list(dict.fromkeys(log_id for log_id, _ in _deletions(folder) if isinstance(log_id, str)))
+
+
+def _deletions(folder: SessionFolder) -> Iterator[tuple[object, datetime]]:
     with storage_errors("read", folder.tombstones):
         lines = (read_file(folder.fs, folder.tombstones) or b"").splitlines()
-    for line in reversed(lines):
-        try:
+    for line in lines:
+        with suppress(ValueError, KeyError, TypeError):
             note = json.loads(line)
-            if log_id in (None, note["log_id"]):
-                return datetime.fromisoformat(note["deleted_at"])
-        except (ValueError, KeyError, TypeError):
-            continue
-    return None
+            yield note["log_id"], datetime.fromisoformat(note["deleted_at"])
