@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 import nats.aio.client
 from nats.aio.msg import Msg
 from nats.js.api import Header
@@ -9,6 +11,8 @@ from nats.js.api import Header
 
 class TolerantClient(nats.aio.client.Client):
     """This client delivers any message that a stream can hold, however odd, so that a stray one can be set aside."""
+
+    denial: asyncio.Future[Exception] | None = None  # while this waits, it takes the next permissions violation
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
         try:

@@ -12,14 +12,21 @@ from functools import partial
 from typing import Any
 
 from nats.aio.msg import Msg
-from nats.js import JetStreamContext
 from nats.js.api import DeliverPolicy
 from nats.js.errors import NotFoundError
 
 from eventsink.diagnostics import Progress, warn
 from eventsink.errors import SessionNotFoundError
-from eventsink.relay.connection import DEFAULT_STREAM, Connector, MessageId, OpenStream, Servers, exclusive_job
-from eventsink.relay.consumer import consume, consumer_config, message_id_of
+from eventsink.relay.connection import (
+    DEFAULT_STREAM,
+    Connector,
+    MessageId,
+    NotPermittedError,
+    OpenStream,
+    Servers,
+    exclusive_job,
+)
+from eventsink.relay.consumer import add_consumer, consume, message_id_of
 from eventsink.relay.copies import log_contains
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
@@ -106,9 +113,12 @@ async def pull(
         # Look for lost messages now: once this session's newer message is saved, `ship` would stop its search there.
         shipped = await connector.on_disk(state.load)
         await connector.on_disk(state.save, [], await lost_sessions(found, shipped.values()))
-        config = consumer_config(inactive_threshold=60)
-        subscription = await found.js.pull_subscribe(subject_of(stream, session.key), stream=stream, config=config)
-        if not await consume(found, subscription, partial(connector.on_disk, take), progress=progress):
+        name, subject = f"pull-{os.urandom(6).hex()}", subject_of(stream, session.key)
+        await add_consumer(found, name=name, filter_subject=subject, inactive_threshold=60)
+        count = await consume(found, name, partial(connector.on_disk, take), progress=progress)
+        with suppress(NotPermittedError):  # then it expires, and till then counts against any limit on consumers
+            await found.if_permitted(found.js.delete_consumer(stream, name))
+        if not count:
             raise SessionNotFoundError(f"The stream holds nothing of {session_id!r}: it was not shipped, or expired.")
 
     try:
@@ -145,22 +155,22 @@ class _Collector:
         elif expired > self._last_message.seq:
             self._count_missed(expired - self._last_message.seq)
             self._last_message = MessageId(expired)
-        subscription, store = await self._subscribe(stream), partial(self._connector.on_disk, self._store)
-        await consume(stream, subscription, store, follow=self._follow, progress=self._progress)
+        await self._place_consumer(stream)
+        store = partial(self._connector.on_disk, self._store)
+        await consume(stream, self._consumer, store, follow=self._follow, progress=self._progress)
         await self._connector.on_disk(self._receiver.retry_pending)
 
-    async def _subscribe(self, stream: OpenStream) -> JetStreamContext.PullSubscription:
+    async def _place_consumer(self, stream: OpenStream) -> None:
         """Use the durable consumer if it stands at the stored position, and otherwise make it again there."""
         js, name = stream.js, self._consumer
         await self._connector.on_disk(self._save)
         with suppress(NotFoundError):
             info = await js.consumer_info(stream.name, name)
             if info.delivered and info.delivered.stream_seq == self._last_message.seq and not info.num_ack_pending:
-                return await js.pull_subscribe_bind(name, stream.name)
+                return
             await js.delete_consumer(stream.name, name)
         start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": self._last_message.seq + 1}
-        await js.add_consumer(stream.name, consumer_config(durable_name=name, **start))
-        return await js.pull_subscribe_bind(name, stream.name)
+        await add_consumer(stream, durable_name=name, **start)
 
     def _store(self, messages: Sequence[Msg]) -> None:
         if messages:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import random
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 import nats.errors
 from blake3 import blake3
 from nats.js import JetStreamContext
-from nats.js.api import StorageType, StreamInfo
+from nats.js.api import RetentionPolicy, StorageType, StreamConfig, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, ServiceUnavailableError
 
 from eventsink.diagnostics import warn
@@ -42,6 +44,10 @@ class RelayError(EventSinkError):
 
 class ServerUnreachableError(RelayError):
     """The server did not answer, or cannot store more just now. Trying again may help."""
+
+
+class NotPermittedError(RelayError):
+    """The credentials do not allow a request."""
 
 
 class MessageId(NamedTuple):
@@ -71,6 +77,26 @@ class OpenStream:
     def max_fragment_bytes(self) -> int:
         limits = [self.client.max_payload, self.info.config.max_msg_size or -1]
         return max(min(MAX_FRAGMENT_BYTES, *(limit - HEADER_BYTES for limit in limits if limit > 0)), 1)
+
+    async def request(self, api: str) -> Any:
+        """Return the JetStream API's whole answer, with the fields that the client does not know."""
+        answer = json.loads((await self.client.request(f"$JS.API.{api}", timeout=_TIMEOUT_SECONDS)).data)
+        if "error" in answer:
+            APIError.from_error(answer["error"])  # this raises
+        return answer
+
+    async def if_permitted(self, work: Awaitable[T]) -> T:
+        """Await `work`. If the credentials do not allow it, raise `NotPermittedError` and keep the connection."""
+        task = asyncio.ensure_future(work)
+        self.client.denial = denial = asyncio.get_running_loop().create_future()
+        try:
+            await asyncio.wait([task, denial], return_when=asyncio.FIRST_COMPLETED)
+            if denial.done():
+                raise NotPermittedError(str(denial.result()).removeprefix("nats: "))
+            return task.result()
+        finally:
+            denial.cancel()
+            await _stop(task)
 
     async def has_lost(self, message_id: MessageId) -> bool:
         """Return whether the server has lost this message. One that expired or was purged does not count as lost."""
@@ -104,6 +130,7 @@ class Connector:
         self._servers = [each.strip() for each in (servers.split(",") if isinstance(servers, str) else servers)]
         self._stream, self._options = stream, options
         self.address = ", ".join(sorted(map(_address, self._servers or [""])))
+        _check_websockets(self._servers)
         self.stream_id = f"{stream}-{blake3(self.address.encode()).hexdigest(6)}"
         self._disk = ThreadPoolExecutor(1, "eventsink-relay")
 
@@ -138,8 +165,12 @@ class Connector:
         last_error: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
+            is_denial = "permissions violation" in str(error).lower()
+            if is_denial and client.denial and not client.denial.done():
+                client.denial.set_result(error)
+                return
             last_error[:] = [error]
-            if "permissions violation" in str(error).lower():  # else the request would only time out
+            if is_denial:  # else the request would only time out
                 await on_closed()
 
         async def on_closed() -> None:
@@ -164,9 +195,7 @@ class Connector:
             is_vague = last_error and isinstance(error, nats.errors.NoServersError)
             raise self._explain(last_error[0] if is_vague else error) from None
         finally:
-            while task.cancel():  # the client swallows a cancellation that comes while it flushes
-                await asyncio.wait([task], timeout=0.1)
-            await asyncio.gather(task, return_exceptions=True)
+            await _stop(task)
             with suppress(Exception):
                 await asyncio.wait_for(client.close(), 2)
 
@@ -176,8 +205,8 @@ class Connector:
             info = await js.stream_info(name)
         except NotFoundError:
             info = await js.add_stream(name=name, subjects=[f"{name}.>"], storage=StorageType.FILE)
-        if not {f"{name}.>", f"{name}.*"}.intersection(info.config.subjects or ()):
-            raise RelayError(f"The stream {name} exists for other subjects than {name}.>. Name another stream.")
+        if fault := _fault_of(info.config):
+            raise RelayError(f"The stream {name} {fault}. Change that, or name another stream.")
         return OpenStream(name, client, js, info)
 
     def _explain(self, error: Exception) -> RelayError:
@@ -205,6 +234,36 @@ def exclusive_job(backend: Backend, job: str) -> Iterator[None]:
             command = job.partition("-")[0]
             raise RelayError(f"Another `eventsink {command}` is running on {backend.location}. One is enough.")
         yield
+
+
+async def _stop(task: asyncio.Future[Any]) -> None:
+    while task.cancel():  # the client swallows a cancellation that comes while it flushes
+        await asyncio.wait([task], timeout=0.1)
+    await asyncio.gather(task, return_exceptions=True)
+
+
+def _fault_of(config: StreamConfig) -> str | None:
+    """Return what makes a stream unfit for the relay, if anything does."""
+    if not {f"{config.name}.>", f"{config.name}.*"}.intersection(config.subjects or ()):
+        return f"exists for other subjects than {config.name}.>"
+    if (retention := RetentionPolicy(config.retention)) != RetentionPolicy.LIMITS:
+        return f"has {retention.value} retention, which drops records that are still needed; it must be limits"
+    if config.max_msgs_per_subject > 0 and not config.discard_new_per_subject:
+        return "has max_msgs_per_subject, which drops the start of a long session"
+    if config.no_ack:
+        return "has no_ack, so it never says what it has stored"
+    if config.subject_transform:
+        return "has a subject_transform, which would file records under other sessions"
+    return None
+
+
+def _check_websockets(servers: Sequence[str]) -> None:
+    """Refuse the WebSocket addresses that the client can never use. It would report them as it does an outage."""
+    is_websocket = [each.lower().startswith(("ws://", "wss://")) for each in servers]
+    if any(is_websocket) and not all(is_websocket):
+        raise InvalidArgumentError("ws:// and wss:// servers cannot be mixed with nats:// and tls:// ones.")
+    if any(is_websocket) and not find_spec("aiohttp"):
+        raise InvalidArgumentError("ws:// and wss:// need `pip install aiohttp`. nats:// and tls:// do not.")
 
 
 def _address(server: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 from nats.js.api import AckPolicy, ConsumerConfig
+from nats.js.errors import APIError
 
 from eventsink.diagnostics import Progress
 from eventsink.relay.connection import MessageId, OpenStream, ServerUnreachableError
@@ -16,26 +17,30 @@ from eventsink.relay.connection import MessageId, OpenStream, ServerUnreachableE
 _MAX_BATCH_MESSAGES = 16_384
 _MAX_BATCH_BYTES, _FETCH_MESSAGES = 16 << 20, 64
 _WAIT_SECONDS = 1.0
+_MAX_ACK_PENDING_EXCEEDED = 10121  # the server's error code
 
 
 async def consume(
     stream: OpenStream,
-    subscription: JetStreamContext.PullSubscription,
+    consumer: str,
     store: Callable[[Sequence[Msg]], Awaitable[None]],
     *,
     follow: bool = False,
     progress: Progress | None = None,
 ) -> int:
-    """Pass the waiting messages to `store` in batches, and return how many there were.
+    """Pass the consumer's waiting messages to `store` in batches, and return how many there were.
 
     With `follow`, go on for ever, and pass an empty batch whenever nothing has come for a second.
     """
+    subscription = await stream.js.pull_subscribe_bind(consumer, stream.name)
     info = await subscription.consumer_info()
+    max_batch = min(_MAX_BATCH_MESSAGES, info.config.max_ack_pending or _MAX_BATCH_MESSAGES)
+    max_fetch = await _max_fetch(stream, consumer)
     first = received = info.delivered.consumer_seq if info.delivered else 0
     pending = total = info.num_pending or 0
     was_short = False
     while follow or (pending and received - first < total):
-        messages = await _fetch_batch(subscription, pending)
+        messages = await _fetch_batch(subscription, pending, max_batch, max_fetch)
         numbers = [message.metadata.sequence.consumer for message in messages]
         if numbers != list(range(received + 1, received + 1 + len(messages))):
             raise _missing_message_error()
@@ -57,14 +62,23 @@ async def consume(
     return received - first
 
 
-async def _fetch_batch(subscription: JetStreamContext.PullSubscription, pending: int) -> list[Msg]:
+async def _max_fetch(stream: OpenStream, consumer: str) -> int:
+    """Return how many messages to ask for at once. The client's own consumer info leaves the server's limit out."""
+    info = await stream.request(f"CONSUMER.INFO.{stream.name}.{consumer}")
+    return min(_FETCH_MESSAGES, info["config"].get("max_batch") or _FETCH_MESSAGES)
+
+
+async def _fetch_batch(
+    subscription: JetStreamContext.PullSubscription, pending: int, max_batch: int, max_fetch: int
+) -> list[Msg]:
     """Fetch the next messages. A backlog comes in large batches, since each session in a batch costs one sync."""
     batch: list[Msg] = []
     size = 0
     with suppress(TimeoutError):
-        while not batch or (pending and size < _MAX_BATCH_BYTES and len(batch) < _MAX_BATCH_MESSAGES):
+        while not batch or (pending and size < _MAX_BATCH_BYTES and len(batch) < max_batch):
             # Ask for no more than are known to be there, since a fetch waits for all that it asks for.
-            messages = await subscription.fetch(min(pending, _FETCH_MESSAGES) or 1, timeout=_WAIT_SECONDS)
+            count = min(pending, max_fetch, max_batch - len(batch)) or 1
+            messages = await subscription.fetch(count, timeout=_WAIT_SECONDS)
             batch += messages
             size += sum(len(message.data) for message in messages)
             pending = messages[-1].metadata.num_pending if messages else 0
@@ -75,10 +89,15 @@ def message_id_of(message: Msg) -> MessageId:
     return MessageId.of(message.metadata.sequence.stream, message.subject, message.data)
 
 
-def consumer_config(**settings: Any) -> ConsumerConfig:
-    return ConsumerConfig(
-        ack_policy=AckPolicy.EXPLICIT, ack_wait=300, max_ack_pending=2 * _MAX_BATCH_MESSAGES, **settings
-    )
+async def add_consumer(stream: OpenStream, **settings: Any) -> None:
+    """Add a consumer. If the server allows it fewer unacknowledged messages, it takes those."""
+    config = ConsumerConfig(ack_policy=AckPolicy.EXPLICIT, ack_wait=300, **settings)
+    try:
+        await stream.js.add_consumer(stream.name, config, max_ack_pending=2 * _MAX_BATCH_MESSAGES)
+    except APIError as error:
+        if error.err_code != _MAX_ACK_PENDING_EXCEEDED:
+            raise
+        await stream.js.add_consumer(stream.name, config)
 
 
 def _missing_message_error() -> ServerUnreachableError:

@@ -581,3 +581,51 @@ def test_without_the_extra_it_says_how_to_install_it():
         True,
         False,
     )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "jetstream { limits { max_ack_pending: 7 } }",
+        "jetstream { limits { max_request_batch: 5 } }",
+        """accounts { a { jetstream { max_ack_pending: 7, max_consumers: 2 }, users: [{ user: u, password: p }] } }
+        no_auth_user: u""",
+    ],
+)
+def test_collect_and_pull_keep_within_a_servers_limits_on_consumers(make_server, host, store, tmp_path, config):
+    server = make_server(config).start()
+    write(host, "s", *["x" * 200_000] * 16)
+    ship(host, server)
+
+    assert collect(store, server).ok
+    for name in "first", "second":
+        assert asyncio.run(relay.pull(new_host := es.EventStore(tmp_path / name), server.url, "s")).ok
+        assert logs(store) == logs(new_host) == logs(host)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"retention": "interest"}, "interest"),
+        ({"retention": "workqueue"}, "workqueue"),
+        ({"max_msgs_per_subject": 1}, "max_msgs_per_subject"),
+        ({"max_msgs_per_subject": 1, "discard": "new"}, "max_msgs_per_subject"),
+        ({"no_ack": True}, "no_ack"),
+    ],
+)
+def test_a_stream_that_would_drop_records_is_refused_by_name(server, store, cli, setting, named):
+    write(store, "s", "one")
+    on_stream(server, lambda js: js.add_stream(name="eventsink", subjects=["eventsink.>"], **setting))
+
+    for command in ["ship", "--follow"], ["collect", "--follow"], ["pull", "s"]:
+        assert named in cli(*command, "--server", server.url, status=1).stderr
+
+
+def test_a_websocket_address_that_cannot_work_is_refused_at_once(make_server, cli, monkeypatch):
+    address = f"127.0.0.1:{make_server().port}"
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+
+    for scheme in "ws", "wss":
+        assert "ws://" in (error := cli("ship", "--follow", "--server", f"{scheme}://{address}", status=2).stderr)
+        assert "aiohttp" in error
+    assert "mixed" in cli("collect", "--follow", "--server", f"ws://{address},{address}", status=2).stderr
