@@ -19,23 +19,26 @@ from eventsink.errors import (
     EventsNotStoredError,
     InvalidArgumentError,
     InvalidEventError,
+    SessionDeletedError,
     UnsupportedFormatError,
 )
 from eventsink.events import Event
 from eventsink.events.base import now
 from eventsink.events.codec import Draft, Redact, to_draft
 from eventsink.internals import StoreInternals
+from eventsink.projections.meta import SessionMeta
 from eventsink.session import background
+from eventsink.session.deletion import spend_only
 from eventsink.session.engine import Engine
 from eventsink.session.pool import PoolUser
 from eventsink.session.reentry import is_catching_up, one_at_a_time
 from eventsink.session.writer import AttachedWriter
-from eventsink.storage.backend import Backend
+from eventsink.storage.backend import Backend, StoredSession
 
 ErrorCallback = Callable[[str, Exception], object]
 
 RETRY_SECONDS = 1.0
-_PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, UnsupportedFormatError)
+_PERMANENT_ERRORS = (InvalidEventError, InvalidArgumentError, SessionDeletedError, UnsupportedFormatError)
 
 _with_backlog: WeakKeyDictionary[Delivery, None] = WeakKeyDictionary()  # each delivery that has ever had one
 
@@ -52,6 +55,10 @@ class QueuedBatch(NamedTuple):
 
     def is_erased_by(self, deletion: datetime | None) -> bool:
         return deletion is not None and deletion >= self.queued_at
+
+    def kept_spend(self, session: StoredSession, meta: SessionMeta) -> list[Draft]:
+        """Return what is left of an erased batch, which is nothing unless the session's usage was kept."""
+        return spend_only(self.drafts(), session) if meta.text_deleted else []
 
 
 class _Queue:
@@ -187,15 +194,18 @@ class Delivery:
             self._writers.write(session_id, drafts, self.is_synced, timeout, self._pool_user)
 
     def _write_queued(self, session_id: str, batch: QueuedBatch, timeout: float) -> None:
-        def is_still_wanted() -> bool:
-            if unwanted := batch.is_erased_by(self._backend.session(session_id).deleted_at()):
-                warn("waiting events were discarded, as their session was deleted", session=session_id)
-            return not unwanted
-
-        drafts = batch.drafts()
         with self.hold(session_id, timeout) as held:  # the lock keeps a deletion out
-            if is_still_wanted():
-                held.write_drafts(drafts, self.is_synced)
+            engine = held.engine
+            if not batch.is_erased_by(engine.session.deleted_at()):
+                held.write_drafts(batch.drafts(), self.is_synced)
+            elif (meta := engine.state.meta).text_deleted:
+                # An event that was stored before has lost other fields than its copy here, so the two would conflict.
+                new = [each for each in batch.kept_spend(engine.session, meta) if not engine.find(each.fields["uuid"])]
+                held.write_drafts(new, self.is_synced)
+            else:
+                raise SessionDeletedError(
+                    f"Session {session_id!r} was deleted while events waited to be stored, so they were discarded."
+                )
 
     def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
         batch = QueuedBatch(to_json(drafts), len(drafts), now())

@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from eventsink.disk.filesystem import FileSystem, PathLike
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
+from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import Gap
-from eventsink.events.base import now
 from eventsink.events.codec import Redact
-from eventsink.events.values import microseconds
 from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
+from eventsink.retention import Removal, last_session, list_sessions, remove_sessions, time_ago
 from eventsink.session.backends import as_folder, open_backend
-from eventsink.session.deletion import delete_text
 from eventsink.session.engine import Durability
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.reader import SessionReader
@@ -98,21 +96,20 @@ class EventStore:
             tags: Only sessions that have all of these tags.
             workspace: Only sessions that ran in this folder.
             status: Only sessions with this status, such as `"active"` or `"completed"`.
-            older_than: Only sessions that were last updated longer ago than this.
+            older_than: Only sessions that were last active longer ago than this, and wait for no model or tool.
             limit: Return at most this many.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
-        before = None if older_than is None else microseconds(now()) - older_than // timedelta.resolution
-        wanted = SessionFilter(None, tags, workspace, None if status is None else [status], before)
-        return self.internals.catalog.sessions(wanted, limit, progress)
+        wanted = SessionFilter(None, tags, workspace, None if status is None else [status], time_ago(older_than))
+        return list_sessions(self.internals, wanted, limit, progress)
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """Return the id of the session that a person means by a name.
 
         Args:
-            name: A session id, `last` for the most recently updated session, or a prefix that only one id has.
+            name: A session id, `last` for the session that was active last, or a prefix that only one id has.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         if name in self:
@@ -120,7 +117,7 @@ class EventStore:
         if self._backend.session(name).deleted_at():  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
         elif name == "last":
-            matches = [meta.id for meta in self.sessions(limit=1, progress=progress)]
+            matches = last_session(self.internals, progress)
         else:
             sessions = map(self._backend.session_by_key, self._backend.keys())
             matches = [each.id for each in sessions if each.id.startswith(name) and each.exists()]
@@ -345,41 +342,37 @@ class EventStore:
         older_than: timedelta | None = None,
         keep_usage: bool = False,
         dry_run: bool = False,
+        ever_tagged: bool = False,
+        drop_tags: Names = None,
     ) -> list[str]:
         """Delete one session, or all that match a filter, and return their ids.
 
-        If one session cannot be deleted, the rest still are, and then this raises.
+        Each session is checked against the filter again under its lock, so one that has just been used stays. If one
+        session cannot be deleted, the rest still are, and then this raises.
 
         Args:
             session_id: The one session to delete. Pass either this or a filter.
             tags: Delete the sessions that have all of these tags.
-            older_than: Delete the sessions that were last updated longer ago than this.
+            older_than: Delete the sessions that were last active longer ago than this, and wait for no model or tool.
             keep_usage: Delete only the text, and keep token counts, costs, tags and times.
             dry_run: Return the ids, and delete nothing.
+            ever_tagged: Count each of `tags` also if a session had it earlier, or has it on a response.
+            drop_tags: With `keep_usage`, the name or names of the tags to delete with the text.
         """
         if (session_id is None) == (not tags and older_than is None):
             raise InvalidArgumentError("Say what to delete: either a session id, or tags, older_than or both.")
+        removal, wanted = Removal(keep_usage, as_list(drop_tags) or ()), None
         if session_id is None:
-            chosen = [meta.id for meta in self.sessions(tags=tags, older_than=older_than)]
+            wanted = SessionFilter(tags=tags, idle_since=time_ago(older_than), ever_tagged=ever_tagged)
+            chosen = [meta.id for meta in list_sessions(self.internals, wanted)]
         else:
             chosen = [self.session(session_id).session_id]
-        if dry_run or not chosen:
+        if dry_run:
             return chosen
-        failures = []
-        with self.internals.searcher.without_index():
-            for each in chosen:
-                self._writers.release(each)
-                try:
-                    if keep_usage:
-                        delete_text(self._backend.session(each))
-                    else:
-                        self._backend.session(each).delete()
-                    self.internals.catalog.forget(each)
-                except EventSinkError as error:
-                    failures.append(error)
-        if failures:
-            raise failures[0]
-        return chosen
+        report = remove_sessions(self.internals, chosen, removal, wanted)
+        if report.failed:
+            raise next(iter(report.failed.values()))
+        return report.deleted
 
     def resume(
         self,

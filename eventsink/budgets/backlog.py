@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import replace
+from datetime import datetime
 
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.totals import USAGE_TYPES
 from eventsink.budgets.charges import Charge, Sums
 from eventsink.delivery import QueuedBatch
 from eventsink.errors import EventSinkError, InvalidEventError
+from eventsink.events.codec import Draft
 from eventsink.events.values import Json
 from eventsink.projections.meta import default_tags
 from eventsink.projections.state import SessionState
@@ -57,12 +59,19 @@ class BacklogCharges:
             with suppress(EventSinkError):  # what keeps the events out of the log may keep readers out too
                 deleted_at = self._session.deleted_at()
                 log = stack.enter_context(self._session.read(ignore_lost_tail)) if self._head.seq else None
-            for event, _ in (draft for batch in new if not batch.is_erased_by(deleted_at) for draft in batch.drafts()):
+            for event, _ in (draft for batch in new for draft in self._drafts(batch, deleted_at)):
                 if event["type"] in _RELEVANT_TYPES and not self._find(event["uuid"], log):
                     with suppress(InvalidEventError):  # a correction that no writer would take
                         for record in as_stored(event, self.state, lambda uuid: self._find(uuid, log), self._prices):
                             self._add(record)
         return True
+
+    def _drafts(self, batch: QueuedBatch, deleted_at: datetime | None) -> list[Draft]:
+        if not batch.is_erased_by(deleted_at):
+            return batch.drafts()
+        with suppress(EventSinkError):
+            return batch.kept_spend(self._session, self.state.meta)
+        return []
 
     def _add(self, record: Json) -> None:
         record.pop("native", None)

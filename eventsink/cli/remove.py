@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated
 
@@ -14,8 +15,9 @@ from eventsink.cli.common import (
     AsJson,
     DryRun,
     TagFilter,
+    busy,
+    complain,
     exit_if,
-    for_each,
     named_sessions,
     open_store,
     parse_tags,
@@ -24,7 +26,11 @@ from eventsink.cli.common import (
     say,
 )
 from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.index.listing import SessionFilter
+from eventsink.internals import StoreInternals
+from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural
+from eventsink.retention import Removal, RemovalReport, list_sessions, remove_sessions, time_ago
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
@@ -36,12 +42,18 @@ def rm(
     ] = None,
     tag: TagFilter = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Only if last updated over 12h, 30d or 8w ago.")
+        str | None, typer.Option(metavar="AGE", help="Only if last active over 12h, 30d or 8w ago.")
     ] = None,
     keep_usage: Annotated[bool, typer.Option("--keep-usage", help="Remove the text and keep the bill.")] = False,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: AsJson = False,
+    ever_tagged: Annotated[
+        bool, typer.Option("--ever-tagged", help="Also if the session had the --tag earlier, or has it on a response.")
+    ] = False,
+    drop_tag: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="With --keep-usage, remove this tag too. Repeatable.")
+    ] = None,
 ) -> None:
     """Delete sessions, or only their text. It cannot be undone.
 
@@ -49,34 +61,77 @@ def rm(
     Examples:
       eventsink rm last --dry-run
       eventsink rm --older-than 90d --keep-usage
+      eventsink rm --tag user=u17 --ever-tagged --keep-usage --drop-tag user --dry-run
     """
-    store, skipped = open_store(context), []
+    store, removal = open_store(context), Removal(keep_usage, drop_tag or ())
     if bool(sessions) == bool(tag or older_than):
         raise InvalidArgumentError("Say what to delete: either sessions, or --tag, --older-than or both.")
+    if ever_tagged and not tag:
+        raise InvalidArgumentError("--ever-tagged goes with --tag.")
+    wanted, skipped, also_tagged = None, list[str](), list[str]()
     if (chosen := named_sessions(store, sessions)) is None:
-        age = _parse_age(older_than) if older_than else None
-        with progress("Reading sessions") as report:
-            listed = store.sessions(tags=parse_tags(tag), older_than=age, progress=report)
-        chosen = [meta.id for meta in listed if not (keep_usage and meta.text_deleted and not meta.message_count)]
-        skipped = [each.session_id for each in listed.skipped_sessions]
+        idle_since = time_ago(_parse_age(older_than) if older_than else None)
+        wanted = SessionFilter(tags=parse_tags(tag), idle_since=idle_since, ever_tagged=ever_tagged)
+        chosen, skipped = _matching(store.internals, wanted, removal)
+        if tag and not ever_tagged:
+            also_tagged = _also_tagged(store.internals, wanted, removal, chosen)
     what = "the text of " if keep_usage else ""
     if chosen and not (dry_run or yes):
-        typer.echo("\n".join(map(one_line, chosen)), err=True)
-        try:
-            with redirect_stdout(sys.stderr):  # even with `err`, the prompt ends on standard output
-                typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
-        except typer.Abort:
-            raise EventSinkError("Nothing was deleted. Answer y, or pass --yes.") from None
-    deleted, failed = for_each(
-        chosen, lambda name: store.delete(name, keep_usage=keep_usage, dry_run=dry_run), "Deleting"
-    )
+        _confirm(chosen, what)
+    report = RemovalReport(chosen)
+    if not dry_run:
+        with busy("Deleting") as show:
+            report = remove_sessions(store.internals, chosen, removal, wanted, show)
+    for name, error in report.failed.items():
+        complain(f"{name}: {error}")
+    for name in report.spared:
+        complain(f"{one_line(name)} was kept: it has been used or tagged since it was chosen.")
     if as_json:
-        print_json({"dry_run": dry_run, "deleted": list(deleted), "failed": [*skipped, *failed]})
+        outcome = {"deleted": report.deleted, "failed": [*skipped, *report.failed], "spared": report.spared}
+        print_json({"dry_run": dry_run, **outcome, "also_tagged": also_tagged})
     else:
-        for name in deleted if dry_run or yes else ():
+        for name in report.deleted if dry_run or yes else ():
             say(one_line(name))
-        say(f"{'Would delete' if dry_run else 'Deleted'} {what}{plural(len(deleted), 'session')}.")
-    exit_if(skipped or failed)
+        say(f"{'Would delete' if dry_run else 'Deleted'} {what}{plural(len(report.deleted), 'session')}.")
+    exit_if(skipped or report.failed)
+
+
+def _matching(store: StoreInternals, wanted: SessionFilter, removal: Removal) -> tuple[list[str], list[str]]:
+    """Return the ids that pass the filter and have something to remove, and those that could not be read."""
+    with progress("Reading sessions") as report:
+        listed = list_sessions(store, wanted, progress=report)
+    chosen = [meta.id for meta in listed if not _is_done(store, meta, removal)]
+    return chosen, [each.session_id for each in listed.skipped_sessions]
+
+
+def _is_done(store: StoreInternals, meta: SessionMeta, removal: Removal) -> bool:
+    if not (removal.keep_usage and meta.text_deleted and not meta.message_count):
+        return False
+    if not removal.drop_tags:
+        return True
+    with suppress(EventSinkError), store.backend.session(meta.id).read() as log:
+        return not any(name in removal.drop_tags for each in log.forward() for name, _ in tags_in(each.fields))
+    return False
+
+
+def _also_tagged(store: StoreInternals, wanted: SessionFilter, removal: Removal, chosen: list[str]) -> list[str]:
+    """Name the sessions that only `--ever-tagged` would take, and return their ids."""
+    ever, taken = _matching(store, replace(wanted, ever_tagged=True), removal)[0], set(chosen)
+    if others := [name for name in ever if name not in taken]:
+        complain(
+            f"{plural(len(others), 'other session')} had that tag earlier or on a response. Add --ever-tagged to take:"
+        )
+        typer.echo("\n".join(f"  {one_line(name)}" for name in others), err=True)
+    return others
+
+
+def _confirm(chosen: list[str], what: str) -> None:
+    typer.echo("\n".join(map(one_line, chosen)), err=True)
+    try:
+        with redirect_stdout(sys.stderr):  # even with `err`, the prompt ends on standard output
+            typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
+    except typer.Abort:
+        raise EventSinkError("Nothing was deleted. Answer y, or pass --yes.") from None
 
 
 def _parse_age(text: str) -> timedelta:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import random
+import re
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -23,6 +24,7 @@ LOG_FIELDS = frozenset({"seq", "more", "hash"})
 STORED = "stored"  # the validation context of records, which may hold what a newer eventsink wrote
 
 _UUID7_BITS = 0x7 << 76 | 0b10 << 62
+_UUID7 = re.compile(r"([0-3][0-9a-f]{7})-([0-9a-f]{4})-7[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}")
 
 _random = random.Random()  # not the shared one, which programs seed
 if hasattr(os, "register_at_fork"):
@@ -34,6 +36,12 @@ def new_uuid() -> str:
     ticks = time.time_ns() * 4096 // 1_000_000
     digits = (ticks >> 12 << 80 | (ticks & 0xFFF) << 64 | _UUID7_BITS | _random.getrandbits(62)).to_bytes(16).hex()
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def uuid_time(uuid: str) -> datetime | None:
+    """Return when a UUIDv7 was made, or None for any other text."""
+    match = _UUID7.fullmatch(uuid)
+    return match and datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=int(match[1] + match[2], 16))
 
 
 def derived_uuid(uuid: str, name: str) -> str:

@@ -56,6 +56,7 @@ class SessionStarted(SessionDetails):
         session_id: The session's id. The writer assigns it.
         format: The version of the log's format. The writer assigns it.
         replaces: The earlier logs of this session whose text was deleted, oldest first. A deletion assigns it.
+        dropped_tags: The names of the tags that were deleted with the text. A deletion assigns it.
         follows: The `log_id` of each log that had this id and was deleted, oldest first. The writer assigns it.
     """
 
@@ -63,6 +64,7 @@ class SessionStarted(SessionDetails):
     session_id: str | None = None
     format: int | None = None
     replaces: list[Head] | None = None
+    dropped_tags: list[str] | None = None
     follows: list[str] | None = None
 
 

@@ -15,13 +15,18 @@ from eventsink.session.many import SkippedSession
 
 @dataclass(frozen=True)
 class SessionFilter:
-    """A session passes the filter if it meets every condition that is given. `updated_before` is in microseconds."""
+    """A session passes the filter if it meets every condition that is given.
+
+    With `ever_tagged`, a tag also counts if the session had it earlier or has it on a response. For `idle_since` the
+    catalog gives only candidates, which `retention.list_sessions` checks.
+    """
 
     keys: Collection[str] | None = None
     tags: Mapping[str, str] | None = None
     workspace: PathLike | None = None
     statuses: Collection[str] | None = None
-    updated_before: int | None = None
+    idle_since: datetime | None = None
+    ever_tagged: bool = False
 
     def workspace_names(self) -> set[str] | None:
         """Return the workspace as it was given, since it may be another machine's, and as this machine resolves it."""

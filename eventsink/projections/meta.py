@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, TypeAdapter
 
-from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals, is_charged
+from eventsink.billing.totals import UNKNOWN_MODEL, USAGE_TYPES, CostTotals, is_charged
 from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json, format_time
 from eventsink.storage.chain import START, Position
@@ -17,6 +17,7 @@ from eventsink.storage.chain import START, Position
 MESSAGE_TYPES = frozenset({"message", "tool_result"})
 UNFINISHED = frozenset({"active", "interrupted", "paused", "crashed"})
 
+_TAGGED_TYPES = USAGE_TYPES | {"session_started", "session_updated", "model_request", "request_progress"}
 _PROMPT_LENGTH, _NAME_LENGTH = 200, 60
 _DETAILS = (
     "name",
@@ -53,6 +54,8 @@ class SessionMeta:
         head: The `seq`, end offset and hash of the last record.
         program: What ran the session, such as `openai-agents`.
         default_tags: The tags that a response has unless it has its own. None means that they are the same as `tags`.
+        active_at: The time of the last real activity. Unlike `updated_at`, it leaves out repairs, rewinds, corrected
+            costs, tagging, and events whose UUIDv7 shows that they were dated in the future.
     """
 
     id: str
@@ -85,6 +88,7 @@ class SessionMeta:
     # An older eventsink's meta.json ends with `head`. New fields go below it, and must hold no text of the session.
     program: str | None = None
     default_tags: dict[str, str] | None = None
+    active_at: Time | None = None
 
     def to_json(self) -> Json:
         """Return the meta as `meta.json` holds it."""
@@ -169,6 +173,13 @@ def stamped_tags(meta: SessionMeta) -> dict[str, str]:
     """Return the session's tags that apply only from now on, which the writer puts on each new response."""
     defaults = meta.default_tags
     return {} if defaults is None else {key: value for key, value in meta.tags.items() if defaults.get(key) != value}
+
+
+def tags_in(record: Json) -> list[tuple[str, str]]:
+    """Return the names and values of the tags that a record gives to its session or to a response."""
+    tagged = record.get("usage") if record["type"] == "request_progress" else record
+    tags = tagged.get("tags") if tagged and record["type"] in _TAGGED_TYPES else None
+    return [(name, value) for name, value in tags.items() if isinstance(value, str)] if tags else []
 
 
 def was_reshaped(meta: SessionMeta) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from eventsink.events.values import Json
+from eventsink.projections.activity import Activity
 from eventsink.projections.context import Lane
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta
 from eventsink.projections.open_requests import REQUEST_TYPES, OpenRequests
@@ -20,6 +21,7 @@ class SessionState:
     lanes: dict[str, Lane] = field(default_factory=dict)
     open_calls: OpenToolCalls = field(default_factory=OpenToolCalls)
     open_requests: OpenRequests = field(default_factory=OpenRequests)
+    activity: Activity = field(default_factory=Activity)
     awaiting_approval: dict[str, str | None] = field(default_factory=dict)  # call id: lane of its interrupt
     has_early_pause: bool = False  # whether an approval or an interrupt has named a call that was not open
     model_is_declared: bool = False  # else `meta.model` is only the first one seen
@@ -30,6 +32,7 @@ class SessionState:
 
     def apply(self, record: Json, end: Position) -> None:
         self.meta.apply(record, end)
+        self.meta.active_at = self.activity.after(record, self.meta.active_at)
         kind = record["type"]
         if kind in MESSAGE_TYPES:
             self._lane_of(record, end).add_message(record, end.seq)

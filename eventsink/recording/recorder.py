@@ -12,13 +12,15 @@ from typing import Any, Self, TypeVar
 from eventsink.delivery import HeldSession
 from eventsink.errors import BudgetExceededError, EventSinkError, InvalidArgumentError
 from eventsink.events import Event, Message, SideEffect, ToolResult
+from eventsink.events.codec import from_record, to_draft
 from eventsink.recording.channel import Channel, Target
 from eventsink.recording.conversation import Conversation
 from eventsink.recording.items import Codec
 from eventsink.recording.requests import RunningRequest
-from eventsink.recording.run import RunState, spend_only
+from eventsink.recording.run import RunState
 from eventsink.recording.step import Step, StepInternals
 from eventsink.recording.tags import checked_tags, tagged
+from eventsink.session.deletion import spend_only
 from eventsink.session.history import sendable, without_surrogates, without_synthetic_calls
 from eventsink.session.lost_requests import settling_events
 from eventsink.session.reader import SessionReader
@@ -186,7 +188,7 @@ class RunRecorder:
         meta, events = held.engine.state.meta if held else None, run.stamped(step.events)
         must_stop = strict or self._channel.delivery.strict or internals.is_claim
         if is_deleted := run.is_deleted(meta):
-            events = spend_only(events, will_send=not must_stop) if self._keeps_usage(held) else []
+            events = self._spend_in(events, held, will_send=not must_stop)
         elif events:
             start = int(events[0].type == "session_started")  # a header must stay first
             events[start:start] = [*run.label(meta), *self._lost_requests(held)]
@@ -208,8 +210,12 @@ class RunRecorder:
             self._conversation.note_written(state)
         return None
 
-    def _keeps_usage(self, held: HeldSession | None) -> bool:
-        return held.engine.state.meta.text_deleted if held else self._channel.stored.exists()
+    def _spend_in(self, events: Sequence[Event], held: HeldSession | None, *, will_send: bool) -> list[Event]:
+        """Return what a deleted run may store of its events, which is nothing unless the usage was kept."""
+        stored = self._channel.stored
+        if not (held.engine.state.meta.text_deleted if held else stored.exists()):
+            return []
+        return [from_record(each.fields) for each in spend_only(map(to_draft, events), stored, will_send=will_send)]
 
     def _lost_requests(self, held: HeldSession | None) -> Sequence[Event]:
         """Return, for a run's first batch, the endings of the requests that dead processes have left open."""

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 
 from eventsink.errors import SessionDeletedError
 from eventsink.events import Event, SessionUpdated, SideEffect, Usage
-from eventsink.events.codec import from_record, to_draft
 from eventsink.projections.meta import SessionMeta
 from eventsink.recording.channel import Channel
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.tags import current_tags
-from eventsink.session.deletion import without_text
 from eventsink.storage.backend import Lock
 
 
@@ -96,19 +94,3 @@ class RunState:
         marks, self.ended_marks = self.ended_marks, []
         for mark in marks:
             self.channel.delivery.after_backlog_of(self.channel.session_id, mark.close)
-
-
-def spend_only(events: Sequence[Event], *, will_send: bool) -> list[Event]:
-    """Return what a session whose text was deleted may keep of a batch: its usage, and its requests without any text.
-
-    New requests are kept only if the run goes on and `will_send` them.
-    """
-    kept: list[Event] = []
-    for event in events:
-        if (event.type == "usage" and not event.inherited) or (event.type == "model_request" and will_send):
-            kept.append(from_record(without_text(to_draft(event).fields)))
-        elif event.type in ("request_progress", "request_finished"):
-            usage = getattr(event, "usage", None)
-            cleaned = {"usage": without_text(usage)} if usage else {}
-            kept.append(event.model_copy(update={"text": None, "error": None, **cleaned}))
-    return kept

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from eventsink.billing.totals import BILL_TYPES
 from eventsink.events import SessionStarted, SessionUpdated, Usage, UsageCorrection, new_uuid
-from eventsink.events.codec import to_draft
+from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT, Head
 from eventsink.events.values import Json
 from eventsink.projections.meta import default_tags, stamped_tags
 from eventsink.projections.state import SessionState
+from eventsink.session.age import last_active
 from eventsink.session.state import catch_up, fresh_snapshot
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import START, encode_record
-from eventsink.storage.reader import LogReader
+from eventsink.storage.reader import LogReader, ignore_lost_tail
 
 _KEPT_DETAILS = ("workspace", "model", "provider", "program", "parent_session_id")
 _FREE_TEXT = {"native", "native_format", "note", "reason", "altered", "lookup_keys"}
 _BILL_FIELDS = (
     {*Usage.model_fields, *UsageCorrection.model_fields, "by_model", "knows_prices"} - _FREE_TEXT - {"seq", "hash"}
 )
+_UPDATE_FIELDS = {"type", "uuid", "ts", "agent_id", "tags", "from_now_on", "to_model", "to_provider", *_KEPT_DETAILS}
 
 
-def delete_text(session: StoredSession) -> None:
-    """Replace the log with one that holds only usage, tags and times, and names the old head. Damage refuses it."""
-    session.replace(lambda log: _lines(_usage_only(log, catch_up(log))), fresh_snapshot)
+def delete_text(
+    session: StoredSession, drop_tags: Collection[str] = (), check: Callable[[], object] = lambda: None
+) -> None:
+    """Replace the log with one that holds only usage, tags and times, and names the old head. Damage refuses it.
+
+    The tags named in `drop_tags` go too. `check` is called first, under the lock, and may raise.
+    """
+
+    def make_lines(log: LogReader) -> Iterator[bytes]:
+        check()
+        return _lines(without_tags(fields, drop_tags) for fields in _usage_only(log, catch_up(log), drop_tags))
+
+    session.replace(make_lines, fresh_snapshot)
 
 
 def without_text(billed: Json) -> Json:
@@ -33,22 +45,74 @@ def without_text(billed: Json) -> Json:
     return {name: value for name, value in billed.items() if name in _BILL_FIELDS}
 
 
-def _usage_only(log: LogReader, state: SessionState) -> Iterator[Json]:
+def without_tags(fields: Json, names: Collection[str]) -> Json:
+    """Return an event without the tags that have these names."""
+    if names and fields["type"] == "request_progress" and "usage" in fields:
+        return fields | {"usage": _without_tags(fields["usage"], names)}
+    return _without_tags(fields, names) if names else fields
+
+
+def dropped_tags(log: LogReader) -> list[str]:
+    """Return the names of the tags that were deleted with a log's text."""
+    return list((log.header() or {}).get("dropped_tags", ()))
+
+
+def spend_only(drafts: Iterable[Draft], session: StoredSession, *, will_send: bool = True) -> list[Draft]:
+    """Return what a session whose text was deleted may still take of events from before the deletion.
+
+    That is their spend and what decides its model and tags, less the dropped tags. A new request is kept only if its
+    run `will_send` it.
+    """
+    with session.read(ignore_lost_tail) as log:
+        dropped = dropped_tags(log)
+    kept = ((_spend_in(fields, will_send), ts_given) for fields, ts_given in drafts)
+    return [Draft(without_tags(fields, dropped), ts_given) for fields, ts_given in kept if fields]
+
+
+def _spend_in(fields: Json, will_send: bool) -> Json | None:
+    kind = fields["type"]
+    if kind in BILL_TYPES:
+        return None if fields.get("inherited") else without_text(fields)
+    if kind == "model_request" and will_send:
+        return without_text(fields)
+    if kind == "request_progress":
+        return without_text(fields) | ({"usage": without_text(fields["usage"])} if "usage" in fields else {})
+    if kind == "request_finished":
+        return without_text(fields) | {"status": fields["status"]}
+    if kind in ("session_started", "session_updated", "model_change"):
+        details = {name: value for name, value in fields.items() if name in _UPDATE_FIELDS}
+        return details if kind == "model_change" else details | {"type": "session_updated"}
+    return None
+
+
+def _without_tags(fields: Json, names: Collection[str]) -> Json:
+    if not isinstance(tags := fields.get("tags"), dict):
+        return fields
+    kept = {name: value for name, value in tags.items() if name not in names}
+    return fields | {"tags": kept} if kept else {name: value for name, value in fields.items() if name != "tags"}
+
+
+def _usage_only(log: LogReader, state: SessionState, drop_tags: Collection[str]) -> Iterator[Json]:
     meta = state.meta
     earlier = (log.header() or {}).get("replaces", [])
-    times: list[Json] = [{"ts": moment} if moment else {} for moment in (meta.created_at, meta.updated_at)]
-    details: Json = {name: getattr(meta, name) for name in _KEPT_DETAILS} | {"tags": default_tags(meta)}
-    head = Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)
+    moments = meta.created_at, last_active(log.session, meta) or meta.created_at, meta.updated_at
+    created, active, updated = ({"ts": moment} if moment else {} for moment in moments)
+    dropped = sorted({*drop_tags, *(name for name in dropped_tags(log) if name not in meta.tags)})
+    details: Json = {name: getattr(meta, name) for name in _KEPT_DETAILS}
+    details |= {"tags": default_tags(meta), "dropped_tags": dropped or None, **created}
     details["follows"] = (log.header() or {}).get("follows")
-    header = SessionStarted(session_id=meta.id, format=FORMAT, replaces=[*earlier, head], **details | times[0])
-    yield to_draft(header).fields
+    head = Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)
+    yield to_draft(SessionStarted(session_id=meta.id, format=FORMAT, replaces=[*earlier, head], **details)).fields
     for fields, _, _ in log.forward():
         if fields["type"] in BILL_TYPES:
             yield without_text(fields)
     for uuid, request in state.open_requests.by_uuid.items():
         yield from _open_request(uuid, without_text(request.usage))
-    stamped = {"tags": stamped_tags(meta), "from_now_on": True} if meta.default_tags is not None else {}
-    yield to_draft(SessionUpdated.model_validate({"status": meta.status} | stamped | times[1])).fields
+    changes = dict.fromkeys(default_tags(meta).keys() - meta.tags.keys()) | stamped_tags(meta)
+    stamped = {"tags": changes, "from_now_on": True} if changes else {}
+    yield to_draft(SessionUpdated.model_validate({"status": meta.status} | stamped | active)).fields
+    if updated != active:  # an update without a status is no activity
+        yield to_draft(SessionUpdated.model_validate(updated)).fields
 
 
 def _open_request(uuid: str, usage: Json) -> Iterator[Json]:
@@ -58,7 +122,7 @@ def _open_request(uuid: str, usage: Json) -> Iterator[Json]:
     yield {"type": "request_progress", "uuid": new_uuid(), "ts": usage["ts"], **progress}
 
 
-def _lines(events: Iterator[Json]) -> Iterator[bytes]:
+def _lines(events: Iterable[Json]) -> Iterator[bytes]:
     end = START
     for fields in events:
         record = encode_record({"seq": end.seq + 1} | fields, end)

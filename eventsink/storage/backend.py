@@ -179,8 +179,11 @@ class StoredSession(Protocol):
     def rebuild(self, make_snapshot: MakeSnapshot) -> None:
         """Store a new snapshot, and make anything else that is derived from the log again."""
 
-    def delete(self) -> None:
-        """Erase the session, even a damaged one, and record that it was deleted."""
+    def delete(self, check: Callable[[], object] = lambda: None) -> None:
+        """Erase the session, even a damaged one, and record that it was deleted.
+
+        `check` is called first, under the session's lock. If it raises, nothing is changed.
+        """
 
     def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
         """Erase the session as `delete` does, and put a new log in its place in the same step."""

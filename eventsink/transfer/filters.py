@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from eventsink.billing.totals import BILL_TYPES
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json, format_time
-from eventsink.session.deletion import without_text
+from eventsink.session.deletion import dropped_tags, without_tags, without_text
 from eventsink.session.engine import Engine
 from eventsink.transfer.options import MergeResult
 
@@ -32,7 +32,8 @@ def with_times(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:
 def after_deletion(drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:
     """Keep only what happened after the session was last deleted, and count the rest in `result.withheld`.
 
-    Only a message, a tool result or a usage brings a deleted session back. A change to its details does not.
+    Only a message, a tool result or a usage brings a deleted session back. A change to its details does not. Tags
+    that the deletion dropped stay out.
     """
     deleted = engine.session.deleted_at()
     return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
@@ -53,7 +54,7 @@ def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
 
 def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:
     header: Json = {}
-    has_begun = False
+    has_begun, dropped = False, dropped_tags(engine.log)
     for draft in drafts:
         fields = draft.fields
         is_later = draft.ts_given and fields["ts"] > cutoff
@@ -63,7 +64,7 @@ def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: MergeRe
             if header and engine.is_empty:
                 yield Draft({"ts": fields["ts"]} | header, True)
             header, has_begun = {}, True
-            yield draft
+            yield draft._replace(fields=without_tags(fields, dropped))
         else:
             result.withheld += 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from eventsink.billing.bill import Bill
 from eventsink.billing.program_totals import corrections_from_total
@@ -12,6 +13,7 @@ from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.formats import format_named
 from eventsink.formats.common.format import Format, Source
 from eventsink.formats.common.reading import SourceReader
+from eventsink.session.deletion import dropped_tags
 from eventsink.session.engine import Engine
 from eventsink.transfer.copying import copy_log
 from eventsink.transfer.deduplication import Deduplicator
@@ -29,6 +31,8 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult
     A file that its program rewrites is stored as one batch, so that all of it arrives or none.
     """
     format, reader, result = format_named(source.format), SourceReader(options.fs, options.zone), None
+    dropped = dropped_tags(engine.log)
+    options = replace(options, tags={name: value for name, value in options.tags.items() if name not in dropped})
     with storage_errors("import", source.files[0]):
         if format.open_log and not (options.redact or options.usage_only or engine.session.deleted_at()):
             with format.open_log(source, reader) as log:

@@ -179,7 +179,8 @@ def test_a_backlog_does_not_bring_a_deleted_session_back(store, root, monkeypatc
                 store.delete("s")
         assert sink.backlog == 1
         store.delete("s")
-        sink.flush()
+        with pytest.raises(es.EventsNotStoredError, match="deleted while events waited"):
+            sink.flush()
         assert "s" not in store
         sink.bus.emit("s", user("new"))
 

@@ -183,8 +183,9 @@ class DictSession:
         with self.maintaining() as log:
             log.save_snapshot(make_snapshot(log))
 
-    def delete(self):
+    def delete(self, check=lambda: None):
         with self.maintaining():
+            check()
             self.erase(b"")
 
     def replace(self, make_lines, make_snapshot):

@@ -149,13 +149,29 @@ class Catalog:
             except (sqlite3.Error, OSError):
                 self._file.remove()
 
+    def compact(self) -> None:
+        """Write the file afresh, or failing that remove it. Its pages can keep stray copies of erased rows."""
+        if self._file and self._file.exists():
+            try:
+                with self._file.transaction(write=True) as connection:  # the lock is kept across the commit
+                    for statement in ("PRAGMA locking_mode = EXCLUSIVE", "COMMIT", "VACUUM", "BEGIN"):
+                        connection.execute(statement)
+            except (sqlite3.Error, OSError):
+                self._file.remove()
+
     def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
         """Return the meta of the `limit` most recently updated sessions that pass the filter."""
-        rows, skipped = self._ask(lambda sql, _: _newest(sql, wanted, limit), wanted.keys, progress)
-        metas = (
-            self._meta(self._backend.session(session_id), digest, later, skipped) for session_id, digest, later in rows
-        )
-        return SessionList(filter(None, metas), skipped)
+        return self._listed(*self._ask(lambda sql, _: _newest(sql, wanted, limit), wanted.keys, progress))
+
+    def last_active(self, progress: Progress | None) -> SessionList:
+        """Return the meta of the session that was active last, and of any whose last activity is in the future."""
+
+        def find(sql: StatementBuilder, skipped: Skipped) -> list[tuple[str, bytes, bytes]]:
+            select, future = "SELECT id, meta_digest, later_meta FROM sessions", sql.future()
+            last = f"{select} WHERE active IS NULL OR active <= {future} ORDER BY active DESC, id DESC LIMIT 1"
+            return [*sql.run(last), *sql.run(f"{select} WHERE active > {future}")]
+
+        return self._listed(*self._ask(find, None, progress))
 
     def session_ids(self, wanted: SessionFilter) -> list[str]:
         """Return the ids of the sessions that pass the filter, with the most recently updated first."""
@@ -305,6 +321,10 @@ class Catalog:
             with suppress(CatalogChangedError):
                 return work(Refresh(self._backend, memory, progress))
             memory = MemoryDatabase()  # no other thread can disturb this one
+
+    def _listed(self, rows: Iterable[tuple[str, bytes, bytes]], skipped: list[SkippedSession]) -> SessionList:
+        metas = (self._meta(self._backend.session(name), digest, later, skipped) for name, digest, later in rows)
+        return SessionList(filter(None, metas), skipped)
 
     def _meta(
         self, session: StoredSession, digest: bytes, later: bytes, skipped: list[SkippedSession]

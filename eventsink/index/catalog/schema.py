@@ -16,7 +16,7 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 6  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 7  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 QUARTER = f"time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS}"  # the start of that of `time`
 
@@ -33,7 +33,17 @@ _check_32_bits = struct.Struct(f"<{len(INTEGER_COLUMNS)}i").pack
 
 SPEND_KEY = "session, time, model, ifnull(provider, 0), ifnull(agent, 0), ifnull(tags, 0)"
 SESSION_TABLES = (
-    *("tags", "default_tags", "responses", "spend", "open_requests", "unpriced", "running_totals", "excess"),
+    *(
+        "tags",
+        "default_tags",
+        "past_tags",
+        "responses",
+        "spend",
+        "open_requests",
+        "unpriced",
+        "running_totals",
+        "excess",
+    ),
     *("lookup_keys", "tool_calls", "approvals"),
 )
 
@@ -46,9 +56,10 @@ CREATE TABLE catalog (id);
 -- `later_meta` has, as JSON, the fields that an older eventsink leaves out of meta.json.
 CREATE TABLE sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key UNIQUE, version, cursor, tools_version, tools_cursor,
-    updated, parent_key, is_fork, began, meta_digest, later_meta, {", ".join(META_COLUMNS)}
+    updated, active, parent_key, is_fork, began, meta_digest, later_meta, {", ".join(META_COLUMNS)}
 );
 CREATE INDEX sessions_by_time ON sessions (updated, id);
+CREATE INDEX sessions_by_activity ON sessions (active, id);
 CREATE INDEX sessions_by_workspace ON sessions (workspace, updated, id);
 
 -- These sessions exist but have no rows, so every query tries to read them.
@@ -59,6 +70,9 @@ CREATE INDEX tags_by_value ON tags (name, value);
 
 -- A response has these tags unless it has its own.
 CREATE TABLE default_tags (session INTEGER, name, value, PRIMARY KEY (session, name)) WITHOUT ROWID;
+
+-- These are all the tags that a session or any of its responses has ever had.
+CREATE TABLE past_tags (session INTEGER, name, value, PRIMARY KEY (session, name, value)) WITHOUT ROWID;
 
 -- There is a row for each usage and each correction. Both have the usage's `uuid` and `usage_offset`.
 -- Only a usage has `net_requests`, which counts its corrections too. `time` is in seconds, and `tags` is JSON.

@@ -33,7 +33,7 @@ from eventsink.index.catalog.schema import (
     sums,
 )
 from eventsink.index.catalog.sql import StatementBuilder
-from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags, meta_adapter
+from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags, meta_adapter, tags_in
 from eventsink.projections.state import SessionState
 from eventsink.session.state import apply_each
 from eventsink.storage.chain import Record
@@ -47,7 +47,7 @@ Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
 _SECOND = timedelta(seconds=1)
 _MAX_REQUESTS = 2**62
 _TEXT_TYPES = {str, type(None)}
-_SESSION_COLUMNS = ("version", "cursor", "updated", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
+_SESSION_COLUMNS = ("version", "cursor", "updated", "active", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
 
 _INSERT_SESSION = f"""
     INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, key)
@@ -84,6 +84,7 @@ class SessionRows(Projection):
         self._unpriced: dict[int, tuple[Any, ...] | None] = {}  # by the usage's offset; None if it has a price now
         self._running_totals: list[tuple[int, int, bytes]] = []
         self._lookup_keys: set[tuple[int, int]] = set()
+        self._past_tags: set[tuple[str, str]] = set()
         self._began: int | None = None
         self._inherits_bill = self._inherits_first = False  # either makes the session a fork
 
@@ -92,6 +93,8 @@ class SessionRows(Projection):
         kind = fields["type"]
         if "lookup_keys" in fields:
             self._lookup_keys.update((record.offset, short_hash(key)) for key in fields["lookup_keys"] or ())
+        if "tags" in fields or "usage" in fields:
+            self._past_tags.update(tags_in(fields))
         if kind in BILL_TYPES:
             self._add_to_bill(kind, record)
         elif self._began is not None or kind not in MESSAGE_TYPES:
@@ -109,7 +112,7 @@ class SessionRows(Projection):
             self._add_corrections(log, select)
         try:
             as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
-            updated = microseconds(meta.updated_at) if meta.updated_at else None
+            times = [microseconds(each) if each else None for each in (meta.updated_at, meta.active_at)]
             self._open_requests = [
                 (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)), *_cause(each.usage))
                 for uuid, each in state.open_requests.by_uuid.items()
@@ -117,7 +120,7 @@ class SessionRows(Projection):
         except INVALID_RECORD_ERRORS:
             raise log.invalid_record(0) from None
         details = (_text(getattr(meta, name)) for name in META_COLUMNS)
-        self._session = updated, _parent_key(meta), meta_digest(as_stored), _split(as_stored)[1], *details
+        self._session = *times, _parent_key(meta), meta_digest(as_stored), _split(as_stored)[1], *details
         self._default_tags = [(name, _text(value)) for name, value in default_tags(meta).items()]
         self._tags = [(name, _text(value)) for name, value in meta.tags.items()]
 
@@ -134,6 +137,7 @@ class SessionRows(Projection):
         for statement, rows in (
             ("INSERT INTO tags VALUES (?, ?, ?)", self._tags),
             ("INSERT INTO default_tags VALUES (?, ?, ?)", self._default_tags),
+            ("INSERT OR IGNORE INTO past_tags VALUES (?, ?, ?)", self._past_tags),
             (_INSERT_OPEN_REQUEST, self._open_requests),
             ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
             ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),

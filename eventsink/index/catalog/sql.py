@@ -9,9 +9,11 @@ from datetime import date, timedelta
 from functools import lru_cache
 from typing import Any, Self
 
-from eventsink.events.values import EPOCH, is_encodable
+from eventsink.events.base import now
+from eventsink.events.values import EPOCH, is_encodable, microseconds
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
+from eventsink.projections.activity import CLOCK_SKEW
 
 _DAY_SECONDS = 86_400
 _MAX_INTEGER = 2**63 - 1
@@ -72,8 +74,9 @@ class StatementBuilder:
 
     def sessions(self, wanted: SessionFilter) -> list[str]:
         """Return the conditions on `sessions s`."""
+        tags = "past_tags" if wanted.ever_tagged else "tags"
         conditions = [
-            f"s.number IN (SELECT session FROM tags WHERE name = {self.text(name)} AND value = {self.text(value)})"
+            f"s.number IN (SELECT session FROM {tags} WHERE name = {self.text(name)} AND value = {self.text(value)})"
             for name, value in (wanted.tags or {}).items()
         ]
         if wanted.keys is not None:
@@ -82,9 +85,15 @@ class StatementBuilder:
             conditions.append(f"s.workspace IN {self.texts(workspaces)}")
         if wanted.statuses is not None:
             conditions.append(f"s.status IN {self.texts(wanted.statuses)}")
-        if wanted.updated_before is not None:
-            conditions.append(f"s.updated < {self.value(wanted.updated_before)}")
+        if wanted.idle_since is not None:
+            conditions.append(
+                f"(s.active < {self.value(microseconds(wanted.idle_since))} OR s.active > {self.future()})"
+            )
         return conditions
+
+    def future(self) -> str:
+        """Return a parameter with the time, in microseconds, after which a session's `active` cannot be right."""
+        return self.value(microseconds(now() + CLOCK_SKEW))
 
     def in_sessions(self, column: str, wanted: SessionFilter) -> list[str]:
         conditions = self.sessions(wanted)

@@ -187,8 +187,9 @@ class FileSession:
         with self._maintaining("rebuild"), self.read() as log:
             log.rebuild(make_snapshot(log))
 
-    def delete(self) -> None:
+    def delete(self, check: Callable[[], object] = lambda: None) -> None:
         with self._maintaining("delete"):
+            check()
             erasure.delete(self.folder, self._log_id())
 
     def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
