@@ -128,6 +128,9 @@ from eventsink.store import EventStore as EventStore
 from eventsink.tool_audit import AuditedCall as AuditedCall
 from eventsink.tool_audit import ToolAudit as ToolAudit
 from eventsink.tool_audit import ToolReport as ToolReport
+from eventsink.transfer.backups.report import BackupProblem as BackupProblem
+from eventsink.transfer.backups.report import BackupReport as BackupReport
+from eventsink.transfer.backups.run import backup as backup
 from eventsink.transfer.exporting import ExportReport as ExportReport
 from eventsink.transfer.importing import ImportReport as ImportReport
 from eventsink.transfer.importing import import_sessions as import_sessions

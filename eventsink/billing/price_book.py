@@ -22,7 +22,7 @@ from eventsink.storage.backend import Documents
 PRICE_FIELDS = ("cost_usd", "priced_by", "priced_as", "rates", "price_note")
 BY_PROGRAM = "program"
 
-_PRICE_FILE = "prices.toml"
+PRICE_FILE = "prices.toml"
 
 _format_rate = lru_cache(maxsize=1024)(format_decimal)
 
@@ -95,12 +95,12 @@ class PriceBook:
         request, prices = Request.of(counts), self._price_file()
         if isinstance(prices, PriceFileError):
             # The event must still be stored, and list prices might be the very ones that the file overrides.
-            raise NoPriceError(causes.BAD_PRICE_FILE)
+            raise NoPriceError(causes.BADPRICE_FILE)
         own: Rates = {}
         for entry in prices.entries(request) if prices else ():
             dollars, missing = known_cost(counts, own := layered(own, entry))
             if not missing:
-                return _Priced(dollars, own, {"priced_by": _PRICE_FILE}, None)
+                return _Priced(dollars, own, {"priced_by": PRICE_FILE}, None)
         try:
             source, listed = list_prices.list_rates(request)
         except NoPriceError as reason:
@@ -110,11 +110,11 @@ class PriceBook:
         rates = layered(own, listed) if own else listed
         dollars, missing = known_cost(counts, rates)
         if own:
-            source = source | {"priced_by": ", ".join(filter(None, (_PRICE_FILE, source.get("priced_by"))))}
+            source = source | {"priced_by": ", ".join(filter(None, (PRICE_FILE, source.get("priced_by"))))}
         return _Priced(dollars, rates, source, causes.no_rate(missing) if missing else None)
 
     def _price_file(self) -> PriceFile | PriceFileError | None:
-        if (version := self._documents.version(_PRICE_FILE)) != self._loaded[0]:
+        if (version := self._documents.version(PRICE_FILE)) != self._loaded[0]:
             try:
                 self._loaded = version, self._parse()
             except PriceFileError as error:
@@ -123,7 +123,7 @@ class PriceBook:
         return self._loaded[1]
 
     def _parse(self) -> PriceFile:
-        return PriceFile.parse(self._documents.read(_PRICE_FILE) or b"", self._documents.location(_PRICE_FILE))
+        return PriceFile.parse(self._documents.read(PRICE_FILE) or b"", self._documents.location(PRICE_FILE))
 
 
 def price_difference(correction: Json, usage: Json) -> Json:

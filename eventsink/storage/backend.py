@@ -65,7 +65,8 @@ class Documents(Protocol):
 
     def remove(self, name: str) -> None: ...
 
-    def names(self) -> list[str]: ...
+    def names(self, folder: str = "") -> list[str]:
+        """List what stands directly in `folder`, in order and without the folder's own name."""
 
     def version(self, name: str) -> Version | None: ...
 
@@ -233,6 +234,9 @@ class Backend(Protocol):
 
         This is quick because it does not check each one: a stored key may turn out to have no session.
         """
+
+    def tombstones(self) -> dict[str, list[bytes]]:
+        """Return every tombstone as `docs/format.md` spells it: the lines of each file in `deleted/`, by its stem."""
 
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()

@@ -155,7 +155,11 @@ class LogReader:
         if self.contains(self.synced):
             return None
         if head.offset < self.synced.offset and head.seq < self.synced.seq:
-            reason = f"the log ends after record {head.seq}, but meta.json says that it reached {self.synced.seq}"
+            reason = (
+                f"the log ends after record {head.seq}, but meta.json says that it reached {self.synced.seq}; "
+                "either its end was lost, or the store was copied while in use and meta.json later than the log "
+                "(`eventsink backup` copies a live store safely)"
+            )
             return self.damage_at(head.offset, reason)
         reason = f"record {self.synced.seq} is not the one that meta.json names, so one of the two was changed"
         return self.damage_at(min(self.synced.offset, head.offset), reason)

@@ -20,12 +20,12 @@ def copy_log(engine: Engine, log: LogReader) -> MergeResult | None:
     start = engine.state.meta.head
     if not log.contains(start) or log.repaired_gaps():
         return None
-    for group in _whole_batches(log.forward(start)):
+    for group in whole_batches(log.forward(start)):
         engine.copy(group)
     return MergeResult(added=engine.state.meta.head.seq - start.seq)
 
 
-def _whole_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def whole_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     """Group records into writes of a few megabytes, without splitting a batch."""
     group: list[Record] = []
     for batch in batches(records):

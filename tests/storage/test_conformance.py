@@ -12,9 +12,10 @@ from helpers import assistant, calling, eventually, texts, user
 
 import eventsink as es
 from eventsink.disk.filesystem import write_all
+from eventsink.events.values import format_time
 from eventsink.session.backends import open_backend
 from eventsink.session.state import fresh_snapshot
-from eventsink.storage.chain import START, encode_record
+from eventsink.storage.chain import START, encode_record, json_field
 from eventsink.storage.version import Version
 from eventsink.testing import MemoryFileSystem
 
@@ -328,6 +329,9 @@ def test_a_deletion_erases_all_that_belongs_to_the_session_and_is_remembered(bac
     assert (session.pending.names(), session.conflicting_copies(), backend.keys("deleted")) == ([], [], ["s"])
     assert session.deleted_at() == session.deleted_at(header.fields["hash"]) is not None
     assert session.deleted_at("another log") is None
+    ((tombstone,),) = session.backend.tombstones().values()
+    assert json_field(tombstone, "deleted_at") == format_time(session.deleted_at())
+    assert json_field(tombstone, "log_id") == header.fields["hash"]
     assert session.deleted_logs() == [header.fields["hash"]]
 
 
@@ -356,6 +360,7 @@ def test_documents_are_replaced_whole(backend):
     documents.write("a/b", b"three", durable=False)
     assert documents.read("a/b") == b"three"
     assert documents.version("a/b") != first
+    assert (documents.names("a"), documents.names("c")) == (["b"], [])
 
     documents.remove("a/b")
     documents.remove("a/b")

@@ -8,9 +8,12 @@ from datetime import UTC, datetime
 from itertools import count
 from types import SimpleNamespace
 
+from pydantic_core import to_json
+
 from eventsink.errors import SessionLockedError, StorageError
 from eventsink.events import Repair
 from eventsink.events.codec import to_draft
+from eventsink.events.values import format_time
 from eventsink.storage.backend import LOCK_TIMEOUT, Holder, LogWriter, existing
 from eventsink.storage.chain import START, encode_record, joined_lines
 from eventsink.storage.damage import plan_repair
@@ -31,8 +34,9 @@ class DictDocuments(dict):
     def remove(self, name):
         self.pop(name, None)
 
-    def names(self):
-        return sorted(self)
+    def names(self, folder=""):
+        prefix = folder and f"{folder}/"
+        return sorted({name.removeprefix(prefix).partition("/")[0] for name in self if name.startswith(prefix)})
 
     def version(self, name):
         return Version(len(self[name]), revision=hash(self[name])) if name in self else None
@@ -236,6 +240,13 @@ class DictBackend:
     def keys(self, which="stored"):
         has = SimpleNamespace(stored=DictSession.exists, deleted=lambda s: s.deletions, pending=lambda s: s.pending)
         return sorted(key for key, session in self.sessions.copy().items() if getattr(has, which)(session))
+
+    def tombstones(self):
+        return {
+            key: [to_json({"deleted_at": format_time(moment), "log_id": log_id}) for log_id, moment in each.deletions]
+            for key, each in self.sessions.items()
+            if each.deletions
+        }
 
     def changes(self, token=None, keys=None, leased=()):
         versions = {key: self.session_by_key(key).version() for key in (self.keys() if keys is None else keys)}

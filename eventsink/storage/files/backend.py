@@ -68,6 +68,11 @@ class FileBackend:
             return sorted(name.removesuffix(".jsonl") for name in names_in(root.fs, root.tombstones))
         return root.keys() if which == "stored" else names_in(root.fs, root.pending)
 
+    def tombstones(self) -> dict[str, list[bytes]]:
+        files = FileDocuments(Root(self.folder.tombstones, self.folder.fs))
+        names = [name for name in files.names() if name.endswith(".jsonl")]
+        return {name.removesuffix(".jsonl"): (files.read(name) or b"").splitlines() for name in names}
+
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()
     ) -> Changes:

@@ -43,9 +43,9 @@ class FileDocuments:
         with suppress(OSError):  # it holds other documents
             self._fs.remove(path.parent)
 
-    def names(self) -> list[str]:
+    def names(self, folder: str = "") -> list[str]:
         try:
-            return names_in(self._fs, self._folder.path)
+            return names_in(self._fs, self._folder.path / folder)
         except StorageError as error:
             if error.errno != errno.ENOTDIR:  # a stray file stands where the folder would
                 raise

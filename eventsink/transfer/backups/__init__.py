@@ -1,0 +1,1 @@
+"""This package keeps a folder as a backup of a store. `docs/backup.md` states its rules."""

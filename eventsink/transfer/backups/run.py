@@ -1,0 +1,148 @@
+"""`backup` copies a live store to a folder, in an order that leaves a sound root after every step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eventsink.billing.price_book import PRICE_FILE
+from eventsink.billing.price_file import PriceFile
+from eventsink.diagnostics import Progress
+from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
+from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError
+from eventsink.storage.backend import Backend, Documents, StoredSession
+from eventsink.store import EventStore
+from eventsink.transfer.backups.deletions import carry_deletions, is_being_deleted
+from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
+from eventsink.transfer.backups.logs import LogBackup
+from eventsink.transfer.backups.report import BackupProblem, BackupReport, NotCopiedError, ProblemKind
+
+_TRIES = 5
+
+
+def backup(
+    store: EventStore,
+    folder: PathLike,
+    *,
+    check_all: bool = False,
+    fs: FileSystem | None = None,
+    progress: Progress | None = None,
+) -> BackupReport:
+    """Copy a store to a folder that is then a sound root. Agents may go on writing, and are not held up.
+
+    A later run adds what is new, and erases what was deleted. A session that is missing, shorter, different or damaged
+    in the store keeps its copy, and is named in the report's `problems`.
+
+    Args:
+        store: The store to copy. Nothing in it is changed.
+        folder: A new or empty folder, or an earlier backup of this store.
+        check_all: Read every log again on both sides, to find damage that left a file's size and times as they were.
+        fs: The file system that `folder` is on, in place of the real disk.
+        progress: A function that is called with the number of sessions done and the total.
+
+    Raises:
+        InvalidArgumentError: The folder is inside the store, is another store's backup, or holds other things.
+        StorageError: The folder cannot be written, or another backup is writing to it.
+    """
+    source = store.internals.backend
+    target = BackupFolder(Path(folder).expanduser().absolute(), fs or LocalFileSystem())
+    with target.claimed_for(source):
+        return _BackupRun(source, target, check_all, progress).run()
+
+
+class _BackupRun:
+    def __init__(self, source: Backend, folder: BackupFolder, check_all: bool, progress: Progress | None) -> None:
+        self._source, self._folder, self._target = source, folder, folder.backend
+        self._check_all, self._progress, self._report = check_all, progress, BackupReport()
+
+    def run(self) -> BackupReport:
+        source, target, report = self._source, self._target, self._report
+        # A collector's position is read first and written last, so that it is never ahead of the logs.
+        names = [f"relay/{name}" for name in source.documents.names("relay") if name.startswith("collected-")]
+        positions = {name: source.documents.read(name) for name in names}
+        report.deleted |= carry_deletions(source, source.tombstones(), self._folder)
+        keys = sorted({*source.keys("pending"), *source.keys(), *target.keys()})
+        for done, key in enumerate(keys, 1):
+            self._copy_session(key)
+            if self._progress:
+                self._progress(done, len(keys))
+        if report.ok:
+            for name, data in positions.items():
+                _update(target.documents, name, data)
+        with self._noting_failure(None):
+            self._copy_prices()
+        return report
+
+    def _copy_session(self, key: str) -> None:
+        original, problems = self._source.session_by_key(key), self._report.problems
+        # Only a log has the whole id behind a shortened key.
+        session_id = (original if original.exists() else self._target.session_by_key(key)).id
+        before = len(problems)
+        with self._noting_failure(session_id):
+            self._copy_logs(original)
+        for _ in range(_TRIES):  # a deletion during this run looks like a loss, until its tombstone is carried over
+            if len(problems) == before or not self._has_new_tombstone(original):
+                break
+            del problems[before:]
+            self._report.deleted |= carry_deletions(self._source, self._source.tombstones(), self._folder)
+            with self._noting_failure(session_id):
+                self._copy_logs(original)
+        if len(problems) == before and session_id not in self._report.copied and original.exists():
+            self._report.unchanged += 1
+
+    def _has_new_tombstone(self, original: StoredSession) -> bool:
+        try:
+            return original.deleted_at() not in (None, self._target.session_by_key(original.key).deleted_at())
+        except EventSinkError:
+            return False
+
+    def _copy_logs(self, original: StoredSession) -> None:
+        if is_being_deleted(original):
+            return
+        copy = self._target.session(original.id) if "~" in original.key else self._target.session_by_key(original.key)
+        held = self._target.session_by_key(original.key)
+        # Pending data comes before the log and leaves after it, since a collector moves it into the log.
+        pending = original.pending.names()
+        for name in pending:
+            if held.pending.version(name) is None:
+                _update(held.pending, name, original.pending.read(name))
+        if not original.exists():
+            if held.exists():
+                raise NotCopiedError("missing", f"{original.location} is gone, but was not deleted through eventsink.")
+            return
+        folder, others = CopyFolder(copy), original.conflicting_copies()
+        LogBackup(original, folder, self._report).run(check_all=self._check_all)
+        for number, other in enumerate(others, 1):
+            LogBackup(other, folder.conflicting_copy(number), self._report).run(check_all=self._check_all)
+        if len(copy.conflicting_copies()) > len(others):
+            raise NotCopiedError("missing", f"A conflicting copy is gone from {original.location}.")
+        for name in set(held.pending.names()).difference(pending):
+            held.pending.remove(name)
+
+    def _copy_prices(self) -> None:
+        ours, theirs = self._target.documents, self._source.documents
+        if (data := theirs.read(PRICE_FILE)) is not None:
+            PriceFile.parse(data, theirs.location(PRICE_FILE))
+            _update(ours, PRICE_FILE, data)
+        elif ours.version(PRICE_FILE):
+            message = f"{theirs.location(PRICE_FILE)} is gone. If that is meant, remove {ours.location(PRICE_FILE)}."
+            raise NotCopiedError("missing", message)
+
+    @contextmanager
+    def _noting_failure(self, session_id: str | None) -> Iterator[None]:
+        try:
+            yield
+        except EventSinkError as error:
+            self._report.problems.append(BackupProblem(session_id, _kind_of(error), str(error)))
+
+
+def _kind_of(error: EventSinkError) -> ProblemKind:
+    if isinstance(error, NotCopiedError):
+        return error.kind
+    return "damaged" if isinstance(error, DamagedLogError | PriceFileError) else "failed"
+
+
+def _update(documents: Documents, name: str, data: bytes | None) -> None:
+    if data is not None and data != documents.read(name):
+        documents.write(name, data)
