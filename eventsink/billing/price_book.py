@@ -95,7 +95,7 @@ class PriceBook:
         request, prices = Request.of(counts), self._price_file()
         if isinstance(prices, PriceFileError):
             # The event must still be stored, and list prices might be the very ones that the file overrides.
-            raise NoPriceError(causes.BADPRICE_FILE)
+            raise NoPriceError(causes.BAD_PRICE_FILE)
         own: Rates = {}
         for entry in prices.entries(request) if prices else ():
             dollars, missing = known_cost(counts, own := layered(own, entry))
