@@ -30,7 +30,7 @@ class ParquetReport(ExportReport):
 
     Attributes:
         files: The paths of the three tables.
-        left_out: How many amounts the `cost_usd` column could not hold exactly, by reason.
+        left_out: How many amounts and counts their columns could not hold exactly, by reason.
         rows: The number of rows in each table.
         skipped_sessions: The sessions that could not be read, which are in none of the tables.
     """

@@ -21,6 +21,7 @@ DIGITS, PLACES = 38, 24  # the widest that DuckDB and Spark read; a rate has 18 
 
 _MAX_BUFFERED_BYTES = 8 * 1024 * 1024
 _SMALLEST, _TOO_LARGE = Decimal(f"1e-{PLACES}"), 10 ** (DIGITS - PLACES)
+_MAX_INT = 2**63 - 1  # a record's counts always fit, but a session's sums may not
 _COUNTS = [field.name for field in fields(CostTotals) if field.name != "cost_usd"]
 _COST = dict.fromkeys(_COUNTS, "int") | {"cost_usd": "dollars", "cost_usd_exact": "text"}
 _RECORD = {"session_id": "text", "seq": "int", "uuid": "text", "type": "text", "ts": "time"}
@@ -127,7 +128,9 @@ def _common(record: Json, meta: SessionMeta, texts: Iterable[str]) -> Json:
 
 def _cost(cost: CostTotals, left_out: Counter[str]) -> Json:
     amount = cost.cost_usd.quantize(_SMALLEST, context=EXACT)
-    row = {name: getattr(cost, name) for name in _COUNTS}
+    row = {name: count for name in _COUNTS if abs(count := getattr(cost, name)) <= _MAX_INT}
+    if too_large := len(_COUNTS) - len(row):
+        left_out["total counts past 64 bits, which are null and must be summed from usage.parquet"] += too_large
     if amount.copy_abs() >= _TOO_LARGE:
         left_out[f"costs of {DIGITS - PLACES + 1} digits or more, which only cost_usd_exact has"] += 1
     else:

@@ -104,6 +104,25 @@ def test_an_amount_that_does_not_fit_is_reported_and_kept_as_text(store, emit):
     ]
 
 
+@pytest.mark.parametrize("by_correction", [False, True])
+def test_a_total_count_that_does_not_fit_is_reported_and_can_be_summed(store, emit, by_correction):
+    most = 2**53 - 1
+    for session_id, last in (("fits", 1023), ("over", 1024)):
+        for n, count in enumerate([most] * 1024 + [last]):
+            emit(session_id, es.Usage(uuid=f"u{n}", input_tokens=1, output_tokens=0 if by_correction else count))
+            if by_correction:
+                emit(session_id, es.UsageCorrection(usage_uuid=f"u{n}", output_tokens=count))
+
+    report = es.export_parquet(store, "tables")
+
+    totals = {row["session_id"]: (row["input_tokens"], row["output_tokens"]) for row in rows("sessions")}
+    assert totals == {"fits": (1025, 2**63 - 1), "over": (1025, None)}
+    assert [(what.split(",")[0], count) for what, count in report.left_out.items()] == [
+        ("total counts past 64 bits", 1)
+    ]
+    assert sql("SELECT sum(output_tokens) FROM 'tables/usage.parquet' WHERE session_id = 'over'") == [(2**63,)]
+
+
 def test_large_sessions_are_streamed_in_row_groups_with_the_same_result(store, sessions, monkeypatch):
     es.export_parquet(store, "tables")
     whole = [rows(table) for table in parquet_rows.COLUMNS]
