@@ -1,4 +1,4 @@
-"""Search, beside ripgrep. Usage: search.py [RECORDS [RECORDS_PER_SESSION]]"""
+"""Search, beside ripgrep. Usage: search.py [RECORDS [RECORDS_PER_SESSION]], or search.py deletion [SESSIONS]"""
 
 from __future__ import annotations
 
@@ -8,14 +8,18 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from common import heading, make_messages, race, row, scratch, seconds, show_time
 
 from eventsink import EventStore, Message, SessionWriter
 
 BATCH = 500
+SMALL_SESSION = 10  # records
 NEEDLE = "deadlock"  # the vocabulary has no k
 MEMORY_TARGET_MB = 500
 
@@ -81,6 +85,25 @@ def catch_up(root: Path, length: int) -> None:
     row(f"Append and find it, in a session of {length:,}", at_long, "the same, of 100", at_short, 2)
 
 
+def deletion(sessions: int = 20_000) -> None:
+    """Each deletion and each search has a new store object, as each run of the command has."""
+    with scratch() as root:
+        build_corpus(root, sessions * SMALL_SESSION, SMALL_SESSION)
+        ids = [f"s{n * SMALL_SESSION}" for n in range(sessions)]  # oldest first
+        rebuild = seconds(EventStore(root).rebuild_search_index)
+
+        def delete_and_search(**chosen: Any) -> None:
+            assert EventStore(root).delete(**chosen)
+            assert EventStore(root).search(NEEDLE)
+
+        EventStore(root).sessions()  # builds the catalog
+        one = median(seconds(partial(delete_and_search, session_id=ids[sessions * n // 6])) for n in range(1, 6))
+        row(f"Delete one of {sessions:,} sessions, and search", one, "rebuilding the index", rebuild, 0.1)
+        cutoff = EventStore(root).session(ids[sessions // 100]).meta.updated_at
+        oldest = seconds(partial(delete_and_search, older_than=datetime.now(UTC) - cutoff))
+        row("Delete the oldest 1% of them, and search", oldest, "rebuilding the index", rebuild, 0.1)
+
+
 def main(records: int = 1_000_000, per_session: int = 1000) -> None:
     if not shutil.which("rg"):
         sys.exit("This benchmark needs ripgrep (`rg`).")
@@ -93,10 +116,15 @@ def main(records: int = 1_000_000, per_session: int = 1000) -> None:
         heading()
         queries(root)
         catch_up(root, max(records // 10, 100))
+    deletion(max(records // 50, 100))
     verdict = f"≤ {MEMORY_TARGET_MB} MB" + ("" if peak <= MEMORY_TARGET_MB else " **missed**")
     print(f"\nIndexing {records:,} records in sessions of {per_session:,} took {show_time(took)}: {sizes}.")
     print(f"Its peak memory was {peak:.0f} MB (target {verdict}).")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1:2] == ["deletion"]:
+        heading()
+        deletion(*map(int, sys.argv[2:]))
+    else:
+        main(*map(int, sys.argv[1:]))

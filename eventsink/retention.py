@@ -93,7 +93,7 @@ def remove_sessions(
     report = RemovalReport()
     if not session_ids:
         return report
-    with store.searcher.without_index():
+    with store.searcher.without(session_ids):
         for done, session_id in enumerate(session_ids):
             if progress:
                 progress(done, len(session_ids))

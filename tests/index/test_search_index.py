@@ -9,7 +9,7 @@ import tantivy
 from helpers import log_path, rewrite, stored, user
 
 import eventsink as es
-from eventsink.index.search import folder, update
+from eventsink.index.search import folder, parts, update
 from eventsink.testing import MemoryFileSystem
 
 SECRET = "xylophone"
@@ -153,7 +153,7 @@ HARM = {
 @pytest.mark.parametrize("harm", HARM)
 def test_a_broken_index_is_made_again(store, cache, harm, caplog):
     write(store, "s", "word 1", "word 2")
-    for pattern in ("meta.json", ".manifest", "*.term", "*.idx", "*.pos", "*.store", "*.fast", "*"):
+    for pattern in ("meta.json", "*.part", "*.term", "*.idx", "*.pos", "*.store", "*.fast", "*"):
         store.open_search_index()
         for path in cache.glob(pattern):
             HARM[harm](path)
@@ -167,7 +167,7 @@ def test_an_index_of_another_version_is_made_again(store, root, cache, monkeypat
     write(store, "s", "word")
     store.open_search_index()
     (old,) = cache.glob("*.term")
-    monkeypatch.setattr(folder, "VERSION", "next")
+    monkeypatch.setattr(parts, "VERSION", "next")
 
     assert snippets(es.EventStore(root)) == ["word"]
     assert not old.exists()

@@ -12,6 +12,7 @@ from eventsink.errors import StorageError, storage_errors
 from eventsink.index.search.documents import Document
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchHit, SearchResults, make_hit
+from eventsink.index.search.parts import IndexParts
 from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.schema import RecordAddress
 from eventsink.index.search.update import IndexFailedError, IndexUpdate
@@ -77,18 +78,13 @@ class SearchIndex:
                 self._latest = known[0], changes.token
                 return known[0], []
         with self._folder.locked():
-            if (known := self._known()) is None:
-                self._folder.prepare()
-                known = IndexView.open(self._folder), None
+            parts = IndexParts(self._folder)
+            known = self._known() or (IndexView.open(parts), None)
             view, changes = known[0], self._changes(known[1], keys, mismatched)
             stale = changes.against(view.versions) | {key: changes.versions.get(key) for key in mismatched}
-            update = IndexUpdate(self._backend, view, progress)
-            try:
-                with closing(update):
-                    wrote = update.run(stale, mismatched)
-            finally:
-                self._folder.record()
-            view = IndexView.open(self._folder, update.versions) if wrote else view
+            with closing(IndexUpdate(parts, view, progress)) as update:
+                wrote = update.run(stale, mismatched)
+            view = IndexView.open(parts, update.versions) if wrote else view
             # A session that could not be read is tried again, though nobody may have written to it.
             self._latest = view, None if update.skipped_sessions else changes.token
         return view, update.skipped_sessions

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import StorageError
+from eventsink.errors import StorageError, storage_errors
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchResults
+from eventsink.index.search.parts import IndexParts
 from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.scan import scan
 from eventsink.session.many import Names, SkippedSession, chosen_sessions
@@ -49,22 +50,23 @@ class Searcher:
         return self._index.catch_up(progress or _ignore)
 
     def rebuild(self, progress: Progress | None) -> list[SkippedSession]:
-        with self.without_index():
-            pass
+        if self._folder:
+            with self._folder.locked():
+                self._folder.clear()
         return self.catch_up(progress)
 
     @contextmanager
-    def without_index(self) -> Iterator[None]:
-        """Remove the index, and let nobody make one until the block ends.
-
-        tantivy keeps a deleted document's words in its files until a merge, which cannot be asked for.
-        """
+    def without(self, session_ids: Iterable[str]) -> Iterator[None]:
+        """Remove all that the index's files hold of these sessions, and let nobody index until the block ends."""
         root = self._backend.folder  # even one that is not local, since a wrapper may hide an indexed root
         with ExitStack() as stack:
             if root:
                 stack.enter_context((folder := IndexFolder(self._backend, root)).locked())
                 self._open_index = None
-                folder.clear()
+                with storage_errors("remove", folder.path):
+                    IndexParts(folder).remove_holding({self._backend.session(each).key for each in session_ids})
+                    if root.fs.stamp(folder.path):
+                        root.fs.sync_dir(folder.path)
             yield
 
     @property

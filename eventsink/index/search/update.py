@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 import tantivy
 
 from eventsink.diagnostics import Progress
+from eventsink.errors import EventSinkError
 from eventsink.index.search.documents import read_document, session_facets
+from eventsink.index.search.parts import IndexParts, Part, group_by_age
 from eventsink.index.search.schema import cursor_document, record_document
-from eventsink.index.search.view import IndexView
+from eventsink.index.search.view import IndexView, open_index
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.session.state import load_state
-from eventsink.storage.backend import Backend
 from eventsink.storage.chain import Cursor, Record
 from eventsink.storage.reader import LogReader
 from eventsink.storage.tracker import Projection, Tracker
@@ -30,53 +32,84 @@ class IndexUpdate:
     `versions` says what the index holds of each session. None stands for one that is unreadable or partly indexed.
     """
 
-    def __init__(self, backend: Backend, view: IndexView, progress: Progress) -> None:
+    def __init__(self, parts: IndexParts, view: IndexView, progress: Progress) -> None:
         self.versions = dict(view.versions)
         self.skipped_sessions: list[SkippedSession] = []
-        self._backend, self._view, self._progress = backend, view, progress
+        self._parts, self._backend, self._view, self._progress = parts, parts.folder.backend, view, progress
+        self._group: list[Part] = []  # what is being written, to be saved as one part
         self._open_writer: tantivy.IndexWriter | None = None
-        self._done = self._total = 0
+        self._done = self._total = self._writes = 0
         self._commit_at = time.monotonic() + _COMMIT_SECONDS
 
     def run(self, stale: Mapping[str, Version | None], mismatched: Collection[str]) -> bool:
         """Catch up on the `stale` sessions, and index the `mismatched` ones afresh. Returns whether it wrote."""
-        for key in [*mismatched, *(key for key, version in stale.items() if version is None)]:
-            self.forget(key)
-        work = {key: self._bytes_to_read(key, version) for key, version in sorted(stale.items()) if version}
+        work = {key: self._bytes_to_read(key, now, key in mismatched) for key, now in stale.items() if now}
         self._total, done = sum(work.values()), 0
-        for key, size in work.items():
-            self._update(key)
-            self._done = done = done + size
-            self._pause()
-        if self._open_writer:
-            self._open_writer.commit()
-        return self._open_writer is not None
+        for group in self._groups(stale):
+            self._group = group
+            if sum(bool(part.name) for part in group) > 1:
+                self._writer()  # to join the parts, even if none has changed
+            for key in sorted(key for part in group for key in part.keys if key in stale):
+                if key in mismatched or key not in work:
+                    self.forget(key)
+                if key in work:
+                    self._update(key)
+                    self._done = done = done + work[key]
+                    self._pause()
+            self._commit()
+        return self._writes > 0
 
     def close(self) -> None:
         """Drop what was not committed, and wait for merges, so that nothing writes once the lock is released."""
-        if self._open_writer:
-            self._open_writer.wait_merging_threads()
+        writer, self._open_writer = self._open_writer, None
+        if writer:
+            writer.wait_merging_threads()
 
     def add(self, key: str, document: tantivy.Document) -> None:
         self.versions.setdefault(key, None)  # so that a failure half way is cleaned up
-        self._writer.add_document(document)
+        self._writer().add_document(document)
 
     def forget(self, key: str) -> None:
         if key in self.versions:
             del self.versions[key]
-            self._writer.delete_documents_by_term("session", key)
+            self._writer().delete_documents_by_term("session", key)
 
-    @property
+    def _groups(self, stale: Mapping[str, Version | None]) -> list[list[Part]]:
+        """Return the parts to be. A session stays in its part, and a new one goes with those of its age."""
+        stored = self._parts.stored
+        placed = {key for part in stored for key in part.keys}
+        new = [Part(self._last_active(key), [key]) for key, now in sorted(stale.items()) if now and key not in placed]
+        if not new:
+            return [[part] for part in stored]
+        return group_by_age([*stored, *new], {key: now.size for key, now in {**self.versions, **stale}.items() if now})
+
+    def _last_active(self, key: str) -> float:
+        """Ask the session, since a file's time is that of its import or its last copying."""
+        with suppress(EventSinkError), self._backend.session_by_key(key).read() as log:  # `_update` reports errors
+            meta = load_state(log).meta
+            if moment := meta.active_at or meta.updated_at:
+                return moment.timestamp()
+        return time.time()
+
     def _writer(self) -> tantivy.IndexWriter:
-        self._open_writer = self._open_writer or self._view.index.writer(_HEAP_BYTES, num_threads=1)
+        self._writes += 1
+        if self._open_writer is None:
+            self._open_writer = open_index(self._parts, self._group).writer(_HEAP_BYTES, num_threads=1)
         return self._open_writer
 
-    def _bytes_to_read(self, key: str, now: Version) -> int:
+    def _commit(self) -> None:
+        if self._open_writer:
+            self._open_writer.commit()
+            self.close()
+            self._group = [self._parts.save(self._group)]
+            self._commit_at = time.monotonic() + _COMMIT_SECONDS
+
+    def _bytes_to_read(self, key: str, now: Version, afresh: bool) -> int:
         grown = now.size - (self.versions.get(key) or Version()).size
-        return grown if grown > 0 else now.size
+        return grown if grown > 0 and not afresh else now.size
 
     def _update(self, key: str) -> None:
-        session, failures = self._backend.session_by_key(key), len(self.skipped_sessions)
+        session, failures, writes = self._backend.session_by_key(key), len(self.skipped_sessions), self._writes
         cursor = self._view.cursor(key) if key in self.versions else Cursor()
         is_known_unreadable = key in self.versions and cursor == Cursor() and self.versions[key] is None
         with skipping(session.id, self.skipped_sessions), session.read() as log:
@@ -84,7 +117,7 @@ class IndexUpdate:
             return
         if len(self.skipped_sessions) == failures:  # deleted meanwhile
             self.forget(key)
-        elif key.isascii() and (self._open_writer or not is_known_unreadable):  # no other key is a session's
+        elif key.isascii() and (self._writes > writes or not is_known_unreadable):  # no other key is a session's
             self.forget(key)
             self._save(key, None, Cursor())
 
@@ -102,14 +135,13 @@ class IndexUpdate:
     def _pause(self) -> None:
         """Report progress and commit if it is time. Call it only when every session's cursor matches its documents."""
         self._progress(min(self._done, self._total), self._total)
-        if self._open_writer and time.monotonic() >= self._commit_at:
-            self._open_writer.commit()
-            self._commit_at = time.monotonic() + _COMMIT_SECONDS
+        if time.monotonic() >= self._commit_at:
+            self._commit()
 
     def _save(self, key: str, version: Version | None, cursor: Cursor, facets: Iterable[str] = ()) -> None:
         if key in self.versions:
-            self._writer.delete_documents_by_term("cursor_of", key)
-        self._writer.add_document(cursor_document(key, version, cursor, facets))
+            self._writer().delete_documents_by_term("cursor_of", key)
+        self._writer().add_document(cursor_document(key, version, cursor, facets))
         self.versions[key] = version
 
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import tantivy
 from tantivy import FieldType, Occur, Query
 
-from eventsink.index.search.folder import Files, IndexFolder
+from eventsink.disk.filesystem import make_dirs
+from eventsink.index.search.folder import Files
+from eventsink.index.search.parts import IndexParts, Part
 from eventsink.index.search.query import Choices, SearchQuery
 from eventsink.index.search.schema import SCHEMA, RecordAddress, read_cursor, read_versions, term
 from eventsink.storage.chain import Cursor
@@ -19,19 +21,17 @@ from eventsink.storage.version import Version
 class IndexView:
     """A view never changes, so threads share it without a lock. It is current while the folder still has `files`."""
 
-    index: tantivy.Index
     searcher: tantivy.Searcher
     versions: dict[str, Version | None]
     files: Files
 
     @classmethod
-    def open(cls, folder: IndexFolder, versions: dict[str, Version | None] | None = None) -> IndexView:
+    def open(cls, parts: IndexParts, versions: dict[str, Version | None] | None = None) -> IndexView:
         """Open the index as it is now. The caller holds the lock, and passes `versions` if it has just written them."""
-        index = tantivy.Index(SCHEMA, str(folder.path))
-        index.config_reader(reload_policy="manual")
-        searcher = index.searcher()
+        searcher = open_index(parts, parts.stored).searcher()
+        parts.folder.make_private()
         versions = read_versions(searcher, Query.all_query()) if versions is None else versions
-        return cls(index, searcher, versions, folder.files())
+        return cls(searcher, versions, parts.folder.files())
 
     def cursor(self, key: str) -> Cursor:
         ((_, address),) = self.searcher.search(_any_of("cursor_of", [key]), 1, count=False).hits
@@ -50,6 +50,15 @@ class IndexView:
         limit = min(query.limit, self.searcher.num_docs)  # tantivy reserves room for `limit` hits, and panics at 0
         hits = self.searcher.search(whole, limit, count=False).hits if limit else []
         return [(score, RecordAddress.of(self.searcher.doc(address))) for score, address in hits]
+
+
+def open_index(parts: IndexParts, shown: list[Part]) -> tantivy.Index:
+    """Open some of the parts as one index."""
+    make_dirs(parts.folder.root.fs, parts.folder.path)
+    parts.show(shown)
+    index = tantivy.Index(SCHEMA, str(parts.folder.path))
+    index.config_reader(reload_policy="manual")
+    return index
 
 
 def _phrase(words: tuple[str, ...]) -> Query:
