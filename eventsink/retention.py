@@ -10,6 +10,7 @@ from functools import partial
 from eventsink.diagnostics import Progress
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
 from eventsink.events.base import now
+from eventsink.events.codec import Redact
 from eventsink.events.values import EPOCH
 from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.internals import StoreInternals
@@ -17,16 +18,21 @@ from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.session.age import is_old, last_active
 from eventsink.session.deletion import delete_text
 from eventsink.session.many import skipping
+from eventsink.session.masking import mask_log
 from eventsink.session.state import load_state
 from eventsink.storage.backend import StoredSession
 
 
 @dataclass(frozen=True)
 class Removal:
-    """A removal says what is deleted of each session. `EventStore.delete` explains the fields."""
+    """A removal says what is deleted of each session. `EventStore.delete` explains the fields.
+
+    With `mask`, only the secrets are deleted that this function masks.
+    """
 
     keep_usage: bool = False
     drop_tags: Collection[str] = ()
+    mask: Redact | None = None
 
     def __post_init__(self) -> None:
         if self.drop_tags and not self.keep_usage:
@@ -105,7 +111,7 @@ def remove_sessions(
             except EventSinkError as error:
                 if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
                     report.failed[session_id] = error
-    if report.deleted and (removal.drop_tags or (wanted and wanted.tags and not removal.keep_usage)):
+    if report.deleted and (removal.drop_tags or removal.mask or (wanted and wanted.tags and not removal.keep_usage)):
         store.catalog.compact()
     return report
 
@@ -114,7 +120,9 @@ def _remove(store: StoreInternals, session: StoredSession, removal: Removal, wan
     _check(session, wanted, is_held_here=False)  # a release would hide a tool that this process is running
     store.writers.release(session.id)
     check = partial(_check, session, wanted, is_held_here=True)
-    if removal.keep_usage:
+    if removal.mask:
+        mask_log(session, removal.mask)
+    elif removal.keep_usage:
         delete_text(session, removal.drop_tags, check)
     else:
         session.delete(check)

@@ -154,6 +154,13 @@ def test_keeping_the_usage_changes_no_tag(store):
     assert ({meta.id: (meta.tags, meta.default_tags) for meta in store.sessions()}, spend(store, "tag:user")) == before
 
 
+def test_rm_deletes_text_that_came_after_an_earlier_deletion(store, root, emit, cli, old):
+    store.delete("s", keep_usage=True)
+    emit("s", es.StateSaved(key="k", value="PRIVATE"))
+    cli("rm", "--tag", "team=a", "--keep-usage", "--yes")
+    assert holds(root, "PRIVATE") == []
+
+
 def test_dropped_tags_leave_no_trace_in_the_catalog(store, root, emit, caplog):
     rng = random.Random(1)
     for number in range(40):

@@ -31,6 +31,7 @@ from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural
 from eventsink.retention import Removal, RemovalReport, list_sessions, remove_sessions, time_ago
+from eventsink.session.deletion import has_only_usage
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
@@ -105,7 +106,7 @@ def _matching(store: StoreInternals, wanted: SessionFilter, removal: Removal) ->
 
 
 def _is_done(store: StoreInternals, meta: SessionMeta, removal: Removal) -> bool:
-    if not (removal.keep_usage and meta.text_deleted and not meta.message_count):
+    if not (removal.keep_usage and has_only_usage(meta)):
         return False
     if not removal.drop_tags:
         return True

@@ -28,7 +28,7 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import NothingToImportError
 from eventsink.events import redact_secrets
-from eventsink.render.text import plural
+from eventsink.render.text import one_line, plural
 from eventsink.transfer.importing import ImportReport, import_sessions
 from eventsink.transfer.workers import collect_garbage_rarely
 
@@ -63,6 +63,9 @@ def import_(
         int | None, typer.Option(min=1, metavar="N", help="For large imports. Default: one for each core, up to 8.")
     ] = None,
     as_json: AsJson = False,
+    mask_stored: Annotated[
+        bool, typer.Option("--mask-stored", help="With --redact, also mask what these sessions hold already.")
+    ] = False,
 ) -> None:
     """Import other programs' transcripts, or another root. Importing again adds only what is new.
 
@@ -83,6 +86,7 @@ def import_(
                 tags=parse_tags(tag),
                 usage_only=usage_only,
                 redact=redact_secrets if redact else None,
+                mask_stored=mask_stored,
                 tz=tz,
                 processes=processes or min(os.cpu_count() or 1, _MAX_PROCESSES),
                 progress=report_progress,
@@ -127,8 +131,15 @@ def _print_import(report: ImportReport) -> None:
         complain(str(line))
     if len(report.bad_lines) > _MAX_LINES_SHOWN:
         complain(f"... and {len(report.bad_lines) - _MAX_LINES_SHOWN:,} more, which --json lists.")
+    if report.unmasked:
+        complain(
+            f"--redact masks only new events, and secrets that were stored earlier are still in "
+            f"{', '.join(map(one_line, report.unmasked[:_MAX_LINES_SHOWN]))}. Add --mask-stored to mask those too."
+        )
     rest = [
         (report.unchanged, f"{plural(len(report.unchanged), 'session')} had nothing new"),
+        (report.masked, f"masked the stored secrets of {plural(len(report.masked), 'session')}"),
+        (report.unmasked, f"{plural(len(report.unmasked), 'session')} kept secrets unmasked"),
         (report.withheld, f"{plural(len(report.withheld), 'deleted session')} stayed deleted"),
         (report.bad_lines, f"{plural(len(report.bad_lines), 'bad line')} left out"),
         (report.failed, f"{len(report.failed):,} failed"),

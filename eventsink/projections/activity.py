@@ -33,7 +33,7 @@ class Activity:
         moment = datetime.fromisoformat(record["ts"])
         is_jump = latest is None or moment - latest > CLOCK_SKEW  # a uuid is too slow to read for every record
         if is_jump and (made := uuid_time(record["uuid"])) and moment - made > CLOCK_SKEW:
-            return latest or made
+            return latest if latest or "replaces" in record else made  # a deletion made that uuid
         return moment if latest is None or moment > latest else latest
 
     def _is_maintenance(self, record: Json) -> bool:
@@ -46,4 +46,4 @@ class Activity:
         self.is_in_rewind = False
         if kind == "session_updated":
             return record.keys() <= _LABELLING_FIELDS
-        return kind in _MAINTENANCE_TYPES or (kind == "session_started" and "replaces" in record)
+        return kind in _MAINTENANCE_TYPES

@@ -49,7 +49,7 @@ class SessionMeta:
         turn_count: The prompts in the main lane, those that were rewound included.
         event_counts: The number of records of each type.
         cost: What this session is charged. It leaves out what a fork inherited.
-        text_deleted: Whether the text was deleted and only the usage kept.
+        text_deleted: Whether the text was deleted and only the usage kept, or was masked after it had been stored.
         log_id: The hash of the first record. It tells logs apart when an id is deleted and used again.
         head: The `seq`, end offset and hash of the last record.
         program: What ran the session, such as `openai-agents`.

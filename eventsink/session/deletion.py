@@ -9,7 +9,7 @@ from eventsink.events import SessionStarted, SessionUpdated, Usage, UsageCorrect
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT, Head
 from eventsink.events.values import Json
-from eventsink.projections.meta import default_tags, stamped_tags
+from eventsink.projections.meta import SessionMeta, default_tags, stamped_tags
 from eventsink.projections.state import SessionState
 from eventsink.session.age import last_active
 from eventsink.session.state import catch_up, fresh_snapshot
@@ -18,6 +18,7 @@ from eventsink.storage.chain import START, encode_record
 from eventsink.storage.reader import LogReader, ignore_lost_tail
 
 _KEPT_DETAILS = ("workspace", "model", "provider", "program", "parent_session_id")
+_KEPT_TYPES = BILL_TYPES | {"session_started", "session_updated", "model_request", "request_progress"}
 _FREE_TEXT = {"native", "native_format", "note", "reason", "altered", "lookup_keys"}
 _BILL_FIELDS = (
     {*Usage.model_fields, *UsageCorrection.model_fields, "by_model", "knows_prices"} - _FREE_TEXT - {"seq", "hash"}
@@ -35,9 +36,15 @@ def delete_text(
 
     def make_lines(log: LogReader) -> Iterator[bytes]:
         check()
-        return _lines(without_tags(fields, drop_tags) for fields in _usage_only(log, catch_up(log), drop_tags))
+        return log_lines(without_tags(fields, drop_tags) for fields in _usage_only(log, catch_up(log), drop_tags))
 
     session.replace(make_lines, fresh_snapshot)
+
+
+def has_only_usage(meta: SessionMeta) -> bool:
+    """Return whether a session's text was deleted, and it has gained none since."""
+    has_words = meta.name or meta.goal or meta.metadata or not meta.event_counts.keys() <= _KEPT_TYPES
+    return meta.text_deleted and not has_words
 
 
 def without_text(billed: Json) -> Json:
@@ -55,6 +62,11 @@ def without_tags(fields: Json, names: Collection[str]) -> Json:
 def dropped_tags(log: LogReader) -> list[str]:
     """Return the names of the tags that were deleted with a log's text."""
     return list((log.header() or {}).get("dropped_tags", ()))
+
+
+def replaced_heads(log: LogReader, meta: SessionMeta) -> list[Head]:
+    """Return the `replaces` of the log that is to take this one's place."""
+    return [*(log.header() or {}).get("replaces", []), Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)]
 
 
 def spend_only(drafts: Iterable[Draft], session: StoredSession, *, will_send: bool = True) -> list[Draft]:
@@ -94,15 +106,15 @@ def _without_tags(fields: Json, names: Collection[str]) -> Json:
 
 def _usage_only(log: LogReader, state: SessionState, drop_tags: Collection[str]) -> Iterator[Json]:
     meta = state.meta
-    earlier = (log.header() or {}).get("replaces", [])
     moments = meta.created_at, last_active(log.session, meta) or meta.created_at, meta.updated_at
     created, active, updated = ({"ts": moment} if moment else {} for moment in moments)
     dropped = sorted({*drop_tags, *(name for name in dropped_tags(log) if name not in meta.tags)})
     details: Json = {name: getattr(meta, name) for name in _KEPT_DETAILS}
     details |= {"tags": default_tags(meta), "dropped_tags": dropped or None, **created}
     details["follows"] = (log.header() or {}).get("follows")
-    head = Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)
-    yield to_draft(SessionStarted(session_id=meta.id, format=FORMAT, replaces=[*earlier, head], **details)).fields
+    yield to_draft(
+        SessionStarted(session_id=meta.id, format=FORMAT, replaces=replaced_heads(log, meta), **details)
+    ).fields
     for fields, _, _ in log.forward():
         if fields["type"] in BILL_TYPES:
             yield without_text(fields)
@@ -122,7 +134,8 @@ def _open_request(uuid: str, usage: Json) -> Iterator[Json]:
     yield {"type": "request_progress", "uuid": new_uuid(), "ts": usage["ts"], **progress}
 
 
-def _lines(events: Iterable[Json]) -> Iterator[bytes]:
+def log_lines(events: Iterable[Json]) -> Iterator[bytes]:
+    """Yield the lines of a new log that holds these events."""
     end = START
     for fields in events:
         record = encode_record({"seq": end.seq + 1} | fields, end)

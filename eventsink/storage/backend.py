@@ -186,8 +186,17 @@ class StoredSession(Protocol):
         `check` is called first, under the session's lock. If it raises, nothing is changed.
         """
 
-    def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
-        """Erase the session as `delete` does, and put a new log in its place in the same step."""
+    def replace(
+        self,
+        make_lines: Callable[[LogReader], Iterable[bytes]],
+        make_snapshot: MakeSnapshot,
+        *,
+        is_masking: bool = False,
+    ) -> None:
+        """Erase the session as `delete` does, and put a new log in its place in the same step.
+
+        With `is_masking`, the conversation goes on in the new log. Only the old log counts as deleted, and not the id.
+        """
 
     def deleted_at(self, log_id: str | None = None) -> datetime | None:
         """Return when this id, or the log with this `log_id`, was last deleted."""

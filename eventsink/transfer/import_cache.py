@@ -28,7 +28,8 @@ class ImportCache:
 
     def __init__(self, backend: Backend, options: ImportOptions) -> None:
         self._backend, self._options = backend, options
-        self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only)
+        redaction = [getattr(options.redact, "__qualname__", "")] if options.redact else []
+        self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only, *redaction)
         self._entries: dict[str, list[str | int]] = {}
         self._saved_at = time.monotonic()
         self.has_assigned_payers = False

@@ -19,6 +19,7 @@ from eventsink.formats import format_named, formats
 from eventsink.formats.common.format import Source
 from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
+from eventsink.retention import Removal, remove_sessions
 from eventsink.session.backends import sessions_folder
 from eventsink.store import EventStore
 from eventsink.transfer.discovery import find_sources
@@ -49,6 +50,8 @@ class ImportReport:
         events: How many events were added.
         bad_lines: The lines that were left out, each with its `file`, `line` and `reason`.
         failed: The files that could not be imported in full, each with its `file` and `error`.
+        unmasked: The ids of the sessions that still hold secrets from before, which `redact` would have masked.
+        masked: The ids of the sessions in which `mask_stored` has masked such secrets.
     """
 
     imported: list[str] = field(default_factory=list)
@@ -57,6 +60,8 @@ class ImportReport:
     events: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)
     failed: list[FailedImport] = field(default_factory=list)
+    unmasked: list[str] = field(default_factory=list)
+    masked: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -71,6 +76,7 @@ class ImportReport:
         """Add `merged`, the result of importing the session `session_id`, to this report."""
         (self.imported if merged.added else self.withheld if merged.withheld else self.unchanged).append(session_id)
         self.events += merged.added
+        self.unmasked += [session_id] if merged.was_unmasked else []
         self.bad_lines += merged.bad_lines
 
 
@@ -85,6 +91,7 @@ def import_sessions(
     tz: str | tzinfo | None = None,
     processes: int = 1,
     progress: Progress | None = None,
+    mask_stored: bool = False,
 ) -> ImportReport:
     """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
@@ -101,12 +108,15 @@ def import_sessions(
         processes: The most processes to use. With more than one, `redact` must be a module-level function, and a script
             needs a `__main__` guard.
         progress: A function that is called with the bytes done so far and the bytes in all.
+        mask_stored: Whether to apply `redact` also to what these sessions hold already. That replaces their logs.
 
     Raises:
         NothingToImportError: No transcript was found.
         InvalidArgumentError: A path, the format or the time zone does not exist, or neither a path nor a usual folder
             was given.
     """
+    if mask_stored and not redact:
+        raise InvalidArgumentError("Masking what is stored needs redaction. Pass --redact, or `redact=`, as well.")
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
     backend = store.internals.backend
     report, cache = ImportReport(), ImportCache(backend, options)
@@ -126,6 +136,12 @@ def import_sessions(
             cache.has_assigned_payers = not failures
         finally:
             cache.save()
+    if mask_stored:
+        masking = remove_sessions(store.internals, report.unmasked, Removal(mask=redact))
+        report.masked, report.unmasked = masking.deleted, list(masking.failed)
+        report.failed += [
+            FailedImport(str(backend.session(each).log_location), str(e)) for each, e in masking.failed.items()
+        ]
     return report
 
 
@@ -150,7 +166,7 @@ def _run(
             report.failed += [FailedImport(str(sources[0].files[0]), error) for error in result.errors]
             if result.added or not result.errors:
                 report.add(sources[0].session_id, result)
-            if not result.errors:
+            if not (result.errors or result.was_unmasked):
                 cache.add(sources, fingerprint)
             done += size
             if progress:

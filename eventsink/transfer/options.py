@@ -29,12 +29,14 @@ class MergeResult:
     Attributes:
         added: How many events were stored.
         withheld: How many events were kept out because the session had been deleted.
+        was_unmasked: Whether the session already held something that `redact` would mask.
         bad_lines: The lines that were left out.
         errors: Why the sources could not be imported in full.
     """
 
     added: int = 0
     withheld: int = 0
+    was_unmasked: bool = False
     bad_lines: list[BadLine] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 

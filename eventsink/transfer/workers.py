@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from eventsink.errors import EventSinkError, Location
 from eventsink.formats.common.format import Source
+from eventsink.session.masking import needs_masking
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, MergeResult
@@ -80,6 +81,7 @@ def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions
     session_id, total = sources[0].session_id, MergeResult()
     try:
         with store.internals.writers.borrow(session_id) as engine, store.internals.catalog.keeping_up(engine):
+            total.was_unmasked = bool(options.redact and needs_masking(engine.log, options.redact))
             for source in sources:
                 total += merge(engine, source, options)
             engine.flush()

@@ -335,6 +335,19 @@ def test_a_deletion_erases_all_that_belongs_to_the_session_and_is_remembered(bac
     assert session.deleted_logs() == [header.fields["hash"]]
 
 
+def test_masking_deletes_the_log_and_not_the_id(session):
+    header, _ = write(session, "a", "b")
+    session.replace(lambda log: [header.line + b"\n"], fresh_snapshot, is_masking=True)
+    assert (session.deleted_at(), session.deleted_at(header.fields["hash"]) is None) == (None, False)
+
+
+def test_a_check_under_the_lock_can_stop_a_deletion(session):
+    write(session, "a")
+    with pytest.raises(es.SessionLockedError):
+        session.delete(lambda: session.lease("immediate"))
+    assert (uuids_in(session), session.deleted_at()) == (["a"], None)
+
+
 def test_a_session_that_is_being_written_is_not_deleted(session):
     write(session, "a")
     with writing(session), pytest.raises(es.SessionLockedError):

@@ -123,6 +123,7 @@ class DictSession:
         self.backend, self.id, self.key = backend, session_id, session_key(session_id)
         self.location = self.log_location = self.meta_location = f"{backend.location}/{self.key}"
         self.log, self.pending, self.deletions, self.copies = DictLog(), DictDocuments(), [], []
+        self.maskings = []
         self.locks, self.last_kind, self.waiters = {}, None, 0
 
     def exists(self):
@@ -192,9 +193,10 @@ class DictSession:
             check()
             self.erase(b"")
 
-    def replace(self, make_lines, make_snapshot):
+    def replace(self, make_lines, make_snapshot, *, is_masking=False):
         with self.maintaining() as log:
             self.erase(b"".join(make_lines(log)))
+            self.maskings += self.deletions[-1:] if is_masking else []
             self.log.snapshot = make_snapshot(DictReader(self))
 
     def erase(self, replacement):
@@ -202,7 +204,8 @@ class DictSession:
         self.log, self.pending, self.copies = DictLog(replacement), DictDocuments(), []
 
     def deleted_at(self, log_id=None):
-        return next((moment for each, moment in reversed(self.deletions) if log_id in (None, each)), None)
+        deletions = [each for each in self.deletions if log_id or each not in self.maskings]
+        return next((moment for each, moment in reversed(deletions) if log_id in (None, each)), None)
 
     def deleted_logs(self):
         return [log_id for log_id, _ in self.deletions if log_id]

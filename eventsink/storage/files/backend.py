@@ -197,11 +197,17 @@ class FileSession:
             check()
             erasure.delete(self.folder, self._log_id())
 
-    def replace(self, make_lines: Callable[[LogReader], Iterable[bytes]], make_snapshot: MakeSnapshot) -> None:
+    def replace(
+        self,
+        make_lines: Callable[[LogReader], Iterable[bytes]],
+        make_snapshot: MakeSnapshot,
+        *,
+        is_masking: bool = False,
+    ) -> None:
         with self._maintaining("delete the text of"):
             with self.read() as old:
                 erasure.prepare_replacement(self.folder, make_lines(old))
-            erasure.replace_log(self.folder, self._log_id())
+            erasure.replace_log(self.folder, self._log_id(), is_masking=is_masking)
             with self.read() as new:
                 new.rebuild(make_snapshot(new))
 

@@ -27,8 +27,8 @@ def prepare_replacement(folder: SessionFolder, lines: Iterable[bytes]) -> None:
     write_new_log(folder, lines)
 
 
-def replace_log(folder: SessionFolder, log_id: str | None) -> None:
-    write_tombstone(folder, log_id, kept_usage=True)
+def replace_log(folder: SessionFolder, log_id: str | None, *, is_masking: bool) -> None:
+    write_tombstone(folder, log_id, kept_usage=True, is_masking=is_masking)
     with suppress(FileNotFoundError):
         folder.fs.remove(folder.meta)
     folder.fs.sync_dir(folder.path)
