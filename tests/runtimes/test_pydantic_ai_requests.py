@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import ledger_formats
 import pytest
-from ledger_api import TEXT, LedgerApi, Reply
+from ledger_api import TEXT, Reply
 from pydantic_ai import Agent, Conversation, PendingModelResponse, RunContext, capture_run_messages
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -19,7 +19,6 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.exceptions import ModelAPIError, SkipModelRequest
 from pydantic_ai.messages import CompactionPart, ModelRequest, ModelResponse, NativeToolCallPart, TextPart
-from pydantic_ai.models import override_allow_model_requests
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -33,14 +32,6 @@ from eventsink.events.usage_reading import read_usage
 from eventsink.runtimes.pydantic_ai import EventSinkCapability, EventSinkConversationStore
 
 run = asyncio.run
-
-
-@pytest.fixture
-def api():
-    api = LedgerApi()
-    with override_allow_model_requests(True):
-        yield api
-    api.close()
 
 
 @pytest.fixture

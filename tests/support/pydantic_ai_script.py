@@ -3,12 +3,11 @@
 import json
 
 import pydantic_ai
-from pydantic_ai import Agent, models
+from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.usage import RequestUsage
 
-models.ALLOW_MODEL_REQUESTS = False
 pydantic_ai.BANNER_ENABLED = False  # and with it, the check for updates
 
 
