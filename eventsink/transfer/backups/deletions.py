@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from eventsink.errors import DamagedLogError, SessionNotFoundError
 from eventsink.events.values import format_time
-from eventsink.index.search.searcher import Searcher
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import json_field
 from eventsink.transfer.backups.folder import BackupFolder
@@ -22,12 +21,11 @@ def carry_deletions(source: Backend, tombstones: Tombstones, folder: BackupFolde
     if new := _lines(tombstones) - _lines(known):
         # A tombstone may hide its id, so each copy asks for its own, and knows it by its time.
         times = {str(json_field(line, "deleted_at")) for line in new}
-        with Searcher(target).without_index():
-            for key in {*target.keys(), *target.keys("pending")}:
-                if (moment := source.session_by_key(key).deleted_at()) and format_time(moment) in times:
-                    erased.add(target.session_by_key(key).id)
-                    folder.erase(key)
-            folder.erase_caches()
+        for key in {*target.keys(), *target.keys("pending")}:
+            if (moment := source.session_by_key(key).deleted_at()) and format_time(moment) in times:
+                erased.add(target.session_by_key(key).id)
+                folder.erase(key)
+        folder.erase_caches()
     for name, lines in _changed_files(tombstones, known):
         folder.write_tombstones(name, lines)
     return erased

@@ -10,6 +10,7 @@ from pathlib import Path
 from eventsink.disk.filesystem import FileSystem, make_dirs, read_file, remove_tree, rename, replace_file
 from eventsink.disk.lines import chunks
 from eventsink.errors import InvalidArgumentError, StorageError, storage_errors
+from eventsink.index.search.folder import IndexFolder
 from eventsink.storage.backend import Backend
 from eventsink.storage.chain import START, json_field
 from eventsink.storage.files import erasure
@@ -46,7 +47,8 @@ class BackupFolder:
 
     def erase_caches(self) -> None:
         """Remove what reading the backup has left in it, and the journal, which holds ids."""
-        with storage_errors("delete", cache := self._root.path / "cache"):
+        cache = self._root.path / "cache"
+        with IndexFolder(self.backend, self._root).locked(), storage_errors("delete", cache):
             _remove(self._fs, cache, self._root.journal)
 
     def write_tombstones(self, name: str, lines: list[bytes]) -> None:
