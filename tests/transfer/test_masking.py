@@ -73,3 +73,10 @@ def test_a_running_session_is_not_masked(store, source, tmp_path, emit):
     report = import_masked(store, tmp_path, mask_stored=True)
     running.close()
     assert (report.ok, report.unmasked, "is running" in report.failed[0].error) == (False, ["s"], True)
+
+
+def test_a_backup_takes_the_masked_log_in_place_of_its_copy(store, source, tmp_path):
+    es.backup(store, tmp_path / "backup")
+    import_masked(store, tmp_path, mask_stored=True)
+    assert (es.backup(store, tmp_path / "backup").ok, holds_key(tmp_path / "backup")) == (True, [])
+    assert es.EventStore(tmp_path / "backup").session("s").meta == store.session("s").meta

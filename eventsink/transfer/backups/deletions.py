@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 
 from eventsink.errors import DamagedLogError, SessionNotFoundError
 from eventsink.events.values import format_time
@@ -22,7 +23,7 @@ def carry_deletions(source: Backend, tombstones: Tombstones, folder: BackupFolde
         # A tombstone may hide its id, so each copy asks for its own, and knows it by its time.
         times = {str(json_field(line, "deleted_at")) for line in new}
         for key in {*target.keys(), *target.keys("pending")}:
-            if (moment := source.session_by_key(key).deleted_at()) and format_time(moment) in times:
+            if (moment := last_erasure(source.session_by_key(key))) and format_time(moment) in times:
                 erased.add(target.session_by_key(key).id)
                 folder.erase(key)
         folder.erase_caches()
@@ -31,9 +32,14 @@ def carry_deletions(source: Backend, tombstones: Tombstones, folder: BackupFolde
     return erased
 
 
+def last_erasure(session: StoredSession) -> datetime | None:
+    """Return when a session was last deleted or masked. Masking deletes a log, but not the id."""
+    return max(filter(None, map(session.deleted_at, [None, *session.deleted_logs()[-1:]])), default=None)
+
+
 def is_being_deleted(session: StoredSession) -> bool:
     """Return whether a log has its tombstone and is about to go. One that `pull` brought back was written after it."""
-    if session.deleted_at() and (holder := session.holder()) and holder.is_alive:
+    if last_erasure(session) and (holder := session.holder()) and holder.is_alive:
         with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:
             moment = session.deleted_at((log.header() or {}).get("hash"))
             return bool(moment and log.version and log.version.modified_ns <= moment.timestamp() * 1e9)

@@ -13,7 +13,7 @@ from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
 from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError
 from eventsink.storage.backend import Backend, Documents, StoredSession
 from eventsink.store import EventStore
-from eventsink.transfer.backups.deletions import carry_deletions, is_being_deleted
+from eventsink.transfer.backups.deletions import carry_deletions, is_being_deleted, last_erasure
 from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
 from eventsink.transfer.backups.logs import LogBackup
 from eventsink.transfer.backups.report import BackupProblem, BackupReport, NotCopiedError, ProblemKind
@@ -93,7 +93,7 @@ class _BackupRun:
 
     def _has_new_tombstone(self, original: StoredSession) -> bool:
         try:
-            return original.deleted_at() not in (None, self._target.session_by_key(original.key).deleted_at())
+            return last_erasure(original) not in (None, last_erasure(self._target.session_by_key(original.key)))
         except EventSinkError:
             return False
 
