@@ -35,6 +35,11 @@ def session_key(session_id: str) -> str:
     return key
 
 
+def hidden_key(key: str) -> str:
+    """Return the digest that stands for a key once its id is hidden. No session's own key begins with `~`."""
+    return f"~{blake3(key.encode(errors='replace')).hexdigest(16)}"
+
+
 def new_session_id(workspace: PathLike | None = None) -> str:
     """Make an id of the form `<UTC time>-<workspace name>-<random>`."""
     name = unicodedata.normalize("NFKD", Path(workspace or "").name).encode("ascii", "ignore").decode()

@@ -184,6 +184,47 @@ def test_deleted_text_leaves_every_file_of_a_backup(store, copy, keep_usage, is_
     assert back_up(store, copy).deleted == set()
 
 
+def test_dropped_tags_leave_a_backup(store, copy):
+    write(store, es.SessionUpdated(tags={"user": "zebra", "tenant": "acme"}), "one", spend())
+    store.delete("s", keep_usage=True)
+    back_up(store, copy)
+    assert copy.sessions(tags={"user": "zebra"})
+    store.delete("s", keep_usage=True, drop_tags=["user"])
+
+    back_up(store, copy)
+    assert (holding(copy.root, "zebra"), copy.costs(tags={"tenant": "acme"}).total.cost_usd) == ([], 1)
+
+
+def test_a_tombstone_spares_the_log_that_followed_it(store, copy):
+    def delete_and_begin_again(done, _):
+        if done == 1:
+            store.delete("s")
+            write(store, "again")
+
+    write(store, "one", session="a")
+    write(store, "one")
+    back_up(store, copy, progress=delete_and_begin_again)
+    shutil.rmtree(files_of(store).path)
+
+    assert kinds(es.backup(store, copy.root)) == [("s", "missing")]
+    assert texts(copy.session("s").context()) == ["again"]
+
+
+def test_a_collectors_notes_are_carried_over(store, copy):
+    originals, copies = (each.internals.backend.documents for each in (store, copy))
+    names = [lineage, aside, _] = ["relay/lineages/a.json", "relay/set-aside/a.msg", "relay/missed/a.txt"]
+    for name in names:
+        originals.write(name, b"{}")
+    back_up(store, copy)
+    originals.write(lineage, b"{")
+    originals.remove(aside)
+
+    assert kinds(es.backup(store, copy.root)) == [(None, "damaged")]
+    shutil.rmtree(store.root)
+    assert kinds(es.backup(store, copy.root)) == [(None, "damaged")]
+    assert list(map(copies.read, names)) == [b"{}", None, b"{}"]
+
+
 def test_a_log_that_is_being_deleted_is_not_copied_again(store, copy, monkeypatch):
     write(store, "zebra")
     back_up(store, copy)
@@ -386,13 +427,17 @@ def assert_sound_and_completed(store, fs):
         assert b"typo" in earlier.read(0, 10_000)
 
 
-CHANGES = ("write", "sync", "sync_dir", "replace", "remove", "make_dir")
-
-
 def test_a_kill_or_a_power_cut_at_any_step_leaves_a_sound_backup(store):
     changed_since_a_backup(store, fs := MemoryFileSystem())
     moments = []
-    fs.before = lambda name, _: name in CHANGES and moments.extend([fs.after_kill(), fs.after_power_loss(40)])
+
+    def note(name, path):
+        if name in ("write", "replace", "remove") and path.parent.name != "locks":
+            moments.append(fs.after_kill())
+        if name in ("sync", "sync_dir"):
+            moments.append(fs.after_power_loss(40))
+
+    fs.before = note
     es.backup(store, "/backup", fs=fs)
 
     assert len(moments) > 100

@@ -4,45 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
 
-from eventsink.errors import DamagedLogError, SessionNotFoundError
-from eventsink.events.values import format_time
-from eventsink.storage.backend import Backend, StoredSession
+from eventsink.errors import DamagedLogError, EventSinkError, SessionNotFoundError
+from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import json_field
+from eventsink.storage.ids import hidden_key
 from eventsink.transfer.backups.folder import BackupFolder
 
 Tombstones = Mapping[str, list[bytes]]
 
 
-def carry_deletions(source: Backend, tombstones: Tombstones, folder: BackupFolder) -> set[str]:
+def carry_deletions(tombstones: Tombstones, folder: BackupFolder) -> set[str]:
     """Erase the copies that new `tombstones` name, and only then store those. Return the ids that were erased."""
     target, erased = folder.backend, set()
     known = target.tombstones()
     if new := _lines(tombstones) - _lines(known):
-        # A tombstone may hide its id, so each copy asks for its own, and knows it by its time.
-        times = {str(json_field(line, "deleted_at")) for line in new}
         for key in {*target.keys(), *target.keys("pending")}:
-            if (moment := last_erasure(source.session_by_key(key))) and format_time(moment) in times:
-                erased.add(target.session_by_key(key).id)
+            lines = new.intersection([*tombstones.get(key, ()), *tombstones.get(hidden_key(key), ())])
+            if lines and not _came_after(copy := target.session_by_key(key), lines):
+                erased.add(copy.id)
                 folder.erase(key)
+    if changes := list(_changed_files(tombstones, known)):
         folder.erase_caches()
-    for name, lines in _changed_files(tombstones, known):
-        folder.write_tombstones(name, lines)
+    for name, new_lines in changes:
+        folder.write_tombstones(name, new_lines)
     return erased
-
-
-def last_erasure(session: StoredSession) -> datetime | None:
-    """Return when a session was last deleted or masked. Masking deletes a log, but not the id."""
-    return max(filter(None, map(session.deleted_at, [None, *session.deleted_logs()[-1:]])), default=None)
 
 
 def is_being_deleted(session: StoredSession) -> bool:
     """Return whether a log has its tombstone and is about to go. One that `pull` brought back was written after it."""
-    if last_erasure(session) and (holder := session.holder()) and holder.is_alive:
+    if session.deleted_logs() and (holder := session.holder()) and holder.is_alive:
         with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:
-            moment = session.deleted_at((log.header() or {}).get("hash"))
+            moment = session.deleted_at((log.header() or {}).get("hash", ""))
             return bool(moment and log.version and log.version.modified_ns <= moment.timestamp() * 1e9)
+    return False
+
+
+def has_new_tombstone(original: StoredSession, copy: StoredSession) -> bool:
+    with suppress(EventSinkError):
+        is_known = original.deleted_at() in (None, copy.deleted_at())
+        return not (is_known and set(original.deleted_logs()) <= set(copy.deleted_logs()))
+    return False
+
+
+def _came_after(copy: StoredSession, tombstones: set[bytes]) -> bool:
+    """Return whether a copy is of a log that follows or replaces all of these deleted ones, and so must stay."""
+    with suppress(SessionNotFoundError, DamagedLogError), copy.read() as log:
+        header = log.header() or {}
+        earlier = [*header.get("follows", ()), *(head["log_id"] for head in header.get("replaces", ()))]
+        return all(json_field(line, "log_id") in earlier for line in tombstones)
     return False
 
 

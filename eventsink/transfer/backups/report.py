@@ -17,7 +17,7 @@ class BackupProblem:
     """A backup problem is something that a person should look at.
 
     Attributes:
-        session_id: The session, or None if the problem is with `prices.toml`.
+        session_id: The session, or None if the problem is with another file, such as `prices.toml`.
         kind: `missing`, `shorter`, `diverged` and `damaged` describe the original in the store. `damaged_copy`
             describes its copy in the backup. `failed` is any other error, such as a full disk.
         message: What was found, and where.

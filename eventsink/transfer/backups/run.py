@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from eventsink.billing.price_book import PRICE_FILE
-from eventsink.billing.price_file import PriceFile
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
-from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError
-from eventsink.storage.backend import Backend, Documents, StoredSession
+from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError, SessionNotFoundError
+from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
-from eventsink.transfer.backups.deletions import carry_deletions, is_being_deleted, last_erasure
+from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, is_being_deleted
+from eventsink.transfer.backups.documents import copy_lineages, copy_prices, copy_relay_notes, read_positions, update
 from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
 from eventsink.transfer.backups.logs import LogBackup
 from eventsink.transfer.backups.report import BackupProblem, BackupReport, NotCopiedError, ProblemKind
@@ -58,76 +57,68 @@ class _BackupRun:
 
     def run(self) -> BackupReport:
         source, target, report = self._source, self._target, self._report
-        # A collector's position is read first and written last, so that it is never ahead of the logs.
-        names = [f"relay/{name}" for name in source.documents.names("relay") if name.startswith("collected-")]
-        positions = {name: source.documents.read(name) for name in names}
-        report.deleted |= carry_deletions(source, source.tombstones(), self._folder)
+        # A collector's positions are read first and written last, so that they are never ahead of the logs.
+        positions, tombstones = read_positions(source.documents), source.tombstones()
+        with suppress(EventSinkError):  # they tie tombstones to hosts' logs, so they go first too
+            copy_lineages(source.documents, target.documents)
+        report.deleted |= carry_deletions(tombstones, self._folder)
         keys = sorted({*source.keys("pending"), *source.keys(), *target.keys()})
         for done, key in enumerate(keys, 1):
             self._copy_session(key)
             if self._progress:
                 self._progress(done, len(keys))
+        for step in (copy_lineages, copy_relay_notes):
+            with self._noting_failure(None):
+                step(source.documents, target.documents)
         if report.ok:
             for name, data in positions.items():
-                _update(target.documents, name, data)
+                update(target.documents, name, data)
         with self._noting_failure(None):
-            self._copy_prices()
+            copy_prices(source.documents, target.documents)
         return report
 
     def _copy_session(self, key: str) -> None:
-        original, problems = self._source.session_by_key(key), self._report.problems
-        # Only a log has the whole id behind a shortened key.
-        session_id = (original if original.exists() else self._target.session_by_key(key)).id
+        original, held = self._source.session_by_key(key), self._target.session_by_key(key)
+        session_id = (original if original.exists() else held).id  # only a log has the id behind a shortened key
+        problems = self._report.problems
         before = len(problems)
         with self._noting_failure(session_id):
-            self._copy_logs(original)
+            self._copy_stored(original, held)
         for _ in range(_TRIES):  # a deletion during this run looks like a loss, until its tombstone is carried over
-            if len(problems) == before or not self._has_new_tombstone(original):
+            if len(problems) == before or not has_new_tombstone(original, held):
                 break
             del problems[before:]
-            self._report.deleted |= carry_deletions(self._source, self._source.tombstones(), self._folder)
+            self._report.deleted |= carry_deletions(self._source.tombstones(), self._folder)
             with self._noting_failure(session_id):
-                self._copy_logs(original)
+                self._copy_stored(original, held)
         if len(problems) == before and session_id not in self._report.copied and original.exists():
             self._report.unchanged += 1
 
-    def _has_new_tombstone(self, original: StoredSession) -> bool:
-        try:
-            return last_erasure(original) not in (None, last_erasure(self._target.session_by_key(original.key)))
-        except EventSinkError:
-            return False
-
-    def _copy_logs(self, original: StoredSession) -> None:
+    def _copy_stored(self, original: StoredSession, held: StoredSession) -> None:
         if is_being_deleted(original):
             return
-        copy = self._target.session(original.id) if "~" in original.key else self._target.session_by_key(original.key)
-        held = self._target.session_by_key(original.key)
         # Pending data comes before the log and leaves after it, since a collector moves it into the log.
         pending = original.pending.names()
         for name in pending:
             if held.pending.version(name) is None:
-                _update(held.pending, name, original.pending.read(name))
-        if not original.exists():
+                update(held.pending, name, original.pending.read(name))
+        try:
+            self._copy_logs(existing(original))
+        except SessionNotFoundError:
             if held.exists():
-                raise NotCopiedError("missing", f"{original.location} is gone, but was not deleted through eventsink.")
-            return
+                raise NotCopiedError("missing", f"{original.location} is gone, and has no tombstone.") from None
+        else:
+            for name in set(held.pending.names()).difference(pending):
+                held.pending.remove(name)
+
+    def _copy_logs(self, original: StoredSession) -> None:
+        copy = self._target.session(original.id) if "~" in original.key else self._target.session_by_key(original.key)
         folder, others = CopyFolder(copy), original.conflicting_copies()
         LogBackup(original, folder, self._report).run(check_all=self._check_all)
         for number, other in enumerate(others, 1):
             LogBackup(other, folder.conflicting_copy(number), self._report).run(check_all=self._check_all)
         if len(copy.conflicting_copies()) > len(others):
             raise NotCopiedError("missing", f"A conflicting copy is gone from {original.location}.")
-        for name in set(held.pending.names()).difference(pending):
-            held.pending.remove(name)
-
-    def _copy_prices(self) -> None:
-        ours, theirs = self._target.documents, self._source.documents
-        if (data := theirs.read(PRICE_FILE)) is not None:
-            PriceFile.parse(data, theirs.location(PRICE_FILE))
-            _update(ours, PRICE_FILE, data)
-        elif ours.version(PRICE_FILE):
-            message = f"{theirs.location(PRICE_FILE)} is gone. If that is meant, remove {ours.location(PRICE_FILE)}."
-            raise NotCopiedError("missing", message)
 
     @contextmanager
     def _noting_failure(self, session_id: str | None) -> Iterator[None]:
@@ -141,8 +132,3 @@ def _kind_of(error: EventSinkError) -> ProblemKind:
     if isinstance(error, NotCopiedError):
         return error.kind
     return "damaged" if isinstance(error, DamagedLogError | PriceFileError) else "failed"
-
-
-def _update(documents: Documents, name: str, data: bytes | None) -> None:
-    if data is not None and data != documents.read(name):
-        documents.write(name, data)
