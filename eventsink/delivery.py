@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from pydantic_core import from_json, to_json
 
@@ -115,6 +116,7 @@ class Delivery:
         with self._mutex:
             self._attached = {name: other for name, other in self._attached.items() if not other.engine.closed}
             self._attached[session_id] = writer
+        writer.engine.on_sync_failure = partial(self._pool_user.sync_failed, session_id)
         self.drain(session_id, timeout=0)
 
     def redactions(self, session_id: str) -> list[Redact]:
@@ -161,7 +163,8 @@ class Delivery:
         self._attached = {}
         self._queues: dict[str, _Queue] = {}
         self._queued_bytes = self._dropped = 0
-        self._pool_user = PoolUser()
+        self._pool_user = PoolUser(self._report_sync_failure)
+        self._reporting, self._reported = threading.RLock(), WeakSet[EventSinkError]()
         self._last_error: Exception | None = None
         self._retrying = self.closed = False
 
@@ -277,11 +280,18 @@ class Delivery:
             dropped, self._dropped = self._dropped, 0
         unsynced = self._pool_user.take_failures()
         for session_id, failure in unsynced.items():
-            self.report(session_id, failure)
+            self._report_sync_failure(session_id, failure)
         if (waiting := self.waiting()) or dropped:
             raise EventsNotStoredError(waiting, dropped, self._last_error) from self._last_error
         if unsynced:
             raise next(iter(unsynced.values()))
+
+    def _report_sync_failure(self, session_id: str, failure: EventSinkError) -> None:
+        """Report a failure once, though both the background and `flush` come across it."""
+        with self._reporting:
+            if failure not in self._reported:
+                self._reported.add(failure)
+                self.report(session_id, failure)
 
     def report(self, session_id: str, error: Exception, dropped: int = 0) -> None:
         """Log a failure and tell `on_error`. The next flush raises if any events were `dropped`."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import io
 import os
+import signal
 import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -90,9 +92,21 @@ class LocalFile:
 
     def is_at(self, path: Path) -> bool:
         try:
-            return os.path.samestat(os.fstat(self._file.fileno()), path.stat())
-        except FileNotFoundError:
+            return os.path.samestat(self._identity, path.stat())
+        except (FileNotFoundError, NotADirectoryError):
             return False
+
+    def is_open_only_here(self) -> bool:
+        """Return whether it is certain that nobody else has the file open. Linux grants a write lease only then."""
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)  # an opener's SIGIO would end this process
+                fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+                return True
+        return False
 
     def truncate(self, size: int) -> None:
         self._file.truncate(size)
@@ -112,6 +126,10 @@ class LocalFile:
 
     def close(self) -> None:
         self._file.close()
+
+    @cached_property
+    def _identity(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
 
 
 @dataclass(frozen=True)
@@ -178,6 +196,10 @@ def _sync(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
         getattr(os, "fdatasync", os.fsync)(descriptor)
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def write_all(file: File, offset: int, data: bytes) -> None:

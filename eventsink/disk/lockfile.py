@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 from weakref import WeakSet
 
-from eventsink.disk.filesystem import File, FileSystem
+from eventsink.disk.filesystem import File, FileSystem, LocalFile
 
 
 class LockFile:
@@ -23,6 +23,10 @@ class LockFile:
         self.held = self.held or self.file.try_lock()
         return self.held
 
+    def is_open_only_here(self) -> bool:
+        """Return whether it is certain that nobody else has the file open."""
+        return isinstance(self.file, LocalFile) and self.file.is_open_only_here()
+
     def close(self) -> None:
         try:
             if self.held:
@@ -35,8 +39,9 @@ class LockFile:
 def is_held(fs: FileSystem, path: Path) -> bool:
     if fs.stamp(path) is None:
         return False
-    with closing(LockFile(fs, path, "read")) as probe:
+    with suppress(FileNotFoundError), closing(LockFile(fs, path, "read")) as probe:  # its holder may remove it
         return not probe.take()
+    return False
 
 
 _open_lock_files: WeakSet[LockFile] = WeakSet()

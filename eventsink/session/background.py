@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -22,10 +21,7 @@ FLUSH_SECONDS = 1.0
 class OpenSession(Protocol):
     closed: bool
 
-    @property
-    def needs_flush(self) -> bool: ...
-
-    def flush(self) -> None: ...
+    def flush_in_background(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -95,9 +91,7 @@ def _flush_until_idle() -> None:
 
 def _flush_all() -> None:
     for session in _open_sessions():
-        if session.needs_flush:
-            with suppress(EventSinkError):  # the session's next write, flush or close reports it
-                session.flush()
+        session.flush_in_background()
 
 
 def _before_exit() -> None:

@@ -35,13 +35,15 @@ def is_synced(durability: Durability) -> bool:
 class Engine:
     """An engine is a session that is open for writing. It owns `log`, and is safe to share between threads.
 
-    Hold `mutex` to read `state` and then write on the strength of it. `listener` is called with each written batch.
+    Hold `mutex` to read `state` and then write on the strength of it. `listener` is called with each written batch,
+    and `on_sync_failure` with the error when the background flush finds that the log can no longer be written.
     """
 
     def __init__(self, log: LogWriter, prices: PriceBook) -> None:
         self.closed = True
         self.session, self.log, self.prices = log.session, log, prices
         self.listener: Callable[[Sequence[Record]], None] | None = None
+        self.on_sync_failure: Callable[[EventSinkError], None] | None = None
         self.mutex = threading.RLock()
         self._flush_mutex = threading.RLock()  # taken before `mutex`, so that appends need not wait for a sync
         with ExitStack() as undo:
@@ -133,6 +135,21 @@ class Engine:
                 warn("meta.json is stale; the log is safe", path=str(self.session.meta_location), error=str(error))
             else:
                 self._flushed = snapshot.head
+
+    def flush_in_background(self) -> None:
+        """Flush, and pass on a failure that is final. The next write, flush or close raises it too."""
+        if self.log.sync_failure:
+            return
+        try:
+            if not self.needs_flush:
+                self.log.check_lease()  # without a mutex, whose holder would keep the other sessions waiting
+            else:
+                self.flush()
+        except (EventSinkError, ValueError):  # the latter if another thread has just closed the log
+            if (failure := self.log.sync_failure) and not self.closed:
+                warn("a session could not be synced", session=self.session.id, error=str(failure))
+                if self.on_sync_failure:
+                    self.on_sync_failure(failure)
 
     def close(self, *, keep_crash_mark: bool = False) -> None:
         """Flush, and release the lease. With `keep_crash_mark`, a session that had crashed still reads as crashed."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 from eventsink.billing.price_book import PriceBook
@@ -25,13 +26,19 @@ _pools: WeakValueDictionary[Backend, WriterPool] = WeakValueDictionary()
 
 
 class PoolUser:
-    """A pool user is one writer through a pool, such as a sink. It collects the failed syncs of its sessions."""
+    """A pool user is one writer through a pool, such as a sink. It collects the failed syncs of its sessions.
 
-    def __init__(self) -> None:
+    `on_failure` is also called with each of them at once, on a thread of its own, so it may wait or write.
+    """
+
+    def __init__(self, on_failure: Callable[[str, EventSinkError], None] | None = None) -> None:
+        self._on_failure = on_failure
         self._failures: dict[str, EventSinkError] = {}
 
     def sync_failed(self, session_id: str, error: EventSinkError) -> None:
         self._failures[session_id] = error
+        if self._on_failure:
+            background.start_thread(partial(self._on_failure, session_id, error), "eventsink-report")
 
     def take_failures(self) -> dict[str, EventSinkError]:
         """Return the failures since the last call, by session id. Events that were written may not be durable."""
@@ -58,6 +65,10 @@ class _Slot:
     def is_running_a_tool(self) -> bool:
         engine = self.engine
         return self.tool_running_mark is not None or (engine is not None and engine.has_open_calls)
+
+    def sync_failed(self, error: EventSinkError) -> None:
+        for user in self.users.copy():
+            user.sync_failed(self.session_id, error)
 
     def clear_tool_running_mark(self) -> None:
         mark, self.tool_running_mark = self.tool_running_mark, None
@@ -199,6 +210,7 @@ class WriterPool:
 
     def _open(self, slot: _Slot, timeout: float) -> Engine:
         engine = Engine(self._backend.session(slot.session_id).lease("pooled", timeout=timeout), self.prices)
+        engine.on_sync_failure = slot.sync_failed
         slot.clear_tool_running_mark()
         return engine
 
@@ -210,8 +222,7 @@ class WriterPool:
                 engine.close()
             except EventSinkError as error:
                 warn("a session could not be synced", session=slot.session_id, error=str(error))
-                for user in slot.users:
-                    user.sync_failed(slot.session_id, error)
+                slot.sync_failed(error)
         slot.users = set()
 
     def _hand_over(self, slot: _Slot) -> None:

@@ -78,7 +78,7 @@ class LogWriter(LogReader):
     and `save_snapshot`, which may run beside an append.
 
     `was_left_unclean` says that the last holder did not release the lease cleanly. `sync_failure` is set for good once
-    a sync has failed.
+    a sync has failed, or the log has been found to be no longer the session's. Each sync checks that.
     """
 
     was_left_unclean: bool
@@ -181,7 +181,7 @@ class StoredSession(Protocol):
         """Store a new snapshot, and make anything else that is derived from the log again."""
 
     def delete(self, check: Callable[[], object] = lambda: None) -> None:
-        """Erase the session, even a damaged one, and record that it was deleted.
+        """Erase the session, even a damaged one or on a full disk, and record that it was deleted.
 
         `check` is called first, under the session's lock. If it raises, nothing is changed.
         """
@@ -197,6 +197,9 @@ class StoredSession(Protocol):
 
         With `is_masking`, the conversation goes on in the new log. Only the old log counts as deleted, and not the id.
         """
+
+    def hide_id(self) -> None:
+        """Keep the record of this id's deletions, and of later ones, under its `hidden_key` alone."""
 
     def deleted_at(self, log_id: str | None = None) -> datetime | None:
         """Return when this id, or the log with this `log_id`, was last deleted."""
@@ -241,7 +244,8 @@ class Backend(Protocol):
     def keys(self, which: Literal["stored", "deleted", "pending"] = "stored") -> list[str]:
         """List the keys of the sessions that are stored, were ever deleted, or have pending documents, in order.
 
-        This is quick because it does not check each one: a stored key may turn out to have no session.
+        This is quick because it does not check each one: a stored key may turn out to have no session. A deleted id
+        that is hidden is listed by its `hidden_key`, which `session_by_key` accepts for asking `deleted_at`.
         """
 
     def tombstones(self) -> dict[str, list[bytes]]:

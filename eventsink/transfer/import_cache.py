@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from eventsink.transfer.options import ImportOptions
 
 _VERSION = 2  # raise it when a format learns to read more: every file is then read again
 _SAVE_EVERY_SECONDS = 5
-_DOCUMENT = "cache/imports.json"
+_DOCUMENT = "cache/imported.json"
 
 
 class ImportCache:
@@ -45,14 +46,14 @@ class ImportCache:
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
         """Return whether these sources were imported with this fingerprint, and their log has not shrunk since."""
-        match self._entries.get(str(sources[0].files[0])):
+        match self._entries.get(_name_of(sources)):
             case [saved, int(size)] if saved == fingerprint:
                 return self._log_size(sources[0]) >= size
         return False
 
     def add(self, sources: Sequence[Source], fingerprint: str) -> None:
         """Note that the sources have been imported, and save the cache every few seconds."""
-        self._entries[str(sources[0].files[0])] = [fingerprint, self._log_size(sources[0])]
+        self._entries[_name_of(sources)] = [fingerprint, self._log_size(sources[0])]
         if time.monotonic() > self._saved_at + _SAVE_EVERY_SECONDS:
             self.save()
 
@@ -65,3 +66,8 @@ class ImportCache:
 
     def _log_size(self, source: Source) -> int:
         return (self._backend.session(source.session_id).version() or Version()).size
+
+
+def _name_of(sources: Sequence[Source]) -> str:
+    """Return a digest of the first file's path, since the path may hold an id that is to be hidden."""
+    return blake3(os.fsencode(sources[0].files[0])).hexdigest(16)

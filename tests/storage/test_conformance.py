@@ -16,6 +16,7 @@ from eventsink.events.values import format_time
 from eventsink.session.backends import open_backend
 from eventsink.session.state import fresh_snapshot
 from eventsink.storage.chain import START, encode_record, json_field
+from eventsink.storage.ids import hidden_key
 from eventsink.storage.version import Version
 from eventsink.testing import MemoryFileSystem
 
@@ -250,6 +251,15 @@ def test_changes_name_every_session_that_was_written_created_or_deleted(backend)
     assert list(backend.changes(keys=["b", "c"]).versions) == ["c"]
 
 
+def test_a_change_is_still_named_after_the_record_of_changes_is_forgotten(backend, session):
+    write(session, "a")
+    before = backend.changes()
+    session.delete()
+    backend.forget_changes()
+
+    assert backend.changes(before.token).against(before.versions) == {"s": None}
+
+
 def test_a_change_to_a_leased_session_is_named_once_the_caller_stops_saying_so(backend):
     write(backend.session("s"), "x")
     before = backend.changes()
@@ -346,6 +356,20 @@ def test_a_check_under_the_lock_can_stop_a_deletion(session):
     with pytest.raises(es.SessionLockedError):
         session.delete(lambda: session.lease("immediate"))
     assert (uuids_in(session), session.deleted_at()) == (["a"], None)
+
+
+def test_a_hidden_id_is_still_known_to_be_deleted_and_is_listed_by_its_digest(backend, session):
+    logs = []
+    for name in "ab":
+        logs.append(write(session, name)[0].fields["hash"])
+        session.delete()
+        if name == "a":
+            session.hide_id()
+
+        assert backend.keys("deleted") == [hidden_key("s")]
+    for each in (session, backend.session_by_key(hidden_key("s"))):
+        assert each.deleted_at(logs[0]) < each.deleted_at(logs[1]) == each.deleted_at()
+        assert each.deleted_at("another log") is None
 
 
 def test_a_session_that_is_being_written_is_not_deleted(session):

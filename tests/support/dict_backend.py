@@ -17,7 +17,7 @@ from eventsink.events.values import format_time
 from eventsink.storage.backend import LOCK_TIMEOUT, Holder, LogWriter, existing
 from eventsink.storage.chain import START, encode_record, joined_lines
 from eventsink.storage.damage import plan_repair
-from eventsink.storage.ids import session_key
+from eventsink.storage.ids import hidden_key, session_key
 from eventsink.storage.reader import LogReader, raise_lost_tail
 from eventsink.storage.version import Changes, Version
 
@@ -124,7 +124,7 @@ class DictSession:
         self.location = self.log_location = self.meta_location = f"{backend.location}/{self.key}"
         self.log, self.pending, self.deletions, self.copies = DictLog(), DictDocuments(), [], []
         self.maskings = []
-        self.locks, self.last_kind, self.waiters = {}, None, 0
+        self.locks, self.last_kind, self.waiters, self.is_hidden = {}, None, 0, False
 
     def exists(self):
         return bool(self.log.content or self.log.snapshot)
@@ -203,6 +203,11 @@ class DictSession:
         self.deletions.append((self.log.content.partition(b"\n")[0][-66:-2].decode(), datetime.now(UTC)))
         self.log, self.pending, self.copies = DictLog(replacement), DictDocuments(), []
 
+    def hide_id(self):
+        self.is_hidden = bool(self.deletions)
+        self.backend.sessions[hidden_key(self.key)] = hidden = DictSession(self.backend, self.id)
+        hidden.deletions = self.deletions
+
     def deleted_at(self, log_id=None):
         deletions = [each for each in self.deletions if log_id or each not in self.maskings]
         return next((moment for each, moment in reversed(deletions) if log_id in (None, each)), None)
@@ -241,14 +246,16 @@ class DictBackend:
         return self.sessions.get(key) or self.session(key)
 
     def keys(self, which="stored"):
-        has = SimpleNamespace(stored=DictSession.exists, deleted=lambda s: s.deletions, pending=lambda s: s.pending)
+        has = SimpleNamespace(
+            stored=DictSession.exists, deleted=lambda s: s.deletions and not s.is_hidden, pending=lambda s: s.pending
+        )
         return sorted(key for key, session in self.sessions.copy().items() if getattr(has, which)(session))
 
     def tombstones(self):
         return {
             key: [to_json({"deleted_at": format_time(moment), "log_id": log_id}) for log_id, moment in each.deletions]
             for key, each in self.sessions.items()
-            if each.deletions
+            if each.deletions and not each.is_hidden
         }
 
     def changes(self, token=None, keys=None, leased=()):

@@ -28,14 +28,13 @@ from eventsink.storage.backend import (
 )
 from eventsink.storage.chain import Position
 from eventsink.storage.damage import plan_repair
-from eventsink.storage.files import erasure, journal
+from eventsink.storage.files import erasure, journal, tombstones
 from eventsink.storage.files.documents import FileDocuments
 from eventsink.storage.files.locks import SessionLock, read_holder
 from eventsink.storage.files.paths import Root, SessionFolder
 from eventsink.storage.files.reader import FileLogReader, open_log
 from eventsink.storage.files.repair import repair
 from eventsink.storage.files.requests import RequestLock, is_held_here, lock_path
-from eventsink.storage.files.tombstones import deleted_at, deleted_logs
 from eventsink.storage.files.writer import FileLogWriter
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
 from eventsink.storage.version import Changes, Version
@@ -95,9 +94,8 @@ class FileBackend:
     def is_request_running(self, request_uuid: str) -> bool:
         if is_held_here(self.folder, request_uuid):
             return True
-        with storage_errors("read", self.folder.locks), suppress(FileNotFoundError):  # its holder has just removed it
+        with storage_errors("read", self.folder.locks):
             return is_held(self.folder.fs, lock_path(self.folder, request_uuid))
-        return False
 
     def job_lock(self, name: str) -> LockFile:
         with storage_errors("lock", path := self.folder.locks / f".{name}"):
@@ -205,17 +203,22 @@ class FileSession:
         is_masking: bool = False,
     ) -> None:
         with self._maintaining("delete the text of"):
-            with self.read() as old:
-                erasure.prepare_replacement(self.folder, make_lines(old))
-            erasure.replace_log(self.folder, self._log_id(), is_masking=is_masking)
+            with erasure.replacing(self.folder):
+                with self.read() as old:
+                    erasure.prepare_replacement(self.folder, make_lines(old))
+                erasure.replace_log(self.folder, self._log_id(), is_masking=is_masking)
             with self.read() as new:
                 new.rebuild(make_snapshot(new))
 
+    def hide_id(self) -> None:
+        with self._maintaining("hide the id of", must_exist=False):
+            tombstones.hide(self.folder)
+
     def deleted_at(self, log_id: str | None = None) -> datetime | None:
-        return deleted_at(self.folder, log_id)
+        return tombstones.deleted_at(self.folder, log_id)
 
     def deleted_logs(self) -> list[str]:
-        return deleted_logs(self.folder)
+        return tombstones.deleted_logs(self.folder)
 
     def conflicting_copies(self) -> list[StoredSession]:
         with storage_errors("read", self.location):
@@ -234,20 +237,20 @@ class FileSession:
         names = names_in(self.folder.fs, self.location)
         return [self.location / name for name in names if name.startswith("unfinished-")]
 
-    def _lock(self, kind: LeaseKind, timeout: float, must_exist: bool) -> SessionLock:
+    def _lock(self, kind: LeaseKind, timeout: float, must_exist: bool, *, may_lack_note: bool = False) -> SessionLock:
         if must_exist:
             existing(self)  # before the lock, whose file would stay
         with storage_errors("lock", self.location):
-            lock = SessionLock(self.folder, kind, timeout)
+            lock = SessionLock(self.folder, kind, timeout, may_lack_note=may_lack_note)
         if must_exist and not self.exists():  # deleted while this waited
             lock.release(clean=True)
             raise not_found(self)
         return lock
 
     @contextmanager
-    def _maintaining(self, action: str) -> Iterator[None]:
+    def _maintaining(self, action: str, *, must_exist: bool = True) -> Iterator[None]:
         """Hold the session's lock without running the session, so that the mark of a crash stays."""
-        lock = self._lock("exclusive", LOCK_TIMEOUT, must_exist=True)
+        lock = self._lock("exclusive", LOCK_TIMEOUT, must_exist, may_lack_note=True)
         try:
             with storage_errors(action, self.location):
                 yield

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from eventsink.disk.filesystem import remove_tree, rename, write_all
+from eventsink.disk.filesystem import is_disk_full, remove_tree, rename, write_all
+from eventsink.errors import StorageError
 from eventsink.storage.files import journal
 from eventsink.storage.files.paths import SessionFolder
 from eventsink.storage.files.tombstones import write_tombstone
@@ -14,11 +15,29 @@ from eventsink.storage.files.tombstones import write_tombstone
 
 def delete(folder: SessionFolder, log_id: str | None) -> None:
     """Remove the folder. The tombstone comes first, so that a crash half way leaves a session to delete again."""
-    write_tombstone(folder, log_id, kept_usage=False)
+    _write_tombstone_on_any_disk(folder, log_id)
     _remove_all_but(folder, folder.log)
     with journal.changing_folder(folder):
         remove_tree(folder.fs, folder.path)
     folder.fs.sync_dir(folder.root.sessions)
+
+
+@contextmanager
+def replacing(folder: SessionFolder) -> Iterator[None]:
+    """Remove the new log if the block fails, and say what helps if the disk is full."""
+    try:
+        yield
+    except OSError as error:
+        with suppress(OSError):
+            folder.fs.remove(folder.new_log)
+        if not is_disk_full(error):
+            raise
+        full = StorageError(
+            f"Cannot delete the text of {folder.path}: the disk has no room for the log that replaces it, so the log is "
+            "unchanged. Free some space, or delete a session with its usage, which needs none."
+        )
+        full.errno = error.errno
+        raise full from error
 
 
 def prepare_replacement(folder: SessionFolder, lines: Iterable[bytes]) -> None:
@@ -46,6 +65,28 @@ def write_new_log(folder: SessionFolder, parts: Iterable[bytes]) -> None:
 def install_new_log(folder: SessionFolder) -> None:
     rename(folder.fs, folder.new_log, folder.log)
     folder.fs.sync_dir(folder.path)
+
+
+def _write_tombstone_on_any_disk(folder: SessionFolder, log_id: str | None) -> None:
+    """Write the tombstone while the log is still whole. On a full disk, the files beside the log make room for it."""
+    if _fits(folder, log_id):
+        return
+    _remove_all_but(folder, folder.log, folder.meta)
+    with suppress(FileNotFoundError):
+        folder.fs.remove(folder.root.journal)
+    if not _fits(folder, log_id):  # another program took the space
+        write_tombstone(folder, log_id, kept_usage=False, reuse=folder.meta if folder.fs.stamp(folder.meta) else None)
+
+
+def _fits(folder: SessionFolder, log_id: str | None) -> bool:
+    """Write the tombstone, and return whether the disk had room for it."""
+    try:
+        write_tombstone(folder, log_id, kept_usage=False)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        return False
+    return True
 
 
 def _remove_all_but(folder: SessionFolder, *kept: Path) -> None:

@@ -43,6 +43,14 @@ def note_opened(folder: SessionFolder) -> None:
     _append(folder.root, f"{folder.key}\n")
 
 
+def restart(root: Root) -> None:
+    """Replace the journal with one that names no session. Each reader then looks at every session once."""
+    with suppress(OSError):
+        root.fs.remove(root.journal)
+        with closing(root.fs.open(root.journal, "append")) as file:
+            write_all(file, 0, _opening().encode())
+
+
 @contextmanager
 def changing_folder(folder: SessionFolder) -> Iterator[None]:
     """Note that the block makes or removes a session's folder."""
@@ -144,10 +152,7 @@ def _append(root: Root, lines: str) -> None:
         write_all(file, 0, (lines if size else _opening() + lines).encode(errors="replace"))
         if size < _MAX_BYTES:
             return
-    with suppress(OSError):
-        root.fs.remove(root.journal)
-        with closing(root.fs.open(root.journal, "append")) as file:
-            write_all(file, 0, _opening().encode())
+    restart(root)
 
 
 def _opening() -> str:

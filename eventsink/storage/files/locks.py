@@ -14,11 +14,11 @@ import time
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
-from eventsink.disk.filesystem import make_dirs, read_file, write_all
+from eventsink.disk.filesystem import is_disk_full, make_dirs, write_all
 from eventsink.disk.lockfile import LockFile, is_held
 from eventsink.errors import SessionLockedError
-from eventsink.storage.backend import Holder, LeaseKind
-from eventsink.storage.files import journal
+from eventsink.storage.backend import LOCK_TIMEOUT, Holder, LeaseKind
+from eventsink.storage.files import journal, tombstones
 from eventsink.storage.files.paths import SessionFolder
 
 _POLL_SECONDS = 0.001
@@ -34,40 +34,89 @@ class _HolderNote(NamedTuple):
 
 
 class SessionLock:
-    """A session lock is the right to write one session. Creating it takes it, or raises `SessionLockedError`."""
+    """A session lock is the right to write one session. Creating it takes it, or raises `SessionLockedError`.
 
-    def __init__(self, folder: SessionFolder, kind: LeaseKind, timeout: float) -> None:
-        self._folder = folder
-        make_dirs(folder.fs, folder.root.locks)
-        self._lock = LockFile(folder.fs, folder.write_lock)
-        try:
-            if self.is_wanted() or not self._lock.take():
-                self._wait(kind, min(timeout, _GRACE_SECONDS) if kind == "immediate" else timeout)
+    With `may_lack_note`, which is for a holder that appends nothing, it can be taken on a full disk.
+    """
+
+    def __init__(self, folder: SessionFolder, kind: LeaseKind, timeout: float, *, may_lack_note: bool = False) -> None:
+        self._folder, self._has_note = folder, False
+        started, timeout = time.monotonic(), min(timeout, _GRACE_SECONDS) if kind == "immediate" else timeout
+        with ExitStack() as undo:
+            while True:
+                make_dirs(folder.fs, folder.root.locks)
+                self._lock = undo.enter_context(closing(LockFile(folder.fs, folder.write_lock)))
+                if self.is_wanted() or not self._lock.take():
+                    self._wait(kind, started, timeout)
+                if self._lock.held and self._is_in_place():
+                    break
+                undo.close()
             self.was_left_unclean = self._lock.file.stat()[0] > 0
-            if self.was_left_unclean:
-                self._lock.file.truncate(0)
-            note = _HolderNote(os.getpid(), socket.gethostname(), kind == "pooled")
-            write_all(self._lock.file, 0, json.dumps(note).encode())
-        except BaseException:
-            self._lock.close()
-            raise
+            try:
+                self._write_note(kind)
+            except OSError as error:
+                if not (may_lack_note and is_disk_full(error)):
+                    raise
+            undo.pop_all()
         journal.note_opened(folder)
 
     def is_wanted(self) -> bool:
         return is_held(self._folder.fs, self._folder.waiter_lock)
 
     def release(self, *, clean: bool) -> None:
-        if clean and self._lock.held:
-            with suppress(OSError):
+        """Give up the lock. Whoever held it for a deleted session also takes the session's key out of `locks/`."""
+        folder = self._folder
+        with closing(self._lock), suppress(OSError):
+            if not self._lock.held:
+                return
+            if clean:
                 self._lock.file.truncate(0)
-        self._lock.close()
+            if not folder.exists() and tombstones.deleted_at(folder) and self._is_in_place():
+                journal.restart(folder.root)
+                self._remove_files()
+            elif not self._has_note:  # without one, readers of the journal did not know that the session was held
+                journal.note_opened(folder)
 
-    def _wait(self, kind: LeaseKind, timeout: float) -> None:
-        folder, started = self._folder, time.monotonic()
+    def _is_in_place(self) -> bool:
+        """Return whether the open file is still the session's lock. A deletion removes it, and a root can be moved."""
+        return self._lock.file.is_at(self._folder.write_lock)
+
+    def _write_note(self, kind: LeaseKind) -> None:
+        if self.was_left_unclean:
+            self._lock.file.truncate(0)
+        note = _HolderNote(os.getpid(), socket.gethostname(), kind == "pooled")
+        write_all(self._lock.file, 0, json.dumps(note).encode())
+        self._has_note = True
+
+    def _remove_files(self) -> None:
+        """Remove the session's lock files, unless an older process may have the write lock open.
+
+        Such a process would lock the removed file, and write beside the holder of a new one. A hidden id means that no
+        older process is left. A waiter removes the files in its turn.
+        """
+        folder, is_alone = self._folder, self._lock.is_open_only_here()
+        if not is_alone and (self.is_wanted() or not tombstones.is_hidden(folder)):
+            return
+        for path in (folder.tool_running_lock, folder.waiter_lock):
+            with suppress(OSError):
+                folder.fs.remove(path)
+        try:
+            folder.fs.remove(folder.write_lock)
+        except PermissionError:  # Windows removes no file that anyone has open
+            self._lock.close()
+            folder.fs.remove(folder.write_lock)
+            return
+        deadline = time.monotonic() + 2 * LOCK_TIMEOUT
+        while is_alone and not self._lock.is_open_only_here() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)  # someone opened it at the last moment, and must give up before it is unlocked
+
+    def _wait(self, kind: LeaseKind, started: float, timeout: float) -> None:
+        """Wait until the lock is taken, or its file is no longer in place."""
+        folder = self._folder
         with ExitStack() as stack:
             paths = [] if kind == "immediate" else [folder.waiter_lock, folder.root.any_waiter_lock]
             waiter_locks = [stack.enter_context(closing(LockFile(folder.fs, path))) for path in paths]
-            while True:
+            while self._is_in_place():
                 if not waiter_locks or waiter_locks[0].take():
                     if self._lock.take():
                         return
@@ -90,7 +139,9 @@ def read_holder(folder: SessionFolder) -> Holder | None:
 
 
 def _read_note(folder: SessionFolder) -> _HolderNote | None:
+    """Read the note from its second byte, since on Windows the lock keeps others from reading the first."""
     try:
-        return _HolderNote(*json.loads(read_file(folder.fs, folder.write_lock) or b""))
-    except (ValueError, TypeError, PermissionError):
+        with closing(folder.fs.open(folder.write_lock, "read")) as file:
+            return _HolderNote(*json.loads(b"[" + file.read(1, file.stat()[0])))
+    except (ValueError, TypeError, FileNotFoundError, PermissionError):
         return None

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from eventsink.disk.filesystem import FileSystem, Folder, names_in
 from eventsink.disk.lines import lines_forward
-from eventsink.storage.ids import session_key
+from eventsink.storage.ids import hidden_key, session_key
 from eventsink.storage.version import Version
 
 _LOG, _META = "events.jsonl", "meta.json"
@@ -130,6 +130,10 @@ class SessionFolder:
     @property
     def tombstones(self) -> Path:
         return self.root.tombstones / f"{self.key}.jsonl"
+
+    @property
+    def hidden_tombstones(self) -> Path:
+        return self.root.tombstones / f"{hidden_key(self.key)}.jsonl"
 
     @property
     def write_lock(self) -> Path:

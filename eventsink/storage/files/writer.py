@@ -38,6 +38,7 @@ class FileLogWriter(FileLogReader, LogWriter):
         self._name_is_synced = synced.seq > 0
         # These are counts, since a sync may run beside an append. What an earlier writer left is the first change.
         self._changes, self._changes_synced = 1, 0
+        self._acknowledged = START  # the end of this writer's last append
 
     def recover(self, head: Position) -> bool:
         with storage_errors("open", self.location):
@@ -62,6 +63,7 @@ class FileLogWriter(FileLogReader, LogWriter):
         except OSError as error:
             raise storage_error("write", self.location, error) from error
         self._uuids.add(records)
+        self._acknowledged = records[-1].end
 
     def write_at_end(self, offset: int, data: bytes, sync: bool) -> None:
         """Write all of `data` or none of it at `offset`, which must be the end of the file."""
@@ -91,15 +93,20 @@ class FileLogWriter(FileLogReader, LogWriter):
                 self.sync_failure = storage_error("sync", self.location, error)
                 raise self.sync_failure from error
             self._changes_synced = changes
+        self.check_lease()  # after the sync, so that nothing counts as durable in a root that was moved meanwhile
         if not self._name_is_synced:
             with storage_errors("sync", self.folder.path):
                 self._sync_name()
             self._name_is_synced = True
 
     def check_lease(self) -> None:
-        with storage_errors("read", self.location):
-            if not self.file.is_at(self.folder.log):
-                raise self._changed()
+        try:
+            if self.file.is_at(self.folder.log):
+                return
+            self.sync_failure = self.sync_failure or self._changed()
+        except OSError as error:
+            raise storage_error("read", self.location, error) from error
+        raise self.sync_failure
 
     def is_wanted(self) -> bool:
         return self._lock.is_wanted()
@@ -170,7 +177,11 @@ class FileLogWriter(FileLogReader, LogWriter):
         self._changes += 1
 
     def _changed(self) -> StorageError:
+        """Return the error for a log that someone else has touched. It counts the records that are not in its place."""
+        size, end = (self.folder.fs.stamp(self.folder.log) or (0, 0))[0], self._acknowledged
+        missing = sum(chunk.count(b"\n") for chunk in chunks(self.data, size, end.offset))
+        loss = f"The log now there lacks {missing} acknowledged record(s), up to number {end.seq}. " if missing else ""
         return StorageError(
-            f"{self.location} was deleted, replaced or changed by another program while it was being written. "
-            "Run `eventsink verify`, then open the session again."
+            f"{self.location} was deleted, replaced or changed by another program while it was being written, or its "
+            f"root was moved. {loss}Run `eventsink verify`, then open the session again."
         )

@@ -1,0 +1,57 @@
+"""This module takes a deleted session's id out of what is kept beside the logs."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from contextlib import closing, suppress
+
+from eventsink.disk.filesystem import Folder, names_in
+from eventsink.errors import EventSinkError, storage_errors
+from eventsink.formats.common.chat_names import base64_stem, percent_stem, underscore_stem
+from eventsink.storage.backend import StoredSession
+
+_OLD_IMPORT_CACHE = "cache/imports.json"  # it has the paths of imported files, where today's has their digests
+
+
+def hide_id(session: StoredSession) -> None:
+    """Hide the id of a session that has been deleted. This can be run again after any failure."""
+    session.backend.documents.remove(_OLD_IMPORT_CACHE)
+    if root := session.backend.folder:
+        _refuse_old_file(root, session.id)
+        _forget_shipping(root, session.key)
+        _remove_set_aside_messages(root, session)
+    session.hide_id()
+
+
+def _refuse_old_file(root: Folder, session_id: str) -> None:
+    """Raise if a store that eventsink replaced has left the session's file. Only the plain id keeps that unused."""
+    stems = {session_id, underscore_stem(session_id), percent_stem(session_id), base64_stem(session_id)}
+    for name in names_in(root.fs, root.path):
+        if name.endswith(".jsonl") and name.removesuffix(".jsonl") in stems:
+            raise EventSinkError(
+                f"The session is deleted, but its id is not hidden: another program's file, {root.path / name}, is "
+                "named after it. Remove that file, and hide the id again."
+            )
+
+
+def _forget_shipping(root: Folder, key: str) -> None:
+    """Erase the key from each record of what was shipped, or failing that the record, which is only a cache."""
+    for path in (root.path / "cache").glob("shipped-*.sqlite") if root.is_local else ():
+        try:
+            with closing(sqlite3.connect(path, isolation_level=None)) as database:
+                database.execute("DELETE FROM shipped WHERE name = ?", [key])
+                database.execute("VACUUM")  # earlier versions of the row may lie in free space
+        except sqlite3.Error:
+            with storage_errors("remove", path):
+                path.unlink(missing_ok=True)
+
+
+def _remove_set_aside_messages(root: Folder, session: StoredSession) -> None:
+    """Remove the malformed messages that a collector has kept from the session's subject."""
+    documents = session.backend.documents
+    for name in (f"relay/set-aside/{each}" for each in names_in(root.fs, root.path / "relay" / "set-aside")):
+        with suppress(ValueError, LookupError, TypeError):
+            subject = json.loads((documents.read(name) or b"").partition(b"\n")[0])["subject"]
+            if subject.partition(".")[2].replace("=", ".") == session.key:
+                documents.remove(name)
