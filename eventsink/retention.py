@@ -32,9 +32,12 @@ class Removal:
 
     keep_usage: bool = False
     drop_tags: Collection[str] = ()
+    hide_id: bool = False
     mask: Redact | None = None
 
     def __post_init__(self) -> None:
+        if self.hide_id and self.keep_usage:
+            raise InvalidArgumentError("An id cannot be hidden while the usage is kept, since that is stored under it.")
         if self.drop_tags and not self.keep_usage:
             raise InvalidArgumentError("Dropping tags goes with keeping the usage. A full deletion drops them all.")
         if any(not name or "=" in name for name in self.drop_tags):
@@ -88,6 +91,11 @@ def last_session(store: StoreInternals, progress: Progress | None) -> list[str]:
     return [max(times)[1]] if times else []
 
 
+def is_gone(session: StoredSession) -> bool:
+    """Return whether a session has been deleted with its usage, so that only its id is left to hide."""
+    return not session.exists() and session.deleted_at() is not None
+
+
 def remove_sessions(
     store: StoreInternals,
     session_ids: Sequence[str],
@@ -111,7 +119,10 @@ def remove_sessions(
             except EventSinkError as error:
                 if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
                     report.failed[session_id] = error
-    if report.deleted and (removal.drop_tags or removal.mask or (wanted and wanted.tags and not removal.keep_usage)):
+    if report.deleted and not removal.keep_usage:
+        store.backend.forget_changes()  # once for all, since every follower then looks at every session
+    is_personal = removal.hide_id or removal.drop_tags or removal.mask
+    if report.deleted and (is_personal or (wanted and wanted.tags and not removal.keep_usage)):
         store.catalog.compact()
     return report
 
@@ -124,9 +135,13 @@ def _remove(store: StoreInternals, session: StoredSession, removal: Removal, wan
         mask_log(session, removal.mask)
     elif removal.keep_usage:
         delete_text(session, removal.drop_tags, check)
-    else:
+    elif wanted or not (removal.hide_id and is_gone(session)):
         session.delete(check)
     store.catalog.forget(session.id)
+    if removal.hide_id:
+        from eventsink.session.hiding import hide_id  # loads SQLite, which recording does not need
+
+        hide_id(session)
 
 
 def _check(session: StoredSession, wanted: SessionFilter | None, *, is_held_here: bool) -> None:

@@ -14,7 +14,7 @@ from eventsink.events.codec import Redact
 from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
-from eventsink.retention import Removal, last_session, list_sessions, remove_sessions, time_ago
+from eventsink.retention import Removal, is_gone, last_session, list_sessions, remove_sessions, time_ago
 from eventsink.session.backends import as_folder, open_backend
 from eventsink.session.engine import Durability
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
@@ -344,6 +344,7 @@ class EventStore:
         dry_run: bool = False,
         ever_tagged: bool = False,
         drop_tags: Names = None,
+        hide_id: bool = False,
     ) -> list[str]:
         """Delete one session, or all that match a filter, and return their ids.
 
@@ -358,13 +359,17 @@ class EventStore:
             dry_run: Return the ids, and delete nothing.
             ever_tagged: Count each of `tags` also if a session had it earlier, or has it on a response.
             drop_tags: With `keep_usage`, the name or names of the tags to delete with the text.
+            hide_id: Keep only a digest of each id, also of a `session_id` that was deleted earlier. Every process that
+                uses the store must have this option: an older one would not know of the deletion.
         """
         if (session_id is None) == (not tags and older_than is None):
             raise InvalidArgumentError("Say what to delete: either a session id, or tags, older_than or both.")
-        removal, wanted = Removal(keep_usage, as_list(drop_tags) or ()), None
+        removal, wanted = Removal(keep_usage, as_list(drop_tags) or (), hide_id), None
         if session_id is None:
             wanted = SessionFilter(tags=tags, idle_since=time_ago(older_than), ever_tagged=ever_tagged)
             chosen = [meta.id for meta in list_sessions(self.internals, wanted)]
+        elif hide_id and is_gone(self._backend.session(session_id)):
+            chosen = [session_id]
         else:
             chosen = [self.session(session_id).session_id]
         if dry_run:

@@ -30,7 +30,7 @@ from eventsink.index.listing import SessionFilter
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural
-from eventsink.retention import Removal, RemovalReport, list_sessions, remove_sessions, time_ago
+from eventsink.retention import Removal, RemovalReport, is_gone, list_sessions, remove_sessions, time_ago
 from eventsink.session.deletion import has_only_usage
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
@@ -55,6 +55,9 @@ def rm(
     drop_tag: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="With --keep-usage, remove this tag too. Repeatable.")
     ] = None,
+    hide_id: Annotated[
+        bool, typer.Option("--hide-id", help="Keep only a digest of the id. Upgrade every process on the root first.")
+    ] = False,
 ) -> None:
     """Delete sessions, or only their text. It cannot be undone.
 
@@ -64,19 +67,26 @@ def rm(
       eventsink rm --older-than 90d --keep-usage
       eventsink rm --tag user=u17 --ever-tagged --keep-usage --drop-tag user --dry-run
     """
-    store, removal = open_store(context), Removal(keep_usage, drop_tag or ())
+    store, removal = open_store(context), Removal(keep_usage, drop_tag or (), hide_id)
     if bool(sessions) == bool(tag or older_than):
         raise InvalidArgumentError("Say what to delete: either sessions, or --tag, --older-than or both.")
     if ever_tagged and not tag:
         raise InvalidArgumentError("--ever-tagged goes with --tag.")
     wanted, skipped, also_tagged = None, list[str](), list[str]()
-    if (chosen := named_sessions(store, sessions)) is None:
+    if sessions:
+        gone = [name for name in sessions if hide_id and is_gone(store.internals.backend.session(name))]
+        chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
+    else:
         idle_since = time_ago(_parse_age(older_than) if older_than else None)
         wanted = SessionFilter(tags=parse_tags(tag), idle_since=idle_since, ever_tagged=ever_tagged)
         chosen, skipped = _matching(store.internals, wanted, removal)
         if tag and not ever_tagged:
             also_tagged = _also_tagged(store.internals, wanted, removal, chosen)
     what = "the text of " if keep_usage else ""
+    if chosen and hide_id:
+        complain(
+            "An older eventsink cannot see the deletion of a hidden id. Every process on this root must be upgraded."
+        )
     if chosen and not (dry_run or yes):
         _confirm(chosen, what)
     report = RemovalReport(chosen)

@@ -260,6 +260,9 @@ class Backend(Protocol):
         writing and so knows about. A later call that does not name them makes up for that.
         """
 
+    def forget_changes(self) -> None:
+        """Erase the keys that are kept for `changes`, which may then have to check every session once."""
+
     def has_waiters(self) -> bool:
         """Return whether any writer is waiting for any session. This is cheaper than asking each `LogWriter`."""
 

@@ -203,6 +203,9 @@ class DictSession:
         self.deletions.append((self.log.content.partition(b"\n")[0][-66:-2].decode(), datetime.now(UTC)))
         self.log, self.pending, self.copies = DictLog(replacement), DictDocuments(), []
 
+    def is_listed_as_deleted(self):
+        return self.deletions and not self.is_hidden
+
     def hide_id(self):
         self.is_hidden = bool(self.deletions)
         self.backend.sessions[hidden_key(self.key)] = hidden = DictSession(self.backend, self.id)
@@ -247,7 +250,7 @@ class DictBackend:
 
     def keys(self, which="stored"):
         has = SimpleNamespace(
-            stored=DictSession.exists, deleted=lambda s: s.deletions and not s.is_hidden, pending=lambda s: s.pending
+            stored=DictSession.exists, deleted=DictSession.is_listed_as_deleted, pending=lambda s: s.pending
         )
         return sorted(key for key, session in self.sessions.copy().items() if getattr(has, which)(session))
 
@@ -261,6 +264,9 @@ class DictBackend:
     def changes(self, token=None, keys=None, leased=()):
         versions = {key: self.session_by_key(key).version() for key in (self.keys() if keys is None else keys)}
         return Changes({key: version for key, version in versions.items() if version}, keys, token)
+
+    def forget_changes(self):
+        pass
 
     def has_waiters(self):
         return any(session.waiters for session in self.sessions.copy().values())

@@ -84,6 +84,9 @@ class FileBackend:
         position.held_keys.update(journal.awaiting_logs(root, found.difference(versions)))
         return Changes(versions, None if is_all else found, position)
 
+    def forget_changes(self) -> None:
+        journal.restart(self.folder)
+
     def has_waiters(self) -> bool:
         return is_held(self.folder.fs, self.folder.any_waiter_lock)
 

@@ -64,7 +64,7 @@ class SessionLock:
         return is_held(self._folder.fs, self._folder.waiter_lock)
 
     def release(self, *, clean: bool) -> None:
-        """Give up the lock. Whoever held it for a deleted session also takes the session's key out of `locks/`."""
+        """Give up the lock. Whoever held it for a deleted session also removes the session's lock files."""
         folder = self._folder
         with closing(self._lock), suppress(OSError):
             if not self._lock.held:
@@ -72,7 +72,8 @@ class SessionLock:
             if clean:
                 self._lock.file.truncate(0)
             if not folder.exists() and tombstones.deleted_at(folder) and self._is_in_place():
-                journal.restart(folder.root)
+                if tombstones.is_hidden(folder):
+                    journal.restart(folder.root)
                 self._remove_files()
             elif not self._has_note:  # without one, readers of the journal did not know that the session was held
                 journal.note_opened(folder)

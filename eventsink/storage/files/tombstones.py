@@ -15,7 +15,9 @@ from eventsink.events.values import format_time
 from eventsink.storage.files.paths import SessionFolder
 
 
-def write_tombstone(folder: SessionFolder, log_id: str | None, *, kept_usage: bool, is_masking: bool = False, reuse: Path | None = None) -> None:
+def write_tombstone(
+    folder: SessionFolder, log_id: str | None, *, kept_usage: bool, is_masking: bool = False, reuse: Path | None = None
+) -> None:
     """Add a line for this deletion, since an id can be used and deleted again. The caller holds the lock.
 
     The file `reuse` is overwritten and becomes the tombstone, which takes no free space.

@@ -51,7 +51,7 @@ def test_a_session_that_a_writer_creates_or_deletes_needs_no_look_at_the_rest(st
     look = watcher(store)
 
     emit("new", user())
-    store.delete("doomed")
+    store.internals.backend.session("doomed").delete()
 
     assert look() == {"new", "doomed"}
 

@@ -37,7 +37,7 @@ def test_a_deletion_takes_the_id_out_of_the_locks_and_so_does_whoever_looks_late
     assert mentions(root) == []
 
     session.lease("pooled").release(clean=True)
-    assert mentions(root) == []
+    assert not session.folder.write_lock.exists()
 
 
 def test_a_lock_file_that_an_older_process_has_open_stays_the_one_lock(store, session):
