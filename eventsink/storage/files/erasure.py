@@ -33,8 +33,8 @@ def replacing(folder: SessionFolder) -> Iterator[None]:
         if not is_disk_full(error):
             raise
         full = StorageError(
-            f"Cannot delete the text of {folder.path}: the disk has no room for the log that replaces it, so the log is "
-            "unchanged. Free some space, or delete a session with its usage, which needs none."
+            f"Cannot delete the text of {folder.path}: the disk has no room for the log that replaces it, so the log "
+            "is unchanged. Free some space, or delete a session with its usage, which needs none."
         )
         full.errno = error.errno
         raise full from error

@@ -101,15 +101,27 @@ class SessionLock:
         for path in (folder.tool_running_lock, folder.waiter_lock):
             with suppress(OSError):
                 folder.fs.remove(path)
+        if is_alone:
+            self._remove_unless_just_opened()
+            return
         try:
             folder.fs.remove(folder.write_lock)
         except PermissionError:  # Windows removes no file that anyone has open
             self._lock.close()
             folder.fs.remove(folder.write_lock)
-            return
-        deadline = time.monotonic() + 2 * LOCK_TIMEOUT
-        while is_alone and not self._lock.is_open_only_here() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)  # someone opened it at the last moment, and must give up before it is unlocked
+
+    def _remove_unless_just_opened(self) -> None:
+        """Move the write lock out of everyone's reach, and put it back if someone opened it at the last moment."""
+        fs, path = self._folder.fs, self._folder.write_lock
+        fs.replace(path, aside := path.with_name(f".removed-{os.urandom(8).hex()}"))
+        try:
+            if not self._lock.is_open_only_here():
+                path.hardlink_to(aside)
+        except OSError:  # a third process has made a new one, so the opener must give up before this is unlocked
+            deadline = time.monotonic() + 2 * LOCK_TIMEOUT
+            while not self._lock.is_open_only_here() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        fs.remove(aside)
 
     def _wait(self, kind: LeaseKind, started: float, timeout: float) -> None:
         """Wait until the lock is taken, or its file is no longer in place."""

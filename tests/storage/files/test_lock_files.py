@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
@@ -50,22 +50,26 @@ def test_a_lock_file_that_an_older_process_has_open_stays_the_one_lock(store, se
 
 
 @linux_only
-def test_an_older_process_that_opens_the_lock_as_it_is_removed_never_gets_it(store, session, monkeypatch):
-    path, remove, opened = session.folder.write_lock, LocalFileSystem.remove, []
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_an_older_process_that_opens_the_lock_as_it_goes_gets_no_second_one(store, session, monkeypatch, is_made_again):
+    path, replace, opened = session.folder.write_lock, LocalFileSystem.replace, []
 
-    def open_first(fs, target):
-        if target == path:
-            opened.append(LockFile(DISK, path))
-        remove(fs, target)
+    def open_first(fs, source, target):
+        if source != path:
+            return replace(fs, source, target)
+        older = LockFile(DISK, path)
+        replace(fs, source, target)
+        if is_made_again:
+            path.touch()
+        return opened.append(older)
 
-    monkeypatch.setattr(LocalFileSystem, "remove", open_first)
+    monkeypatch.setattr(LocalFileSystem, "replace", open_first)
     with ThreadPoolExecutor() as threads:
         deletion = threads.submit(store.delete, "ann")
-        eventually(lambda: opened and not path.exists())
-        with pytest.raises(TimeoutError):
-            deletion.result(0.05)
-        assert not opened[0].take()
-        opened[0].close()
+        eventually(lambda: opened)
+        wait([deletion], 0.05 if is_made_again else None)
+        with closing(opened[0]) as older:
+            assert older.take() == older.file.is_at(path) == (not is_made_again)
         assert deletion.result() == ["ann"]
 
 
