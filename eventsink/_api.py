@@ -120,6 +120,7 @@ from eventsink.session.resume import ResumedWriter as ResumedWriter
 from eventsink.session.rewind import Rewind as Rewind
 from eventsink.session.seals import Seal as Seal
 from eventsink.session.seals import read_seals as read_seals
+from eventsink.session.uncounted import UncountedSpend as UncountedSpend
 from eventsink.session.verify import Finding as Finding
 from eventsink.session.verify import Verification as Verification
 from eventsink.session.writer import SessionWriter as SessionWriter

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
@@ -17,9 +16,11 @@ from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.session.age import is_old, last_active
 from eventsink.session.deletion import delete_text
+from eventsink.session.lineage import read_lineage
 from eventsink.session.many import skipping
 from eventsink.session.masking import mask_log
 from eventsink.session.state import load_state
+from eventsink.session.uncounted import note_spend_to_be_erased
 from eventsink.storage.backend import StoredSession
 
 
@@ -130,7 +131,12 @@ def remove_sessions(
 def _remove(store: StoreInternals, session: StoredSession, removal: Removal, wanted: SessionFilter | None) -> None:
     _check(session, wanted, is_held_here=False)  # a release would hide a tool that this process is running
     store.writers.release(session.id)
-    check = partial(_check, session, wanted, is_held_here=True)
+
+    def check() -> None:
+        _check(session, wanted, is_held_here=True)
+        if removal.keep_usage or (wanted and read_lineage(session)):  # what is pending may be a successor's
+            note_spend_to_be_erased(session)
+
     if removal.mask:
         mask_log(session, removal.mask)
     elif removal.keep_usage:

@@ -17,6 +17,7 @@ from eventsink.projections.meta import UNFINISHED
 from eventsink.retention import Removal, is_gone, last_session, list_sessions, remove_sessions, time_ago
 from eventsink.session.backends import as_folder, open_backend
 from eventsink.session.engine import Durability
+from eventsink.session.lineage import with_successors
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.reader import SessionReader
 from eventsink.session.resume import ResumedWriter
@@ -112,7 +113,7 @@ class EventStore:
             name: A session id, `last` for the session that was active last, or a prefix that only one id has.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
-        if name in self:
+        if name in self or self._with_successors(name) != [name]:
             return name
         if self._backend.session(name).deleted_at():  # so that deleting `chat-1` twice does not delete `chat-10`
             matches = []
@@ -158,6 +159,7 @@ class EventStore:
         from eventsink.index.costs import CostQuery, parse_keys
         from eventsink.index.scope import Days, Patterns
 
+        sessions = self._with_successors(sessions)
         keys = None if sessions is None else {each.key for each in chosen_sessions(self._backend, sessions)}
         chosen = SessionFilter(keys, workspace=workspace)
         query = CostQuery(parse_keys(by), chosen, Days(since, until, tz), Patterns(models), tags or {})
@@ -196,7 +198,7 @@ class EventStore:
         from eventsink.index.search.query import SearchQuery
 
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
-        return self.internals.searcher.search(parsed, sessions, progress)
+        return self.internals.searcher.search(parsed, self._with_successors(sessions), progress)
 
     def locate(self, keys: Iterable[str]) -> Located:
         """Find every event, in any session, that has one of `keys` among its `lookup_keys`."""
@@ -352,7 +354,7 @@ class EventStore:
         session cannot be deleted, the rest still are, and then this raises.
 
         Args:
-            session_id: The one session to delete. Pass either this or a filter.
+            session_id: The one id to delete, with any successors that were collected. Pass either this or a filter.
             tags: Delete the sessions that have all of these tags.
             older_than: Delete the sessions that were last active longer ago than this, and wait for no model or tool.
             keep_usage: Delete only the text, and keep token counts, costs, tags and times.
@@ -371,7 +373,7 @@ class EventStore:
         elif hide_id and is_gone(self._backend.session(session_id)):
             chosen = [session_id]
         else:
-            chosen = [self.session(session_id).session_id]
+            chosen = [self.session(each).session_id for each in with_successors(self._backend, [session_id])]
         if dry_run:
             return chosen
         report = remove_sessions(self.internals, chosen, removal, wanted)
@@ -417,6 +419,9 @@ class EventStore:
         if close_orphans:
             writer.close_orphans()
         return writer
+
+    def _with_successors(self, sessions: Names) -> list[str] | None:
+        return None if sessions is None else with_successors(self._backend, as_list(sessions) or ())
 
     def _follower(self, sessions: Names, cursors: Cursors | None) -> Follower:
         from eventsink.session.following import Follower

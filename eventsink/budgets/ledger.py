@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
@@ -24,6 +25,7 @@ from eventsink.session import background
 from eventsink.session.many import SkippedSession, skip
 from eventsink.session.pool import WriterPool
 from eventsink.session.state import empty_state
+from eventsink.session.uncounted import UncountedFinder, UncountedSpend
 from eventsink.storage.chain import Position
 from eventsink.storage.ids import session_key
 from eventsink.storage.version import Version
@@ -85,7 +87,9 @@ class Ledger:
                     if window.covers(charge.time) and tags.items() <= charge.tags.items():
                         cost.add(charge.cost)
             skipped = tuple(each for key, each in sorted(self._skipped.items()) if only in (None, key))
-            return Figure(cost, skipped, self._error or next((each.error for each in skipped), None))
+            uncounted = (each for each in self._uncounted if not only or each.session_id in (None, scope.session_id))
+            errors = chain((each.error for each in skipped), (f"It leaves out {each}" for each in uncounted))
+            return Figure(cost, skipped, self._error or next(errors, None))
 
     def session_tags(self, session_id: str) -> dict[str, str]:
         """Return the tags that a session's next response gets, unless it has its own."""
@@ -106,6 +110,7 @@ class Ledger:
         self._is_loaded = self._is_changing = False
         self._error: str | None = None
         self._token: object = None
+        self._finder, self._uncounted = UncountedFinder(self._backend), list[UncountedSpend]()
         self._tallies, self._unanswered = Tallies(), Unanswered()
         self._latest_packed = -sys.maxsize  # no packed session has a later charge
         self._unswept: list[str] = []
@@ -143,6 +148,7 @@ class Ledger:
         self._error = None
         if not self._is_loaded:
             self._load()
+        self._uncounted = self._finder.find()
         waiting = backlogs(self._backend)  # first, so that a batch which is stored meanwhile is found in its log
         # The sessions that this process is writing need no look at the store, since their heads are in memory.
         heads = self._writers.heads()

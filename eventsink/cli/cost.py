@@ -129,7 +129,7 @@ def cost(
         print_report(report)
     if limit is not None:
         (complain if as_json or as_csv else say_wrapped)(budget_line(report, limit))
-    exit_if(report.skipped_sessions or verdict in ("over", "undecided"))
+    exit_if(report.skipped_sessions or report.uncounted or verdict in ("over", "undecided"))
 
 
 def print_report(report: CostReport) -> None:

@@ -32,6 +32,7 @@ from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural
 from eventsink.retention import Removal, RemovalReport, is_gone, list_sessions, remove_sessions, time_ago
 from eventsink.session.deletion import has_only_usage
+from eventsink.session.lineage import with_successors
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
@@ -82,6 +83,8 @@ def rm(
         chosen, skipped = _matching(store.internals, wanted, removal)
         if tag and not ever_tagged:
             also_tagged = _also_tagged(store.internals, wanted, removal, chosen)
+    else:
+        chosen = with_successors(store.internals.backend, chosen)
     what = "the text of " if keep_usage else ""
     if chosen and hide_id:
         complain(

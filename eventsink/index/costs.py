@@ -16,6 +16,7 @@ from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
 from eventsink.session.many import SkippedSession
+from eventsink.session.uncounted import UncountedSpend
 
 GROUP_KEYS = ("session", "day", "week", "month", "model", "provider", "workspace", "agent")
 
@@ -53,6 +54,7 @@ class CostReport:
         unitemised: Spend that agents counted and that no usage record shows. It is outside the total.
         inherited: The responses that forks copied and that no session is charged for. They are outside the total.
         unpriced: The same requests as in `unpriced_models`, by model and cause, each with what to do about it.
+        uncounted: Why a collector's store may lack some spend, each with what to do about it.
     """
 
     by: tuple[str, ...]
@@ -64,11 +66,12 @@ class CostReport:
     unitemised: list[UnitemisedSpend]
     inherited: CostTotals
     unpriced: list[UnpricedRequests] = field(default_factory=list)
+    uncounted: list[UncountedSpend] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
-        """A report is complete if every response has a price and every session could be read."""
-        return not (self.total.unpriced_requests or self.skipped_sessions)
+        """A report is complete if every response has a price, every session could be read, and nothing is uncounted."""
+        return not (self.total.unpriced_requests or self.skipped_sessions or self.uncounted)
 
     @property
     def unitemised_usd(self) -> Decimal:
@@ -91,6 +94,7 @@ class CostReport:
             "total": self.total.to_json(),
             "complete": self.complete,
             "skipped_sessions": [skipped.session_id for skipped in self.skipped_sessions],
+            "uncounted": list(map(asdict, self.uncounted)),
             "cache": self.cache.to_json(),
             "unpriced_models": self.unpriced_models,
             "unpriced": list(map(asdict, self.unpriced)),

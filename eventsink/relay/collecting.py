@@ -153,7 +153,7 @@ class _Collector:
             warn("the server has lost messages that were collected, so the stream is read again")
             self._last_message = MessageId(expired)
         elif expired > self._last_message.seq:
-            self._count_missed(expired - self._last_message.seq)
+            await self._connector.on_disk(self._count_missed, expired - self._last_message.seq)
             self._last_message = MessageId(expired)
         await self._place_consumer(stream)
         store = partial(self._connector.on_disk, self._store)
@@ -187,7 +187,7 @@ class _Collector:
     def _count_missed(self, count: int) -> None:
         if count:
             warn("messages left the stream uncollected; `ship --from 1` sends a host's again", count=count)
-            self._receiver.report.missed_messages += count
+            self._receiver.note_missed(count)
 
     def _retry_pending(self) -> None:
         """Retry what is pending, and log once each problem that two tries in a row have found.

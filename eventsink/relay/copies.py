@@ -22,6 +22,7 @@ from eventsink.relay.reports import Conflict
 from eventsink.relay.wire import MalformedError, Segment
 from eventsink.session.engine import Engine, open_engine
 from eventsink.session.pool import PoolUser, WriterPool
+from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Position, Record
 
@@ -31,8 +32,9 @@ _PARALLEL_SYNCS = 8
 
 
 class Appended(NamedTuple):
-    """This says how many of a segment's records were new, and names the conflict if they started a new copy."""
+    """This says which session took how many of a segment's records, and names the conflict if they started a copy."""
 
+    session_id: str
     records: int
     conflict: Conflict | None = None
 
@@ -54,19 +56,24 @@ class CopyWriter:
             return None
         differences: list[tuple[int, StoredSession]] = []
         for copy in copies_of(session):
-            with self._open(copy) as engine:
+            with self.open(copy) as engine:
                 if not engine.log.contains(segment.start):
                     continue
                 if (seq := _first_difference(engine, segment, records)) is None:
-                    return Appended(self._extend(engine, segment, data, records))
+                    return Appended(session.id, self._extend(engine, segment, data, records))
                 differences.append((seq, copy))
         if not differences:
             return None
         seq, source = differences[0]
         copy = session.add_conflicting_copy(source, segment.start)
-        with self._open(copy) as engine:
+        with self.open(copy) as engine:
             conflict = Conflict(session.id, seq, str(copy.backend.location))
-            return Appended(self._extend(engine, segment, data, records), conflict)
+            return Appended(session.id, self._extend(engine, segment, data, records), conflict)
+
+    def open(self, copy: StoredSession) -> AbstractContextManager[Engine]:
+        if copy.backend == self._backend:
+            return self._pool.borrow(copy.id, _LOCK_SECONDS, self._pool_user)
+        return closing(open_engine(copy))
 
     def mark_unsynced(self, copy: StoredSession) -> None:
         """Include a copy in the next `sync`. Even a record that was there already may never have been synced."""
@@ -77,6 +84,8 @@ class CopyWriter:
         copies, self._unsynced = self._unsynced, set()
         with ThreadPoolExecutor(_PARALLEL_SYNCS, "eventsink-relay-sync") as threads:
             list(threads.map(self._flush, copies))
+        if any(copy.backend != self._backend for copy in copies):
+            self._backend.documents.write(CONFLICTS_CHANGED, b"")
         self._raise_sync_failure()
 
     def close(self) -> None:
@@ -90,7 +99,7 @@ class CopyWriter:
             raise error
 
     def _flush(self, copy: StoredSession) -> None:
-        with suppress(*UNWRITABLE_ERRORS), self._open(copy) as engine:  # if it was handed over, it was synced
+        with suppress(*UNWRITABLE_ERRORS), self.open(copy) as engine:  # if it was handed over, it was synced
             engine.flush()
 
     def _extend(self, engine: Engine, segment: Segment, data: bytes, records: list[Record]) -> int:
@@ -102,11 +111,6 @@ class CopyWriter:
                 raise MalformedError(error.reason) from None
         self.mark_unsynced(engine.session)
         return len(new)
-
-    def _open(self, copy: StoredSession) -> AbstractContextManager[Engine]:
-        if copy.backend == self._backend:
-            return self._pool.borrow(copy.id, _LOCK_SECONDS, self._pool_user)
-        return closing(open_engine(copy))
 
 
 def copies_of(session: StoredSession) -> Iterator[StoredSession]:

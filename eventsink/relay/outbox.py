@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from eventsink.errors import EventSinkError, SessionNotFoundError, StorageError
 from eventsink.relay.segments import split
 from eventsink.relay.ship_state import ShippedSession
 from eventsink.relay.wire import Fragment
 from eventsink.session.many import SkippedSession, skip
-from eventsink.session.state import load_state
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Cursor, Position, batches
 from eventsink.storage.reader import LogReader, ignore_lost_tail
@@ -91,4 +90,7 @@ def _is_shipped_log_without_text(log: LogReader, sent: Position) -> bool:
     """Return whether this log is only what `rm --keep-usage` left of one that had been sent whole."""
     header = None if log.contains(sent) else log.header()
     replaced = [head["hash"] for head in header.get("replaces", ())] if header else []
-    return sent.hash in replaced[-1:] and not load_state(log).meta.message_count
+    if sent.hash not in replaced[-1:]:
+        return False
+    ending = dropwhile(lambda record: record.fields["type"] != "session_updated", log.forward())  # of what was left
+    return all(record.fields["type"] == "session_updated" for record in ending)

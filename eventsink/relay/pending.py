@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from eventsink.errors import Location
 from eventsink.relay.wire import Fragment, MalformedError, Segment, subject_of
+from eventsink.session.uncounted import SET_ASIDE
 from eventsink.storage.backend import Backend, Documents
 
 _FRAGMENT_NAME = re.compile(r"([0-9]+)-([0-9a-f]+)-([0-9]+)-([0-9]+)")
@@ -88,7 +89,7 @@ class PendingFragments:
     def set_aside(self, subject: str, headers: Mapping[str, str] | None, data: bytes, reason: str) -> Location:
         """Keep a malformed message, and return where. It is named by its hash, so it cannot choose its own path."""
         content = _file_content({"reason": reason, "subject": subject, "headers": headers}, data)
-        name = f"relay/set-aside/{blake3(content).hexdigest(8)}.msg"
+        name = f"{SET_ASIDE}/{blake3(content).hexdigest(8)}.msg"
         self._backend.documents.write(name, content)
         return self._backend.documents.location(name)
 

@@ -13,10 +13,12 @@ from eventsink.errors import EventSinkError, storage_errors
 from eventsink.relay.copies import UNWRITABLE_ERRORS, CopyWriter, copies_of, log_contains
 from eventsink.relay.pending import PendingFragments, PendingSegment
 from eventsink.relay.reports import CollectReport, MissingRecords, SetAside
+from eventsink.relay.successors import SuccessorWriter
 from eventsink.relay.validation import checked_records
 from eventsink.relay.wire import Fragment, MalformedError, Segment, subject_of
 from eventsink.session.many import SkippedSession
 from eventsink.session.state import load_state
+from eventsink.session.uncounted import note_missed
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.reader import ignore_lost_tail
 from eventsink.storage.version import Version
@@ -40,12 +42,14 @@ class IncomingMessage(Protocol):
 class Receiver:
     """A receiver puts messages into a store, and says in `report` what became of them.
 
-    It drops the records of a log that was deleted here, unless `restores_deleted` is set.
+    It drops the records of a log that was deleted here, and keeps the logs that follow a deleted one. With
+    `restores_deleted` it takes no notice of deletions, and copies every log as it is.
     """
 
     def __init__(self, backend: Backend, *, restores_deleted: bool = False) -> None:
         self._backend, self._writer, self._pending = backend, CopyWriter(backend), PendingFragments(backend)
-        self._restores_deleted = restores_deleted
+        self._successors = None if restores_deleted else SuccessorWriter(self._writer)
+        self._target = self._successors or self._writer
         self._unwritable: dict[str, SkippedSession] = {}  # these are not tried again until `retry_pending`
         self.report = CollectReport()
 
@@ -62,7 +66,7 @@ class Receiver:
             for number, (key, fragments) in enumerate(by_session.items(), 1):
                 self._store_fragments(self._backend.session_by_key(key), fragments)
                 if number % _SESSIONS_PER_SYNC == 0 or number == len(by_session):
-                    self._writer.sync()
+                    self._target.sync()
 
     def retry_pending(self, keys: Sequence[str] | None = None) -> None:
         """Try again what is pending for these sessions, or for all, and report what still cannot be appended."""
@@ -74,6 +78,11 @@ class Receiver:
             gaps = (self._gap(session) for session in sessions if session.key not in self._unwritable)
             self.report.gaps = [gap for gap in gaps if gap]
         self.report.skipped_sessions = list(self._unwritable.values())
+
+    def note_missed(self, count: int) -> None:
+        """Note, in the report and for every later cost report, that messages left the stream uncollected."""
+        note_missed(self._backend, f"Messages that left the stream uncollected: {count}")
+        self.report.missed_messages += count
 
     def close(self) -> None:
         self._writer.close()
@@ -99,10 +108,12 @@ class Receiver:
         for pending in self._pending.segments(session.key, from_offset):
             if self._drop_if_deleted(session, pending.segment) or self._try_pending(session, pending):
                 done.append(pending)
+            elif self._successors and self._successors.has_deletions(session):
+                continue  # the size of a copy says nothing of a log that is recorded again
             elif pending.segment.start.offset > max(map(_size, copies_of(session))):
                 break  # it starts past the end of every copy, and so do all later ones
         if done:
-            self._writer.sync()
+            self._target.sync()
             self._pending.remove(done)
 
     def _try_pending(self, session: StoredSession, pending: PendingSegment) -> bool:
@@ -111,7 +122,11 @@ class Receiver:
         if found := next((copy for copy in copies if log_contains(copy, segment.end)), None):
             self._writer.mark_unsynced(found.backend.session_by_key(segment.key))
             return True
-        if session.key in self._unwritable or not any(log_contains(copy, segment.start) for copy in copies):
+        last_seq = self._last_seq(session, segment)
+        if segment.end.seq <= last_seq and not pending.is_whole:
+            return True
+        has_start = segment.start.seq <= last_seq or any(log_contains(copy, segment.start) for copy in copies)
+        if session.key in self._unwritable or not has_start:
             return False
         data = self._pending.read(pending)
         return data is not None and self._try_append(session, segment, data)
@@ -125,9 +140,9 @@ class Receiver:
             if "~" in segment.key:  # a shortened key does not give the id, so it comes from the log's first record
                 if records[0].offset == 0:
                     session = self._backend.session(records[0].fields["session_id"])
-                elif not (session := self._backend.session_by_key(segment.key)).exists():
-                    return False
-            appended = self._writer.append(session, segment, data, records)
+                else:
+                    session = self._backend.session_by_key(segment.key)
+            appended = self._target.append(session, segment, data, records)
         except MalformedError as error:
             headers = Fragment(segment, segment.start.offset, data).headers
             self._set_aside(subject_of("", segment.key), headers, data, error)
@@ -140,7 +155,7 @@ class Receiver:
         self.report.records += appended.records
         self.report.duplicates += len(records) - appended.records
         if appended.records:
-            self.report.sessions.add(session.id)
+            self.report.sessions.add(appended.session_id)
         if appended.conflict:
             warn("two hosts wrote different records, and both are kept", **asdict(appended.conflict))
             self.report.conflicts.append(appended.conflict)
@@ -148,10 +163,13 @@ class Receiver:
 
     def _drop_if_deleted(self, session: StoredSession, segment: Segment) -> bool:
         """Return whether the segment is of a log that was deleted here, and note its session in the report if so."""
-        if self._restores_deleted or session.deleted_at(segment.log_id) is None:
+        if not (self._successors and self._successors.is_deleted(session, segment.log_id)):
             return False
         self.report.withheld.add(session.id)
         return True
+
+    def _last_seq(self, session: StoredSession, segment: Segment) -> int:
+        return self._successors.last_seq(session, segment.log_id) if self._successors else 0
 
     def _gap(self, session: StoredSession) -> MissingRecords | None:
         """Return the record from which the session must be shipped again, or None if nothing of it is pending.
@@ -160,6 +178,8 @@ class Receiver:
         """
         if (first := next(self._pending.segments(session.key), None)) is None:
             return None
+        if self._last_seq(session, first.segment):
+            return MissingRecords(session.id, 1)
         with suppress(EventSinkError), session.read(ignore_lost_tail) as log:
             meta, segment = load_state(log).meta, first.segment
             is_ahead = segment.start.offset > meta.head.offset or segment.start == meta.head

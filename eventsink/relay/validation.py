@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from eventsink.errors import DamagedLogError, UnsupportedFormatError
+from eventsink.events import SessionStarted
 from eventsink.relay.wire import MalformedError, Segment
 from eventsink.session.state import empty_state, fold, state_adapter
 from eventsink.storage.backend import StoredSession
@@ -48,6 +49,7 @@ def checked_records(segment: Segment, data: bytes, session: StoredSession) -> li
 def _check_foldable(log: LogReader, records: list[Record]) -> None:
     """Raise unless the records fold to a state that saves and loads. Any others would break the session's readers."""
     if records and records[0].offset == 0:
-        log.check_header(records[0].line, records[0].fields)
+        log.check_header(records[0].line, header := records[0].fields)
+        SessionStarted.model_validate({name: header[name] for name in ("follows", "replaces") if name in header})
     state = fold(log, empty_state(log.session.id), records)
     state_adapter().validate_json(state_adapter().dump_json(state, warnings=False))

@@ -114,6 +114,9 @@ def cost_caveats(report: CostReport) -> list[str]:
     if skipped := report.skipped_sessions:
         names = _some([one_line(each.session_id) for each in skipped])
         caveats.append(f"Not in the total: {plural(len(skipped), 'session')} that could not be read ({names}).")
+    caveats += [one_line(f"Not in the total: {each}") for each in report.uncounted[:_MAX_ADVISED]]
+    if (more := len(report.uncounted) - _MAX_ADVISED) > 0:
+        caveats.append(f"`eventsink cost --json` lists {more:,} more under `uncounted`.")
     return caveats
 
 
@@ -135,6 +138,7 @@ def budget_line(report: CostReport, limit: Decimal) -> str:
         return f"Within budget: {cost_label(report.total)} of {dollars(limit)}."
     unpriced, skipped = report.total.unpriced_requests, len(report.skipped_sessions)
     unknowns = [(unpriced, plural(unpriced, "unpriced request")), (skipped, plural(skipped, "skipped session"))]
+    unknowns.append((len(report.uncounted), "uncounted spend"))
     causes = " and ".join(text for count, text in unknowns if count)
     return f"Budget undecided: {causes} could take it past {dollars(limit)}."
 

@@ -72,7 +72,7 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
         record.pop("replaces", None)
         record.pop("follows", None)
     elif kind == "session_started":
-        record = _as_update(record)
+        record = as_update(record)
     elif kind == "repair":
         record["inherited"] = True  # its offsets belong to another log
     return record
@@ -91,7 +91,7 @@ def is_same_event(draft: Draft, stored: Json, find: Find) -> bool:
     """Return whether `draft` is the event that was stored as `stored`, apart from what the writer filled in."""
     event, kind = draft.fields, draft.fields["type"]
     if kind == "session_started" and stored["type"] == "session_updated":
-        event = _as_update(event)
+        event = as_update(event)
     elif kind == "context_set" and "seq" in stored:  # not its twin in the same batch
         event = event | _resolved_ranges(event, find)
     ignored = {*_ASSIGNED, *_FLAGS, *(name for name in _DEFAULTED.get(kind, ()) if name not in event)}
@@ -185,7 +185,8 @@ def _resolved_ranges(event: Json, find: Find) -> Json:
     return {name: [list(seqs) for seqs in joined(map(resolve, event[name]))] for name in names}
 
 
-def _as_update(started: Json) -> Json:
+def as_update(started: Json) -> Json:
+    """Return the `session_updated` that stands for a `session_started` in a log that has begun."""
     header_only = ("session_id", "format", "replaces", "follows")
     details = {name: value for name, value in started.items() if name not in header_only}
     return details | {"type": "session_updated", "status": "active"}

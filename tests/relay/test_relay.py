@@ -347,6 +347,18 @@ def test_a_message_that_the_client_would_trip_on_is_set_aside(server, host, stor
     assert logs(store) == logs(host)
 
 
+@pytest.mark.parametrize("keep_usage", [False, True])
+def test_a_chat_that_is_deleted_and_used_again_is_billed_whole(server, host, store, keep_usage):
+    for dollars in (1, 10, 100):
+        with es.SessionPersistenceSink(host, strict=True) as sink:
+            sink.bus.emit("s", user("hi"), es.Usage(model="m", cost_usd=dollars))
+        ship(host, server)
+        assert collect(store, server).ok
+        host.delete("s", keep_usage=keep_usage)
+
+    assert (store.costs().total.cost_usd, store.costs().complete) == (111, True)
+
+
 def test_messages_that_expired_uncollected_are_reported_once(server, host, store, tmp_path):
     for session_id in "a", "b", "c", "d":
         write(host, session_id, "one")
@@ -356,6 +368,7 @@ def test_messages_that_expired_uncollected_are_reported_once(server, host, store
 
     report = collect(store, server)
     assert (report.ok, report.missed_messages, report.sessions) == (False, 2, {"b", "d"})
+    assert ([each.cause for each in store.costs().uncounted], store.costs().complete) == (["missed"], False)
     write(host, "b", "two")
     ship(host, server)
     on_stream(server, lambda js: js.purge_stream("eventsink"))

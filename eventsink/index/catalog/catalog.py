@@ -36,6 +36,7 @@ from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.session.engine import Engine
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.session.state import apply_each, cursor_of, load_state
+from eventsink.session.uncounted import UncountedFinder
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Cursor, Record
 from eventsink.storage.ids import session_key
@@ -179,6 +180,7 @@ class Catalog:
 
     def costs(self, query: CostQuery, progress: Progress | None) -> CostReport:
         keys = query.sessions.keys
+        uncounted = UncountedFinder(self._backend).find(keys)  # first, so that what is appended meanwhile is in a log
 
         def report(sql: StatementBuilder, skipped: Skipped) -> CostReport:
             unreadable = [each for key, each in skipped.items() if keys is None or key in keys]
@@ -191,7 +193,7 @@ class Catalog:
 
         # What a fork inherited depends on the other sessions, so those must be current too.
         alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
-        return alone or self._ask(report, None, progress)[0]
+        return replace(alone or self._ask(report, None, progress)[0], uncounted=uncounted)
 
     def spend(self, keep: Callable[[StoredSpend], T]) -> dict[str, T]:
         """Return what `keep` makes of each readable session's spend, by key. It is called inside a transaction."""

@@ -1,0 +1,236 @@
+"""What a collector keeps and bills when sessions are deleted and used again, and what its reports say is missing."""
+
+import json
+import shutil
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+import pytest
+from helpers import fs_of, texts, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_relay_receiver import in_memory, messages, receive
+
+import eventsink as es
+from eventsink.relay.outbox import Outbox
+from eventsink.relay.receiver import Receiver
+from eventsink.relay.ship_state import ShippedSession
+from eventsink.storage.chain import Cursor
+
+
+def write(store, *events, session="s"):
+    with es.SessionPersistenceSink(store, strict=True) as sink:
+        for event in events:
+            sink.bus.emit(session, event)
+
+
+def paid(dollars, **fields):
+    return es.Usage(model="m", cost_usd=dollars, **fields)
+
+
+def chat(store, text, dollars, session="s", **tags):
+    request = es.ModelRequest(model="m")
+    events = es.SessionStarted(tags=tags), user(text), request, paid(dollars, request_uuid=request.uuid)
+    write(store, *events, session=session)
+
+
+def said(store):
+    return sorted(text for meta in store.sessions() for text in texts(store.session(meta.id).context()))
+
+
+def holds(root, text):
+    return [path for path in root.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def bill(store, **filters):
+    """Return the dollars and whether they are complete, once a budget has agreed with both."""
+    report = store.costs(**filters)
+    with es.Budget(store, es.EventBus(), 10**9, period="month") as budget:
+        status = budget.status()
+    assert filters or (status.cost, status.verdict == "within") == (report.total, report.complete)
+    return report.total.cost_usd, report.complete
+
+
+def by_tag(store):
+    return {row.keys["tag:who"]: row.cost.cost_usd for row in store.costs("tag:who").rows}
+
+
+@settings(max_examples=40)
+@given(st.lists(st.booleans(), min_size=1, max_size=3), st.data())
+def test_each_response_counts_once_in_any_order_through_deletions_and_power_cuts(keeps_usage, data):
+    host, central, sent, dollars = in_memory(), in_memory(), [], (2**n for n in count())
+    total, expected = 0, []
+    for number, keep in enumerate([*keeps_usage, None]):
+        chat(host, f"chat {number}", spent := next(dollars), who="ann")
+        total += spent
+        whole = messages(host, *data.draw(st.sampled_from([(1, 10_000), (900, 500), (10_000, 10_000)])))
+        if keep and data.draw(st.booleans()):  # its last records, or all of them, are never shipped
+            whole = messages(host)[: data.draw(st.sampled_from([0, -1, -2]))]
+        sent += whole
+        expected += [f"chat {number}"] if whole else []
+        if keep is not None:
+            host.delete("s", keep_usage=keep)
+    arriving = data.draw(st.permutations(sent + data.draw(st.lists(st.sampled_from(sent), max_size=5))))
+    while arriving:
+        size = data.draw(st.integers(1, 8))
+        Receiver(central.internals.backend).receive(arriving[:size])
+        arriving = arriving[size:]
+        if data.draw(st.booleans()):
+            central = es.EventStore("/root", fs=fs_of(central).after_power_loss())
+
+    assert receive(central, []).ok
+    assert (bill(central), by_tag(central), said(central)) == ((total, True), {"ann": total}, expected)
+    assert central.costs().total.requests == len(keeps_usage) + 1
+    assert all(each.ok for each in central.verify())
+    central.delete("s")
+    assert (receive(central, sent).records, central.sessions()) == (0, [])
+
+
+def test_a_successor_is_listed_shown_searched_billed_and_erased_with_its_id(store, root, cli):
+    host = in_memory()
+    chat(host, "apples", 1, who="ann")
+    first = messages(host)
+    host.delete("s")
+    chat(host, "pears", 10, who="bob")
+    name = "s@" + host.session("s").meta.log_id[:12]
+
+    assert receive(store, first + messages(host)).sessions == {"s", name}
+    assert {meta.id: meta.tags["who"] for meta in store.sessions()} == {"s": "ann", name: "bob"}
+    assert (by_tag(store), bill(store, sessions="s")) == ({"ann": 1, "bob": 10}, (11, True))
+    assert [hit.session_id for hit in store.search("pears", sessions="s")] == [name]
+    assert "pears" in cli("show", name).stdout
+    cli("rm", "s", "--yes")
+    assert receive(store, first + messages(host)).withheld == {"s"}
+    assert holds(root, "apples") + holds(root, "pears") == []
+
+
+@pytest.mark.parametrize("name", ["s", "é" * 1024], ids=["short", "long"])
+def test_retention_takes_an_old_log_and_leaves_its_successor(store, name):
+    host = in_memory()
+    write(host, es.Message(role="user", content="old", ts=datetime(2020, 1, 1, tzinfo=UTC)), session=name)
+    receive(store, messages(host))
+    host.delete(name)
+    chat(host, "new", 10, name)
+    receive(store, early := messages(host))
+
+    assert store.delete(older_than=timedelta(days=30)) == [name]
+    chat(host, "newer", 100, name)
+    assert receive(store, messages(host)[len(early) :]).ok
+    assert (bill(store), said(store)) == ((110, True), ["new", "newer"])
+    store.delete(store.resolve(name))
+    assert store.sessions() == []
+
+
+@pytest.mark.parametrize("is_successor", [False, True])
+def test_spend_counts_after_the_text_is_deleted_here_and_no_text_returns(store, root, is_successor):
+    host = in_memory()
+    if is_successor:
+        chat(host, "SECRET", 0)
+        receive(store, messages(host))
+        host.delete("s")
+    chat(host, "SECRET", 1, who="ann", email="SECRET")
+    receive(store, early := messages(host))
+    store.delete("s", keep_usage=True, drop_tags="email")
+    chat(host, "SECRET again", 10, email="SECRET")
+    later = messages(host)[len(early) :]
+
+    assert receive(store, later[::-1] + early[:-1] + messages(host, 10_000, 500)).ok
+    assert (bill(store), by_tag(store)["ann"]) == ((11, True), 11)
+    chat(host, "SECRET, and never shipped", 100)
+    host.delete("s", keep_usage=True)
+    chat(host, "a new start", 1000)
+    assert receive(store, messages(host)).ok
+    assert (bill(store), said(store), holds(root, "SECRET")) == ((1111, True), ["a new start"], [])
+
+
+@pytest.mark.parametrize(("keep_usage", "dollars"), [(False, 0), (True, 11)])
+def test_a_log_that_arrives_after_its_successor_was_deleted_here_brings_no_text(store, root, keep_usage, dollars):
+    host = in_memory()
+    chat(host, "SECRET", 1)
+    late = messages(host)
+    host.delete("s")
+    chat(host, "SECRET too", 10)
+    receive(store, messages(host))
+    store.delete("s", keep_usage=keep_usage)
+
+    assert receive(store, late).ok
+    assert (bill(store), holds(root, "SECRET")) == ((dollars, True), [])
+
+
+def test_a_late_log_changes_no_tag_and_a_context_names_the_same_messages(store):
+    host = in_memory()
+    write(host, es.SessionStarted(tags={"who": "ann"}), es.Message(role="user", content="old", uuid="same"), paid(1))
+    late = messages(host)
+    host.delete("s", keep_usage=True)
+    kept = es.Message(role="user", content="kept", uuid="same")
+    write(host, es.SessionUpdated(tags={"who": "bob"}), kept, user("popped"), es.ContextSet(ranges=["same"]))
+
+    receive(store, late + messages(host))
+    assert (texts(store.session("s").context()), by_tag(store)) == (["kept"], {"bob": 1})
+    receive(other := in_memory(), messages(host) + late)
+    assert (said(other), by_tag(other)) == (["kept", "old"], {"bob": 1})
+
+
+def test_spend_that_is_added_to_a_log_without_text_is_shipped():
+    host = in_memory("one")
+    cursor = Cursor((meta := host.session("s").meta).log_id, meta.head)
+    outbox = Outbox(host.internals.backend, {"s": ShippedSession("s", cursor)}, None, 10_000)
+    host.delete("s", keep_usage=True)
+    assert not list(outbox.fragments(outbox.changed()))
+    write(host, paid(10))
+    assert list(outbox.fragments(outbox.changed()))
+
+
+def causes(store):
+    return [(each.cause, each.session_id) for each in store.costs().uncounted]
+
+
+def test_held_records_make_every_form_of_the_report_incomplete_until_the_gap_is_filled(store, cli, tmp_path):
+    first, second, third = messages(in_memory("a", "b", "c"))
+    chat(store, "other", 10, "other")
+    receive(store, [first, third])
+
+    assert (bill(store), bill(store, sessions="other"), causes(store)) == ((11, False), (10, True), [("held", "s")])
+    cli("cost", "--html", str(page := tmp_path / "cost.html"), status=1)
+    as_json = json.loads(cli("cost", "--json", status=1).stdout)
+    for text in (page.read_text(), cli("cost", status=1).stdout, as_json["uncounted"][0]["advice"]):
+        assert "ship --from 1" in " ".join(text.split())
+    assert "uncounted spend could" in cli("cost", "--budget", "99", status=1).stdout
+    receive(store, [second])
+    assert bill(store) == (13, True)
+
+
+def test_a_conflict_is_named_while_it_has_spend_that_the_session_lacks(store):
+    common = in_memory("one")
+    left, right = in_memory("left", start=common), in_memory(start=common)
+    write(right, user("free"))
+    with es.Budget(store, es.EventBus(), 99, period="month") as budget:
+        (conflict,) = receive(store, messages(left) + messages(right)).conflicts
+        assert (bill(store), budget.status().verdict) == ((2, True), "within")
+        write(right, paid(10))
+        receive(store, messages(right))
+        assert (bill(store), causes(store)) == ((2, False), [("conflict", "s")])
+        assert conflict.root in budget.status().error
+
+    es.import_sessions(store, conflict.root)
+    assert bill(store) == (12, True)
+
+
+def test_spend_that_is_erased_unread_or_set_aside_is_named_until_its_files_are_removed(store, root):
+    first, _, third = messages(in_memory("a", "b", "c"))
+    receive(store, [first, third])
+    store.delete("s", keep_usage=True)
+    third.headers["Eventsink-Wire"] = "2"
+    receive(store, [third])
+
+    assert (bill(store), causes(store)) == ((1, False), [("missed", None), ("set_aside", None)])
+    for name in ("missed", "set-aside"):
+        shutil.rmtree(root / "relay" / name)
+    assert bill(store) == (1, True)
+
+
+def test_a_store_without_a_relay_is_not_searched_for_uncounted_spend():
+    store, looked_at = in_memory("one"), []
+    fs_of(store).before = lambda operation, path: looked_at.append(str(path))
+    store.costs()
+    assert [path for path in looked_at if "relay" in path or "conflict" in path] == ["/root/relay"]
