@@ -37,6 +37,7 @@ def test_record_then_ls_show_cost_and_verify(cli, store):
         "total": meta["cost"] | {"cost_usd": "0.00265"},
         "complete": True,
         "skipped_sessions": [],
+        "uncounted": [],
         "cache": {"hit_rate": "0", "saved_usd": "0", "requests_without_rates": 0},
         "unpriced_models": {},
         "unitemised": [],
