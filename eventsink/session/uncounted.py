@@ -11,7 +11,6 @@ from typing import Literal
 from eventsink.billing.totals import is_charged
 from eventsink.errors import EventSinkError
 from eventsink.events.base import now
-from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.session.lineage import key_on_host, with_successors
 from eventsink.session.state import load_state
 from eventsink.storage.backend import Backend, StoredSession
@@ -113,6 +112,8 @@ def _held(session: StoredSession) -> UncountedSpend:
 
 def _has_other_spend(copy: StoredSession, holders: list[StoredSession]) -> bool:
     """Return whether a copy has a response, a correction or an open request that no holder has. If in doubt, it has."""
+    from eventsink.formats.common.response_uuids import is_response_uuid  # a program that only records loads no format
+
     with suppress(EventSinkError), ExitStack() as stack:
         log, *others = (stack.enter_context(each.read()) for each in (copy, *holders))
         # An import restates the corrections to an imported response, under other uuids.

@@ -181,6 +181,20 @@ def test_spend_that_is_added_to_a_log_without_text_is_shipped():
     assert list(outbox.fragments(outbox.changed()))
 
 
+def test_a_restored_backup_carries_on_a_successor(store, tmp_path):
+    host = in_memory("old")
+    receive(store, messages(host))
+    host.delete("s")
+    chat(host, "new", 10)
+    receive(store, early := messages(host))
+    assert es.backup(store, tmp_path / "copy").ok
+    restored = es.EventStore(shutil.copytree(tmp_path / "copy", tmp_path / "restored"))
+    chat(host, "newer", 100)
+
+    assert receive(restored, messages(host)[len(early) :]).ok
+    assert (bill(restored), len(restored.delete("s"))) == ((111, True), 2)
+
+
 def causes(store):
     return [(each.cause, each.session_id) for each in store.costs().uncounted]
 
