@@ -195,6 +195,21 @@ def test_dropped_tags_leave_a_backup(store, copy):
     assert (holding(copy.root, "zebra"), copy.costs(tags={"tenant": "acme"}).total.cost_usd) == ([], 1)
 
 
+@pytest.mark.parametrize("is_hidden_later", [False, True])
+def test_a_hidden_id_leaves_a_backup_and_stays_deleted_there(store, copy, is_hidden_later):
+    write(store, "one", session="zebra")
+    back_up(store, copy)
+    assert copy.search("one")
+    if is_hidden_later:
+        store.delete("zebra")
+        back_up(store, copy)
+    store.delete("zebra", hide_id=True)
+
+    back_up(store, copy)
+    assert holding(copy.root, "zebra") == []
+    assert copy.internals.backend.session("zebra").deleted_at()
+
+
 def test_a_tombstone_spares_the_log_that_followed_it(store, copy):
     def delete_and_begin_again(done, _):
         if done == 1:
@@ -299,12 +314,14 @@ def test_only_a_tombstone_deletes_from_a_backup(store, copy, kind, harm):
     assert back_up(store, copy).records == 1
 
 
-def test_a_conflicting_copy_grows_and_is_kept_if_it_goes_missing(store, copy):
+def test_a_conflicting_copy_marks_the_bill_and_is_kept_if_it_goes_missing(store, copy):
     write(store, "one")
     back_up(store, copy)
+    assert copy.costs().complete
     add_conflict(store, "rival")
-    add_conflict(store, "third")
+    add_conflict(store, spend())
     back_up(store, copy)
+    assert not copy.costs().complete
     shutil.rmtree(files_of(store).conflict(2).root.path)
 
     assert kinds(es.backup(store, copy.root)) == [("s", "missing")]

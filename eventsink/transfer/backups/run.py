@@ -9,6 +9,7 @@ from pathlib import Path
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
 from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError, SessionNotFoundError
+from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
 from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, is_being_deleted
@@ -117,6 +118,7 @@ class _BackupRun:
         LogBackup(original, folder, self._report).run(check_all=self._check_all)
         for number, other in enumerate(others, 1):
             LogBackup(other, folder.conflicting_copy(number), self._report).run(check_all=self._check_all)
+            self._target.documents.write(CONFLICTS_CHANGED, b"")
         if len(copy.conflicting_copies()) > len(others):
             raise NotCopiedError("missing", f"A conflicting copy is gone from {original.location}.")
 
