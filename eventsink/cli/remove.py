@@ -77,14 +77,13 @@ def rm(
     if sessions:
         gone = [name for name in sessions if hide_id and is_gone(store.internals.backend.session(name))]
         chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
+        chosen = with_successors(store.internals.backend, chosen)
     else:
         idle_since = time_ago(_parse_age(older_than) if older_than else None)
         wanted = SessionFilter(tags=parse_tags(tag), idle_since=idle_since, ever_tagged=ever_tagged)
         chosen, skipped = _matching(store.internals, wanted, removal)
         if tag and not ever_tagged:
             also_tagged = _also_tagged(store.internals, wanted, removal, chosen)
-    else:
-        chosen = with_successors(store.internals.backend, chosen)
     what = "the text of " if keep_usage else ""
     if chosen and hide_id:
         complain(
