@@ -30,12 +30,12 @@ def copy_prices(originals: Documents, copies: Documents) -> None:
         raise NotCopiedError("missing", f"{originals.location(PRICE_FILE)} is gone. {advice}")
 
 
-def copy_relay_notes(originals: Documents, copies: Documents) -> None:
+def copy_relay_notes(originals: Documents, copies: Documents, *, has_deletions: bool) -> None:
     """Copy the notes that mark a collector's reports as incomplete, and drop those that were dealt with or erased."""
     for folder in ("relay/missed", "relay/set-aside"):
         names = _names_in(originals, folder)
         for name in set(_names_in(copies, folder)).difference(names):
-            if originals.names("relay"):  # else they were lost with the rest
+            if has_deletions or originals.names("relay"):  # else they were lost with the rest
                 copies.remove(name)
         for name in names:
             if copies.version(name) is None:

@@ -68,9 +68,10 @@ class _BackupRun:
             self._copy_session(key)
             if self._progress:
                 self._progress(done, len(keys))
-        for step in (copy_lineages, copy_relay_notes):
-            with self._noting_failure(None):
-                step(source.documents, target.documents)
+        with self._noting_failure(None):
+            copy_lineages(source.documents, target.documents)
+        with self._noting_failure(None):
+            copy_relay_notes(source.documents, target.documents, has_deletions=bool(tombstones))
         if report.ok:
             for name, data in positions.items():
                 update(target.documents, name, data)
