@@ -1,4 +1,4 @@
-"""This module holds `ship`, `collect` and `pull`. Each imports the relay late, so its help works without the extra."""
+"""This module holds the relay's commands. Each imports the relay late, so its help works without the extra."""
 
 from __future__ import annotations
 
@@ -8,17 +8,22 @@ import re
 import signal
 import ssl
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from eventsink.cli.common import AsJson, complain, exit_if, open_store, print_json, progress, resolve, say
-from eventsink.errors import InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.text import one_line, plural
+from eventsink.retention import RemovalReport
 
 if TYPE_CHECKING:
+    from eventsink.index.listing import SessionFilter
     from eventsink.relay import CollectReport
+    from eventsink.retention import Removal
+    from eventsink.store import EventStore
 
 T = TypeVar("T")
 
@@ -29,14 +34,13 @@ def _file_option(name: str, variable: str, what: str) -> Any:
     return typer.Option(name, envvar=variable, metavar="FILE", exists=True, dir_okay=False, help=what)
 
 
-Server = Annotated[
-    str,
-    typer.Option(
-        envvar="NATS_URL",
-        metavar="URL",
-        help="One server, or several with commas. $NATS_USER, $NATS_PASSWORD and $NATS_TOKEN are read too.",
-    ),
-]
+_SERVER = typer.Option(
+    envvar="NATS_URL",
+    metavar="URL",
+    help="One server, or several with commas. $NATS_USER, $NATS_PASSWORD and $NATS_TOKEN are read too.",
+)
+Server = Annotated[str, _SERVER]
+OptionalServer = Annotated[str | None, _SERVER]
 StreamName = Annotated[str, typer.Option("--stream", metavar="NAME", help="Its subjects begin with this name.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep going, through outages too, until stopped.")]
 Creds = Annotated[Path | None, _file_option("--creds", "NATS_CREDS", "A user's credentials file.")]
@@ -133,6 +137,34 @@ def pull(
     with progress("Pulling") as bar:
         report = _run(relay.pull(open_store(context), server, session, stream=stream, progress=bar, **options))
     _print(report, "Pulled", as_json)
+
+
+@dataclass(frozen=True)
+class Everywhere:
+    """This does the work of `rm --everywhere`. `files` are the options from `--creds` to `--tls-key`, in order."""
+
+    server: str
+    stream: str
+    wait: float
+    files: tuple[Path | None, ...]
+
+    def remove(
+        self, store: EventStore, chosen: list[str], removal: Removal, wanted: SessionFilter | None
+    ) -> tuple[RemovalReport, dict[str, list[str]]]:
+        """Erase the sessions. Return what happened here, and what was not reached, which this also prints."""
+        from eventsink.relay.connection import Connector
+        from eventsink.relay.erasing import erase_chosen
+
+        connector = Connector(self.server, self.stream, _client_options(*self.files))
+        with progress("Erasing") as bar:
+            report = _run(erase_chosen(store, connector, chosen, removal, wanted, self.wait, bar))
+        for each in report.not_purged:
+            complain(f"{one_line(each.session_id)} is still in the stream: {each.error}.")
+        for member in report.unconfirmed:
+            complain(f"{one_line(member)} has not confirmed. `eventsink rm --everywhere` alone checks again.")
+        failed = {each.session_id: EventSinkError(each.error) for each in report.skipped_sessions}
+        unreached = {"not_purged": [each.session_id for each in report.not_purged], "unconfirmed": report.unconfirmed}
+        return RemovalReport(report.deleted, report.spared, failed), unreached
 
 
 def _run(work: Coroutine[Any, Any, T], follow: bool = False) -> T:

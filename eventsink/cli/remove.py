@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from contextlib import redirect_stdout, suppress
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from eventsink.cli import relay
 from eventsink.cli.common import (
     AsJson,
     DryRun,
@@ -59,6 +61,17 @@ def rm(
     hide_id: Annotated[
         bool, typer.Option("--hide-id", help="Keep only a digest of the id. Upgrade every process on the root first.")
     ] = False,
+    everywhere: Annotated[
+        bool, typer.Option("--everywhere", help="Also in the stream, and on every host and collector. Takes whole ids.")
+    ] = False,
+    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long they have to confirm.")] = 10.0,
+    server: relay.OptionalServer = None,
+    stream: relay.StreamName = "eventsink",
+    creds: relay.Creds = None,
+    nkey: relay.Nkey = None,
+    tls_ca: relay.TlsCa = None,
+    tls_cert: relay.TlsCert = None,
+    tls_key: relay.TlsKey = None,
 ) -> None:
     """Delete sessions, or only their text. It cannot be undone.
 
@@ -69,12 +82,21 @@ def rm(
       eventsink rm --tag user=u17 --ever-tagged --keep-usage --drop-tag user --dry-run
     """
     store, removal = open_store(context), Removal(keep_usage, drop_tag or (), hide_id)
-    if bool(sessions) == bool(tag or older_than):
+    has_filter = bool(tag or older_than)
+    if (sessions and has_filter) or not (sessions or has_filter or everywhere):
         raise InvalidArgumentError("Say what to delete: either sessions, or --tag, --older-than or both.")
     if ever_tagged and not tag:
         raise InvalidArgumentError("--ever-tagged goes with --tag.")
     wanted, skipped, also_tagged = None, list[str](), list[str]()
-    if sessions:
+    if everywhere and not server:
+        raise InvalidArgumentError("--everywhere needs --server or $NATS_URL.")
+    if everywhere and hide_id:
+        raise InvalidArgumentError("--hide-id does not go with --everywhere, whose erasure must name the session.")
+    if server not in (None, os.environ.get("NATS_URL")) and not everywhere:
+        raise InvalidArgumentError("--server goes with --everywhere.")
+    if everywhere and not has_filter:  # a session need not be here, so its id could be taken for a prefix of another's
+        chosen = list(dict.fromkeys(store.resolve(name) if name == "last" else name for name in sessions or ()))
+    elif sessions:
         gone = [name for name in sessions if hide_id and is_gone(store.internals.backend.session(name))]
         chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
         chosen = with_successors(store.internals.backend, chosen)
@@ -91,8 +113,11 @@ def rm(
         )
     if chosen and not (dry_run or yes):
         _confirm(chosen, what)
-    report = RemovalReport(chosen)
-    if not dry_run:
+    report, unreached = RemovalReport(chosen), dict[str, list[str]]()
+    if everywhere and server and not dry_run:
+        fleet = relay.Everywhere(server, stream, wait, (creds, nkey, tls_ca, tls_cert, tls_key))
+        report, unreached = fleet.remove(store, chosen, removal, wanted)
+    elif not dry_run:
         with busy("Deleting") as show:
             report = remove_sessions(store.internals, chosen, removal, wanted, show)
     for name, error in report.failed.items():
@@ -101,12 +126,12 @@ def rm(
         complain(f"{one_line(name)} was kept: it has been used or tagged since it was chosen.")
     if as_json:
         outcome = {"deleted": report.deleted, "failed": [*skipped, *report.failed], "spared": report.spared}
-        print_json({"dry_run": dry_run, **outcome, "also_tagged": also_tagged})
+        print_json({"dry_run": dry_run, **outcome, "also_tagged": also_tagged, **unreached})
     else:
         for name in report.deleted if dry_run or yes else ():
             say(one_line(name))
         say(f"{'Would delete' if dry_run else 'Deleted'} {what}{plural(len(report.deleted), 'session')}.")
-    exit_if(skipped or report.failed)
+    exit_if(skipped or report.failed or any(unreached.values()))
 
 
 def _matching(store: StoreInternals, wanted: SessionFilter, removal: Removal) -> tuple[list[str], list[str]]:

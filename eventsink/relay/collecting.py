@@ -1,14 +1,13 @@
-"""`collect` and `pull` copy records from the stream into a store."""
+"""`collect` copies records from the stream into a store."""
 
 from __future__ import annotations
 
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from nats.aio.msg import Msg
@@ -16,24 +15,19 @@ from nats.js.api import DeliverPolicy
 from nats.js.errors import NotFoundError
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import SessionNotFoundError
 from eventsink.relay.connection import (
     DEFAULT_STREAM,
     Connector,
     MessageId,
-    NotPermittedError,
     OpenStream,
     Servers,
     exclusive_job,
 )
 from eventsink.relay.consumer import add_consumer, consume, message_id_of
-from eventsink.relay.copies import log_contains
+from eventsink.relay.erasure_stream import ErasureFollower
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.reports import CollectReport, MissingRecords
-from eventsink.relay.ship_state import ShippedSession, ShipState, lost_sessions
-from eventsink.relay.wire import Fragment, MalformedError, subject_of
 from eventsink.session.many import SkippedSession
-from eventsink.storage.backend import Backend
 from eventsink.store import EventStore
 
 _RETRY_SECONDS = 5.0
@@ -66,67 +60,9 @@ async def collect(
     connector, receiver = Connector(server, stream, options), Receiver(backend)
     with exclusive_job(backend, f"collect-{connector.stream_id}"):
         try:
-            await connector.run(_Collector(backend, connector, receiver, follow, progress).consume, retry=follow)
+            await connector.run(_Collector(store, connector, receiver, follow, progress).consume, retry=follow)
         finally:
             await connector.finish(receiver.close)
-    return receiver.report
-
-
-async def pull(
-    store: EventStore,
-    server: Servers,
-    session_id: str,
-    *,
-    stream: str = DEFAULT_STREAM,
-    progress: Progress | None = None,
-    **options: Any,
-) -> CollectReport:
-    """Fetch one session from the stream, so that it can be resumed here. `ship` then sends only what is added to it.
-
-    Args:
-        store: The store that receives the session, even if it was deleted there.
-        server: A NATS URL, or several in a list or with commas between them.
-        session_id: The session's whole id.
-        stream: The name of the JetStream stream.
-        progress: A function that is called with the number of messages done and the total.
-        **options: Further arguments for `nats.connect`, such as credentials.
-
-    Raises:
-        SessionNotFoundError: The stream holds nothing of the session.
-        RelayError: The server refused, or did not answer.
-    """
-    backend = store.internals.backend
-    session, connector = backend.session(session_id), Connector(server, stream, options)
-    receiver, state = Receiver(backend, restores_deleted=True), ShipState(backend, connector.stream_id)
-    furthest: list[ShippedSession] = []  # how much of the log the stream has, so that `ship` does not send that back
-
-    def take(messages: Sequence[Msg]) -> None:
-        receiver.receive(messages)
-        for message in messages:
-            with suppress(MalformedError):
-                segment = Fragment.parse(message.subject, message.headers, message.data).segment
-                is_further = not furthest or furthest[0].cursor.position.seq <= segment.end.seq
-                if is_further and log_contains(session, segment.end):
-                    furthest[:] = [ShippedSession(session.key, segment.end_cursor, message_id_of(message))]
-
-    async def fetch(found: OpenStream) -> None:
-        # Look for lost messages now: once this session's newer message is saved, `ship` would stop its search there.
-        shipped = await connector.on_disk(state.load)
-        await connector.on_disk(state.save, [], await lost_sessions(found, shipped.values()))
-        name, subject = f"pull-{os.urandom(6).hex()}", subject_of(stream, session.key)
-        await add_consumer(found, name=name, filter_subject=subject, inactive_threshold=60)
-        count = await consume(found, name, partial(connector.on_disk, take), progress=progress)
-        with suppress(NotPermittedError):  # then it expires, and till then counts against any limit on consumers
-            await found.if_permitted(found.js.delete_consumer(stream, name))
-        if not count:
-            raise SessionNotFoundError(f"The stream holds nothing of {session_id!r}: it was not shipped, or expired.")
-
-    try:
-        await connector.run(fetch, retry=False)
-        await connector.on_disk(receiver.retry_pending, [session.key])
-        await connector.on_disk(state.save, furthest)
-    finally:
-        await connector.finish(receiver.close)
     return receiver.report
 
 
@@ -138,27 +74,41 @@ class _Collector:
     """
 
     def __init__(
-        self, backend: Backend, connector: Connector, receiver: Receiver, follow: bool, progress: Progress | None
+        self, store: EventStore, connector: Connector, receiver: Receiver, follow: bool, progress: Progress | None
     ) -> None:
         self._connector, self._receiver, self._follow, self._progress = connector, receiver, follow, progress
-        self._documents, self._name = backend.documents, f"relay/collected-{connector.stream_id}.json"
+        self._central, self._documents = store, store.internals.backend.documents
+        self._name = f"relay/collected-{connector.stream_id}.json"
         self._consumer, self._last_message = f"collect-{os.urandom(6).hex()}", MessageId()
+        self._erased: set[int] = set()  # the numbers of the messages to come that erasures have purged
         self._retry_at = 0.0
         self._problems: dict[MissingRecords | SkippedSession, bool] = {}  # True once a problem has been logged
 
     async def consume(self, stream: OpenStream) -> None:
         await self._connector.on_disk(self._load)
+        erasures = ErasureFollower(stream, self._connector, self._central, self._consumer)
+
+        async def erase() -> None:
+            for erasure in await erasures.catch_up():
+                self._erased.update(erasure.messages)
+
+        async def store(messages: Sequence[Msg]) -> None:
+            await erase()  # first, so that a later conversation never lies beside the erased one
+            await self._connector.on_disk(self._store, messages)
+
+        await self._connector.on_disk(self._save)  # a confirmation names the consumer, so its name must last
+        await erase()
         expired = max(stream.info.state.first_seq - 1, 0)
         if await stream.has_lost(self._last_message):
             warn("the server has lost messages that were collected, so the stream is read again")
             self._last_message = MessageId(expired)
         elif expired > self._last_message.seq:
-            await self._connector.on_disk(self._count_missed, expired - self._last_message.seq)
+            await self._connector.on_disk(self._count_missed, expired)
             self._last_message = MessageId(expired)
         await self._place_consumer(stream)
-        store = partial(self._connector.on_disk, self._store)
         await consume(stream, self._consumer, store, follow=self._follow, progress=self._progress)
         await self._connector.on_disk(self._receiver.retry_pending)
+        self._receiver.report.skipped_sessions += erasures.failures
 
     async def _place_consumer(self, stream: OpenStream) -> None:
         """Use the durable consumer if it stands at the stored position, and otherwise make it again there."""
@@ -178,14 +128,16 @@ class _Collector:
             new = {each.metadata.sequence.stream: each for each in messages}
             new = {seq: message for seq, message in new.items() if seq > self._last_message.seq}
             if new:
-                self._count_missed(max(new) - self._last_message.seq - len(new))
+                self._count_missed(max(new), new)
                 self._last_message = message_id_of(new[max(new)])
                 self._save()
         if self._follow and time.monotonic() > self._retry_at:
             self._retry_pending()
 
-    def _count_missed(self, count: int) -> None:
-        if count:
+    def _count_missed(self, last: int, received: Collection[int] = ()) -> None:
+        """Count the messages up to number `last` that were neither received nor erased."""
+        erased = {seq for seq in self._erased if self._last_message.seq < seq <= last}
+        if count := last - self._last_message.seq - len(erased.union(received)):
             warn("messages left the stream uncollected; `ship --from 1` sends a host's again", count=count)
             self._receiver.note_missed(count)
 
@@ -211,7 +163,9 @@ class _Collector:
             saved = json.loads(self._documents.read(self._name) or b"")
             last_message = MessageId(int(saved["seq"]), str(saved["digest"]))
             self._consumer, self._last_message = str(saved["consumer"]), last_message
+            self._erased.update(map(int, saved.get("erased", ())))
 
     def _save(self) -> None:
-        saved = json.dumps({"consumer": self._consumer} | self._last_message._asdict())
+        self._erased = {seq for seq in self._erased if seq > self._last_message.seq}
+        saved = json.dumps({"consumer": self._consumer, "erased": [*self._erased]} | self._last_message._asdict())
         self._documents.write(self._name, saved.encode(), durable=False)

@@ -103,3 +103,31 @@ class CollectReport:
     def to_json(self) -> Json:
         """Return the report as `eventsink collect --json` prints it."""
         return {"ok": self.ok} | report_json(self)
+
+
+@dataclass(slots=True)
+class EraseReport:
+    """An erase report says what `erase` did, and what it could not reach.
+
+    Attributes:
+        deleted: The ids of the sessions that are erased here, and that the other stores have been told to erase.
+        spared: The ids of the sessions that were left alone, because they had stopped matching the filter.
+        skipped_sessions: The sessions that could not be erased here, each with the cause.
+        not_purged: The sessions whose messages are still in the stream, each with the cause.
+        unconfirmed: The shippers and collectors that have not confirmed every erasure, with their hosts and roots.
+    """
+
+    deleted: list[str] = field(default_factory=list)
+    spared: list[str] = field(default_factory=list)
+    skipped_sessions: list[SkippedSession] = field(default_factory=list)
+    not_purged: list[SkippedSession] = field(default_factory=list)
+    unconfirmed: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """This is true if the erasures have reached every place that is known."""
+        return not (self.skipped_sessions or self.not_purged or self.unconfirmed)
+
+    def to_json(self) -> Json:
+        """Return the report as a JSON object."""
+        return {"ok": self.ok} | report_json(self)

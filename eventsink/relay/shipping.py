@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
+
+from blake3 import blake3
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
@@ -18,12 +21,12 @@ from eventsink.relay.connection import (
     ServerUnreachableError,
     exclusive_job,
 )
+from eventsink.relay.erasure_stream import ErasureFollower, place_of
 from eventsink.relay.outbox import Outbox, cursor_before
 from eventsink.relay.reports import ShipReport
 from eventsink.relay.ship_state import ShippedSession, ShipState, lost_sessions
 from eventsink.relay.wire import Fragment, Segment, subject_of
 from eventsink.session.many import Names, as_list
-from eventsink.storage.backend import Backend
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 
@@ -62,7 +65,7 @@ async def ship(
         raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
     connector, ids, backend = Connector(server, stream, options), as_list(sessions), store.internals.backend
     keys = None if ids is None else {session_key(each if follow else store.session(each).session_id) for each in ids}
-    shipper = _Shipper(backend, connector, keys, follow, progress)
+    shipper = _Shipper(store, connector, keys, follow, progress)
     with exclusive_job(backend, f"ship-{connector.stream_id}"):
         try:
             if from_seq:
@@ -77,11 +80,11 @@ class _Shipper:
     """A shipper publishes what the outbox yields, and records what the server acknowledges."""
 
     def __init__(
-        self, backend: Backend, connector: Connector, keys: set[str] | None, follow: bool, progress: Progress | None
+        self, store: EventStore, connector: Connector, keys: set[str] | None, follow: bool, progress: Progress | None
     ) -> None:
-        self._backend, self._connector, self._keys = backend, connector, keys
+        self._store, self._backend, self._connector, self._keys = store, store.internals.backend, connector, keys
         self._follow, self._progress = follow, progress
-        self._state = ShipState(backend, connector.stream_id)
+        self._state = ShipState(self._backend, connector.stream_id)
         self.report = ShipReport()
 
     def resend_from(self, seq: int) -> None:
@@ -95,8 +98,12 @@ class _Shipper:
         on_disk = self._connector.on_disk
         shipped = await on_disk(self._state.load)
         await on_disk(self._state.save, [], await lost_sessions(stream, shipped.values()))
-        outbox = Outbox(self._backend, shipped, self._keys, stream.max_fragment_bytes)
-        await self._send_changes(stream, outbox)
+        member = f"ship-{blake3(place_of(self._store).encode()).hexdigest(6)}"
+        erasures = ErasureFollower(stream, self._connector, self._store, member)
+        new_outbox = partial(Outbox, self._backend, shipped, self._keys, stream.max_fragment_bytes)
+        await self._erase(erasures)
+        await self._send_changes(stream, outbox := new_outbox())
+        self.report.skipped_sessions += erasures.failures
         while self._follow:
             check_at = time.monotonic() + _CHECK_SECONDS
             while time.monotonic() < check_at:
@@ -105,6 +112,14 @@ class _Shipper:
             if await stream.was_replaced():  # asking also notices a server that has frozen
                 await on_disk(self._state.save, [], list(shipped))
                 raise ServerUnreachableError(f"The stream {stream.name} was deleted, so every session goes again.")
+            if await self._erase(erasures):
+                outbox = new_outbox()
+
+    async def _erase(self, erasures: ErasureFollower) -> bool:
+        """Carry out any new erasures. What is left of their sessions counts as unsent, since the stream was purged."""
+        keys = [session_key(each.session_id) for each in await erasures.catch_up()]
+        await self._connector.on_disk(self._state.save, [], keys)
+        return bool(keys)
 
     async def _send_changes(self, stream: OpenStream, outbox: Outbox) -> None:
         on_disk = self._connector.on_disk

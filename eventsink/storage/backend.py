@@ -108,8 +108,8 @@ class LogWriter(LogReader):
         """Return whether another writer is waiting for this session."""
 
     @abstractmethod
-    def mark_deleted(self) -> None:
-        """Record a deletion of a session that has no log, so that an older copy of it is not imported."""
+    def mark_deleted(self, log_id: str | None = None) -> None:
+        """Record the deletion of a log that is not here, so that a copy of it is not imported or collected."""
 
     @abstractmethod
     def release(self, *, clean: bool) -> None:

@@ -18,37 +18,14 @@ from functools import partial
 import nats
 import nkeys
 import pytest
+from fleet import collect, logs, on_stream, running, ship, until, write
 from helpers import eventually, log_path, program, texts, user
-from nats_server import NatsServer
 
 import eventsink as es
 from eventsink import relay
 from eventsink.disk.filesystem import LocalFileSystem
 from eventsink.relay import connection, shipping
 from eventsink.testing import MemoryFileSystem
-
-
-@pytest.fixture
-def make_server(tmp_path):
-    servers = []
-
-    def make(config=""):
-        servers.append(NatsServer(tmp_path / f"nats-{len(servers)}", config))
-        return servers[-1]
-
-    yield make
-    for server in servers:
-        server.kill()
-
-
-@pytest.fixture
-def server(make_server):
-    return make_server().start()
-
-
-@pytest.fixture
-def host(tmp_path):
-    return es.EventStore(tmp_path / "host")
 
 
 @pytest.fixture
@@ -68,34 +45,6 @@ def start(tmp_path):
     for process in processes:
         process.kill()
         process.wait()
-
-
-def write(store, session_id, *said):
-    with es.SessionPersistenceSink(store, strict=True) as sink:
-        for text in said:
-            sink.bus.emit(session_id, user(text), es.Usage(model="m", cost_usd=1))
-
-
-def ship(store, server, **options):
-    return asyncio.run(relay.ship(store, server.url, **options))
-
-
-def collect(store, server, **options):
-    return asyncio.run(relay.collect(store, server.url, **options))
-
-
-def logs(*stores):
-    return {
-        path.parent.name: path.read_bytes() for each in stores for path in each.root.glob("sessions/*/events.jsonl")
-    }
-
-
-def on_stream(server, work):
-    async def run():
-        async with await nats.connect(server.url) as client:
-            return await work(client.jetstream())
-
-    return asyncio.run(run())
 
 
 def test_the_central_store_is_byte_for_byte_the_hosts_and_only_news_travels(server, host, store):
@@ -393,19 +342,6 @@ def test_a_pull_does_not_hide_what_the_server_has_lost(server, host, store, tmp_
     asyncio.run(relay.pull(host, server.url, "theirs"))
 
     assert ship(host, server).sessions == {"mine"}
-
-
-async def until(condition):
-    await asyncio.to_thread(eventually, condition)
-
-
-@contextlib.asynccontextmanager
-async def running(work):
-    task = asyncio.ensure_future(work)
-    yield
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await asyncio.wait_for(task, 30)
 
 
 def test_followers_outlast_a_deleted_consumer_or_stream_and_a_frozen_server(server, host, store, monkeypatch, caplog):

@@ -106,8 +106,8 @@ class DictWriter(DictReader, LogWriter):
     def is_wanted(self):
         return self.session.waiters > 0
 
-    def mark_deleted(self):
-        self.session.deletions.append((None, datetime.now(UTC)))
+    def mark_deleted(self, log_id=None):
+        self.session.deletions.append((log_id, datetime.now(UTC)))
 
     def release(self, *, clean):
         if clean:

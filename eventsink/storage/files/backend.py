@@ -26,7 +26,7 @@ from eventsink.storage.backend import (
     existing,
     not_found,
 )
-from eventsink.storage.chain import Position
+from eventsink.storage.chain import Position, json_field
 from eventsink.storage.damage import plan_repair
 from eventsink.storage.files import erasure, journal, tombstones
 from eventsink.storage.files.documents import FileDocuments
@@ -196,7 +196,8 @@ class FileSession:
     def delete(self, check: Callable[[], object] = lambda: None) -> None:
         with self._maintaining("delete"):
             check()
-            erasure.delete(self.folder, self._log_id())
+            self._mark_copies_deleted()
+            erasure.delete(self.folder, _log_id(self))
 
     def replace(
         self,
@@ -208,8 +209,9 @@ class FileSession:
         with self._maintaining("delete the text of"):
             with erasure.replacing(self.folder):
                 with self.read() as old:
+                    self._mark_copies_deleted()
                     erasure.prepare_replacement(self.folder, make_lines(old))
-                erasure.replace_log(self.folder, self._log_id(), is_masking=is_masking)
+                erasure.replace_log(self.folder, _log_id(self), is_masking=is_masking)
             with self.read() as new:
                 new.rebuild(make_snapshot(new))
 
@@ -260,7 +262,15 @@ class FileSession:
         finally:
             lock.release(clean=not lock.was_left_unclean or not self.exists())
 
-    def _log_id(self) -> str | None:
-        with suppress(EventSinkError), self.read() as log:
-            return (log.header() or {}).get("hash")
-        return None
+    def _mark_copies_deleted(self) -> None:
+        """Give the conflicting copies tombstones too, so that their hosts cannot ship them back."""
+        for log_id in set(map(_log_id, self.conflicting_copies())) - {_log_id(self), None}:
+            tombstones.write_tombstone(self.folder, log_id, kept_usage=False)
+
+
+def _log_id(session: StoredSession) -> str | None:
+    with suppress(EventSinkError), session.read() as log:
+        return (log.header() or {}).get("hash")
+    with suppress(EventSinkError):  # the first record is damaged
+        return json_field(session.stored_meta() or b"", "log_id") or None
+    return None

@@ -111,9 +111,9 @@ class FileLogWriter(FileLogReader, LogWriter):
     def is_wanted(self) -> bool:
         return self._lock.is_wanted()
 
-    def mark_deleted(self) -> None:
+    def mark_deleted(self, log_id: str | None = None) -> None:
         with storage_errors("delete", self.folder.path):
-            write_tombstone(self.folder, None, kept_usage=False)
+            write_tombstone(self.folder, log_id, kept_usage=False)
 
     def release(self, *, clean: bool) -> None:
         with storage_errors("close", self.location), closing(self.file):
