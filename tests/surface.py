@@ -12,7 +12,13 @@ from eventsink.cli import COMMANDS, app
 
 PINNED = Path(__file__).with_suffix(".txt")
 RUNTIMES = "claude_agent_sdk", "langgraph", "loop", "openai_agents", "opentelemetry", "pydantic_ai"
-MODULES = ["eventsink", "eventsink.relay", "eventsink.testing", *(f"eventsink.runtimes.{name}" for name in RUNTIMES)]
+MODULES = [
+    "eventsink",
+    "eventsink.importers",
+    "eventsink.relay",
+    "eventsink.testing",
+    *(f"eventsink.runtimes.{name}" for name in RUNTIMES),
+]
 HANDED_OUT = {
     "Exchange",
     "RecordedCall",
@@ -21,6 +27,7 @@ HANDED_OUT = {
     "RunningRequest",
     "RunningTool",
     "SearchHit",
+    "SessionBuilder",
     "SearchResults",
     "SessionList",
     "SessionReader",

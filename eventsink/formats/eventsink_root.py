@@ -12,7 +12,7 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events.base import LOG_FIELDS
 from eventsink.events.codec import Draft
 from eventsink.events.values import Json
-from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
@@ -85,4 +85,4 @@ def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     }
 
 
-FORMAT = Format(NAME, recognise, read, open_log=open_log)
+IMPORTER = Importer(NAME, recognise, read, open_log=open_log)

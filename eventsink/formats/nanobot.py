@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eventsink.events.codec import Draft
 from eventsink.formats.common import chat_files
-from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate, SourceReader
 
 
@@ -27,11 +27,11 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
         yield from chat_files.note(checkpoint, "checkpoint", source, reader)
 
 
-FORMAT = Format(
+IMPORTER = Importer(
     chat_files.NANOBOT,
     recognise,
     read,
-    usual_folder=lambda: Path.home() / ".nanobot",
+    usual_places=lambda: [Path.home() / ".nanobot"],
     rewrites_files=True,
     related_formats=(chat_files.CLAWFT,),
 )

@@ -1,5 +1,6 @@
-"""This package holds test doubles for your own tests."""
+"""This package helps to test programs and importers that use eventsink."""
 
+from eventsink.testing.importers import check_importer
 from eventsink.testing.memory import MemoryFileSystem
 
-__all__ = ["MemoryFileSystem"]
+__all__ = ["MemoryFileSystem", "check_importer"]

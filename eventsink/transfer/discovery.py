@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
+import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate
-
-_SUFFIXES = (".jsonl", ".json", ".jsonl.record", ".jsonl.zst")
 
 
 def find_sources(
-    paths: Iterable[Path], formats: Sequence[Format], failures: list[OSError], leave_out: Path | None
+    paths: Iterable[Path], importers: Sequence[Importer], failures: list[OSError], leave_out: Path | None
 ) -> list[Source]:
     """Return each source at or under `paths` once, in order of path.
 
@@ -24,24 +24,42 @@ def find_sources(
     sources: dict[Source, None] = {}
     claimed: set[Path] = set()
     for path in paths:
-        for file in _files(path, failures, leave_out):
-            if file not in claimed and (source := _recognise(Candidate(file), formats, failures)):
-                sources[source] = None
-                claimed.update(source.files)
+        for file in _files(path, tuple({each for one in importers for each in one.suffixes}), failures, leave_out):
+            if file in claimed:
+                continue
+            shown_to = [each for each in importers if file.name.lower().endswith(each.suffixes)] or importers
+            try:
+                for source in recognise(Candidate(file), shown_to):
+                    sources[source] = None
+                    claimed.update(source.files)
+            except FileNotFoundError:  # deleted since it was listed
+                continue
+            except OSError as error:
+                failures.append(error)
     return list(sources)
 
 
-def _recognise(file: Candidate, formats: Sequence[Format], failures: list[OSError]) -> Source | None:
-    try:
-        return next(filter(None, (each.recognise(file) for each in formats)), None)
-    except FileNotFoundError:  # deleted since it was listed
-        return None
-    except OSError as error:
-        failures.append(error)
-        return None
+def recognise(file: Candidate, importers: Iterable[Importer]) -> Sequence[Source]:
+    """Return the sources of the first importer that knows a file. Raises `OSError` for JSON Lines in UTF-16.
+
+    Lines are split at newline bytes, so only the first line of such a file could be read.
+    """
+    if _is_utf16_lines(file):
+        raise OSError(errno.EILSEQ, "it is UTF-16 text, so save it as UTF-8", str(file.path))
+    found = next(filter(None, (each.recognise(file) for each in importers)), ())
+    if not isinstance(found, Source):
+        return found
+    is_side_file = (main := found.files[0]) != file.path and file.fs.stamp(main)
+    return () if is_side_file and _is_utf16_lines(Candidate(main, file.fs)) else [found]  # reported when it is reached
 
 
-def _files(path: Path, failures: list[OSError], leave_out: Path | None) -> Iterator[Path]:
+def _is_utf16_lines(file: Candidate) -> bool:
+    starts = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    is_lines = file.path.suffix.lower() == ".jsonl"
+    return is_lines and file.first_bytes.startswith(starts) and 0 in file.first_bytes[2:4]  # a BOM, then ASCII
+
+
+def _files(path: Path, suffixes: tuple[str, ...], failures: list[OSError], leave_out: Path | None) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
@@ -52,7 +70,7 @@ def _files(path: Path, failures: list[OSError], leave_out: Path | None) -> Itera
                 subfolders.clear()
                 continue
             subfolders.sort()
-            files = (Path(folder, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES))
+            files = (Path(folder, name) for name in sorted(names) if name.lower().endswith(suffixes))
             yield from filter(Path.is_file, files)  # reading a pipe would hang
     else:
         raise InvalidArgumentError(f"{path} is not a file or a folder. Check the path.")

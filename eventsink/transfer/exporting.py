@@ -12,7 +12,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
-from eventsink.formats.common.format import ExportedFiles, SessionToExport
+from eventsink.formats.common.importer import ExportedFiles, SessionToExport
 from eventsink.projections.context import select_backward
 from eventsink.session.state import empty_state, fold
 from eventsink.storage.backend import StoredSession

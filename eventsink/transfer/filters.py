@@ -12,7 +12,7 @@ from eventsink.session.deletion import dropped_tags, without_tags, without_text
 from eventsink.session.engine import Engine
 from eventsink.transfer.options import MergeResult
 
-_DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "parent_session_id", "tags")
+_DETAILS_WITHOUT_TEXT = ("workspace", "model", "provider", "program", "parent_session_id", "tags")
 
 
 def with_times(drafts: Iterable[Draft], modified_ns: int) -> Iterator[Draft]:

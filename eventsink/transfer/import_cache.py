@@ -10,13 +10,14 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.storage.backend import Backend
 from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
 
-_VERSION = 2  # raise it when a format learns to read more: every file is then read again
+_VERSION = 2  # raise it when all importers learn to read more: every file is then read again
 _SAVE_EVERY_SECONDS = 5
+_SIZE_OF_A_PART = 100_000  # a guess at one session in a database, for showing progress
 _DOCUMENT = "cache/imported.json"
 
 
@@ -41,8 +42,11 @@ class ImportCache:
     def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
         """Return a fingerprint of a session's files and of the import's options, and the files' total size."""
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
-        state = repr((self._settings, sources[0].session_id, stamps))
-        return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp)
+        versions = [(self._options.importer_of(source).version, source.revision) for source in sources]
+        if all(source.revision for source in sources):  # the file changes with every other session in it too
+            stamps = []
+        state = repr((self._settings, sources[0].session_id, versions, stamps))
+        return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp) or _SIZE_OF_A_PART
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
         """Return whether these sources were imported with this fingerprint, and their log has not shrunk since."""
@@ -70,4 +74,4 @@ class ImportCache:
 
 def _name_of(sources: Sequence[Source]) -> str:
     """Return a digest of the first file's path, since the path may hold an id that is to be hidden."""
-    return blake3(os.fsencode(sources[0].files[0])).hexdigest(16)
+    return blake3(os.fsencode(sources[0].files[0]) + sources[0].key.encode(errors="replace")).hexdigest(16)

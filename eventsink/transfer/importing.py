@@ -16,7 +16,7 @@ from eventsink.errors import InvalidArgumentError, NothingToImportError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named, formats
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
 from eventsink.retention import Removal, remove_sessions
@@ -84,7 +84,7 @@ def import_sessions(
     store: EventStore,
     paths: PathLike | Iterable[PathLike] = (),
     *,
-    format: str | None = None,
+    format: str | Importer | None = None,
     tags: Mapping[str, str] | None = None,
     usage_only: bool = False,
     redact: Redact | None = None,
@@ -100,7 +100,7 @@ def import_sessions(
     Args:
         store: The store to import into.
         paths: Files, or folders to search. Without any, the usual folder of `format` is searched.
-        format: The name of the only format to look for. By default each file's format is detected.
+        format: The only format to look for, by name or as an `Importer`. By default each file's is detected.
         tags: Tags to give every imported session.
         usage_only: Whether to import only tokens, times and session details, and no text.
         redact: A function that masks secrets before events are stored, such as `redact_secrets`.
@@ -117,11 +117,13 @@ def import_sessions(
     """
     if mask_stored and not redact:
         raise InvalidArgumentError("Masking what is stored needs redaction. Pass --redact, or `redact=`, as well.")
-    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only)
+    importer = format_named(format) if isinstance(format, str) else format
+    own = format if isinstance(format, Importer) else None
+    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only, own_importer=own)
     backend = store.internals.backend
     report, cache = ImportReport(), ImportCache(backend, options)
     jobs = []
-    for sources in _find(store, _places_to_search(paths, format), format, report):
+    for sources in _find(store, _places_to_search(paths, importer), importer, report):
         job = ImportJob(sources, *cache.measure(sources))
         if cache.has(sources, job.fingerprint):
             report.unchanged.append(sources[0].session_id)
@@ -157,7 +159,7 @@ def _run(
     done, total = 0, sum(job.size for job in jobs)
     count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
     backend = store.internals.backend
-    in_processes = count > 1 and (backend.folder is None or backend.folder.is_local)
+    in_processes = count > 1 and not options.own_importer and (backend.folder is None or backend.folder.is_local)
     outcomes = (
         run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
     )
@@ -173,20 +175,20 @@ def _run(
                 progress(done, total)
 
 
-def _places_to_search(paths: PathLike | Iterable[PathLike], format: str | None) -> list[Path]:
+def _places_to_search(paths: PathLike | Iterable[PathLike], importer: Importer | None) -> list[Path]:
     places = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not places:
-        if not (format and (usual_folder := format_named(format).usual_folder)):
-            known = ", ".join(each.name for each in formats().values() if each.usual_folder)
+        if not (importer and (usual := importer.usual_places())):
+            known = ", ".join(each.name for each in formats().values() if each.usual_places())
             raise InvalidArgumentError(f"Say what to import: a path, or a format that has a usual folder ({known}).")
-        if not (places := [usual_folder()])[0].is_dir():
-            raise NothingToImportError(f"There is no {places[0]}, where {format} usually keeps its transcripts.")
+        if not (places := [place for place in usual if place.exists()]):
+            raise NothingToImportError(f"There is no {usual[0]}, where {importer.name} usually keeps its transcripts.")
     return [place.expanduser().resolve() for place in places]
 
 
-def _find(store: EventStore, places: list[Path], format: str | None, report: ImportReport) -> list[list[Source]]:
+def _find(store: EventStore, places: list[Path], importer: Importer | None, report: ImportReport) -> list[list[Source]]:
     """Return the sources grouped by session, and add unreadable files to `report`."""
-    wanted = [format_named(format)] if format else list(formats().values())
+    wanted = [importer] if importer else list(formats().values())
     failures: list[OSError] = []
     sessions: defaultdict[str, list[Source]] = defaultdict(list)
     for source in find_sources(places, wanted, failures, leave_out=sessions_folder(store.internals.backend)):

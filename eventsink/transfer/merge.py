@@ -10,8 +10,7 @@ from eventsink.billing.program_totals import corrections_from_total
 from eventsink.errors import storage_errors
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
-from eventsink.formats import format_named
-from eventsink.formats.common.format import Format, Source
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import SourceReader
 from eventsink.session.deletion import dropped_tags
 from eventsink.session.engine import Engine
@@ -30,7 +29,7 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult
     A source that is a log is copied byte for byte, unless the logs have diverged or events must be changed or left out.
     A file that its program rewrites is stored as one batch, so that all of it arrives or none.
     """
-    format, reader, result = format_named(source.format), SourceReader(options.fs, options.zone), None
+    format, reader, result = options.importer_of(source), SourceReader(options.fs, options.zone), None
     dropped = dropped_tags(engine.log)
     options = replace(options, tags={name: value for name, value in options.tags.items() if name not in dropped})
     with storage_errors("import", source.files[0]):
@@ -44,7 +43,7 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult
 
 
 def _merge_events(
-    engine: Engine, source: Source, format: Format, reader: SourceReader, options: ImportOptions
+    engine: Engine, source: Source, format: Importer, reader: SourceReader, options: ImportOptions
 ) -> MergeResult:
     result, deduplicator = MergeResult(), Deduplicator(engine)
     _, modified = next(filter(None, map(options.fs.stamp, source.files)), (0, 0))

@@ -8,18 +8,27 @@ from datetime import tzinfo
 
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem
 from eventsink.events.codec import Redact
+from eventsink.formats import format_named
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import BadLine
 
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """These options apply to every source of an import. `fs` is the file system that holds the sources."""
+    """These options apply to every source of an import. `fs` is the file system that holds the sources.
+
+    `own_importer` is one that the caller passed, which need not be installed.
+    """
 
     tags: Mapping[str, str] = field(default_factory=dict)
     redact: Redact | None = None
     zone: tzinfo | None = None
     usage_only: bool = False
     fs: FileSystem = field(default_factory=LocalFileSystem)
+    own_importer: Importer | None = None
+
+    def importer_of(self, source: Source) -> Importer:
+        return self.own_importer or format_named(source.format)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from itertools import dropwhile
 
 from eventsink.events import ContextSet
 from eventsink.events.codec import Draft, to_draft
-from eventsink.formats.common.format import Format
+from eventsink.formats.common.importer import Importer
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.context import context_backward
 from eventsink.session.engine import Engine
@@ -19,7 +19,7 @@ _LATEST_WINS = frozenset(
 )
 
 
-def batch_for_rewritten_file(drafts: list[Draft], new: list[Draft], engine: Engine, format: Format) -> list[Draft]:
+def batch_for_rewritten_file(drafts: list[Draft], new: list[Draft], engine: Engine, format: Importer) -> list[Draft]:
     """Return the batch to store for a file whose events are `drafts`, of which `new` are not yet stored.
 
     The batch ends with a `ContextSet` if the context would otherwise differ from the file. An older copy of the file

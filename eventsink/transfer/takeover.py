@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from eventsink.diagnostics import warn
 from eventsink.events.codec import Redact
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from eventsink.errors import EventSinkError, Location
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.session.masking import needs_masking
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge

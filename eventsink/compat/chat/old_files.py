@@ -22,7 +22,7 @@ from eventsink.formats.common.chat_names import (
     percent_stem,
     underscore_stem,
 )
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import Candidate
 from eventsink.storage.backend import Backend
 

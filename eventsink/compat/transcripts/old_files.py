@@ -11,6 +11,7 @@ from eventsink.formats import format_named
 from eventsink.formats.common.reading import Candidate
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.store import EventStore
+from eventsink.transfer.discovery import recognise
 from eventsink.transfer.takeover import take_over
 
 _SUFFIX = ".jsonl"
@@ -26,7 +27,7 @@ class OldSwinkFiles:
     def take_over(self, session_id: str) -> None:
         if file := self._unimported(session_id):
             with storage_errors("read", file.path):
-                source = format_named("swink").recognise(file)
+                source = next(iter(recognise(file, [format_named("swink")])), None)
             if source is None:
                 raise UnreadableSourceError(
                     f"{file.path} is empty, damaged or not a Swink session. Restore it, move it away, or delete the "

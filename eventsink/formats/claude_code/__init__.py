@@ -2,6 +2,6 @@
 
 from eventsink.formats.claude_code.files import NAME, recognise, usual_folder
 from eventsink.formats.claude_code.reader import read
-from eventsink.formats.common.format import Format
+from eventsink.formats.common.importer import Importer
 
-FORMAT = Format(NAME, recognise, read, usual_folder=usual_folder)
+IMPORTER = Importer(NAME, recognise, read, usual_places=lambda: [usual_folder()], suffixes=(".jsonl", ".jsonl.record"))

@@ -16,7 +16,7 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
 from eventsink.formats.common.fields import name_or_none
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate
 
 NAME = "claude-code"

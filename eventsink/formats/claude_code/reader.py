@@ -13,7 +13,7 @@ from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
 from eventsink.formats.claude_code.translator import EntryTranslator
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
 
 _LOOKAHEAD = 200

@@ -11,11 +11,11 @@ from pathlib import Path
 from eventsink.formats.codex.entries import NAME
 from eventsink.formats.codex.files import recognise
 from eventsink.formats.codex.reader import read
-from eventsink.formats.common.format import Format
+from eventsink.formats.common.importer import Importer
 
 
 def _usual_folder() -> Path:
     return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
 
 
-FORMAT = Format(NAME, recognise, read, usual_folder=_usual_folder)
+IMPORTER = Importer(NAME, recognise, read, usual_places=lambda: [_usual_folder()], suffixes=(".jsonl", ".jsonl.zst"))

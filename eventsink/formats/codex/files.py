@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
 from eventsink.formats.codex.entries import NAME, dig, parse, uuid7_time
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
 
 COMPRESSED = ".zst"

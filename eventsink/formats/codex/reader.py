@@ -14,7 +14,7 @@ from eventsink.formats.codex.entries import NAME, RolloutEntries, digest
 from eventsink.formats.codex.files import COMPRESSED, RolloutHeader, bases
 from eventsink.formats.codex.meter import PROVIDER
 from eventsink.formats.codex.rollout import RolloutConverter, RolloutState
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, SourceReader
 
 _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "agent_role", "agent_path")

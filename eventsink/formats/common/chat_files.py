@@ -13,7 +13,7 @@ from eventsink.events import Custom, Event, Message, SessionStarted, SessionUpda
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.chat_names import is_session_file, key_of
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.openai_chat import from_chat, plain_event, to_chat
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
@@ -88,7 +88,7 @@ def to_line(event: Message | ToolResult) -> Json:
 
 
 def time_text(moment: datetime) -> str:
-    """Format a time as a chat file has it: ISO 8601, in UTC."""
+    """Importer a time as a chat file has it: ISO 8601, in UTC."""
     return moment.astimezone(UTC).isoformat()
 
 

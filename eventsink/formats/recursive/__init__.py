@@ -3,8 +3,8 @@
 A session is a folder with `.meta.json` and `transcript.jsonl`, an export document, or the older single file.
 """
 
-from eventsink.formats.common.format import Format
+from eventsink.formats.common.importer import Importer
 from eventsink.formats.recursive.read import NAME, read, recognise
 from eventsink.formats.recursive.write import write
 
-FORMAT = Format(NAME, recognise, read, write, rewrites_files=True)
+IMPORTER = Importer(NAME, recognise, read, write, rewrites_files=True)

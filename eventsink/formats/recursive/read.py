@@ -16,7 +16,7 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events.codec import Draft
 from eventsink.events.lifecycle import STATUS_SYNONYMS
 from eventsink.events.values import EPOCH, Json, format_decimal
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, derived_uuid
 
 NAME = "recursive"

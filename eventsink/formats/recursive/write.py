@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from eventsink import events as ev
 from eventsink.billing.totals import USAGE_TYPES, CostTotals
 from eventsink.events.values import EPOCH, Json
-from eventsink.formats.common.format import ExportedFiles, SessionToExport
+from eventsink.formats.common.importer import ExportedFiles, SessionToExport
 from eventsink.formats.recursive.read import COST, META, NAME, STATUSES, TRANSCRIPT
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.ids import session_key

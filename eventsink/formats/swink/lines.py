@@ -23,7 +23,7 @@ from eventsink.events import (
 )
 from eventsink.events.base import Model
 from eventsink.events.values import Json
-from eventsink.formats.common.format import SessionToExport
+from eventsink.formats.common.importer import SessionToExport
 from eventsink.formats.common.transcripts import CompactionNote, CustomMessage, specialised
 from eventsink.formats.swink.costs import MessageCosts
 from eventsink.formats.swink.entries import NAME, kind_and_data

@@ -12,7 +12,7 @@ from eventsink.errors import UnreadableSourceError
 from eventsink.events import Event, SessionStarted, SessionUpdated, StateSaved
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
-from eventsink.formats.common.format import Source
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import Candidate, SourceLine, SourceReader, derived_uuid
 from eventsink.formats.common.transcripts import (
     FIRST_VERSION,

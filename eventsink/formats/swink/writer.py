@@ -24,7 +24,7 @@ from eventsink.events import (
 )
 from eventsink.events.codec import parse_event
 from eventsink.events.values import Json, format_time
-from eventsink.formats.common.format import ExportedFiles, SessionToExport
+from eventsink.formats.common.importer import ExportedFiles, SessionToExport
 from eventsink.formats.common.reading import derived_uuid
 from eventsink.formats.common.transcripts import STATE_KEY, STATE_NAMESPACE, TRANSCRIPT_TYPES, transcript_meta
 from eventsink.formats.swink.lines import LineWriter, model_spec, native_of, seconds

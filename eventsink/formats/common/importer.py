@@ -1,9 +1,9 @@
-"""This module defines what a format must provide, and the values that it receives and returns."""
+"""This module defines what an importer must provide, and the values that it receives and returns."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,12 +25,16 @@ class Source:
         files: The main file, followed by side files, which may be absent.
         depends_on: Files of other sessions that are read too. A change to one of them makes an import read this source
             again.
+        key: The session's own id within a file that holds many, such as a database.
+        revision: For such a file, text that changes whenever this session does. An import then skips the others.
     """
 
     format: str
     session_id: str
     files: tuple[Path, ...]
     depends_on: tuple[Path, ...] = ()
+    key: str = ""
+    revision: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,29 +68,33 @@ class ExportedFiles:
 
 
 @dataclass(frozen=True)
-class Format:
-    """A format tells an import how to read one program's files, and may tell an export how to write them.
+class Importer:
+    """An importer tells an import how to read one program's files, and may tell an export how to write them.
 
     Attributes:
         name: The value of `--format`.
-        recognise: Returns the source that a file belongs to, or None if the file is not of this format.
-        read: Yields a session's events, starting with a `SessionStarted`. Their uuids must be the same on every read,
-            because that is how an import knows what is new. An event without a time gets that of the event before it. A
-            usage that has a `response_uuid` may come again with higher counts, which corrects it.
+        recognise: Returns the source that a file belongs to, a list of them if it holds several sessions, or None if
+            the file is not of this format.
+        read: Yields a session's events. Pass the `read` of your `Translator` class. The events' uuids must be the same
+            on every read, because that is how an import knows what is new.
         write: Turns a session into the program's files.
-        usual_folder: Returns the folder in which the program keeps its sessions.
+        usual_places: Returns the files or folders in which the program may keep its sessions on this machine.
         rewrites_files: Whether the program rewrites its files instead of only appending. If so, a message that has left
             the file leaves the context too.
         related_formats: The formats of other programs that continue the same files.
         open_log: Opens a source that is itself an eventsink log. An import then copies it byte for byte where it can,
             and falls back on `read`.
+        version: Raise it when the importer learns to read more, or to count better. Every source is then read again.
+        suffixes: The endings of the names of the files that `recognise` is shown.
     """
 
     name: str
-    recognise: Callable[[Candidate], Source | None]
+    recognise: Callable[[Candidate], Source | Sequence[Source] | None]
     read: Callable[[Source, SourceReader], Iterable[Draft]]
     write: Callable[[SessionToExport], ExportedFiles] | None = None
-    usual_folder: Callable[[], Path] | None = None
+    usual_places: Callable[[], Sequence[Path]] = list
     rewrites_files: bool = False
     related_formats: tuple[str, ...] = ()
     open_log: Callable[[Source, SourceReader], AbstractContextManager[LogReader]] | None = None
+    version: int = 1
+    suffixes: tuple[str, ...] = (".jsonl", ".json")
