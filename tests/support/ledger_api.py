@@ -25,6 +25,7 @@ class Reply:
     """A reply says what the API does with one request. By default it answers with `TEXT`.
 
     Attributes:
+        opening: Pieces of text that come before `TEXT`.
         calls: The arguments of each call of the tool `tool` that the model makes in place of that text.
         status: An HTTP error to refuse the request with, at no cost.
         breaks: `drop` closes the connection after the first piece of text, and `hang` stalls there until `release`.
@@ -38,6 +39,7 @@ class Reply:
     breaks: str | None = None
     break_at: str = TEXT[0]
     has_usage: bool = True
+    opening: tuple = ()
 
 
 class LedgerApi(ThreadingHTTPServer):
@@ -92,9 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
             offered = (each.get("name", "") for each in body.get("tools") or ())
             tool = next((name for name in offered if name.endswith(f"__{reply.tool}")), reply.tool)  # MCP adds a prefix
             calls = [(f"call_{api.server_port}_{number}_{n}", tool, each) for n, each in enumerate(reply.calls)]
-            answer = Answer(
-                f"{api.server_port}_{number}", model, [] if calls else TEXT, calls, 100 + number, 1024, 50 + number
-            )
+            text = [] if calls else [*reply.opening, *TEXT]
+            answer = Answer(f"{api.server_port}_{number}", model, text, calls, 100 + number, 1024, 50 + number)
             api.ledger.append(answer)
         if body.get("stream") or "streamGenerateContent" in self.path:
             return self._send(

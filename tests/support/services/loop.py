@@ -130,10 +130,11 @@ class LoopService(Service):
     async def prepare_approval(self, *, repeat=False):
         recorder = self._recorder()
         messages, pause = recorder.messages(), recorder.reader.pending_interrupt()
+        waiting = pause.pending_tool_calls
 
         async def approve():
             async with self._running(recorder) as client:
-                calls = await recorder.resume_async(pause, approve=pause.pending_tool_calls, repeat_approved=repeat)
+                calls = await recorder.resume_async(pause, approve=waiting, repeat_approved=repeat)
                 messages.extend(client.answers([await self._run_tool(recorder, call) for call in calls]))
                 await self._converse(recorder, client, messages)
 

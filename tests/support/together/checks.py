@@ -1,0 +1,84 @@
+"""Each check yields what is wrong in one place. No operation may be running."""
+
+from collections import Counter
+from contextlib import suppress
+
+from eventsink import EventStore, ToolAudit
+from together.history import BACKUP, CENTRE, HOST, MARKER
+
+
+def problems(world):
+    checks = [erased_text, damaged_logs, lost_text, wrong_totals]  # the first looks before any cache is refreshed
+    found = [
+        f"{check.__name__} in {place}: {problem}"
+        for place in (HOST, BACKUP, CENTRE)
+        for check in checks
+        for problem in check(world.history, place, world.folder / place)
+    ]
+    return found + [f"wrong_refunds: {problem}" for problem in wrong_refunds(world.history, world.folder)]
+
+
+def erased_text(history, place, root):
+    """No file has a text that was erased, and no search finds one."""
+    erased = {each.number: each for each in history.writes() if history.must_lack(place, each)}
+    for path in root.rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError):  # an idle worker may be replacing a `meta.json`
+            found = {each[0].decode() for each in MARKER.finditer(path.read_bytes()) if int(each[1]) in erased}
+            if found:
+                yield f"{path.relative_to(root)} has {sorted(found)}"
+    if place != BACKUP:
+        with EventStore(root) as store:
+            yield from (
+                f"a search finds {text}" for each in erased.values() for text in each.texts if store.search(text)
+            )
+
+
+def damaged_logs(history, place, root):
+    """Kills leave no damage, and what decayed on the host has been repaired."""
+    with EventStore(root) as store:
+        yield from (str(each) for each in store.verify() if not each.ok)
+
+
+def lost_text(history, place, root):
+    """A reader gets every text that was acknowledged and not deleted."""
+    readable = set()
+    for each_root in {log.parents[2] for log in root.rglob("events.jsonl")}:  # the centre has roots within its root
+        with EventStore(each_root) as store:
+            for meta in store.sessions():
+                events = repr(list(store.session(meta.id).events())).encode()
+                readable |= {(meta.id, found[0].decode()) for found in MARKER.finditer(events)}
+    for write in history.writes():
+        if write.is_done and history.must_hold(place, write):
+            texts = write.texts - history.damaged_texts
+            yield from (text for text in texts if (write.sessions[0], text) not in readable)
+
+
+def wrong_totals(history, place, root):
+    """No operation is billed above its ledger. One that is billed less is marked, unless its spend was deleted."""
+    with EventStore(root) as store:
+        report = store.costs("tag:operation")
+    rows = {row.keys["tag:operation"]: row.cost for row in report.rows}
+    for write in history.writes():
+        cost = rows.pop(str(write.number), None)
+        billed = (cost.input_tokens, cost.cache_read_tokens, cost.output_tokens) if cost else (0, 0, 0)
+        ledger = tuple(map(sum, zip((0, 0, 0), *write.ledger, strict=True)))
+        is_marked = bool(cost and (cost.lower_bound_requests or cost.unpriced_requests))
+        # A strict run stores each request before it is sent, so its spend is on record even if it is killed.
+        is_on_record = write.is_done or (write.name != "emit" and not write.options["lenient"])
+        if any(ours > theirs for ours, theirs in zip(billed, ledger, strict=True)):
+            yield f"operation {write.number} is billed {billed}, above {ledger}"
+        elif billed != ledger and not is_marked and is_on_record and history.must_hold(place, write, spend=True):
+            yield f"operation {write.number} is billed {billed} of {ledger}, with no mark"
+    yield from (f"{cost} belongs to no operation" for cost in rows.values())
+
+
+def wrong_refunds(history, folder):
+    """No call has run twice, and the audit has each that ran."""
+    refunds = Counter((folder / "refunds").read_text().split() if (folder / "refunds").exists() else ())
+    yield from (f"{phone} ran {times} times" for phone, times in refunds.items() if times > 1)
+    with EventStore(folder / HOST) as store:
+        audited = {found[0].decode() for found in MARKER.finditer(repr(list(ToolAudit(store).calls())).encode())}
+    for phone in refunds.keys() - audited:
+        asked = history.operations[int(MARKER.match(phone.encode())[1])]
+        if history.must_hold(HOST, asked) and (asked.is_done or not asked.options["lenient"]):
+            yield f"{phone} ran, and is not in the audit"

@@ -1,0 +1,108 @@
+"""The history says what was done and in which order, and so what each place must hold and must not."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+
+MARKER = re.compile(rb"zq(\d+)[a-z]+qz")
+HOST, BACKUP, CENTRE = "host", "backup", "centre"
+
+tick = count(1).__next__
+
+
+def marker(number, kind):
+    """Return a word that stands only in one text of the operation with this number."""
+    return f"zq{number}{kind}qz"
+
+
+@dataclass
+class Operation:
+    """An operation is one call in a worker. Its times are ticks, so they say only what came before what.
+
+    Attributes:
+        sessions: The sessions that it may write or delete.
+        handed_over: When eventsink is known to have had its first text. A later deletion erases all its texts.
+        outcome: `done`, `failed` or `killed`. Only `done` acknowledges anything.
+        texts: The markers that it has stored if it is done.
+        ledger: The input, cached and output tokens of each response that it was billed for.
+    """
+
+    number: int
+    name: str
+    sessions: tuple
+    options: dict
+    began: float = field(default_factory=tick)
+    handed_over: float = inf
+    ended: float = inf
+    outcome: str = "running"
+    result: object = None
+    notes: list = field(default_factory=list)
+    texts: set = field(default_factory=set)
+    ledger: list = field(default_factory=list)
+
+    def __str__(self):
+        options = {name: value for name, value in self.options.items() if value and name != "url"}
+        times = f"[{self.began}-{self.ended}]"
+        return f"{self.number} {times} {self.name} {self.sessions} {options} {self.notes} {self.outcome} {self.result}"
+
+    @property
+    def is_done(self):
+        return self.outcome == "done"
+
+
+class History:
+    def __init__(self):
+        self.operations, self.damaged_texts = {}, set()
+
+    def __str__(self):
+        return "\n".join(map(str, self.operations.values()))
+
+    def named(self, *names):
+        return [each for each in self.operations.values() if each.name in names]
+
+    def writes(self):
+        return self.named("emit", "turn", "approve")
+
+    def must_hold(self, place, write, *, spend=False):
+        """Return whether `place` must have what `write` acknowledged: its texts, or with `spend` its responses."""
+
+        def first_loss(place):
+            threats = self._deletions(place, write)
+            return min((each.began for each in threats if not (spend and each.options["keep_usage"])), default=inf)
+
+        if place == HOST:
+            return first_loss(HOST) == inf
+        if place == BACKUP:
+            return first_loss(HOST) == inf and bool(self._copies("backup", write, write.ended))
+        return first_loss(CENTRE) == inf and self._collected(write, shipped_by=first_loss(HOST)) < inf
+
+    def must_lack(self, place, write):
+        """Return whether the texts of `write` have been erased from `place`."""
+        if place == CENTRE:
+            collected = self._collected(write)
+            return any(each.is_done and each.began > collected for each in self._deletions(CENTRE, write))
+        done = [each for each in self._deletions(HOST, write) if each.is_done and each.began > write.handed_over]
+        erased = min((each.ended for each in done), default=inf)
+        return erased < inf if place == HOST else bool(self._copies("backup", write, erased))
+
+    def _deletions(self, place, write):
+        """Return the deletions in `place` that may have reached `write`."""
+        return [
+            each
+            for each in self.named("delete")
+            if each.options["place"] == place
+            and write.sessions[0] in (each.result if each.is_done else each.sessions)
+            and (each.ended > write.began or place == CENTRE)  # the centre drops a deleted log's later records too
+            and (write.options.get("is_old") or not each.options.get("older_than"))
+        ]
+
+    def _copies(self, name, write, after):
+        """Return the backups, ships or collects that began after a time and had no trouble with the session."""
+        done = [each for each in self.named(name) if each.is_done and each.began > after]
+        return [each for each in done if write.sessions[0] not in each.result]
+
+    def _collected(self, write, shipped_by=inf):
+        """Return when `write` is known to have reached the centre."""
+        ships = [each.ended for each in self._copies("ship", write, write.ended) if each.ended < shipped_by]
+        return min((each.ended for each in self._copies("collect", write, min(ships, default=inf))), default=inf)
