@@ -16,6 +16,18 @@ from eventsink.recording.failures import causes
 
 _FILE_CHANGES = {LocalFile: ("write", "truncate", "sync"), LocalFileSystem: ("make_dir", "replace", "remove")}
 _PATIENCE_SECONDS = 120
+# All but the first would otherwise be imported on first use, in each new worker.
+_PRELOADED = [
+    "together.operations",
+    "filelock",
+    "genai_prices.data",
+    "langchain_anthropic",
+    "langchain_openai",
+    "openai.resources.chat",
+    "openai.resources.responses",
+    "eventsink.index.catalog.catalog",
+    "eventsink.index.search.searcher",
+]
 
 
 class Worker:
@@ -23,7 +35,7 @@ class Worker:
 
     def __init__(self, folder, server):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["together.operations"])
+        context.set_forkserver_preload(_PRELOADED)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, folder, server), daemon=True)
         self._process.start()
