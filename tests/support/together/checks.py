@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 from eventsink import EventStore, ToolAudit
-from together.history import BACKUP, CENTRE, HOST, MARKER
+from together.history import BACKUP, CENTRE, HOST, MARKER, PERSON, marker
 
 
 def problems(world):
@@ -21,10 +21,11 @@ def problems(world):
 def erased_text(history, place, root):
     """No file has a text that was erased, and no search finds one."""
     erased = {each.number: each for each in history.writes() if history.must_lack(place, each)}
+    kept_tags = {marker(number, PERSON) for number, each in erased.items() if not history.must_lack(place, each, tag=True)}
     for path in root.rglob("*"):
         with suppress(FileNotFoundError, IsADirectoryError):  # an idle worker may be replacing a `meta.json`
             found = {each[0].decode() for each in MARKER.finditer(path.read_bytes()) if int(each[1]) in erased}
-            if found:
+            if found := found - kept_tags:
                 yield f"{path.relative_to(root)} has {sorted(found)}"
     if place != BACKUP:
         with EventStore(root) as store:

@@ -7,6 +7,7 @@ from math import inf
 
 MARKER = re.compile(rb"zq(\d+)[a-z]+qz")
 HOST, BACKUP, CENTRE = "host", "backup", "centre"
+PERSON = "person"  # the name of a tag, and the kind of marker that is its value
 
 tick = count(1).__next__
 
@@ -77,13 +78,17 @@ class History:
             return first_loss(HOST) == inf and bool(self._copies("backup", write, write.ended))
         return first_loss(CENTRE) == inf and self._collected(write, shipped_by=first_loss(HOST)) < inf
 
-    def must_lack(self, place, write):
-        """Return whether the texts of `write` have been erased from `place`."""
+    def must_lack(self, place, write, *, tag=False):
+        """Return whether the texts of `write`, or with `tag` its person's tag, have been erased from `place`."""
+
+        def erased_at(place, arrived):
+            done = [each for each in self._deletions(place, write) if each.is_done and each.began > arrived]
+            keeps_tag = [each for each in done if each.options["keep_usage"] and not each.options["drop_tags"]]
+            return min((each.ended for each in done if not (tag and each in keeps_tag)), default=inf)
+
         if place == CENTRE:
-            collected = self._collected(write)
-            return any(each.is_done and each.began > collected for each in self._deletions(CENTRE, write))
-        done = [each for each in self._deletions(HOST, write) if each.is_done and each.began > write.handed_over]
-        erased = min((each.ended for each in done), default=inf)
+            return erased_at(CENTRE, self._collected(write)) < inf
+        erased = erased_at(HOST, write.handed_over)
         return erased < inf if place == HOST else bool(self._copies("backup", write, erased))
 
     def _deletions(self, place, write):

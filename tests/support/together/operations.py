@@ -11,7 +11,7 @@ from services.pydantic_ai import PydanticAIService
 
 import eventsink
 from eventsink import Message, SessionPersistenceSink, SessionStarted, SessionUpdated, Usage, relay
-from together.history import CENTRE, HOST, marker
+from together.history import BACKUP, CENTRE, HOST, marker
 
 _SERVICES = {each.PROGRAM: each for each in (LoopService, OpenAIAgentsService, PydanticAIService, LangGraphService)}
 
@@ -49,10 +49,10 @@ def approve(job, **options):
         return asyncio.run(work(service))
 
 
-def delete(job, *, place, keep_usage, tags=None, older_than=None):
+def delete(job, *, place, tags=None, older_than=None, **options):
     """Return the ids of the sessions that were deleted."""
     session_id = None if tags or older_than else job.sessions[0]
-    return job.store(place).delete(session_id, tags=tags, older_than=older_than, keep_usage=keep_usage)
+    return job.store(place).delete(session_id, tags=tags, older_than=older_than, **options)
 
 
 def repair(job):
@@ -63,6 +63,11 @@ def read(job, *, place):
     """Fill the search index and the catalog, which then hold text too."""
     job.store(place).search("parcel")
     job.store(place).costs()
+
+
+def backup(job):
+    """Return the ids of the sessions that were not copied whole."""
+    return [each.session_id for each in eventsink.backup(job.store(HOST), job.folder / BACKUP).problems]
 
 
 def ship(job, *, from_seq=None):

@@ -13,7 +13,7 @@ from random import Random
 from ledger_api import Reply
 
 from eventsink import DamagedLogError
-from together.history import CENTRE, HOST, MARKER, marker
+from together.history import CENTRE, HOST, MARKER, PERSON, marker
 from together.world import KILL, tenant_of
 
 PROGRAMS = {
@@ -86,7 +86,7 @@ def deletion_by_tag(world, chance):
     tenant = tenant_of(chance.choice(SESSIONS))
     tagged = {name for each in world.history.writes() for name in each.sessions} | {*SESSIONS}
     with world.queues["archives"]:
-        _delete(world, chance, *sorted(name for name in tagged if tenant_of(name) == tenant), tags={"tenant": tenant})
+        _delete(world, chance, *sorted(name for name in tagged if tenant_of(name) == tenant), tags={"tenant": tenant}, ever_tagged=chance.random() < 0.5)
 
 
 def deletion_at_the_centre(world, chance):
@@ -119,9 +119,15 @@ def damage(world, chance):
                 file.write(b"U")
         if session in NOTES:
             _emit(world, chance, session)
-        chance.choice([relay, deletion])(world, chance)
+        chance.choice([backup, relay, deletion])(world, chance)
         world.run("repair", session, fatal_change=_fatal_change(chance, 12))
         world.run("repair", session)
+
+
+def backup(world, chance):
+    with world.queues["backup"]:
+        for _ in range(2):
+            world.run("backup", fatal_change=_fatal_change(chance, 40, risk=0.4))
 
 
 def relay(world, chance):
@@ -139,7 +145,7 @@ def relay(world, chance):
 
 def settle(world):
     """Copy everything while nothing else happens. That must meet no trouble."""
-    for name in ("ship", "collect"):
+    for name in ("backup", "ship", "collect"):
         operation = world.run(name)
         assert (operation.outcome, operation.result) == ("done", []), operation
 
@@ -147,7 +153,8 @@ def settle(world):
 def rounds(world, chance, count):
     """Yield lists of stories to run at once. Each kind comes up once before any comes up again."""
     runs = [partial(story, program=program) for story in (conversation, approval) for program in PROGRAMS]
-    upkeep = [emits, emits, backlog, deletion, deletion_by_tag, deletion_at_the_centre, retention, damage, relay, relay]
+    upkeep = [emits, emits, backlog, deletion, deletion_by_tag, deletion_at_the_centre, retention, damage]
+    upkeep += [backup, relay] * 2
     deck = []
     for _ in range(count):
         if len(deck) < 5:
@@ -197,7 +204,8 @@ def _run(world, chance, name, program, replies, *, at=None, risk=0.4, **options)
 
 def _delete(world, chance, *sessions, place=HOST, **filters):
     """Delete sessions or their text. If that is killed, it is usually tried again."""
-    options = {"place": place, "keep_usage": chance.random() < 0.6, **filters}
+    keep_usage, drop_tags = chance.choice([(False, None), (True, None), (True, PERSON)])
+    options = {"place": place, "keep_usage": keep_usage, "drop_tags": drop_tags, **filters}
     fatal_change, tries_again = _fatal_change(chance, 20), chance.random() < 0.6
     if world.run("delete", *sessions, fatal_change=fatal_change, **options).outcome == "killed" and tries_again:
         world.run("delete", *sessions, **options)

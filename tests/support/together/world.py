@@ -10,7 +10,7 @@ from ledger_api import LedgerApi, Reply
 from nats_server import NatsServer
 
 from eventsink import EventStore, SessionPersistenceSink
-from together.history import HOST, MARKER, History, Operation, marker, tick
+from together.history import HOST, MARKER, PERSON, History, Operation, marker, tick
 from together.workers import Worker
 
 KILL = object()
@@ -19,6 +19,7 @@ KILL = object()
 _REFUSALS = {
     "AlreadyResumedError",
     "DamagedLogError",
+    "EventSinkError",  # a lenient sink could not have the session to claim a pause
     "EventsNotStoredError",
     "SessionDeletedError",
     "SessionLockedError",
@@ -49,7 +50,7 @@ class World(ExitStack):
         self.history.operations[number] = operation
         operation.notes += [f"fatal change {fatal_change}"] if fatal_change else []
         if operation in self.history.writes():
-            options["tags"] = {"operation": str(number), "tenant": tenant_of(sessions[0])}
+            options["tags"] = {"operation": str(number), "tenant": tenant_of(sessions[0]), "person": marker(number, PERSON)}
 
         def on_point(point):
             operation.notes.append(f"{point} at {(now := tick())}")
