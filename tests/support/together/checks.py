@@ -1,10 +1,14 @@
 """Each check yields what is wrong in one place. No operation may be running."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 
 from eventsink import EventStore, ToolAudit
 from together.history import BACKUP, CENTRE, HOST, MARKER, PERSON, marker
+
+
+_SUCCESSOR = re.compile(r"@[0-9a-f]{12}$")  # the centre adds this to the id of a log that follows a deleted one
 
 
 def problems(world):
@@ -21,7 +25,9 @@ def problems(world):
 def erased_text(history, place, root):
     """No file has a text that was erased, and no search finds one."""
     erased = {each.number: each for each in history.writes() if history.must_lack(place, each)}
-    kept_tags = {marker(number, PERSON) for number, each in erased.items() if not history.must_lack(place, each, tag=True)}
+    kept_tags = {
+        marker(number, PERSON) for number, each in erased.items() if not history.must_lack(place, each, tag=True)
+    }
     for path in root.rglob("*"):
         with suppress(FileNotFoundError, IsADirectoryError):  # an idle worker may be replacing a `meta.json`
             found = {each[0].decode() for each in MARKER.finditer(path.read_bytes()) if int(each[1]) in erased}
@@ -47,7 +53,7 @@ def lost_text(history, place, root):
         with EventStore(each_root) as store:
             for meta in store.sessions():
                 events = repr(list(store.session(meta.id).events())).encode()
-                readable |= {(meta.id, found[0].decode()) for found in MARKER.finditer(events)}
+                readable |= {(_SUCCESSOR.sub("", meta.id), found[0].decode()) for found in MARKER.finditer(events)}
     for write in history.writes():
         if write.is_done and history.must_hold(place, write):
             texts = write.texts - history.damaged_texts

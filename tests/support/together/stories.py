@@ -86,7 +86,13 @@ def deletion_by_tag(world, chance):
     tenant = tenant_of(chance.choice(SESSIONS))
     tagged = {name for each in world.history.writes() for name in each.sessions} | {*SESSIONS}
     with world.queues["archives"]:
-        _delete(world, chance, *sorted(name for name in tagged if tenant_of(name) == tenant), tags={"tenant": tenant}, ever_tagged=chance.random() < 0.5)
+        _delete(
+            world,
+            chance,
+            *sorted(name for name in tagged if tenant_of(name) == tenant),
+            tags={"tenant": tenant},
+            ever_tagged=chance.random() < 0.5,
+        )
 
 
 def deletion_at_the_centre(world, chance):

@@ -50,7 +50,11 @@ class World(ExitStack):
         self.history.operations[number] = operation
         operation.notes += [f"fatal change {fatal_change}"] if fatal_change else []
         if operation in self.history.writes():
-            options["tags"] = {"operation": str(number), "tenant": tenant_of(sessions[0]), "person": marker(number, PERSON)}
+            options["tags"] = {
+                "operation": str(number),
+                "tenant": tenant_of(sessions[0]),
+                "person": marker(number, PERSON),
+            }
 
         def on_point(point):
             operation.notes.append(f"{point} at {(now := tick())}")
