@@ -306,6 +306,22 @@ def test_masked_arguments_leave_the_pause_open_for_the_real_ones(store):
     assert outcomes(store) == ["ok"]
 
 
+@pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_pause_after_a_deletion_tells_of_the_deletion(store, strict, keep_usage):
+    reported = []
+    with es.SessionPersistenceSink(
+        store, strict=strict, on_error=lambda _, error: reported.append(type(error))
+    ) as sink:
+        ask(recorder := EventSinkRecorder("s", sink), [user()], calling(call()))
+        store.delete("s", keep_usage=keep_usage)
+
+        with pytest.raises(es.SessionDeletedError) if strict else nullcontext():
+            recorder.pause([call()])
+
+    assert reported == ([] if strict else [es.SessionDeletedError])
+
+
 def test_only_recorded_calls_wait_and_only_waiting_calls_are_approved(recorder):
     with pytest.raises(es.InvalidArgumentError, match="not on record"):
         recorder.pause([call()])

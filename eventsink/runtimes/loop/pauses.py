@@ -17,6 +17,8 @@ from eventsink.runtimes.loop.tools import NOT_APPROVED, finish_tool, recorded_ca
 
 def pause(step: Step, calls: Sequence[Any], reason: str, state: Any) -> None:
     conversation, waiting = step.internals.conversation, dict[str, ToolCall]()
+    if step.internals.run.is_deleted(stored.meta if (stored := step.internals.state) else None):
+        return  # the calls went with the session, and the step reports that
     for call, has_id in map(as_call, calls):
         made = call if has_id else recorded_call(conversation, call, waiting)
         if made is None or (caller := conversation.caller_of(made.id)) is None:
