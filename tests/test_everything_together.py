@@ -31,8 +31,9 @@ def test_nothing_is_lost_brought_back_repeated_or_miscounted(tmp_path, monkeypat
             for round_of_stories in stories.rounds(world, Random(seed), ROUNDS):
                 world.at_once(*round_of_stories)
                 assert_sound(world)
-            stories.settle(world)
-            assert_sound(world)
+            for ending in (stories.settle, stories.forget_the_address):
+                ending(world)
+                assert_sound(world)
         except Exception as error:
             error.add_note(f"Seed {seed} ran these operations, each with when it began and ended:\n{world.history}")
             raise

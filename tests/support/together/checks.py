@@ -1,43 +1,59 @@
 """Each check yields what is wrong in one place. No operation may be running."""
 
+import os
 import re
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
 
 from eventsink import EventStore, ToolAudit
-from together.history import BACKUP, CENTRE, HOST, MARKER, PERSON, marker
+from together.history import BACKUP, BROKER, CENTRE, HOST, MARKER, PERSON, marker
 
 
 _SUCCESSOR = re.compile(r"@[0-9a-f]{12}$")  # the centre adds this to the id of a log that follows a deleted one
 
 
 def problems(world):
-    checks = [erased_text, damaged_logs, lost_text, wrong_totals]  # the first looks before any cache is refreshed
-    found = [
+    roots = HOST, BACKUP, CENTRE
+    places_of = {  # the first two look before any cache is refreshed
+        erased_text: (*roots, BROKER),
+        hidden_ids: (HOST, BACKUP),
+        erased_hits: (HOST, CENTRE),
+        damaged_logs: roots,
+        lost_text: roots,
+        wrong_totals: roots,
+        wrong_refunds: (HOST,),
+    }
+    return [
         f"{check.__name__} in {place}: {problem}"
-        for place in (HOST, BACKUP, CENTRE)
-        for check in checks
+        for check, places in places_of.items()
+        for place in places
         for problem in check(world.history, place, world.folder / place)
     ]
-    return found + [f"wrong_refunds: {problem}" for problem in wrong_refunds(world.history, world.folder)]
 
 
 def erased_text(history, place, root):
-    """No file has a text that was erased, and no search finds one."""
+    """No file has a text or a tag that was erased."""
     erased = {each.number: each for each in history.writes() if history.must_lack(place, each)}
-    kept_tags = {
-        marker(number, PERSON) for number, each in erased.items() if not history.must_lack(place, each, tag=True)
-    }
-    for path in root.rglob("*"):
-        with suppress(FileNotFoundError, IsADirectoryError):  # an idle worker may be replacing a `meta.json`
-            found = {each[0].decode() for each in MARKER.finditer(path.read_bytes()) if int(each[1]) in erased}
-            if found := found - kept_tags:
-                yield f"{path.relative_to(root)} has {sorted(found)}"
-    if place != BACKUP:
-        with EventStore(root) as store:
-            yield from (
-                f"a search finds {text}" for each in erased.values() for text in each.texts if store.search(text)
-            )
+    kept = {marker(number, PERSON) for number, each in erased.items() if not history.must_lack(place, each, tag=True)}
+    for name, data in _files(root):
+        if found := {each[0].decode() for each in MARKER.finditer(data) if int(each[1]) in erased} - kept:
+            yield f"{name} has {sorted(found)}"
+
+
+def hidden_ids(history, place, root):
+    """No file has a hidden id, in its name or its content."""
+    spellings = {spelling for each in history.hidden_ids for spelling in (each, quote(each))}
+    for name, data in _files(root) if spellings else ():
+        yield from (f"{name} has {each}" for each in spellings if each in name or each.encode() in data)
+
+
+def erased_hits(history, place, root):
+    """No search finds an erased text. The index is compressed, so its bytes do not show that."""
+    erased = [text for each in history.writes() if history.must_lack(place, each) for text in each.texts]
+    with EventStore(root) as store:
+        yield from (text for text in erased if store.search(text))
 
 
 def damaged_logs(history, place, root):
@@ -79,13 +95,20 @@ def wrong_totals(history, place, root):
     yield from (f"{cost} belongs to no operation" for cost in rows.values())
 
 
-def wrong_refunds(history, folder):
+def wrong_refunds(history, place, root):
     """No call has run twice, and the audit has each that ran."""
-    refunds = Counter((folder / "refunds").read_text().split() if (folder / "refunds").exists() else ())
+    refunds = Counter((root.parent / "refunds").read_text().split())
     yield from (f"{phone} ran {times} times" for phone, times in refunds.items() if times > 1)
-    with EventStore(folder / HOST) as store:
+    with EventStore(root) as store:
         audited = {found[0].decode() for found in MARKER.finditer(repr(list(ToolAudit(store).calls())).encode())}
     for phone in refunds.keys() - audited:
         asked = history.operations[int(MARKER.match(phone.encode())[1])]
-        if history.must_hold(HOST, asked) and (asked.is_done or not asked.options["lenient"]):
+        if history.must_hold(place, asked) and (asked.is_done or not asked.options["lenient"]):
             yield f"{phone} ran, and is not in the audit"
+
+
+def _files(root):
+    for folder, _, names in os.walk(root):  # an idle worker may be replacing a `meta.json` meanwhile
+        for path in (Path(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                yield str(path.relative_to(root)), path.read_bytes()

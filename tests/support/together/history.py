@@ -6,7 +6,8 @@ from itertools import count
 from math import inf
 
 MARKER = re.compile(rb"zq(\d+)[a-z]+qz")
-HOST, BACKUP, CENTRE = "host", "backup", "centre"
+HOST, BACKUP, BROKER, CENTRE = "host", "backup", "broker", "centre"
+EVERYWHERE = "everywhere"
 PERSON = "person"  # the name of a tag, and the kind of marker that is its value
 
 tick = count(1).__next__
@@ -54,7 +55,7 @@ class Operation:
 
 class History:
     def __init__(self):
-        self.operations, self.damaged_texts = {}, set()
+        self.operations, self.damaged_texts, self.hidden_ids = {}, set(), set()
 
     def __str__(self):
         return "\n".join(map(str, self.operations.values()))
@@ -68,46 +69,59 @@ class History:
     def must_hold(self, place, write, *, spend=False):
         """Return whether `place` must have what `write` acknowledged: its texts, or with `spend` its responses."""
 
-        def first_loss(place):
-            threats = self._deletions(place, write)
+        def first_loss(*places):
+            threats = self._deletions(write, *places)
             return min((each.began for each in threats if not (spend and each.options["keep_usage"])), default=inf)
 
-        if place == HOST:
-            return first_loss(HOST) == inf
-        if place == BACKUP:
-            return first_loss(HOST) == inf and bool(self._copies("backup", write, write.ended))
-        return first_loss(CENTRE) == inf and self._collected(write, shipped_by=first_loss(HOST)) < inf
+        on_host = first_loss(HOST, EVERYWHERE)
+        if place == CENTRE:
+            # An erasure of the text alone takes the usage out of the stream too, until the host has shipped it again.
+            purged = max((each.ended for each in self._deletions(write, EVERYWHERE)), default=0)
+            return first_loss(CENTRE, EVERYWHERE) == inf and self._collected(write, purged, on_host) < inf
+        return on_host == inf and (place == HOST or bool(self._copies("backup", write, write.ended)))
 
     def must_lack(self, place, write, *, tag=False):
         """Return whether the texts of `write`, or with `tag` its person's tag, have been erased from `place`."""
 
-        def erased_at(place, arrived):
-            done = [each for each in self._deletions(place, write) if each.is_done and each.began > arrived]
+        def erased_at(arrived, *places):
+            done = [each for each in self._deletions(write, *places) if each.is_done and each.began > arrived]
             keeps_tag = [each for each in done if each.options["keep_usage"] and not each.options["drop_tags"]]
             return min((each.ended for each in done if not (tag and each in keeps_tag)), default=inf)
 
+        on_host, everywhere = erased_at(write.handed_over, HOST, EVERYWHERE), erased_at(write.handed_over, EVERYWHERE)
         if place == CENTRE:
-            return erased_at(CENTRE, self._collected(write)) < inf
-        erased = erased_at(HOST, write.handed_over)
-        return erased < inf if place == HOST else bool(self._copies("backup", write, erased))
+            return erased_at(self._collected(write), CENTRE) < inf or bool(self._copies("collect", write, everywhere))
+        if place == BROKER:
+            return bool(self._copies("purge", write, everywhere))
+        return on_host < inf if place == HOST else bool(self._copies("backup", write, on_host))
 
-    def _deletions(self, place, write):
-        """Return the deletions in `place` that may have reached `write`."""
+    def _deletions(self, write, *places):
+        """Return the deletions in these places that may have reached `write`."""
+
+        def reaches_later_writes(deletion):
+            """The centre drops the rest of a deleted log, and a host takes up an unfinished erasure when it ships."""
+            place = deletion.options["place"]
+            return place == CENTRE or (place == EVERYWHERE and not deletion.is_done)
+
         return [
             each
             for each in self.named("delete")
-            if each.options["place"] == place
+            if each.options["place"] in places
             and write.sessions[0] in (each.result if each.is_done else each.sessions)
-            and (each.ended > write.began or place == CENTRE)  # the centre drops a deleted log's later records too
+            and (each.ended > write.began or reaches_later_writes(each))
             and (write.options.get("is_old") or not each.options.get("older_than"))
         ]
 
     def _copies(self, name, write, after):
-        """Return the backups, ships or collects that began after a time and had no trouble with the session."""
+        """Return the operations of this name that began after a time and had no trouble with the session."""
         done = [each for each in self.named(name) if each.is_done and each.began > after]
         return [each for each in done if write.sessions[0] not in each.result]
 
-    def _collected(self, write, shipped_by=inf):
+    def _collected(self, write, shipped_after=0, shipped_by=inf):
         """Return when `write` is known to have reached the centre."""
-        ships = [each.ended for each in self._copies("ship", write, write.ended) if each.ended < shipped_by]
+        ships = [
+            each.ended
+            for each in self._copies("ship", write, max(write.ended, shipped_after))
+            if each.ended < shipped_by
+        ]
         return min((each.ended for each in self._copies("collect", write, min(ships, default=inf))), default=inf)

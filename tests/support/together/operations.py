@@ -11,7 +11,7 @@ from services.pydantic_ai import PydanticAIService
 
 import eventsink
 from eventsink import Message, SessionPersistenceSink, SessionStarted, SessionUpdated, Usage, relay
-from together.history import BACKUP, CENTRE, HOST, marker
+from together.history import BACKUP, CENTRE, EVERYWHERE, HOST, marker
 
 _SERVICES = {each.PROGRAM: each for each in (LoopService, OpenAIAgentsService, PydanticAIService, LangGraphService)}
 
@@ -51,6 +51,11 @@ def approve(job, **options):
 
 def delete(job, *, place, tags=None, older_than=None, **options):
     """Return the ids of the sessions that were deleted."""
+    if place == EVERYWHERE:
+        report = asyncio.run(relay.erase(job.store(HOST), job.server, job.sessions, wait=0, **options))
+        if report.skipped_sessions:
+            raise eventsink.EventSinkError(str(report.skipped_sessions))
+        return job.sessions
     session_id = None if tags or older_than else job.sessions[0]
     return job.store(place).delete(session_id, tags=tags, older_than=older_than, **options)
 
@@ -79,6 +84,12 @@ def collect(job):
     """Return the ids of the sessions whose records are held back."""
     report = asyncio.run(relay.collect(job.store(CENTRE), job.server))
     return _skipped(report) + [gap.session_id for gap in report.gaps]
+
+
+def purge(job):
+    """Follow up the earlier erasures, and return whatever they have not reached."""
+    report = asyncio.run(relay.erase(job.store(HOST), job.server, wait=0))
+    return [] if report.ok else [report.to_json()]
 
 
 def _skipped(report):

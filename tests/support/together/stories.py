@@ -13,7 +13,7 @@ from random import Random
 from ledger_api import Reply
 
 from eventsink import DamagedLogError
-from together.history import CENTRE, HOST, MARKER, PERSON, marker
+from together.history import CENTRE, EVERYWHERE, HOST, MARKER, PERSON, marker
 from together.world import KILL, tenant_of
 
 PROGRAMS = {
@@ -22,7 +22,8 @@ PROGRAMS = {
     "pydantic-ai": "openai",
     "langgraph": "openai",
 }
-NOTES = ["notes", "ann@example.com", "telegram:42"]
+ADDRESS = "ann@example.com"
+NOTES = ["notes", ADDRESS, "telegram:42"]
 SESSIONS = [*PROGRAMS, *NOTES]  # each adapter's session has its name
 
 
@@ -100,6 +101,10 @@ def deletion_at_the_centre(world, chance):
     _delete(world, chance, chance.choice(SESSIONS), place=CENTRE)
 
 
+def erasure(world, chance):
+    _delete(world, chance, chance.choice(SESSIONS), place=EVERYWHERE)
+
+
 def retention(world, chance):
     """Three sessions are old, and one of them is written again while they are being deleted."""
     with world.queues["archives"]:
@@ -151,16 +156,23 @@ def relay(world, chance):
 
 def settle(world):
     """Copy everything while nothing else happens. That must meet no trouble."""
-    for name in ("backup", "ship", "collect"):
+    for name in ("backup", "ship", "collect", "purge"):
         operation = world.run(name)
         assert (operation.outcome, operation.result) == ("done", []), operation
+
+
+def forget_the_address(world):
+    """Delete the session whose id is personal, and hide that id on the host and in the backup."""
+    world.run("delete", ADDRESS, place=HOST, keep_usage=False, drop_tags=None, hide_id=True)
+    world.run("backup")
+    world.history.hidden_ids.add(ADDRESS)
 
 
 def rounds(world, chance, count):
     """Yield lists of stories to run at once. Each kind comes up once before any comes up again."""
     runs = [partial(story, program=program) for story in (conversation, approval) for program in PROGRAMS]
     upkeep = [emits, emits, backlog, deletion, deletion_by_tag, deletion_at_the_centre, retention, damage]
-    upkeep += [backup, relay] * 2
+    upkeep += [backup, relay, erasure] * 2
     deck = []
     for _ in range(count):
         if len(deck) < 5:
@@ -212,6 +224,7 @@ def _delete(world, chance, *sessions, place=HOST, **filters):
     """Delete sessions or their text. If that is killed, it is usually tried again."""
     keep_usage, drop_tags = chance.choice([(False, None), (True, None), (True, PERSON)])
     options = {"place": place, "keep_usage": keep_usage, "drop_tags": drop_tags, **filters}
+    options |= {"hide_id": chance.random() < 0.4} if place == HOST and not keep_usage else {}
     fatal_change, tries_again = _fatal_change(chance, 20), chance.random() < 0.6
     if world.run("delete", *sessions, fatal_change=fatal_change, **options).outcome == "killed" and tries_again:
         world.run("delete", *sessions, **options)

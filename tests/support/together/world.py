@@ -10,7 +10,7 @@ from ledger_api import LedgerApi, Reply
 from nats_server import NatsServer
 
 from eventsink import EventStore, SessionPersistenceSink
-from together.history import HOST, MARKER, PERSON, History, Operation, marker, tick
+from together.history import BROKER, HOST, MARKER, PERSON, History, Operation, marker, tick
 from together.workers import Worker
 
 KILL = object()
@@ -19,7 +19,7 @@ KILL = object()
 _REFUSALS = {
     "AlreadyResumedError",
     "DamagedLogError",
-    "EventSinkError",  # a lenient sink could not have the session to claim a pause
+    "EventSinkError",  # a pause could not be claimed, or a session could not be erased
     "EventsNotStoredError",
     "SessionDeletedError",
     "SessionLockedError",
@@ -34,7 +34,8 @@ class World(ExitStack):
         super().__init__()
         self.folder, self.history, self.queues = folder, History(), defaultdict(threading.Lock)
         self._numbers, self._idle_workers = count(1), []
-        self.broker = NatsServer(folder / "broker").start()
+        (folder / "refunds").touch()
+        self.broker = NatsServer(folder / BROKER).start()
         self.callback(self.broker.kill)
 
     def run(self, name, *sessions, at=None, fatal_change=None, replies=None, **options):
