@@ -10,7 +10,6 @@ from urllib.parse import quote
 from eventsink import EventStore, ToolAudit
 from together.history import BACKUP, BROKER, CENTRE, HOST, MARKER, PERSON, marker
 
-
 _SUCCESSOR = re.compile(r"@[0-9a-f]{12}$")  # the centre adds this to the id of a log that follows a deleted one
 
 
