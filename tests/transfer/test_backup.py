@@ -462,6 +462,18 @@ def test_a_kill_or_a_power_cut_at_any_step_leaves_a_sound_backup(store):
         assert_sound_and_completed(store, moment)
 
 
+def test_a_backup_is_never_without_the_usage_that_a_deletion_kept(store, emit):
+    emit("chat", es.Message(role="user", content="Quillfeather"), es.Usage(model="gpt-4o", output_tokens=7))
+    es.backup(store, "/backup", fs=(fs := MemoryFileSystem()))
+    store.delete("chat", keep_usage=True)
+    moments = []
+
+    fs.before = lambda name, path: name in ("write", "replace", "remove") and moments.append(fs.after_kill())
+    es.backup(store, "/backup", fs=fs)
+
+    assert {es.EventStore("/backup", fs=moment).costs().total.output_tokens for moment in moments} == {7}
+
+
 def test_a_disk_that_fills_at_any_step_leaves_a_sound_backup(store):
     changed_since_a_backup(store, start := MemoryFileSystem())
     for room in count():

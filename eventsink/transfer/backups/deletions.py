@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from eventsink.errors import DamagedLogError, EventSinkError, SessionNotFoundError
@@ -13,9 +14,14 @@ from eventsink.transfer.backups.folder import BackupFolder
 
 Tombstones = Mapping[str, list[bytes]]
 
+_WAIT_SECONDS, _POLL_SECONDS = 2.0, 0.01
 
-def carry_deletions(tombstones: Tombstones, folder: BackupFolder) -> set[str]:
-    """Erase the copies that new `tombstones` name, and only then store those. Return the ids that were erased."""
+
+def carry_deletions(tombstones: Tombstones, folder: BackupFolder, replace: Callable[[str], bool]) -> set[str]:
+    """Erase the copies that new `tombstones` name, and only then store those. Return the ids that were erased.
+
+    If the usage was kept, `replace(key)` is tried first, so that the backup is at no moment without that usage.
+    """
     target, erased = folder.backend, set()
     known = target.tombstones()
     if new := _lines(tombstones) - _lines(known):
@@ -23,7 +29,8 @@ def carry_deletions(tombstones: Tombstones, folder: BackupFolder) -> set[str]:
             lines = new.intersection([*tombstones.get(key, ()), *tombstones.get(hidden_key(key), ())])
             if lines and not _came_after(copy := target.session_by_key(key), lines):
                 erased.add(copy.id)
-                folder.erase(key)
+                if not (any(json_field(line, "kept_usage") for line in lines) and replace(key)):
+                    folder.erase(key)
     if changes := list(_changed_files(tombstones, known)):
         folder.erase_caches()
     for name, new_lines in changes:
@@ -31,7 +38,15 @@ def carry_deletions(tombstones: Tombstones, folder: BackupFolder) -> set[str]:
     return erased
 
 
-def is_being_deleted(session: StoredSession) -> bool:
+def wait_for_deletion(session: StoredSession) -> bool:
+    """Give a deletion that is under way a moment to finish, since it may leave usage. Return whether none is left."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while (is_under_way := _is_being_deleted(session)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return not is_under_way
+
+
+def _is_being_deleted(session: StoredSession) -> bool:
     """Return whether a log has its tombstone and is about to go. One that `pull` brought back was written after it."""
     if session.deleted_logs() and (holder := session.holder()) and holder.is_alive:
         with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:

@@ -45,6 +45,12 @@ class BackupFolder:
             _remove(self._fs, folder.meta, self._root.pending / key, folder.write_lock, folder.waiter_lock)
             _remove(self._fs, folder.path)
 
+    def erase_all_but_log(self, key: str) -> None:
+        folder = self._root.folder_by_key(key)
+        with storage_errors("delete", folder.path):
+            _remove(self._fs, *{folder.path / name for name in self._fs.list_dir(folder.path)} - {folder.log})
+            _remove(self._fs, self._root.pending / key)
+
     def erase_caches(self) -> None:
         """Remove what reading the backup has left in it, and the journal, which holds ids."""
         cache = self._root.path / "cache"

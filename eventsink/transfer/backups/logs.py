@@ -53,6 +53,13 @@ class LogBackup:
         if self._copy.exists():
             self._folder.note_checked(log.version)
 
+    def replace(self) -> None:
+        """Put the original in place of a copy that was deleted, and keep nothing of that."""
+        with self._original.read() as log:
+            stop = log.size
+            log.sync()
+            self._copy_afresh(log, START, stop, is_deleted=True)
+
     def _head_of_copy(self, *, is_damaged: bool) -> Position:
         with suppress(SessionNotFoundError, DamagedLogError), self._copy.read() as copy:
             return copy.synced if is_damaged else load_state(copy).meta.head
@@ -84,7 +91,7 @@ class LogBackup:
         if first:
             self._count(head, end)
 
-    def _copy_afresh(self, log: LogReader, head: Position, stop: int) -> None:
+    def _copy_afresh(self, log: LogReader, head: Position, stop: int, *, is_deleted: bool = False) -> None:
         """Replace the copy in one step, since damaged bytes may not arrive before the repair that names them."""
         end = START
         for record in log.forward(stop=stop):
@@ -92,7 +99,8 @@ class LogBackup:
         with self._folder.staged(chunks(log.data, 0, end.offset)) as staged:
             if damage := _damage_in(staged):
                 raise NotCopiedError("failed", f"The new copy does not read back as sound: {damage}")
-            self._keep_what_differs(log, head)
+            if not is_deleted:
+                self._keep_what_differs(log, head)
             self._folder.install(staged)
         self._copy.rebuild(fresh_snapshot)
         self._count(head, end)

@@ -12,7 +12,7 @@ from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError, Se
 from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
-from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, is_being_deleted
+from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, wait_for_deletion
 from eventsink.transfer.backups.documents import copy_lineages, copy_prices, copy_relay_notes, read_positions, update
 from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
 from eventsink.transfer.backups.logs import LogBackup
@@ -62,7 +62,7 @@ class _BackupRun:
         positions, tombstones = read_positions(source.documents), source.tombstones()
         with suppress(EventSinkError):  # they tie tombstones to hosts' logs, so they go first too
             copy_lineages(source.documents, target.documents)
-        report.deleted |= carry_deletions(tombstones, self._folder)
+        report.deleted |= carry_deletions(tombstones, self._folder, self._replace_copy)
         keys = sorted({*source.keys("pending"), *source.keys(), *target.keys()})
         for done, key in enumerate(keys, 1):
             self._copy_session(key)
@@ -79,6 +79,16 @@ class _BackupRun:
             copy_prices(source.documents, target.documents)
         return report
 
+    def _replace_copy(self, key: str) -> bool:
+        """Put the store's log in place of all that is kept under a key, and return whether that could be done."""
+        original, held = self._source.session_by_key(key), self._target.session_by_key(key)
+        with suppress(EventSinkError):
+            if held.exists() and wait_for_deletion(original):
+                self._folder.erase_all_but_log(key)
+                LogBackup(original, CopyFolder(held), self._report).replace()
+                return True
+        return False
+
     def _copy_session(self, key: str) -> None:
         original, held = self._source.session_by_key(key), self._target.session_by_key(key)
         session_id = (original if original.exists() else held).id  # only a log has the id behind a shortened key
@@ -90,14 +100,14 @@ class _BackupRun:
             if len(problems) == before or not has_new_tombstone(original, held):
                 break
             del problems[before:]
-            self._report.deleted |= carry_deletions(self._source.tombstones(), self._folder)
+            self._report.deleted |= carry_deletions(self._source.tombstones(), self._folder, self._replace_copy)
             with self._noting_failure(session_id):
                 self._copy_stored(original, held)
         if len(problems) == before and session_id not in self._report.copied and original.exists():
             self._report.unchanged += 1
 
     def _copy_stored(self, original: StoredSession, held: StoredSession) -> None:
-        if is_being_deleted(original):
+        if not wait_for_deletion(original):
             return
         # Pending data comes before the log and leaves after it, since a collector moves it into the log.
         pending = original.pending.names()
