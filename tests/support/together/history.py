@@ -78,7 +78,12 @@ class History:
             # An erasure of the text alone takes the usage out of the stream too, until the host has shipped it again.
             purged = max((each.ended for each in self._deletions(write, EVERYWHERE)), default=0)
             return first_loss(CENTRE, EVERYWHERE) == inf and self._collected(write, purged, on_host) < inf
-        return on_host == inf and (place == HOST or bool(self._copies("backup", write, write.ended)))
+        if place == BACKUP:
+            # A backup erases a deleted log even if damage keeps it from copying the usage that is left.
+            repairs = self.named("repair") if self._deletions(write, HOST, EVERYWHERE) else []
+            sound_since = max([write.ended, *(each.ended for each in repairs if each.sessions == write.sessions)])
+            return on_host == inf and bool(self._copies("backup", write, sound_since))
+        return on_host == inf
 
     def must_lack(self, place, write, *, tag=False):
         """Return whether the texts of `write`, or with `tag` its person's tag, have been erased from `place`."""
