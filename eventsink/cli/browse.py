@@ -14,6 +14,7 @@ from eventsink.cli.common import (
     Workspace,
     exit_if,
     found_nothing,
+    note_stale_imports,
     open_store,
     parse_tags,
     print_lines,
@@ -45,7 +46,7 @@ def ls(
     Example:
       eventsink ls --tag customer=acme --status active -n 20
     """
-    store = open_store(context)
+    note_stale_imports(store := open_store(context))
     with progress("Reading sessions") as report:
         sessions = store.sessions(
             tags=parse_tags(tag), workspace=workspace, status=status, limit=limit, progress=report

@@ -90,10 +90,24 @@ def chosen_sessions(store: EventStore, names: Sequence[str] | None) -> list[str]
     return chosen
 
 
+def note_stale_imports(store: EventStore) -> list[dict[str, object]]:
+    """Say which imported folders have changed since, and return the same for a report's JSON."""
+    from eventsink.transfer.staleness import stale_places
+
+    notes: list[dict[str, object]] = []
+    for path, place in stale_places(store.internals.backend.documents).items():
+        names, when = " and ".join(place.formats), f"{place.began_at:%Y-%m-%d %H:%M} UTC"
+        complain(f"Out of date: {path} ({names}) has changed since it was imported at {when}. Import it again.")
+        notes.append({"path": path, "formats": place.formats, "imported_at": place.began_at.isoformat()})
+    return notes
+
+
 def found_nothing(store: EventStore, message: str | None = None) -> None:
     """Say why there is no output: that the store is empty, which often means the wrong store, or else `message`."""
     if not (backend := store.internals.backend).keys():
-        complain(f"No sessions in {backend.location}. Record or import some, or name another store with --root.")
+        complain(
+            f"No sessions in {backend.location}. Record or import some, or name another store with --root."
+        )
     elif message:
         complain(message)
 

@@ -28,6 +28,7 @@ from eventsink.cli.common import (
     exit_if,
     found_nothing,
     named_sessions,
+    note_stale_imports,
     open_store,
     parse_tags,
     print_csv,
@@ -114,9 +115,10 @@ def cost(
             progress=report_progress,
         )
     verdict = None if limit is None else report.against_budget(limit)
+    stale = note_stale_imports(store)
     if as_json:
         outcome = {} if limit is None else {"budget": {"limit_usd": format_decimal(limit), "verdict": verdict}}
-        print_json(report.to_json() | outcome)
+        print_json(report.to_json() | outcome | ({"stale_imports": stale} if stale else {}))
     elif as_csv:
         _print_csv(report)
     elif html is not None:

@@ -22,6 +22,7 @@ from eventsink.cli.common import (
     exit_if,
     found_nothing,
     named_sessions,
+    note_stale_imports,
     open_store,
     parse_tags,
     print_json,
@@ -70,7 +71,7 @@ def search(
       eventsink search --tool bash -- rm -rf
       eventsink search -- --force
     """
-    store = open_store(context)
+    note_stale_imports(store := open_store(context))
     chosen, zone = named_sessions(store, session), parse_zone(tz)
     with progress("Searching") as report:
         hits = store.search(

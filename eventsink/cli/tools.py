@@ -24,6 +24,7 @@ from eventsink.cli.common import (
     found_nothing,
     ignoring_closed_pipe,
     named_sessions,
+    note_stale_imports,
     open_store,
     parse_tags,
     print_csv,
@@ -75,7 +76,7 @@ def tools(
         raise InvalidArgumentError("Choose one of --json and --csv.")
     if full and not calls:
         raise InvalidArgumentError("--full goes only with --calls.")
-    store = open_store(context)
+    note_stale_imports(store := open_store(context))
     audit = ToolAudit(
         store,
         named_sessions(store, sessions),

@@ -40,15 +40,12 @@ _WATCH_SECONDS = 1
 def import_(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="PATH", help="Files, or folders to look through.")
+        list[Path] | None,
+        typer.Argument(metavar="PATH", help="Files or folders. Default: every program's usual places."),
     ] = None,
     format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Only claude-code, codex, eventsink, recursive, swink, clawft or nanobot. Default: detect. "
-            "With no path, that program's usual folder.",
-        ),
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only this program, such as claude-code, codex or gemini. Repeatable."),
     ] = None,
     tag: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Give the sessions this tag. Repeatable.")
@@ -72,6 +69,7 @@ def import_(
     \b
     Examples:
       eventsink import transcripts --usage-only
+      eventsink import
       eventsink import --format claude-code --tag team=search
     """
     store = open_store(context)
@@ -99,7 +97,7 @@ def import_(
     if as_json:
         print_json(report.to_json())
     else:
-        _print_import(report)
+        _print_import(report, by_format=not paths or len(report.by_format) > 1)
     exit_if(not report.ok)
 
 
@@ -118,13 +116,20 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
             else:
                 bad_lines = [line for line in report.bad_lines if line not in reported and not line.unfinished]
                 report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in reported])
+                report.empty_paths = [] if reported else report.empty_paths
                 if report.events or not report.ok or not reported:
                     print_lines([json.dumps(report.to_json())]) if as_json else _print_import(report)
                 reported.update(bad_lines, report.failed, ["the first round"])
             time.sleep(max(_WATCH_SECONDS, min(time.monotonic() - started, 10 * _WATCH_SECONDS)))
 
 
-def _print_import(report: ImportReport) -> None:
+def _print_import(report: ImportReport, *, by_format: bool = False) -> None:
+    for path in report.empty_paths:
+        complain(f"{path}: nothing there can be imported.")
+    width = max(map(len, report.by_format), default=0)
+    for name, found in report.by_format.items() if by_format else ():
+        counts = f"{plural(found.sessions, 'session')}, {found.imported:,} new or changed"
+        say(one_line(f"{name:<{width}}  {counts}, in {' and '.join(found.places)}"))
     for failure in report.failed:
         complain(failure.error if failure.error.startswith(failure.file) else f"{failure.file}: {failure.error}")
     for line in report.bad_lines[:_MAX_LINES_SHOWN]:

@@ -37,5 +37,10 @@ def formats() -> dict[str, Importer]:
 def format_named(name: str) -> Importer:
     """Return the importer called `name`, or raise `InvalidArgumentError` with the names that exist."""
     if name not in formats():
-        raise InvalidArgumentError(f"Unknown format {name!r}. Use one of: {', '.join(formats())}.")
+        from difflib import get_close_matches
+
+        alike = [each for each in formats() if each.startswith(name.lower()) or name.lower().startswith(each)]
+        nearest = get_close_matches(name.lower(), alike or formats(), 1, 0 if alike else 0.6)
+        guess = f" Did you mean {nearest[0]}?" if nearest else ""
+        raise InvalidArgumentError(f"Unknown format {name!r}.{guess} Use one of: {', '.join(formats())}.")
     return formats()[name]

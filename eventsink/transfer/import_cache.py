@@ -39,14 +39,16 @@ class ImportCache:
             saved = json.loads(backend.documents.read(_DOCUMENT) or b"{}")
             self._entries, self.has_assigned_payers = dict(saved["files"]), saved["settled"] is True
 
-    def measure(self, sources: Sequence[Source]) -> tuple[str, int]:
-        """Return a fingerprint of a session's files and of the import's options, and the files' total size."""
+    def measure(self, sources: Sequence[Source]) -> tuple[str, int, int]:
+        """Return a fingerprint of a session's files and of the import's options, their total size and latest time."""
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
         versions = [(self._options.importer_of(source).version, source.revision) for source in sources]
+        modified_ns = max((stamp[1] for stamp in stamps if stamp), default=0)
         if all(source.revision for source in sources):  # the file changes with every other session in it too
             stamps = []
         state = repr((self._settings, sources[0].session_id, versions, stamps))
-        return blake3(state.encode()).hexdigest(16), sum(stamp[0] for stamp in stamps if stamp) or _SIZE_OF_A_PART
+        size = sum(stamp[0] for stamp in stamps if stamp) or _SIZE_OF_A_PART
+        return blake3(state.encode()).hexdigest(16), size, modified_ns
 
     def has(self, sources: Sequence[Source], fingerprint: str) -> bool:
         """Return whether these sources were imported with this fingerprint, and their log has not shrunk since."""

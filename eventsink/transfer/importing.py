@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import tzinfo
-from pathlib import Path
 
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import InvalidArgumentError, NothingToImportError
+from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
-from eventsink.formats import format_named, formats
-from eventsink.formats.common.importer import Importer, Source
+from eventsink.formats import format_named
+from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
 from eventsink.retention import Removal, remove_sessions
 from eventsink.session.backends import sessions_folder
+from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
-from eventsink.transfer.discovery import find_sources
 from eventsink.transfer.import_cache import ImportCache
 from eventsink.transfer.options import ImportOptions, MergeResult
+from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search, search_places
 from eventsink.transfer.shared_responses import assign_payers
+from eventsink.transfer.staleness import ImportedPlace, note_imported
 from eventsink.transfer.workers import ImportJob, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
@@ -37,6 +37,15 @@ class FailedImport:
 
     file: str
     error: str
+
+
+@dataclass
+class FormatSummary:
+    """This says in which `places` one format was found, with how many `sessions`, and how many were `imported`."""
+
+    places: list[str] = field(default_factory=list)
+    sessions: int = 0
+    imported: int = 0
 
 
 @dataclass
@@ -52,6 +61,8 @@ class ImportReport:
         failed: The files that could not be imported in full, each with its `file` and `error`.
         unmasked: The ids of the sessions that still hold secrets from before, which `redact` would have masked.
         masked: The ids of the sessions in which `mask_stored` has masked such secrets.
+        by_format: For each format that was found, its `places`, its number of `sessions`, and how many were `imported`.
+        empty_paths: The paths that were asked for and held nothing that could be read.
     """
 
     imported: list[str] = field(default_factory=list)
@@ -62,6 +73,8 @@ class ImportReport:
     failed: list[FailedImport] = field(default_factory=list)
     unmasked: list[str] = field(default_factory=list)
     masked: list[str] = field(default_factory=list)
+    by_format: dict[str, FormatSummary] = field(default_factory=dict)
+    empty_paths: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -84,7 +97,7 @@ def import_sessions(
     store: EventStore,
     paths: PathLike | Iterable[PathLike] = (),
     *,
-    format: str | Importer | None = None,
+    format: str | Importer | Iterable[str | Importer] | None = None,
     tags: Mapping[str, str] | None = None,
     usage_only: bool = False,
     redact: Redact | None = None,
@@ -99,8 +112,8 @@ def import_sessions(
 
     Args:
         store: The store to import into.
-        paths: Files, or folders to search. Without any, the usual folder of `format` is searched.
-        format: The only format to look for, by name or as an `Importer`. By default each file's is detected.
+        paths: Files, or folders to search. Without any, each program's usual places are searched.
+        format: The only format or formats to look for, by name or as an `Importer`. By default all are.
         tags: Tags to give every imported session.
         usage_only: Whether to import only tokens, times and session details, and no text.
         redact: A function that masks secrets before events are stored, such as `redact_secrets`.
@@ -112,23 +125,29 @@ def import_sessions(
 
     Raises:
         NothingToImportError: No transcript was found.
-        InvalidArgumentError: A path, the format or the time zone does not exist, or neither a path nor a usual folder
-            was given.
+        InvalidArgumentError: A path, the format or the time zone does not exist, or a format needs a path.
     """
     if mask_stored and not redact:
         raise InvalidArgumentError("Masking what is stored needs redaction. Pass --redact, or `redact=`, as well.")
-    importer = format_named(format) if isinstance(format, str) else format
-    own = format if isinstance(format, Importer) else None
-    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only, own_importer=own)
-    backend = store.internals.backend
+    given = [format] if isinstance(format, str | Importer) else list(format or ())
+    chosen = [format_named(each) if isinstance(each, str) else each for each in given]
+    own = {each.name: each for each in given if isinstance(each, Importer)}
+    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only, own_importers=own)
+    backend, began_ns = store.internals.backend, time.time_ns()
     report, cache = ImportReport(), ImportCache(backend, options)
+    found = search_places(places := places_to_search(paths, chosen), sessions_folder(backend))
+    report.failed += [
+        FailedImport(str(each.filename), f"It cannot be read: {each.strerror}.") for each in found.failures
+    ]
+    report.empty_paths = [str(each.path) for each in places if not (each.is_usual or found.by_place[each.path])]
     jobs = []
-    for sources in _find(store, _places_to_search(paths, importer), importer, report):
-        job = ImportJob(sources, *cache.measure(sources))
-        if cache.has(sources, job.fingerprint):
-            report.unchanged.append(sources[0].session_id)
+    for session_id, sources in found.by_session.items():
+        job = ImportJob(list(sources), *cache.measure(list(sources)))
+        if cache.has(job.sources, job.fingerprint):
+            report.unchanged.append(session_id)
         else:
             jobs.append(job)
+    jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
     if jobs or (report.unchanged and not cache.has_assigned_payers):
         cache.has_assigned_payers = False
         try:
@@ -138,6 +157,8 @@ def import_sessions(
             cache.has_assigned_payers = not failures
         finally:
             cache.save()
+    _note_places(store, places, found, began_ns)
+    _count_by_format(report, found)
     if mask_stored:
         masking = remove_sessions(store.internals, report.unmasked, Removal(mask=redact))
         report.masked, report.unmasked = masking.deleted, list(masking.failed)
@@ -159,12 +180,12 @@ def _run(
     done, total = 0, sum(job.size for job in jobs)
     count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
     backend = store.internals.backend
-    in_processes = count > 1 and not options.own_importer and (backend.folder is None or backend.folder.is_local)
+    in_processes = count > 1 and not options.own_importers and (backend.folder is None or backend.folder.is_local)
     outcomes = (
         run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
     )
     with closing(outcomes):
-        for (sources, fingerprint, size), result in outcomes:
+        for (sources, fingerprint, size, _), result in outcomes:
             report.failed += [FailedImport(str(sources[0].files[0]), error) for error in result.errors]
             if result.added or not result.errors:
                 report.add(sources[0].session_id, result)
@@ -175,29 +196,27 @@ def _run(
                 progress(done, total)
 
 
-def _places_to_search(paths: PathLike | Iterable[PathLike], importer: Importer | None) -> list[Path]:
-    places = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not places:
-        if not (importer and (usual := importer.usual_places())):
-            known = ", ".join(each.name for each in formats().values() if each.usual_places())
-            raise InvalidArgumentError(f"Say what to import: a path, or a format that has a usual folder ({known}).")
-        if not (places := [place for place in usual if place.exists()]):
-            raise NothingToImportError(f"There is no {usual[0]}, where {importer.name} usually keeps its transcripts.")
-    return [place.expanduser().resolve() for place in places]
+def _note_places(store: EventStore, places: list[SearchPlace], found: FoundSources, began_ns: int) -> None:
+    """Remember the folders and databases, but no path that names a session, since its id may have to be erased."""
+    imported, own_root = {}, store.internals.backend.folder
+    for path, importers, _ in places:
+        sources = found.by_place[path]
+        names = {name for each in sources for name in (each.session_id, session_key(each.session_id))}
+        holds_the_store = own_root and own_root.path.resolve().is_relative_to(path)
+        if sources and not holds_the_store and names.isdisjoint([*path.parts, path.stem]):
+            formats_found = sorted({source.format for source in sources})
+            suffixes = sorted({end for each in importers if each.name in formats_found for end in each.suffixes})
+            imported[str(path)] = ImportedPlace(began_ns, formats_found, suffixes)
+    if imported:
+        note_imported(store.internals.backend.documents, imported)
 
 
-def _find(store: EventStore, places: list[Path], importer: Importer | None, report: ImportReport) -> list[list[Source]]:
-    """Return the sources grouped by session, and add unreadable files to `report`."""
-    wanted = [importer] if importer else list(formats().values())
-    failures: list[OSError] = []
-    sessions: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in find_sources(places, wanted, failures, leave_out=sessions_folder(store.internals.backend)):
-        sessions[source.session_id].append(source)
-    report.failed += [FailedImport(str(error.filename), f"It cannot be read: {error.strerror}.") for error in failures]
-    if not sessions and not failures:
-        raise NothingToImportError(
-            f"No transcripts in {', '.join(map(str, places))}. Looked at the content of each .jsonl and .json file "
-            f"for these formats: {', '.join(each.name for each in wanted)}. A transcript has one JSON object a "
-            "line, ending in LF or CRLF."
-        )
-    return list(sessions.values())
+def _count_by_format(report: ImportReport, found: FoundSources) -> None:
+    imported = set(report.imported)
+    for place, sources in found.by_place.items():
+        for name in dict.fromkeys(source.format for source in sources):
+            report.by_format.setdefault(name, FormatSummary()).places.append(str(place))
+    for session_id, of_session in found.by_session.items():
+        summary = report.by_format[next(iter(of_session)).format]
+        summary.sessions += 1
+        summary.imported += session_id in imported

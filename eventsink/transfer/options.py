@@ -17,7 +17,7 @@ from eventsink.formats.common.reading import BadLine
 class ImportOptions:
     """These options apply to every source of an import. `fs` is the file system that holds the sources.
 
-    `own_importer` is one that the caller passed, which need not be installed.
+    `own_importers` are those that the caller passed, which need not be installed.
     """
 
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -25,10 +25,10 @@ class ImportOptions:
     zone: tzinfo | None = None
     usage_only: bool = False
     fs: FileSystem = field(default_factory=LocalFileSystem)
-    own_importer: Importer | None = None
+    own_importers: Mapping[str, Importer] = field(default_factory=dict)
 
     def importer_of(self, source: Source) -> Importer:
-        return self.own_importer or format_named(source.format)
+        return self.own_importers.get(source.format) or format_named(source.format)
 
 
 @dataclass

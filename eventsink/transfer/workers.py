@@ -22,11 +22,12 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a batch holds
 
 
 class ImportJob(NamedTuple):
-    """A job holds one session's sources, with their fingerprint and size at the time when they were found."""
+    """A job holds one session's sources, with their fingerprint, size and time as they were found."""
 
     sources: Sequence[Source]
     fingerprint: str
     size: int
+    modified_ns: int
 
 
 Outcome = tuple[ImportJob, MergeResult]
@@ -45,16 +46,15 @@ def run_here(store: EventStore, jobs: Sequence[ImportJob], options: ImportOption
 def run_in_processes(
     root: Location, jobs: Sequence[ImportJob], options: ImportOptions, count: int
 ) -> Generator[Outcome, None, None]:
-    """Run the jobs in `count` processes, the largest first, and yield each with its result as it finishes."""
+    """Run the jobs in `count` processes, in their order, and yield each with its result as it finishes."""
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
 
     # Spawn, because a fork would copy the caller's threads and open sessions.
     pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root,))
     try:
-        largest_first = sorted(jobs, key=lambda job: -job.size)
         with _interrupts_blocked():
-            futures = {pool.submit(_work, job.sources, options): job for job in largest_first}
+            futures = {pool.submit(_work, job.sources, options): job for job in jobs}
         for future in as_completed(futures):
             yield futures[future], future.result()
     except BrokenExecutor:
