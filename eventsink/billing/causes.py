@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from eventsink.events.usage_reading import BROKE_OFF, NO_ANSWER
+from eventsink.events.usage_reading import BROKE_OFF, NO_ANSWER, NOT_RECORDED
 from eventsink.events.values import Json
 
 NO_MODEL = "the model is not known"
@@ -23,6 +23,7 @@ NO_REGION_PRICE = "there is no price for this region"
 BAD_PRICE_FILE = "prices.toml could not be used"
 NO_USAGE = "no usage was reported; for a stream, set include_usage (in LangChain, stream_usage)"
 BROKE_OFF_EARLY = "the response broke off before any usage was reported"
+NEVER_RECORDED = "the program does not record the usage of such a request"
 PRICED_NOW = "it had no price when it was stored, but has one now"
 
 _NO_RATE = re.compile(r"there is no (.+) rate for this model")
@@ -51,6 +52,7 @@ _ADVICE = {
     NO_USAGE: ("no_usage", "From now on, set include_usage on streams (in LangChain, stream_usage). " + _NO_CURE),
     BROKE_OFF_EARLY: ("broke_off", _NO_CURE),
     NO_ANSWER: ("broke_off", _NO_CURE),
+    NEVER_RECORDED: ("not_recorded", _NO_CURE),
     PRICED_NOW: ("priced_now", "Run `eventsink reprice`."),
 }
 
@@ -86,6 +88,8 @@ def no_rate(names: Sequence[str]) -> str:
 
 def why_uncounted(note: str) -> str:
     """Return the cause for a response that has no counts at all, given its note."""
+    if NOT_RECORDED in note:
+        return NEVER_RECORDED
     return NO_ANSWER if NO_ANSWER in note else BROKE_OFF_EARLY if BROKE_OFF in note else NO_USAGE
 
 

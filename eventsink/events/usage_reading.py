@@ -10,11 +10,12 @@ from eventsink.events.provider_usage.common import UNREPORTED, disjoint, plain, 
 from eventsink.events.usage import COUNTS, Usage
 from eventsink.events.values import Json
 
-__all__ = ["AUDIO", "BROKE_OFF", "NO_ANSWER", "UNREPORTED", "read_usage", "service_tier", "usage_from"]
+__all__ = ["AUDIO", "BROKE_OFF", "NOT_RECORDED", "NO_ANSWER", "UNREPORTED", "read_usage", "service_tier", "usage_from"]
 
 AUDIO: Json = {"lower_bound": True, "note": "audio is priced as text"}
 BROKE_OFF = "the response broke off"
 NO_ANSWER = "the process ended before the response did"
+NOT_RECORDED = "does not record the usage of"  # a note has the program before these words, and the request after
 
 _SERVED_BY_MANY = ("anthropic", "openai", "openai-responses", "deepseek")
 _OF_THE_FIRST_PART = frozenset(

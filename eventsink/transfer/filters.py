@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from eventsink.billing.causes import why_uncounted
 from eventsink.billing.totals import BILL_TYPES
 from eventsink.events.codec import Draft
+from eventsink.events.usage import COUNTS
 from eventsink.events.values import Json, format_time
 from eventsink.session.deletion import dropped_tags, without_tags, without_text
 from eventsink.session.engine import Engine
@@ -44,12 +46,18 @@ def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
     for fields, ts_given in drafts:
         kind = fields["type"]
         if kind in BILL_TYPES:
-            yield Draft(without_text(fields), ts_given)
+            yield Draft(without_text(fields) | _cause_in_note(fields), ts_given)
         elif kind == "session_started" or (kind == "session_updated" and fields.keys() & _DETAILS_WITHOUT_TEXT):
             yield Draft(_details(fields) | {"ts": fields["ts"]}, ts_given)
         elif kind == "session_finished":  # under another uuid, so that a full import finishes the session again
             bare = {name: fields[name] for name in ("type", "ts", "status")}
             yield Draft(bare | {"uuid": f"{fields['uuid']}:usage"}, ts_given)
+
+
+def _cause_in_note(usage: Json) -> Json:
+    """Return why a response without counts has no price. Only its note says, and that is text, which is dropped."""
+    is_known = any(map(usage.get, COUNTS)) or usage.keys() & {"cost_usd", "fallback_usd", "price_note"}
+    return {"price_note": why_uncounted(usage.get("note", ""))} if usage.get("lower_bound") and not is_known else {}
 
 
 def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: MergeResult) -> Iterator[Draft]:

@@ -66,6 +66,19 @@ def test_the_kit_gives_ids_times_lanes_and_natives_and_counts_each_response_once
     assert not report.complete
 
 
+@pytest.mark.parametrize("usage_only", [False, True])
+def test_a_report_says_that_the_program_does_not_record_a_request(store, folder, usage_only):
+    import_sessions(store, folder, format=TOY, usage_only=usage_only)
+
+    assert [(each.cause, each.reason, each.advice) for each in store.costs().unpriced] == [
+        (
+            "not_recorded",
+            "the program does not record the usage of such a request",
+            "Only the provider's own records have this cost.",
+        )
+    ]
+
+
 def test_an_entry_that_a_translator_cannot_read_costs_only_itself(store, folder):
     (folder / "s.jsonl").write_bytes(jsonl(ENTRIES[1], {"id": "bad", "said": "no tokens"}, ENTRIES[4]))
 

@@ -20,6 +20,7 @@ from eventsink.events import (
     Usage,
 )
 from eventsink.events.codec import Draft, to_draft
+from eventsink.events.usage_reading import NOT_RECORDED
 from eventsink.events.values import EPOCH, Json
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
@@ -196,7 +197,7 @@ class SessionBuilder:
             what: What it was for, such as `"the title"`.
             model: The model that answered it, if that is known.
         """
-        note = f"{self._batch.source.format} does not record the usage of {what}"
+        note = f"{self._batch.source.format} {NOT_RECORDED} {what}"
         self.usage(key, Usage(model=model, lower_bound=True, note=note), is_side_call=True)
 
     def compaction(self, summary: str | None, kept: Sequence[str] = (), **fields: Any) -> None:
