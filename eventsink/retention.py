@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -103,8 +103,9 @@ def remove_sessions(
     removal: Removal,
     wanted: SessionFilter | None = None,
     progress: Progress | None = None,
+    is_meant: Callable[[StoredSession], bool] = lambda _: True,
 ) -> RemovalReport:
-    """Delete sessions. If `wanted` chose them, each must still pass it under its lock. A failure stops no other."""
+    """Delete sessions. Under its lock, each must still pass `wanted` and `is_meant`. A failure stops no other."""
     report = RemovalReport()
     if not session_ids:
         return report
@@ -113,7 +114,7 @@ def remove_sessions(
             if progress:
                 progress(done, len(session_ids))
             try:
-                _remove(store, store.backend.session(session_id), removal, wanted)
+                _remove(store, store.backend.session(session_id), removal, wanted, is_meant)
                 report.deleted.append(session_id)
             except _NoLongerChosenError:
                 report.spared.append(session_id)
@@ -128,12 +129,20 @@ def remove_sessions(
     return report
 
 
-def _remove(store: StoreInternals, session: StoredSession, removal: Removal, wanted: SessionFilter | None) -> None:
+def _remove(
+    store: StoreInternals,
+    session: StoredSession,
+    removal: Removal,
+    wanted: SessionFilter | None,
+    is_meant: Callable[[StoredSession], bool],
+) -> None:
     _check(session, wanted, is_held_here=False)  # a release would hide a tool that this process is running
     store.writers.release(session.id)
 
     def check() -> None:
         _check(session, wanted, is_held_here=True)
+        if not is_meant(session):
+            raise _NoLongerChosenError
         if removal.keep_usage or (wanted and read_lineage(session)):  # what is pending may be a successor's
             note_spend_to_be_erased(session)
 

@@ -64,9 +64,12 @@ class Erasure(BaseModel):
             mentioned = set(re.findall("[0-9a-f]{64}", description))
             if mentioned & self.logs or not (self.only_named or mentioned & spared_logs):
                 documents.remove(name)
-        for error in remove_sessions(
-            store.internals, covered, Removal(self.keep_usage, self.drop_tags)
-        ).failed.values():
+
+        def is_covered(holder: StoredSession) -> bool:  # a later conversation may have begun since the first look
+            return any(self._covers(copy, named) for copy in copies_of(holder))
+
+        removal = Removal(self.keep_usage, self.drop_tags)
+        for error in remove_sessions(store.internals, covered, removal, is_meant=is_covered).failed.values():
             raise error
         if receives and (unmarked := self.logs.difference(session.deleted_logs())):
             with store.internals.writers.borrow(session.id) as engine:

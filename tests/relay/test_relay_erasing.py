@@ -10,7 +10,7 @@ from helpers import log_path, texts
 
 import eventsink as es
 from eventsink import relay
-from eventsink.relay import erasing, shipping
+from eventsink.relay import erasing, erasure, shipping
 from eventsink.relay.erasure_stream import ErasureFollower
 
 
@@ -271,3 +271,22 @@ def test_rm_names_what_it_could_not_reach(make_server, host, store, cli):
     assert holding(server.data) == []
     assert "Deleted 0" in cli("rm", "--everywhere", "--server", server.url).stdout
     assert "--server" in cli("rm", "s", "--everywhere", status=2).stderr
+
+
+@pytest.mark.parametrize("keep_usage", [False, True])
+def test_a_conversation_that_begins_while_a_host_takes_up_an_erasure_stays(
+    server, host, other, monkeypatch, keep_usage
+):
+    write(host, "s", "zanzibar")
+    erase(other, server, "s", keep_usage=keep_usage)
+    remove_sessions = erasure.remove_sessions
+
+    def begin_again_first(*arguments, **options):
+        host.delete("s")
+        write(host, "s", "later")
+        return remove_sessions(*arguments, **options)
+
+    monkeypatch.setattr(erasure, "remove_sessions", begin_again_first)
+    ship(host, server)
+
+    assert said(host) == ["later"]
