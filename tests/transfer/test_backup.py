@@ -240,7 +240,7 @@ def test_a_collectors_notes_are_carried_over(store, copy):
     assert list(map(copies.read, names)) == [b"{}", None, b"{}"]
 
 
-def test_a_log_that_is_being_deleted_is_not_copied_again(store, copy, monkeypatch, monkeypatch):
+def test_a_log_that_is_being_deleted_is_not_copied_again(store, copy, monkeypatch):
     monkeypatch.setattr("eventsink.transfer.backups.deletions._WAIT_SECONDS", 0)
     write(store, "zebra")
     back_up(store, copy)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from eventsink import EventStore, ToolAudit
+from eventsink import DamagedLogError, EventStore, ToolAudit
 from together.history import BACKUP, BROKER, CENTRE, HOST, MARKER, PERSON, marker
 
 _SUCCESSOR = re.compile(r"@[0-9a-f]{12}$")  # the centre adds this to the id of a log that follows a deleted one
@@ -67,8 +67,9 @@ def lost_text(history, place, root):
     for each_root in {log.parents[2] for log in root.rglob("events.jsonl")}:  # the centre has roots within its root
         with EventStore(each_root) as store:
             for meta in store.sessions():
-                events = repr(list(store.session(meta.id).events())).encode()
-                readable |= {(_SUCCESSOR.sub("", meta.id), found[0].decode()) for found in MARKER.finditer(events)}
+                with suppress(DamagedLogError):
+                    events = repr(list(store.session(meta.id).events())).encode()
+                    readable |= {(_SUCCESSOR.sub("", meta.id), found[0].decode()) for found in MARKER.finditer(events)}
     for write in history.writes():
         if write.is_done and history.must_hold(place, write):
             texts = write.texts - history.damaged_texts
