@@ -105,9 +105,7 @@ def note_stale_imports(store: EventStore) -> list[dict[str, object]]:
 def found_nothing(store: EventStore, message: str | None = None) -> None:
     """Say why there is no output: that the store is empty, which often means the wrong store, or else `message`."""
     if not (backend := store.internals.backend).keys():
-        complain(
-            f"No sessions in {backend.location}. Record or import some, or name another store with --root."
-        )
+        complain(f"No sessions in {backend.location}. Record or import some, or name another store with --root.")
     elif message:
         complain(message)
 

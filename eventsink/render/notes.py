@@ -76,6 +76,8 @@ def describe(event: ev.Event, moved: tuple[int, int] = (0, 0)) -> Wording:
         case ev.Repair(gaps=gaps):
             line = f"repair: {plural(len(gaps), 'damaged place')} stepped over"
             return Wording("change", f"The log was repaired: readers step over {plural(len(gaps), 'gap')}", line, "red")
+        case ev.Custom(data={"file": str(file), "text": str(text)}) if event.name.endswith(".tool-output"):
+            return Wording("data", f"Full tool output ({file})", f"full tool output: {file}", detail=text, body=text)
         case ev.Custom(name=name, data=data):
             return Wording("data", name, name if data is None else f"{name}: {as_json(data)}", detail=data)
         case ev.StateSaved():

@@ -4,4 +4,6 @@ from eventsink.formats.claude_code.files import NAME, recognise, usual_folder
 from eventsink.formats.claude_code.reader import read
 from eventsink.formats.common.importer import Importer
 
-IMPORTER = Importer(NAME, recognise, read, usual_places=lambda: [usual_folder()], suffixes=(".jsonl", ".jsonl.record"))
+IMPORTER = Importer(
+    NAME, recognise, read, usual_places=lambda: [usual_folder()], version=2, suffixes=(".jsonl", ".jsonl.record")
+)

@@ -15,6 +15,7 @@ from typing import cast
 from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
+from eventsink.formats.claude_code.outputs import output_files
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate
@@ -48,7 +49,7 @@ def recognise(candidate: Candidate) -> Source | None:
         return None
     flat = _flat_subagents(cast(Hashable, fs), main.parent, fs.stamp(main.parent)).get(session_id, ())
     others = {path, *flat, *_files_under(fs, main.parent / session_id / "subagents")} - {main}
-    return Source(NAME, session_id, (main, *sorted(others)))
+    return Source(NAME, session_id, (main, *sorted(others), *output_files(main.parent / session_id)))
 
 
 def _is_entry(line: Json) -> bool:

@@ -12,6 +12,7 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main_entries
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
+from eventsink.formats.claude_code.outputs import OUTPUT_FOLDER, OutputFiles
 from eventsink.formats.claude_code.translator import EntryTranslator
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
@@ -21,16 +22,23 @@ _LOOKAHEAD = 200
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """Yield the events of a session and its subagents, in order of time."""
-    main, *subagents = source.files
+    main, *others = source.files
+    folder = main.parent / source.session_id / OUTPUT_FOLDER
+    outputs = OutputFiles(folder, [file for file in others if file.is_relative_to(folder)], reader)
+    subagents = [file for file in others if not file.is_relative_to(folder)]
     own = mark_older_copies(main_entries(main, reader)) if reader.fs.stamp(main) else iter(())
     entries = interleaved(own, subagents, reader)
     head = _up_to_a_workspace(entries)
     if not head:
         return
-    yield started(source.session_id, head)
+    yield (header := started(source.session_id, head))
     progress = SessionConverter(source.session_id)
     for entry in chain(head, entries):
-        yield from progress.drafts(entry, reader)
+        for draft in progress.drafts(entry, reader):
+            yield draft
+            if outputs.unread and draft.fields["type"] == "tool_result":
+                yield from outputs.of_result(draft.fields)
+    yield from outputs.remaining(header.fields["ts"] if header.ts_given else "")
     yield from progress.closing()
 
 
