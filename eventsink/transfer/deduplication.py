@@ -10,9 +10,11 @@ from eventsink.billing.known_part import known_parts
 from eventsink.billing.price_book import PriceBook
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
+from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.session.engine import Engine
+from eventsink.transfer.revision import Revision
 
 _REFERRING = ("compaction_boundary", "context_set")
 
@@ -20,8 +22,8 @@ _REFERRING = ("compaction_boundary", "context_set")
 class Deduplicator:
     """A deduplicator compares a source's events with a session's log by uuid."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._bill = engine, Bill()
+    def __init__(self, engine: Engine, importer: Importer) -> None:
+        self._engine, self._bill, self._revision = engine, Bill(), Revision(engine, importer)
         self._uuids: set[str] = set()
         self._repeats: dict[str, Json] = {}
         updated_at = engine.state.meta.updated_at
@@ -29,6 +31,13 @@ class Deduplicator:
         for fields, _, _ in engine.log.forward():
             self._uuids.add(fields["uuid"])
             self._bill.apply(fields)
+            self._revision.note_stored(fields)
+
+    def noting(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
+        """Yield all of a source's events unchanged, and note them for `revisions`."""
+        for draft in drafts:
+            self._revision.note_read(draft.fields)
+            yield draft
 
     def new_events(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         """Yield the events that are new to the session, and remember repeated usages for `corrections`."""
@@ -40,6 +49,13 @@ class Deduplicator:
             elif self._applies(draft.fields):
                 self._uuids.add(uuid)
                 yield self._without_dangling(draft) if kind in _REFERRING else draft
+
+    def revisions(self) -> list[Draft]:
+        """Return what takes back an older importer's miscounts. Call this only if the whole source was readable."""
+        drafts = self._revision.drafts(self._bill, self._repeats)
+        for draft in drafts:
+            self._bill.apply(draft.fields)
+        return drafts
 
     def corrections(self, prices: PriceBook) -> list[Draft]:
         """Return corrections for the responses that the source now reports more completely.

@@ -15,7 +15,7 @@ from eventsink.storage.backend import Backend
 from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
 
-_VERSION = 2  # raise it when all importers learn to read more: every file is then read again
+_VERSION = 3  # raise it when all importers learn to read more: every file is then read again
 _SAVE_EVERY_SECONDS = 5
 _SIZE_OF_A_PART = 100_000  # a guess at one session in a database, for showing progress
 _DOCUMENT = "cache/imported.json"

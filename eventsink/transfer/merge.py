@@ -45,9 +45,9 @@ def merge(engine: Engine, source: Source, options: ImportOptions) -> MergeResult
 def _merge_events(
     engine: Engine, source: Source, format: Importer, reader: SourceReader, options: ImportOptions
 ) -> MergeResult:
-    result, deduplicator = MergeResult(), Deduplicator(engine)
+    result, deduplicator = MergeResult(), Deduplicator(engine, format)
     _, modified = next(filter(None, map(options.fs.stamp, source.files)), (0, 0))
-    drafts = after_deletion(with_times(format.read(source, reader), modified), engine, result)
+    drafts = after_deletion(deduplicator.noting(with_times(format.read(source, reader), modified)), engine, result)
     if options.usage_only:
         batches = _batches(deduplicator.new_events(only_usage(drafts)), reader)
     elif format.rewrites_files:
@@ -58,6 +58,9 @@ def _merge_events(
     for batch in batches:
         engine.write([_prepared(draft, options) for draft in batch] if options.tags or options.redact else batch)
         result.added += len(batch)
+    if not reader.errors and all(line.unfinished for line in reader.bad_lines):
+        engine.write(revisions := deduplicator.revisions())
+        result.added += len(revisions)
     engine.write(corrections := deduplicator.corrections(engine.prices))
     result.added += len(corrections) + _price_from_own_total(engine)
     return result

@@ -741,7 +741,7 @@ def test_a_fork_whose_header_is_lost_is_not_taken_for_its_parent(home, store):
     parent = Thread(home, OLD).turn("One", "1", 100)
     fork = parent.copied().turn("Two", "2", 200)
 
-    report = import_sessions(store, fork.save(b"?" + jsonl(*fork.lines)))
+    report = import_sessions(store, fork.save(jsonl(*fork.lines)[1:]))
 
     session = store.session(fork.id)
     assert (report.imported, [bad.line for bad in report.bad_lines]) == ([fork.id], [1])

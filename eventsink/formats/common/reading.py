@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 from pydantic_core import from_json, to_json
 
-from eventsink.disk.filesystem import File, FileSystem, LocalFileSystem
-from eventsink.disk.lines import lines_forward
+from eventsink.disk.filesystem import FileSystem, LocalFileSystem
 from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
 from eventsink.events import Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
+from eventsink.formats.common.raw_lines import DecompressionError, objects_in, raw_lines
 from eventsink.storage.chain import MAX_RECORD_BYTES
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, ArithmeticError)
@@ -87,19 +87,30 @@ class SourceReader:
     bytes_read: int = 0
     _seen: Counter[str] = field(default_factory=Counter)
 
-    def lines(self, path: Path) -> Iterator[SourceLine]:
-        """Yield the objects of a JSON Lines file. Skip blank lines, and add bad ones to `bad_lines`."""
-        for number, (data, is_whole) in enumerate(_raw_lines(self.fs, path), 1):
-            if data is None:
-                self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
-                continue
-            self.bytes_read += len(data)
-            value, is_plain = _parse(data)
-            if isinstance(value, dict):
-                yield SourceLine(value, path, number, len(data), is_plain and len(data) < _LARGE_LINE_BYTES)
-            elif data.removeprefix(b"\xef\xbb\xbf").strip():
-                reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
-                self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
+    def lines(self, path: Path, limit: int | None = None) -> Iterator[SourceLine]:
+        """Yield the objects of a JSON Lines file, which may be a `.zst`, or those of its first `limit` lines.
+
+        Blank lines are skipped and bad ones are added to `bad_lines`. A whole record on a bad line is still yielded.
+        """
+        number, previous = 0, Json()
+        try:
+            for number, (data, is_whole) in enumerate(islice(raw_lines(self.fs, path), limit), 1):
+                if data is None:
+                    self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
+                    continue
+                self.bytes_read += len(data)
+                value, is_plain = _parse(data)
+                if isinstance(value, dict):
+                    previous = value
+                    yield SourceLine(value, path, number, len(data), is_plain and len(data) < _LARGE_LINE_BYTES)
+                elif data := data.removeprefix(b"\xef\xbb\xbf").strip():
+                    found = list(_recovered(data, previous if is_whole else {}))
+                    reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
+                    reason = "it is damaged, and only the whole records on it were read" if found else reason
+                    self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
+                    yield from (SourceLine(value, path, number, size) for value, size in found)
+        except DecompressionError as error:
+            self.bad_lines.append(BadLine(str(path), number + 1, str(error)))
 
     def document(self, path: Path) -> SourceLine | None:
         """Read a file that holds one JSON object. Return None if it is absent or bad, and report a bad one."""
@@ -166,8 +177,7 @@ class Candidate:
     @cached_property
     def first_lines(self) -> list[Json]:
         """These are the first five objects in the file. Bad lines are skipped, so that one cannot hide the file."""
-        values = (_parse(data)[0] for data, _ in islice(_raw_lines(self.fs, self.path), _HEAD_LINES) if data)
-        return list(islice((value for value in values if isinstance(value, dict)), 5))
+        return [line.value for line in islice(SourceReader(self.fs).lines(self.path, _HEAD_LINES), 5)]
 
     @cached_property
     def first_bytes(self) -> bytes:
@@ -223,22 +233,15 @@ def _is_plain(values: Iterable[Any], depth: int) -> bool:
     return True
 
 
-def _raw_lines(fs: FileSystem, path: Path) -> Iterator[tuple[bytes | None, bool]]:
-    """Yield each line's bytes, or None if it is past the size limit, and whether it ends in a newline."""
-    with closing(fs.open(path, "read")) as file:
-        size, end = file.stat()[0], 0
-        for start, data in lines_forward(file, 0, size):
-            is_too_long = not data and file.read(start, 1) != b"\n"
-            yield None if is_too_long else data, True
-            end = _after_newline(file, start) if is_too_long else start + len(data) + 1
-        if end < size:
-            yield file.read(end, size - end) if size - end <= MAX_RECORD_BYTES else None, False
+def _recovered(line: bytes, previous: Json) -> Iterator[tuple[Json, int]]:
+    """Yield the whole records on a damaged line, with their sizes.
 
-
-def _after_newline(file: File, offset: int) -> int:
-    while (chunk := file.read(offset, _HEAD_BYTES)) and b"\n" not in chunk:
-        offset += len(chunk)
-    return offset + chunk.find(b"\n") + 1
+    An object that could be a value within the torn record counts only if it has most keys of the `previous` record.
+    """
+    for data, may_be_nested in objects_in(line):
+        value, _ = _parse(data)
+        if value and (not may_be_nested or 2 * len(value.keys() & previous.keys()) > len(previous)):
+            yield value, len(data)
 
 
 def _within_limit(draft: Draft) -> Draft:
