@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from eventsink.events import (
@@ -30,6 +30,7 @@ Moment = datetime | str | float | None
 
 _MILLISECONDS_FROM = 1e11  # as seconds, this would be the year 5138
 _MAX_WITHOUT_TIME = 200
+_IDLE_AFTER = timedelta(days=1)
 _NEVER_NATIVE = ("usage", "session_updated", "session_finished")  # a usage has its own, and the others may be dropped
 
 
@@ -214,6 +215,11 @@ class SessionBuilder:
         if batch.latest_time:
             uuid = derived_uuid("finished", status, batch.latest_time, batch.last_said)
             batch.made.append(SessionFinished(uuid=uuid, ts=batch.latest_time, status=status))
+
+    def finish_if_idle(self, status: str = "interrupted") -> None:
+        """Give a session that stops in mid-turn this `status`, if its latest entry is too old for it to be running."""
+        if (latest := self._batch.latest_time) and datetime.now(UTC) - latest > _IDLE_AFTER:
+            self.finish(status)
 
     def add(self, kind: type[Event], **fields: Any) -> str:
         """Add an event of any `kind` with these `fields`, and return its uuid."""
