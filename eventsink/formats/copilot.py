@@ -47,7 +47,7 @@ class _Copilot(Translator):
         out.entry(entry.get("id"), entry.get("timestamp"), agent_id=agent_id, agent=lane.agent)
         match kind:
             case "session.start" | "session.resume" | "session.context_changed" if not agent_id:
-                place = data.get("context", data)
+                place = data.get("context") or data
                 branch = {"branch": place["branch"]} if place.get("branch") else None
                 out.session(workspace=place.get("cwd"), metadata=branch)
                 out.session(name=self._title() if kind == "session.start" else None)
@@ -117,8 +117,12 @@ class _Copilot(Translator):
 
     def _compaction(self, entry: Json, data: Json, lane: _Lane) -> None:
         if data.get("success"):
-            sizes = {"tokens_before": data.get("preCompactionTokens"), "tokens_after": data.get("postCompactionTokens")}
-            self.out.compaction(data.get("summaryContent"), last_covered_uuid=lane.last_summarised, **sizes)
+            self.out.compaction(
+                data.get("summaryContent"),
+                last_covered_uuid=lane.last_summarised,
+                tokens_before=data.get("preCompactionTokens"),
+                tokens_after=data.get("postCompactionTokens"),
+            )
         lane.last_summarised, counts = None, data.get("compactionTokensUsed") or {}
         if "input" in counts:
             counts = {name: counts.get(old) for old, name in _OLDER_NAMES.items()}
@@ -163,14 +167,17 @@ def _provider(counts: Json) -> str | None:
     return None if provider == "other" else provider
 
 
-def _usage(counts: Json, **fields: str | None) -> Usage:
+def _usage(counts: Json, provider: str | None = None, message_uuid: str | None = None) -> Usage:
     return usage_from(
         sent=counts.get("inputTokens") or 0,
         read=counts.get("cacheReadTokens") or 0,
         written=counts.get("cacheWriteTokens") or 0,
         output=counts.get("outputTokens") or 0,
         reasoning=counts.get("reasoningTokens") or 0,
-        **{"model": counts.get("model"), "request_id": counts.get("apiCallId")} | fields,
+        model=counts.get("model"),
+        provider=provider,
+        request_id=counts.get("apiCallId"),
+        message_uuid=message_uuid,
     )
 
 

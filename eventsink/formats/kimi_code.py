@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eventsink.events import Block, ContextSet, Extension, Image, Text, Thinking, ToolCall, Usage
+from eventsink.events import Block, ContextSet, Extension, Image, SideEffect, Text, Thinking, ToolCall, Usage
 from eventsink.events.values import Json
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
@@ -110,7 +110,7 @@ class _KimiCode(Translator):
                 self._reply(_block(event["part"]))
             case "tool.call":
                 name, arguments = event["name"], event.get("args")
-                effect = "read_only" if name in _READ_ONLY else None
+                effect: SideEffect | None = "read_only" if name in _READ_ONLY else None
                 self._reply(ToolCall(id=event["toolCallId"], name=name, arguments=arguments, side_effect=effect))
             case "tool.result":
                 result = event["result"]
