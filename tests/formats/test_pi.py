@@ -1,4 +1,5 @@
 import json
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
@@ -119,6 +120,26 @@ def test_a_tool_has_its_error_and_its_time(load):
 @pytest.mark.parametrize(("year", "status"), [("2026", "interrupted"), ("2999", "active")])
 def test_a_session_that_stops_in_mid_turn_is_interrupted_once_it_is_old(load, year, status):
     assert load([HEADER, START[1] | {"timestamp": f"{year}-01-05T10:00:01Z"}]).meta.status == status
+
+
+def test_an_unchanged_file_is_finished_by_an_import_after_it_has_become_idle(store, tmp_path, monkeypatch):
+    (path := tmp_path / "s.jsonl").write_bytes(jsonl(*START[:2]))
+    statuses = []
+    for patience in (timedelta.max, timedelta(days=-1)):
+        for module in ("formats.common.builder", "transfer.import_cache"):
+            monkeypatch.setattr(f"eventsink.{module}.IDLE_AFTER", patience)
+        import_sessions(store, path)
+        statuses.append(store.session("s").meta.status)
+
+    assert statuses == ["active", "interrupted"]
+
+
+def test_a_file_with_only_bookkeeping_makes_no_session(store, tmp_path):
+    (path := tmp_path / "s.jsonl").write_bytes(jsonl(HEADER, entry(1, None, "model_change", modelId="gpt-4o")))
+
+    report = import_sessions(store, path, tags={"team": "shop"})
+
+    assert (report.ok, report.imported, list(store.sessions())) == (True, [], [])
 
 
 def test_a_lost_line_does_not_empty_the_context(store, tmp_path):

@@ -22,7 +22,7 @@ from eventsink.events import (
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.usage_reading import NOT_RECORDED
 from eventsink.events.values import EPOCH, Json
-from eventsink.formats.common.importer import Source
+from eventsink.formats.common.importer import IDLE_AFTER, Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
 from eventsink.formats.common.response_uuids import response_uuid
 
@@ -30,7 +30,6 @@ Moment = datetime | str | float | None
 
 _MILLISECONDS_FROM = 1e11  # as seconds, this would be the year 5138
 _MAX_WITHOUT_TIME = 200
-_IDLE_AFTER = timedelta(days=1)
 _NEVER_NATIVE = ("usage", "session_updated", "session_finished")  # a usage has its own, and the others may be dropped
 
 
@@ -218,7 +217,7 @@ class SessionBuilder:
 
     def finish_if_idle(self, status: str = "interrupted") -> None:
         """Give a session that stops in mid-turn this `status`, if its latest entry is too old for it to be running."""
-        if (latest := self._batch.latest_time) and datetime.now(UTC) - latest > _IDLE_AFTER:
+        if (latest := self._batch.latest_time) and datetime.now(UTC) - latest > IDLE_AFTER:
             self.finish(status)
 
     def add(self, kind: type[Event], **fields: Any) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
 from eventsink.events import Event, Message, ToolResult
@@ -13,6 +14,8 @@ from eventsink.events.codec import Draft
 from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.reader import LogReader
+
+IDLE_AFTER = timedelta(days=1)  # a session that has been silent for this long is not running
 
 
 @dataclass(frozen=True)

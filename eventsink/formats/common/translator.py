@@ -34,7 +34,7 @@ class Translator:
     @classmethod
     def read(cls, source: Source, reader: SourceReader) -> Iterator[Draft]:
         """Yield all the events of `source`, whose files `reader` reads. This is an `Importer`'s `read`."""
-        return cls(source, reader)._drafts()  # noqa: SLF001 - this class's own
+        return _unless_only_bookkeeping(cls(source, reader)._drafts())  # noqa: SLF001 - this class's own
 
     def begin(self) -> None:
         """Set up what the translator remembers between entries."""
@@ -65,3 +65,13 @@ class Translator:
         self.end()
         yield from batch.finish(reader.convert(SourceLine({}, self.source.files[0], 0, 0), lambda _: batch.events()))
         yield from batch.leftovers()
+
+
+def _unless_only_bookkeeping(drafts: Iterator[Draft]) -> Iterator[Draft]:
+    """Yield all the drafts, or none if nothing was said or spent, so that such a file makes no session yet."""
+    held = []
+    for draft in drafts:
+        held.append(draft)
+        if draft.fields["type"] in ("message", "tool_result", "usage", "running_total"):
+            yield from held
+            yield from drafts
