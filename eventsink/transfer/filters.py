@@ -41,17 +41,40 @@ def after_deletion(drafts: Iterator[Draft], engine: Engine, result: MergeResult)
     return drafts if deleted is None else _since(format_time(deleted), drafts, engine, result)
 
 
-def only_usage(drafts: Iterable[Draft]) -> Iterator[Draft]:
-    """Keep only the bill and the session's details and final status, all without text."""
+def only_usage(drafts: Iterable[Draft], engine: Engine) -> Iterator[Draft]:
+    """Keep only the bill, the unanswered requests and the session's details and final status, all without text."""
+    waiting: dict[str, list[Draft]] = {}  # each open request that has not been passed on, with its latest counts
+    passed_on = set(engine.state.open_requests.by_uuid)
+
+    def unanswered() -> list[Draft]:
+        passed_on.update(waiting)
+        return [draft for uuid in list(waiting) for draft in waiting.pop(uuid)]
+
     for fields, ts_given in drafts:
-        kind = fields["type"]
+        kind, request = fields["type"], fields.get("request_uuid", "")
+        if kind in ("usage", "request_finished"):
+            waiting.pop(request, None)
+        elif kind == "session_finished":
+            yield from unanswered()
         if kind in BILL_TYPES:
             yield Draft(without_text(fields) | _cause_in_note(fields), ts_given)
+        elif kind == "model_request" and not fields.get("inherited"):
+            waiting[fields["uuid"]] = [Draft(without_text(fields), ts_given)]
+        elif kind == "request_progress" and "usage" in fields and request in waiting:
+            waiting[request][1:] = [Draft(_bare(fields) | {"usage": without_text(fields["usage"])}, ts_given)]
+        elif kind == "request_finished" and request in passed_on:
+            yield Draft(_bare(fields) | {"status": fields["status"]}, ts_given)
         elif kind == "session_started" or (kind == "session_updated" and fields.keys() & _DETAILS_WITHOUT_TEXT):
             yield Draft(_details(fields) | {"ts": fields["ts"]}, ts_given)
-        elif kind == "session_finished":  # under another uuid, so that a full import finishes the session again
-            bare = {name: fields[name] for name in ("type", "ts", "status")}
-            yield Draft(bare | {"uuid": f"{fields['uuid']}:usage"}, ts_given)
+        elif kind == "session_finished":
+            bare = {name: fields[name] for name in ("type", "uuid", "ts")}
+            yield Draft(_bare(bare) | {"status": fields["status"]}, ts_given)
+    yield from unanswered()
+
+
+def _bare(fields: Json) -> Json:
+    """Return an event without its text and under another uuid, so that a full import still brings the event itself."""
+    return without_text(fields) | {"uuid": f"{fields['uuid']}:usage"}
 
 
 def _cause_in_note(usage: Json) -> Json:
@@ -78,4 +101,4 @@ def _since(cutoff: str, drafts: Iterator[Draft], engine: Engine, result: MergeRe
 
 
 def _details(fields: Json) -> Json:
-    return {name: fields[name] for name in ("type", "uuid", *_DETAILS_WITHOUT_TEXT) if name in fields}
+    return {name: fields[name] for name in ("type", "uuid", "from_now_on", *_DETAILS_WITHOUT_TEXT) if name in fields}

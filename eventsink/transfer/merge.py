@@ -49,7 +49,7 @@ def _merge_events(
     _, modified = next(filter(None, map(options.fs.stamp, source.files)), (0, 0))
     drafts = after_deletion(deduplicator.noting(with_times(format.read(source, reader), modified)), engine, result)
     if options.usage_only:
-        batches = _batches(deduplicator.new_events(only_usage(drafts)), reader)
+        batches = _batches(deduplicator.new_events(only_usage(drafts, engine)), reader)
     elif format.rewrites_files:
         whole = list(drafts)
         batches = iter([batch_for_rewritten_file(whole, list(deduplicator.new_events(whole)), engine, format)])
