@@ -225,6 +225,27 @@ def test_a_tombstone_spares_the_log_that_followed_it(store, copy):
     assert texts(copy.session("s").context()) == ["again"]
 
 
+@pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.parametrize("has_log", [False, True])
+def test_a_damaged_copy_keeps_no_text_that_is_deleted_during_a_run(store, copy, keep_usage, has_log):
+    def delete_and_begin_again(done, _):
+        if done == 1:
+            store.delete("s", keep_usage=keep_usage)
+            write(store, "again")
+
+    write(store, "one", session="a")
+    write(store, "zebra", "two")
+    back_up(store, copy)
+    edit(copy, b"two", b"tw0")
+    if not has_log:
+        log_path(copy).rename(files_of(copy).path / "earlier-1.jsonl")
+    files_of(copy).meta.unlink()
+
+    es.backup(store, copy.root, progress=delete_and_begin_again)
+    back_up(store, copy)
+    assert holding(copy.root, "zebra") == []
+
+
 def test_a_collectors_notes_are_carried_over(store, copy):
     originals, copies = (each.internals.backend.documents for each in (store, copy))
     names = [lineage, aside, _] = ["relay/lineages/a.json", "relay/set-aside/a.msg", "relay/missed/a.txt"]

@@ -58,8 +58,12 @@ def _is_being_deleted(session: StoredSession) -> bool:
 def has_new_tombstone(original: StoredSession, copy: StoredSession) -> bool:
     with suppress(EventSinkError):
         is_known = original.deleted_at() in (None, copy.deleted_at())
-        return not (is_known and set(original.deleted_logs()) <= set(copy.deleted_logs()))
+        return not is_known or has_new_deleted_log(original, copy)
     return False
+
+
+def has_new_deleted_log(original: StoredSession, copy: StoredSession) -> bool:
+    return not set(original.deleted_logs()) <= set(copy.deleted_logs())
 
 
 def _came_after(copy: StoredSession, tombstones: set[bytes]) -> bool:

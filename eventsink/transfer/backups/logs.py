@@ -15,6 +15,7 @@ from eventsink.session.verify import verify
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import START, Position
 from eventsink.storage.reader import LogReader
+from eventsink.transfer.backups.deletions import has_new_deleted_log
 from eventsink.transfer.backups.folder import CopyFolder
 from eventsink.transfer.backups.report import BackupProblem, BackupReport, NotCopiedError, ProblemKind
 from eventsink.transfer.copying import whole_batches
@@ -38,6 +39,9 @@ class LogBackup:
             self._note("damaged_copy", damage)
         head = self._head_of_copy(is_damaged=bool(damage))
         with self._original.read() as log:
+            # No difference shows a deletion to a copy without a head, whose folder may still hold the deleted text.
+            if (damage or head == START) and has_new_deleted_log(self._original, self._copy):
+                raise NotCopiedError("failed", f"{log.location} was deleted during this run. Run the backup again.")
             stop = log.size
             log.sync()  # or a power cut could take from the store what the backup already has
             if self._has_new_repair(log, head):
