@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
@@ -22,6 +23,7 @@ from eventsink.index.catalog.spend_queries import StoredSpend
 from eventsink.internals import StoreInternals
 from eventsink.projections.state import SessionState
 from eventsink.session import background
+from eventsink.session.lineage import with_successors
 from eventsink.session.many import SkippedSession, skip
 from eventsink.session.pool import WriterPool
 from eventsink.session.state import empty_state
@@ -77,7 +79,20 @@ class Ledger:
                 self._change(self._catch_up)
 
     def figure(self, scope: Scope, window: Window) -> Figure:
-        """Return what a scope had spent at the last `refresh`, with the requests that are lost by now."""
+        """Return what a scope had spent at the last `refresh`, with its successors and the requests lost by now."""
+        if scope.session_id is None:
+            return self._figure(scope, window)
+        try:
+            ids = dict.fromkeys([scope.session_id, *with_successors(self._backend, [scope.session_id])])
+        except EventSinkError as error:
+            return self._figure(scope, window)._replace(error=str(error))
+        first, *others = (self._figure(replace(scope, session_id=each), window) for each in ids)
+        for other in others:
+            first.cost.add(other.cost)
+            first = Figure(first.cost, first.skipped + other.skipped, first.error or other.error)
+        return first
+
+    def _figure(self, scope: Scope, window: Window) -> Figure:
         only, tags = scope.key, scope.tags
         with self.mutex:
             self._change(lambda: self._count_lost({only} if only else self._unanswered.keys_awaiting(tags)))

@@ -11,7 +11,8 @@ from decimal import Decimal
 from types import BuiltinMethodType, MethodType
 
 from eventsink.billing.report import Verdict
-from eventsink.billing.totals import USAGE_TYPES
+from eventsink.billing.totals import USAGE_TYPES, CostTotals
+from eventsink.budgets.collected import CollectedSpending
 from eventsink.budgets.ledger import Ledger
 from eventsink.budgets.scope import Scope
 from eventsink.budgets.spending import Spending
@@ -46,6 +47,7 @@ class Terms:
 @dataclass(slots=True)
 class _Account:
     spending: Spending
+    collected: CollectedSpending
     mutex: threading.RLock = field(default_factory=threading.RLock)
     told: Verdict | None = None
     told_of_log: str = ""
@@ -86,18 +88,25 @@ class SessionWatch:
         self._followed: OrderedDict[str, _Account] = OrderedDict()
 
     def _update(self, session_id: str, account: _Account, heard: Usage | UsageCorrection | None) -> BudgetStatus:
-        spending, limit = account.spending, self.terms.limit
+        spending, collected = account.spending, account.collected
+        collected.update()
         spending.update(heard)
-        if account.told and (lowest := spending.lowest) and BudgetStatus(None, limit, lowest).verdict == "within":
+
+        def status(own: CostTotals, error: str | None = None) -> BudgetStatus:
+            own.add(collected.total)
+            return BudgetStatus(session_id, self.terms.limit, own, error or collected.error)
+
+        if account.told and (lowest := spending.lowest) and status(lowest).verdict == "within":
             account.told = "within"  # by a correction that may not have come over this bus
-        return BudgetStatus(session_id, limit, spending.total, spending.error)
+        return status(spending.total, spending.error)
 
     def _account(self, session_id: str) -> _Account:
         """Return a session's account. Idle ones first free what their logs can restore, and later are dropped."""
         with self._mutex:
             account = self._accounts.get(session_id)
             if account is None:
-                account = _Account(Spending(self._store.backend.session(session_id), self._store.prices))
+                session, prices = self._store.backend.session(session_id), self._store.prices
+                account = _Account(Spending(session, prices), CollectedSpending(session, prices))
             self._accounts[session_id] = self._followed[session_id] = account
             self._followed.move_to_end(session_id)
             idle = self._followed.popitem(last=False)[1] if len(self._followed) > MAX_FOLLOWED else None
