@@ -16,12 +16,12 @@ from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.session.age import is_old, last_active
 from eventsink.session.deletion import delete_text
-from eventsink.session.lineage import read_lineage
+from eventsink.session.lineage import read_lineage, with_successors
 from eventsink.session.many import skipping
 from eventsink.session.masking import mask_log
 from eventsink.session.state import load_state
 from eventsink.session.uncounted import note_spend_to_be_erased
-from eventsink.storage.backend import StoredSession
+from eventsink.storage.backend import Backend, StoredSession
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,15 @@ def last_session(store: StoreInternals, progress: Progress | None) -> list[str]:
 def is_gone(session: StoredSession) -> bool:
     """Return whether a session has been deleted with its usage, so that only its id is left to hide."""
     return not session.exists() and session.deleted_at() is not None
+
+
+def named_for_removal(backend: Backend, session_ids: Sequence[str], removal: Removal) -> list[str]:
+    """Return the ids with their successors. To hide them, that includes the ones which were deleted earlier."""
+    found = with_successors(backend, session_ids)
+    for first in map(backend.session, session_ids if removal.hide_id else ()):
+        holders = first, *(log.session(first) for log in read_lineage(first).values())
+        found += [each.id for each in holders if is_gone(each)]
+    return list(dict.fromkeys(found))
 
 
 def remove_sessions(

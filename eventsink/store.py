@@ -14,7 +14,15 @@ from eventsink.events.codec import Redact
 from eventsink.index.listing import SessionFilter, SessionList
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
-from eventsink.retention import Removal, is_gone, last_session, list_sessions, remove_sessions, time_ago
+from eventsink.retention import (
+    Removal,
+    is_gone,
+    last_session,
+    list_sessions,
+    named_for_removal,
+    remove_sessions,
+    time_ago,
+)
 from eventsink.session.backends import as_folder, open_backend
 from eventsink.session.engine import Durability
 from eventsink.session.lineage import with_successors
@@ -370,10 +378,9 @@ class EventStore:
         if session_id is None:
             wanted = SessionFilter(tags=tags, idle_since=time_ago(older_than), ever_tagged=ever_tagged)
             chosen = [meta.id for meta in list_sessions(self.internals, wanted)]
-        elif hide_id and is_gone(self._backend.session(session_id)):
-            chosen = [session_id]
         else:
-            chosen = [self.session(each).session_id for each in with_successors(self._backend, [session_id])]
+            named = map(self._backend.session, named_for_removal(self._backend, [session_id], removal))
+            chosen = [each.id if hide_id and is_gone(each) else self.session(each.id).session_id for each in named]
         if dry_run:
             return chosen
         report = remove_sessions(self.internals, chosen, removal, wanted)

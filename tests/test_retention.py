@@ -78,6 +78,22 @@ def test_a_future_that_only_the_clock_shows_hides_no_activity(store, emit, old):
     assert (store.resolve("last"), store.delete(older_than=MONTH)) == ("s", [])
 
 
+@pytest.mark.parametrize("keep_usage", [False, True])
+def test_a_future_that_only_the_clock_shows_counts_from_its_date_on(store, emit, old, monkeypatch, keep_usage):
+    def choices_at(moment):
+        for module in ("retention", "session.age", "index.catalog.sql"):
+            monkeypatch.setattr(f"eventsink.{module}.now", lambda: moment)
+        return store.resolve("last"), sorted(store.delete(older_than=MONTH, dry_run=True))
+
+    emit("s", usage(1, ts=FUTURE, uuid="own"))
+    if keep_usage:
+        store.delete("s", keep_usage=True)
+    assert choices_at(ago(0)) == ("recent", ["s"])
+    assert choices_at(FUTURE - timedelta(hours=1)) == ("recent", ["recent", "s"])
+    assert choices_at(FUTURE + timedelta(hours=1)) == ("s", ["recent"])
+    assert choices_at(FUTURE + 2 * MONTH) == ("s", ["recent", "s"])
+
+
 @pytest.mark.parametrize(
     "event", [es.StateSaved(key="k", rewinds=True), es.InterruptCleared(), es.SessionUpdated(metadata={"a": 1})]
 )

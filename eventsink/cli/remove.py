@@ -32,9 +32,16 @@ from eventsink.index.listing import SessionFilter
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural
-from eventsink.retention import Removal, RemovalReport, is_gone, list_sessions, remove_sessions, time_ago
+from eventsink.retention import (
+    Removal,
+    RemovalReport,
+    is_gone,
+    list_sessions,
+    named_for_removal,
+    remove_sessions,
+    time_ago,
+)
 from eventsink.session.deletion import has_only_usage
-from eventsink.session.lineage import with_successors
 
 _UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
@@ -99,7 +106,7 @@ def rm(
     elif sessions:
         gone = [name for name in sessions if hide_id and is_gone(store.internals.backend.session(name))]
         chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
-        chosen = with_successors(store.internals.backend, chosen)
+        chosen = named_for_removal(store.internals.backend, chosen, removal)
     else:
         idle_since = time_ago(_parse_age(older_than) if older_than else None)
         wanted = SessionFilter(tags=parse_tags(tag), idle_since=idle_since, ever_tagged=ever_tagged)
