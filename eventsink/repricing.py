@@ -13,6 +13,7 @@ from eventsink.billing.bill import Response
 from eventsink.billing.causes import advise
 from eventsink.billing.corrections import correction_to, priced_afresh, totals_of_priced
 from eventsink.billing.price_book import PriceBook
+from eventsink.billing.repricings import next_repricing_uuid
 from eventsink.billing.rereading import RawUsages, reread
 from eventsink.billing.totals import UNKNOWN_MODEL, CostTotals
 from eventsink.diagnostics import Progress
@@ -172,7 +173,7 @@ class _RepricePlan:
     def correct(self, response: Response, wanted: Json, reason: str) -> None:
         if "cost_usd" not in wanted:
             self.note_gap(wanted, keeps_price=False)
-        if correction := correction_to(response, wanted, reason):
+        if correction := correction_to(response, wanted, reason, next_repricing_uuid(response)):
             self._add(to_draft(correction), wanted, response.totals, is_mended=reason.startswith(_MENDED))
         elif "cost_usd" in wanted:
             self.tally["unchanged"] += 1

@@ -35,8 +35,13 @@ def totals_of_priced(usage: Json) -> CostTotals:
     return totals
 
 
-def correction_to(response: Response, wanted: Json | None, reason: str) -> UsageCorrection | None:
-    """Return what makes `response` add up as the priced usage `wanted` does, or to nothing. None if it does already."""
+def correction_to(
+    response: Response, wanted: Json | None, reason: str, uuid: str | None = None
+) -> UsageCorrection | None:
+    """Return what makes `response` add up as the priced usage `wanted` does, or to nothing. None if it does already.
+
+    The correction gets the `uuid`, unless it carries a known part.
+    """
     usage, now, target = response.usage, response.totals, totals_of_priced(wanted) if wanted else CostTotals()
     if now == target:
         return None
@@ -50,7 +55,9 @@ def correction_to(response: Response, wanted: Json | None, reason: str) -> Usage
             changes |= {"priced_by": wanted.get("priced_by", "reported"), "rates": {}}
     if any(totals.unpriced_requests > 0 and totals.cost_usd for totals in (now, target)):
         taken = {correction["uuid"] for correction in response.corrections}
-        changes["uuid"] = next(uuid for uuid in known_part_uuids(usage["uuid"]) if uuid not in taken)
+        changes["uuid"] = next(each for each in known_part_uuids(usage["uuid"]) if each not in taken)
+    elif uuid:
+        changes["uuid"] = uuid
     # With its response's time and model it looks as a stored one does, so the writer adds nothing to it.
     as_stored = {"usage_uuid": usage["uuid"], "ts": usage["ts"], "model": usage.get("model")}
     return UsageCorrection(reason=reason, cost_usd=EXACT.subtract(target.cost_usd, now.cost_usd), **as_stored | changes)

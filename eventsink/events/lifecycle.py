@@ -57,6 +57,7 @@ class SessionStarted(SessionDetails):
         format: The version of the log's format. The writer assigns it.
         replaces: The earlier logs of this session whose text was deleted, oldest first. A deletion assigns it.
         dropped_tags: The names of the tags that were deleted with the text. A deletion assigns it.
+        masked_from: The `log_id` of each of those logs of which this one is a masked copy. Masking assigns it.
         follows: The `log_id` of each log that had this id and was deleted, oldest first. The writer assigns it.
     """
 
@@ -66,6 +67,7 @@ class SessionStarted(SessionDetails):
     replaces: list[Head] | None = None
     dropped_tags: list[str] | None = None
     follows: list[str] | None = None
+    masked_from: list[str] | None = None
 
 
 class SessionUpdated(SessionDetails):

@@ -89,7 +89,7 @@ def cursor_before(session: StoredSession, seq: int) -> Cursor:
 def _is_shipped_log_without_text(log: LogReader, sent: Position) -> bool:
     """Return whether this log is only what `rm --keep-usage` left of one that had been sent whole."""
     header = None if log.contains(sent) else log.header()
-    replaced = [head["hash"] for head in header.get("replaces", ())] if header else []
+    replaced = [head["hash"] for head in header.get("replaces", ())] if header and "masked_from" not in header else []
     if sent.hash not in replaced[-1:]:
         return False
     ending = dropwhile(lambda record: record.fields["type"] != "session_updated", log.forward())  # of what was left

@@ -12,6 +12,7 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Literal
 
+from eventsink.billing.repricings import overruling
 from eventsink.billing.totals import BILL_TYPES
 from eventsink.errors import DamagedLogError, RecordTooLargeError, SessionNotFoundError
 from eventsink.events.codec import Draft
@@ -119,8 +120,16 @@ def _place(session: StoredSession, logs: Lineage, header: Json) -> bool:
     own, first = _header_of(session), _first_log(header)
     if own and not (header.get("follows") or first in logs):
         return False  # another host has used the same id
-    is_spend_only = _kept(session, logs, header["hash"]) == "spend"
+    # A masked log has the text of the logs that it was made from, so their deletion here holds for it too.
+    sources = {_kept(session, logs, log_id): log_id for log_id in header.get("masked_from") or ()}
+    is_spend_only = "spend" in sources or _kept(session, logs, header["hash"]) == "spend"
     log = _add_header(logs, header)
+    if deleted := sources.get("nothing"):
+        source = logs.get(deleted, KnownLog())
+        log.suffix, log.stored_in = source.suffix, source.stored_in or deleted
+        return True
+    if "spend" in sources:  # its numbers are those of its source, whose requests must not be opened again
+        log.seq = logs[sources["spend"]].seq
     log.is_spend_only, log.suffix = is_spend_only, "" if own and _first_log(own) == first else suffix_for(first)
     if own or is_spend_only or log.session(session).exists():
         return True
@@ -154,16 +163,17 @@ def _record_again(engine: Engine, session: StoredSession, logs: Lineage, log_id:
         engine.flush()
         save_lineage(session, {meta.log_id: copied})
     for seq, fields in _allowed(engine, log_id, log, records, kept):
-        event = _new_event(engine, _renumbered(fields, log), log_id, is_restated=seq <= log.replaced_at)
-        if not (stored := engine.find(event["uuid"])):
-            head = engine.state.meta.head
-            new = encode_record(stored := {"seq": head.seq + 1} | event, head)
-            if not log.stored_in:  # first, so that a deletion of the id finds the session
-                log.stored_in = meta.log_id or new.end.hash
-                save_lineage(session, {each: it for each, it in logs.items() if not it.seq})
-            engine.copy([new])
-        if seq > log.seq and (seq == 1 or fields["type"] in MESSAGE_TYPES) and _moved(seq, log) != stored["seq"]:
-            log.shifts.append((seq, stored["seq"] - seq))
+        arrived = _new_event(engine, _renumbered(fields, log), log_id, is_restated=seq <= log.replaced_at)
+        for event in overruling(arrived, engine.find):
+            if not (stored := engine.find(event["uuid"])):
+                head = engine.state.meta.head
+                new = encode_record(stored := {"seq": head.seq + 1} | event, head)
+                if not log.stored_in:  # first, so that a deletion of the id finds the session
+                    log.stored_in = meta.log_id or new.end.hash
+                    save_lineage(session, {each: it for each, it in logs.items() if not it.seq})
+                engine.copy([new])
+            if seq > log.seq and (seq == 1 or fields["type"] in MESSAGE_TYPES) and _moved(seq, log) != stored["seq"]:
+                log.shifts.append((seq, stored["seq"] - seq))
     log.stored_in = log.stored_in or meta.log_id
     log.seq = max(log.seq, records[-1].fields["seq"])
     return engine.state.meta.head.seq - before

@@ -26,7 +26,7 @@ _CORRECTED = ("model", "provider", "agent", "agent_id", "tags")
 # Set by the writer whatever the event says.
 _ASSIGNED = frozenset(
     {"seq", "more", "hash", "msg_id", "inherited", "session_id", "format", "summary_seq", "kept_ranges"}
-    | {"last_covered_seq", "made_at", "price_note", "replaces", "follows"}
+    | {"last_covered_seq", "made_at", "price_note", "replaces", "follows", "masked_from"}
 )
 # Left out by an older eventsink, which may have stored the first copy.
 _FLAGS = ("internal", "rewinds", "request_uuid")
@@ -69,8 +69,8 @@ def fill(event: Json, state: SessionState, find: Find, prices: PriceBook) -> Jso
         record |= _resolved_ranges(record, find)
     elif kind == "session_started" and state.meta.head.seq == 0:
         record |= {"session_id": state.meta.id, "format": FORMAT}
-        record.pop("replaces", None)
-        record.pop("follows", None)
+        for name in ("replaces", "follows", "masked_from"):
+            record.pop(name, None)
     elif kind == "session_started":
         record = as_update(record)
     elif kind == "repair":
@@ -187,7 +187,7 @@ def _resolved_ranges(event: Json, find: Find) -> Json:
 
 def as_update(started: Json) -> Json:
     """Return the `session_updated` that stands for a `session_started` in a log that has begun."""
-    header_only = ("session_id", "format", "replaces", "follows")
+    header_only = ("session_id", "format", "replaces", "follows", "masked_from")
     details = {name: value for name, value in started.items() if name not in header_only}
     return details | {"type": "session_updated", "status": "active"}
 

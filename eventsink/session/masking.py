@@ -41,9 +41,9 @@ def mask_log(session: StoredSession, redact: Redact) -> None:
 
 def _masked_log(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[Json]:
     """Yield the new records. Each keeps its `seq`, by which others refer to it, so a lost one gets a placeholder."""
-    header = SessionStarted.model_validate(
-        {"session_id": meta.id, "format": FORMAT, "ts": meta.created_at, "replaces": replaced_heads(log, meta)}
-    )
+    masked_from = [*(log.header() or {}).get("masked_from", ()), meta.log_id]
+    assigned = {"session_id": meta.id, "replaces": replaced_heads(log, meta), "masked_from": masked_from}
+    header = SessionStarted.model_validate({"format": FORMAT, "ts": meta.created_at, **assigned})
     first, seq = to_draft(header).fields, 0
     for fields, _, _ in log.forward():
         for lost in range(seq + 1, fields["seq"]):
@@ -51,7 +51,7 @@ def _masked_log(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[J
         seq = fields["seq"]
         record = {name: value for name, value in _masked(fields, redact).items() if name not in ("more", "hash")}
         if seq == 1:
-            record |= {"session_id": meta.id, "replaces": first["replaces"]}
+            record |= {name: first[name] for name in assigned}
         elif record["type"] == "repair":
             record["inherited"] = True  # its offsets belong to the old log
         yield record | ({"more": True} if "more" in fields else {})

@@ -9,12 +9,13 @@ import pytest
 from helpers import fs_of, texts, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_relay_receiver import in_memory, messages, receive
+from test_relay_receiver import in_memory, message, messages, receive
 
 import eventsink as es
 from eventsink.relay.outbox import Outbox
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.ship_state import ShippedSession
+from eventsink.session.masking import mask_log
 from eventsink.storage.chain import Cursor
 
 
@@ -248,3 +249,112 @@ def test_a_store_without_a_relay_is_not_searched_for_uncounted_spend():
     fs_of(store).before = lambda operation, path: looked_at.append(str(path))
     store.costs()
     assert [path for path in looked_at if "relay" in path or "conflict" in path] == ["/root/relay"]
+
+
+def mask(store, word="SECRET"):
+    store.close()
+    mask_log(store.internals.backend.session("s"), lambda event: es.map_text(event, lambda it: it.replace(word, "*")))
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_masked_log_is_billed_once(store, is_late):
+    host = in_memory()
+    chat(host, "SECRET", 1)
+    plain = messages(host)
+    mask(host)
+    chat(host, "more", 10)
+
+    assert receive(store, messages(host) + plain if is_late else plain + messages(host)).ok
+    assert (bill(store), said(store)) == ((11, True), ["*" if is_late else "SECRET", "more"])
+
+
+def test_spend_that_is_added_to_a_masked_log_is_shipped(store):
+    host = in_memory("SECRET")
+    receive(store, messages(host))
+    cursor = Cursor((meta := host.session("s").meta).log_id, meta.head)
+    mask(host)
+    write(host, paid(10))
+    outbox = Outbox(host.internals.backend, {"s": ShippedSession("s", cursor)}, None, 10_000)
+
+    assert receive(store, map(message, outbox.fragments(outbox.changed()))).ok
+    assert bill(store) == (11, True)
+
+
+@pytest.mark.parametrize("is_successor", [False, True])
+@pytest.mark.parametrize(("keep_usage", "dollars"), [(False, 0), (True, 11)])
+def test_a_masked_log_brings_back_no_text_that_was_deleted_here(store, root, keep_usage, dollars, is_successor):
+    host = in_memory()
+    if is_successor:
+        chat(host, "first", 0)
+        receive(store, messages(host))
+        host.delete("s")
+    chat(host, "PRIVATE SECRET", 1)
+    receive(store, messages(host))
+    store.delete("s", keep_usage=keep_usage)
+    mask(host)
+    mask(host, "other")
+    chat(host, "PRIVATE again", 10)
+
+    for _ in range(2):
+        assert receive(store, messages(host)).ok
+        assert (bill(store), holds(root, "PRIVATE")) == ((dollars, True), [])
+
+
+def reprice(store, dollars):
+    store.internals.backend.documents.write("prices.toml", f"[models.m]\ninput = {dollars}\noutput = 0\n".encode())
+    store.close()
+    assert es.reprice(es.EventStore("/root", fs=fs_of(store))).corrections == 1
+
+
+@pytest.mark.parametrize("is_deleted_here", [False, True])
+@pytest.mark.parametrize(("here", "there"), [([5], [5]), ([5], [7]), ([5, 6], [7]), ([5, 6], [5, 8, 9]), ([], [7, 8])])
+def test_a_hosts_repricing_takes_the_place_of_the_centres(is_deleted_here, here, there):
+    host, central = in_memory(), in_memory()
+    write(host, user("hi"), es.Usage(model="m", input_tokens=1_000_000))
+    receive(central, messages(host))
+    (central if is_deleted_here else host).delete("s", keep_usage=True)
+    for dollars in here:
+        reprice(central, dollars)
+    for dollars in there:
+        reprice(host, dollars)
+
+    for _ in range(2):
+        assert receive(central, messages(host)).ok
+        assert (bill(central), central.costs().total) == ((there[-1], True), host.costs().total)
+    reprice(central, 20)
+    assert (receive(central, messages(host)).ok, bill(central)) == (True, (20, True))
+    reprice(host, 30)
+    assert (receive(central, messages(host)).ok, bill(central)) == (True, (30, True))
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+@pytest.mark.parametrize("gone", [[0], [1], [0, 1]])
+def test_hiding_an_id_takes_its_successors_whichever_were_deleted_before(store, root, cli, gone, by_command):
+    host = in_memory()
+    for who in "01":
+        chat(host, "hi", 1, "zebra", who=who)
+        receive(store, messages(host))
+        host.delete("zebra")
+    for who in gone:
+        store.delete(tags={"who": str(who)})
+
+    cli("rm", "zebra", "--hide-id", "--yes") if by_command else store.delete("zebra", hide_id=True)
+    assert (store.sessions(), holds(root, "zebra"), list(root.rglob("*zebra*"))) == ([], [], [])
+
+
+@pytest.mark.parametrize("period", [None, "month"])
+def test_a_sessions_budget_counts_its_successors_and_knows_what_is_uncounted(store, period):
+    host = in_memory("one")
+    chat(store, "other", 1000, "other")
+    with es.Budget(store, es.EventBus(), 500, session_id="s", period=period) as budget:
+        receive(store, messages(host))
+        assert budget.status().cost.cost_usd == 1
+        host.delete("s")
+        for dollars in (10, 20, 40):
+            write(host, paid(dollars))
+        first, second, third = messages(host)
+        receive(store, [first, third])
+        assert (budget.status().cost.cost_usd, budget.status().verdict) == (11, "undecided")
+        receive(store, [second])
+        assert (budget.status().cost, budget.status().verdict) == (store.costs(sessions=["s"]).total, "within")
+        assert budget.status().cost.cost_usd == 71
