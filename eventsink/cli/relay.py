@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from eventsink.cli.common import AsJson, complain, exit_if, open_store, print_json, progress, resolve, say
+from eventsink.cli.common import (
+    AsJson,
+    complain,
+    exit_if,
+    found_nothing,
+    open_store,
+    print_json,
+    progress,
+    resolve,
+    say,
+)
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.text import one_line, plural
 from eventsink.retention import RemovalReport
@@ -83,6 +93,7 @@ def ship(
         print_json(report.to_json())
     else:
         say(f"Shipped {plural(report.records, 'record')} of {plural(len(report.sessions), 'session')}.")
+    found_nothing(store)
     exit_if(not report.ok)
 
 

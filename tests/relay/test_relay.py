@@ -578,3 +578,7 @@ def test_a_websocket_address_that_cannot_work_is_refused_at_once(make_server, cl
         assert "ws://" in (error := cli("ship", "--follow", "--server", f"{scheme}://{address}", status=2).stderr)
         assert "aiohttp" in error
     assert "mixed" in cli("collect", "--follow", "--server", f"ws://{address},{address}", status=2).stderr
+
+
+def test_ship_says_when_the_root_is_empty(cli, server):
+    assert "No sessions in" in cli("ship", "--server", server.url).stderr
