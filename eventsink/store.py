@@ -43,6 +43,7 @@ if TYPE_CHECKING:  # each loads on first use, so that a program which only recor
     from eventsink.index.search.hits import SearchResults
     from eventsink.index.search.query import Moment
     from eventsink.session.following import Cursors, Follower, Update
+    from eventsink.session.packing import PackReport
     from eventsink.session.rewind import Rewind
 
 
@@ -343,6 +344,22 @@ class EventStore:
         self._writers.release(session_id)
         self.internals.catalog.forget(session_id)
         self._backend.session(session_id).rebuild(fresh_snapshot)
+
+    def pack(
+        self, sessions: Names = None, *, older_than: timedelta | None = None, progress: Progress | None = None
+    ) -> PackReport:
+        """Compress the logs of idle sessions. They read as before, and the next write to one unpacks it.
+
+        A session that is in use is left as it is, and one that fails stops no other. The report names both kinds.
+
+        Args:
+            sessions: Only this session id, or these.
+            older_than: Only sessions that were last active longer ago than this.
+            progress: A function that is called with how many sessions are done and the total.
+        """
+        from eventsink.session.packing import pack_sessions
+
+        return pack_sessions(self._writers, chosen_sessions(self._backend, sessions), time_ago(older_than), progress)
 
     def delete(
         self,

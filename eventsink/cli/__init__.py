@@ -51,6 +51,7 @@ COMMANDS = {
     "collect": Command("relay", "collect", "Append what other hosts have shipped."),
     "pull": Command("relay", "pull", "Fetch one shipped session, to resume it here."),
     "backup": Command("backup", "backup", "Copy the store to a folder, or bring that copy up to date."),
+    "pack": Command("pack", "pack", "Compress the logs of idle sessions."),
     "verify": Command("audit", "verify", "Check that logs are as they were written."),
     "repair": Command("audit", "repair", "Make damaged sessions readable and writable again."),
     "seal": Command("audit", "seal", "Print each session's head, to be kept elsewhere."),

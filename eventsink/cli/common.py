@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -53,6 +54,7 @@ Zone = Annotated[str, typer.Option("--tz", metavar="ZONE", help="The time zone o
 
 T = TypeVar("T")
 
+_AGE_UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 _UNWRAPPED_WIDTH = 100_000
 _SECONDS_WITHOUT_A_BAR = 0.5
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # some spreadsheets take the full-width signs too
@@ -173,6 +175,13 @@ def parse_tags(pairs: list[str] | None) -> dict[str, str]:
         if "=" not in pair[1:]:
             raise InvalidArgumentError(f"--tag takes KEY=VALUE, such as customer=acme, not {pair!r}.")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def parse_age(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}) ?([hdw]?)", text.strip().lower())
+    if match is None:
+        raise InvalidArgumentError(f"--older-than takes hours, days or weeks, such as 12h, 30d or 8w, not {text!r}.")
+    return timedelta(**{_AGE_UNITS[match[2]]: int(match[1])})
 
 
 def console() -> Console:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
-from datetime import timedelta
 from typing import Annotated
 
 import typer
@@ -22,6 +20,7 @@ from eventsink.cli.common import (
     exit_if,
     named_sessions,
     open_store,
+    parse_age,
     parse_tags,
     print_json,
     progress,
@@ -42,8 +41,6 @@ from eventsink.retention import (
     time_ago,
 )
 from eventsink.session.deletion import has_only_usage
-
-_UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 
 
 def rm(
@@ -108,7 +105,7 @@ def rm(
         chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
         chosen = named_for_removal(store.internals.backend, chosen, removal)
     else:
-        idle_since = time_ago(_parse_age(older_than) if older_than else None)
+        idle_since = time_ago(parse_age(older_than) if older_than else None)
         wanted = SessionFilter(tags=parse_tags(tag), idle_since=idle_since, ever_tagged=ever_tagged)
         chosen, skipped = _matching(store.internals, wanted, removal)
         if tag and not ever_tagged:
@@ -177,10 +174,3 @@ def _confirm(chosen: list[str], what: str) -> None:
             typer.confirm(f"Delete {what}{plural(len(chosen), 'session')} for good?", abort=True, err=True)
     except typer.Abort:
         raise EventSinkError("Nothing was deleted. Answer y, or pass --yes.") from None
-
-
-def _parse_age(text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,6}) ?([hdw]?)", text.strip().lower())
-    if match is None:
-        raise InvalidArgumentError(f"--older-than takes hours, days or weeks, such as 12h, 30d or 8w, not {text!r}.")
-    return timedelta(**{_UNITS[match[2]]: int(match[1])})

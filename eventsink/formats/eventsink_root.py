@@ -17,7 +17,7 @@ from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.storage.files.backend import FileSession
-from eventsink.storage.files.paths import SessionFolder
+from eventsink.storage.files.paths import PACKED_LOG, SessionFolder
 from eventsink.storage.reader import LogReader
 
 NAME = "eventsink"
@@ -25,6 +25,10 @@ NAME = "eventsink"
 
 def recognise(candidate: Candidate) -> Source | None:
     """Return the source for a file that is an eventsink log, or None for any other file."""
+    if candidate.path.name == PACKED_LOG:
+        named = unquote(candidate.path.parent.name)
+        stated = SessionFolder.around(candidate.path, NAME, candidate.fs).stated_id()
+        return Source(NAME, stated or named, (candidate.path,))
     match candidate.first_lines:
         case [{"seq": 1, "type": "session_started", "session_id": str(session_id), "hash": str()}, *_]:
             return Source(NAME, session_id, (candidate.path,))
@@ -85,4 +89,4 @@ def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     }
 
 
-IMPORTER = Importer(NAME, recognise, read, open_log=open_log)
+IMPORTER = Importer(NAME, recognise, read, open_log=open_log, suffixes=(".jsonl", ".json", PACKED_LOG))

@@ -14,7 +14,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from eventsink.disk.filesystem import Folder
-from eventsink.errors import Location, SessionNotFoundError, StorageError
+from eventsink.errors import InvalidArgumentError, Location, SessionNotFoundError, StorageError
 from eventsink.events import Gap
 from eventsink.storage.chain import Position, Record
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
@@ -179,6 +179,16 @@ class StoredSession(Protocol):
 
     def rebuild(self, make_snapshot: MakeSnapshot) -> None:
         """Store a new snapshot, and make anything else that is derived from the log again."""
+
+    def pack(self, check: Callable[[], object] = lambda: None) -> tuple[int, int] | None:
+        """Compress the log until its next change, and return its sizes before and after, or None if that is done.
+
+        `check` is called first, under the session's lock. If it raises, nothing is changed. Raises `SessionLockedError`
+        if a writer has the session or wants it. A backend that cannot pack keeps this method, which refuses.
+        """
+        raise InvalidArgumentError(
+            f"Only a store that is a folder can be packed, and {self.backend.location} is not one."
+        )
 
     def delete(self, check: Callable[[], object] = lambda: None) -> None:
         """Erase the session, even a damaged one or on a full disk, and record that it was deleted.

@@ -14,7 +14,7 @@ from eventsink.errors import SessionLockedError, StorageError
 from eventsink.events import Repair
 from eventsink.events.codec import to_draft
 from eventsink.events.values import format_time
-from eventsink.storage.backend import LOCK_TIMEOUT, Holder, LogWriter, existing
+from eventsink.storage.backend import LOCK_TIMEOUT, Holder, LogWriter, StoredSession, existing
 from eventsink.storage.chain import START, encode_record, joined_lines
 from eventsink.storage.damage import plan_repair
 from eventsink.storage.ids import hidden_key, session_key
@@ -187,6 +187,8 @@ class DictSession:
     def rebuild(self, make_snapshot):
         with self.maintaining() as log:
             log.save_snapshot(make_snapshot(log))
+
+    pack = StoredSession.pack
 
     def delete(self, check=lambda: None):
         with self.maintaining():

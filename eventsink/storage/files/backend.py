@@ -14,7 +14,7 @@ from typing import Literal, cast
 from eventsink.disk.filesystem import make_dirs, names_in, read_file
 from eventsink.disk.lines import chunks
 from eventsink.disk.lockfile import LockFile, is_held
-from eventsink.errors import EventSinkError, Location, storage_errors
+from eventsink.errors import EventSinkError, Location, SessionLockedError, storage_errors
 from eventsink.events import Gap
 from eventsink.storage.backend import (
     LOCK_TIMEOUT,
@@ -28,7 +28,7 @@ from eventsink.storage.backend import (
 )
 from eventsink.storage.chain import Position, json_field
 from eventsink.storage.damage import plan_repair
-from eventsink.storage.files import erasure, journal, tombstones
+from eventsink.storage.files import erasure, journal, packing, tombstones
 from eventsink.storage.files.documents import FileDocuments
 from eventsink.storage.files.locks import SessionLock, read_holder
 from eventsink.storage.files.paths import Root, SessionFolder
@@ -38,6 +38,8 @@ from eventsink.storage.files.requests import RequestLock, is_held_here, lock_pat
 from eventsink.storage.files.writer import FileLogWriter
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
 from eventsink.storage.version import Changes, Version
+
+_PACK_LOCK_TIMEOUT = 0.1  # packing takes a pooled lock, so that a writer waits for it, but does not wait long itself
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,9 @@ class FileSession:
 
     @property
     def log_location(self) -> Path:
+        with suppress(OSError):
+            if self.folder.fs.stamp(self.folder.packed_log):
+                return self.folder.packed_log
         return self.folder.log
 
     @property
@@ -148,7 +153,7 @@ class FileSession:
         return open_log(self, self.folder, on_lost_tail)
 
     def read_bytes(self, offset: int, size: int) -> bytes:
-        with storage_errors("read", self.folder.log), closing(self.folder.fs.open(self.folder.log, "read")) as file:
+        with storage_errors("read", self.folder.log), closing(packing.open_current(self.folder)) as file:
             return file.read(offset, size)
 
     def stored_meta(self) -> bytes | None:
@@ -177,7 +182,11 @@ class FileSession:
             return is_held(self.folder.fs, self.folder.tool_running_lock)
 
     def repair(self, make_snapshot: MakeSnapshot, *, dry_run: bool) -> list[Gap]:
-        if dry_run and self.folder.fs.stamp(self.folder.log) is None:
+        with storage_errors("read", self.location):
+            has_two_logs = packing.has_two_logs(self.folder)
+        if has_two_logs:
+            return self._repair_two_logs(make_snapshot, dry_run=dry_run)
+        if dry_run and not self.folder.has_log():
             return [Gap(start=0, end=0, line=1, reason="the log is missing")]
         if dry_run:
             with self.read() as reader:
@@ -193,9 +202,34 @@ class FileSession:
         with self._maintaining("rebuild"), self.read() as log:
             log.rebuild(make_snapshot(log))
 
+    def pack(self, check: Callable[[], object] = lambda: None) -> tuple[int, int] | None:
+        folder, fs = self.folder, self.folder.fs
+        with storage_errors("pack", self.location):
+            if fs.stamp(folder.packed_log) and not (fs.stamp(folder.log) or fs.stamp(folder.new_log)):
+                return None
+        if (holder := self.holder()) and holder.is_alive:
+            raise SessionLockedError(self.id, holder.pid, holder.host)
+        with self._maintaining("pack", kind="pooled", timeout=_PACK_LOCK_TIMEOUT) as lock:
+
+            def give_way() -> None:
+                if lock.is_wanted():
+                    raise SessionLockedError(self.id, None, None)
+
+            with suppress(FileNotFoundError):
+                fs.remove(folder.new_log)  # left by a crash
+            if packing.settle(folder):
+                return None
+            check()
+            if not (size := (fs.stamp(folder.log) or (0,))[0]):
+                return None
+            packing.pack(folder, folder.log, give_way)
+            return size, (fs.stamp(folder.packed_log) or (0,))[0]
+
     def delete(self, check: Callable[[], object] = lambda: None) -> None:
         with self._maintaining("delete"):
             check()
+            with suppress(OSError):  # so that both logs get a tombstone, if the disk has room
+                self._move_second_log()
             self._mark_copies_deleted()
             erasure.delete(self.folder, _log_id(self))
 
@@ -207,6 +241,7 @@ class FileSession:
         is_masking: bool = False,
     ) -> None:
         with self._maintaining("delete the text of"):
+            packing.settle(self.folder)
             with erasure.replacing(self.folder):
                 with self.read() as old:
                     self._mark_copies_deleted()
@@ -227,20 +262,36 @@ class FileSession:
 
     def conflicting_copies(self) -> list[StoredSession]:
         with storage_errors("read", self.location):
-            copies = takewhile(lambda copy: copy.fs.stamp(copy.log), map(self.folder.conflict, count(1)))
+            copies = takewhile(SessionFolder.has_log, map(self.folder.conflict, count(1)))
             return list(map(FileSession, copies))
 
     def add_conflicting_copy(self, source: StoredSession, shared: Position) -> FileSession:
-        copy = self.folder.conflict(len(self.conflicting_copies()) + 1)
+        copy = self._next_conflict()
         with storage_errors("write", copy.log), source.read() as log:
             make_dirs(copy.fs, copy.path)
-            erasure.write_new_log(copy, chunks(log.data, 0, shared.offset))
-            erasure.install_new_log(copy)
+            packing.write_new_log(copy, chunks(log.data, 0, shared.offset))
+            packing.install_new_log(copy)
         return FileSession(copy)
 
     def set_aside_writes(self) -> list[Location]:
         names = names_in(self.folder.fs, self.location)
         return [self.location / name for name in names if name.startswith("unfinished-")]
+
+    def _next_conflict(self) -> SessionFolder:
+        return self.folder.conflict(len(self.conflicting_copies()) + 1)
+
+    def _repair_two_logs(self, make_snapshot: MakeSnapshot, *, dry_run: bool) -> list[Gap]:
+        reason = f"{packing.TWO_LOGS}; events.jsonl goes to {self._next_conflict().root.path}, which can be imported"
+        gaps = [Gap(start=0, end=0, line=1, reason=reason)]
+        if dry_run:
+            return gaps
+        with self._maintaining("repair"):
+            self._move_second_log()
+        return gaps + self.repair(make_snapshot, dry_run=False)
+
+    def _move_second_log(self) -> None:
+        if packing.has_two_logs(self.folder):
+            packing.move_second_log(self.folder, self._next_conflict())
 
     def _lock(self, kind: LeaseKind, timeout: float, must_exist: bool, *, may_lack_note: bool = False) -> SessionLock:
         if must_exist:
@@ -253,12 +304,14 @@ class FileSession:
         return lock
 
     @contextmanager
-    def _maintaining(self, action: str, *, must_exist: bool = True) -> Iterator[None]:
+    def _maintaining(
+        self, action: str, *, must_exist: bool = True, kind: LeaseKind = "exclusive", timeout: float = LOCK_TIMEOUT
+    ) -> Iterator[SessionLock]:
         """Hold the session's lock without running the session, so that the mark of a crash stays."""
-        lock = self._lock("exclusive", LOCK_TIMEOUT, must_exist, may_lack_note=True)
+        lock = self._lock(kind, timeout, must_exist, may_lack_note=True)
         try:
             with storage_errors(action, self.location):
-                yield
+                yield lock
         finally:
             lock.release(clean=not lock.was_left_unclean or not self.exists())
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from eventsink.disk.filesystem import is_disk_full, remove_tree, rename, write_all
+from eventsink.disk.filesystem import is_disk_full, remove_tree
 from eventsink.errors import StorageError
-from eventsink.storage.files import journal
+from eventsink.storage.files import journal, packing
 from eventsink.storage.files.paths import SessionFolder
 from eventsink.storage.files.tombstones import write_tombstone
 
@@ -16,7 +16,7 @@ from eventsink.storage.files.tombstones import write_tombstone
 def delete(folder: SessionFolder, log_id: str | None) -> None:
     """Remove the folder. The tombstone comes first, so that a crash half way leaves a session to delete again."""
     _write_tombstone_on_any_disk(folder, log_id)
-    _remove_all_but(folder, folder.log)
+    _remove_all_but(folder, folder.log, folder.packed_log)
     with journal.changing_folder(folder):
         remove_tree(folder.fs, folder.path)
     folder.fs.sync_dir(folder.root.sessions)
@@ -42,8 +42,8 @@ def replacing(folder: SessionFolder) -> Iterator[None]:
 
 def prepare_replacement(folder: SessionFolder, lines: Iterable[bytes]) -> None:
     """Remove everything but the log and its meta, and write the new log beside the old one."""
-    _remove_all_but(folder, folder.log, folder.meta)
-    write_new_log(folder, lines)
+    _remove_all_but(folder, folder.log, folder.packed_log, folder.meta)
+    packing.write_new_log(folder, lines)
 
 
 def replace_log(folder: SessionFolder, log_id: str | None, *, is_masking: bool) -> None:
@@ -51,27 +51,17 @@ def replace_log(folder: SessionFolder, log_id: str | None, *, is_masking: bool) 
     with suppress(FileNotFoundError):
         folder.fs.remove(folder.meta)
     folder.fs.sync_dir(folder.path)
-    install_new_log(folder)
-
-
-def write_new_log(folder: SessionFolder, parts: Iterable[bytes]) -> None:
-    with closing(folder.fs.open(folder.new_log, "append")) as file:
-        file.truncate(0)
-        for part in parts:
-            write_all(file, 0, part)
-        file.sync()
-
-
-def install_new_log(folder: SessionFolder) -> None:
-    rename(folder.fs, folder.new_log, folder.log)
-    folder.fs.sync_dir(folder.path)
+    if folder.fs.stamp(folder.packed_log):  # the new log takes the same form, so that one rename erases the old
+        packing.pack(folder, folder.new_log)
+    else:
+        packing.install_new_log(folder)
 
 
 def _write_tombstone_on_any_disk(folder: SessionFolder, log_id: str | None) -> None:
     """Write the tombstone while the log is still whole. On a full disk, the files beside the log make room for it."""
     if _fits(folder, log_id):
         return
-    _remove_all_but(folder, folder.log, folder.meta)
+    _remove_all_but(folder, folder.log, folder.packed_log, folder.meta)
     with suppress(FileNotFoundError):
         folder.fs.remove(folder.root.journal)
     if not _fits(folder, log_id):  # another program took the space

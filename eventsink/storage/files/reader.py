@@ -15,6 +15,8 @@ from eventsink.errors import DamagedLogError, storage_error, storage_errors
 from eventsink.events.values import Json
 from eventsink.storage.backend import Snapshot, StoredSession, not_found
 from eventsink.storage.chain import START, Position, json_field
+from eventsink.storage.files.packed_file import PackedFile
+from eventsink.storage.files.packing import open_current
 from eventsink.storage.files.paths import SessionFolder
 from eventsink.storage.files.uuids import UuidIndex
 from eventsink.storage.reader import LogReader, OnLostTail
@@ -24,9 +26,9 @@ _CHECKPOINT_LAYOUT = b"3"  # raise it when the file's layout changes: old checkp
 
 
 class LogFile:
-    """This implements `LogBytes` on a plain `events.jsonl`."""
+    """This implements `LogBytes` on `events.jsonl` or `events.jsonl.zst`."""
 
-    def __init__(self, file: File, location: Path) -> None:
+    def __init__(self, file: File | PackedFile, location: Path) -> None:
         self.file, self.location = file, location
 
     @property
@@ -50,10 +52,20 @@ class FileLogReader(LogReader):
     """
 
     def __init__(
-        self, session: StoredSession, folder: SessionFolder, file: File, synced: Position, on_lost_tail: OnLostTail
+        self,
+        session: StoredSession,
+        folder: SessionFolder,
+        file: File | PackedFile,
+        synced: Position,
+        on_lost_tail: OnLostTail,
     ) -> None:
-        super().__init__(session, LogFile(file, folder.log), synced, on_lost_tail=on_lost_tail)
-        self.folder, self.file = folder, file
+        self.folder, self._bytes = folder, LogFile(file, folder.log)
+        self._use(file)
+        super().__init__(session, self._bytes, synced, on_lost_tail=on_lost_tail)
+
+    @property
+    def location(self) -> Path:
+        return self._bytes.location
 
     def find(self, uuid: str) -> Json | None:
         offset = self._uuids.offset_of(uuid)
@@ -91,6 +103,12 @@ class FileLogReader(LogReader):
     def _uuids(self) -> UuidIndex:
         return UuidIndex(self.folder, self, self._read_checkpoint()[0])
 
+    def _use(self, log: File | PackedFile) -> None:
+        """Read from this file from now on. `file` is what is on the disk, and `packed` is set if that is packed."""
+        self.file = log.file if isinstance(log, PackedFile) else log
+        self.packed = log if isinstance(log, PackedFile) else None
+        self._bytes.file, self._bytes.location = log, self.folder.packed_log if self.packed else self.folder.log
+
     def _sync_name(self) -> None:
         self.folder.fs.sync_dir(self.folder.path)
         self.folder.fs.sync_dir(self.folder.root.sessions)
@@ -105,7 +123,9 @@ class FileLogReader(LogReader):
 
     def _written_version(self) -> Version:
         """Return only the log's size and time, which a careful copy of the root keeps along with the checkpoint."""
-        return Version(*self.folder.fs.stamp(self.folder.log) or ())
+        if (packed := self.packed) and packed.origin:
+            return Version(self.size, packed.origin.modified_ns)
+        return Version(*self.folder.fs.stamp(self.location) or ())
 
     def _checksum(self, body: bytes) -> bytes:
         """The key is part of the checksum, so that a renamed copy is checked from its first record."""
@@ -119,8 +139,8 @@ def open_log(session: StoredSession, folder: SessionFolder, on_lost_tail: OnLost
     with storage_errors("read", folder.log):
         synced = read_synced(folder)
         try:
-            file = folder.fs.open(folder.log, "read")
-        except (FileNotFoundError, NotADirectoryError):
+            file = open_current(folder)
+        except FileNotFoundError:
             if not folder.exists():
                 raise not_found(session) from None
             raise DamagedLogError(folder.log, 1, 0, "the log is missing, though its meta.json is there") from None

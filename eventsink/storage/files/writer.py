@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,8 +17,9 @@ from eventsink.events.codec import to_draft
 from eventsink.events.lifecycle import FORMAT
 from eventsink.storage.backend import LogWriter, StoredSession
 from eventsink.storage.chain import START, Position, Record, encode_record, joined_lines
-from eventsink.storage.files import journal
+from eventsink.storage.files import journal, packing
 from eventsink.storage.files.locks import SessionLock
+from eventsink.storage.files.packed_file import PackedFile
 from eventsink.storage.files.paths import SessionFolder
 from eventsink.storage.files.reader import FileLogReader, read_synced
 from eventsink.storage.files.tombstones import write_tombstone
@@ -24,7 +27,10 @@ from eventsink.storage.files.uuids import UuidIndex
 
 
 class FileLogWriter(FileLogReader, LogWriter):
-    """This implements `LogWriter` on a log file. It owns `lock` once it has been created."""
+    """This implements `LogWriter` on a log file. It owns `lock` once it has been created.
+
+    A packed log stays packed until the first change to it.
+    """
 
     def __init__(self, session: StoredSession, folder: SessionFolder, lock: SessionLock) -> None:
         synced = read_synced(folder)
@@ -32,12 +38,14 @@ class FileLogWriter(FileLogReader, LogWriter):
             with journal.changing_folder(folder), suppress(FileExistsError):
                 make_dirs(folder.fs, folder.root.sessions)
                 folder.fs.make_dir(folder.path)
-        super().__init__(session, folder, folder.fs.open(folder.log, "append"), synced, self._refuse_lost_tail)
-        self._lock = lock
-        self.was_left_unclean = self._must_rewrite = lock.was_left_unclean
+        file = packing.open_current(folder) if packing.settle(folder) else folder.fs.open(folder.log, "append")
+        super().__init__(session, folder, file, synced, self._refuse_lost_tail)
+        self._lock, self._file_mutex = lock, threading.Lock()  # the mutex keeps `check_lease` from a half-made switch
+        self.was_left_unclean = lock.was_left_unclean
+        self._must_rewrite = lock.was_left_unclean and not self.packed
         self._name_is_synced = synced.seq > 0
         # These are counts, since a sync may run beside an append. What an earlier writer left is the first change.
-        self._changes, self._changes_synced = 1, 0
+        self._changes, self._changes_synced = 0 if self.packed else 1, 0
         self._acknowledged = START  # the end of this writer's last append
 
     def recover(self, head: Position) -> bool:
@@ -57,6 +65,8 @@ class FileLogWriter(FileLogReader, LogWriter):
 
     def append(self, records: Sequence[Record], *, expect: Position, sync: bool, data: bytes | None = None) -> None:
         try:
+            if self.packed and not self.packed.is_sound():
+                deque(self.forward(), maxlen=0)  # the checkpoint does not know of the damage
             self.write_at_end(expect.offset, data or joined_lines(records), sync)
         except StorageError:
             raise
@@ -69,6 +79,8 @@ class FileLogWriter(FileLogReader, LogWriter):
         """Write all of `data` or none of it at `offset`, which must be the end of the file."""
         if self.sync_failure:
             raise self.sync_failure
+        if self.packed:
+            self._unpack(self.packed)
         if self.file.stat() != (offset, True):
             raise self._changed()
         try:
@@ -101,8 +113,9 @@ class FileLogWriter(FileLogReader, LogWriter):
 
     def check_lease(self) -> None:
         try:
-            if self.file.is_at(self.folder.log):
-                return
+            with self._file_mutex:
+                if self.file.is_at(self.location):
+                    return
             self.sync_failure = self.sync_failure or self._changed()
         except OSError as error:
             raise storage_error("read", self.location, error) from error
@@ -131,6 +144,8 @@ class FileLogWriter(FileLogReader, LogWriter):
 
     def set_aside_tail(self, offset: int) -> Path:
         """Move the bytes from `offset` on into a file of their own, and return its path."""
+        if self.packed:
+            self._unpack(self.packed)
         fs, number = self.folder.fs, 1
         while fs.stamp(path := self.folder.path / f"unfinished-{offset}-{number}.bin"):
             number += 1
@@ -161,6 +176,14 @@ class FileLogWriter(FileLogReader, LogWriter):
         lacks_newline = size > 0 and self.data.read(size - 1, 1) != b"\n"
         self.write_at_end(size, b"\n" * lacks_newline + joined_lines(records), sync=True)
         self.synced, self._gaps = START, {}
+
+    def _unpack(self, packed: PackedFile) -> None:
+        self.check_lease()
+        packing.write_plain(self.folder, packed)
+        plain = self.folder.fs.open(self.folder.log, "append")
+        with self._file_mutex, closing(packed):
+            self._use(plain)
+        packing.remove_packed(self.folder)
 
     def _refuse_lost_tail(self, loss: DamagedLogError) -> None:
         """Raise, unless the log was cut inside a batch. That looks like a torn write, and `recover` deals with it."""

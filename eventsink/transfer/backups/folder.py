@@ -13,7 +13,7 @@ from eventsink.errors import InvalidArgumentError, StorageError, storage_errors
 from eventsink.index.search.folder import IndexFolder
 from eventsink.storage.backend import Backend
 from eventsink.storage.chain import START, json_field
-from eventsink.storage.files import erasure
+from eventsink.storage.files import packing
 from eventsink.storage.files.backend import FileBackend, FileSession
 from eventsink.storage.files.paths import Root, SessionFolder
 from eventsink.storage.version import Version
@@ -123,8 +123,8 @@ class CopyFolder:
         try:
             with storage_errors("write", staged.log):
                 make_dirs(self._fs, staged.path)
-                erasure.write_new_log(staged, parts)
-                erasure.install_new_log(staged)
+                packing.write_new_log(staged, parts)
+                packing.install_new_log(staged)
             yield FileSession(staged)
         finally:
             with suppress(OSError):
@@ -133,6 +133,7 @@ class CopyFolder:
     def install(self, staged: FileSession) -> None:
         folder = self._folder
         with storage_errors("write", folder.log):
+            packing.unpack(folder)  # so that one rename replaces the log
             _remove(self._fs, folder.checkpoint, folder.meta)
             rename(self._fs, staged.folder.log, folder.log)
             self._fs.sync_dir(folder.path)
@@ -140,10 +141,10 @@ class CopyFolder:
     def set_log_aside(self) -> Path:
         """Copy the log to a file of its own, and return its path. The log stays, so that the session is never gone."""
         folder, number = self._folder, 1
-        with storage_errors("write", folder.path), closing(self._fs.open(folder.log, "read")) as log:
+        with storage_errors("write", folder.path), closing(packing.open_current(folder)) as log:
             while self._fs.stamp(path := folder.path / f"earlier-{number}.jsonl"):
                 number += 1
-            erasure.write_new_log(folder, chunks(log, 0, log.stat()[0]))
+            packing.write_new_log(folder, chunks(log, 0, log.stat()[0]))
             rename(self._fs, folder.new_log, path)
             self._fs.sync_dir(folder.path)
         return path
