@@ -114,6 +114,7 @@ from eventsink.repricing import reprice as reprice
 from eventsink.session.exchanges import Exchange as Exchange
 from eventsink.session.following import Update as Update
 from eventsink.session.many import SkippedSession as SkippedSession
+from eventsink.session.packing import PackReport as PackReport
 from eventsink.session.reader import LaneInfo as LaneInfo
 from eventsink.session.reader import SessionReader as SessionReader
 from eventsink.session.resume import ResumedWriter as ResumedWriter

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,7 @@ from eventsink.transfer.workers import collect_garbage_rarely
 _MAX_LINES_SHOWN = 20
 _MAX_PROCESSES = 8
 _WATCH_SECONDS = 1
+_IDLE_WHILE_WATCHING = timedelta(hours=1)  # or each new line would unpack and pack its whole session
 
 
 def import_(
@@ -63,6 +65,9 @@ def import_(
     mask_stored: Annotated[
         bool, typer.Option("--mask-stored", help="With --redact, also mask what these sessions hold already.")
     ] = False,
+    pack: Annotated[
+        bool, typer.Option("--pack", help="Compress the sessions. With --watch, once they have been idle for an hour.")
+    ] = False,
 ) -> None:
     """Import other programs' transcripts, or another root. Importing again adds only what is new.
 
@@ -85,6 +90,7 @@ def import_(
                 usage_only=usage_only,
                 redact=redact_secrets if redact else None,
                 mask_stored=mask_stored,
+                pack=_IDLE_WHILE_WATCHING if pack and watch else pack,
                 tz=tz,
                 processes=processes or min(os.cpu_count() or 1, _MAX_PROCESSES),
                 progress=report_progress,
@@ -143,6 +149,7 @@ def _print_import(report: ImportReport, *, by_format: bool = False) -> None:
         )
     rest = [
         (report.unchanged, f"{plural(len(report.unchanged), 'session')} had nothing new"),
+        (report.packed, f"packed {plural(len(report.packed), 'session')}"),
         (report.masked, f"masked the stored secrets of {plural(len(report.masked), 'session')}"),
         (report.unmasked, f"{plural(len(report.unmasked), 'session')} kept secrets unmasked"),
         (report.withheld, f"{plural(len(report.withheld), 'deleted session')} stayed deleted"),

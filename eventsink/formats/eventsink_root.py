@@ -89,4 +89,4 @@ def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     }
 
 
-IMPORTER = Importer(NAME, recognise, read, open_log=open_log, suffixes=(".jsonl", ".json", PACKED_LOG))
+IMPORTER = Importer(NAME, recognise, read, open_log=open_log, suffixes=(".jsonl", ".json", ".jsonl.zst"))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from datetime import tzinfo
+from datetime import timedelta, tzinfo
 
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
@@ -61,6 +61,7 @@ class ImportReport:
         failed: The files that could not be imported in full, each with its `file` and `error`.
         unmasked: The ids of the sessions that still hold secrets from before, which `redact` would have masked.
         masked: The ids of the sessions in which `mask_stored` has masked such secrets.
+        packed: The ids of the sessions that `pack` has packed.
         by_format: For each format that was found, its `places`, its number of `sessions`, and how many were `imported`.
         empty_paths: The paths that were asked for and held nothing that could be read.
     """
@@ -75,6 +76,7 @@ class ImportReport:
     masked: list[str] = field(default_factory=list)
     by_format: dict[str, FormatSummary] = field(default_factory=dict)
     empty_paths: list[str] = field(default_factory=list)
+    packed: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -105,6 +107,7 @@ def import_sessions(
     processes: int = 1,
     progress: Progress | None = None,
     mask_stored: bool = False,
+    pack: bool | timedelta = False,
 ) -> ImportReport:
     """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
@@ -122,6 +125,8 @@ def import_sessions(
             needs a `__main__` guard.
         progress: A function that is called with the bytes done so far and the bytes in all.
         mask_stored: Whether to apply `redact` also to what these sessions hold already. That replaces their logs.
+        pack: Whether to pack these sessions afterwards, as `EventStore.pack` does. Given an age, only those that were
+            last active longer ago are packed.
 
     Raises:
         NothingToImportError: No transcript was found.
@@ -164,6 +169,13 @@ def import_sessions(
         report.masked, report.unmasked = masking.deleted, list(masking.failed)
         report.failed += [
             FailedImport(str(backend.session(each).log_location), str(e)) for each, e in masking.failed.items()
+        ]
+    if pack or isinstance(pack, timedelta):
+        stored = [each for each in (*report.imported, *report.unchanged, *report.withheld) if each in store]
+        packing = store.pack(stored, older_than=pack if isinstance(pack, timedelta) else None, progress=progress)
+        report.packed = packing.packed
+        report.failed += [
+            FailedImport(str(backend.session(each).log_location), e) for each, e in packing.failed.items()
         ]
     return report
 

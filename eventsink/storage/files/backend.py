@@ -222,7 +222,8 @@ class FileSession:
             check()
             if not (size := (fs.stamp(folder.log) or (0,))[0]):
                 return None
-            packing.pack(folder, folder.log, give_way)
+            packing.write_new_packed_log(folder, folder.log, give_way)
+            packing.install_new_packed_log(folder, folder.log)
             return size, (fs.stamp(folder.packed_log) or (0,))[0]
 
     def delete(self, check: Callable[[], object] = lambda: None) -> None:

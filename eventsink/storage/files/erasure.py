@@ -44,6 +44,8 @@ def prepare_replacement(folder: SessionFolder, lines: Iterable[bytes]) -> None:
     """Remove everything but the log and its meta, and write the new log beside the old one."""
     _remove_all_but(folder, folder.log, folder.packed_log, folder.meta)
     packing.write_new_log(folder, lines)
+    if folder.fs.stamp(folder.packed_log):  # the new log takes the same form, so that one rename erases the old
+        packing.write_new_packed_log(folder, folder.new_log)
 
 
 def replace_log(folder: SessionFolder, log_id: str | None, *, is_masking: bool) -> None:
@@ -51,8 +53,8 @@ def replace_log(folder: SessionFolder, log_id: str | None, *, is_masking: bool) 
     with suppress(FileNotFoundError):
         folder.fs.remove(folder.meta)
     folder.fs.sync_dir(folder.path)
-    if folder.fs.stamp(folder.packed_log):  # the new log takes the same form, so that one rename erases the old
-        packing.pack(folder, folder.new_log)
+    if folder.fs.stamp(folder.packed_log):
+        packing.install_new_packed_log(folder, folder.new_log)
     else:
         packing.install_new_log(folder)
 

@@ -60,8 +60,10 @@ def settle(folder: SessionFolder) -> bool:
     return is_packed
 
 
-def pack(folder: SessionFolder, source: Path, between_frames: Callable[[], object] = lambda: None) -> None:
-    """Make the plain file `source` the packed log, and remove it. If `between_frames` raises, nothing is changed."""
+def write_new_packed_log(
+    folder: SessionFolder, source: Path, between_frames: Callable[[], object] = lambda: None
+) -> None:
+    """Write the packed form of the plain file `source`, and check it. If `between_frames` raises, nothing is left."""
     fs, temporary = folder.fs, folder.new_packed_log
     try:
         with closing(fs.open(source, "read")) as plain, closing(fs.open(temporary, "append")) as file:
@@ -77,12 +79,15 @@ def pack(folder: SessionFolder, source: Path, between_frames: Callable[[], objec
             packed = PackedFile(file)
             if packed.stat()[0] != plain.stat()[0] or not _begin_alike(plain, packed):
                 raise OSError(errno.EIO, "the packed copy does not read back as the log")
-        rename(fs, temporary, folder.packed_log)
     except BaseException:
         with suppress(OSError):
             fs.remove(temporary)
         raise
-    fs.sync_dir(folder.path)
+
+
+def install_new_packed_log(folder: SessionFolder, source: Path) -> None:
+    rename(folder.fs, folder.new_packed_log, folder.packed_log)
+    folder.fs.sync_dir(folder.path)
     _remove(folder, source)
 
 

@@ -48,7 +48,8 @@ class BackupFolder:
     def erase_all_but_log(self, key: str) -> None:
         folder = self._root.folder_by_key(key)
         with storage_errors("delete", folder.path):
-            _remove(self._fs, *{folder.path / name for name in self._fs.list_dir(folder.path)} - {folder.log})
+            paths = {folder.path / name for name in self._fs.list_dir(folder.path)}
+            _remove(self._fs, *paths - {folder.log, folder.packed_log})
             _remove(self._fs, self._root.pending / key)
 
     def erase_caches(self) -> None:
