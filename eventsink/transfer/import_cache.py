@@ -44,7 +44,7 @@ class ImportCache:
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
         versions = [(self._options.importer_of(source).version, source.revision) for source in sources]
         modified_ns = max((stamp[1] for stamp in stamps if stamp), default=0)
-        if all(source.revision for source in sources):  # the file changes with every other session in it too
+        if all(source.key and source.revision for source in sources):  # the file changes with its other sessions too
             stamps = []
         # A file is read once more when it has become idle, since only its age shows that a killed run is over.
         is_idle = bool(stamps) and time.time() - modified_ns / 1e9 > IDLE_AFTER.total_seconds()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import tracemalloc
 from collections import deque
 from datetime import UTC, datetime, timedelta
@@ -9,7 +10,8 @@ from decimal import Decimal
 from itertools import count
 
 import pytest
-from helpers import SAMPLES, jsonl, needs_samples, texts
+import zstandard
+from helpers import SAMPLES, TESTS, jsonl, needs_samples, texts
 
 from eventsink import (
     Approval,
@@ -26,6 +28,7 @@ from eventsink import (
 from eventsink.events import RunningTotal, ThinkingLevelChange
 from eventsink.formats import format_named
 from eventsink.formats.common.reading import Candidate, SourceReader
+from eventsink.testing import check_importer
 
 START = datetime(2026, 12, 25, 10, tzinfo=UTC)
 BIG, SMALL = "gpt-5.5", "gpt-5.4-mini"
@@ -247,7 +250,7 @@ def test_a_conversation_is_replayed_once_and_every_line_is_kept(home, imported):
 )
 def test_injected_context_is_no_prompt(home, imported, text, kinds, is_prompt):
     labels = {"internal_chat_message_metadata_passthrough": {"content_item_kinds": kinds}}
-    session = imported(Thread(home).start().item(**said("user", text), **labels))
+    session = imported(Thread(home).start().item(**said("user", text), **labels).say("Hello"))
 
     assert session.meta.first_prompt == (text if is_prompt else None)
 
@@ -294,19 +297,20 @@ def test_every_kind_of_item(home, imported):
         ("Exit code: 0\nWall time: 3 seconds\nOutput:\nExit code: 1\n", "ok", 3),
         ("Chunk ID: 1\nWall time: 9.0 seconds\nProcess running with session ID 7\nOutput:\nExit code: 1", "ok", 9),
         ('{"output":"no","metadata":{"exit_code":1,"duration_seconds":0.2}}', "error", 0.2),
-        ("The log says: rejected by user\nExit code: 1", "ok", 0.01),
-        ("apply_patch verification failed: no such file", "error", 0.01),
-        ("aborted", "interrupted", 0.01),
+        ("The log says: rejected by user\nExit code: 1", "ok", None),
+        ("apply_patch verification failed: no such file", "error", None),
+        ("aborted", "interrupted", None),
         ("Wall time: 2.5 seconds\naborted by user", "interrupted", 2.5),
-        ("exec command rejected by user", "rejected", 0.01),
+        ("exec command rejected by user", "rejected", None),
     ],
 )
 def test_a_results_words_tell_how_it_went(home, imported, output, status, seconds):
     session = imported(Thread(home, OLD).ask("Go.").call("c").output("c", output))
 
     result = results(session)["c"]
-    assert (result.text, result.is_error) == (output, status != "ok")
-    assert (result.audit.exit_status, result.audit.duration.total_seconds()) == (status, seconds)
+    assert (result.text, result.is_error) == ("no" if output.startswith("{") else output, status != "ok")
+    duration = result.audit.duration
+    assert (result.audit.exit_status, duration and duration.total_seconds()) == (status, seconds)
     assert [(a.decision, a.by) for a in session.events(types=Approval)] == [("rejected", "user")] * (
         status == "rejected"
     )
@@ -335,6 +339,7 @@ def test_display_events_give_status_timing_and_approvals(home, imported):
 
 
 def test_interruptions_and_status(home, imported):
+    home.ticks = (datetime.now(UTC) - START) // timedelta(milliseconds=10)
     thread = Thread(home).ask("Go.").event("turn_aborted", reason="interrupted")
     session = imported(thread)
     assert (session.meta.status, session.pending_interrupt().reason) == ("interrupted", "interrupted")
@@ -487,6 +492,149 @@ def test_spend_that_only_the_running_total_shows_is_marked(home, imported):
 
     (total,) = session.events(types=RunningTotal)
     assert (session.meta.cost.input_tokens, total.by_model[BIG].input_tokens) == (400, 600)
+
+
+def snapshots(home, script, version=OLD):
+    """Writes `total/last` as a count, `say` as an answer, `turn` as a prompt and `rN` as a record."""
+    thread = Thread(home, version).ask("Go.")
+    for step in script.split():
+        if "/" in step:
+            total, last = (usage(int(each)) for each in step.split("/"))
+            thread.event("token_count", info={"total_token_usage": total, "last_token_usage": last})
+        elif step == "turn":
+            thread.end().ask("More.")
+        else:
+            thread.say("Hm") if step == "say" else thread.record(int(step[1:]))
+    return thread.end()
+
+
+STALE, INTERLEAVED = "say 10/10 say 22/12 10/10 22/12 say 37/15", "say 100/100 say 210/110 say 1/1 say 330/120 say 3/2"
+
+
+@pytest.mark.parametrize(
+    ("script", "counted", "missing"),
+    [
+        (STALE, [10, 12, 15], 0),
+        ("say 10/10 say 22/12 say 10/10 37/15", [10, 12, 15], 0),
+        ("say 10/10 say 22/12 turn 10/10 say 22/12 37/15", [10, 12, 15], 0),
+        ("say 10/10 say 22/12 turn say 10/10 37/15", [10, 12, 15], 0),
+        ("say 10/10 say 22/12 0/0 22/12 say 37/15", [10, 12, 15], 0),
+        ("say 10/10 say 22/12 turn say 10/10 say 22/12", [10, 12, 10, 12], 0),
+        ("say say 22/12 10/10 say 37/15", [12, 10, 15], 0),
+        (INTERLEAVED, [100, 110, 1, 120, 2], 0),
+        ("say 100/100 say 1/1 100/100 1/1 say 210/110 1/1 say 3/2", [100, 1, 110, 2], 0),
+        ("say 100/100 say 1/1 say 330/120", [100, 1, 120], 110),
+        ("say r10 10/10 say r12 22/12 10/10 22/12", [10, 12], 0),
+        ("say r10 say r12 22/12 10/10", [10, 12], 0),
+        ("say r10 10/10 say r12 22/12 say r10 10/10 32/10", [10, 12, 10], 0),
+    ],
+)
+def test_repeated_stale_and_interleaved_totals(home, imported, store, script, counted, missing):
+    session = imported(thread := snapshots(home, script))
+
+    assert [sent for sent, _ in charges(session)] == counted
+    assert sum(each.input_tokens for each in store.costs().unitemised) == missing
+    assert natives(session) == thread.lines
+
+
+# Sessions that people recognise
+
+IDE = "# Context from my IDE setup:\n\n## Active file: a.py\n\n## My request for Codex:\nFix the tests\n"
+SHELL = "<user_shell_command>\n<command>\ngit status\n</command>\n<result>\nclean\n</result>\n</user_shell_command>"
+
+
+def killed_in_an_ide(home):
+    thread = Thread(home, OLD, git={"branch": "fix"}).ask(IDE).item(**said("user", SHELL))
+    thread.item("function_call", name="shell", arguments='{"command": ["bash", "-lc", "ls -a"]}', call_id="a")
+    thread.output("a", '{"output":"one\\ntwo","metadata":{"exit_code":0,"duration_seconds":3}}').call("b")
+    home.ticks += 400_000
+    return thread.output("b", "Done").count(100)
+
+
+def check_recognisable(store, cli, thread):
+    meta = store.session(thread.id).meta
+    assert (meta.name, meta.status, meta.program) == ("Fix the tests", "interrupted", "codex")
+    assert (meta.metadata["branch"], meta.metadata["codex"]["git_branch"]) == ("fix", "fix")
+    shown = cli("show", thread.id, "--full").stdout
+    assert [each for each in ("! git status", '"ls -a"', "two") if each not in shown] == []
+    assert [each for each in ("IDE setup", "<command>", "-lc", "exit_code") if each in shown] == []
+    calls = json.loads(cli("tools", thread.id, "--calls", "--json").stdout)
+    assert [call["duration_estimated"] for call in calls["calls"]] == [False, True]
+
+
+def test_a_session_is_shown_in_the_persons_words(home, imported, store, cli):
+    session = imported(thread := killed_in_an_ide(home))
+
+    check_recognisable(store, cli, thread)
+    assert texts(session.context())[:4] == ["Fix the tests", "! git status\n\nclean", "", "one\ntwo"]
+    assert natives(session) == thread.lines
+
+
+def test_markup_beside_a_prompt_is_not_its_name(home, imported):
+    parts = ["<environment_context>x</environment_context>", "<image name=[Image #1]>", "</image>", "Look"]
+    content = [{"type": "input_text", "text": text} for text in parts]
+
+    assert imported(Thread(home).start().item("message", role="user", content=content)).meta.name == "Look"
+
+
+def test_the_index_names_a_thread_and_renames_it(home, imported, store):
+    thread, entries = Thread(home).turn("One", "1", 100), []
+    updated_at = imported(thread).meta.updated_at
+    for name in ("Plan", "Build", "Plan"):
+        entries.append({"id": thread.id, "thread_name": name, "updated_at": home.stamp()})
+        (home.path / "session_index.jsonl").write_bytes(jsonl(*entries, {"id": "other", "thread_name": "No"}))
+        import_sessions(store, home.path)
+
+        assert [(meta.name, meta.updated_at) for meta in store.sessions()] == [(name, updated_at)]
+
+
+def test_a_rollout_with_only_bookkeeping_is_no_session(home, store):
+    used = Thread(home).turn("One", "1", 100)
+    opened = Thread(home).item(**said("user", "<environment_context>x</environment_context>")).context()
+
+    assert import_sessions(store, [used.save(), opened.save()]).imported == [used.id] == [store.resolve("last")]
+
+
+@pytest.mark.parametrize(("policy", "seconds"), [("on-request", 3), ("never", 4000)])
+def test_a_wait_for_approval_is_not_running_time(home, imported, policy, seconds):
+    thread = Thread(home).ask("Go.").context(approval_policy=policy).call("a")
+    times = {"started_at_ms": 1_798_192_800_000, "completed_at_ms": 1_798_196_800_000}
+    thread.event("item_completed", item={"id": "a", "duration": {"secs": 3, "nanos": 0}}, **times).output("a", "")
+
+    assert results(imported(thread))["a"].audit.duration.total_seconds() == seconds
+
+
+def released_threads(home):
+    """These are the rollouts from which release 4469e5f made `released-codex`."""
+    return snapshots(home, STALE), snapshots(home, INTERLEAVED), killed_in_an_ide(home)
+
+
+def test_an_archive_of_the_first_release_is_corrected(home, store, cli):
+    shutil.copytree(TESTS / "formats/released-codex", store.root / "sessions")
+    threads = stale, _, killed = released_threads(home)
+    assert (store.session(stale.id).meta.cost.input_tokens, bool(store.costs().unitemised)) == (59, True)
+    stale.save(jsonl(*stale.lines[:-3]))
+    import_sessions(store, stale.path)
+    assert store.session(stale.id).meta.cost.input_tokens == 59
+
+    import_sessions(store, [thread.save() for thread in threads])
+
+    costs = [store.session(thread.id).meta.cost for thread in threads]
+    assert [(cost.requests, cost.input_tokens) for cost in costs] == [(3, 37), (5, 333), (1, 100)]
+    assert not store.costs().unitemised
+    assert [natives(store.session(thread.id)) for thread in threads] == [thread.lines for thread in threads]
+    check_recognisable(store, cli, killed)
+    shutil.rmtree(store.root / "cache")
+    assert import_sessions(store, home.path).events == 0
+
+
+@pytest.mark.parametrize("version", [NEW, OLD, TURNLESS])
+def test_it_keeps_the_rules_of_importers(home, version):
+    threads = [*family(home, version), *released_threads(home)]
+    for thread in threads:
+        thread.save()
+
+    check_importer(CODEX, home.path, {each.id: {} for each in threads} | {threads[2].id: {"input_tokens": 37}})
 
 
 # Forks and subagents
@@ -715,12 +863,31 @@ def test_a_home_folders_other_files_are_left_alone(home, cli):
     assert (sorted(report["imported"]), report["bad_lines"]) == ([thread.id, renamed.id], [])
 
 
-def test_a_compressed_rollout_is_not_skipped_in_silence(home, store):
+def compress(path):
+    path.with_name(f"{path.name}.zst").write_bytes(zstandard.compress(path.read_bytes()))
+    path.unlink()
+
+
+def test_compressed_and_archived_rollouts_read_like_plain_ones(home, store, tmp_path, monkeypatch):
+    threads = parent, fork = family(home, NEW)
+    import_sessions(plain := EventStore(tmp_path / "plain"), [thread.save() for thread in threads])
+    (home.path / "archived_sessions").mkdir()
+    compress(parent.path.rename(home.path / "archived_sessions" / parent.path.name))
+    compress(fork.path)
+    monkeypatch.setenv("CODEX_HOME", str(home.path))
+
+    assert import_sessions(store, format="codex").ok
+    assert [outcome(store, thread) for thread in threads] == [outcome(plain, thread) for thread in threads]
+    again = import_sessions(plain, format="codex")
+    assert (again.ok, again.events) == (True, 0)
+
+
+def test_a_compressed_rollout_that_is_cut_off_is_not_skipped_in_silence(home, store):
     thread = Thread(home).turn("One", "1", 100)
     packed = thread.save(b"\x28\xb5\x2f\xfd").rename(f"{thread.path}.zst")
 
-    (failure,) = import_sessions(store, packed).failed
-    assert "zstd -d" in failure.error
+    report = import_sessions(store, packed)
+    assert (report.ok, "cut off" in report.bad_lines[0].reason) == (False, True)
 
     thread.save()
     report = import_sessions(store, [packed, thread.path])

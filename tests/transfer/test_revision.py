@@ -3,8 +3,9 @@
 import pytest
 from helpers import jsonl
 
-from eventsink import SessionWriter, Usage, import_sessions
-from eventsink.events import ModelRequest
+from eventsink import Usage, import_sessions
+from eventsink.events import StateSaved
+from eventsink.events.codec import to_draft
 from eventsink.importers import Importer, Source, Translator
 
 LINES = [
@@ -86,8 +87,8 @@ def test_usage_that_was_kept_after_a_deletion_is_left_alone(run, store):
 
 def test_a_session_that_was_recorded_live_is_left_alone(run, store):
     run(1)
-    with SessionWriter(store, "s") as writer:
-        writer.append(ModelRequest(model="gpt-4o"))
+    with store.internals.writers.borrow("s") as engine:
+        engine.write([to_draft(StateSaved(namespace="claude-agent-sdk", key="session_id", value="s"))])
 
     run(2, counted={"kept": 1})
     assert store.session("s").meta.cost.output_tokens == 300

@@ -18,4 +18,6 @@ def _usual_folder() -> Path:
     return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
 
 
-IMPORTER = Importer(NAME, recognise, read, usual_places=lambda: [_usual_folder()], suffixes=(".jsonl", ".jsonl.zst"))
+IMPORTER = Importer(
+    NAME, recognise, read, usual_places=lambda: [_usual_folder()], suffixes=(".jsonl", ".jsonl.zst"), version=2
+)

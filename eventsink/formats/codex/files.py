@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,8 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
 from eventsink.formats.codex.entries import NAME, dig, parse, uuid7_time
 from eventsink.formats.common.importer import Source
+from eventsink.formats.common.raw_lines import COMPRESSED
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
-
-COMPRESSED = ".zst"
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # A thread that has been reverted goes on in a new file, which has an id of its own.
@@ -72,7 +72,13 @@ class RolloutHeader:
     def agent(self) -> str | None:
         """This is the subagent's name, if any. One that Codex starts itself is named by its kind, such as `review`."""
         spawn = ("source", "subagent", "thread_spawn")
-        places = (("agent_nickname",), (*spawn, "agent_nickname"), ("agent_role",), (*spawn, "agent_role"))
+        places: tuple[tuple[str, ...], ...] = (
+            ("agent_nickname",),
+            (*spawn, "agent_nickname"),
+            ("agent_role",),
+            (*spawn, "agent_role"),
+        )
+        places += (("agent_type",), (*spawn, "agent_type"), (*spawn, "agent_path"))
         named = (self.detail(*keys) for keys in (*places, ("source", "subagent"), ("source", "subagent", "other")))
         return next(filter(None, named), "subagent" if dig(self.meta, "source", "subagent") else None)
 
@@ -93,12 +99,21 @@ def recognise(candidate: Candidate) -> Source | None:
     """Return the source for a rollout, or None for any other file. A compressed one counts if it has no plain copy."""
     path, fs = candidate.path, candidate.fs
     name = _FILE_NAME.fullmatch(path.name)
-    if path.suffix.lower() == COMPRESSED:
-        return Source(NAME, name["thread"], (path,)) if name and not fs.stamp(path.with_suffix("")) else None
+    if path.suffix.lower() == COMPRESSED and fs.stamp(path.with_suffix("")):
+        return None
     if not name and not any(map(_is_rollout_line, candidate.first_lines)):
         return None
     header = RolloutHeader.read(path, fs)
-    return Source(NAME, header.thread_id, (path,), tuple(base.header.path for base in bases(header, fs)))
+    earlier = tuple(base.header.path for base in bases(header, fs))
+    return Source(NAME, header.thread_id, (path,), earlier, revision=repr(indexed_name(header, fs)))
+
+
+def indexed_name(header: RolloutHeader, fs: FileSystem) -> tuple[str, str] | None:
+    """Return a thread's latest name in its home's `session_index.jsonl`, and when it was given."""
+    with suppress(OSError):
+        if (home := _home(header.path)) and (stamp := fs.stamp(index := home / "session_index.jsonl")):
+            return _names_in(index, stamp).get(header.thread_id)
+    return None
 
 
 def bases(header: RolloutHeader, fs: FileSystem) -> list[HistoryBase]:
@@ -121,9 +136,9 @@ def bases(header: RolloutHeader, fs: FileSystem) -> list[HistoryBase]:
 
 def find_rollout(rollout_id: str, beside: Path, fs: FileSystem) -> Path | None:
     """Return the file of a rollout, looking in the folder of `beside` and then in the rest of its Codex home."""
-    endings = (f"-{rollout_id}.jsonl", f"_{rollout_id}.jsonl")
+    endings = tuple(f"{mark}{rollout_id}.jsonl{suffix}" for mark in "-_" for suffix in ("", COMPRESSED))
     for folder in _folders(rollout_id, beside, fs):
-        for name in _names(folder, fs):
+        for name in sorted(_names(folder, fs)):  # the plain file comes first
             if name.endswith(endings):
                 return folder / name
     return None
@@ -141,8 +156,7 @@ def _folders(rollout_id: str, beside: Path, fs: FileSystem) -> Iterator[Path]:
     Folders are named by local date, which can differ by a day from the UTC date in the id.
     """
     yield beside.parent
-    home = next((folder.parent for folder in beside.parents[:4] if folder.name in (_LIVE, _ARCHIVED)), None)
-    if home is None:
+    if (home := _home(beside)) is None:
         return
     with suppress(OverflowError):
         made = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=uuid7_time(rollout_id) or 0)
@@ -152,6 +166,17 @@ def _folders(rollout_id: str, beside: Path, fs: FileSystem) -> Iterator[Path]:
         while level and len(level[0].parts) <= len(top.parts) + 3:
             yield from level
             level = [folder / name for folder in level for name in _names(folder, fs) if name.isdigit()]
+
+
+def _home(rollout: Path) -> Path | None:
+    return next((folder.parent for folder in rollout.parents[:4] if folder.name in (_LIVE, _ARCHIVED)), None)
+
+
+@lru_cache(maxsize=1)
+def _names_in(index: Path, _stamp: object) -> dict[str, tuple[str, str]]:
+    """Read an index once for all threads. `_stamp` makes a changed file be read again."""
+    entries = (map(line.value.get, ("id", "thread_name", "updated_at")) for line in SourceReader().lines(index))
+    return {str(thread): (str(name), str(given_at)) for thread, name, given_at in entries if _text_or_none(name)}
 
 
 def _names(folder: Path, fs: FileSystem) -> list[str]:

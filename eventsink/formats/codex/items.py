@@ -8,17 +8,12 @@ from typing import Any
 from eventsink.events import Extension, Image, Message, Text, Thinking
 from eventsink.events.values import Json
 from eventsink.formats.codex.entries import NAME, dig
+from eventsink.formats.codex.wording import INJECTED, as_typed
 
 SUMMARIES = ("compaction", "compaction_summary", "context_compaction")
 FROM_OTHER_AGENTS = ("agent_message", "inter_agent_communication")
 MESSAGES = frozenset({"message", "reasoning", "additional_tools", *SUMMARIES, *FROM_OTHER_AGENTS})
 
-_INJECTED = re.compile(
-    r"\s*(?:# AGENTS\.md instructions|Warning: apply_patch was requested via |Warning: The maximum number of unified "
-    r"|<(?:environment_context|user_instructions|user_shell_command|user_action|turn_aborted|subagent_notification"
-    r"|skill|hook_prompt|goal_context|codex_internal_context|recommended_plugins)[\s>])",
-    re.IGNORECASE,
-)
 _DATA_URL = re.compile(r"data:([^;,]+);base64,")
 
 
@@ -36,6 +31,9 @@ def message(item: Json, model: str | None, fields: Json) -> Message:
     if not is_prompt(item):
         fields = fields | {"synthetic": True}
     body = content(item["content"]) if kind == "message" or kind in FROM_OTHER_AGENTS else [_extension(item)]
+    if kind == "message" and item["role"] == "user":
+        stored = body if isinstance(body, str) else [block.model_dump(exclude_none=True) for block in body]
+        body = as_typed(stored, is_prompt=is_prompt(item))
     return Message(role=item.get("role") or "user", content=body, **fields)
 
 
@@ -59,7 +57,7 @@ def is_prompt(item: Json) -> bool:
     if kinds and "unknown" not in kinds:
         return any(kind.startswith("user.") for kind in kinds)
     parts = [{"text": item["content"]}] if isinstance(item["content"], str) else item["content"]
-    return not all(_INJECTED.match(part.get("text") or "") for part in parts)
+    return not all(INJECTED.match(part.get("text") or "") for part in parts)
 
 
 def _block(part: Json) -> Text | Image | Extension:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from eventsink.billing.totals import UNKNOWN_MODEL
-from eventsink.events import Event, ModelTotal, RunningTotal, Usage, provider_usage
+from eventsink.events import Custom, Event, ModelTotal, RunningTotal, Usage
 from eventsink.events.provider_usage.common import known, marked, not_understood, service_tier, unpriced_fee
 from eventsink.events.provider_usage.openai import has_fee, is_web_search
 from eventsink.events.values import Json
 from eventsink.formats.codex import tools
-from eventsink.formats.codex.entries import RolloutEntries, RolloutEntry, dig, digest, is_unique, text
+from eventsink.formats.codex.counts import TOTALLED, CodexCounts, RunningTotals
+from eventsink.formats.codex.entries import NAME, RolloutEntries, RolloutEntry, dig, digest, is_unique, text
 from eventsink.formats.codex.files import RolloutHeader
+from eventsink.formats.common.reading import MALFORMED
 from eventsink.formats.common.response_uuids import response_uuid
 
 PROVIDER = "openai"
 
-_MAX_TOKENS = 10**13
-_TOTALLED = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _AFTER_A_RESPONSE = ("compacted", "token_usage_record", "turn_context", "task_started", "task_complete", "turn_aborted")
 _UNKNOWN_TIER = "tier unknown: it was not recorded, and standard is assumed"
 _UNKNOWN_COMPACTOR = "a compaction, which may have been sent to the model before this one"
@@ -30,42 +31,6 @@ _CUT_OFF = "the response was cut off after searching, and its tokens were not re
 
 class NeedsLaterLinesError(Exception):
     """This is raised for a line that cannot be interpreted until Codex has written the lines after it."""
-
-
-class CodexCounts(NamedTuple):
-    """These are token counts as Codex reports them: input includes the cache, and output includes reasoning."""
-
-    input_tokens: int = 0
-    cached_input_tokens: int = 0
-    cache_write_input_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_output_tokens: int = 0
-
-    @classmethod
-    def of(cls, usage: Json) -> CodexCounts:
-        """Read the counts of a usage object. Raise `TypeError` if one is not a plausible count."""
-        counts = [usage.get(name) or 0 for name in cls._fields]
-        if not all(type(count) is int and 0 <= count < _MAX_TOKENS for count in counts):
-            raise TypeError
-        return cls(*counts)
-
-    def minus(self, other: CodexCounts) -> CodexCounts:
-        """Subtract `other` from each count."""
-        return CodexCounts(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
-
-    def disjoint(self) -> Json:
-        """Return the counts as the fields of a `Usage`, whose input excludes the cache."""
-        usage = {
-            "input_tokens": self.input_tokens,
-            "input_tokens_details": {
-                "cached_tokens": self.cached_input_tokens,
-                "cache_write_tokens": self.cache_write_input_tokens,
-            },
-            "output_tokens": self.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.reasoning_output_tokens},
-        }
-        (fields,) = provider_usage.read("openai-responses", usage, {})
-        return {name: fields[name] for name in (*_TOTALLED, "reasoning_tokens")}
 
 
 _KNOWN = known(*CodexCounts._fields, "total_tokens")
@@ -77,6 +42,7 @@ class MeterState(NamedTuple):
     model: str | None = None
     total: CodexCounts | None = None
     recorded: tuple[CodexCounts, ...] = ()
+    totals: tuple[tuple[CodexCounts, CodexCounts], ...] = ()
 
 
 @dataclass(slots=True)
@@ -97,7 +63,10 @@ class UsageMeter:
     """
 
     def __init__(self, header: RolloutHeader, entries: RolloutEntries, meter_state: MeterState) -> None:
-        self.model, self._total, self._recorded = meter_state
+        self.model, self._total, self._recorded, totals = meter_state
+        self._totals = RunningTotals(dict(totals))
+        self._unshown: Counter[CodexCounts] = Counter()  # this turn's records that no total has shown, in any order
+        self._may_restart = True
         self.origin = header.thread_id
         self.turn_id: str | None = None
         self.prompt_tokens: int | None = None
@@ -108,12 +77,11 @@ class UsageMeter:
         self._searches_counted_early = 0
         self._identities: Counter[str] = Counter()
         self._spent: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._has_gaps = False
 
     @property
     def meter_state(self) -> MeterState:
         """This is the state for the meter of a file that continues from here."""
-        return MeterState(self.model, self._total, self._recorded)
+        return MeterState(self.model, self._total, self._recorded, tuple(self._totals.seen.items()))
 
     def apply_settings(self, settings: Json) -> None:
         """Take the service tier and the model from a thread's settings."""
@@ -123,6 +91,7 @@ class UsageMeter:
     def apply_turn_context(self, context: Json) -> None:
         """Take the model and settings of a `turn_context` line, which starts a new response."""
         self.model = text(context, "model") or self.model
+        self._may_restart = True
         if "service_tier" in context:
             self.apply_settings(context)
         self._response, self._has_turn_context = _UnreportedResponse(searches=self._response.searches), True
@@ -143,6 +112,7 @@ class UsageMeter:
     def close_turn(self, entry: RolloutEntry, *, inherited: bool) -> list[Event]:
         """End a turn, and return a usage for the web searches of an unfinished response, which are still billed."""
         response, self._response, self._has_turn_context = self._response, _UnreportedResponse(), False
+        self._unshown.clear()
         if inherited or not response.searches:  # a copy may stop short of the usage that its parent has
             return []
         fields = entry.extra_fields("searches") | {"lower_bound": True, "note": _CUT_OFF}
@@ -165,6 +135,7 @@ class UsageMeter:
         fields = entry.main_fields(response_uuid(identity)) | {"request_id": response_id} | caveats
         usage = self._usage(counts, model, self._response, marked(fields, not_understood(record["usage"], _KNOWN)))
         self._identities.update({identity, exactly})
+        self._unshown[counts] += 1
         self._response, self._recorded = _UnreportedResponse(), (*self._recorded[-100:], counts)
         return [usage]
 
@@ -178,31 +149,67 @@ class UsageMeter:
         last = (
             CodexCounts.of(delta) if (delta := info.get("last_token_usage")) else total.minus(previous or CodexCounts())
         )
+        is_repeat = self._is_repeat(total, last if delta else None)
+        if not is_repeat:
+            self._totals.seen.setdefault(total, last)
+            self._may_restart = not any(total)
+            if is_repeat := self._unshown[last] > 0:
+                self._unshown[last] -= 1
         if last in self._recorded:
             self._total, self._recorded = total, self._recorded[self._recorded.index(last) + 1 :]
             return []
         if not any(last) or self._repeats_parent(entry, total, last):
             self._total = total
             return []
-        response = self._response
+        uuid = response_uuid(self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}"))
+        self._total, response = total, self._response
+        if is_repeat:  # version 1 counted it under this uuid, and will not if the log has the uuid already
+            return [Custom(name=f"{NAME}.{entry.kind}", **entry.main_fields(uuid))]
         if response.message_uuid is None:
             self._searches_counted_early = sum(map(_is_search, takewhile(_is_of_one_response, self._entries.ahead())))
             response = _UnreportedResponse(searches=response.searches + self._searches_counted_early)
-        identity = self._numbered(f"{self.turn_id or self.origin}:{'-'.join(map(str, total))}")
         model = self.model or dig(self._settings, "model")
-        fields = entry.main_fields(response_uuid(identity)) | {"note": note}
+        fields = entry.main_fields(uuid) | {"note": note}
         usage = self._usage(last, model, response, marked(fields, not_understood(delta or {}, _KNOWN)))
         if not entry.inherited and not self._recorded and (previous or not self._has_parent):
-            self._add_gap(total.minus(previous or CodexCounts()).minus(last), model)
-        self._total, self._response = total, _UnreportedResponse()
+            self._totals.expect(total.minus(last), model, is_first=not any(previous or ()))
+        self._response = _UnreportedResponse()
         return [usage]
 
     def running_total(self, last: RolloutEntry) -> list[Event]:
         """Return a `RunningTotal` of this file's own spend, if Codex's total shows more than the file itemises."""
-        if not self._has_gaps:
+        if not (gaps := list(self._totals.gaps())):
             return []
+        for gap, model in gaps:
+            self._add_spent(gap.disjoint(), model)
         by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in self._spent.items()}
         return [RunningTotal(by_model=by_model, **last.extra_fields("total"))]
+
+    def _is_repeat(self, total: CodexCounts, last: CodexCounts | None) -> bool:
+        """Return whether a total has come before, and is not that of a new response which happens to equal it."""
+        seen, has_output = self._totals.seen, self._response.message_uuid is not None
+        if total not in seen or not any(total):
+            return False
+        if last not in (None, seen[total]):
+            return not has_output
+        if total == last and self._may_restart and (has_output or self._precedes_output()) and not self._goes_on(total):
+            self._totals.start_again()  # old releases count from zero after a resume
+            return False
+        return True
+
+    def _precedes_output(self) -> bool:
+        """Return whether the next line is the model's, in a release so early that it may write the count first."""
+        return not self.turn_id and any(map(is_output, islice(self._entries.ahead(), 1)))
+
+    def _goes_on(self, total: CodexCounts) -> bool:
+        """Return whether the next response continues one of the earlier totals, and not `total`."""
+        for entry in self._entries.ahead():
+            with suppress(*MALFORMED):
+                if entry.kind == "token_count":
+                    after, last = (CodexCounts.of(entry.payload["info"][f"{n}_token_usage"]) for n in ("total", "last"))
+                    if after != total:
+                        return after.minus(last) != total and after.minus(last) in self._totals.seen
+        return False
 
     @property
     def _has_parent(self) -> bool:
@@ -250,14 +257,12 @@ class UsageMeter:
             **fields,
         )
         if not usage.inherited:
-            self._spent[model or UNKNOWN_MODEL].update({name: fields[name] for name in _TOTALLED})
+            self._add_spent(fields, model)
         self.prompt_tokens = counts.input_tokens or self.prompt_tokens
         return usage
 
-    def _add_gap(self, gap: CodexCounts, model: str | None) -> None:
-        if any(gap) and min(gap) >= 0 and gap.cached_input_tokens + gap.cache_write_input_tokens <= gap.input_tokens:
-            counts, self._has_gaps = gap.disjoint(), True
-            self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in _TOTALLED})
+    def _add_spent(self, counts: Json, model: str | None) -> None:
+        self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in TOTALLED})
 
     def _numbered(self, identity: str) -> str:
         """Make an identity unique by numbering its repeats. Old releases restart the total on a resume."""

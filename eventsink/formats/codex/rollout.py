@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 from eventsink.events import (
@@ -22,7 +23,7 @@ from eventsink.formats.codex.files import RolloutHeader, ordinal
 from eventsink.formats.codex.inheritance import CopyDetector
 from eventsink.formats.codex.meter import PROVIDER, MeterState, NeedsLaterLinesError, UsageMeter, is_output, is_summary
 from eventsink.formats.common.reading import MALFORMED, SourceReader, describe
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, is_prompt
 
 _MAY_BE_COPIED = "it may be the parent's: this release names no turns, and the parent's file was not found"
 
@@ -49,6 +50,9 @@ class RolloutConverter:
         self.meter = UsageMeter(header, self.entries, start.meter_state)
         self.outcome: str | None = None  # of the last turn, if it has ended
         self.last: RolloutEntry | None = None
+        self.latest: datetime | None = None
+        self.first_prompt: Draft | None = None
+        self.renamed: RolloutEntry | None = None
         self.end_state = start
         self._header, self._reader, self._agent, self._is_inherited = header, reader, header.agent, is_inherited
         self._copies, self._tools = CopyDetector(header, reader.fs), tools.ToolConverter()
@@ -88,6 +92,11 @@ class RolloutConverter:
             yield from self._convert(entry)
         self.end_state = (end_state or self._current_state())._replace(is_interrupted=self._is_interrupted)
 
+    @property
+    def is_unfinished(self) -> bool:
+        """This is true if the file ends within a turn of the thread's own, or has no sign that its last turn ended."""
+        return self._is_in_turn and not self._is_turn_inherited if self._marks_turns else not self.outcome
+
     def _current_state(self) -> RolloutState:
         return RolloutState(tuple(self.context.messages), self.meter.meter_state)
 
@@ -100,13 +109,14 @@ class RolloutConverter:
             return []
         if not drafts:
             return drafts
-        self.last = entry
+        self.last, self.latest = entry, max(filter(None, (self.latest, entry.ts)), default=None)
         if self._new_context is not None:
             self.context.messages = self._new_context
             return drafts
         for draft in drafts:
             if draft.fields["type"] in MESSAGE_TYPES:
                 self.context.add(entry.payload, draft.fields["uuid"])
+                self.first_prompt = self.first_prompt or (draft if is_prompt(draft.fields) else None)
         return drafts
 
     def _drafts(self, entry: RolloutEntry) -> list[Draft]:
@@ -180,6 +190,7 @@ class RolloutConverter:
         context = entry.payload
         model, effort = text(context, "model"), text(context, "effort")
         self.meter.apply_turn_context(context)
+        self._tools.may_ask = context.get("approval_policy") != "never"
         if uuid7_time(context.get("turn_id")):
             self.meter.turn_id = context["turn_id"]
         if entry.inherited:
@@ -205,7 +216,10 @@ class RolloutConverter:
 
     def _rename(self, entry: RolloutEntry) -> list[Event]:
         name = text(entry.payload, "thread_name")
-        return [SessionUpdated(name=name, **entry.extra_fields("name"))] if name and not entry.inherited else []
+        if not name or entry.inherited:
+            return []
+        self.renamed = entry
+        return [SessionUpdated(name=name, **entry.extra_fields("name"))]
 
     def _start_turn(self, entry: RolloutEntry) -> list[Event]:
         events = self.meter.close_turn(entry, inherited=self._is_turn_inherited)

@@ -13,6 +13,7 @@ from eventsink.events import Approval, Audit, Event, Image, Message, SideEffect,
 from eventsink.events.values import Json
 from eventsink.formats.codex import items
 from eventsink.formats.codex.entries import RolloutEntry, dig, text
+from eventsink.formats.codex.wording import wrapped_output
 
 Status = Literal["ok", "error", "interrupted", "rejected"]
 
@@ -24,6 +25,8 @@ REPORTS = ("item_completed", "exec_command_end", "patch_apply_end", "mcp_tool_ca
 _READERS = ("web_search", "tool_search", "view_image", "read_file", "list_dir", "grep_files")
 _SIDE_EFFECTS: dict[str, SideEffect] = {"apply_patch": "mutating", **dict.fromkeys(_READERS, "read_only")}
 _STATUSES: dict[str, Status] = {"failed": "error", "incomplete": "interrupted", "declined": "rejected"}
+
+_TIME_TO_APPROVE, _SHORTEST_RUN = timedelta(seconds=1), timedelta(milliseconds=1)
 
 # A result has no status field. These patterns match the text that Codex puts before the tool's output.
 _PREAMBLE_LENGTH = 2000
@@ -42,7 +45,6 @@ _FAILED = re.compile(
 class _CallOutcome:
     """This is what is known so far of how a call went."""
 
-    called_at: datetime | None = None
     status: Status = "ok"
     exit_code: int | None = None
     duration: timedelta | None = None
@@ -55,13 +57,14 @@ class ToolConverter:
     def __init__(self) -> None:
         self._open: dict[str, _CallOutcome] = {}
         self._latest_call: str | None = None
+        self.may_ask = True  # whether a call can wait for the person's approval
 
     def call(self, entry: RolloutEntry, model: str | None) -> list[Event]:
         """Return the message for a tool call, and its result too if the provider ran the tool."""
         item, call = entry.payload, tool_call(entry.payload, entry.uuid)
         events: list[Event] = [Message(role="assistant", content=[call], model=model, **entry.main_fields())]
         if entry.kind not in HOSTED:
-            self._open[call.id], self._latest_call = _CallOutcome(entry.ts), call.id
+            self._open[call.id], self._latest_call = _CallOutcome(), call.id
             return events
         picture = [Image(media_type="image/png", data=item["result"])] if item.get("result") else None
         outcome = _CallOutcome(status=_STATUSES.get(item.get("status") or "", "ok"))
@@ -77,9 +80,12 @@ class ToolConverter:
         has_failed = item.get("success") is False or dig(item, "result", "Err") or dig(item, "result", "Ok", "isError")
         started, finished = note.get("started_at_ms"), note.get("completed_at_ms")
         duration = timedelta(milliseconds=finished - started) if started and finished else None
+        running = timedelta(0)
         if measured := item.get("duration"):  # either figure can leave out part of the run
             running = timedelta(seconds=measured["secs"], microseconds=measured["nanos"] / 1000)
             duration = max(duration or running, running)
+        if self.may_ask and duration and duration - running > _TIME_TO_APPROVE:
+            duration = running if running >= _SHORTEST_RUN else None
         self._open[call_id] = replace(
             self._open[call_id],
             status=_STATUSES.get(item.get("status") or "", "error" if has_failed else "ok"),
@@ -101,6 +107,8 @@ class ToolConverter:
         outcome = _with_result_text(self._open.pop(call_id, _CallOutcome()), result_text)
         if dig(item, "output", "success") is False and outcome.status == "ok":
             outcome = replace(outcome, status="error")
+        if isinstance(output, str) and (wrapped := wrapped_output(output)):
+            output = wrapped[0]
         result = _result(
             call_id, output, replace(outcome, finished_at=outcome.finished_at or entry.ts), entry.main_fields()
         )
@@ -156,7 +164,7 @@ def _with_result_text(outcome: _CallOutcome, result_text: str) -> _CallOutcome:
     elif status == "ok" and (code or outcome.exit_code or _FAILED.match(opening)):
         status = "error"
     duration = timedelta(seconds=seconds) if outcome.duration is None and seconds is not None else outcome.duration
-    return _CallOutcome(outcome.called_at, status, outcome.exit_code or code, duration, outcome.finished_at)
+    return _CallOutcome(status, outcome.exit_code or code, duration, outcome.finished_at)
 
 
 def _measurements(result_text: str) -> tuple[int | None, float | None]:
@@ -165,21 +173,15 @@ def _measurements(result_text: str) -> tuple[int | None, float | None]:
         preamble = result_text[:_PREAMBLE_LENGTH].partition("Output:")[0]
         code, wall = _EXIT_CODE.search(preamble), _WALL_TIME.search(preamble)
         return int(code[1]) if code else None, float(wall[1]) if wall else None
-    if result_text.startswith("{") and '"exit_code"' in result_text:
-        with suppress(ValueError, RecursionError):
-            match json.loads(result_text):
-                case {"output": _, "metadata": {"exit_code": int(status), **rest}}:
-                    seconds = rest.get("duration_seconds")
-                    return status, seconds if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
+    if wrapped := wrapped_output(result_text):
+        seconds = wrapped[1].get("duration_seconds")
+        return wrapped[1]["exit_code"], seconds if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
     return None, None
 
 
 def _result(call_id: str, content: Any, outcome: _CallOutcome, fields: Json) -> ToolResult:
-    started_at = (
-        outcome.called_at
-        if outcome.duration is None or outcome.finished_at is None
-        else outcome.finished_at - outcome.duration
-    )
+    # Without a measured time there is no start, so reports estimate one from the lines and say so.
+    started_at = None if outcome.duration is None or not outcome.finished_at else outcome.finished_at - outcome.duration
     audit = Audit(
         step_id=fields["uuid"],
         started_at=started_at,

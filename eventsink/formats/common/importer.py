@@ -30,6 +30,7 @@ class Source:
             again.
         key: The session's own id within a file that holds many, such as a database.
         revision: For such a file, text that changes whenever this session does. An import then skips the others.
+            Without a `key`, it stands for whatever else than the files would make the session read differently.
     """
 
     format: str
