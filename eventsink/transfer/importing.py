@@ -14,6 +14,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named
+from eventsink.formats.common.database import reusing_connections
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
@@ -196,7 +197,7 @@ def _run(
     outcomes = (
         run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
     )
-    with closing(outcomes):
+    with closing(outcomes), reusing_connections():
         for (sources, fingerprint, size, _), result in outcomes:
             report.failed += [FailedImport(str(sources[0].files[0]), error) for error in result.errors]
             if result.added or not result.errors:

@@ -8,10 +8,11 @@ import signal
 import sys
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from eventsink.errors import EventSinkError, Location
+from eventsink.formats.common.database import reusing_connections
 from eventsink.formats.common.importer import Source
 from eventsink.session.masking import needs_masking
 from eventsink.store import EventStore
@@ -93,11 +94,13 @@ def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions
 
 
 _store: EventStore
+_until_exit = ExitStack()
 
 
 def _start_worker(root: Location) -> None:
     global _store
     _store = EventStore(root)
+    _until_exit.enter_context(reusing_connections())
     collect_garbage_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us between sessions
     threading.Thread(target=_exit_with_parent, daemon=True).start()
