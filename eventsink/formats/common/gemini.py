@@ -115,12 +115,12 @@ def from_item(item: Json, **fields: Any) -> Message | ToolResult:
     try:
         if call_id := answered_call(item):
             parts, response = [item], field_of(item, "function_response")
-            content, is_error = _outcome(response.get("response"))
+            content, is_error = outcome_of(response.get("response"))
             fields["is_error"] = is_error or bool(fields.get("is_error"))
             event = ToolResult(tool_call_id=call_id, tool_name=name(response["name"]), content=content, **fields)
         else:
             parts, calls, role = item.get("parts") or [], iter(calls_in(item)), item.get("role") or "user"
-            blocks: Any = [next(calls) if field_of(part, "function_call") else _block(part) for part in parts]
+            blocks: Any = [next(calls) if field_of(part, "function_call") else block_of(part) for part in parts]
             is_text = len(blocks) == 1 and blocks[0]["type"] == "text"
             role = "assistant" if role == "model" else role
             event = Message(role=role, content=blocks[0]["text"] if is_text else blocks, **fields)
@@ -233,7 +233,7 @@ def _invalid() -> InvalidEventError:
     )
 
 
-def _outcome(response: Any) -> tuple[Any, bool]:
+def outcome_of(response: Any) -> tuple[Any, bool]:
     """Return a response's content and whether it is an error. The API reserves the keys `output` and `error`."""
     match response:
         case {"output": str(said)} | {"error": str(said)} if len(response) == 1:
@@ -241,7 +241,8 @@ def _outcome(response: Any) -> tuple[Any, bool]:
     return response, isinstance(response, dict) and bool(response.get("error"))
 
 
-def _block(part: Json) -> Json:
+def block_of(part: Json) -> Json:
+    """Return the fields of the block for a part that is neither a function call nor a response."""
     if (said := part.get("text")) is not None:
         kind = "thinking" if part.get("thought") else "text"
         return {"type": kind, kind: text(said)}
