@@ -59,7 +59,7 @@ def imported(store, chats):
 
 @needs_samples
 def test_real_sessions_equal_the_ledger_and_keep_every_line(store):
-    sessions = check_samples(store, "gemini")
+    sessions = check_samples(store, "gemini", traceless=["tools"])  # the `auto` model's routing request
 
     for path in (SAMPLES / "coding-agents" / "gemini" / "home").rglob("*.jsonl"):
         lines = [json.loads(line) for line in path.read_text().splitlines()]

@@ -9,8 +9,11 @@ from eventsink.formats import format_named
 from eventsink.testing import check_importer
 
 
-def check_samples(store, name, session_id=str, earlier=None):
-    """Hold the importer to `expected.json`, and leave the sessions in `store`. `session_id` maps the program's ids."""
+def check_samples(store, name, session_id=str, earlier=None, traceless=()):
+    """Hold the importer to `expected.json`, and leave the sessions in `store`. `session_id` maps the program's ids.
+
+    `traceless` names the scenarios with a request of which the files hold no sign, so that nothing can mark it.
+    """
     folder = SAMPLES / "coding-agents" / name
     sessions = {
         session_id(key): each for key, each in json.loads((folder / "expected.json").read_text())["sessions"].items()
@@ -30,7 +33,7 @@ def check_samples(store, name, session_id=str, earlier=None):
             id_
         )
         is_marked = cost.lower_bound_requests or cost.unpriced_requests
-        assert is_marked or expected["recorded"] == expected["billed"], id_
+        assert is_marked or expected["recorded"] == expected["billed"] or expected["scenario"] in traceless, id_
     assert store.costs().inherited.requests == 0
     check_importer(format_named(name), folder / "home", {id_: {} for id_ in sessions}, earlier=earlier)
     return sessions

@@ -72,6 +72,7 @@ def _unless_only_bookkeeping(drafts: Iterator[Draft]) -> Iterator[Draft]:
     held = []
     for draft in drafts:
         held.append(draft)
-        if draft.fields["type"] in ("message", "tool_result", "usage", "running_total"):
+        is_injected = draft.fields.get("synthetic")
+        if draft.fields["type"] in ("message", "tool_result", "usage", "running_total") and not is_injected:
             yield from held
             yield from drafts
