@@ -5,5 +5,6 @@ from eventsink.formats.common.database import read_database
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate
 from eventsink.formats.common.translator import Translator
+from eventsink.transfer.watching import Watch
 
-__all__ = ["Candidate", "Importer", "SessionBuilder", "Source", "Translator", "read_database"]
+__all__ = ["Candidate", "Importer", "SessionBuilder", "Source", "Translator", "Watch", "read_database"]

@@ -31,6 +31,7 @@ from eventsink.errors import NothingToImportError
 from eventsink.events import redact_secrets
 from eventsink.render.text import one_line, plural
 from eventsink.transfer.importing import ImportReport, import_sessions
+from eventsink.transfer.watching import Watch
 from eventsink.transfer.workers import collect_garbage_rarely
 
 _MAX_LINES_SHOWN = 20
@@ -79,6 +80,7 @@ def import_(
     """
     store = open_store(context)
     collect_garbage_rarely()
+    open_readings = Watch() if watch else None
 
     def import_once() -> ImportReport:
         with (progress if watch else busy)("Importing") as report_progress:
@@ -94,6 +96,7 @@ def import_(
                 tz=tz,
                 processes=processes or min(os.cpu_count() or 1, _MAX_PROCESSES),
                 progress=report_progress,
+                watch=open_readings,
             )
 
     if watch:

@@ -34,6 +34,8 @@ class _Lane:
 
 
 class _Copilot(Translator):
+    reads_on = True
+
     def begin(self) -> None:
         self._lanes: defaultdict[str | None, _Lane] = defaultdict(_Lane)
         self._started: dict[str, str] = {}  # when each running tool began

@@ -30,18 +30,19 @@ class _Lane:
 
 
 class _KimiCode(Translator):
+    reads_on = True
+
     def begin(self) -> None:
         state = self.reader.document(self.source.files[1])
         self._state = state.value if state else {}
-        self._lane = _Lane(None)
+        self._lanes: dict[str | None, _Lane] = {}
         self._status: str | None = None
         self._forked_at = self._state.get("createdAt") if self._state.get("forkedFrom") else None
 
     def entries(self) -> Iterator[SourceLine]:
         main, _, *subagents = self.source.files
-        yield from self.reader.lines(main)
-        for path in subagents:
-            self._lane = _Lane(path.parent.name)
+        for agent_id, path in [(None, main), *((path.parent.name, path) for path in subagents)]:
+            self._lane = self._lanes.setdefault(agent_id, _Lane(agent_id))
             yield from self.reader.lines(path)
 
     def translate(self, entry: Json) -> None:

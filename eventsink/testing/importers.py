@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from eventsink.billing.totals import CostTotals
 from eventsink.disk.filesystem import PathLike
+from eventsink.errors import NothingToImportError
 from eventsink.events import Message, ToolResult
 from eventsink.formats.common.importer import Importer
 from eventsink.store import EventStore
 from eventsink.transfer.importing import import_sessions
+from eventsink.transfer.watching import Watch
 
 
 def check_importer(
@@ -22,7 +25,7 @@ def check_importer(
     """Import sample files in several ways, and raise `AssertionError` unless the importer keeps every rule.
 
     The totals are as expected; importing twice is importing once; importing a part and then the whole is importing the
-    whole; importing only usage gives the same totals; and the files are left as they were.
+    whole, also under a watch; importing only usage gives the same totals; and the files are left as they were.
 
     Args:
         importer: The importer to check.
@@ -54,6 +57,21 @@ def check_importer(
         import_sessions(staged, shutil.copytree(folder, sources), format=importer)
         _expect("a part and then the whole give the same totals", _costs(staged), costs)
         _expect("a part and then the whole give the same conversations", _conversations(staged), _conversations(whole))
+
+        watched = _watch_growing(importer, sources, EventStore(Path(scratch, "watched")))
+        _expect("a watch gives the same totals", _costs(watched), costs)
+        _expect("a watch gives the same conversations", _conversations(watched), _conversations(whole))
+
+
+def _watch_growing(importer: Importer, folder: Path, store: EventStore) -> EventStore:
+    """Import a folder's JSON Lines files several times while they grow from half their size, and return the store."""
+    watch, files = Watch(), {path: path.read_bytes() for path in folder.rglob("*.jsonl")}
+    for eighths in (4, 5, 6, 7, 8):
+        for path, content in files.items():
+            path.write_bytes(content[: len(content) * eighths // 8])
+        with suppress(NothingToImportError):
+            import_sessions(store, folder, format=importer, watch=watch)
+    return store
 
 
 def _expect(rule: str, found: Any, expected: Any) -> None:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 from eventsink.billing.bill import Bill, Response
 from eventsink.billing.corrections import correction_if_more_complete
 from eventsink.billing.known_part import known_parts
 from eventsink.billing.price_book import PriceBook
+from eventsink.billing.program_totals import corrections_from_total
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.session.engine import Engine
+from eventsink.storage.chain import START
+from eventsink.storage.reader import is_own_repair
 from eventsink.transfer.revision import Revision
 
 _REFERRING = ("compaction_boundary", "context_set")
@@ -26,12 +30,23 @@ class Deduplicator:
         self._engine, self._bill, self._revision = engine, Bill(), Revision(engine, importer)
         self._uuids: set[str] = set()
         self._repeats: dict[str, Json] = {}
-        updated_at = engine.state.meta.updated_at
-        self._latest = format_time(updated_at) if updated_at else ""
-        for fields, _, _ in engine.log.forward():
-            self._uuids.add(fields["uuid"])
-            self._bill.apply(fields)
+        self._position, self._latest = START, ""
+        for fields in self._new_records():
             self._revision.note_stored(fields)
+
+    def catch_up(self, engine: Engine) -> bool:
+        """Prepare for another pass over the source, through a new `engine`. Return False if the log was replaced."""
+        self._engine, self._repeats = engine, {}
+        return engine.log.contains(self._position) and not any(map(is_own_repair, self._new_records()))
+
+    def _new_records(self) -> Iterator[Json]:
+        updated_at = self._engine.state.meta.updated_at
+        self._latest = format_time(updated_at) if updated_at else ""
+        for record in self._engine.log.forward(self._position):
+            self._uuids.add(record.fields["uuid"])
+            self._bill.apply(record.fields)
+            self._position = record.end
+            yield record.fields
 
     def noting(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         """Yield all of a source's events unchanged, and note them for `revisions`."""
@@ -52,10 +67,7 @@ class Deduplicator:
 
     def revisions(self) -> list[Draft]:
         """Return what takes back an older importer's miscounts. Call this only if the whole source was readable."""
-        drafts = self._revision.drafts(self._bill, self._repeats)
-        for draft in drafts:
-            self._bill.apply(draft.fields)
-        return drafts
+        return self._revision.drafts(self._bill, self._repeats)
 
     def corrections(self, prices: PriceBook) -> list[Draft]:
         """Return corrections for the responses that the source now reports more completely.
@@ -63,12 +75,22 @@ class Deduplicator:
         Call this after the new events are stored. An older copy of a file never lowers a count.
         """
         corrections = []
+        if not self._repeats.keys().isdisjoint(self._bill.responses):  # a revision may have corrected them
+            deque(self._new_records(), maxlen=0)
         for uuid, usage in self._repeats.items():
             find = self._engine.find
             response = self._bill.responses.get(uuid) or Response(find(uuid) or usage, known_parts(uuid, find))
             reason = "the transcript has since given fuller counts"
             corrections.append(correction_if_more_complete(response, usage, prices, reason))
         return [to_draft(correction) for correction in corrections if correction]
+
+    def corrections_from_total(self) -> list[Draft]:
+        """Return what gives the program's own figure to the responses that no table prices. Call this last."""
+        meta = self._engine.state.meta
+        if not (meta.cost.unpriced_requests and meta.event_counts.get("running_total")):
+            return []
+        deque(self._new_records(), maxlen=0)
+        return [to_draft(correction) for correction in corrections_from_total(self._bill)]
 
     def _applies(self, fields: Json) -> bool:
         if fields["type"] == "session_finished":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta, tzinfo
@@ -27,7 +27,8 @@ from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search, search_places
 from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.staleness import ImportedPlace, note_imported
-from eventsink.transfer.workers import ImportJob, run_here, run_in_processes
+from eventsink.transfer.watching import Watch
+from eventsink.transfer.workers import ImportJob, Outcome, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
 
@@ -109,6 +110,7 @@ def import_sessions(
     progress: Progress | None = None,
     mask_stored: bool = False,
     pack: bool | timedelta = False,
+    watch: Watch | None = None,
 ) -> ImportReport:
     """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
@@ -128,6 +130,8 @@ def import_sessions(
         mask_stored: Whether to apply `redact` also to what these sessions hold already. That replaces their logs.
         pack: Whether to pack these sessions afterwards, as `EventStore.pack` does. Given an age, only those that were
             last active longer ago are packed.
+        watch: An `eventsink.importers.Watch` that repeated calls share, so that each reads only the lines that running
+            sessions have gained.
 
     Raises:
         NothingToImportError: No transcript was found.
@@ -146,10 +150,11 @@ def import_sessions(
         FailedImport(str(each.filename), f"It cannot be read: {each.strerror}.") for each in found.failures
     ]
     report.empty_paths = [str(each.path) for each in places if not (each.is_usual or found.by_place[each.path])]
+    measured = {id_: ImportJob(list(each), *cache.measure(list(each))) for id_, each in found.by_session.items()}
+    newly_watched = watch.choose({id_: job.modified_ns for id_, job in measured.items()}) if watch else set()
     jobs = []
-    for session_id, sources in found.by_session.items():
-        job = ImportJob(list(sources), *cache.measure(list(sources)))
-        if cache.has(job.sources, job.fingerprint):
+    for session_id, job in measured.items():
+        if session_id not in newly_watched and cache.has(job.sources, job.fingerprint):
             report.unchanged.append(session_id)
         else:
             jobs.append(job)
@@ -157,7 +162,8 @@ def import_sessions(
     if jobs or (report.unchanged and not cache.has_assigned_payers):
         cache.has_assigned_payers = False
         try:
-            _run(store, jobs, options, processes, report, cache, progress)
+            total = sum(job.size for job in jobs)
+            _collect(_outcomes(store, jobs, options, processes, watch), total, report, cache, progress)
             failures = list(assign_payers(store))
             report.failed += [FailedImport(str(backend.session(each).log_location), str(e)) for each, e in failures]
             cache.has_assigned_payers = not failures
@@ -181,22 +187,28 @@ def import_sessions(
     return report
 
 
-def _run(
-    store: EventStore,
-    jobs: Sequence[ImportJob],
-    options: ImportOptions,
-    processes: int,
+def _outcomes(
+    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, processes: int, watch: Watch | None
+) -> Generator[Outcome, None, None]:
+    if watch:
+        yield from run_here(store, [job for job in jobs if watch.watches(job.sources)], options, watch)
+        jobs = [job for job in jobs if not watch.watches(job.sources)]
+    count = min(processes, len(jobs), sum(job.size for job in jobs) // _BYTES_WORTH_A_PROCESS)
+    backend = store.internals.backend
+    if count > 1 and not options.own_importers and (backend.folder is None or backend.folder.is_local):
+        yield from run_in_processes(backend.location, jobs, options, count)
+    else:
+        yield from run_here(store, jobs, options)
+
+
+def _collect(
+    outcomes: Generator[Outcome, None, None],
+    total: int,
     report: ImportReport,
     cache: ImportCache,
     progress: Progress | None,
 ) -> None:
-    done, total = 0, sum(job.size for job in jobs)
-    count = min(processes, len(jobs), total // _BYTES_WORTH_A_PROCESS)
-    backend = store.internals.backend
-    in_processes = count > 1 and not options.own_importers and (backend.folder is None or backend.folder.is_local)
-    outcomes = (
-        run_in_processes(backend.location, jobs, options, count) if in_processes else run_here(store, jobs, options)
-    )
+    done = 0
     with closing(outcomes), reusing_connections():
         for (sources, fingerprint, size, _), result in outcomes:
             report.failed += [FailedImport(str(sources[0].files[0]), error) for error in result.errors]

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from eventsink.errors import EventSinkError, Location
 from eventsink.formats.common.database import reusing_connections
 from eventsink.formats.common.importer import Source
-from eventsink.session.masking import needs_masking
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, MergeResult
+from eventsink.transfer.watching import Watch
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a batch holds
 
@@ -39,9 +39,11 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
-def run_here(store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions) -> Generator[Outcome, None, None]:
+def run_here(
+    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, watch: Watch | None = None
+) -> Generator[Outcome, None, None]:
     """Run the jobs in this process, and yield each with its result."""
-    return ((job, _import(store, job.sources, options)) for job in jobs)
+    return ((job, _import(store, job.sources, options, watch)) for job in jobs)
 
 
 def run_in_processes(
@@ -77,14 +79,15 @@ def _interrupts_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _import(store: EventStore, sources: Sequence[Source], options: ImportOptions) -> MergeResult:
+def _import(
+    store: EventStore, sources: Sequence[Source], options: ImportOptions, watch: Watch | None = None
+) -> MergeResult:
     """Merge one session's sources, and return a failure as part of the result so that the other sessions go on."""
     session_id, total = sources[0].session_id, MergeResult()
     try:
         with store.internals.writers.borrow(session_id) as engine, store.internals.catalog.keeping_up(engine):
-            total.was_unmasked = bool(options.redact and needs_masking(engine.log, options.redact))
             for source in sources:
-                total += merge(engine, source, options)
+                total += merge(engine, source, options, watch)
             engine.flush()
     except EventSinkError as error:
         return MergeResult(errors=[str(error)])

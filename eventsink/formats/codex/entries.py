@@ -69,13 +69,18 @@ class RolloutEntry:
 
 
 class RolloutEntries:
-    """This iterates over a file's entries in order, and lets the caller look ahead."""
+    """This iterates over a file's unread entries in order, and lets the caller look ahead."""
 
     def __init__(self, path: Path, thread_id: str, reader: SourceReader) -> None:
-        self._unread = _entries(path, thread_id, reader)
+        self._path, self._thread_id, self._reader = path, thread_id, reader
+        self._unread: Iterator[RolloutEntry] = iter(())
         self._waiting: deque[RolloutEntry] = deque()
+        self._item_ids: set[str] = set()
+        self._moment: str | None = None
+        self._alike: dict[str, int] = {}  # counts the lines that have the same content and time
 
     def __iter__(self) -> Iterator[RolloutEntry]:
+        self._unread = self._read()
         for entry in self._unread:
             yield entry
             while self._waiting:
@@ -87,6 +92,28 @@ class RolloutEntries:
         for entry in self._unread:
             self._waiting.append(entry)
             yield entry
+        self._reader.is_provisional = True
+
+    def _read(self) -> Iterator[RolloutEntry]:
+        for line in self._reader.lines(self._path):
+            try:
+                entry = parse(line, self._reader)
+                entry.uuid = self._uuid(entry)
+            except (*MALFORMED, RecursionError) as error:
+                self._reader.reject(line, describe(error))
+            else:
+                yield entry
+
+    def _uuid(self, entry: RolloutEntry) -> str:
+        item_id: Any = entry.payload.get("id") if entry.is_item else None
+        if is_unique(item_id) and item_id not in self._item_ids:
+            self._item_ids.add(item_id)
+            return str(item_id)
+        if entry.ts_text != self._moment:
+            self._moment, self._alike = entry.ts_text, {}
+        uuid = digest(self._thread_id, self._moment, entry.stable_content)
+        self._alike[uuid] = times = self._alike.get(uuid, 0) + 1
+        return uuid if times == 1 else digest(uuid, "again", times)
 
 
 def parse(line: SourceLine, reader: SourceReader) -> RolloutEntry:
@@ -146,26 +173,3 @@ def _unwrapped(value: Json) -> tuple[str, bool, Json]:
     if "payload" not in value:
         return kind, "timestamp" not in value, value
     return kind, False, payload if isinstance(payload, dict) else {}
-
-
-def _entries(path: Path, thread_id: str, reader: SourceReader) -> Iterator[RolloutEntry]:
-    item_ids: set[str] = set()
-    moment = None
-    alike: dict[str, int] = {}  # counts the lines that have the same content and time
-    for line in reader.lines(path):
-        try:
-            entry = parse(line, reader)
-            item_id: Any = entry.payload.get("id") if entry.is_item else None
-            if is_unique(item_id) and item_id not in item_ids:
-                item_ids.add(item_id)
-                entry.uuid = item_id
-            else:
-                if entry.ts_text != moment:
-                    moment, alike = entry.ts_text, {}
-                uuid = digest(thread_id, moment, entry.stable_content)
-                alike[uuid] = times = alike.get(uuid, 0) + 1
-                entry.uuid = uuid if times == 1 else digest(uuid, "again", times)
-        except (*MALFORMED, RecursionError) as error:
-            reader.reject(line, describe(error))
-        else:
-            yield entry

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice, takewhile
@@ -180,9 +181,10 @@ class UsageMeter:
         """Return a `RunningTotal` of this file's own spend, if Codex's total shows more than the file itemises."""
         if not (gaps := list(self._totals.gaps())):
             return []
+        spent = deepcopy(self._spent)  # more lines may follow
         for gap, model in gaps:
-            self._add_spent(gap.disjoint(), model)
-        by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in self._spent.items()}
+            _add_spent(spent, gap.disjoint(), model)
+        by_model = {model: ModelTotal.model_validate(dict(counts)) for model, counts in spent.items()}
         return [RunningTotal(by_model=by_model, **last.extra_fields("total"))]
 
     def _is_repeat(self, total: CodexCounts, last: CodexCounts | None) -> bool:
@@ -257,12 +259,9 @@ class UsageMeter:
             **fields,
         )
         if not usage.inherited:
-            self._add_spent(fields, model)
+            _add_spent(self._spent, fields, model)
         self.prompt_tokens = counts.input_tokens or self.prompt_tokens
         return usage
-
-    def _add_spent(self, counts: Json, model: str | None) -> None:
-        self._spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in TOTALLED})
 
     def _numbered(self, identity: str) -> str:
         """Make an identity unique by numbering its repeats. Old releases restart the total on a resume."""
@@ -287,3 +286,7 @@ def _is_of_one_response(entry: RolloutEntry) -> bool:
 
 def _is_search(entry: RolloutEntry) -> bool:
     return entry.kind == "web_search_call" and is_web_search(entry.payload)
+
+
+def _add_spent(spent: defaultdict[str, Counter[str]], counts: Json, model: str | None) -> None:
+    spent[model or UNKNOWN_MODEL].update({name: counts[name] for name in TOTALLED})

@@ -60,11 +60,17 @@ def _drafts(source: Source, reader: SourceReader) -> Iterator[Draft]:
         yield from rollout.drafts(end)
         end_state, prompt = rollout.end_state, prompt or rollout.first_prompt
     rollout = RolloutConverter(header, reader, end_state)
-    yield from rollout.drafts()
-    reader.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
-    yield from _names(header, started, prompt or rollout.first_prompt, rollout, reader)
-    if rollout.last:
-        yield from reader.convert(rollout.last.line, lambda _: _closing(header, rollout, len(earlier)))
+
+    def own_drafts() -> Iterator[Draft]:
+        yield from rollout.drafts()
+        reader.bad_lines.sort(key=lambda bad: (bad.file, bad.line))
+        yield from _names(header, started, prompt or rollout.first_prompt, rollout, reader)
+        if rollout.last:
+            yield from reader.convert(rollout.last.line, lambda _: _closing(header, rollout, len(earlier)))
+
+    yield from own_drafts()
+    if rollout.first_prompt:
+        reader.read_on = own_drafts
 
 
 def _started(header: RolloutHeader, reader: SourceReader) -> Draft | None:

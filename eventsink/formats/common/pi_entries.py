@@ -80,6 +80,8 @@ class _Node:
 class PiTranslator(Translator):
     """This translator reads a header and the tree of entries that follows it."""
 
+    reads_on = True
+
     def begin(self) -> None:
         self._leaf = _Node(None)
         self._nodes: dict[str | None, _Node] = {None: self._leaf}

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from io import BytesIO
 from pathlib import Path
 
 from pydantic_core import from_json
 
-from eventsink.disk.filesystem import File, FileSystem
+from eventsink.disk.filesystem import File
 from eventsink.disk.lines import chunks
 from eventsink.storage.chain import MAX_RECORD_BYTES
 
@@ -28,24 +27,25 @@ class DecompressionError(Exception):
     """This is raised, with the cause, when the rest of a compressed file cannot be read."""
 
 
-def raw_lines(fs: FileSystem, path: Path) -> Iterator[tuple[bytes | None, bool]]:
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == COMPRESSED
+
+
+def raw_lines(file: File, path: Path, start: int, size: int) -> Iterator[tuple[bytes | None, bool]]:
     """Yield each line's bytes, or None if it is past the size limit, and whether it has its LF, CRLF or CR."""
-    with closing(fs.open(path, "read")) as file:
-        size = file.stat()[0]
-        content = _decompressed(file, size) if path.suffix.lower() == COMPRESSED else chunks(file, 0, size)
-        parts: list[bytes] = []
-        length = 0
-        for chunk in _with_newlines(content):
-            for part in BytesIO(chunk):
-                is_whole = part.endswith(b"\n")
-                length += len(part) - is_whole
-                if length <= MAX_RECORD_BYTES:
-                    parts.append(part[:-1] if is_whole else part)
-                if is_whole:
-                    yield b"".join(parts) if length <= MAX_RECORD_BYTES else None, True
-                    parts, length = [], 0
-        if length:
-            yield b"".join(parts) if length <= MAX_RECORD_BYTES else None, False
+    parts: list[bytes] = []
+    length = 0
+    for chunk in _with_newlines(_decompressed(file, size) if is_compressed(path) else chunks(file, start, size)):
+        for part in BytesIO(chunk):
+            is_whole = part.endswith(b"\n")
+            length += len(part) - is_whole
+            if length <= MAX_RECORD_BYTES:
+                parts.append(part[:-1] if is_whole else part)
+            if is_whole:
+                yield b"".join(parts) if length <= MAX_RECORD_BYTES else None, True
+                parts, length = [], 0
+    if length:
+        yield b"".join(parts) if length <= MAX_RECORD_BYTES else None, False
 
 
 def objects_in(line: bytes) -> Iterator[tuple[bytes, bool]]:

@@ -22,7 +22,8 @@ from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeEr
 from eventsink.events import Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
-from eventsink.formats.common.raw_lines import DecompressionError, objects_in, raw_lines
+from eventsink.formats.common.bookmarks import Bookmark
+from eventsink.formats.common.raw_lines import DecompressionError, is_compressed, objects_in, raw_lines
 from eventsink.storage.chain import MAX_RECORD_BYTES
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, ArithmeticError)
@@ -70,7 +71,7 @@ class SourceLine(NamedTuple):
 
 @dataclass
 class SourceReader:
-    """A source reader serves one pass over a source, and collects the problems that it meets.
+    """A source reader reads the files of one source, and collects the problems that it meets.
 
     Attributes:
         fs: The file system that holds the source.
@@ -78,6 +79,9 @@ class SourceReader:
         bad_lines: The lines that were left out.
         errors: Failures that did not stop the read. The import stores what was read and then reports them.
         bytes_read: How much of the source has been read, which limits the size of a batch.
+        is_watched: Whether another pass may follow, in which `lines` yields only the lines that are new.
+        read_on: An importer that can carry on sets this function, which yields the events of such a pass.
+        is_provisional: Whether later lines could change how the last ones were read, so that no pass may carry on.
     """
 
     fs: FileSystem = field(default_factory=LocalFileSystem)
@@ -85,32 +89,65 @@ class SourceReader:
     bad_lines: list[BadLine] = field(default_factory=list)
     errors: list[EventSinkError] = field(default_factory=list)
     bytes_read: int = 0
+    is_watched: bool = False
+    read_on: Callable[[], Iterable[Draft]] | None = None
+    is_provisional: bool = False
     _seen: Counter[str] = field(default_factory=Counter)
+    _starts: dict[Path, Bookmark] = field(default_factory=dict)
+    _ends: dict[Path, Bookmark] = field(default_factory=dict)
 
     def lines(self, path: Path, limit: int | None = None) -> Iterator[SourceLine]:
         """Yield the objects of a JSON Lines file, which may be a `.zst`, or those of its first `limit` lines.
 
         Blank lines are skipped and bad ones are added to `bad_lines`. A whole record on a bad line is still yielded.
         """
-        number, previous = 0, Json()
-        try:
-            for number, (data, is_whole) in enumerate(islice(raw_lines(self.fs, path), limit), 1):
-                if data is None:
-                    self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
-                    continue
-                self.bytes_read += len(data)
-                value, is_plain = _parse(data)
-                if isinstance(value, dict):
-                    previous = value
-                    yield SourceLine(value, path, number, len(data), is_plain and len(data) < _LARGE_LINE_BYTES)
-                elif data := data.removeprefix(b"\xef\xbb\xbf").strip():
-                    found = list(_recovered(data, previous if is_whole else {}))
-                    reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
-                    reason = "it is damaged, and only the whole records on it were read" if found else reason
-                    self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
-                    yield from (SourceLine(value, path, number, size) for value, size in found)
-        except DecompressionError as error:
-            self.bad_lines.append(BadLine(str(path), number + 1, str(error)))
+        start = self._starts.get(path, Bookmark())
+        number, previous, is_whole, unread = start.lines, Json(), True, 0
+        with closing(self.fs.open(path, "read")) as file:
+            size = file.stat()[0]
+            try:
+                for data, is_whole in islice(raw_lines(file, path, start.offset, size), limit):
+                    number += 1
+                    if data is None:
+                        self.bad_lines.append(BadLine(str(path), number, "it is longer than the limit of 64 MiB"))
+                        self.is_provisional |= not is_whole
+                        continue
+                    self.bytes_read += len(data)
+                    value, is_plain = _parse(data)
+                    if isinstance(value, dict):
+                        previous = value
+                        yield SourceLine(value, path, number, len(data), is_plain and len(data) < _LARGE_LINE_BYTES)
+                    else:
+                        unread = 0 if is_whole else len(data)
+                        yield from self._damaged(data, path, number, previous, is_whole)
+            except DecompressionError as error:
+                self.bad_lines.append(BadLine(str(path), number + 1, str(error)))
+        if self.is_watched and limit is None and not is_compressed(path):
+            self._ends[path] = Bookmark.at(self.fs, path, size - unread, number - (not is_whole))
+
+    def _damaged(self, data: bytes, path: Path, number: int, previous: Json, is_whole: bool) -> Iterator[SourceLine]:
+        if data := data.removeprefix(b"\xef\xbb\xbf").strip():
+            found = list(_recovered(data, previous if is_whole else {}))
+            reason = "it is not a JSON object in UTF-8" if is_whole else "the file ends in the middle of it"
+            reason = "it is damaged, and only the whole records on it were read" if found else reason
+            self.bad_lines.append(BadLine(str(path), number, reason, unfinished=not is_whole))
+            self.is_provisional |= bool(found) and not is_whole
+            yield from (SourceLine(value, path, number, size) for value, size in found)
+
+    def has_begun(self, path: Path) -> bool:
+        """Return whether an earlier pass has read some of this file's lines, which `lines` therefore leaves out."""
+        return self._starts.get(path, Bookmark()).offset > 0
+
+    def can_continue(self, changed: Iterable[Path]) -> bool:
+        """Return whether `read_on` will do for another pass, given which of the source's files have `changed`."""
+        are_appended = (path in self._ends and self._ends[path].holds(self.fs, path) for path in changed)
+        return bool(self.read_on and self._ends) and not (self.is_provisional or self.errors) and all(are_appended)
+
+    def next_pass(self) -> Iterable[Draft]:
+        """Return the events of the lines that the files have gained. `can_continue` must be true."""
+        assert self.read_on
+        self._starts, self.bad_lines = self._ends.copy(), []
+        return self.read_on()
 
     def document(self, path: Path) -> SourceLine | None:
         """Read a file that holds one JSON object. Return None if it is absent or bad, and report a bad one."""
@@ -152,6 +189,7 @@ class SourceReader:
     def reject(self, line: SourceLine, reason: str, *, unfinished: bool = False) -> None:
         """Add a line to `bad_lines`."""
         self.bad_lines.append(BadLine(str(line.path), line.number, reason, unfinished))
+        self.is_provisional |= unfinished
 
     def uuid(self, *content: Any) -> str:
         """Return a stable uuid for something that has no id, from its content and how often that content has come."""

@@ -23,7 +23,11 @@ class Translator:
 
     Attributes:
         out: The builder that takes the events.
+        reads_on: Set it to true if `entries` and `end` may be called again when the files have gained lines. Then
+            `--watch` reads only those lines, which are all that `reader.lines` yields.
     """
+
+    reads_on = False
 
     def __init__(self, source: Source, reader: SourceReader) -> None:
         self.source, self.reader = source, reader
@@ -65,6 +69,8 @@ class Translator:
         self.end()
         yield from batch.finish(reader.convert(SourceLine({}, self.source.files[0], 0, 0), lambda _: batch.events()))
         yield from batch.leftovers()
+        if self.reads_on and batch.last_said:
+            reader.read_on = self._drafts
 
 
 def _unless_only_bookkeeping(drafts: Iterator[Draft]) -> Iterator[Draft]:
