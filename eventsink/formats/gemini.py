@@ -64,6 +64,8 @@ class _Turn:
 class GeminiTranslator(Translator):
     """This translator replays the log, and follows which messages are in the context."""
 
+    reads_on = True
+
     def begin(self) -> None:
         self.turns: dict[str, _Turn] = {}
         self.context: list[str] = []

@@ -58,9 +58,10 @@ def check_importer(
         _expect("a part and then the whole give the same totals", _costs(staged), costs)
         _expect("a part and then the whole give the same conversations", _conversations(staged), _conversations(whole))
 
-        watched = _watch_growing(importer, sources, EventStore(Path(scratch, "watched")))
-        _expect("a watch gives the same totals", _costs(watched), costs)
-        _expect("a watch gives the same conversations", _conversations(watched), _conversations(whole))
+        if earlier is None:
+            watched = _watch_growing(importer, sources, EventStore(Path(scratch, "watched")))
+            _expect("a watch gives the same totals", _costs(watched), costs)
+            _expect("a watch gives the same conversations", _conversations(watched), _conversations(whole))
 
 
 def _watch_growing(importer: Importer, folder: Path, store: EventStore) -> EventStore:

@@ -13,14 +13,17 @@ from eventsink.billing.program_totals import corrections_from_total
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
+from eventsink.formats.common.reading import derived_uuid
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
+from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.engine import Engine
 from eventsink.storage.chain import START
 from eventsink.storage.reader import is_own_repair
 from eventsink.transfer.revision import Revision
 
 _REFERRING = ("compaction_boundary", "context_set")
+_WITH_STATUS = ("session_finished", "session_updated")
 
 
 class Deduplicator:
@@ -56,13 +59,19 @@ class Deduplicator:
 
     def new_events(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         """Yield the events that are new to the session, and remember repeated usages for `corrections`."""
+        last_said = None
         for draft in drafts:
             uuid, kind = draft.fields["uuid"], draft.fields["type"]
             if uuid in self._uuids:
                 if kind == "usage" and is_response_uuid(uuid):
                     self._repeats[uuid] = draft.fields
+                elif last_said and kind in _WITH_STATUS and "status" in draft.fields:
+                    # The log had it from a part of the source, and the messages before it have made it active again.
+                    again = {name: draft.fields[name] for name in ("type", "ts", "status")}
+                    yield draft._replace(fields=again | {"uuid": derived_uuid(uuid, last_said)})
             elif self._applies(draft.fields):
                 self._uuids.add(uuid)
+                last_said = uuid if kind in MESSAGE_TYPES else last_said
                 yield self._without_dangling(draft) if kind in _REFERRING else draft
 
     def revisions(self) -> list[Draft]:

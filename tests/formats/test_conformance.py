@@ -57,7 +57,12 @@ def test_another_root(store, tmp_path):
 def test_the_samples(tmp_path, name, folder):
     sources = shutil.copytree(SAMPLES / folder, tmp_path / "sources")
     for bad in import_sessions(EventStore(tmp_path / "trial"), sources, format=name).bad_lines:
-        (sources / bad.file).unlink(missing_ok=True)  # some samples are damaged on purpose
+        damaged = sources / bad.file  # some samples are, on purpose
+        shutil.rmtree(damaged.parent, ignore_errors=True) if name == "recursive" else damaged.unlink(missing_ok=True)
     sessions = import_sessions(EventStore(tmp_path / "whole"), sources, format=name).imported
 
-    check_importer(format_named(name), sources, {each: {} for each in sessions})
+    earlier = None
+    if name == "swink":  # it writes an interrupt's file after the transcript
+        earlier = shutil.copytree(sources, tmp_path / "earlier", ignore=shutil.ignore_patterns("*.interrupt.json"))
+
+    check_importer(format_named(name), sources, {each: {} for each in sessions}, earlier=earlier)
