@@ -138,3 +138,5 @@ from eventsink.transfer.importing import ImportReport as ImportReport
 from eventsink.transfer.importing import import_sessions as import_sessions
 from eventsink.transfer.parquet import ParquetReport as ParquetReport
 from eventsink.transfer.parquet import export_parquet as export_parquet
+from eventsink.transfer.restoring import RestoreReport as RestoreReport
+from eventsink.transfer.restoring import restore_session as restore_session

@@ -4,7 +4,18 @@ from eventsink.formats.common.builder import SessionBuilder
 from eventsink.formats.common.database import read_database
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate
+from eventsink.formats.common.restoring import RestorePlan, SessionToRestore
 from eventsink.formats.common.translator import Translator
 from eventsink.transfer.watching import Watch
 
-__all__ = ["Candidate", "Importer", "SessionBuilder", "Source", "Translator", "Watch", "read_database"]
+__all__ = [
+    "Candidate",
+    "Importer",
+    "RestorePlan",
+    "SessionBuilder",
+    "SessionToRestore",
+    "Source",
+    "Translator",
+    "Watch",
+    "read_database",
+]

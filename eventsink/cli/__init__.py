@@ -46,6 +46,7 @@ COMMANDS = {
     "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
     "tools": Command("tools", "tools", "Count and time tool calls."),
     "import": Command("transfer", "import_", "Import other programs' transcripts."),
+    "restore": Command("restore", "restore", "Put an imported session back, for its program to resume."),
     "export": Command("export", "export", "Write sessions in another format."),
     "ship": Command("relay", "ship", "Publish records to NATS JetStream."),
     "collect": Command("relay", "collect", "Append what other hosts have shipped."),

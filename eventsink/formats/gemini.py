@@ -19,6 +19,7 @@ from eventsink.events.usage_reading import read_usage
 from eventsink.events.values import Json
 from eventsink.formats.common.gemini import outcome_of
 from eventsink.formats.common.gemini_parts import Parts, call_id, tool_call
+from eventsink.formats.common.gemini_restoring import OWNER_FILE, restore
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
 from eventsink.formats.common.translator import Translator
@@ -116,7 +117,7 @@ class GeminiTranslator(Translator):
         path = self.source.files[0]
         self.is_subagent = header.get("kind") == "subagent"
         is_nested = self.is_subagent and path.parent.parent.name == "chats"
-        root = (path.parent if is_nested else path).parent.parent / ".project_root"
+        root = (path.parent if is_nested else path).parent.parent / OWNER_FILE
         workspace = next(iter(header.get("directories") or ()), None)
         if stamp := self.reader.fs.stamp(root):
             with closing(self.reader.fs.open(root, "read")) as file:
@@ -261,4 +262,4 @@ def _usual_places() -> list[Path]:
     return [Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", "tmp")]
 
 
-IMPORTER = Importer(NAME, recognise, GeminiTranslator.read, usual_places=_usual_places)
+IMPORTER = Importer(NAME, recognise, GeminiTranslator.read, usual_places=_usual_places, restore=restore)

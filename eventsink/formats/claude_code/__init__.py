@@ -2,8 +2,15 @@
 
 from eventsink.formats.claude_code.files import NAME, recognise, usual_folder
 from eventsink.formats.claude_code.reader import read
+from eventsink.formats.claude_code.restoring import restore
 from eventsink.formats.common.importer import Importer
 
 IMPORTER = Importer(
-    NAME, recognise, read, usual_places=lambda: [usual_folder()], version=2, suffixes=(".jsonl", ".jsonl.record")
+    NAME,
+    recognise,
+    read,
+    usual_places=lambda: [usual_folder()],
+    version=2,
+    suffixes=(".jsonl", ".jsonl.record"),
+    restore=restore,
 )

@@ -16,7 +16,7 @@ from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
 from eventsink.formats.common.reading import BadLine, SourceReader, derived_uuid, uuid_of
 
-_TOOL_OUTPUT = "claude-code.tool-output"
+TOOL_OUTPUT = "claude-code.tool-output"
 OUTPUT_FOLDER = "tool-results"
 
 _MAX_BYTES = 32 * 1024 * 1024
@@ -72,11 +72,11 @@ class OutputFiles:
         if (content := self._content(self.unread.pop(name))) is None:
             return
         text = _exact_text(content)
-        native: Json = {"native": content, "native_format": _TOOL_OUTPUT} if text is None else {}
+        native: Json = {"native": content, "native_format": TOOL_OUTPUT} if text is None else {}
         if text is None:
             text = content[:_PREVIEW_BYTES].decode(errors="backslashreplace")
-        uuid = derived_uuid(_TOOL_OUTPUT, os.fsencode(name).hex(), uuid_of(content))
-        event = Custom(uuid=uuid, name=_TOOL_OUTPUT, data={"file": name, **origin, "text": text}, **native)
+        uuid = derived_uuid(TOOL_OUTPUT, os.fsencode(name).hex(), uuid_of(content))
+        event = Custom(uuid=uuid, name=TOOL_OUTPUT, data={"file": name, **origin, "text": text}, **native)
         yield Draft(to_draft(event).fields | shared, "ts" in shared)
 
     def _content(self, path: Path) -> bytes | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from eventsink.formats.codex.entries import NAME
 from eventsink.formats.codex.files import recognise
 from eventsink.formats.codex.reader import read
+from eventsink.formats.codex.restoring import restore
 from eventsink.formats.common.importer import Importer
 
 
@@ -19,5 +20,11 @@ def _usual_folder() -> Path:
 
 
 IMPORTER = Importer(
-    NAME, recognise, read, usual_places=lambda: [_usual_folder()], suffixes=(".jsonl", ".jsonl.zst"), version=2
+    NAME,
+    recognise,
+    read,
+    usual_places=lambda: [_usual_folder()],
+    suffixes=(".jsonl", ".jsonl.zst"),
+    version=2,
+    restore=restore,
 )

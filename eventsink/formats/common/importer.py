@@ -12,6 +12,7 @@ from pathlib import Path
 from eventsink.events import Event, Message, ToolResult
 from eventsink.events.codec import Draft
 from eventsink.formats.common.reading import Candidate, SourceReader
+from eventsink.formats.common.restoring import RestorePlan, SessionToRestore
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.reader import LogReader
 
@@ -90,6 +91,7 @@ class Importer:
             and falls back on `read`.
         version: Raise it when the importer learns to read more, or to count better. Every source is then read again.
         suffixes: The endings of the names of the files that `recognise` is shown.
+        restore: Turns the entries that a log keeps back into the program's files, for `eventsink restore`.
     """
 
     name: str
@@ -102,3 +104,4 @@ class Importer:
     open_log: Callable[[Source, SourceReader], AbstractContextManager[LogReader]] | None = None
     version: int = 1
     suffixes: tuple[str, ...] = (".jsonl", ".json")
+    restore: Callable[[SessionToRestore], RestorePlan] | None = None

@@ -1,0 +1,43 @@
+"""This module lays a session out as Gemini CLI's files. An older document becomes a log, as a resume would make it."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from itertools import count
+from pathlib import Path, PureWindowsPath
+
+from eventsink.formats.common.restoring import RestorePlan, SessionToRestore, json_lines, lacks_header, safe_name
+
+OWNER_FILE = ".project_root"
+
+
+def restore(session: SessionToRestore) -> RestorePlan:
+    """Return a session's log, and the file by which Gemini CLI knows its project's folder."""
+    meta, header = session.meta, session.entries[0].value
+    if header.get("sessionId") != (session_id := safe_name(meta.id)):
+        raise lacks_header(session)
+    project = _project(session.folder, meta.workspace) if meta.workspace else safe_name(header["projectHash"])
+    if is_subagent := header.get("kind") == "subagent" and meta.parent_session_id is not None:
+        name = f"{safe_name(meta.parent_session_id)}/{session_id}.jsonl"
+    else:
+        name = f"session-{safe_name(header['startTime'])[:16].replace(':', '-')}-{session_id[:8]}.jsonl"
+    path = f"{project}/chats/{name}"
+    files = {session.existing(f"*/chats/{name}") or path: json_lines(entry.value for entry in session.entries)}
+    plan = RestorePlan(files, ["gemini", "--resume", session_id], is_subagent)
+    if meta.workspace:
+        files[f"{project}/{OWNER_FILE}"] = meta.workspace.encode()
+    else:
+        plan.warnings.append("The workspace is not known. Move the file to the `chats` folder of its project.")
+    return plan
+
+
+def _project(folder: Path, workspace: str) -> str:
+    """Return the name of the folder that the workspace owns, or else a free one."""
+    for marker in sorted(folder.glob(f"*/{OWNER_FILE}")):
+        with suppress(OSError):
+            if marker.read_bytes().strip() == workspace.encode():
+                return marker.parent.name
+    slug = re.sub("[^a-z0-9]+", "-", PureWindowsPath(workspace).name.lower()).strip("-") or "project"
+    names = (f"{slug}-{number}" if number else slug for number in count())
+    return next(name for name in names if not (folder / name / OWNER_FILE).exists())
