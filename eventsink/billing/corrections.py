@@ -60,6 +60,8 @@ def correction_to(
         changes["uuid"] = uuid
     # With its response's time and model it looks as a stored one does, so the writer adds nothing to it.
     as_stored = {"usage_uuid": usage["uuid"], "ts": usage["ts"], "model": usage.get("model")}
+    if "agent" not in usage and (agents := [each["agent"] for each in response.corrections if "agent" in each]):
+        as_stored["agent"] = agents[-1]  # a later import named it
     return UsageCorrection(reason=reason, cost_usd=EXACT.subtract(target.cost_usd, now.cost_usd), **as_stored | changes)
 
 
@@ -84,9 +86,18 @@ def correction_if_more_complete(
     if _was_read_better(usage, stored):
         if response.was_reported:
             return None
-    elif completeness(usage) <= completeness(stored):
+    elif not _supersedes(usage, stored):
         return None
     return correction_to(response, usage if "cost_usd" in usage else priced_afresh(usage, prices), reason)
+
+
+def _supersedes(usage: Json, stored: Json) -> bool:
+    """Return whether a report is the later of two. A final one may have less input than a gateway's opening guess."""
+    early, final = (usage, stored) if usage.get("lower_bound") else (stored, usage)
+    has_grown = final.get("output_tokens", 0) > early.get("output_tokens", 0)
+    if has_grown and early.get("lower_bound") and not final.get("lower_bound"):
+        return final is usage
+    return completeness(usage) > completeness(stored)
 
 
 def _was_read_better(usage: Json, stored: Json) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from eventsink.events.base import Count, Event, Model, Name
 
 FORMAT = 1
+EMPTY = "empty"  # the status of an imported session that holds only bookkeeping. Listings put it last
 STATUS_SYNONYMS = {"success": "completed", "error": "failed", "incomplete": "crashed", "cancelled": "interrupted"}
 
 

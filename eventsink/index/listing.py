@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from eventsink.disk.filesystem import PathLike
+from eventsink.events.lifecycle import EMPTY
 from eventsink.projections.meta import SessionMeta
 from eventsink.session.many import SkippedSession
 
@@ -37,12 +38,14 @@ class SessionFilter:
 
 
 class SessionList(list[SessionMeta]):
-    """A session list holds the meta of some `sessions`, with the most recently updated first.
+    """A session list holds the meta of some `sessions`, with the most recently updated first and empty ones last.
 
     Its `skipped_sessions` attribute holds those that were `skipped` because they could not be read.
     """
 
     def __init__(self, sessions: Iterable[SessionMeta], skipped: list[SkippedSession]) -> None:
         never = datetime.min.replace(tzinfo=UTC)
-        super().__init__(sorted(sessions, key=lambda meta: (meta.updated_at or never, meta.id), reverse=True))
+        super().__init__(
+            sorted(sessions, key=lambda meta: (meta.status != EMPTY, meta.updated_at or never, meta.id), reverse=True)
+        )
         self.skipped_sessions = skipped

@@ -47,6 +47,8 @@ class SessionState:
             self._lane_of(record, end).compact(record, end.seq)
         elif kind == "context_set":
             self._lane_of(record, end).set_context(record, end.seq)
+        elif kind == "usage_correction" and (named := self.lanes.get(record.get("agent_id", _MAIN_LANE))):
+            named.agent = named.agent or (named.agent_id and record.get("agent"))  # an import may name a subagent late
         elif kind == "approval":
             self._note_pause(record, record.get("tool_call_id"))
             if not record.get("deferred"):

@@ -16,6 +16,11 @@ from eventsink.projections.tool_calls import answered_call, calls_in
 Outcome = Literal["ok", "error", "rejected", "interrupted", "unanswered", "awaiting_approval"]
 UNKNOWN_TOOL = "unknown"
 
+# Claude Code does not time its tools. Its audits run from the call's line to the result's, over any wait for the user.
+_TIMED_BY_LINES = "claude-code"
+_ASKING_TOOLS = ("AskUserQuestion", "ExitPlanMode")
+_TOO_SHORT_FOR_A_WAIT = timedelta(seconds=10)
+
 _ENDINGS: dict[object, Outcome] = {"ok": "ok", "error": "error", "rejected": "rejected", "interrupted": "interrupted"}
 
 
@@ -29,6 +34,7 @@ class Answer:
     audited: bool
     duration: timedelta | None
     inherited: bool
+    is_timed_by_lines: bool = False
 
     @classmethod
     def of(cls, result: Json) -> Answer:
@@ -38,7 +44,8 @@ class Answer:
         if "started_at" in audit and "finished_at" in audit:
             duration = datetime.fromisoformat(audit["finished_at"]) - datetime.fromisoformat(audit["started_at"])
         ts = datetime.fromisoformat(result["ts"])
-        return cls(result["seq"], ts, outcome, bool(audit), duration, bool(result.get("inherited")))
+        is_timed_by_lines = result.get("native_format") == _TIMED_BY_LINES
+        return cls(result["seq"], ts, outcome, bool(audit), duration, bool(result.get("inherited")), is_timed_by_lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,7 @@ class Decision:
     decision: str
     by: str | None
     reason: str | None
+    is_by_user: bool = False  # the catalog keeps this, but not `by`
 
 
 @dataclass(slots=True, eq=False)
@@ -112,11 +120,27 @@ class ToolRun:
         if answer is None or self.outcome not in ("ok", "error"):
             return None, False
         if answer.duration is not None:
-            return answer.duration if answer.duration >= timedelta(0) else None, False
+            return (answer.duration, self._may_include_a_wait) if answer.duration >= timedelta(0) else (None, False)
         if self.inherited or self.source == "tool_result" or (self.asked and not self.decision):
             return None, False
         span = answer.ts - (max(self.ts, self.decision.ts) if self.decision else self.ts)  # less the wait for a person
         return (span, True) if span > timedelta(0) else (None, False)
+
+    @property
+    def working_time(self) -> timedelta | None:
+        """This is how long the tool ran, or None if much of that may have been spent waiting for a person."""
+        took = self.timing[0]
+        if took is None or not self._may_include_a_wait:
+            return took
+        return None if self._asked_a_person or took > _TOO_SHORT_FOR_A_WAIT else took
+
+    @property
+    def _asked_a_person(self) -> bool:
+        return self.tool in _ASKING_TOOLS or bool(self.decision and self.decision.is_by_user)
+
+    @property
+    def _may_include_a_wait(self) -> bool:
+        return bool(self.answer and self.answer.is_timed_by_lines) and (self.decision is None or self._asked_a_person)
 
 
 class ToolRuns:
@@ -216,7 +240,8 @@ class ToolRuns:
         else:
             self.early_approvals[call_id] = approval
             return []
-        run.decision = Decision(datetime.fromisoformat(approval["ts"]), approval["decision"], get("by"), get("reason"))
+        ts, by = datetime.fromisoformat(approval["ts"]), get("by")
+        run.decision = Decision(ts, approval["decision"], by, get("reason"), str(by).startswith("user"))
         return [run if get("deferred") else self._release(run)]
 
     def _ask(self, interrupt: Json, offset: int) -> list[ToolRun]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from eventsink.events import Event, UnknownEvent
 from eventsink.events.codec import from_record
 from eventsink.events.flags import is_internal
 from eventsink.events.values import Json
+from eventsink.formats.common import claude_markup, codex_markup
 from eventsink.lru import BoundedDict
 from eventsink.projections.meta import starts_turn
 from eventsink.projections.tool_runs import ToolRun, ToolRuns
@@ -43,6 +44,12 @@ def billed_uuid(record: Json) -> str | None:
     return uuid if isinstance(uuid, str) else None
 
 
+_WITHOUT_MARKUP: dict[object, Callable[[Json], Json]] = {
+    "claude-code": claude_markup.for_reading,
+    "codex": codex_markup.for_reading,
+}
+
+
 class ParsedRecord(NamedTuple):
     """A parsed record is a record's fields and its event, without the `native` payload, which no view shows."""
 
@@ -55,8 +62,9 @@ class ParsedRecord(NamedTuple):
             fields = fields.copy()
             del fields["native"]
         try:
-            return cls(fields, from_record(fields))
-        except (ValueError, TypeError):  # even the fields that all events have are wrong
+            for_reading = _WITHOUT_MARKUP.get(fields.get("native_format"))
+            return cls(fields, from_record(for_reading(fields) if for_reading else fields))
+        except (ValueError, TypeError, KeyError):  # even the fields that all events have are wrong
             return cls(fields, UnknownEvent.model_construct(type=fields["type"], seq=fields["seq"]))
 
 

@@ -191,7 +191,9 @@ class TranscriptTurn:
         for item in walk(self.items):
             if isinstance(item, MessageItem) and item.began_at:
                 yield BusySpan(item.began_at, item.ts, "model" if item.place is self else "subagent")
-            elif isinstance(item, CallItem) and (end := item.finished_at) and (took := item.run.timing[0]) is not None:
+            elif (
+                isinstance(item, CallItem) and (end := item.finished_at) and (took := item.run.working_time) is not None
+            ):
                 yield BusySpan(end - took, end, "tool" if item.place is self else "subagent", item.failed)
 
 

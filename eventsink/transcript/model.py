@@ -232,6 +232,8 @@ class TranscriptModel(Projection):
             response.is_side_call = "agent_id" in fields or bool(named and "agent" in fields and not message)
             if message:
                 message.responses += (response,)
+        elif isinstance(response.place, SubagentItem):  # an import may name a subagent late
+            response.place.name = response.place.name or entry.event.agent
         if is_charged(fields):
             turn.cost.add(amount)
         response.offsets += (offset,)

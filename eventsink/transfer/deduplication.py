@@ -11,6 +11,7 @@ from eventsink.billing.known_part import known_parts
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.program_totals import corrections_from_total
 from eventsink.events.codec import Draft, to_draft
+from eventsink.events.lifecycle import EMPTY
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import derived_uuid
@@ -69,10 +70,13 @@ class Deduplicator:
                     # The log had it from a part of the source, and the messages before it have made it active again.
                     again = {name: draft.fields[name] for name in ("type", "ts", "status")}
                     yield draft._replace(fields=again | {"uuid": derived_uuid(uuid, last_said)})
-            elif self._applies(draft.fields):
+            elif self._applies(draft.fields, has_new_messages=bool(last_said)):
                 self._uuids.add(uuid)
                 last_said = uuid if kind in MESSAGE_TYPES else last_said
-                yield self._without_dangling(draft) if kind in _REFERRING else draft
+                if kind == "session_updated":
+                    yield self._with_stored_metadata(draft)
+                else:
+                    yield self._without_dangling(draft) if kind in _REFERRING else draft
 
     def revisions(self) -> list[Draft]:
         """Return what takes back an older importer's miscounts. Call this only if the whole source was readable."""
@@ -101,10 +105,25 @@ class Deduplicator:
         deque(self._new_records(), maxlen=0)
         return [to_draft(correction) for correction in corrections_from_total(self._bill)]
 
-    def _applies(self, fields: Json) -> bool:
+    def _applies(self, fields: Json, *, has_new_messages: bool) -> bool:
         if fields["type"] == "session_finished":
-            return bool(fields["ts"] >= self._latest)  # otherwise the session has continued since
+            return not self._is_from_an_early_copy(fields, has_new_messages)
         return fields["type"] != "usage_correction" or fields["usage_uuid"] in self._uuids
+
+    def _is_from_an_early_copy(self, ending: Json, has_new_messages: bool) -> bool:
+        """Return whether the log shows that the session has continued since this ending."""
+        meta, status = self._engine.state.meta, ending.get("status")
+        if status == EMPTY:
+            return bool(meta.turn_count or meta.cost.requests)
+        if ending["ts"] == self._latest and status == "interrupted":  # the lines that the copy lacks have no later time
+            return meta.status == "completed" and not has_new_messages
+        return bool(ending["ts"] < self._latest)
+
+    def _with_stored_metadata(self, draft: Draft) -> Draft:
+        """Keep the session's other metadata in an update that gives only the git branch, since it replaces them all."""
+        if (metadata := draft.fields.get("metadata", {})).keys() != {"branch"}:
+            return draft
+        return draft._replace(fields=draft.fields | {"metadata": self._engine.state.meta.metadata | metadata})
 
     def _without_dangling(self, draft: Draft) -> Draft:
         """Remove references to records that the session lacks, because of a bad line or a deletion."""

@@ -9,6 +9,7 @@ from eventsink.billing.corrections import correction_to, priced_afresh
 from eventsink.events import Event, RunningTotal, SessionUpdated
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.usage import COUNTS
+from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.response_uuids import is_response_uuid
@@ -16,6 +17,7 @@ from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.engine import Engine
 
 _REASON = "a newer version of the importer counts it differently"
+_NAMED = "a newer version of the importer knows which agent made the request"
 
 
 class Revision:
@@ -78,14 +80,27 @@ class Revision:
                 continue
             if usage is None:
                 events.append(correction_to(response, None, _REASON))
-            elif is_newer and _is_recounted(response, usage):
-                priced = usage if "cost_usd" in usage else priced_afresh(usage, self._engine.prices)
-                events.append(correction_to(response, priced, _REASON))
+            elif is_newer:
+                events += self._restated(response, usage)
         events += self._restated_total()
         if is_newer:
             uuid = f"{self._prefix}{importer.version}"
             events.append(SessionUpdated(uuid=uuid, program=importer.name, ts=meta.updated_at))
         return [to_draft(event) for event in events if event]
+
+    def _restated(self, response: Response, usage: Json) -> Iterator[Event | None]:
+        """Yield the corrections that give a response the counts and the agent that `usage` has."""
+        wanted = response.corrected()
+        if is_recounted := _is_recounted(response, usage):
+            wanted = usage if "cost_usd" in usage else priced_afresh(usage, self._engine.prices)
+        is_unnamed = not any("agent" in record for record in (response.usage, *response.corrections))
+        if is_unnamed and "agent" in usage and (void := correction_to(response, None, _NAMED)):
+            # Reports put each correction under its own agent, so the response is taken off and then put back.
+            voided = Response(response.usage, [*response.corrections, to_draft(void).fields])
+            again = correction_to(voided, wanted, _NAMED)
+            yield from (void, again and again.replace(agent=usage["agent"]))
+        elif is_recounted:
+            yield correction_to(response, wanted, _REASON)
 
     def _is_imported(self, record: Json) -> bool:
         return record.get("native_format") == self._importer.name
@@ -106,5 +121,7 @@ class Revision:
 def _is_recounted(response: Response, usage: Json) -> bool:
     """Return whether a report has other counts than the stored ones, and is not just an earlier state of them."""
     stored = response.corrected()
+    if usage.get("note") == BROKE_OFF and not stored.get("lower_bound"):
+        return True
     is_earlier = usage.get("lower_bound") and not stored.get("lower_bound")
     return not is_earlier and any(usage.get(name, 0) != stored.get(name, 0) for name in COUNTS)

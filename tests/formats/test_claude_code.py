@@ -275,7 +275,7 @@ def test_refusals_interruptions_and_kills(imported):
     t.user("gently, then")
     t.reply("m2", call("c2"), stop="tool_use")
     session = imported(t)
-    assert (session.meta.status, session.pending_interrupt()) == ("active", None)
+    assert (session.meta.status, session.pending_interrupt()) == ("interrupted", None)
     assert [orphan.tool_call_id for orphan in session.orphaned_tool_calls()] == ["c2"]
 
     t.result("c2", "cut off", is_error=True, toolDenialKind="interrupted")

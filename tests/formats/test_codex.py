@@ -559,7 +559,7 @@ def check_recognisable(store, cli, thread):
     assert [each for each in ("! git status", '"ls -a"', "two") if each not in shown] == []
     assert [each for each in ("IDE setup", "<command>", "-lc", "exit_code") if each in shown] == []
     calls = json.loads(cli("tools", thread.id, "--calls", "--json").stdout)
-    assert [call["duration_estimated"] for call in calls["calls"]] == [False, True]
+    assert [call["duration_estimated"] for call in calls] == [False, True]
 
 
 def test_a_session_is_shown_in_the_persons_words(home, imported, store, cli):
@@ -845,9 +845,9 @@ def test_memory_does_not_follow_the_size_of_the_text(home):
 
 
 def test_the_usual_folder(home, monkeypatch, tmp_path):
-    assert CODEX.usual_folder() == tmp_path / "home" / ".codex"
+    assert CODEX.usual_places() == [tmp_path / "home" / ".codex"]
     monkeypatch.setenv("CODEX_HOME", str(home.path))
-    assert CODEX.usual_folder() == home.path
+    assert CODEX.usual_places() == [home.path]
 
 
 def test_a_home_folders_other_files_are_left_alone(home, cli):

@@ -16,6 +16,7 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.outputs import output_files
+from eventsink.formats.claude_code.summaries import files_with_title_for
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate
@@ -49,7 +50,8 @@ def recognise(candidate: Candidate) -> Source | None:
         return None
     flat = _flat_subagents(cast(Hashable, fs), main.parent, fs.stamp(main.parent)).get(session_id, ())
     others = {path, *flat, *_files_under(fs, main.parent / session_id / "subagents")} - {main}
-    return Source(NAME, session_id, (main, *sorted(others), *output_files(main.parent / session_id)))
+    files = (main, *sorted(others), *output_files(main.parent / session_id))
+    return Source(NAME, session_id, files, depends_on=files_with_title_for(main, fs))
 
 
 def _is_entry(line: Json) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 
 from eventsink.events import Event, SessionFinished, SessionStarted, SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import Json
+from eventsink.formats.claude_code.agent_names import with_agent_names
+from eventsink.formats.claude_code.details import DetailFinder
 from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main_entries
 from eventsink.formats.claude_code.files import NAME
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
 from eventsink.formats.claude_code.outputs import OUTPUT_FOLDER, OutputFiles
+from eventsink.formats.claude_code.summaries import summaries_beside
 from eventsink.formats.claude_code.translator import EntryTranslator
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
@@ -27,19 +30,21 @@ def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     outputs = OutputFiles(folder, [file for file in others if file.is_relative_to(folder)], reader)
     subagents = [file for file in others if not file.is_relative_to(folder)]
     own = mark_older_copies(main_entries(main, reader)) if reader.fs.stamp(main) else iter(())
-    entries = interleaved(own, subagents, reader)
+    entries = with_agent_names(interleaved(own, subagents, reader), main, reader.fs)
     head = _up_to_a_workspace(entries)
     if not head:
         return
-    yield (header := started(source.session_id, head))
-    progress = SessionConverter(source.session_id)
+    header = started(source.session_id, head)
+    yield header._replace(fields=header.fields | {"program": NAME})
+    progress, details = SessionConverter(source.session_id), DetailFinder(summaries_beside(main, reader.fs))
     for entry in chain(head, entries):
-        for draft in progress.drafts(entry, reader):
+        for draft in (drafts := progress.drafts(entry, reader)):
             yield draft
             if outputs.unread and draft.fields["type"] == "tool_result":
                 yield from outputs.of_result(draft.fields)
+        yield from details.updates(entry, drafts)
     yield from outputs.remaining(header.fields["ts"] if header.ts_given else "")
-    yield from progress.closing()
+    yield from progress.closing(details.status)
 
 
 class SessionConverter:
@@ -67,11 +72,16 @@ class SessionConverter:
             shared["ts"] = self._latest
         return links + reader.convert_fields(line, partial(self.translator.translate, shared=shared))
 
-    def closing(self) -> Iterator[Draft]:
-        """Yield the events that are due if no more entries come: pending usages and the final status."""
+    def closing(self, fallback: Callable[[str], str | None] | None = None) -> Iterator[Draft]:
+        """Yield the events that are due if no more entries come: pending usages and the final status.
+
+        If the entries give no status, `fallback` may give one from the time of the latest.
+        """
         yield from (to_draft(from_record(usage)) for usage in self.translator.responses.close_all())
         if ending := self.translator.ending:
             yield _timed(SessionFinished(uuid=derived_uuid("finished", self._last_uuid), **ending), self._latest)
+        elif fallback and (status := fallback(self._latest)):
+            yield _timed(SessionFinished(uuid=derived_uuid(status, self._last_uuid), status=status), self._latest)
 
 
 def forked_from(parent: str) -> SessionUpdated:

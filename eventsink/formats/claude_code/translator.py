@@ -10,14 +10,15 @@ from typing import Any
 
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.files import NAME
-from eventsink.formats.claude_code.responses import LOCAL_MODEL, ResponseCollector, running_totals
+from eventsink.formats.claude_code.responses import LOCAL_MODEL, ResponseCollector, running_totals, was_cut
 from eventsink.formats.claude_code.results import INTERRUPTED_BY_USER, SIDE_EFFECTS, tool_result
 from eventsink.formats.common.anthropic import message_content
 from eventsink.formats.common.fields import count_or_none, name, name_or_none, text
 from eventsink.formats.common.reading import uuid_of
 
 _TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
-_NOT_TYPED = ("<local-command-", "<command-name>", "<bash-std", "<task-notification>", INTERRUPTED_BY_USER)
+_SHELL_OUTPUT = "<bash-std"
+_NOT_TYPED = ("<local-command-", "<command-name>", _SHELL_OUTPUT, "<task-notification>", INTERRUPTED_BY_USER)
 
 
 @dataclass(slots=True)
@@ -91,8 +92,8 @@ class EntryTranslator:
 
     def usage(self, entry: Json, uuid: str, shared: Json) -> list[Json]:
         """Take the usage of an assistant entry, and return the usages that are now due."""
-        request_id = name_or_none(entry.get("requestId"))
-        return self.responses.add(entry["message"], request_id, shared | {"message_uuid": uuid}, entry.get("costUSD"))
+        request_id, whose = name_or_none(entry.get("requestId")), shared | {"message_uuid": uuid}
+        return self.responses.add(entry["message"], request_id, whose, entry.get("costUSD"), was_cut=was_cut(entry))
 
     def _assistant(self, entry: Json, uuid: str) -> list[Json]:
         message = entry["message"]
@@ -133,6 +134,7 @@ class EntryTranslator:
         if rest or not results:
             events += self._user_message(entry, message_content(rest), None if results else uuid, lane, lane_id)
         due = self.responses.close(lane_id, only_final=bool(results))
+        self.responses.note_input(lane_id, is_tool_result=bool(results))
         match entry.get("toolUseResult"):
             case {"agentId": str(subagent), "usage": dict(usage)}:
                 due += self.responses.finish_subagent(subagent, usage)
@@ -146,6 +148,8 @@ class EntryTranslator:
         words = content if type(content) is str else content[0].get("text", "") if content else ""
         if not uuid or entry.get("isMeta") or entry.get("isCompactSummary") or words.startswith(_NOT_TYPED):
             message["synthetic"] = True
+            if lane_id is None and words.startswith(_SHELL_OUTPUT):
+                self.ending = {"status": "completed"}
             if not words.startswith(INTERRUPTED_BY_USER):
                 return [message]
             lane.is_interrupted = True

@@ -8,7 +8,7 @@ from typing import Any
 from eventsink.events import Extension, Image, Message, Text, Thinking
 from eventsink.events.values import Json
 from eventsink.formats.codex.entries import NAME, dig
-from eventsink.formats.codex.wording import INJECTED, as_typed
+from eventsink.formats.common.codex_markup import INJECTED, as_typed
 
 SUMMARIES = ("compaction", "compaction_summary", "context_compaction")
 FROM_OTHER_AGENTS = ("agent_message", "inter_agent_communication")

@@ -15,7 +15,7 @@ from eventsink.formats.codex.entries import NAME, RolloutEntries, digest
 from eventsink.formats.codex.files import RolloutHeader, bases, indexed_name
 from eventsink.formats.codex.meter import PROVIDER
 from eventsink.formats.codex.rollout import RolloutConverter, RolloutState
-from eventsink.formats.codex.wording import SHELL_PREFIX
+from eventsink.formats.common.codex_markup import SHELL_PREFIX
 from eventsink.formats.common.importer import IDLE_AFTER, Source
 from eventsink.formats.common.reading import MALFORMED, SourceReader
 from eventsink.projections.meta import MESSAGE_TYPES, name_from

@@ -13,7 +13,7 @@ from eventsink.events import Approval, Audit, Event, Image, Message, SideEffect,
 from eventsink.events.values import Json
 from eventsink.formats.codex import items
 from eventsink.formats.codex.entries import RolloutEntry, dig, text
-from eventsink.formats.codex.wording import wrapped_output
+from eventsink.formats.common.codex_markup import wrapped_output
 
 Status = Literal["ok", "error", "interrupted", "rejected"]
 

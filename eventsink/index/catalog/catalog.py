@@ -15,6 +15,7 @@ from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.events import Event
 from eventsink.events.codec import from_record
+from eventsink.events.lifecycle import EMPTY
 from eventsink.index.catalog.cost_queries import cost_report
 from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, MemoryDatabase, mutex
 from eventsink.index.catalog.refresh import SAVE_SECONDS, Bookmark, Refresh, RowState, RowUpdate
@@ -169,8 +170,12 @@ class Catalog:
 
         def find(sql: StatementBuilder, skipped: Skipped) -> list[tuple[str, bytes, bytes]]:
             select, future = "SELECT id, meta_digest, later_meta FROM sessions", sql.future()
-            last = f"{select} WHERE active IS NULL OR active <= {future} ORDER BY active DESC, id DESC LIMIT 1"
-            return [*sql.run(last), *sql.run(f"{select} WHERE active > {future}")]
+            past, order = (
+                f"{select} WHERE (active IS NULL OR active <= {future})",
+                "ORDER BY active DESC, id DESC LIMIT 1",
+            )
+            last = [*sql.run(f"{past} AND status != '{EMPTY}' {order}")] or [*sql.run(f"{past} {order}")]
+            return [*last, *sql.run(f"{select} WHERE active > {future}")]
 
         return self._listed(*self._ask(find, None, progress))
 

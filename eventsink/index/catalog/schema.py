@@ -16,7 +16,7 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 7  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 8  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 QUARTER = f"time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS}"  # the start of that of `time`
 

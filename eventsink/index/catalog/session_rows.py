@@ -18,6 +18,7 @@ from eventsink.billing.bill import Response
 from eventsink.billing.totals import BILL_TYPES, UNKNOWN_MODEL
 from eventsink.billing.unitemised import excess_over, running_figures
 from eventsink.errors import InvalidSessionIdError
+from eventsink.events.lifecycle import EMPTY
 from eventsink.events.values import EPOCH, Json, microseconds
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.index.catalog.schema import (
@@ -45,7 +46,7 @@ from eventsink.storage.tracker import Projection
 Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
 
 _SECOND = timedelta(seconds=1)
-_MAX_REQUESTS = 2**62
+_MAX_REQUESTS = _BEFORE_ALL_OTHERS = 2**62
 _TEXT_TYPES = {str, type(None)}
 _SESSION_COLUMNS = ("version", "cursor", "updated", "active", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
 
@@ -113,6 +114,8 @@ class SessionRows(Projection):
         try:
             as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
             times = [microseconds(each) if each else None for each in (meta.updated_at, meta.active_at)]
+            if times[0] and meta.status == EMPTY:  # `updated` only orders listings
+                times[0] -= _BEFORE_ALL_OTHERS
             self._open_requests = [
                 (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)), *_cause(each.usage))
                 for uuid, each in state.open_requests.by_uuid.items()
