@@ -16,8 +16,6 @@ from eventsink.projections.tool_calls import answered_call, calls_in
 Outcome = Literal["ok", "error", "rejected", "interrupted", "unanswered", "awaiting_approval"]
 UNKNOWN_TOOL = "unknown"
 
-# Claude Code does not time its tools. Its audits run from the call's line to the result's, over any wait for the user.
-_TIMED_BY_LINES = "claude-code"
 _ASKING_TOOLS = ("AskUserQuestion", "ExitPlanMode")
 _TOO_SHORT_FOR_A_WAIT = timedelta(seconds=10)
 
@@ -37,15 +35,23 @@ class Answer:
     is_timed_by_lines: bool = False
 
     @classmethod
-    def of(cls, result: Json) -> Answer:
+    def of(cls, result: Json, called_at: datetime) -> Answer:
         audit = result.get("audit", {})
         outcome = _ENDINGS.get(audit.get("exit_status"), "error" if result.get("is_error") else "ok")
         duration = None
         if "started_at" in audit and "finished_at" in audit:
             duration = datetime.fromisoformat(audit["finished_at"]) - datetime.fromisoformat(audit["started_at"])
         ts = datetime.fromisoformat(result["ts"])
-        is_timed_by_lines = result.get("native_format") == _TIMED_BY_LINES
+        is_timed_by_lines = _is_timed_by_lines(result, called_at)
         return cls(result["seq"], ts, outcome, bool(audit), duration, bool(result.get("inherited")), is_timed_by_lines)
+
+
+def _is_timed_by_lines(result: Json, called_at: datetime) -> bool:
+    """Return whether an imported call's time runs from its line to the result's, over any wait for the person."""
+    program, started_at = result.get("native_format"), result.get("audit", {}).get("started_at")
+    if program == "codex":  # where Codex measured nothing, version 1 of its importer gave the call's time as the start
+        return started_at is None or datetime.fromisoformat(started_at) == called_at
+    return program == "claude-code"  # it measures no tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,7 +233,7 @@ class ToolRuns:
                 run = self._call(call_id, result.get("tool_name") or UNKNOWN_TOOL, result, offset)
             elif run in self._open.get(call_id, ()):  # the result names another message, but no other call fits
                 self._open[call_id].remove(run)
-        run.answer = Answer.of(result)
+        run.answer = Answer.of(result, run.ts)
         return self._release(run)
 
     def _decide(self, approval: Json) -> list[ToolRun]:

@@ -28,6 +28,7 @@ from eventsink import (
 from eventsink.events import RunningTotal, ThinkingLevelChange
 from eventsink.formats import format_named
 from eventsink.formats.common.reading import Candidate, SourceReader
+from eventsink.projections.tool_runs import ToolRuns
 from eventsink.testing import check_importer
 
 START = datetime(2026, 12, 25, 10, tzinfo=UTC)
@@ -560,6 +561,9 @@ def check_recognisable(store, cli, thread):
     assert [each for each in ("IDE setup", "<command>", "-lc", "exit_code") if each in shown] == []
     calls = json.loads(cli("tools", thread.id, "--calls", "--json").stdout)
     assert [call["duration_estimated"] for call in calls] == [False, True]
+    runs = ToolRuns()
+    changed = [run for record in store.session(thread.id).records() for run in runs.apply(record.fields, 0)]
+    assert {run.id: run.working_time for run in changed} == {"a": timedelta(seconds=3), "b": None}
 
 
 def test_a_session_is_shown_in_the_persons_words(home, imported, store, cli):

@@ -191,7 +191,7 @@ class TranscriptPrinter:
         signature = self._signatures.pop(run, "")
         name = one_line(signature, _MAX_REMINDER) if signature and run is not self._latest_call else one_line(run.tool)
         if run.answer and run.answer.seq != result.seq:  # the call was answered again later
-            run = replace(run, answer=Answer.of(entry.fields))
+            run = replace(run, answer=Answer.of(entry.fields, run.ts))
         outcome, (span, is_estimate) = run.outcome, run.timing
         mark, style = _OUTCOMES.get(outcome, ("✗", "yellow"))
         took = span is not None and f"{'~' if is_estimate else ''}{duration(span)}"
