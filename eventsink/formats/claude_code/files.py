@@ -18,6 +18,7 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.outputs import output_files
 from eventsink.formats.claude_code.summaries import files_with_title_for
 from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.gemini_parts import is_qwen_entry
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, Candidate
 
@@ -40,6 +41,8 @@ def recognise(candidate: Candidate) -> Source | None:
     """
     path, fs = candidate.path, candidate.fs
     if not path.name.lower().endswith(_LINE_FILES) or not any(map(_is_entry, candidate.first_lines)):
+        return None
+    if any(map(is_qwen_entry, candidate.first_lines)):  # it has the same outer fields
         return None
     if (owner := _owner(candidate)) is None:
         main, session_id = path, _session_id(candidate)

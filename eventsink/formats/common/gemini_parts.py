@@ -46,6 +46,14 @@ class Parts(NamedTuple):
         return self.text.strip(), *dict.fromkeys(each.get("id") for each in self.calls + self.responses)
 
 
+def is_qwen_entry(line: Json) -> bool:
+    """Return whether a line is Qwen Code's, which differs from one of Claude Code's only in what it holds."""
+    match line:
+        case {"sessionId": str(), "uuid": _, "message": {"parts": _}}:
+            return True
+    return isinstance(line.get("sessionId"), str) and "uuid" in line and "systemPayload" in line
+
+
 def call_id(call: Json) -> str:
     """Return the id of a function call or response. One that has none is known by its name."""
     return str(call.get("id") or call["name"])
