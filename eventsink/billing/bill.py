@@ -14,7 +14,7 @@ from eventsink.storage.chain import Position, Record
 from eventsink.storage.reader import LogReader
 from eventsink.storage.tracker import Projection, Tracker
 
-SETTINGS = ("tier", "region", "platform", "compactions")  # with the counts, these decide a response's price
+SETTINGS = ("tier", "region", "platform", "compactions", "is_sum")  # with the counts, these decide the price
 
 _RESTATED = (*SETTINGS, "priced_by", "priced_as", "rates", "price_note")
 _PRICE_TABLES = ("prices.toml", "genai-prices")

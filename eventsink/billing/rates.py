@@ -47,7 +47,7 @@ class Request(NamedTuple):
         cached = get("cache_read_tokens", 0) + get("cache_write_tokens", 0) + get("cache_write_1h_tokens", 0)
         tier = service_tier(usage["tier"]) if "tier" in usage else None
         time = datetime.fromisoformat(usage["ts"])
-        prompt = get("input_tokens", 0) + cached
+        prompt = 0 if get("is_sum") else get("input_tokens", 0) + cached
         return cls(usage["model"], get("provider"), tier, get("region"), time, prompt, get("platform"))
 
 

@@ -55,6 +55,8 @@ class Usage(Event):
         web_searches: The number of web searches that the provider ran.
         compactions: The part of the token counts that each compaction by the server used. A compaction has a prompt of
             its own, so it is priced for its own length.
+        is_sum: Whether the counts are those of several responses, whose prompts' lengths are not known. They are priced
+            at the rates for short prompts.
         lower_bound: Whether the true cost may be higher. `note` says why.
         cost_usd: The cost in dollars. By default the writer prices the counts. In a stored record, None means unknown,
             never free.
@@ -84,6 +86,7 @@ class Usage(Event):
     reasoning_tokens: Count = 0
     web_searches: Count = 0
     compactions: list[TokenCounts] | None = None
+    is_sum: bool | None = None
     lower_bound: bool | None = None
     cost_usd: Annotated[Dollars, Field(ge=0)] | None = None
     fallback_usd: Annotated[Dollars, Field(ge=0)] | None = None
@@ -213,6 +216,7 @@ class UsageCorrection(Event):
         region: Its region, if that was recorded wrongly.
         platform: Its platform, if that was recorded wrongly.
         compactions: The part of its counts that compactions used, if that was recorded wrongly.
+        is_sum: Whether its counts have become those of several responses.
     """
 
     type: Literal["usage_correction"] = "usage_correction"
@@ -241,6 +245,7 @@ class UsageCorrection(Event):
     region: str | None = None
     platform: str | None = None
     compactions: list[TokenCounts] | None = None
+    is_sum: bool | None = None
 
 
 class ModelTotal(Model):

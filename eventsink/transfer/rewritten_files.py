@@ -37,6 +37,8 @@ def batch_for_rewritten_file(drafts: list[Draft], new: list[Draft], engine: Engi
         context = context_backward(engine.log, engine.state)
         present = [record["uuid"] for record in context if record.get("native_format") in family][::-1]
         gone, moved = _rearrangement(present + _messages(new), _messages(drafts))
+        if any("kept_uuids" in draft.fields for draft in drafts):
+            moved = []  # what a compaction keeps comes after its summary in the context, and before it in the file
     if gone or moved:
         moment, reason = datetime.fromisoformat(newest), "as in the newest imported file"
         new.append(to_draft(ContextSet(remove=[*gone] or None, append=[*moved] or None, reason=reason, ts=moment)))

@@ -215,10 +215,12 @@ class SessionBuilder:
             uuid = derived_uuid("finished", status, batch.latest_time, batch.last_said)
             batch.made.append(SessionFinished(uuid=uuid, ts=batch.latest_time, status=status))
 
-    def finish_if_idle(self, status: str = "interrupted") -> None:
-        """Give a session that stops in mid-turn this `status`, if its latest entry is too old for it to be running."""
+    def finish_if_idle(self, status: str = "interrupted") -> bool:
+        """Give a session that stops in mid-turn this `status` if it is too old to be running, and say if it was."""
         if (latest := self._batch.latest_time) and datetime.now(UTC) - latest > IDLE_AFTER:
             self.finish(status)
+            return True
+        return False
 
     def add(self, kind: type[Event], **fields: Any) -> str:
         """Add an event of any `kind` with these `fields`, and return its uuid."""

@@ -66,6 +66,11 @@ def read_database(path: Path, tables: Collection[str], read: Callable[[Select], 
     raise OSError(errno.EBUSY, "it keeps changing", str(path))
 
 
+def table_definitions(select: Select) -> dict[str, str]:
+    """Return the SQL that defines each table, by its name. It tells whose database this is, and of which version."""
+    return {row["name"]: row["sql"] for row in select("SELECT name, sql FROM sqlite_master WHERE type = 'table'")}
+
+
 @contextmanager
 def reusing_connections() -> Iterator[None]:
     """Keep the latest database open between reads, since opening one can mean reading all of its `-wal` file."""
