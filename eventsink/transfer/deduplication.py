@@ -12,6 +12,7 @@ from eventsink.billing.price_book import PriceBook
 from eventsink.billing.program_totals import corrections_from_total
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import EMPTY
+from eventsink.events.redaction import MASK
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import derived_uuid
@@ -19,8 +20,9 @@ from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
 from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.session.engine import Engine
-from eventsink.storage.chain import START
+from eventsink.storage.chain import START, Record
 from eventsink.storage.reader import is_own_repair
+from eventsink.transfer.masked_copies import MaskedCopies
 from eventsink.transfer.revision import Revision
 
 _REFERRING = ("compaction_boundary", "context_set")
@@ -35,26 +37,30 @@ class Deduplicator:
         self._uuids: set[str] = set()
         self._repeats: dict[str, Json] = {}
         self._position, self._latest = START, ""
-        for fields in self._new_records():
-            self._revision.note_stored(fields)
+        masked_times = set()
+        for record in self._new_records():
+            self._revision.note_stored(record.fields)
+            if MASK.encode() in record.line:
+                masked_times.add(record.fields["ts"])
+        self._masked = MaskedCopies(engine.log, masked_times)
 
     def catch_up(self, engine: Engine) -> bool:
         """Prepare for another pass over the source, through a new `engine`. Return False if the log was replaced."""
         self._engine, self._repeats = engine, {}
-        return engine.log.contains(self._position) and not any(map(is_own_repair, self._new_records()))
+        return engine.log.contains(self._position) and not any(is_own_repair(r.fields) for r in self._new_records())
 
-    def _new_records(self) -> Iterator[Json]:
+    def _new_records(self) -> Iterator[Record]:
         updated_at = self._engine.state.meta.updated_at
         self._latest = format_time(updated_at) if updated_at else ""
         for record in self._engine.log.forward(self._position):
             self._uuids.add(record.fields["uuid"])
             self._bill.apply(record.fields)
             self._position = record.end
-            yield record.fields
+            yield record
 
     def noting(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
-        """Yield all of a source's events unchanged, and note them for `revisions`."""
-        for draft in drafts:
+        """Yield all of a source's events, a masked copy under its stored uuid, and note them for `revisions`."""
+        for draft in self._masked.under_stored_uuids(drafts):
             self._revision.note_read(draft.fields)
             yield draft
 

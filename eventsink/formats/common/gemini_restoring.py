@@ -22,8 +22,8 @@ def restore(session: SessionToRestore) -> RestorePlan:
         name = f"{safe_name(meta.parent_session_id)}/{session_id}.jsonl"
     else:
         name = f"session-{safe_name(header['startTime'])[:16].replace(':', '-')}-{session_id[:8]}.jsonl"
-    path = f"{project}/chats/{name}"
-    files = {session.existing(f"*/chats/{name}") or path: json_lines(entry.value for entry in session.entries)}
+    present = session.existing(f"*/chats/{name}") or session.existing(f"*/chats/{name.removesuffix('l')}")
+    files = {present or f"{project}/chats/{name}": json_lines(entry.value for entry in session.entries)}
     plan = RestorePlan(files, ["gemini", "--resume", session_id], is_subagent)
     if meta.workspace:
         files[f"{project}/{OWNER_FILE}"] = meta.workspace.encode()
