@@ -129,7 +129,7 @@ class SessionMeta:
             self.last_prompt = prompt[:_PROMPT_LENGTH]
             if self.first_prompt is None:
                 self.first_prompt = self.last_prompt
-                self.name = self.name or name_from(record)
+                self.name = self.name or prompt[:_NAME_LENGTH]
 
     def _add_usage(self, record: Json) -> None:
         amount, model = CostTotals.of(record), record.get("model")
@@ -180,11 +180,6 @@ def tags_in(record: Json) -> list[tuple[str, str]]:
     tagged = record.get("usage") if record["type"] == "request_progress" else record
     tags = tagged.get("tags") if tagged and record["type"] in _TAGGED_TYPES else None
     return [(name, value) for name, value in tags.items() if isinstance(value, str)] if tags else []
-
-
-def name_from(prompt: Json) -> str:
-    """Return the name that a session gets from the record of its first prompt."""
-    return _text(prompt["content"])[:_NAME_LENGTH]
 
 
 def was_reshaped(meta: SessionMeta) -> bool:

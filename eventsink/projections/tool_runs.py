@@ -48,9 +48,10 @@ class Answer:
 
 def _is_timed_by_lines(result: Json, called_at: datetime) -> bool:
     """Return whether an imported call's time runs from its line to the result's, over any wait for the person."""
-    program, started_at = result.get("native_format"), result.get("audit", {}).get("started_at")
+    program, audit = result.get("native_format"), result.get("audit", {})
     if program == "codex":  # where Codex measured nothing, version 1 of its importer gave the call's time as the start
-        return started_at is None or datetime.fromisoformat(started_at) == called_at
+        start = audit.get("started_at")
+        return start is None or (start != audit.get("finished_at") and datetime.fromisoformat(start) == called_at)
     return program == "claude-code"  # it measures no tool
 
 

@@ -24,6 +24,7 @@ from eventsink import (
     ToolResult,
     Usage,
     import_sessions,
+    redact_secrets,
 )
 from eventsink.events import RunningTotal, ThinkingLevelChange
 from eventsink.formats import format_named
@@ -579,6 +580,13 @@ def test_markup_beside_a_prompt_is_not_its_name(home, imported):
     content = [{"type": "input_text", "text": text} for text in parts]
 
     assert imported(Thread(home).start().item("message", role="user", content=content)).meta.name == "Look"
+
+
+def test_a_name_is_one_line_and_holds_no_part_of_a_secret(home, store):
+    thread = Thread(home).ask("word\n" * 9 + "ghp_" + "a1" * 20)
+    import_sessions(store, thread.save(), redact=redact_secrets)
+
+    assert store.session(thread.id).meta.name == " ".join(["word"] * 9)
 
 
 def test_the_index_names_a_thread_and_renames_it(home, imported, store):

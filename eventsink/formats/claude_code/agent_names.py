@@ -13,8 +13,7 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_forward
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import ClaudeEntry
-from eventsink.formats.common.claude_markup import texts_of
-from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.fields import name_or_none, texts_of
 from eventsink.formats.common.reading import MALFORMED
 
 _DEFAULT_AGENT = "general-purpose"

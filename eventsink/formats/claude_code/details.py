@@ -13,11 +13,12 @@ from eventsink.events.lifecycle import EMPTY
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import ClaudeEntry
 from eventsink.formats.claude_code.summaries import Summary, summary_in
-from eventsink.formats.common.claude_markup import split_markup, texts_of, typed_command
+from eventsink.formats.common.claude_markup import split_markup, typed_command
+from eventsink.formats.common.fields import texts_of
 from eventsink.formats.common.importer import IDLE_AFTER
+from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import derived_uuid
 
-_NAME_LENGTH, _LONGEST_NAME = 60, 200
 _NO_BRANCH = ("", "HEAD")
 
 
@@ -87,11 +88,11 @@ class DetailFinder:
         if command:
             rank = _NameRank.PROMPT if is_prompt and command.startswith("/") else _NameRank.LOCAL_COMMAND
             if rank > self._rank:
-                yield from self._rename(_shortened(command), rank, message)
+                yield from self._rename(first_words(command), rank, message)
         elif is_default and words and not elements:
             self._rank = _NameRank.PROMPT
         elif is_prompt and words:
-            yield from self._rename(_shortened(words), _NameRank.PROMPT, message)
+            yield from self._rename(first_words(words), _NameRank.PROMPT, message)
         elif is_default:  # it is all markup
             self._renames += 1
             yield _update(("name", "", self._renames), message, name="")
@@ -106,15 +107,6 @@ class DetailFinder:
 
 def _may_be_typed(entry: Json) -> bool:
     return not (entry.get("isMeta") or entry.get("isCompactSummary"))
-
-
-def _shortened(text: str) -> str:
-    """Return the first words of a text. It cuts between words, since redaction might not know half of a secret."""
-    line = " ".join(text.split(maxsplit=_NAME_LENGTH)[:_NAME_LENGTH])
-    if len(line) <= _NAME_LENGTH:
-        return line
-    cut = line.rfind(" ", 0, _NAME_LENGTH + 1)
-    return line[:cut] if cut > 0 else line.partition(" ")[0][:_LONGEST_NAME]
 
 
 def _update(identity: tuple[object, ...], shared: Json, **details: object) -> Draft:

@@ -16,9 +16,11 @@ from eventsink.formats.codex.files import RolloutHeader, bases, indexed_name
 from eventsink.formats.codex.meter import PROVIDER
 from eventsink.formats.codex.rollout import RolloutConverter, RolloutState
 from eventsink.formats.common.codex_markup import SHELL_PREFIX
+from eventsink.formats.common.fields import texts_of
 from eventsink.formats.common.importer import IDLE_AFTER, Source
+from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import MALFORMED, SourceReader
-from eventsink.projections.meta import MESSAGE_TYPES, name_from
+from eventsink.projections.meta import MESSAGE_TYPES
 
 _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "agent_role", "agent_path")
 
@@ -108,7 +110,7 @@ def _names(
     """Yield the thread's names, the best last: the person's words or the subagent's name, and then any title."""
     if header.agent:
         yield _update(started, name=header.agent)
-    elif prompt and (words := name_from(prompt.fields)):
+    elif prompt and (words := first_words(" ".join(texts_of(prompt.fields["content"])))):
         yield _update(prompt if prompt.ts_given else started, name=words)
     if renamed := rollout.renamed:
         name = renamed.payload["thread_name"]

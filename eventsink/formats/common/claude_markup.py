@@ -6,9 +6,9 @@ Transcripts use it too, so it is kept apart from the importer, which takes longe
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from eventsink.events.values import Json
+from eventsink.formats.common.fields import texts_of
 
 _ELEMENT = re.compile(r"\s*<(ide_[a-z_]+|[a-z]+(?:-[a-z]+)+)(?: [^<>]{0,500})?>(.*?)</\1>\s*", re.DOTALL)
 _REMINDER = "<system-reminder>"
@@ -31,11 +31,6 @@ def typed_command(elements: list[tuple[str, str]]) -> str | None:
     if "command-name" in parts:
         return f"/{parts['command-name'].removeprefix('/')} {parts.get('command-args', '')}".strip()
     return None
-
-
-def texts_of(content: Any) -> list[str]:
-    """Return the texts in a message's content."""
-    return [content] if type(content) is str else [block["text"] for block in content if block["type"] == "text"]
 
 
 def for_reading(record: Json) -> Json:

@@ -29,3 +29,8 @@ def name_or_none(value: Any) -> str | None:
 def count_or_none(value: Any) -> int | None:
     """Return `value` if it is a non-negative integer that JSON holds exactly, and None otherwise."""
     return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def texts_of(content: Any) -> list[str]:
+    """Return the texts in a message's content."""
+    return [content] if type(content) is str else [block["text"] for block in content if block["type"] == "text"]
