@@ -31,7 +31,7 @@ from eventsink.errors import NothingToImportError
 from eventsink.events import redact_secrets
 from eventsink.render.text import one_line, plural
 from eventsink.transfer.importing import ImportReport, import_sessions
-from eventsink.transfer.watching import Watch
+from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.workers import collect_garbage_rarely
 
 _MAX_LINES_SHOWN = 20
@@ -80,7 +80,7 @@ def import_(
     """
     store = open_store(context)
     collect_garbage_rarely()
-    open_readings = Watch() if watch else None
+    open_readings = ImportWatch() if watch else None
 
     def import_once() -> ImportReport:
         with (progress if watch else busy)("Importing") as report_progress:

@@ -24,7 +24,7 @@ _NAME = re.compile(r"^(?:name|summary): +([^|>\s].*?)\s*$", re.MULTILINE)  # a b
 
 
 @dataclass(slots=True)
-class _Lane:
+class _CopilotLane:
     agent: str | None = None
     last_message: str | None = None
     last_summarised: str | None = None  # the agent works on while its context is being compacted
@@ -37,7 +37,7 @@ class _Copilot(Translator):
     reads_on = True
 
     def begin(self) -> None:
-        self._lanes: defaultdict[str | None, _Lane] = defaultdict(_Lane)
+        self._lanes: defaultdict[str | None, _CopilotLane] = defaultdict(_CopilotLane)
         self._started: dict[str, str] = {}  # when each running tool began
         self._status: str | None = None
 
@@ -103,7 +103,7 @@ class _Copilot(Translator):
             case "session.shutdown":
                 self._status = "failed" if data.get("shutdownType") == "error" else self._status or "interrupted"
 
-    def _reply(self, entry: Json, data: Json, lane: _Lane) -> None:
+    def _reply(self, entry: Json, data: Json, lane: _CopilotLane) -> None:
         blocks: list[Block] = []
         if data.get("reasoningText"):
             blocks.append(Thinking(thinking=data["reasoningText"], signature=data.get("reasoningOpaque")))
@@ -117,7 +117,7 @@ class _Copilot(Translator):
         if not lane.counted:  # older versions have no usage records
             self.out.unrecorded(key, "a single response", data.get("model"))
 
-    def _compaction(self, entry: Json, data: Json, lane: _Lane) -> None:
+    def _compaction(self, entry: Json, data: Json, lane: _CopilotLane) -> None:
         if data.get("success"):
             self.out.compaction(
                 data.get("summaryContent"),

@@ -45,7 +45,7 @@ def recognise(file: Candidate) -> Source | None:
 
 
 @dataclass
-class _Lane:
+class _KimiLane:
     """This is what is remembered of one agent. `messages` holds the uuids of each message in its context."""
 
     name: str | None = None
@@ -67,7 +67,7 @@ class KimiTranslator(Translator):
 
     def begin(self) -> None:
         self.folder = self.source.files[0].parent
-        self.lanes: defaultdict[str | None, _Lane] = defaultdict(_Lane)
+        self.lanes: defaultdict[str | None, _KimiLane] = defaultdict(_KimiLane)
         self.file_lane: str | None = None
         logs = (path for path in self.source.files[2:] if path.name == _WIRE)
         self.with_own_log = {path.parent.name for path in logs if self.reader.fs.stamp(path)}
@@ -157,7 +157,7 @@ class KimiTranslator(Translator):
         if lane.prompt.partition(" ")[0] != "/compact":  # which is no part of what it compacts
             lane.messages.append([uuid])
 
-    def _reply(self, lane: _Lane, block: Json) -> None:
+    def _reply(self, lane: _KimiLane, block: Json) -> None:
         uuid = self.out.assistant([block], synthetic=lane.is_command)
         if not lane.is_command:
             lane.messages += [] if lane.is_in_reply else [[]]

@@ -20,7 +20,7 @@ _STATUSES = {"completed": "completed", "cancelled": "interrupted"}
 
 
 @dataclass(slots=True)
-class _Lane:
+class _KimiCodeLane:
     agent_id: str | None
     agent: str | None = None
     model: str | None = None
@@ -35,14 +35,14 @@ class _KimiCode(Translator):
     def begin(self) -> None:
         state = self.reader.document(self.source.files[1])
         self._state = state.value if state else {}
-        self._lanes: dict[str | None, _Lane] = {}
+        self._lanes: dict[str | None, _KimiCodeLane] = {}
         self._status: str | None = None
         self._forked_at = self._state.get("createdAt") if self._state.get("forkedFrom") else None
 
     def entries(self) -> Iterator[SourceLine]:
         main, _, *subagents = self.source.files
         for agent_id, path in [(None, main), *((path.parent.name, path) for path in subagents)]:
-            self._lane = self._lanes.setdefault(agent_id, _Lane(agent_id))
+            self._lane = self._lanes.setdefault(agent_id, _KimiCodeLane(agent_id))
             yield from self.reader.lines(path)
 
     def translate(self, entry: Json) -> None:

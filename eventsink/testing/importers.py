@@ -16,7 +16,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.formats.common.importer import Importer
 from eventsink.store import EventStore
 from eventsink.transfer.importing import import_sessions
-from eventsink.transfer.watching import Watch
+from eventsink.transfer.watching import ImportWatch
 
 
 def check_importer(
@@ -66,7 +66,7 @@ def check_importer(
 
 def _watch_growing(importer: Importer, folder: Path, store: EventStore) -> EventStore:
     """Import a folder's JSON Lines files several times while they grow from half their size, and return the store."""
-    watch, files = Watch(), {path: path.read_bytes() for path in folder.rglob("*.jsonl")}
+    watch, files = ImportWatch(), {path: path.read_bytes() for path in folder.rglob("*.jsonl")}
     for eighths in (4, 5, 6, 7, 8):
         for path, content in files.items():
             path.write_bytes(content[: len(content) * eighths // 8])

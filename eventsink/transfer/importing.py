@@ -27,7 +27,7 @@ from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search, search_places
 from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.staleness import ImportedPlace, note_imported
-from eventsink.transfer.watching import Watch
+from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.workers import ImportJob, Outcome, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
@@ -110,7 +110,7 @@ def import_sessions(
     progress: Progress | None = None,
     mask_stored: bool = False,
     pack: bool | timedelta = False,
-    watch: Watch | None = None,
+    watch: ImportWatch | None = None,
 ) -> ImportReport:
     """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
@@ -130,8 +130,8 @@ def import_sessions(
         mask_stored: Whether to apply `redact` also to what these sessions hold already. That replaces their logs.
         pack: Whether to pack these sessions afterwards, as `EventStore.pack` does. Given an age, only those that were
             last active longer ago are packed.
-        watch: An `eventsink.importers.Watch` that repeated calls share, so that each reads only the lines that running
-            sessions have gained.
+        watch: An `eventsink.importers.ImportWatch` that repeated calls share, so that each reads only the lines that
+            running sessions have gained.
 
     Raises:
         NothingToImportError: No transcript was found.
@@ -188,7 +188,7 @@ def import_sessions(
 
 
 def _outcomes(
-    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, processes: int, watch: Watch | None
+    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, processes: int, watch: ImportWatch | None
 ) -> Generator[Outcome, None, None]:
     if watch:
         yield from run_here(store, [job for job in jobs if watch.watches(job.sources)], options, watch)

@@ -18,12 +18,12 @@ from eventsink.transfer.deduplication import Deduplicator
 from eventsink.transfer.filters import after_deletion, only_usage, with_times
 from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.rewritten_files import batch_for_rewritten_file
-from eventsink.transfer.watching import OpenReading, Watch, stamps_of
+from eventsink.transfer.watching import ImportWatch, OpenReading, stamps_of
 
 _BATCH_EVENTS, _BATCH_BYTES = 500, 8 * 1024 * 1024
 
 
-def merge(engine: Engine, source: Source, options: ImportOptions, watch: Watch | None = None) -> MergeResult:
+def merge(engine: Engine, source: Source, options: ImportOptions, watch: ImportWatch | None = None) -> MergeResult:
     """Import one source into the session of `engine`, which nobody else may use meanwhile.
 
     A source that is a log is copied byte for byte, unless the logs have diverged or events must be changed or left out.

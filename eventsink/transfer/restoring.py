@@ -77,7 +77,8 @@ def restore_session(store: EventStore, session_id: str) -> RestoreReport:
         if not Path(workspace).is_dir():
             plan.warnings.append(f"The workspace {workspace} does not exist here. Create it before you resume.")
     paths = put_files(_folder(importer), plan.files)
-    return RestoreReport(session_id, importer.name, command, *(paths[each] for each in Outcome), plan.warnings)
+    written, unchanged, kept = (paths[each] for each in Outcome)
+    return RestoreReport(session_id, importer.name, command, written, unchanged, kept, plan.warnings)
 
 
 def _quoted(text: str) -> str:
@@ -100,7 +101,7 @@ def _plan(store: EventStore, session_id: str) -> tuple[Importer, RestorePlan]:
         elif isinstance(event, Custom):
             notes.append(event)
     name = meta.program if meta.program in formats() else next(iter(entries), None)
-    if name not in entries:
+    if name is None or name not in entries:
         if name in hooks or not meta.event_counts.get("message"):
             cause = "only its usage is stored. Import it without --usage-only while its files exist"
         else:

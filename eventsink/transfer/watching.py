@@ -39,7 +39,7 @@ class OpenReading:
         )
 
 
-class Watch:
+class ImportWatch:
     """A watch remembers how far the sessions that are probably running have been read.
 
     Give the same watch to each call of `import_sessions`, with the same store and options.
@@ -49,7 +49,7 @@ class Watch:
         self._readings: dict[str, OpenReading | None] = {}
 
     def choose(self, modified_ns: dict[str, int]) -> set[str]:
-        """Watch the sessions whose files changed last, and return those of them that were not watched before."""
+        """ImportWatch the sessions whose files changed last, and return those of them that were not watched before."""
         since = time.time_ns() - _RUNNING_FOR_SECONDS * 10**9
         recent = sorted((each for each in modified_ns if modified_ns[each] > since), key=modified_ns.__getitem__)
         before, self._readings = self._readings, {each: self._readings.get(each) for each in recent[-_MAX_SESSIONS:]}

@@ -17,7 +17,7 @@ from eventsink.formats.common.importer import Source
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, MergeResult
-from eventsink.transfer.watching import Watch
+from eventsink.transfer.watching import ImportWatch
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a batch holds
 
@@ -40,7 +40,7 @@ def collect_garbage_rarely() -> None:
 
 
 def run_here(
-    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, watch: Watch | None = None
+    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, watch: ImportWatch | None = None
 ) -> Generator[Outcome, None, None]:
     """Run the jobs in this process, and yield each with its result."""
     return ((job, _import(store, job.sources, options, watch)) for job in jobs)
@@ -80,7 +80,7 @@ def _interrupts_blocked() -> Iterator[None]:
 
 
 def _import(
-    store: EventStore, sources: Sequence[Source], options: ImportOptions, watch: Watch | None = None
+    store: EventStore, sources: Sequence[Source], options: ImportOptions, watch: ImportWatch | None = None
 ) -> MergeResult:
     """Merge one session's sources, and return a failure as part of the result so that the other sessions go on."""
     session_id, total = sources[0].session_id, MergeResult()

@@ -10,7 +10,7 @@ from claude_code_files import SESSION, Transcript, call, chat, usage
 from helpers import SAMPLES, needs_samples
 
 from eventsink import EventStore, import_sessions, redact_secrets
-from eventsink.importers import Watch
+from eventsink.importers import ImportWatch
 
 
 def bytes_read():
@@ -30,7 +30,7 @@ def summary(store):
 
 @pytest.fixture
 def watching(store):
-    watch = Watch()
+    watch = ImportWatch()
     return lambda **options: import_sessions(store, "claude", watch=watch, **options)
 
 
@@ -147,7 +147,7 @@ def test_the_samples_line_by_line(tmp_path, folder):
     sources = shutil.copytree(SAMPLES / folder, tmp_path / "sources", copy_function=shutil.copyfile)
     largest = sorted(sources.rglob("*.jsonl"), key=os.path.getsize)[-3:]
     files = {path: path.read_bytes().splitlines(keepends=True) for path in largest}
-    watched, plain, watch = EventStore(tmp_path / "watched"), EventStore(tmp_path / "plain"), Watch()
+    watched, plain, watch = EventStore(tmp_path / "watched"), EventStore(tmp_path / "plain"), ImportWatch()
     for count in range(5, max(map(len, files.values())) + 7, 7):
         for path, lines in files.items():
             path.write_bytes(b"".join(lines[:count]))

@@ -20,12 +20,15 @@ _DEFAULT_AGENT = "general-purpose"
 _SIGNS = (b'"Task"', b'"Agent"', b'"agentId"')  # only a line with one of these is parsed
 
 
-def with_agent_names(entries: Iterator[ClaudeEntry], main: Path, fs: FileSystem) -> Iterator[ClaudeEntry]:
+def with_agent_names(
+    entries: Iterator[ClaudeEntry], main: Path, fs: FileSystem, names: dict[str, str | None]
+) -> Iterator[ClaudeEntry]:
     """Yield the entries, with an `agent` on those of each subagent that a call in the main file started.
 
     The result that gives a subagent's id comes after the subagent's lines, so the file is searched ahead if need be.
+    `names` collects what was found for each lane.
     """
-    delegations, names = cache(lambda: _Delegations(main, fs)), dict[str, str | None]()
+    delegations = cache(lambda: _Delegations(main, fs))
     for entry in entries:
         shared = entry.shared
         if "agent_id" in shared and "agent" not in shared:

@@ -32,12 +32,12 @@ def time_of(text: Any, reader: SourceReader) -> str | None:
         return None
 
 
-def main_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
+def main_entries(path: Path, reader: SourceReader, lanes: dict[Any, str | None]) -> Iterator[ClaudeEntry]:
     """Yield the entries of a session's main file.
 
-    Version 1.0 writes subagents into this file too, each as its own chain of parent uuids. Each chain becomes a lane.
+    Version 1.0 writes subagents into this file too, each as its own chain of parent uuids. Each chain becomes a lane,
+    and `lanes` collects the lane of each such line's uuid.
     """
-    lanes: dict[Any, str | None] = {}
     for line in reader.lines(path):
         value, shared = line.value, _timed(line, reader)
         if value.get("isSidechain"):
@@ -59,6 +59,8 @@ def subagent_entries(path: Path, reader: SourceReader) -> Iterator[ClaudeEntry]:
     about = reader.document(path.with_name(f"{stem}.meta.json"))
     if about and (agent := name_or_none(about.value.get("agentType"))):
         lane["agent"] = agent
+    if reader.has_begun(path):
+        about = None
     for line in reader.lines(path):
         shared = _timed(line, reader) | lane
         if agent_id := name_or_none(line.value.get("agentId")):

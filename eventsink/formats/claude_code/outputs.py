@@ -23,6 +23,7 @@ _MAX_BYTES = 32 * 1024 * 1024
 _MAX_ESCAPED_BYTES = 48 * 1024 * 1024  # text that is larger than this as JSON is kept as bytes
 _PREVIEW_BYTES = 2 * 1024 * 1024  # what fits in a record beside the largest file's bytes, however it is escaped
 _NOTICE_LENGTH = 2000
+_OF_THE_RESULT = ("ts", "agent_id", "agent", "inherited")
 _FILE_NAME = re.compile(rf"{OUTPUT_FOLDER}(?:/|\\+)([\w.-]*\w)")
 
 
@@ -57,7 +58,7 @@ class OutputFiles:
         notice = content if type(content) is str else to_json(content).decode()
         for name in (*_FILE_NAME.findall(notice[:_NOTICE_LENGTH]), f"{call_id}.txt", f"{call_id}.json"):
             if name in self.unread:
-                shared = {field: result[field] for field in ("ts", "agent_id", "agent", "inherited") if field in result}
+                shared = {field: value for field, value in result.items() if field in _OF_THE_RESULT}
                 yield from self._read(name, {"tool_call_id": call_id}, shared)
 
     def remaining(self, began: str) -> Iterator[Draft]:

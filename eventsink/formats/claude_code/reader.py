@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from eventsink.events import Event, SessionFinished, SessionStarted, SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
@@ -25,26 +26,56 @@ _LOOKAHEAD = 200
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """Yield the events of a session and its subagents, in order of time."""
-    main, *others = source.files
-    folder = main.parent / source.session_id / OUTPUT_FOLDER
-    outputs = OutputFiles(folder, [file for file in others if file.is_relative_to(folder)], reader)
-    subagents = [file for file in others if not file.is_relative_to(folder)]
-    own = mark_older_copies(main_entries(main, reader)) if reader.fs.stamp(main) else iter(())
-    entries = with_agent_names(interleaved(own, subagents, reader), main, reader.fs)
-    head = _up_to_a_workspace(entries)
-    if not head:
-        return
-    header = started(source.session_id, head)
-    yield header._replace(fields=header.fields | {"program": NAME})
-    progress, details = SessionConverter(source.session_id), DetailFinder(summaries_beside(main, reader.fs))
-    for entry in chain(head, entries):
-        for draft in (drafts := progress.drafts(entry, reader)):
-            yield draft
-            if outputs.unread and draft.fields["type"] == "tool_result":
-                yield from outputs.of_result(draft.fields)
-        yield from details.updates(entry, drafts)
-    yield from outputs.remaining(header.fields["ts"] if header.ts_given else "")
-    yield from progress.closing(details.status)
+    return _SessionFiles(source, reader).first_pass()
+
+
+class _SessionFiles:
+    """This reads a session's files, and remembers enough to read on when they gain lines."""
+
+    def __init__(self, source: Source, reader: SourceReader) -> None:
+        self._reader, (self._main, *others) = reader, source.files
+        folder = self._main.parent / source.session_id / OUTPUT_FOLDER
+        self._outputs = OutputFiles(folder, [file for file in others if file.is_relative_to(folder)], reader)
+        self._subagents = [file for file in others if not file.is_relative_to(folder)]
+        self._converter = SessionConverter(source.session_id)
+        self._details = DetailFinder(summaries_beside(self._main, reader.fs))
+        self._lane_of_entry: dict[Any, str | None] = {}
+        self._agent_of_lane: dict[str, str | None] = {}
+        self._has_own_reply = False
+
+    def first_pass(self) -> Iterator[Draft]:
+        entries = self._with_subagents(mark_older_copies(self._main_entries()))
+        if not (head := _up_to_a_workspace(entries)):
+            return
+        header = started(self._converter.session_id, head)
+        yield header._replace(fields=header.fields | {"program": NAME})
+        yield from self._drafts(chain(head, entries), began=header.fields["ts"] if header.ts_given else "")
+        if "workspace" in header.fields and self._has_own_reply:  # until then, later lines can change earlier events
+            self._reader.read_on = lambda: self._drafts(self._with_subagents(self._main_entries()))
+
+    def _main_entries(self) -> Iterator[ClaudeEntry]:
+        exists = self._reader.fs.stamp(self._main)
+        return main_entries(self._main, self._reader, self._lane_of_entry) if exists else iter(())
+
+    def _with_subagents(self, own: Iterator[ClaudeEntry]) -> Iterator[ClaudeEntry]:
+        entries = interleaved(own, self._subagents, self._reader)
+        return with_agent_names(entries, self._main, self._reader.fs, self._agent_of_lane)
+
+    def _drafts(self, entries: Iterator[ClaudeEntry], began: str = "") -> Iterator[Draft]:
+        converter, outputs = self._converter, self._outputs
+        for entry in entries:
+            for draft in (drafts := converter.drafts(entry, self._reader)):
+                yield draft
+                if outputs.unread and draft.fields["type"] == "tool_result":
+                    yield from outputs.of_result(draft.fields)
+            yield from self._details.updates(entry, drafts)
+            self._has_own_reply = self._has_own_reply or _is_own_reply(entry)
+        yield from outputs.remaining(began)
+        yield from converter.closing(self._details.status)
+
+
+def _is_own_reply(entry: ClaudeEntry) -> bool:
+    return entry.line.value.get("type") == "assistant" and entry.shared.keys().isdisjoint(("agent_id", "inherited"))
 
 
 class SessionConverter:

@@ -11,7 +11,7 @@ from eventsink.disk.filesystem import FileSystem
 _CHECKED_BYTES = 4096
 
 
-class Bookmark(NamedTuple):
+class LineBookmark(NamedTuple):
     """A bookmark has the `offset` of a file's first unread line, the number of `lines` before it, and a `sample`."""
 
     offset: int = 0
@@ -19,7 +19,7 @@ class Bookmark(NamedTuple):
     sample: bytes = b""
 
     @classmethod
-    def at(cls, fs: FileSystem, path: Path, offset: int, lines: int) -> Bookmark:
+    def at(cls, fs: FileSystem, path: Path, offset: int, lines: int) -> LineBookmark:
         return cls(offset, lines, _sample(fs, path, offset))
 
     def holds(self, fs: FileSystem, path: Path) -> bool:

@@ -65,7 +65,7 @@ class EventBatch:
         """Yield the entry's events. The first new one keeps the entry; if none is new, a bookkeeping event does."""
         new = (each for each in self.made if each.type not in _NEVER_NATIVE and each.uuid not in self._sent)
         keeper, name = next(new, None), self.source.format
-        native = {"native": self.entry, "native_format": name} if self.entry is not None else {}
+        native: Json = {"native": self.entry, "native_format": name} if self.entry is not None else {}
         if native and keeper is None:
             self._repeats[digest := derived_uuid(name, "entry", self.entry, self.shared.get("agent_id"))] += 1
             uuid = derived_uuid(digest, self._repeats[digest])

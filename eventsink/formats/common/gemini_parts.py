@@ -26,7 +26,7 @@ class Parts(NamedTuple):
         """Sort `content`, which is text, a part, or a list of either."""
         parts = cls([], [], [])
         for each in filter(None, content if isinstance(content, list) else [content]):
-            part = {"text": each} if isinstance(each, str) else each
+            part: Json = {"text": each} if isinstance(each, str) else each
             if "functionCall" in part:
                 parts.calls.append(part["functionCall"])
             elif "functionResponse" in part:

@@ -23,6 +23,7 @@ from eventsink.events import (
     ToolCall,
     Usage,
 )
+from eventsink.events.blocks import SideEffect
 from eventsink.events.usage_reading import BROKE_OFF, usage_from
 from eventsink.events.values import Json
 from eventsink.formats.common.fields import name_or_none
@@ -255,6 +256,6 @@ def _block(block: Json) -> Block:
         case "image":
             return Image(media_type=block.get("mimeType"), data=block.get("data"))
         case "toolCall" if block.get("id"):  # a call that broke off may have none
-            effect = "read_only" if block["name"] in _READ_ONLY else None
+            effect: SideEffect | None = "read_only" if block["name"] in _READ_ONLY else None
             return ToolCall(id=block["id"], name=block["name"], arguments=block.get("arguments"), side_effect=effect)
     return Extension(name=block["type"], data=block)

@@ -22,7 +22,7 @@ from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeEr
 from eventsink.events import Event
 from eventsink.events.codec import Draft, from_record, to_draft
 from eventsink.events.values import MAX_DEPTH, Converter, Json, canonical_json
-from eventsink.formats.common.bookmarks import Bookmark
+from eventsink.formats.common.bookmarks import LineBookmark
 from eventsink.formats.common.raw_lines import DecompressionError, is_compressed, objects_in, raw_lines
 from eventsink.storage.chain import MAX_RECORD_BYTES
 
@@ -93,15 +93,15 @@ class SourceReader:
     read_on: Callable[[], Iterable[Draft]] | None = None
     is_provisional: bool = False
     _seen: Counter[str] = field(default_factory=Counter)
-    _starts: dict[Path, Bookmark] = field(default_factory=dict)
-    _ends: dict[Path, Bookmark] = field(default_factory=dict)
+    _starts: dict[Path, LineBookmark] = field(default_factory=dict)
+    _ends: dict[Path, LineBookmark] = field(default_factory=dict)
 
     def lines(self, path: Path, limit: int | None = None) -> Iterator[SourceLine]:
         """Yield the objects of a JSON Lines file, which may be a `.zst`, or those of its first `limit` lines.
 
         Blank lines are skipped and bad ones are added to `bad_lines`. A whole record on a bad line is still yielded.
         """
-        start = self._starts.get(path, Bookmark())
+        start = self._starts.get(path, LineBookmark())
         number, previous, is_whole, unread = start.lines, Json(), True, 0
         with closing(self.fs.open(path, "read")) as file:
             size = file.stat()[0]
@@ -123,7 +123,7 @@ class SourceReader:
             except DecompressionError as error:
                 self.bad_lines.append(BadLine(str(path), number + 1, str(error)))
         if self.is_watched and limit is None and not is_compressed(path):
-            self._ends[path] = Bookmark.at(self.fs, path, size - unread, number - (not is_whole))
+            self._ends[path] = LineBookmark.at(self.fs, path, size - unread, number - (not is_whole))
 
     def _damaged(self, data: bytes, path: Path, number: int, previous: Json, is_whole: bool) -> Iterator[SourceLine]:
         if data := data.removeprefix(b"\xef\xbb\xbf").strip():
@@ -136,7 +136,7 @@ class SourceReader:
 
     def has_begun(self, path: Path) -> bool:
         """Return whether an earlier pass has read some of this file's lines, which `lines` therefore leaves out."""
-        return self._starts.get(path, Bookmark()).offset > 0
+        return self._starts.get(path, LineBookmark()).offset > 0
 
     def can_continue(self, changed: Iterable[Path]) -> bool:
         """Return whether `read_on` will do for another pass, given which of the source's files have `changed`."""
