@@ -39,7 +39,7 @@ def for_reading(record: Json) -> Json:
     if not any("</" in text for text in texts_of(content)):
         return record
     shown, blocks = record.copy(), []
-    given: list[Json] = [{"type": "text", "text": content}] if type(content) is str else content
+    given: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
     for block in given:
         elements, words = split_markup(block["text"]) if block["type"] == "text" else ([], "")
         if not elements:
