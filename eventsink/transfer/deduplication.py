@@ -23,6 +23,7 @@ from eventsink.session.engine import Engine
 from eventsink.storage.chain import START, Record
 from eventsink.storage.reader import is_own_repair
 from eventsink.transfer.masked_copies import MaskedCopies
+from eventsink.transfer.missing_entries import MissingEntries
 from eventsink.transfer.revision import Revision
 
 _REFERRING = ("compaction_boundary", "context_set")
@@ -37,9 +38,10 @@ class Deduplicator:
         self._uuids: set[str] = set()
         self._repeats: dict[str, Json] = {}
         self._position, self._latest = START, ""
-        masked_times = set()
+        self._missing, masked_times = MissingEntries(importer), set()
         for record in self._new_records():
             self._revision.note_stored(record.fields)
+            self._missing.note_stored(record.fields)
             if MASK.encode() in record.line:
                 masked_times.add(record.fields["ts"])
         self._masked = MaskedCopies(engine.log, masked_times)
@@ -67,7 +69,7 @@ class Deduplicator:
     def new_events(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         """Yield the events that are new to the session, and remember repeated usages for `corrections`."""
         last_said = None
-        for draft in drafts:
+        for draft in self._missing.added_to(drafts):
             uuid, kind = draft.fields["uuid"], draft.fields["type"]
             if uuid in self._uuids:
                 if kind == "usage" and is_response_uuid(uuid):

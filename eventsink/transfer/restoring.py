@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from eventsink.errors import EventSinkError
-from eventsink.events import Custom
+from eventsink.events import Custom, Event
 from eventsink.events.redaction import MASK
 from eventsink.events.values import Json
 from eventsink.formats import formats
@@ -16,6 +16,7 @@ from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import MALFORMED, describe
 from eventsink.formats.common.restoring import KeptEntry, RestorePlan, SessionToRestore
 from eventsink.store import EventStore
+from eventsink.transfer.missing_entries import in_source_order
 from eventsink.transfer.restored_files import Outcome, put_files
 
 
@@ -94,22 +95,23 @@ def _folder(importer: Importer) -> Path:
 
 def _plan(store: EventStore, session_id: str) -> tuple[Importer, RestorePlan]:
     session, hooks = store.session(session_id), {name: each.restore for name, each in formats().items() if each.restore}
-    meta, entries, notes = session.meta, defaultdict[str, list[KeptEntry]](list), []
+    meta, keepers, notes = session.meta, defaultdict[str, list[Event]](list), []
     for event in session:
         if event.native_format in hooks and isinstance(event.native, dict):
-            entries[event.native_format].append(KeptEntry(event.native, event.agent_id, bool(event.inherited)))
+            keepers[event.native_format].append(event)
         elif isinstance(event, Custom):
             notes.append(event)
-    name = meta.program if meta.program in formats() else next(iter(entries), None)
-    if name is None or name not in entries:
+    name = meta.program if meta.program in formats() else next(iter(keepers), None)
+    if name is None or name not in keepers:
         if name in hooks or not meta.event_counts.get("message"):
             cause = "only its usage is stored. Import it without --usage-only while its files exist"
         else:
             cause = f"it was not imported from one of {', '.join(hooks)}"
         raise EventSinkError(f"Session {session_id!r} cannot be restored: {cause}.")
     importer = formats()[name]
+    entries = [KeptEntry(each.native, each.agent_id, bool(each.inherited)) for each in in_source_order(keepers[name])]
     try:
-        plan = hooks[name](SessionToRestore(meta, entries[name], notes, _folder(importer)))
+        plan = hooks[name](SessionToRestore(meta, entries, notes, _folder(importer)))
     except MALFORMED as error:
         raise EventSinkError(f"Session {session_id!r} cannot be restored from an entry: {describe(error)}.") from None
     if store.internals.backend.session(session_id).deleted_at():
