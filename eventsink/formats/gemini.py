@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from eventsink.events import ContextSet
+from eventsink.events.codec import Draft
 from eventsink.events.usage_reading import read_usage
 from eventsink.events.values import Json
 from eventsink.formats.common.gemini import outcome_of
 from eventsink.formats.common.gemini_parts import Parts, call_id, tool_call
-from eventsink.formats.common.gemini_restoring import OWNER_FILE, restore
+from eventsink.formats.common.gemini_restoring import OWNER_FILE, output_folder, restore
 from eventsink.formats.common.importer import Importer, Source
-from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
+from eventsink.formats.common.output_files import OutputFiles, output_files
+from eventsink.formats.common.reading import Candidate, SourceLine, SourceReader, derived_uuid
 from eventsink.formats.common.translator import Translator
 
 NAME = "gemini"
@@ -43,11 +45,33 @@ _COUNTS = {
 def recognise(file: Candidate) -> Source | None:
     if file.path.suffix.lower() == ".json":
         found = None if _BY_QWEN.search(file.first_bytes) else _DOCUMENT.match(file.first_bytes)
-        return Source(NAME, found[1].decode(), (file.path,)) if found else None
+        return _source(file.path, found[1].decode()) if found else None
     match file.first_lines:
         case [{"sessionId": str(session_id), "projectHash": str()}, *_]:
-            return Source(NAME, session_id, (file.path,))
+            return _source(file.path, session_id)
     return None
+
+
+def _source(path: Path, session_id: str) -> Source:
+    return Source(NAME, session_id, (path, *output_files(_outputs_of(path, session_id))))
+
+
+def _outputs_of(path: Path, session_id: str) -> Path:
+    chats = path.parent.parent if path.parent.parent.name == "chats" else path.parent  # a subagent's file lies deeper
+    return chats.parent / output_folder(session_id)
+
+
+def _read(source: Source, reader: SourceReader) -> Iterator[Draft]:
+    """Yield a session's events, and each file of large output after the result that names it."""
+    path, *others = source.files
+    outputs, began = OutputFiles(NAME, _outputs_of(path, source.session_id), others, reader), ""
+    for draft in GeminiTranslator.read(source, reader):
+        yield draft
+        began = began or draft.fields["ts"]
+        if outputs.unread and draft.fields["type"] == "tool_result":
+            yield from outputs.of_result(draft.fields)
+    if began:
+        yield from outputs.remaining(began)
 
 
 @dataclass
@@ -262,4 +286,4 @@ def _usual_places() -> list[Path]:
     return [Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", "tmp")]
 
 
-IMPORTER = Importer(NAME, recognise, GeminiTranslator.read, usual_places=_usual_places, restore=restore)
+IMPORTER = Importer(NAME, recognise, _read, usual_places=_usual_places, restore=restore)

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import subprocess
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 from helpers import SAMPLES
 
-from eventsink import EventSinkError, EventStore, Message, import_sessions, map_text, restore_session
+from eventsink import Custom, EventSinkError, EventStore, Message, import_sessions, map_text, restore_session
+from eventsink.transfer.missing_entries import MissingEntries
 
 PROGRAMS = {
     "claude-code": ("claude-code/projects", ".claude/projects"),
@@ -43,6 +45,18 @@ def write_lines(path, *lines):
 def claude_file(text="Hello", cwd="/srv/shop", **fields):
     line = {"type": "user", "uuid": "u1", "sessionId": SESSION, "timestamp": "2026-01-01T00:00:00.000Z", "cwd": cwd}
     return write_lines(Path("in", f"{SESSION}.jsonl"), line | {"message": {"role": "user", "content": text}} | fields)
+
+
+def gemini_file(project, session_id="s1", at="2026-01-01T00:00:00.000Z"):
+    notice = {"output": f"Output too large. For full output see: /old/tool-outputs/session-{session_id}/shell_1.txt"}
+    call = {"id": "c1", "name": "shell", "args": {}, "status": "success"}
+    call["result"] = [{"functionResponse": {"id": "c1", "name": "shell", "response": notice}}]
+    write_lines(
+        project / "chats" / f"session-{at[:16].replace(':', '-')}-s1.jsonl",
+        {"sessionId": session_id, "projectHash": "abc", "startTime": at},
+        {"id": "r1", "timestamp": at, "type": "gemini", "content": "", "model": "gemini-2.5-pro", "toolCalls": [call]},
+    )
+    (project / ".project_root").write_text(f"/srv/{project.name}")
 
 
 @each_program
@@ -156,6 +170,43 @@ def test_geminis_folder_of_another_workspace_is_not_taken(store):
     assert (folder / "shop-api-1" / ".project_root").read_text() == "/home/dev/shop-api"
 
 
+def test_geminis_large_outputs_are_archived_and_restored(store):
+    gemini_file(project := Path("in/shop"))
+    (outputs := project / "tool-outputs" / "session-s1").mkdir(parents=True)
+    contents = {"shell_1.txt": b"every line\n", "unnamed.bin": b"\xff\0"}
+    for name, content in contents.items():
+        (outputs / name).write_bytes(content)
+    (outputs / "link.txt").symlink_to((project / ".project_root").absolute())
+    import_sessions(store, project, pack=True)
+
+    restore_session(store, "s1")
+
+    assert files_in(places("gemini")[1] / "shop" / "tool-outputs" / "session-s1") == contents
+    notes = [each.data for each in store.session("s1").events(types=Custom) if each.name == "gemini.tool-output"]
+    assert [each.get("tool_call_id") for each in notes] == ["c1", None]
+    assert import_sessions(store).events == 0
+    assert store.session("s1").meta.status == "interrupted"
+
+
+def test_geminis_session_id_cannot_name_another_folder_of_outputs(store):
+    gemini_file(project := Path("in/shop"), "s1/../../private")
+    for folder in ("tool-outputs/session-s1", "private"):
+        (project / folder).mkdir(parents=True)
+    (project / "private" / "shell_1.txt").write_text("Not an output")
+
+    (session_id,) = import_sessions(store, project).imported
+
+    assert "Not an output" not in str(list(store.session(session_id)))
+
+
+@pytest.mark.parametrize("days", [29, 31])
+def test_a_session_that_gemini_would_delete_again_gets_a_warning(store, days):
+    gemini_file(Path("in/shop"), at=f"{datetime.now(UTC) - timedelta(days=days):%Y-%m-%dT%H:%M:%S}.000Z")
+    import_sessions(store, "in")
+
+    assert any("clean-up" in each for each in restore_session(store, "s1").warnings) == (days > 30)
+
+
 @pytest.mark.parametrize(
     ("change", "outcome"),
     [
@@ -242,10 +293,16 @@ def test_the_printed_command_quotes_the_workspace(store, cli, tmp_path, name):
 
 
 @each_program
-def test_a_session_first_imported_as_usage_doubles_nothing(store, program):
+@pytest.mark.parametrize("by_older_release", [False, True])
+def test_a_session_first_imported_as_usage_doubles_nothing(store, monkeypatch, program, by_older_release):
     sample = places(program)[0]
     import_sessions(store, sample, usage_only=True)
-    sessions = import_sessions(store, sample).imported
+    if by_older_release:  # it added the text, but not the entries of the bill's records
+        with monkeypatch.context() as older:
+            older.setattr(MissingEntries, "added_to", lambda _, drafts: drafts)
+            import_sessions(store, shutil.copytree(sample, "copy"))
+    import_sessions(store, sample)
+    sessions = [meta.id for meta in store.sessions()]
     before = [store.session(each).meta.cost for each in sessions]
     for each in sessions:
         restore_session(store, each)

@@ -15,14 +15,15 @@ from typing import cast
 from eventsink.disk.filesystem import FileSystem
 from eventsink.disk.lines import lines_backward
 from eventsink.events.values import Json
-from eventsink.formats.claude_code.outputs import output_files
 from eventsink.formats.claude_code.summaries import files_with_title_for
 from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.gemini_parts import is_qwen_entry
 from eventsink.formats.common.importer import Source
+from eventsink.formats.common.output_files import output_files
 from eventsink.formats.common.reading import MALFORMED, Candidate
 
 NAME = "claude-code"
+OUTPUT_FOLDER = "tool-results"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LINE_FILES = (".jsonl", ".jsonl.record")
@@ -53,7 +54,7 @@ def recognise(candidate: Candidate) -> Source | None:
         return None
     flat = _flat_subagents(cast(Hashable, fs), main.parent, fs.stamp(main.parent)).get(session_id, ())
     others = {path, *flat, *_files_under(fs, main.parent / session_id / "subagents")} - {main}
-    files = (main, *sorted(others), *output_files(main.parent / session_id))
+    files = (main, *sorted(others), *output_files(main.parent / session_id / OUTPUT_FOLDER))
     return Source(NAME, session_id, files, depends_on=files_with_title_for(main, fs))
 
 

@@ -13,12 +13,12 @@ from eventsink.events.values import Json
 from eventsink.formats.claude_code.agent_names import with_agent_names
 from eventsink.formats.claude_code.details import DetailFinder
 from eventsink.formats.claude_code.entries import ClaudeEntry, interleaved, main_entries
-from eventsink.formats.claude_code.files import NAME
+from eventsink.formats.claude_code.files import NAME, OUTPUT_FOLDER
 from eventsink.formats.claude_code.inheritance import mark_older_copies, named_parent
-from eventsink.formats.claude_code.outputs import OUTPUT_FOLDER, OutputFiles
 from eventsink.formats.claude_code.summaries import summaries_beside
 from eventsink.formats.claude_code.translator import EntryTranslator
 from eventsink.formats.common.importer import Source
+from eventsink.formats.common.output_files import OutputFiles
 from eventsink.formats.common.reading import SourceReader, derived_uuid
 
 _LOOKAHEAD = 200
@@ -35,7 +35,7 @@ class _SessionFiles:
     def __init__(self, source: Source, reader: SourceReader) -> None:
         self._reader, (self._main, *others) = reader, source.files
         folder = self._main.parent / source.session_id / OUTPUT_FOLDER
-        self._outputs = OutputFiles(folder, [file for file in others if file.is_relative_to(folder)], reader)
+        self._outputs = OutputFiles(NAME, folder, [file for file in others if file.is_relative_to(folder)], reader)
         self._subagents = [file for file in others if not file.is_relative_to(folder)]
         self._converter = SessionConverter(source.session_id)
         self._details = DetailFinder(summaries_beside(self._main, reader.fs))

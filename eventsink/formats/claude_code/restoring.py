@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import AGENT_META
-from eventsink.formats.claude_code.outputs import OUTPUT_FOLDER, TOOL_OUTPUT
+from eventsink.formats.claude_code.files import OUTPUT_FOLDER
 from eventsink.formats.common.restoring import RestorePlan, SessionToRestore, json_lines, safe_name
 
 _MODEL_CALLS = "model-calls"
@@ -33,10 +33,7 @@ def restore(session: SessionToRestore) -> RestorePlan:
             files[f"{folder}/subagents/agent-{safe_name(lane)}.meta.json"] = json_lines([about]).rstrip()
         else:
             transcripts[f"{folder}/subagents/agent-{safe_name(lane)}.jsonl"].append(value)
-    for note in session.notes:
-        if note.name == TOOL_OUTPUT:
-            content = note.native if isinstance(note.native, bytes) else note.data["text"].encode()
-            files[f"{folder}/{OUTPUT_FOLDER}/{note.data['file']}"] = content
+    files |= session.tool_outputs(f"{folder}/{OUTPUT_FOLDER}")
     warnings = [] if main in transcripts else ["The log has only this session's subagents, so it cannot be resumed."]
     files = {name: json_lines(entries) for name, entries in transcripts.items()} | files
     return RestorePlan(files, ["claude", "--resume", session_id], warnings=warnings)

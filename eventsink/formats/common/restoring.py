@@ -14,6 +14,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from eventsink.errors import EventSinkError
 from eventsink.events import Custom
 from eventsink.events.values import Json
+from eventsink.formats.common.output_files import TOOL_OUTPUT
 from eventsink.projections.meta import SessionMeta
 
 _SAFE_NAME = re.compile(r"\w[\w.:@-]{0,199}", re.ASCII)
@@ -46,6 +47,15 @@ class SessionToRestore:
     def existing(self, pattern: str) -> str | None:
         """Return the path under `folder` of the first file that matches the glob `pattern`, if there is one."""
         return min((path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)), default=None)
+
+    def tool_outputs(self, under: str) -> dict[str, bytes]:
+        """Return the files that hold large tool output, each by its path if it lay in the folder `under`."""
+        outputs = {}
+        for note in self.notes:
+            if note.name.endswith(TOOL_OUTPUT):
+                content = note.native if isinstance(note.native, bytes) else note.data["text"].encode()
+                outputs[f"{under}/{note.data['file']}"] = content
+        return outputs
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""This module reads the files in which Claude Code keeps tool output that is too large for the transcript."""
+"""This module reads the files in which a program keeps tool output that is too large for its transcript."""
 
 from __future__ import annotations
 
@@ -16,21 +16,18 @@ from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
 from eventsink.formats.common.reading import BadLine, SourceReader, derived_uuid, uuid_of
 
-TOOL_OUTPUT = "claude-code.tool-output"
-OUTPUT_FOLDER = "tool-results"
+TOOL_OUTPUT = ".tool-output"  # an event's name is that of its format, followed by this
 
 _MAX_BYTES = 32 * 1024 * 1024
 _MAX_ESCAPED_BYTES = 48 * 1024 * 1024  # text that is larger than this as JSON is kept as bytes
 _PREVIEW_BYTES = 2 * 1024 * 1024  # what fits in a record beside the largest file's bytes, however it is escaped
 _NOTICE_LENGTH = 2000
 _OF_THE_RESULT = ("ts", "agent_id", "agent", "inherited")
-_FILE_NAME = re.compile(rf"{OUTPUT_FOLDER}(?:/|\\+)([\w.-]*\w)")
 
 
-def output_files(session_folder: Path) -> list[Path]:
-    """Return the regular files under a session's `tool-results`. No symbolic link is followed."""
-    folder = session_folder / OUTPUT_FOLDER
-    if not folder.is_dir() or folder.is_symlink() or session_folder.is_symlink():
+def output_files(folder: Path) -> list[Path]:
+    """Return the regular files under a session's folder of outputs. No symbolic link is followed."""
+    if not folder.is_dir() or folder.is_symlink() or folder.parent.is_symlink():
         return []
     found, folders = [], [folder]
     while folders:
@@ -46,17 +43,18 @@ def output_files(session_folder: Path) -> list[Path]:
 
 
 class OutputFiles:
-    """These are the files of a session's `tool-results` that have not been made into events yet."""
+    """These are the files of a session's folder of outputs that have not been made into events yet."""
 
-    def __init__(self, folder: Path, files: Sequence[Path], reader: SourceReader) -> None:
+    def __init__(self, format: str, folder: Path, files: Sequence[Path], reader: SourceReader) -> None:
         self.unread = {file.relative_to(folder).as_posix(): file for file in files}
-        self._reader = reader
+        self._event_name, self._reader = format + TOOL_OUTPUT, reader
+        self._file_name = re.compile(rf"{re.escape(folder.name)}(?:/|\\+)([\w.-]*\w)")
 
     def of_result(self, result: Json) -> Iterator[Draft]:
         """Yield the event for a tool result's file, if it has one. A path in the result only chooses among `unread`."""
         content, call_id = result.get("content"), result["tool_call_id"]
         notice = content if type(content) is str else to_json(content).decode()
-        for name in (*_FILE_NAME.findall(notice[:_NOTICE_LENGTH]), f"{call_id}.txt", f"{call_id}.json"):
+        for name in (*self._file_name.findall(notice[:_NOTICE_LENGTH]), f"{call_id}.txt", f"{call_id}.json"):
             if name in self.unread:
                 shared = {field: value for field, value in result.items() if field in _OF_THE_RESULT}
                 yield from self._read(name, {"tool_call_id": call_id}, shared)
@@ -73,11 +71,11 @@ class OutputFiles:
         if (content := self._content(self.unread.pop(name))) is None:
             return
         text = _exact_text(content)
-        native: Json = {"native": content, "native_format": TOOL_OUTPUT} if text is None else {}
+        native: Json = {"native": content, "native_format": self._event_name} if text is None else {}
         if text is None:
             text = content[:_PREVIEW_BYTES].decode(errors="backslashreplace")
-        uuid = derived_uuid(TOOL_OUTPUT, os.fsencode(name).hex(), uuid_of(content))
-        event = Custom(uuid=uuid, name=TOOL_OUTPUT, data={"file": name, **origin, "text": text}, **native)
+        uuid = derived_uuid(self._event_name, os.fsencode(name).hex(), uuid_of(content))
+        event = Custom(uuid=uuid, name=self._event_name, data={"file": name, **origin, "text": text}, **native)
         yield Draft(to_draft(event).fields | shared, "ts" in shared)
 
     def _content(self, path: Path) -> bytes | None:
