@@ -37,7 +37,7 @@ bench: .venv/dev .venv/peers/ready $(HISTORY)
 
 .venv/peers/ready: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
-	.venv/peers/bin/pip install --quiet claude-code-log==1.7.0
+	.venv/peers/bin/pip install --quiet claude-code-log==1.7.0 agentsview==0.46.1
 	npm install --silent --prefix .venv/peers ccusage@20.0.24
 	touch $@
 

@@ -56,7 +56,7 @@ def heading() -> None:
     print("| Work | eventsink | Beside | Its time | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
 
 
-def row(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
+def row(work: str, ours: float, peer: str, theirs: float, target: float | None = None) -> None:
     ratio = ours / theirs
-    verdict = f"≤ {target:g}" + ("" if ratio <= target else " **missed**")
+    verdict = "" if target is None else f"≤ {target:g}" + ("" if ratio <= target else " **missed**")
     print(f"| {work} | {show_time(ours)} | {peer} | {show_time(theirs)} | {ratio:.3g} | {verdict} |", flush=True)

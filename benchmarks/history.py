@@ -43,19 +43,24 @@ def entries(steps: int) -> Iterator[dict[str, Any]]:
         yield {"type": "user", "message": {"role": "user", "content": [result]}}
 
 
+def transcript_lines(session_id: str, workspace: str, moment: datetime, steps: int) -> Iterator[str]:
+    parent = None
+    for entry in entries(steps):
+        moment += timedelta(seconds=3)
+        entry |= {"uuid": new_id(), "parentUuid": parent, "timestamp": f"{moment:%Y-%m-%dT%H:%M:%S}.000Z"}
+        entry |= {"sessionId": session_id, "cwd": workspace, "isSidechain": False, "version": "2.1.0"}
+        yield json.dumps(entry, separators=(",", ":"))
+        parent = entry["uuid"]
+
+
 def write_history(folder: Path, sessions: int) -> None:
     for number in range(sessions):
-        session_id, parent, workspace = new_id(), None, f"/srv/app{number % 20}"
+        session_id, workspace = new_id(), f"/srv/app{number % 20}"
         moment = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=number)
         path = folder / "projects" / workspace.replace("/", "-") / f"{session_id}.jsonl"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w") as file:
-            for entry in entries(1 + int(RANDOM.expovariate(1 / 75))):
-                moment += timedelta(seconds=3)
-                entry |= {"uuid": new_id(), "parentUuid": parent, "timestamp": f"{moment:%Y-%m-%dT%H:%M:%S}.000Z"}
-                entry |= {"sessionId": session_id, "cwd": workspace, "isSidechain": False, "version": "2.1.0"}
-                print(json.dumps(entry, separators=(",", ":")), file=file)
-                parent = entry["uuid"]
+        lines = transcript_lines(session_id, workspace, moment, steps=1 + int(RANDOM.expovariate(1 / 75)))
+        path.write_text("".join(f"{line}\n" for line in lines))
 
 
 if __name__ == "__main__":

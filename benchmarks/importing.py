@@ -1,6 +1,6 @@
-"""Importing and reporting Claude Code's history, beside ccusage. Usage: importing.py HISTORY [SMALLER_HISTORY]
+"""Importing and reporting Claude Code's history, beside two peers. Usage: importing.py HISTORY [SMALLER_HISTORY]
 
-A history is a folder that holds `projects/`. `ccusage` must be on the PATH: `npm install -g ccusage@20.0.24`.
+A history is a folder that holds `projects/`. `ccusage` and `agentsview` must be on the PATH, as in `make bench`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from common import heading, race, row, scratch, seconds
+from history import new_id, transcript_lines
+
+from eventsink import EventStore, import_sessions
+from eventsink.importers import ImportWatch
 
 
 class Command:
@@ -38,31 +44,83 @@ def size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+def eventsink(root: Path, *arguments: object) -> Command:
+    return Command(sys.executable, "-m", "eventsink", "--root", root, *arguments, HOME=root.parent)
+
+
+def beside_ccusage(home: Path, history: Path) -> tuple[float, list[str]]:
+    """Print the rows, and return the first import's time and the remarks that go under the table."""
+    root, peer = home / "root", "`ccusage claude daily --offline`"
+    ccusage = Command("ccusage", "claude", "daily", "--offline", "--json", HOME=home, CLAUDE_CONFIG_DIR=history)
+    importing, cost = eventsink(root, "import", history / "projects"), eventsink(root, "cost", "--by", "day")
+    ccusage()  # and the files are in the page cache
+    first, import_peak = seconds(importing), importing.peak
+    usage_only = seconds(eventsink(home / "usage", "import", "--usage-only", history / "projects"))
+    report, again, theirs = race(cost, importing, ccusage, rounds=5)
+    row("`cost --by day`", report, peer, theirs, 0.1)
+    row("First import", first, "the same", theirs, 6)
+    row("First import, `--usage-only`", usage_only, "the same", theirs, 3)
+    row("Import again, with nothing new", again, "the same", theirs, 0.18)
+    plain_size, packing = size(root / "sessions"), seconds(eventsink(root, "pack"))
+    cost()  # the catalog notes that the logs were packed
+    report, again, theirs = race(cost, importing, ccusage, rounds=5)
+    row("`cost --by day`, packed", report, "the same", theirs, 0.06)
+    row("Import again, packed", again, "the same", theirs, 0.18)
+    (totals := eventsink(root, "cost", "--json"))()
+    ours, peers = json.loads(totals.output)["total"], json.loads(ccusage.output)["totals"]
+    return first, [
+        f"Output tokens: {ours['output_tokens']:,}; by ccusage: {peers['outputTokens']:,}.",
+        f"Peak memory: `cost` {cost.peak:.0f} MB (target 150), import {import_peak:.0f} MB a process (400),",
+        f"ccusage {ccusage.peak:.0f} MB. The sessions are {plain_size / size(history):.2f}x the source (2),",
+        f"and {size(root / 'sessions') / size(history):.2f}x (0.4) after a `pack` of {packing:.0f} s.",
+    ]
+
+
+def beside_agentsview(home: Path, history: Path) -> tuple[float, str]:
+    """Print the rows, and return the first import's time and a remark. The peer also builds its search index."""
+    quiet = {"AGENTSVIEW_NO_DAEMON": 1, "DO_NOT_TRACK": 1, "AGENTSVIEW_DISABLE_UPDATE_CHECK": 1}
+    agentsview = Command("agentsview", "sync", HOME=home, CLAUDE_PROJECTS_DIR=history / "projects", **quiet)
+    importing = eventsink(home / "small", "import", history / "projects")
+    first, theirs = race(importing, agentsview, rounds=1)
+    row(f"First import of {size(history) / 1e6:.0f} MB", first, "`agentsview sync`", theirs)
+    again, theirs = race(importing, agentsview, rounds=5)
+    row("Import that again", again, "the same", theirs)
+    return first, f"agentsview's folder is {size(home / '.agentsview') / size(history):.2f}x its source."
+
+
+def watching(home: Path, megabytes: int) -> Callable[[], object]:
+    """Return a round of `--watch` in which a transcript of that size has gained one line."""
+    path, store = home / f"watch-{megabytes}" / f"{new_id()}.jsonl", EventStore(home / f"watch-{megabytes}-root")
+    path.parent.mkdir()
+    lines = transcript_lines(path.stem, "/srv/app", datetime.now(UTC), steps=10**9)
+    with path.open("w") as file:
+        while file.tell() < megabytes * 1e6:
+            print(next(lines), file=file)
+    importing = partial(import_sessions, store, path, watch=ImportWatch())
+    importing()
+
+    def one_more_line() -> None:
+        with path.open("a") as file:
+            print(next(lines), file=file)
+        assert importing().events
+
+    return one_more_line
+
+
 def main(history: Path, smaller: Path | None = None) -> None:
-    if not shutil.which("ccusage"):
+    if not (shutil.which("ccusage") and shutil.which("agentsview")):
         sys.exit(__doc__)
     with scratch() as home:
-        eventsink = partial(Command, sys.executable, "-m", "eventsink", "--root", HOME=home)
-        ccusage = Command("ccusage", "claude", "daily", "--offline", "--json", HOME=home, CLAUDE_CONFIG_DIR=history)
-        importing = eventsink(home / "root", "import", history / "projects")
-        cost = eventsink(home / "root", "cost", "--by", "day")
-        ccusage()  # and the files are in the page cache
-        first = seconds(importing)
-        import_peak = importing.peak
-        report, again, theirs = race(cost, importing, ccusage, rounds=5)
         heading()
-        row("`cost --by day`", report, "`ccusage claude daily --offline`", theirs, 0.1)
-        row("First import", first, "the same", theirs, 7)
-        row("Import again, with nothing new", again, "the same", theirs, 0.2)
+        first, remarks = beside_ccusage(home, history)
         if smaller:
-            small = seconds(eventsink(home / "small", "import", smaller / "projects"))
+            small, remark = beside_agentsview(home, smaller)
             times = size(history) / size(smaller)
             row("First import", first, f"the same, of {times:.1f} times less", small, round(times, 1))
-        (totals := eventsink(home / "root", "cost", "--json"))()
-        ours, peers = json.loads(totals.output)["total"], json.loads(ccusage.output)["totals"]
-        print(f"\nOutput tokens: {ours['output_tokens']:,}; by ccusage: {peers['outputTokens']:,}.")
-        print(f"Peak memory: `cost` {cost.peak:.0f} MB (target 150), import {import_peak:.0f} MB a process (400),")
-        print(f"ccusage {ccusage.peak:.0f} MB. The store is {size(home / 'root') / size(history):.2f}x the source (2).")
+            remarks.append(remark)
+        large, small = race(watching(home, 50), watching(home, 1), rounds=21)
+        row("`--watch`, a new line after 50 MB", large, "the same, after 1 MB", small)
+        print("", *remarks, sep="\n")
 
 
 if __name__ == "__main__":

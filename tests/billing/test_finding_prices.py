@@ -10,7 +10,7 @@ import eventsink as es
 from eventsink.billing.list_prices import REROUTED_OUTSIDE_VERTEX
 from eventsink.events.codec import to_draft
 from eventsink.events.usage_reading import BROKE_OFF, UNREPORTED
-from eventsink.runtimes.opentelemetry import spans
+from eventsink.runtimes.opentelemetry.usage import read as read_span
 
 WHEN = datetime(2026, 12, 1, 12, tzinfo=UTC)
 ON_BEDROCK = "anthropic.claude-sonnet-4-5-20250929-v1:0"
@@ -110,7 +110,7 @@ def test_vertex_keeps_the_price_of_a_model_that_the_gemini_api_reroutes(price, f
 def test_a_span_from_vertex_says_so():
     attributes = {"gen_ai.provider.name": "gcp.vertex_ai", "gen_ai.usage.input_tokens": 1}
 
-    usage = spans.usage(ReadableSpan("chat", attributes=attributes, end_time=1))
+    usage = read_span(ReadableSpan("chat", attributes=attributes, end_time=1))
 
     assert (usage.provider, usage.platform) == ("google", "vertex")
 

@@ -516,9 +516,15 @@ def test_a_disk_that_fills_at_any_step_leaves_a_sound_backup(store):
     assert room > 20
 
 
+def test_a_mistyped_root_fails_and_leaves_the_folder_free(cli, store, tmp_path):
+    assert f"There is no store at {store.root}" in cli("backup", "backup", status=2).stderr
+    assert not (tmp_path / "backup").exists()
+
+
 def test_an_unfit_folder_is_refused_untouched(store, tmp_path):
     write(store, "one")
-    es.backup(es.EventStore(tmp_path / "other"), tmp_path / "theirs")
+    write(other := es.EventStore(tmp_path / "other"), "two")
+    es.backup(other, tmp_path / "theirs")
     (tmp_path / "link").symlink_to(store.root)
     (tmp_path / "home" / ".profile").touch()
     before = set(tmp_path.rglob("*"))

@@ -86,6 +86,8 @@ class BackupFolder:
                 )
         elif any(not name.startswith(_HARMLESS_NAMES) for name in names):
             raise InvalidArgumentError(f"{path} holds other things, and is not a backup. Name a new or empty folder.")
+        elif isinstance(location, Path) and not location.exists():  # a mistyped root must not look backed up
+            raise InvalidArgumentError(f"There is no store at {location}, so nothing was backed up. Check the root.")
         else:
             self.backend.documents.write(_MARKER, json.dumps({"source": str(location)}).encode() + b"\n")
 

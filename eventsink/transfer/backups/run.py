@@ -43,6 +43,7 @@ def backup(
 
     Raises:
         InvalidArgumentError: The folder is inside the store, is another store's backup, or holds other things.
+            Or the store's own folder does not exist.
         StorageError: The folder cannot be written, or another backup is writing to it.
     """
     source = store.internals.backend
