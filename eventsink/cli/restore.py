@@ -17,7 +17,7 @@ def restore(context: typer.Context, session: SessionName, as_json: AsJson = Fals
     \b
     Examples:
       eventsink restore last
-      CLAUDE_CONFIG_DIR=~/.claude-work eventsink restore 5c92473b
+      CLAUDE_CONFIG_DIR=~/.claude-work eventsink restore last
     """
     store = open_store(context)
     session_id = resolve(store, session)

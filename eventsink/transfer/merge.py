@@ -30,8 +30,9 @@ def merge(engine: Engine, source: Source, options: ImportOptions, watch: ImportW
     A file that its program rewrites is stored as one batch, so that all of it arrives or none.
     With a `watch`, the reading carries on from the last one if it can, and is left open for the next.
     """
-    dropped = dropped_tags(engine.log)
-    options = replace(options, tags={name: value for name, value in options.tags.items() if name not in dropped})
+    if not options.tags.items() <= engine.state.meta.tags.items():  # otherwise the log's start need not be read
+        dropped = dropped_tags(engine.log)
+        options = replace(options, tags={name: value for name, value in options.tags.items() if name not in dropped})
     with storage_errors("import", source.files[0]):
         stamps, reading = (stamps_of(source, options.fs), watch.take(source)) if watch else ({}, None)
         if reading and reading.can_continue(source, stamps, engine):

@@ -254,6 +254,7 @@ def test_one_long_step_shows_progress_on_a_terminal(monkeypatch):
 
 
 def test_a_flag_is_spelt_the_same_in_every_command():
+    """Only `--format` repeats in one command and not in another: an import reads many, and an export writes one."""
     spellings = defaultdict(set)
     for command in COMMANDS.values():
         alone = typer.Typer(add_completion=False)
@@ -261,7 +262,7 @@ def test_a_flag_is_spelt_the_same_in_every_command():
         for each in typer.main.get_command(alone).params:
             assert each.help, (command, each.name)
             if each.opts[0].startswith("--"):
-                spellings[each.opts[0]].add((*each.opts, each.metavar, each.multiple))
+                spellings[each.opts[0]].add((*each.opts, each.metavar, each.multiple or each.opts == ["--format"]))
 
     assert {flag: ways for flag, ways in spellings.items() if len(ways) > 1} == {}
 
@@ -278,6 +279,9 @@ def test_each_commands_examples_work(store, root, emit, name):
     transcript.write()
     shutil.copytree("claude", "transcripts")
     shutil.move("claude", Path.home() / ".claude")
+    if name == "restore":
+        store.delete("chat")
+        es.import_sessions(store)
     env = os.environ | {"EVENTSINK_ROOT": str(root), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     assert examples

@@ -584,7 +584,8 @@ async def test_the_samples_are_taken_over(root, folder):
         for key, facts in here.items():
             session = await chats.load_session(key)
             found = len(session.messages), session.metadata, session.last_consolidated
-            assert found == (facts["messages"], facts["metadata"], facts["last_consolidated"])
+            recovered = key == "cli:torn"  # a whole message shares the torn line, and clawft itself loses it
+            assert found == (facts["messages"] + recovered, facts["metadata"], facts["last_consolidated"])
 
 
 @in_a_loop

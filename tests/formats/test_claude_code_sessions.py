@@ -1,14 +1,12 @@
 """Imported sessions are easy to recognise, and an archive from the first release gains the same."""
 
-import os
-import subprocess
-import sys
+import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 from claude_code_files import FORK, OTHER, SESSION, Transcript, call, chat, text, time, usage
-from helpers import SAMPLES
+from helpers import TESTS
 
 from eventsink import EventStore, SessionUpdated, SessionWriter, Usage, import_sessions, redact_secrets
 from eventsink.formats.claude_code import details
@@ -16,7 +14,6 @@ from eventsink.transcript.items import busy_time
 from eventsink.transcript.model import TranscriptModel
 from eventsink.transfer import import_cache
 
-RELEASED = Path(os.environ.get("EVENTSINK_RELEASED", "/tmp/released"))
 OPENED = "<ide_opened_file>The user opened a.py</ide_opened_file>"
 CLEAR = (
     "<command-name>/clear</command-name>\n  <command-message>clear</command-message>\n  <command-args></command-args>"
@@ -224,8 +221,8 @@ def test_a_response_that_was_cut_after_its_last_block_is_a_lower_bound(store):
     assert [each.lower_bound for each in imported(store, cut_short()).events(types=Usage)] == [True, None]
 
 
-@pytest.mark.skipif(not RELEASED.is_dir(), reason="needs a checkout of the first release")
-def test_an_archive_from_the_first_release_ends_up_as_a_new_one(store):
+def write_released_transcripts():
+    """These are the transcripts from which release 4469e5f made `released-claude-code`."""
     ids = [f"{n}{SESSION[1:]}" for n in "456"]
     titled, (t, sub) = Transcript(ids[0]), delegating()
     titled.user([text(OPENED), text("fix it")], gitBranch="fix")
@@ -236,11 +233,12 @@ def test_an_archive_from_the_first_release_ends_up_as_a_new_one(store):
     for each in (titled, t, sub, unpriced, through_a_gateway(session=ids[1]), cut_short(ids[2]), bookkeeping(OTHER)):
         each.write()
     t.write(f"{SESSION}/tool-results/c1.txt", b"all of it")
-    paths = ["claude", *filter(Path.is_dir, (SAMPLES / "claude-code", SAMPLES / "published" / "claude-code"))]
-    old, environment = EventStore("old"), os.environ | {"PYTHONPATH": str(RELEASED)}
+    return ids
 
-    def released(*arguments):
-        subprocess.run([sys.executable, "-m", "eventsink", "--root", "old", *arguments], env=environment, check=True)
+
+def test_an_archive_from_the_first_release_ends_up_as_a_new_one(store):
+    ids, paths, old = write_released_transcripts(), ["claude"], EventStore("old")
+    shutil.copytree(TESTS / "formats/released-claude-code", "old/sessions")
 
     def outcome(of):
         assert import_sessions(of, paths).ok
@@ -250,7 +248,6 @@ def test_an_archive_from_the_first_release_ends_up_as_a_new_one(store):
         ]
         return sessions, by_agent(of), [lane.agent for lane in of.session(SESSION).lanes()]
 
-    released("import", *paths)
     assert old.session(ids[1]).meta.cost.requests == 2
     logs = {path: path.read_bytes() for path in Path("old").rglob("events.jsonl")}
 
@@ -258,4 +255,4 @@ def test_an_archive_from_the_first_release_ends_up_as_a_new_one(store):
     assert all(path.read_bytes().startswith(data) for path, data in logs.items())
     Path("old/cache/imported.json").unlink()
     assert import_sessions(old, paths).events == 0
-    released("verify")
+    assert [report.ok for report in old.verify()] == [True] * 5

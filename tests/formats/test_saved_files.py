@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from claude_code_files import Transcript
-from helpers import assistant, log_path, stored, texts, user
+from helpers import SAMPLES, assistant, log_path, needs_samples, stored, texts, user
 
 import eventsink as es
 from eventsink.formats import formats
@@ -18,6 +18,8 @@ from eventsink.session.seals import read_seals
 SAID = "café, 日本"
 FOLDER = "my files é 日本"
 NOON = "2026-03-01T12:00:00Z"
+WRITTEN_HERE = ("claude-code", "codex", "eventsink", "recursive", "swink", "clawft", "nanobot")
+IN_DATABASES = ("opencode", "kilo", "goose", "hermes", "openclaw")
 
 UTF8_FORMS = {
     "clean": lambda text: text.encode(),
@@ -147,7 +149,7 @@ def assert_holds_the_source(store, session_id):
 
 
 @pytest.mark.parametrize("form", UTF8_FORMS)
-@pytest.mark.parametrize("format", sorted(set(formats()) - {"eventsink"}))
+@pytest.mark.parametrize("format", sorted(set(WRITTEN_HERE) - {"eventsink"}))
 def test_each_import_format(store, format, form):
     report = es.import_sessions(store, saved_source(format, form), tz="Europe/Paris")
 
@@ -155,8 +157,25 @@ def test_each_import_format(store, format, form):
     assert_holds_the_source(store, *report.imported)
 
 
+@needs_samples
+@pytest.mark.parametrize("format", sorted(formats().keys() - {*WRITTEN_HERE, *IN_DATABASES}))
+def test_each_coding_agents_samples(format):
+    def imported(form):
+        folder = shutil.copytree(SAMPLES / "coding-agents" / format / "home", form, copy_function=shutil.copyfile)
+        for file in (*Path(folder).rglob("*.json"), *Path(folder).rglob("*.jsonl")):
+            file.write_bytes(FORMS[form](file.read_text("utf-8")))
+        store = es.EventStore(f"{form} root")
+        assert es.import_sessions(store, folder).ok
+        return {m.id: (m.name, m.workspace, m.cost, texts(store.session(m.id).context())) for m in store.sessions()}
+
+    clean, *others = map(imported, UTF8_FORMS)
+
+    assert clean
+    assert others == [clean] * len(others)
+
+
 @pytest.mark.parametrize("form", UTF16_FORMS)
-@pytest.mark.parametrize("format", formats())
+@pytest.mark.parametrize("format", WRITTEN_HERE)
 def test_utf16_lines_are_refused_whole(store, format, form):
     report = es.import_sessions(store, saved_source(format, form))
 
@@ -195,12 +214,12 @@ def test_the_locale_and_time_zone_change_nothing(cli, store, root, machine):
     seals = save(Path(FOLDER, "seals"), cli("seal", env=machine).stdout.encode())
     assert "ok; seals cover 3 records" in cli("verify", "--seal", seals, env=machine).stdout
 
-    for format in formats():
+    for format in WRITTEN_HERE:
         write_source(format, Path(FOLDER, format))
         shutil.rmtree("other", ignore_errors=True)
     imported = json.loads(cli("import", FOLDER, "--tz", "Europe/Paris", "--json", env=machine).stdout)["imported"]
     said = [event for name in imported for event in store.session(name).events() if getattr(event, "text", "") == SAID]
-    assert [event.ts for event in said] == [datetime(2026, 3, 1, 12, tzinfo=UTC)] * len(formats())
+    assert [event.ts for event in said] == [datetime(2026, 3, 1, 12, tzinfo=UTC)] * len(WRITTEN_HERE)
 
 
 def test_an_ascii_locale_gets_plain_marks_and_no_silent_miss(cli, emit):

@@ -35,7 +35,7 @@ def watching(store):
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="only Linux counts the bytes that a process reads")
-@pytest.mark.parametrize("options", [{}, {"usage_only": True}, {"redact": redact_secrets}])
+@pytest.mark.parametrize("options", [{}, {"usage_only": True}, {"redact": redact_secrets, "tags": {"a": "b"}}])
 def test_a_new_turn_costs_a_small_part_of_the_transcript(store, watching, options):
     transcript = Transcript()
     for turn in range(200):
@@ -89,9 +89,24 @@ def test_subagents_that_begin_and_grow_between_rounds(store, watching, tmp_path)
         about.exists() or about.write_text(json.dumps({"agentType": "Explore"}))
         watching()
 
-    assert [row.key for row in store.cost(by="agent").rows if row.totals.requests == 3] == [("Explore",)]
+    assert [row.key for row in store.costs(by="agent").rows if row.totals.requests == 3] == [("Explore",)]
     shutil.rmtree(store.root / "cache")
     assert import_sessions(store, "claude").events == 0
+
+
+def test_a_subagents_final_count_may_be_read_before_its_response(store, watching):
+    transcript, agent = chat(), Transcript(start=10, agent="a1")
+    agent.user("task")
+    transcript.user("its result", toolUseResult={"agentId": "a1", "usage": usage(70)})
+    transcript.write()
+    agent.write()
+    watching()
+    agent.reply("msg-agent", "done", usage(1), stop=None)
+    agent.write()
+    watching()
+
+    cost = store.session(SESSION).meta.cost
+    assert (cost.output_tokens, cost.lower_bound_requests) == (80, 0)
 
 
 def test_a_file_that_was_rewritten_is_read_again(store, watching):

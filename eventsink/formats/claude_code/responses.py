@@ -72,6 +72,7 @@ class ResponseCollector:
         self._by_prompt: dict[tuple[str, str], _ReportedResponse] = {}
         self._latest: dict[str | None, _ReportedResponse] = {}
         self._by_id: dict[str, list[_ReportedResponse]] = {}
+        self._early_results: dict[str | None, Json] = {}  # by lane, a result's usage that was read before its response
 
     def add(
         self, message: Json, request_id: str | None, shared: Json, cost: object = None, *, was_cut: bool = False
@@ -114,6 +115,8 @@ class ResponseCollector:
             fields["request_id"], self._by_request[message_id, request_id] = request_id, response
         due = self.close(lane)
         self._latest[lane] = response
+        if lane in self._early_results:
+            self._apply_result(lane, self._early_results.pop(lane))
         return due
 
     def note_input(self, lane: str | None, *, is_tool_result: bool) -> None:
@@ -126,10 +129,15 @@ class ResponseCollector:
 
         The result has the final count, which the subagent's own file may lack.
         """
+        self._apply_result(lane, raw)
+        return self.close(lane)
+
+    def _apply_result(self, lane: str | None, raw: Json) -> None:
         if (response := self._latest.get(lane)) and response.prompt == _prompt(raw):
             with suppress(*MALFORMED):  # a bad usage must not cost the tool result
                 response.revise({"usage": raw}, is_final=True)
-        return self.close(lane)
+        else:
+            self._early_results[lane] = raw
 
     def close(self, lane: str | None, *, only_final: bool = False) -> list[Json]:
         """Return the usages of a lane's latest response if they are due. With `only_final`, it must be final too."""
