@@ -98,8 +98,7 @@ def note_stale_imports(store: EventStore) -> list[dict[str, object]]:
 
     notes: list[dict[str, object]] = []
     for path, place in stale_places(store.internals.backend.documents).items():
-        names, when = " and ".join(place.formats), f"{place.began_at:%Y-%m-%d %H:%M} UTC"
-        complain(f"Out of date: {path} ({names}) has changed since it was imported at {when}. Import it again.")
+        complain(place.warning(path))
         notes.append({"path": path, "formats": place.formats, "imported_at": place.began_at.isoformat()})
     return notes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import zstandard
 
 from eventsink.events.values import Json
 from eventsink.formats.common.database import Select, read_database
-from eventsink.formats.common.importer import Importer, Source
+from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
 from eventsink.formats.common.pi_entries import PiTranslator, is_openclaws, session_id_in
 from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
 
@@ -87,7 +88,8 @@ def _recognise(file: Candidate) -> Source | list[Source] | None:
 
 def _sessions(select: Select) -> list[Json]:
     tables = {row["name"] for row in select("SELECT name FROM sqlite_master")}
-    return [row for row in select(_SESSIONS) if row["extent"]] if tables.issuperset(_TABLES) else []
+    query = f"SELECT *, transcript_updated_at < ? AS is_idle FROM ({_SESSIONS}) WHERE extent IS NOT NULL"
+    return select(query, (time.time() - IDLE_AFTER.total_seconds()) * 1000) if tables.issuperset(_TABLES) else []
 
 
 def _usual_places() -> list[Path]:

@@ -29,6 +29,11 @@ class ImportedPlace(NamedTuple):
     def began_at(self) -> datetime:
         return EPOCH + timedelta(microseconds=self.began_ns // 1000)
 
+    def warning(self, path: str) -> str:
+        """Return what a report says if the place, which is at `path`, has changed since."""
+        names, when = " and ".join(self.formats), f"{self.began_at:%Y-%m-%d %H:%M} UTC"
+        return f"Out of date: {path} ({names}) has changed since it was imported at {when}. Import it again."
+
 
 def note_imported(documents: Documents, places: Mapping[str, ImportedPlace]) -> None:
     """Remember the places by path. A failure is ignored, since it only costs a report its note."""

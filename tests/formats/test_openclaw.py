@@ -2,6 +2,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import zstandard
@@ -10,6 +11,8 @@ from helpers import SAMPLES, jsonl, needs_samples, texts
 from pi_entries import HEADER, asked, entry, said
 
 from eventsink import import_sessions
+from eventsink.formats import openclaw
+from eventsink.formats.common import builder
 from eventsink.formats.openclaw import IMPORTER
 from eventsink.testing import check_importer
 
@@ -41,7 +44,7 @@ def packed(value, **options):
 
 
 @needs_samples
-def test_real_files_match_the_ledger(store, tmp_path):
+def test_real_files_match_the_ledger(store, tmp_path, cli):
     earlier = shutil.copytree(
         SAMPLES / "coding-agents/openclaw/home", tmp_path / "earlier", copy_function=shutil.copyfile
     )
@@ -51,6 +54,8 @@ def test_real_files_match_the_ledger(store, tmp_path):
     check_samples(store, "openclaw", earlier=earlier)
 
     assert [(each.cause, each.requests) for each in store.costs().unpriced] == [("not_recorded", 1)]
+    (marked,) = (meta.id for meta in store.sessions() if meta.cost.unpriced_requests)
+    assert "openclaw does not record the usage of" in cli("show", marked).stdout
 
 
 def test_compressed_entries_rewinds_and_notices_are_read_as_the_database_grows(store, tmp_path):
@@ -80,6 +85,20 @@ def test_a_bad_compressed_entry_costs_only_itself(store, tmp_path, data, reason)
 
     assert [(each.line, reason in each.reason) for each in report.bad_lines] == [(4, True)]
     assert texts(store.session("s").context()) == ["one", "two", "four"]
+
+
+def test_a_killed_session_is_finished_once_it_is_idle(store, tmp_path, monkeypatch):
+    now = datetime.now(UTC)
+    unanswered = [*START, asked(3, 2, "three") | {"timestamp": now.isoformat()}]
+    sql = f"UPDATE session_windows SET transcript_updated_at = {int(now.timestamp() * 1000)}"
+    import_sessions(store, folder := database(tmp_path / "claw", {"s": unanswered}, sql))
+    assert store.session("s").meta.status == "active"
+
+    for module in (builder, openclaw):
+        monkeypatch.setattr(module, "IDLE_AFTER", timedelta())
+    import_sessions(store, folder)
+
+    assert store.session("s").meta.status == "interrupted"
 
 
 def test_forks_and_subagents_name_their_parent(store, tmp_path):

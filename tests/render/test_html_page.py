@@ -171,7 +171,7 @@ def test_the_page_shows_what_happened_and_what_it_cost(story, open_page):
 
     expect(page.locator("#verified")).to_contain_text("records verified")
     expect(page.locator("#total")).to_have_text("$0.3000+")
-    expect(page.locator("#incomplete")).to_contain_text("No price is known for 1 response.")
+    expect(page.locator("#incomplete")).to_contain_text("No full price is known for 1 response.")
     expect(page.locator(".totals data")).to_have_text(["$0.1000", "$0.2000", "unpriced"])
     assert sum(Decimal(each.get_attribute("value")) for each in page.locator(".totals data").all()) == Decimal("0.3")
     expect(page.locator(".diff > *")).to_have_text(["float(x)", "Decimal(x)"])

@@ -74,5 +74,7 @@ def test_a_report_says_when_an_imported_folder_has_changed(store, cli, home):
     assert stale() == []
     next(home.rglob(f"{SESSION}.jsonl")).write_bytes(chat(turns=2).data)
     assert stale() == [["claude-code"]]
+    cli("cost", "--html", page := home / "page.html")
+    assert "Out of date" in page.read_text()
     import_sessions(store, home)
     assert stale() == []

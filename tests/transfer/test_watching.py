@@ -89,7 +89,7 @@ def test_subagents_that_begin_and_grow_between_rounds(store, watching, tmp_path)
         about.exists() or about.write_text(json.dumps({"agentType": "Explore"}))
         watching()
 
-    assert [row.key for row in store.costs(by="agent").rows if row.totals.requests == 3] == [("Explore",)]
+    assert [row.keys["agent"] for row in store.costs(by="agent").rows if row.cost.requests == 3] == ["Explore"]
     shutil.rmtree(store.root / "cache")
     assert import_sessions(store, "claude").events == 0
 

@@ -22,6 +22,7 @@ from eventsink.render.tables import budget_line, cache_summary, cost_caveats
 from eventsink.session.many import Names, as_list
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing, write_files
+from eventsink.transfer.staleness import stale_places
 
 _ALWAYS_BY = ("day", "model", "session", "workspace")
 _MAX_SERIES = 5  # and the rest: base.css has six colours
@@ -92,6 +93,7 @@ def export_cost_page(
         models=models,
         progress=progress,
     )
+    stale = [place.warning(each) for each, place in stale_places(store.internals.backend.documents).items()]
     with localcontext(EXACT):
         pieces = render_page(
             new_environment(),
@@ -102,7 +104,7 @@ def export_cost_page(
             made=now().astimezone(parse_zone(tz)),
             filters=[(name, str(value)) for name, values in filters.items() for value in values],
             verdict=None if limit is None else (report.against_budget(limit), budget_line(report, limit)),
-            caveats=cost_caveats(report),
+            caveats=[*cost_caveats(report), *stale],
             **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
         )
         page = "".join(pieces)

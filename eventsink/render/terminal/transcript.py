@@ -114,6 +114,8 @@ class TranscriptPrinter:
         model, cost = event.model or UNKNOWN_MODEL, event.cost_usd
         if isinstance(event, ev.Usage):
             tokens = f"{event.prompt_tokens:,} in, {event.output_tokens:,} out"
+            if event.lower_bound and not (event.prompt_tokens or event.output_tokens):
+                tokens = event.note or tokens  # it says why there are no counts
             what = facts(model, tokens, cost_label(CostTotals.of(entry.fields)))
         else:
             change = "unpriced" if cost is None else ("+" if cost >= 0 else "") + dollars(cost)
