@@ -74,7 +74,7 @@ class Deduplicator:
             if uuid in self._uuids:
                 if kind == "usage" and is_response_uuid(uuid):
                     self._repeats[uuid] = draft.fields
-                elif last_said and kind in _WITH_STATUS and "status" in draft.fields:
+                elif last_said and kind in _WITH_STATUS and draft.fields.get("status", "active") != "active":
                     # The log had it from a part of the source, and the messages before it have made it active again.
                     again = {name: draft.fields[name] for name in ("type", "ts", "status")}
                     yield draft._replace(fields=again | {"uuid": derived_uuid(uuid, last_said)})

@@ -49,21 +49,23 @@ class ImportWatch:
         self._readings: dict[str, OpenReading | None] = {}
 
     def choose(self, modified_ns: dict[str, int]) -> set[str]:
-        """ImportWatch the sessions whose files changed last, and return those of them that were not watched before."""
+        """ImportWatch the sessions whose `modified_ns` are the latest, and return those that were not watched before."""
         since = time.time_ns() - _RUNNING_FOR_SECONDS * 10**9
         recent = sorted((each for each in modified_ns if modified_ns[each] > since), key=modified_ns.__getitem__)
         before, self._readings = self._readings, {each: self._readings.get(each) for each in recent[-_MAX_SESSIONS:]}
         return self._readings.keys() - before.keys()
 
     def watches(self, sources: Sequence[Source]) -> bool:
+        """Return whether `sources`, which are all those of one session, are watched."""
         return len(sources) == 1 and sources[0].session_id in self._readings
 
     def take(self, source: Source) -> OpenReading | None:
-        """Remove and return a source's reading, so that a pass which fails leaves none."""
+        """Remove and return the reading of `source`, so that a pass which fails leaves none."""
         reading, self._readings[source.session_id] = self._readings[source.session_id], None
         return reading
 
     def keep(self, reading: OpenReading) -> None:
+        """Keep a `reading` for the next pass."""
         self._readings[reading.source.session_id] = reading
 
 

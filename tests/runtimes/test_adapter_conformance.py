@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import astuple
 
 import pytest
-from helpers import PROJECT, eventually
+from helpers import PROJECT, TESTS, eventually
 from ledger_api import MODELS, TEXT, Reply
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, all_services, run_turn
 
@@ -54,9 +54,10 @@ def make(request, store, api):
     return lambda target=store, **options: service_class(target, api.url, name, **options)
 
 
-@pytest.fixture(scope="module")
-def processes():
+@pytest.fixture
+def processes(monkeypatch):
     """These processes start quickly, since they are forked from one that has imported every runtime."""
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"))  # Python 3.11 preloads without this process's `sys.path`
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([service.__module__ for service in SERVICES])
     return context
