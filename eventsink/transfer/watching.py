@@ -49,7 +49,7 @@ class ImportWatch:
         self._readings: dict[str, OpenReading | None] = {}
 
     def choose(self, modified_ns: dict[str, int]) -> set[str]:
-        """ImportWatch the sessions whose `modified_ns` are the latest, and return those that were not watched before."""
+        """Watch the sessions whose `modified_ns` are the latest, and return those that were not watched before."""
         since = time.time_ns() - _RUNNING_FOR_SECONDS * 10**9
         recent = sorted((each for each in modified_ns if modified_ns[each] > since), key=modified_ns.__getitem__)
         before, self._readings = self._readings, {each: self._readings.get(each) for each in recent[-_MAX_SESSIONS:]}
