@@ -137,6 +137,7 @@ def test_a_backup_is_sound_while_agents_write_and_delete(store, copy):
                 if stop.is_set():
                     break
 
+    write(store, "first")
     (thread := threading.Thread(target=agent)).start()
     try:
         for _ in range(15):
