@@ -9,15 +9,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import fields
-from itertools import count, islice, takewhile
+from itertools import count, takewhile
 
 from eventsink.billing.bill import Response
-from eventsink.billing.known_part import Find
+from eventsink.billing.known_part import Find, known_parts
 from eventsink.billing.totals import CostTotals, negated_totals
 from eventsink.events.base import derived_uuid
 from eventsink.events.values import Json
 
-_NUMBERED = re.compile(r".*:repriced([1-9][0-9]{0,5})", re.DOTALL)
+_NUMBERED = re.compile(r".*:(repriced|known)([1-9][0-9]{0,5})", re.DOTALL)
 _TOTALS = {field.name for field in fields(CostTotals)}
 
 
@@ -29,18 +29,34 @@ def next_repricing_uuid(response: Response) -> str:
 def overruling(event: Json, find: Find) -> list[Json]:
     """Return what to store for another store's event, so that its repricing takes the place of this store's.
 
-    That is the event alone, unless it is a repricing whose number is taken by a different one. Then that one and all
-    later ones are undone first. Every record has the same uuid each time, so none is stored twice.
+    That is the event alone, unless this store has repriced the response in another way. Then this store's corrections
+    are undone first. Every record has the same uuid each time, so none is stored twice.
     """
-    number = event["type"] == "usage_correction" and _NUMBERED.fullmatch(event["uuid"])
-    if not (number and (stored := find(event["uuid"]))):
-        return [event]
-    if CostTotals.of(stored) == CostTotals.of(event) and not find(derived_uuid(event["uuid"], "undone")):
+    if not (numbered := event["type"] == "usage_correction" and _NUMBERED.fullmatch(event["uuid"])):
         return [event]
     if find(uuid := derived_uuid(event["uuid"], "overruling")):
         return []
-    own = takewhile(bool, map(find, islice(_uuids(event["usage_uuid"]), int(number[1]) - 1, None)))
-    return [*(_undoing(each) for each in own if each), event | {"uuid": uuid}]
+    stored = find(event["uuid"])
+    if stored and CostTotals.of(stored) == CostTotals.of(event) and not find(derived_uuid(event["uuid"], "undone")):
+        return [event]
+    own = _contradicted(event, numbered[1] == "known", int(numbered[2]), find)
+    return [*map(_undoing, own), event | {"uuid": uuid} if stored else event]
+
+
+def _contradicted(event: Json, is_known_part: bool, number: int, find: Find) -> list[Json]:
+    """Return the stored corrections that the other store cannot have had when it made `event`.
+
+    A response that is priced in part gets known parts, and once it has a whole price it gets repricings. One without
+    any price may go either way, so the two stores may have begun different series.
+    """
+    known = known_parts(event["usage_uuid"], find)
+    repriced = [each for each in takewhile(bool, map(find, _uuids(event["usage_uuid"]))) if each]
+    if not is_known_part:
+        return (known if event.get("unpriced_requests", 0) < 0 else []) + repriced[number - 1 :]
+    if own := known[number - 1 :]:
+        return own + [each for each in repriced if each["seq"] > own[0]["seq"]]
+    had_no_price = number == 1 and not event.get("unpriced_requests")
+    return repriced if had_no_price and any(each.get("unpriced_requests", 0) < 0 for each in repriced) else []
 
 
 def _uuids(usage_uuid: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import count, product
 
 import pytest
 from helpers import fs_of, texts, user
@@ -300,9 +300,15 @@ def test_a_masked_log_brings_back_no_text_that_was_deleted_here(store, root, kee
         assert (bill(store), holds(root, "PRIVATE")) == ((dollars, True), [])
 
 
-def reprice(store, dollars):
-    store.internals.backend.documents.write("prices.toml", f"[models.m]\ninput = {dollars}\noutput = 0\n".encode())
+def set_price(store, dollars):
+    """Less than 5 dollars is only part of a price: it has no rate for a web search."""
+    rates = f"[models.m]\ninput = {dollars}\noutput = 0\n" + "web_search = 0\n" * (dollars >= 5)
+    store.internals.backend.documents.write("prices.toml", rates.encode())
     store.close()
+
+
+def reprice(store, dollars):
+    set_price(store, dollars)
     assert es.reprice(es.EventStore("/root", fs=fs_of(store))).corrections == 1
 
 
@@ -325,6 +331,29 @@ def test_a_hosts_repricing_takes_the_place_of_the_centres(is_deleted_here, here,
     assert (receive(central, messages(host)).ok, bill(central)) == (True, (20, True))
     reprice(host, 30)
     assert (receive(central, messages(host)).ok, bill(central)) == (True, (30, True))
+
+
+@pytest.mark.parametrize("is_partly_priced", [False, True])
+def test_so_does_a_repricing_of_part_of_a_response(is_partly_priced):
+    for here, there in product([[5], [2, 3], [2, 5, 6]], [[7], [2, 7], [3, 4, 5, 8]]):
+        host, central = in_memory(), in_memory()
+        if is_partly_priced:
+            set_price(host, 1)
+        write(host, user("hi"), es.Usage(model="m", input_tokens=1_000_000, web_searches=1))
+        receive(central, messages(host))
+        central.delete("s", keep_usage=True)
+        for dollars in here:
+            reprice(central, dollars)
+
+        for count, dollars in enumerate(there, 1):
+            reprice(host, dollars)
+            price = here[-1] if there[:count] == here[:count] else dollars  # the centre has gone on from the same
+            for _ in range(2):
+                assert receive(central, messages(host)).ok
+                assert bill(central) == (price, price >= 5), (here, there)
+        reprice(central, 20)
+        reprice(host, 30)
+        assert (receive(central, messages(host)).ok, bill(central)) == (True, (30, True)), (here, there)
 
 
 @pytest.mark.parametrize("by_command", [False, True])
