@@ -345,9 +345,9 @@ def test_so_does_a_repricing_of_part_of_a_response(is_partly_priced):
         for dollars in here:
             reprice(central, dollars)
 
-        for count, dollars in enumerate(there, 1):
+        for done, dollars in enumerate(there, 1):
             reprice(host, dollars)
-            price = here[-1] if there[:count] == here[:count] else dollars  # the centre has gone on from the same
+            price = here[-1] if there[:done] == here[:done] else dollars  # the centre has gone on from the same
             for _ in range(2):
                 assert receive(central, messages(host)).ok
                 assert bill(central) == (price, price >= 5), (here, there)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
-from helpers import SAMPLES
+from helpers import SAMPLES, needs_samples
 
 from eventsink import Custom, EventSinkError, EventStore, Message, import_sessions, map_text, restore_session
 from eventsink.transfer.missing_entries import MissingEntries
@@ -59,6 +59,7 @@ def gemini_file(project, session_id="s1", at="2026-01-01T00:00:00.000Z"):
     (project / ".project_root").write_text(f"/srv/{project.name}")
 
 
+@needs_samples
 @each_program
 def test_restored_files_equal_the_originals_and_an_import_adds_nothing(store, program):
     sample, folder = places(program)
@@ -71,6 +72,7 @@ def test_restored_files_equal_the_originals_and_an_import_adds_nothing(store, pr
     assert restore_session(store, sessions[0]).written == []
 
 
+@needs_samples
 @each_program
 def test_a_redacted_session_is_restored_with_a_warning_and_doubles_nothing(store, program):
     def redact(event):
@@ -84,6 +86,7 @@ def test_a_redacted_session_is_restored_with_a_warning_and_doubles_nothing(store
     assert import_sessions(store, places(program)[0], redact=redact).events == 0
 
 
+@needs_samples
 @each_program
 def test_a_session_of_usage_alone_is_refused(store, cli, program):
     session_id = import_sessions(store, places(program)[0], usage_only=True).imported[0]
@@ -98,6 +101,7 @@ def test_a_recorded_session_is_refused(store, cli):
     assert "not imported from one of claude-code, codex, gemini, pi" in cli("restore", "mine", status=1).stderr
 
 
+@needs_samples
 @pytest.mark.parametrize(
     ("program", "session_id", "other"),
     [
@@ -117,6 +121,7 @@ def test_subagents_and_continued_history_come_along(store, program, session_id, 
     assert set(import_sessions(EventStore("second"), folder).imported) == {session_id, other} - {None}
 
 
+@needs_samples
 def test_a_codex_fork_brings_the_start_of_a_parent_that_the_store_lacks(store):
     sample, folder = places("codex")
     import_sessions(store, next(sample.rglob(f"*{CODEX_FORK}*")))
@@ -125,6 +130,7 @@ def test_a_codex_fork_brings_the_start_of_a_parent_that_the_store_lacks(store):
     assert files_in(folder)[f"{CODEX_BASE}.jsonl"] == files_in(sample)[f"{CODEX_BASE}.jsonl"][:21633]
 
 
+@needs_samples
 def test_a_reverted_codex_thread_keeps_its_chain_of_files(store):
     sample, folder = places("codex")
     first, middle, last = next(sample.rglob(f"*{CODEX_BASE}*")), CODEX_FORK, CODEX_FORK.replace("b6b2", "c6b2")
@@ -149,6 +155,7 @@ def test_a_reverted_codex_thread_keeps_its_chain_of_files(store):
     assert (store.session(CODEX_BASE).context(), store.session(CODEX_BASE).meta.cost) == before
 
 
+@needs_samples
 def test_a_thread_that_codex_has_archived_gets_no_second_file(store):
     first = next(places("codex")[0].rglob(f"*{CODEX_BASE}*"))
     (archive := Path.home() / ".codex" / "archived_sessions").mkdir(parents=True)
@@ -160,6 +167,7 @@ def test_a_thread_that_codex_has_archived_gets_no_second_file(store):
     assert (report.written, report.unchanged) == ([], [path])
 
 
+@needs_samples
 def test_geminis_folder_of_another_workspace_is_not_taken(store):
     sample, folder = places("gemini")
     (folder / "shop-api").mkdir(parents=True)
@@ -292,6 +300,7 @@ def test_the_printed_command_quotes_the_workspace(store, cli, tmp_path, name):
     assert command.strip().isprintable()
 
 
+@needs_samples
 @each_program
 @pytest.mark.parametrize("by_older_release", [False, True])
 def test_a_session_first_imported_as_usage_doubles_nothing(store, monkeypatch, program, by_older_release):

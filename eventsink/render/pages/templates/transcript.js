@@ -121,8 +121,12 @@ function stepThrough(elements, step) {
 const stepTurns = (step) => stepThrough(all(main.classList.contains("filtered") ? ".turn.around-kept" : ".turn"), step);
 const stepFailures = (step) => stepThrough(all(".failed").filter(isShown), step);
 
+const turnsInView = new Set();
+
+/** The entries give only what has changed, so a turn that stays in view while the next one leaves is not among them. */
 function markCurrentTurn(entries) {
-  const turn = entries.findLast((entry) => entry.isIntersecting)?.target;
+  for (const { target, isIntersecting } of entries) turnsInView[isIntersecting ? "add" : "delete"](target);
+  const turn = [...turnsInView].at(-1);
   if (!turn) return;
   const list = document.querySelector("nav ol");
   list.querySelector("[aria-current]")?.removeAttribute("aria-current");
