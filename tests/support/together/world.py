@@ -34,6 +34,7 @@ class World(ExitStack):
         super().__init__()
         self.folder, self.history, self.queues = folder, History(), defaultdict(threading.Lock)
         self._numbers, self._idle_workers = count(1), []
+        (folder / HOST).mkdir()  # a backup refuses a root that does not exist
         (folder / "refunds").touch()
         self.broker = NatsServer(folder / BROKER).start()
         self.callback(self.broker.kill)
