@@ -186,7 +186,8 @@ class RunRecorder:
     def _store(self, step: Step, held: HeldSession | None, strict: bool, unsent: list[Event]) -> None:
         run, internals = self.internals, step.internals
         meta, events = held.engine.state.meta if held else None, run.stamped(step.events)
-        must_stop = strict or self._channel.delivery.strict or internals.is_claim
+        # A deletion takes away the pause and any earlier claim of it, so a run that answers its calls must not go on.
+        must_stop = strict or self._channel.delivery.strict or internals.is_claim or bool(internals.claimed)
         if is_deleted := run.is_deleted(meta):
             events = self._spend_in(events, held, will_send=not must_stop)
         elif events:

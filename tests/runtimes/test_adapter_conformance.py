@@ -397,6 +397,26 @@ def test_a_pause_that_cannot_be_claimed_runs_no_tool_even_with_a_lenient_sink(st
     assert ran == []
 
 
+@pytest.mark.parametrize("keep_usage", [False, True])
+@each(can="stops_tools")
+def test_a_deletion_does_not_let_a_claimed_call_run_again_even_with_a_lenient_sink(store, api, make, keep_usage):
+    ran = []
+    api.script = [REFUND]
+    with SessionPersistenceSink(store) as sink:
+        turn(service := make(sink, needs_approval=True, tool=lambda phone: ran.append(phone) or "done"), "Refund me.")
+
+        async def approve_around_a_deletion():
+            first, late = await service.prepare_approval(), await service.prepare_approval()
+            await first()
+            store.delete(service.SESSION_ID, keep_usage=keep_usage)
+            with suppress(Exception):  # each runtime has its own way to end a run that has no history
+                await late()
+
+        asyncio.run(approve_around_a_deletion())
+
+    assert ran == [PHONE]
+
+
 @each(can="stops_tools")
 def test_an_approved_tool_is_not_run_on_masked_arguments(store, api, make):
     ran = []

@@ -86,6 +86,7 @@ def wrong_totals(history, place, root):
         billed = (cost.input_tokens, cost.cache_read_tokens, cost.output_tokens) if cost else (0, 0, 0)
         ledger = tuple(map(sum, zip((0, 0, 0), *write.ledger, strict=True)))
         is_marked = bool(cost and (cost.lower_bound_requests or cost.unpriced_requests))
+        is_marked |= any(each.session_id == write.sessions[0] for each in report.uncounted)
         # A strict run stores each request before it is sent, so its spend is on record even if it is killed.
         is_on_record = write.is_done or (write.name != "emit" and not write.options["lenient"])
         if any(ours > theirs for ours, theirs in zip(billed, ledger, strict=True)):
