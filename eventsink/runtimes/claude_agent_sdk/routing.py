@@ -32,14 +32,14 @@ class SessionRuns:
 
     async def append(self, key: SessionListSubkeysKey, subpath: str | None, entries: list[Json]) -> None:
         if subpath is None and any(entry.get("type") == "user" and not entry.get("parentUuid") for entry in entries):
-            self._forget(key)  # a transcript begins
+            self.note_loaded(key, "")  # a transcript begins
         await self.of(key).append(subpath, self.lost_claims.without_their_entries(key["session_id"], entries))
 
     def of(self, key: SessionListSubkeysKey) -> TranscriptRun:
         if (run := self.hooked.get(key["session_id"])) and run.key["project_key"] == key["project_key"]:
             return run
-        name = key["project_key"], key["session_id"]
-        plain = self._plain[name] = self._plain.get(name) or TranscriptRun(self.sessions, key)
+        name, log_id = (key["project_key"], key["session_id"]), self.loaded.get(key["session_id"], "")
+        plain = self._plain[name] = self._plain.get(name) or TranscriptRun(self.sessions, key, log_id)
         return plain
 
     def note_loaded(self, key: SessionListSubkeysKey, log_id: str) -> None:
