@@ -161,6 +161,7 @@ class CliHooks:
 
         if call.id not in run.open_calls and await self._is_deferred(run, call.id):
             return await self._resume(run, call, data.get("agent_id"))
+        self._all_runs.hooked.setdefault(run.key["session_id"], run)  # this may be a resumed run's first hook
         await _until(run, lambda: call.id in run.open_calls, TIMEOUT_SECONDS)
         await run.step(start)
         return {}
