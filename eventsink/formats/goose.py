@@ -17,7 +17,7 @@ from typing import Any
 from eventsink.events import Block, ContextSet, Image, Text, Thinking, ToolCall, Usage
 from eventsink.events.usage_reading import usage_from
 from eventsink.events.values import Json
-from eventsink.formats.common.database import Select, read_database, table_definitions
+from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
 from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
 from eventsink.formats.common.translator import Translator
@@ -240,7 +240,7 @@ def _sessions(select: Select) -> list[Json]:
 
 
 def _recognise(file: Candidate) -> list[Source] | None:
-    if not file.first_bytes.startswith(b"SQLite format 3\0"):
+    if not is_database(file):
         return None
     return [
         Source("goose", row["full_id"], (file.path,), key=row["id"], revision=derived_uuid(str(row)))

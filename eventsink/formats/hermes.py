@@ -15,7 +15,7 @@ from typing import Any
 
 from eventsink.events import ContextSet, Message, ToolResult, Usage
 from eventsink.events.values import Json
-from eventsink.formats.common.database import Select, read_database, table_definitions
+from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
 from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
 from eventsink.formats.common.openai_chat import plain_event
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
@@ -260,7 +260,7 @@ def _revisions(select: Select) -> dict[str, str]:
 
 
 def _recognise(file: Candidate) -> list[Source] | None:
-    if not file.first_bytes.startswith(b"SQLite format 3\0"):
+    if not is_database(file):
         return None
     revisions = read_database(file.path, _TABLES, _revisions)
     return [Source("hermes", id_, (file.path,), key=id_, revision=each) for id_, each in revisions.items()] or None

@@ -11,7 +11,7 @@ from pathlib import Path
 import zstandard
 
 from eventsink.events.values import Json
-from eventsink.formats.common.database import Select, read_database
+from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
 from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
 from eventsink.formats.common.pi_entries import PiTranslator, is_openclaws, session_id_in
 from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
@@ -78,7 +78,7 @@ def _recognise(file: Candidate) -> Source | list[Source] | None:
     if file.path.suffix == ".jsonl":
         session_id = session_id_in(file) if is_openclaws(file) else None
         return Source("openclaw", session_id, (file.path,)) if session_id else None
-    if not file.first_bytes.startswith(b"SQLite format 3\0"):
+    if not is_database(file):
         return None
     return [
         Source("openclaw", row["session_id"], (file.path,), key=row["session_id"], revision=derived_uuid(row))
@@ -87,7 +87,7 @@ def _recognise(file: Candidate) -> Source | list[Source] | None:
 
 
 def _sessions(select: Select) -> list[Json]:
-    tables = {row["name"] for row in select("SELECT name FROM sqlite_master")}
+    tables = set(table_definitions(select))
     query = f"SELECT *, transcript_updated_at < ? AS is_idle FROM ({_SESSIONS}) WHERE extent IS NOT NULL"
     return select(query, (time.time() - IDLE_AFTER.total_seconds()) * 1000) if tables.issuperset(_TABLES) else []
 

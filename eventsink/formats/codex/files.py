@@ -15,7 +15,7 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.events.values import Json, is_encodable
 from eventsink.formats.codex.entries import NAME, dig, parse, uuid7_time
 from eventsink.formats.common.importer import Source
-from eventsink.formats.common.raw_lines import COMPRESSED
+from eventsink.formats.common.raw_lines import COMPRESSED, is_compressed
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -99,7 +99,7 @@ def recognise(candidate: Candidate) -> Source | None:
     """Return the source for a rollout, or None for any other file. A compressed one counts if it has no plain copy."""
     path, fs = candidate.path, candidate.fs
     name = _FILE_NAME.fullmatch(path.name)
-    if path.suffix.lower() == COMPRESSED and fs.stamp(path.with_suffix("")):
+    if is_compressed(path) and fs.stamp(path.with_suffix("")):
         return None
     if not name and not any(map(_is_rollout_line, candidate.first_lines)):
         return None

@@ -20,6 +20,7 @@ from eventsink.formats.common.fields import texts_of
 from eventsink.formats.common.importer import IDLE_AFTER, Source
 from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import MALFORMED, SourceReader
+from eventsink.formats.common.translator import unless_only_bookkeeping
 from eventsink.projections.meta import MESSAGE_TYPES
 
 _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "agent_role", "agent_path")
@@ -27,12 +28,7 @@ _METADATA = ("cli_version", "originator", "model_provider", "forked_from_id", "a
 
 def read(source: Source, reader: SourceReader) -> Iterator[Draft]:
     """Yield the events of a rollout, after those of the files that it continues. Bookkeeping alone gives none."""
-    drafts, opening = _drafts(source, reader), []
-    for draft in drafts:
-        opening.append(draft)
-        if _is_activity(draft.fields):
-            yield from opening
-            yield from drafts
+    return unless_only_bookkeeping(_drafts(source, reader), _is_activity)
 
 
 def _is_activity(fields: Json) -> bool:

@@ -17,6 +17,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from eventsink.formats.common.reading import Candidate
+
 T = TypeVar("T")
 Select = Callable[..., list[dict[str, Any]]]
 _Stamp = tuple[int, int, int] | None  # inode, size and time
@@ -64,6 +66,11 @@ def read_database(path: Path, tables: Collection[str], read: Callable[[Select], 
             if access.options == _LOCKED or _choose_access(path) == access:
                 return result
     raise OSError(errno.EBUSY, "it keeps changing", str(path))
+
+
+def is_database(file: Candidate) -> bool:
+    """Return whether a file begins as a SQLite database does."""
+    return file.first_bytes.startswith(b"SQLite format 3\0")
 
 
 def table_definitions(select: Select) -> dict[str, str]:

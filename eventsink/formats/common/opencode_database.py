@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from eventsink.events.values import Json
-from eventsink.formats.common.database import Select, read_database
+from eventsink.formats.common.database import Select, is_database, read_database
 from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
 from eventsink.formats.common.opencode_entries import OpenCodeTranslator, settled_entries
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
@@ -83,7 +83,7 @@ def _recognise(name: str, file: Candidate) -> list[Source] | None:
             if (id_ := row["id"]) in changes
         ]
 
-    return read_database(file.path, _TABLES, read) if file.first_bytes.startswith(b"SQLite format 3\0") else None
+    return read_database(file.path, _TABLES, read) if is_database(file) else None
 
 
 def _usual_places(name: str) -> list[Path]:

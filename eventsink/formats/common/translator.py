@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from eventsink.events.codec import Draft
+from eventsink.events.values import Json
 from eventsink.formats.common.builder import EventBatch, SessionBuilder
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import MALFORMED, SourceLine, SourceReader, describe
@@ -38,7 +39,8 @@ class Translator:
     @classmethod
     def read(cls, source: Source, reader: SourceReader) -> Iterator[Draft]:
         """Yield all the events of `source`, whose files `reader` reads. This is an `Importer`'s `read`."""
-        return _unless_only_bookkeeping(cls(source, reader)._drafts())  # noqa: SLF001 - this class's own
+        drafts = cls(source, reader)._drafts()  # noqa: SLF001 - this class's own
+        return unless_only_bookkeeping(drafts, _is_said_or_spent)
 
     def begin(self) -> None:
         """Set up what the translator remembers between entries."""
@@ -73,12 +75,15 @@ class Translator:
             reader.read_on = self._drafts
 
 
-def _unless_only_bookkeeping(drafts: Iterator[Draft]) -> Iterator[Draft]:
-    """Yield all the drafts, or none if nothing was said or spent, so that such a file makes no session yet."""
+def unless_only_bookkeeping(drafts: Iterator[Draft], is_activity: Callable[[Json], bool]) -> Iterator[Draft]:
+    """Yield all the drafts, or none if no event `is_activity`, so that such a file makes no session yet."""
     held = []
     for draft in drafts:
         held.append(draft)
-        is_injected = draft.fields.get("synthetic")
-        if draft.fields["type"] in ("message", "tool_result", "usage", "running_total") and not is_injected:
+        if is_activity(draft.fields):
             yield from held
             yield from drafts
+
+
+def _is_said_or_spent(fields: Json) -> bool:
+    return fields["type"] in ("message", "tool_result", "usage", "running_total") and not fields.get("synthetic")

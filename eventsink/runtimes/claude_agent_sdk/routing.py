@@ -43,11 +43,8 @@ class SessionRuns:
         return plain
 
     def note_loaded(self, key: SessionListSubkeysKey, log_id: str) -> None:
+        """Let the next entries begin a new run on that log, unless a process is known to serve the session still."""
         self.loaded[key["session_id"]] = log_id
-        self._forget(key)
-
-    def _forget(self, key: SessionListSubkeysKey) -> None:
-        """Let the next entries begin a new run, unless a process is known to be serving the session still."""
         self._plain.pop((key["project_key"], key["session_id"]), None)
         if (run := self.hooked.get(key["session_id"])) and run.has_ended:
             del self.hooked[key["session_id"]]
