@@ -528,3 +528,19 @@ def test_no_word_of_a_tool_call_survives_a_deletion(store, file):
         store.delete(f"s{number}", keep_usage=True)
         assert b"SECRET-%d-" % number not in file.read_bytes()
     assert es.ToolAudit(store).report().total.calls == len(list(es.ToolAudit(store).calls())) == 300
+
+
+def test_a_kill_just_after_a_commit_leaves_no_erased_row_beside_the_catalog(store, file, monkeypatch):
+    write(store, "s", spend(1, tags={"who": "zanzibar"}))
+    store.costs()
+    left = []
+
+    def note_state(*arguments, **options):
+        left.append(b"".join(path.read_bytes() for path in file.parent.glob("catalog.*")))
+        replace_file(*arguments, **options)
+
+    replace_file = database.replace_file
+    monkeypatch.setattr(database, "replace_file", note_state)
+    store.delete("s", keep_usage=True, drop_tags="who")
+
+    assert [b"zanzibar" in each for each in left] == [False, False]  # after the rows are erased, and after compacting

@@ -128,6 +128,8 @@ class FileDatabase:
                 yield connection
                 return
             self._check_writable()
+            # Under an exclusive lock the journal outlasts the commit, and a kill would leave erased rows in it.
+            connection.execute("PRAGMA journal_size_limit = 0")
             connection.executescript("PRAGMA secure_delete = ON; PRAGMA cache_size = -16000; BEGIN IMMEDIATE")
             yield connection
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # nobody may look until the state is noted
