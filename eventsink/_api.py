@@ -42,6 +42,7 @@ from eventsink.errors import SessionExistsError as SessionExistsError
 from eventsink.errors import SessionLockedError as SessionLockedError
 from eventsink.errors import SessionNotFoundError as SessionNotFoundError
 from eventsink.errors import StorageError as StorageError
+from eventsink.errors import StorageUnavailableError as StorageUnavailableError
 from eventsink.errors import ToolsChangedError as ToolsChangedError
 from eventsink.errors import UncheckedToolsWarning as UncheckedToolsWarning
 from eventsink.errors import UnreadableSourceError as UnreadableSourceError

@@ -77,10 +77,14 @@ class WriterClosedError(EventSinkError):
 
 
 class StorageError(EventSinkError, OSError):
-    """The operating system refused a read or a write. `errno` is its error number."""
+    """The operating system or the database refused a read or a write. `errno` is the error number, if there is one."""
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class StorageUnavailableError(StorageError):
+    """The database did not answer, or had no connection to spare. A later try may succeed."""
 
 
 class DamagedLogError(EventSinkError):

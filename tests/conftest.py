@@ -8,6 +8,7 @@ import pytest
 from helpers import program
 from hypothesis import HealthCheck, settings
 from ledger_api import LedgerApi
+from postgres_server import pgbouncer, postgres, postgres_url  # noqa: F401 - fixtures
 
 from eventsink import EventStore, SessionPersistenceSink
 

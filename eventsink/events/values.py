@@ -38,6 +38,11 @@ def too_deep() -> RecordTooLargeError:
     return RecordTooLargeError(f"An event nests deeper than {MAX_DEPTH} levels, or contains itself. Flatten it.")
 
 
+def is_time_ordered(uuid: str) -> bool:
+    """Return whether a uuid looks like a UUIDv7, as eventsink's own are. Those sort by time."""
+    return len(uuid) == 36 and uuid[14] == "7" and uuid[0] == "0"
+
+
 def is_encodable(text: str) -> bool:
     """Return whether text can be encoded as UTF-8, which it cannot if it has a lone surrogate."""
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
@@ -10,6 +11,8 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.files.backend import FileBackend
 from eventsink.storage.files.paths import Root
+
+_IS_URL = re.compile(r"\s*postgres(ql)?(\+\w+)?:/", re.IGNORECASE)  # a `Path` drops the second slash
 
 
 def default_root() -> Path:
@@ -25,8 +28,19 @@ def default_root() -> Path:
 def open_backend(root: PathLike | Backend | None = None, fs: FileSystem | None = None) -> Backend:
     if not isinstance(root, str | os.PathLike | None) and isinstance(root, Backend):
         return root
+    if _IS_URL.match(url := os.fspath(root or os.environ.get("EVENTSINK_ROOT", ""))):
+        return _open_database(url, fs)
     path = Path(root).expanduser().absolute() if root else default_root()
     return FileBackend(Root(path, fs or LocalFileSystem()))
+
+
+def _open_database(url: str, fs: FileSystem | None) -> Backend:
+    from eventsink.postgres.address import Address
+    from eventsink.postgres.backend import PostgresBackend
+
+    if fs is not None:
+        raise InvalidArgumentError("fs= goes with a store that is a folder, and not with PostgreSQL.")
+    return PostgresBackend(Address.parse(url))
 
 
 def session_in_folder(session_dir: PathLike) -> StoredSession:

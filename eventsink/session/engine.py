@@ -68,7 +68,8 @@ class Engine:
     @property
     def needs_flush(self) -> bool:
         state = self._state
-        return not (self.closed or self.log.sync_failure) and (state is None or state.meta.head != self._flushed)
+        is_behind = not self.log.commits_every_append if state is None else state.meta.head != self._flushed
+        return is_behind and not (self.closed or self.log.sync_failure)
 
     @property
     def has_open_calls(self) -> bool:
@@ -106,7 +107,7 @@ class Engine:
                 raise self.log.damage_at(head.offset, "the records of the other copy do not follow on from here")
             self._state = None  # until the records are stored
             fold(self.log, state, records)
-            self.log.append(records, expect=head, sync=False, data=data)
+            self.log.append(records, expect=head, sync=False, data=data, state=state)
             self._state = state
 
     def find(self, uuid: str) -> Json | None:
@@ -219,7 +220,7 @@ class Engine:
                 fields["more"] = True
             records.append(record := encode_record(fields, end))
             state.apply(fields, end := record.end)
-        self.log.append(records, expect=head, sync=sync)
+        self.log.append(records, expect=head, sync=sync, state=state)
         self._state = state
         if self.listener:
             self.listener(records)

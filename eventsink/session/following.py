@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from eventsink.errors import EventSinkError, SessionNotFoundError
+from eventsink.diagnostics import warn
+from eventsink.errors import EventSinkError, SessionNotFoundError, StorageUnavailableError
 from eventsink.events import Event
 from eventsink.events.base import now
 from eventsink.events.codec import from_record
@@ -61,6 +62,8 @@ class Follower:
         self._cursors = {session_key(each): Cursor.parse(text) for each, text in (cursors or {}).items() if text}
         self._versions: dict[str, Version | None] = dict.fromkeys(self._cursors)  # they may have been deleted since
         self._token: object = None
+        self._may_have_changed = backend.watch()
+        self._outage: StorageUnavailableError | None = None
         self._failures: dict[str, EventSinkError] = {}
         if cursors is None:
             self._versions = self._changed()
@@ -71,7 +74,7 @@ class Follower:
         """Yield updates until none has come for `timeout` seconds. It then raises if a session could not be read."""
         latest = time.monotonic()
         while True:
-            for update in self._poll():
+            for update in self._poll() if self._is_due(latest, timeout) else ():
                 yield update
                 latest = time.monotonic()
             if self._is_over(latest, timeout):
@@ -85,8 +88,8 @@ class Follower:
 
         latest = time.monotonic()
         while True:
-            poll = self._poll()
-            while updates := await in_thread(_take, poll):
+            poll = self._poll() if self._is_due(latest, timeout) else None
+            while poll and (updates := await in_thread(_take, poll)):
                 for update in updates:
                     yield update
                 latest = time.monotonic()
@@ -94,8 +97,15 @@ class Follower:
                 return
             await asyncio.sleep(POLL_SECONDS)
 
+    def _is_due(self, latest: float, timeout: float | None) -> bool:
+        """Return whether to look for changes now. There is always one last look before the time is up."""
+        self._has_looked = self._may_have_changed() or _has_passed(latest, timeout)
+        return self._has_looked
+
     def _is_over(self, latest: float, timeout: float | None) -> bool:
-        is_over = timeout is not None and time.monotonic() - latest >= timeout
+        is_over = self._has_looked and _has_passed(latest, timeout)
+        if is_over and self._outage:
+            raise self._outage
         if self._failures and (is_over or len(self._failures) == len(self._chosen_keys or ())):
             raise next(iter(self._failures.values()))
         return is_over
@@ -106,6 +116,19 @@ class Follower:
         return changes.against(self._versions)
 
     def _poll(self) -> Iterator[Update]:
+        """Yield what is new. While a server is away, nothing is, and the next poll looks at the same changes."""
+        token = self._token
+        try:
+            yield from self._read_changes()
+            self._outage = None
+        except StorageUnavailableError as error:
+            if not self._versions and token is None:  # it has never answered, so the address may be wrong
+                raise
+            if not self._outage:
+                warn("waiting for the store to answer again", error=str(error))
+            self._token, self._outage = token, error
+
+    def _read_changes(self) -> Iterator[Update]:
         for key, version in sorted(self._changed().items()):
             self._versions[key] = version
             self._failures.pop(key, None)
@@ -117,6 +140,9 @@ class Follower:
                 self._sizes_at_start.pop(key, None)
                 if self._cursors.pop(key, Cursor()).position != START:
                     yield Update(session.id, [], None, restarted=True)
+            except StorageUnavailableError:
+                self._versions[key] = Version()
+                raise
             except EventSinkError as error:
                 self._failures[key] = error
                 if len(self._chosen_keys or ()) != 1:
@@ -140,6 +166,10 @@ class Follower:
         meta = load_state(log).meta
         ends = (record.end for record in log.backward(meta.head) if "more" not in record.fields)
         return next((Cursor(meta.log_id, end) for end in ends if end.offset <= size), Cursor())
+
+
+def _has_passed(since: float, timeout: float | None) -> bool:
+    return timeout is not None and time.monotonic() - since >= timeout
 
 
 def _take(updates: Iterator[Update]) -> list[Update]:

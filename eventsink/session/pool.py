@@ -163,7 +163,7 @@ class WriterPool:
                     timeout = self._wait_for(slot, timeout)
                 if self._slots.get(session_id) is slot:
                     self._heads.pop(slot.key, None)
-                    if slot.wanted:
+                    if slot.wanted or (slot.engine and slot.engine.log.may_have_expired()):
                         self._hand_over(slot)
                     if slot.engine is None or slot.engine.closed:
                         slot.engine = self._open(slot, timeout)

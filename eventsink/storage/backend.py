@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from eventsink.disk.filesystem import Folder
-from eventsink.errors import InvalidArgumentError, Location, SessionNotFoundError, StorageError
+from eventsink.errors import EventSinkError, InvalidArgumentError, Location, SessionNotFoundError, StorageError
 from eventsink.events import Gap
-from eventsink.storage.chain import Position, Record
+from eventsink.storage.chain import Position, Record, json_field
 from eventsink.storage.reader import LogReader, OnLostTail, raise_lost_tail
 from eventsink.storage.version import Changes, Version
 
@@ -78,10 +78,12 @@ class LogWriter(LogReader):
     and `save_snapshot`, which may run beside an append.
 
     `was_left_unclean` says that the last holder did not release the lease cleanly. `sync_failure` is set for good once
-    a sync has failed, or the log has been found to be no longer the session's. Each sync checks that.
+    a sync has failed, or the log has been found to be no longer the session's. Each sync checks that. A writer that
+    `commits_every_append` has nothing to sync, so nothing is at risk after a failed write.
     """
 
     was_left_unclean: bool
+    commits_every_append = False
     sync_failure: StorageError | None = None
 
     @abstractmethod
@@ -89,10 +91,19 @@ class LogWriter(LogReader):
         """Prepare to append after `head`, the last whole record. Returns True if that took a new repair record."""
 
     @abstractmethod
-    def append(self, records: Sequence[Record], *, expect: Position, sync: bool, data: bytes | None = None) -> None:
+    def append(
+        self,
+        records: Sequence[Record],
+        *,
+        expect: Position,
+        sync: bool,
+        data: bytes | None = None,
+        state: object = None,
+    ) -> None:
         """Append whole batches, all or nothing. Raises `StorageError` unless the log still ends at `expect`.
 
         Pass `data` to store exactly those bytes, where a copied repair record steps over some between the records.
+        `state` is what the log then folds to, for a backend that stores rows of the catalog in the same transaction.
         """
 
     @abstractmethod
@@ -102,6 +113,10 @@ class LogWriter(LogReader):
     @abstractmethod
     def check_lease(self) -> None:
         """Raise `StorageError` if the log that this writer opened is no longer the session's."""
+
+    def may_have_expired(self) -> bool:
+        """Return whether the lease has gone unrenewed for so long that another writer may have taken the session."""
+        return False
 
     @abstractmethod
     def is_wanted(self) -> bool:
@@ -270,6 +285,9 @@ class Backend(Protocol):
         writing and so knows about. A later call that does not name them makes up for that.
         """
 
+    def watch(self) -> Callable[[], bool]:
+        """Return a quick function that says whether `changes` is worth calling again, for a caller that polls."""
+
     def forget_changes(self) -> None:
         """Erase the keys that are kept for `changes`, which may then have to check every session once."""
 
@@ -289,6 +307,15 @@ def not_found(session: StoredSession) -> SessionNotFoundError:
     return SessionNotFoundError(
         f"There is no session {session.id!r} in {session.backend.location}. `eventsink ls` lists the sessions there."
     )
+
+
+def log_id_of(session: StoredSession) -> str | None:
+    """Return the id of a session's log, even if the log is damaged, or None if nothing tells it."""
+    with suppress(EventSinkError), session.read() as log:
+        return (log.header() or {}).get("hash")
+    with suppress(EventSinkError):  # the first record is damaged
+        return json_field(session.stored_meta() or b"", "log_id") or None
+    return None
 
 
 def existing(session: StoredSession) -> StoredSession:

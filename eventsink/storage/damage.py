@@ -11,9 +11,21 @@ from itertools import chain, pairwise
 
 from eventsink.disk.lines import line_number, lines_forward
 from eventsink.errors import DamagedLogError, InvalidEventError
-from eventsink.events import Gap, parse_event
+from eventsink.events import Event, Gap, Repair, SessionStarted, parse_event
+from eventsink.events.codec import to_draft
+from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json
-from eventsink.storage.chain import START, Position, chain_hash, follows, line_hash, parse_line, stated_hash
+from eventsink.storage.chain import (
+    START,
+    Position,
+    chain_hash,
+    encode_record,
+    follows,
+    joined_lines,
+    line_hash,
+    parse_line,
+    stated_hash,
+)
 from eventsink.storage.reader import CONVERTED_LINE_ENDS, LogReader, describe_damage
 
 _RECORD_START = re.compile(rb'\{"seq":\d+,')
@@ -40,6 +52,19 @@ def plan_repair(log: LogReader) -> Damage:
         if error.reason == CONVERTED_LINE_ENDS:  # every record would be stepped over, though all can be saved
             raise
     return find_damage(log)
+
+
+def repair_lines(log: LogReader, last: Position, gaps: list[Gap]) -> bytes:
+    """Return the bytes to add to a log so that it ends with a record that names `gaps`, chained to `last`."""
+    events: list[Event] = [Repair(gaps=gaps)]
+    if (size := log.size) == 0:
+        events.insert(0, SessionStarted(session_id=log.session.id, format=FORMAT))
+    records = []
+    for event in events:
+        records.append(encode_record({"seq": last.seq + 1} | to_draft(event).fields, last))
+        last = records[-1].end
+    lacks_newline = size > 0 and log.data.read(size - 1, 1) != b"\n"
+    return b"\n" * lacks_newline + joined_lines(records)
 
 
 def find_damage(log: LogReader) -> Damage:

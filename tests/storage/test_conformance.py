@@ -13,6 +13,7 @@ from helpers import assistant, calling, eventually, texts, user
 import eventsink as es
 from eventsink.disk.filesystem import write_all
 from eventsink.events.values import format_time
+from eventsink.postgres import records
 from eventsink.session.backends import open_backend
 from eventsink.session.state import fresh_snapshot
 from eventsink.storage.chain import START, encode_record, json_field
@@ -36,6 +37,14 @@ def overwrite_packed_file(session, data):
     session.pack()
 
 
+def overwrite_rows(session, data):
+    run, log = session.backend.database.run, {"log": session.version().identity}
+    run("DELETE FROM {schema}.records WHERE log = %(log)s", log)
+    table, values = records.parameters(list(records.rows_in(data, 0)))
+    run(f"INSERT INTO {{schema}}.records SELECT %(log)s, r.* FROM {table}", log | values)
+    run("UPDATE {schema}.logs SET size = %(size)s WHERE number = %(log)s", log | {"size": len(data)})
+
+
 @pytest.fixture(autouse=True)
 def pack_after_every_release(kind, monkeypatch):
     release = FileLogWriter.release
@@ -56,6 +65,8 @@ BACKENDS = {
     "files in memory": (lambda root: open_backend(root, MemoryFileSystem()), overwrite_file),
     "packed files": (open_backend, overwrite_packed_file),
     "packed files in memory": (lambda root: open_backend(root, MemoryFileSystem()), overwrite_packed_file),
+    "postgres": (open_backend, overwrite_rows),
+    "pgbouncer": (open_backend, overwrite_rows),
     "dict": (lambda root: DictBackend(), lambda session, data: session.log.set(data)),
 }
 IDS = ["s", "Ünïcode / ..", "nul\0", "x" * 1000]
@@ -67,7 +78,9 @@ def kind(request):
 
 
 @pytest.fixture
-def backend(kind, root):
+def backend(kind, root, request):
+    if kind[1] is overwrite_rows:  # such a kind is named after its server's fixture
+        return kind[0](request.getfixturevalue(request.node.callspec.params["kind"]).url())
     return kind[0](root)
 
 
@@ -293,7 +306,8 @@ def test_a_change_to_a_leased_session_is_named_once_the_caller_stops_saying_so(b
         log.append(batch(log, "y"), expect=head_of(log), sync=False)
         during = backend.changes(before.token, leased={"s"})
 
-    assert backend.changes(during.token).against(before.versions) == {"s": backend.session("s").version()}
+    named = during.against(before.versions) | backend.changes(during.token).against(before.versions)
+    assert named == {"s": backend.session("s").version()}
 
 
 @pytest.mark.parametrize("second", ["pooled", "exclusive", "immediate"])

@@ -91,7 +91,7 @@ class DictWriter(DictReader, LogWriter):
         self.data.set(self.data.content[: head.offset])
         return False
 
-    def append(self, records, *, expect, sync, data=None):
+    def append(self, records, *, expect, sync, data=None, state=None):
         if self.size != expect.offset:
             raise StorageError("The log has changed.")
         self.data.set(self.data.content + (data or joined_lines(records)))
@@ -266,6 +266,9 @@ class DictBackend:
     def changes(self, token=None, keys=None, leased=()):
         versions = {key: self.session_by_key(key).version() for key in (self.keys() if keys is None else keys)}
         return Changes({key: version for key, version in versions.items() if version}, keys, token)
+
+    def watch(self):
+        return lambda: True
 
     def forget_changes(self):
         pass

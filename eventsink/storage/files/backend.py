@@ -14,7 +14,7 @@ from typing import Literal, cast
 from eventsink.disk.filesystem import make_dirs, names_in, read_file
 from eventsink.disk.lines import chunks
 from eventsink.disk.lockfile import LockFile, is_held
-from eventsink.errors import EventSinkError, Location, SessionLockedError, storage_errors
+from eventsink.errors import Location, SessionLockedError, storage_errors
 from eventsink.events import Gap
 from eventsink.storage.backend import (
     LOCK_TIMEOUT,
@@ -24,9 +24,10 @@ from eventsink.storage.backend import (
     MakeSnapshot,
     StoredSession,
     existing,
+    log_id_of,
     not_found,
 )
-from eventsink.storage.chain import Position, json_field
+from eventsink.storage.chain import Position
 from eventsink.storage.damage import plan_repair
 from eventsink.storage.files import erasure, journal, packing, tombstones
 from eventsink.storage.files.documents import FileDocuments
@@ -85,6 +86,9 @@ class FileBackend:
         versions = root.versions(found)
         position.held_keys.update(journal.awaiting_logs(root, found.difference(versions)))
         return Changes(versions, None if is_all else found, position)
+
+    def watch(self) -> Callable[[], bool]:
+        return lambda: True
 
     def forget_changes(self) -> None:
         journal.restart(self.folder)
@@ -232,7 +236,7 @@ class FileSession:
             with suppress(OSError):  # so that both logs get a tombstone, if the disk has room
                 self._move_second_log()
             self._mark_copies_deleted()
-            erasure.delete(self.folder, _log_id(self))
+            erasure.delete(self.folder, log_id_of(self))
 
     def replace(
         self,
@@ -247,7 +251,7 @@ class FileSession:
                 with self.read() as old:
                     self._mark_copies_deleted()
                     erasure.prepare_replacement(self.folder, make_lines(old))
-                erasure.replace_log(self.folder, _log_id(self), is_masking=is_masking)
+                erasure.replace_log(self.folder, log_id_of(self), is_masking=is_masking)
             with self.read() as new:
                 new.rebuild(make_snapshot(new))
 
@@ -318,13 +322,5 @@ class FileSession:
 
     def _mark_copies_deleted(self) -> None:
         """Give the conflicting copies tombstones too, so that their hosts cannot ship them back."""
-        for log_id in set(map(_log_id, self.conflicting_copies())) - {_log_id(self), None}:
+        for log_id in set(map(log_id_of, self.conflicting_copies())) - {log_id_of(self), None}:
             tombstones.write_tombstone(self.folder, log_id, kept_usage=False)
-
-
-def _log_id(session: StoredSession) -> str | None:
-    with suppress(EventSinkError), session.read() as log:
-        return (log.header() or {}).get("hash")
-    with suppress(EventSinkError):  # the first record is damaged
-        return json_field(session.stored_meta() or b"", "log_id") or None
-    return None

@@ -1,17 +1,14 @@
-"""A tombstone notes that a session was deleted, without its content. It keeps older events from coming back."""
+"""The file backend keeps the tombstones of each session id in one file, under the key or its hidden one."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
 from eventsink.disk.filesystem import make_dirs, read_file, rename, replace_file, write_all
 from eventsink.errors import storage_errors
-from eventsink.events.base import now
-from eventsink.events.values import format_time
+from eventsink.storage import tombstones
 from eventsink.storage.files.paths import SessionFolder
 
 
@@ -23,9 +20,8 @@ def write_tombstone(
     The file `reuse` is overwritten and becomes the tombstone, which takes no free space.
     """
     fs, path = folder.fs, folder.hidden_tombstones if is_hidden(folder) else folder.tombstones
-    note = {"deleted_at": format_time(now()), "log_id": log_id, "kept_usage": kept_usage}
-    line = json.dumps(note | {"masked": True} if is_masking else note)
-    lines = (read_file(fs, path) or b"") + line.encode() + b"\n"
+    line = tombstones.tombstone_line(log_id, kept_usage=kept_usage, is_masking=is_masking)
+    lines = (read_file(fs, path) or b"") + line + b"\n"
     make_dirs(fs, path.parent)
     if reuse is None:
         replace_file(fs, path, lines)
@@ -56,24 +52,16 @@ def is_hidden(folder: SessionFolder) -> bool:
 
 
 def deleted_at(folder: SessionFolder, log_id: str | None = None) -> datetime | None:
-    """Return when this id, or the log with this `log_id`, was last deleted."""
-    deletions = [*_deletions(folder, with_masked=log_id is not None)]
-    return next((moment for each, moment in reversed(deletions) if log_id in (None, each)), None)
+    return tombstones.deleted_at(_lines(folder), log_id)
 
 
 def deleted_logs(folder: SessionFolder) -> list[str]:
-    """Return the `log_id` of each log that was deleted under this id, oldest first."""
-    return list(dict.fromkeys(log_id for log_id, _ in _deletions(folder) if isinstance(log_id, str)))
+    return tombstones.deleted_logs(_lines(folder))
 
 
-def _deletions(folder: SessionFolder, *, with_masked: bool = True) -> Iterator[tuple[object, datetime]]:
+def _lines(folder: SessionFolder) -> list[bytes]:
     with storage_errors("read", folder.tombstones):
-        lines = _read(folder).splitlines()
-    for line in lines:
-        with suppress(ValueError, KeyError, TypeError):
-            note = json.loads(line)
-            if with_masked or "masked" not in note:
-                yield note["log_id"], datetime.fromisoformat(note["deleted_at"])
+        return _read(folder).splitlines()
 
 
 def _read(folder: SessionFolder) -> bytes:

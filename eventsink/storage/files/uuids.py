@@ -13,6 +13,7 @@ from dataclasses import astuple
 
 from pydantic_core import from_json, to_json
 
+from eventsink.events.values import is_time_ordered
 from eventsink.storage.chain import START, Cursor, Position, Record
 from eventsink.storage.files.paths import SessionFolder
 from eventsink.storage.files.uuid_table import UnusableTableError, UuidTable
@@ -53,7 +54,7 @@ class UuidIndex(Projection):
     def add(self, records: Sequence[Record]) -> None:
         """Take in the records that follow `head`."""
         for fields, _, offset in records:
-            if not _is_time_ordered(uuid := fields["uuid"]):
+            if not is_time_ordered(uuid := fields["uuid"]):
                 self._offsets[uuid] = offset
                 self._unfiled.append((uuid, offset))
                 continue
@@ -73,7 +74,7 @@ class UuidIndex(Projection):
         return self._last.end if self._last else self._saved_head
 
     def offset_of(self, uuid: str) -> int | None:
-        if _is_time_ordered(uuid):
+        if is_time_ordered(uuid):
             return None if uuid > self._newest else self._offset_in_window(uuid)
         if uuid in self._offsets or not self._needs_table:
             return self._offsets.get(uuid)
@@ -81,7 +82,7 @@ class UuidIndex(Projection):
             try:
                 offsets = [each for each in self._table.offsets(self._folder, uuid) if each < self.head.offset]
             except UnusableTableError:
-                self._unfiled = [entry for entry in self._read(START, self.head) if not _is_time_ordered(entry[0])]
+                self._unfiled = [entry for entry in self._read(START, self.head) if not is_time_ordered(entry[0])]
                 self._offsets, self._table, self._needs_table = dict(self._unfiled), UuidTable(), False
                 return self._offsets.get(uuid)
         return next((each for each in offsets if self._log.record_at(each)["uuid"] == uuid), None)
@@ -124,7 +125,3 @@ class UuidIndex(Projection):
 
     def _read(self, start: Position, end: Position) -> Iterator[tuple[str, int]]:
         return ((record.fields["uuid"], record.offset) for record in self._log.forward(start, end.offset))
-
-
-def _is_time_ordered(uuid: str) -> bool:
-    return len(uuid) == 36 and uuid[14] == "7" and uuid[0] == "0"

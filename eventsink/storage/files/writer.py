@@ -12,11 +12,10 @@ from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import make_dirs, write_all
 from eventsink.disk.lines import chunks
 from eventsink.errors import DamagedLogError, StorageError, storage_error, storage_errors
-from eventsink.events import Event, Gap, Repair, SessionStarted
-from eventsink.events.codec import to_draft
-from eventsink.events.lifecycle import FORMAT
+from eventsink.events import Gap
 from eventsink.storage.backend import LogWriter, StoredSession
-from eventsink.storage.chain import START, Position, Record, encode_record, joined_lines
+from eventsink.storage.chain import START, Position, Record, joined_lines
+from eventsink.storage.damage import repair_lines
 from eventsink.storage.files import journal, packing
 from eventsink.storage.files.locks import SessionLock
 from eventsink.storage.files.packed_file import PackedFile
@@ -63,7 +62,15 @@ class FileLogWriter(FileLogReader, LogWriter):
             self._uuids = UuidIndex(self.folder, self, self._read_checkpoint()[0])
         return loss is not None
 
-    def append(self, records: Sequence[Record], *, expect: Position, sync: bool, data: bytes | None = None) -> None:
+    def append(
+        self,
+        records: Sequence[Record],
+        *,
+        expect: Position,
+        sync: bool,
+        data: bytes | None = None,
+        state: object = None,
+    ) -> None:
         try:
             if self.packed and not self.packed.is_sound():
                 deque(self.forward(), maxlen=0)  # the checkpoint does not know of the damage
@@ -166,15 +173,7 @@ class FileLogWriter(FileLogReader, LogWriter):
 
     def append_repair(self, last: Position, gaps: list[Gap]) -> None:
         """End the log with a record that names `gaps`, chained to the last intact record."""
-        events: list[Event] = [Repair(gaps=gaps)]
-        if (size := self.size) == 0:
-            events.insert(0, SessionStarted(session_id=self.session.id, format=FORMAT))
-        records = []
-        for event in events:
-            records.append(encode_record({"seq": last.seq + 1} | to_draft(event).fields, last))
-            last = records[-1].end
-        lacks_newline = size > 0 and self.data.read(size - 1, 1) != b"\n"
-        self.write_at_end(size, b"\n" * lacks_newline + joined_lines(records), sync=True)
+        self.write_at_end(self.size, repair_lines(self, last, gaps), sync=True)
         self.synced, self._gaps = START, {}
 
     def _unpack(self, packed: PackedFile) -> None:
