@@ -5,11 +5,11 @@ from __future__ import annotations
 import codecs
 import gc
 import io
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -94,13 +94,21 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _refuse_file(root: str | None) -> str | None:
+    if root and os.path.isfile(root):
+        raise typer.BadParameter(f"Directory {root!r} is a file.")
+    return root
+
+
 @app.callback()
 def eventsink(
     context: typer.Context,
     root: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
-            metavar="DIR", help="The store. Default: $EVENTSINK_ROOT, else your data folder.", file_okay=False
+            metavar="DIR|URL",
+            help="The store: a folder or a postgresql:// URL. Default: $EVENTSINK_ROOT, else your data folder.",
+            callback=_refuse_file,
         ),
     ] = None,
     version: Annotated[

@@ -35,13 +35,16 @@ def demo(context: typer.Context) -> None:
     session_id = new_session_id("demo")
     with SessionPersistenceSink(store, strict=True) as sink:
         _ScriptedAgent(sink.bus, session_id).fix_the_test()
-    session = store.session(session_id)
-    print_session(store.internals.backend.session(session_id))
+    backend = store.internals.backend
+    print_session(backend.session(session_id))
     say("")
     print_report(store.costs("model", sessions=[session_id]))
-    say(f"\nThe files are in {session.session_dir}")
-    say("  events.jsonl  every event, hash-chained\n  meta.json     status, counts and cost totals")
-    say(f"Next: eventsink --root {shlex.quote(str(store.root))} verify   (or ls, show last, cost)")
+    if backend.folder:
+        say(f"\nThe files are in {store.session(session_id).session_dir}")
+        say("  events.jsonl  every event, hash-chained\n  meta.json     status, counts and cost totals")
+    else:
+        say("\nThe session is in PostgreSQL. Commands read its password from the URL, $PGPASSWORD or ~/.pgpass.")
+    say(f"Next: eventsink --root {shlex.quote(str(backend.location))} verify   (or ls, show last, cost)")
 
 
 class _ScriptedAgent:
