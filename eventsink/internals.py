@@ -26,9 +26,9 @@ class StoreInternals:
 
     @cached_property
     def catalog(self) -> Catalog:
-        from eventsink.index.catalog.catalog import Catalog
+        from eventsink.index.catalog.local import LocalCatalog
 
-        return Catalog(self.backend)
+        return LocalCatalog(self.backend)
 
     @cached_property
     def searcher(self) -> Searcher:

@@ -141,8 +141,8 @@ def _place_of(record: Json) -> tuple[int, _OwnTags]:
 
 
 @lru_cache(maxsize=1024)
-def _parse_tags(pairs: str | None) -> _OwnTags:
-    return _text_tags(json.loads(pairs or "[]"))
+def _parse_tags(tags: str | None) -> _OwnTags:
+    return _text_tags(json.loads(tags or "{}").items())
 
 
 def _text_tags(pairs: Iterable[tuple[str, Any]]) -> _OwnTags:

@@ -18,6 +18,7 @@ from rich.cells import cell_len
 
 import eventsink as es
 from eventsink.index.costs import GROUP_KEYS
+from eventsink.index.scope import Days
 from eventsink.render.tables import cache_summary, cost_caveats, cost_table, sessions_table
 
 RATES = {"input": "3", "output": "15", "cache_read": "0.3", "cache_write": "3.75", "cache_write_1h": "6"}
@@ -362,3 +363,13 @@ def test_commands_load_only_what_they_need(store, root, emit, arguments, unwante
     loaded = {line.split("|")[-1].strip() for line in lines}
     assert "typer" in loaded
     assert not loaded & {"rich", "tantivy", "structlog", "genai_prices", "filelock", *unwanted}
+
+
+@pytest.mark.parametrize("zone", [*ZONES, ZoneInfo("Pacific/Apia")], ids=str)
+@pytest.mark.parametrize("day", ["2010-11-06", "2010-11-07", "2026-03-29", "1972-01-06", "2011-12-30"])
+def test_the_spans_of_some_days_hold_their_seconds_and_no_others(zone, day):
+    midnight = int(datetime.fromisoformat(f"{day}T00:00Z").timestamp())
+    for days in (Days(day, day, zone), Days(day, None, zone), Days(None, day, zone)):
+        edges = [edge + step for span in days.spans for edge in (span.start, span.stop) for step in (-1, 0)]
+        for second in [*range(midnight - 90_000, midnight + 180_000, 1770), *(e for e in edges if abs(e) < 10**10)]:
+            assert any(second in span for span in days.spans) == (days.since <= days.day_at(second) <= days.until)

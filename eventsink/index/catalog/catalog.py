@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import sqlite3
-import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from eventsink.billing.price_book import PriceBook
 from eventsink.diagnostics import Progress
-from eventsink.errors import DamagedLogError
 from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.events.lifecycle import EMPTY
 from eventsink.index.catalog.cost_queries import cost_report
-from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, MemoryDatabase, mutex
-from eventsink.index.catalog.refresh import SAVE_SECONDS, Bookmark, Refresh, RowState, RowUpdate
+from eventsink.index.catalog.refresh import Refresh
 from eventsink.index.catalog.schema import short_hash
-from eventsink.index.catalog.session_rows import SessionRows, delete_rows, meta_digest, with_later_fields
 from eventsink.index.catalog.spend_queries import StoredSpend, spend_by_session
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.tool_queries import (
@@ -33,20 +29,18 @@ from eventsink.index.catalog.tool_queries import (
 )
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.index.listing import SessionFilter, SessionList
-from eventsink.projections.meta import SessionMeta, meta_adapter
+from eventsink.projections.meta import SessionMeta
 from eventsink.session.engine import Engine
 from eventsink.session.many import SkippedSession, skipping
-from eventsink.session.state import apply_each, cursor_of, load_state
+from eventsink.session.state import load_state
 from eventsink.session.uncounted import UncountedFinder
-from eventsink.storage.backend import Backend, StoredSession
-from eventsink.storage.chain import START, Cursor, Record
+from eventsink.storage.backend import Backend
+from eventsink.storage.chain import Cursor
 from eventsink.storage.ids import session_key
 from eventsink.storage.reader import LogReader
 
 T = TypeVar("T")
 Skipped = dict[str, SkippedSession]  # by key
-
-_MAX_TRIES = 4
 
 
 class ResponseCopy(NamedTuple):
@@ -69,20 +63,16 @@ class Located(NamedTuple):
     skipped_sessions: list[SkippedSession]
 
 
-class Catalog:
-    """A catalog answers questions that span sessions. Each query first reads on in the logs that have changed.
+class Catalog(ABC):
+    """A catalog answers questions that span sessions. Each query first reads on in any log whose rows are behind.
 
-    No answer depends on its file: where that cannot be kept, the same tables are kept in memory. It holds no file open
-    between calls, and is safe across threads, processes and `fork`.
+    It is safe across threads, processes and `fork`. A subclass says where the rows are kept.
     """
+
+    _meta_columns: str  # the columns of `sessions s` that `_stored_meta` takes
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._prices = backend, PriceBook(backend.documents)
-        self._file = FileDatabase(backend.folder) if backend.folder and backend.folder.is_local else None
-        self._memory: MemoryDatabase | None = None
-        self._bookmark: Bookmark | None = None
-        self._imported: list[RowUpdate] = []
-        self._save_imported_at = 0.0
 
     def catch_up(
         self, session_ids: Iterable[str] | None = None, progress: Progress | None = None
@@ -91,89 +81,34 @@ class Catalog:
         keys = None if session_ids is None else list(map(session_key, session_ids))
         return self._ask(lambda sql, skipped: None, keys, progress)[1]
 
-    @contextmanager
-    def keeping_up(self, engine: Engine) -> Iterator[None]:
-        """Catch up with what the block writes, without reading a new session back. The block must end with a flush.
+    @abstractmethod
+    def keeping_up(self, engine: Engine) -> AbstractContextManager[None]:
+        """Catch up with what the block writes, without reading a new session back. The block must end with a flush."""
 
-        New sessions are saved several at a time. Any that a process leaves unsaved are read by the next query.
-        """
-        rows, before, reached = SessionRows(), engine.state.meta.head, START
-
-        def follow(records: Sequence[Record]) -> None:
-            nonlocal reached
-            if records[0].offset == reached.offset:
-                with suppress(DamagedLogError):  # `reached` then stays behind, and the next query names the damage
-                    apply_each(engine.log, records, rows.apply)  # a tracker would make a cursor for each record
-                    reached = records[-1].end
-
-        engine.listener = follow
-        try:
-            yield
-        finally:
-            engine.listener = None
-        session, meta = engine.session, engine.state.meta
-        if meta.head == before:
-            return
-        if meta.head != reached:
-            self.catch_up([meta.id])
-            return
-        with suppress(DamagedLogError):
-            rows.finish(engine.log, engine.state)
-            with mutex:
-                self._imported.append(
-                    RowUpdate(session.key, RowState(), rows, session.version(), cursor_of(engine.state))
-                )
-        if time.monotonic() > self._save_imported_at:
-            self._save_imported()
-
+    @abstractmethod
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
         """Read every log from its start, and return the sessions that had to be skipped."""
-        self._memory, self._imported = None, []
-        if self._file:
-            self._file.remove()
-        return self.catch_up(progress=progress)
 
+    @abstractmethod
     def forget(self, session_id: str) -> None:
-        """Erase a session's rows, or failing that the file. If the session exists, the next query reads it afresh."""
-        session = self._backend.session(session_id)
+        """Erase a session's rows. If the session exists, it is read afresh before the next answer."""
 
-        def erase(database: Database) -> None:
-            with database.transaction(write=True) as connection:
-                delete_rows(connection, session.key, is_unread=session.exists())
-
-        with mutex:
-            self._imported = [update for update in self._imported if update.key != session.key]
-        if memory := self._memory:
-            erase(memory)
-        if self._file and self._file.exists():
-            try:
-                erase(self._file)
-            except (sqlite3.Error, OSError):
-                self._file.remove()
-
+    @abstractmethod
     def compact(self) -> None:
-        """Write the file afresh, or failing that remove it. Its pages can keep stray copies of erased rows."""
-        if self._file and self._file.exists():
-            try:
-                with self._file.transaction(write=True) as connection:  # the lock is kept across the commit
-                    for statement in ("PRAGMA locking_mode = EXCLUSIVE", "COMMIT", "VACUUM", "BEGIN"):
-                        connection.execute(statement)
-            except (sqlite3.Error, OSError):
-                self._file.remove()
+        """Remove the stray copies of erased rows, as far as the database allows."""
 
     def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
         """Return the meta of the `limit` most recently updated sessions that pass the filter."""
-        return self._listed(*self._ask(lambda sql, _: _newest(sql, wanted, limit), wanted.keys, progress))
+        columns = f"id, {self._meta_columns}"
+        return self._listed(*self._ask(lambda sql, _: _newest(sql, columns, wanted, limit), wanted.keys, progress))
 
     def last_active(self, progress: Progress | None) -> SessionList:
         """Return the meta of the session that was active last, and of any whose last activity is in the future."""
 
-        def find(sql: StatementBuilder, skipped: Skipped) -> list[tuple[str, bytes, bytes]]:
-            select, future = "SELECT id, meta_digest, later_meta FROM sessions", sql.future()
-            past, order = (
-                f"{select} WHERE (active IS NULL OR active <= {future})",
-                "ORDER BY active DESC, id DESC LIMIT 1",
-            )
+        def find(sql: StatementBuilder, skipped: Skipped) -> list[Any]:
+            select, future = f"SELECT id, {self._meta_columns} FROM sessions s", sql.future()
+            past = f"{select} WHERE (active IS NULL OR active <= {future})"
+            order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT 1"
             last = [*sql.run(f"{past} AND status != '{EMPTY}' {order}")] or [*sql.run(f"{past} {order}")]
             return [*last, *sql.run(f"{select} WHERE active > {future}")]
 
@@ -181,7 +116,7 @@ class Catalog:
 
     def session_ids(self, wanted: SessionFilter) -> list[str]:
         """Return the ids of the sessions that pass the filter, with the most recently updated first."""
-        return [row[0] for row in self._ask(lambda sql, _: _newest(sql, wanted, None), wanted.keys)[0]]
+        return [row[0] for row in self._ask(lambda sql, _: _newest(sql, "id", wanted, None), wanted.keys)[0]]
 
     def costs(self, query: CostQuery, progress: Progress | None) -> CostReport:
         keys = query.sessions.keys
@@ -207,9 +142,9 @@ class Catalog:
     def shared_responses(self, prefix: str) -> dict[str, list[ResponseCopy]]:
         """Return the copies of each response that several sessions hold and whose uuid begins with `prefix`."""
         statement = """
-            SELECT uuid, s.id, inherited, net_requests FROM responses r CROSS JOIN sessions s ON s.number = r.session
+            SELECT uuid, s.id, inherited, net_requests FROM responses r CROSS JOIN sessions s
             WHERE uuid_hash IN (SELECT uuid_hash FROM responses GROUP BY 1 HAVING count(*) > 1)
-            AND net_requests IS NOT NULL ORDER BY uuid, s.id, offset"""
+            AND s.number = r.session AND net_requests IS NOT NULL ORDER BY uuid, s.id, byte_offset"""
 
         def find(sql: StatementBuilder, skipped: Skipped) -> dict[str, list[ResponseCopy]]:
             copies: defaultdict[str, dict[str, ResponseCopy]] = defaultdict(dict)
@@ -227,8 +162,8 @@ class Catalog:
         def find_candidates(sql: StatementBuilder, skipped: Skipped) -> dict[tuple[str, str], list[int]]:
             offsets = defaultdict(list)
             for _, session_id, cursor, offset in sql.run(f"""
-                SELECT DISTINCT key, id, cursor, offset FROM lookup_keys CROSS JOIN sessions ON number = session
-                WHERE key_hash IN {sql.many(map(short_hash, wanted))} ORDER BY key, offset"""):
+                SELECT DISTINCT key, id, cursor, byte_offset FROM lookup_keys CROSS JOIN sessions
+                WHERE number = session AND {sql.among("key_hash", map(short_hash, wanted))} ORDER BY 1, 4"""):
                 offsets[session_id, cursor].append(offset)
             return offsets
 
@@ -267,17 +202,17 @@ class Catalog:
                 if log.contains(cursor.position):  # else it was deleted just now
                     yield from read(log, runs)
 
+    @abstractmethod
+    def _run(self, work: Callable[[Refresh], T], progress: Progress | None = None) -> T:
+        """Do the work with a new refresh, and again with another after a `CatalogChangedError`."""
+
+    @abstractmethod
     def _lost_requests(self, sql: StatementBuilder, wanted: SessionFilter, skipped: list[SkippedSession]) -> list[int]:
         """Return the row ids of the open requests that no process is waiting for."""
-        lost = []
-        for row_id, uuid, session_id, version in sql.run(f"""
-            SELECT r.rowid, uuid, id, version FROM open_requests r CROSS JOIN sessions s ON s.number = r.session
-            WHERE {all_of(sql.sessions(wanted))}"""):
-            with skipping(session_id, skipped):
-                session = self._backend.session(session_id)
-                if not self._backend.is_request_running(uuid) and _is_still_open(session, uuid, version):
-                    lost.append(row_id)
-        return lost
+
+    @abstractmethod
+    def _stored_meta(self, session_id: str, *columns: Any) -> SessionMeta | None:
+        """Return the meta of a session's snapshot if it is current, given the session's `_meta_columns`."""
 
     def _ask_of_tools(
         self, answer: Callable[[StatementBuilder, ToolQuery, Skipped], T], query: ToolQuery, progress: Progress | None
@@ -296,64 +231,24 @@ class Catalog:
         """Bring these sessions or all up to date, and return the answer with the sessions that were skipped."""
 
         def ask(refresh: Refresh) -> tuple[T, list[SkippedSession]]:
-            self._bookmark = refresh.update_sessions(self._bookmark, keys)
+            refresh.update_sessions(keys)
             if tools_of:
                 refresh.update_tools(tools_of)
             with refresh.reading(keys) as sql:
                 return answer(sql, refresh.skipped), [each for _, each in sorted(refresh.skipped.items())]
 
-        self._save_imported()
         return self._run(ask, progress)
 
-    def _save_imported(self) -> None:
-        with mutex:
-            imported, self._imported = self._imported, []
-        if imported:
-            self._run(lambda refresh: refresh.save(imported))
-            self._save_imported_at = time.monotonic() + SAVE_SECONDS
-
-    def _run(self, work: Callable[[Refresh], T], progress: Progress | None = None) -> T:
-        """Do the work on the file, and start again if the file is replaced. If that keeps failing, do it in memory."""
-        file = self._file
-        if file and not file.is_read_only and (file.exists() or self._backend.keys()):  # an empty root stays empty
-            for _ in range(_MAX_TRIES):
-                try:
-                    with suppress(CatalogChangedError):
-                        return work(Refresh(self._backend, file, progress))
-                except (sqlite3.Error, OSError) as error:
-                    if not file.recover(error):
-                        break
-        memory = self._memory = self._memory or MemoryDatabase(file if file and file.is_read_only else None)
-        while True:
-            with suppress(CatalogChangedError):
-                return work(Refresh(self._backend, memory, progress))
-            memory = MemoryDatabase()  # no other thread can disturb this one
-
-    def _listed(self, rows: Iterable[tuple[str, bytes, bytes]], skipped: list[SkippedSession]) -> SessionList:
-        metas = (self._meta(self._backend.session(name), digest, later, skipped) for name, digest, later in rows)
+    def _listed(self, rows: Iterable[Any], skipped: list[SkippedSession]) -> SessionList:
+        metas = (self._stored_meta(*row) or self._folded_meta(row[0], skipped) for row in rows)
         return SessionList(filter(None, metas), skipped)
 
-    def _meta(
-        self, session: StoredSession, digest: bytes, later: bytes, skipped: list[SkippedSession]
-    ) -> SessionMeta | None:
-        """Return the stored meta if it is current, and else fold it from the checkpoint and the log."""
-        with suppress(OSError, ValueError):
-            if meta_digest(data := session.stored_meta() or b"") == digest:
-                return meta_adapter().validate_json(with_later_fields(data, later))
-        with skipping(session.id, skipped), session.read() as log:
+    def _folded_meta(self, session_id: str, skipped: list[SkippedSession]) -> SessionMeta | None:
+        with skipping(session_id, skipped), self._backend.session(session_id).read() as log:
             return load_state(log).meta
         return None
 
 
-def _is_still_open(session: StoredSession, request_uuid: str, version: str) -> bool:
-    """Return whether a request that was open at `version` still is. It stops running just after it is answered."""
-    if str(session.version()) == version:
-        return True
-    with session.read() as log:
-        return request_uuid in load_state(log).open_requests.by_uuid
-
-
-def _newest(sql: StatementBuilder, wanted: SessionFilter, limit: int | None) -> list[tuple[str, bytes, bytes]]:
-    order = f"ORDER BY updated DESC, id DESC LIMIT {sql.value(-1 if limit is None else limit)}"
-    chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
-    return list(sql.run(f"SELECT id, meta_digest, later_meta {chosen} {order}"))
+def _newest(sql: StatementBuilder, columns: str, wanted: SessionFilter, limit: int | None) -> list[Any]:
+    chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))} ORDER BY {sql.latest_first('updated')}, id DESC"
+    return list(sql.run(f"SELECT {columns} {chosen}" + ("" if limit is None else f" LIMIT {sql.value(limit)}")))

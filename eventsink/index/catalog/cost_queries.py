@@ -15,8 +15,8 @@ from eventsink.billing.price_book import PriceBook
 from eventsink.billing.report import cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
-from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts, sums
-from eventsink.index.catalog.sql import StatementBuilder, all_of, day_finder
+from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts
+from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.session.many import SkippedSession
 
@@ -41,7 +41,9 @@ def cost_report(
 
     The rows of `open_requests` that have the ids in `lost` count too.
     """
-    day_at, is_split = day_finder(query.days), False
+    day_at, spans = query.days.day_at, query.days.spans if query.days.is_bounded else []
+    edges = (edge for span in spans for edge in (span.start, span.stop))
+    is_split = any(edge % QUARTER_SECONDS for edge in edges)
 
     @cache
     def day_of_quarter(start: int) -> date:
@@ -50,19 +52,20 @@ def cost_report(
         is_split = is_split or day != day_at(start + QUARTER_SECONDS - 1)
         return day
 
-    for table, time, find_day in (
+    sources: list[tuple[str, str, Callable[[int], date]]] = [
         ("spend", QUARTER, day_of_quarter),
         ("responses WHERE NOT inherited", "time", day_at),
-    ):
+    ]
+    for table, time, find_day in sources[1:] if is_split else sources:
         source = f"SELECT session, time, {_SPEND_COLUMNS} FROM {table}"
         if lost:
             source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
-            source += f" WHERE rowid IN {sql.many(lost)}"
-        chosen = f"FROM ({source}) r WHERE {all_of(_conditions(sql, query, find_day))}"
-        columns = [f"{_column(sql, key, find_day)} AS key{number}" for number, key in enumerate(query.by)]
+            source += f" WHERE {sql.among('rowid', lost)}"
+        chosen = f"FROM ({source}) r WHERE {_conditions(sql, query, f'({source})')}"
+        columns = [f"{_column(sql, key, find_day, chosen)} AS key{number}" for number, key in enumerate(query.by)]
         keys = [f"key{number}" for number in range(len(columns))]
         grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
-        groups = sql.run(f"SELECT {', '.join([*columns, sums('r')])} {chosen} {grouping if keys else ''}")
+        groups = sql.run(f"SELECT {', '.join([*columns, sql.sums('r')])} {chosen} {grouping if keys else ''}")
         rows, total = [], [add_up(())]
         for group in groups:
             if group[-1] is not None and any(amounts := decode_amounts(group)):  # corrections can empty a group
@@ -73,10 +76,10 @@ def cost_report(
         if not is_split:
             break
     by_model = sql.run(
-        f"SELECT model, {sums('r')} {chosen} AND (unpriced_requests OR outsized != '') GROUP BY 1 ORDER BY 1"
+        f"SELECT model, {sql.sums('r')} {chosen} AND (unpriced_requests != 0 OR outsized != '') GROUP BY 1 ORDER BY 1"
     )
     unpriced = {row[0]: count for row in by_model if (count := decode_amounts(row)[UNPRICED])}
-    whole, exact = cost_row({}, add_up(total)), all_of(_conditions(sql, query, day_at))
+    whole = cost_row({}, add_up(total))
     return CostReport(
         by=query.by,
         rows=rows,
@@ -84,56 +87,55 @@ def cost_report(
         skipped_sessions=sorted(skipped, key=lambda each: each.session_id),
         cache=whole.cache,
         unpriced_models=unpriced,
-        unitemised=_unitemised_spend(sql, exact),
-        inherited=_uncharged_inheritance(sql, query, exact),
-        unpriced=unpriced_requests(_unpriced_groups(sql, exact, lost), prices) if unpriced else [],
+        unitemised=_unitemised_spend(sql, query),
+        inherited=_uncharged_inheritance(sql, query),
+        unpriced=unpriced_requests(_unpriced_groups(sql, query, lost), prices) if unpriced else [],
     )
 
 
-def _unpriced_groups(sql: StatementBuilder, conditions: str, lost: list[int]) -> list[tuple[str, str, int]]:
+def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> list[tuple[str, str, int]]:
     """Return the model, the latest response and the size of each group that has one cause."""
     columns = "SELECT session, time, model, tags, cause, example FROM"
-    rows = sql.run(f"""
-        SELECT model, example, count(*), max(time) FROM (
-            {columns} unpriced UNION ALL {columns} open_requests WHERE cause IS NOT NULL AND rowid IN {sql.many(lost)}
-        ) r WHERE {conditions} GROUP BY model, cause ORDER BY model, cause""")
-    return [row[:3] for row in rows]
+    lost_unpriced = f"{columns} open_requests WHERE cause IS NOT NULL AND {sql.among('rowid', lost)}"
+    source = f"({columns} unpriced UNION ALL {lost_unpriced})"
+    # Every time becomes 13 digits, so the greatest text belongs to the latest response.
+    latest = f"substr(max(CAST(time + {2 * 10**12} AS TEXT) || example), 14)"
+    chosen = f"FROM {source} r WHERE {_conditions(sql, query, source)}"
+    return list(sql.run(f"SELECT model, {latest}, count(*) {chosen} GROUP BY model, cause ORDER BY model, cause"))
 
 
-def _conditions(sql: StatementBuilder, query: CostQuery, day_at: Callable[[int], date]) -> list[str]:
-    """Return the query's filters on a table `r` that has a session, a time, a model and tags."""
-    return [
+def _conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
+    """Return the query's filters on a `source` with the alias `r`, which has a session, a time, a model and tags."""
+    conditions = [
         *sql.in_sessions("r.session", query.sessions),
-        *sql.in_days("r.time", query.days, day_at),
-        *sql.matching("r.model", query.models),
-        *(f"{_tag(sql, name)} = {sql.text(value)}" for name, value in query.tags.items()),
+        *sql.in_days("r.time", query.days),
+        *sql.narrowed_to_tags("r.session", query.tags),
     ]
+    conditions += sql.matching("r.model", query.models, f"FROM {source} r WHERE {all_of(conditions)}")
+    return all_of([*conditions, *(f"{_tag(sql, name)} = {sql.text(value)}" for name, value in query.tags.items())])
 
 
-def _column(sql: StatementBuilder, key: str, day_at: Callable[[int], date]) -> str:
+def _column(sql: StatementBuilder, key: str, day_at: Callable[[int], date], rows: str) -> str:
     if key in _PERIODS:
-        return f"{sql.function(f'{key}_at', lambda time: _PERIODS[key](day_at(time)))}(r.time)"
+        return sql.mapped(lambda time: _PERIODS[key](day_at(time)), "r.time", rows)
     return _tag(sql, key.removeprefix("tag:")) if key.startswith("tag:") else _COLUMNS[key]
 
 
 def _tag(sql: StatementBuilder, name: str) -> str:
     """Return the SQL for a tag of a response, which overrides the same tag of its session."""
-    own_tag = sql.function("own_tag", lambda tags, name: dict(json.loads(tags)).get(name and name.decode()))
-    parameter = sql.text(name)
-    return f"""ifnull(
-        CASE WHEN r.tags IS NOT NULL THEN {own_tag}(r.tags, CAST({parameter} AS BLOB)) END,
-        (SELECT value FROM default_tags WHERE session = r.session AND name = {parameter}))"""
+    default = f"SELECT value FROM default_tags WHERE session = r.session AND name = {sql.text(name)}"
+    return f"coalesce({sql.tag_in('r.tags', name)}, ({default}))"
 
 
-def _unitemised_spend(sql: StatementBuilder, conditions: str) -> list[UnitemisedSpend]:
+def _unitemised_spend(sql: StatementBuilder, query: CostQuery) -> list[UnitemisedSpend]:
     """A fork's count starts from its parent's last running total before the fork began, so it needs that parent."""
     rows = sql.run(f"""
         SELECT own.id, r.model, r.figures, (
             SELECT by_model FROM running_totals WHERE session = parent.number AND microseconds < own.began
-            ORDER BY offset DESC LIMIT 1)
-        FROM excess r CROSS JOIN sessions own ON own.number = r.session
-        LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
-        WHERE {conditions} AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
+            ORDER BY byte_offset DESC LIMIT 1)
+        FROM excess r CROSS JOIN sessions own LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
+        WHERE own.number = r.session AND {_conditions(sql, query, "excess")}
+        AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
     found = (
         unitemised(session_id, model, json.loads(figures), json.loads(start).get(model) if start else None)
         for session_id, model, figures, start in rows
@@ -141,16 +143,18 @@ def _unitemised_spend(sql: StatementBuilder, conditions: str) -> list[Unitemised
     return [spend for spend in found if spend]
 
 
-def _uncharged_inheritance(sql: StatementBuilder, query: CostQuery, conditions: str) -> CostTotals:
+def _uncharged_inheritance(sql: StatementBuilder, query: CostQuery) -> CostTotals:
     """Add up the responses that these sessions inherited and that no session is charged for, each once."""
-    same_response = "responses c INDEXED BY responses_by_uuid"
+    same_response = f"responses c {sql.indexed_by('responses_by_uuid')}"
     is_same = "c.uuid_hash = r.uuid_hash AND c.uuid = r.uuid"
     is_copy = f"SELECT 1 FROM {same_response} WHERE {is_same} AND c.net_requests > 0"
+    conditions = _conditions(sql, query, "(SELECT * FROM responses WHERE inherited)")
     rows = sql.run(f"""
-        SELECT r.uuid, {sums("c")} FROM responses r INDEXED BY inherited_responses
-        CROSS JOIN {same_response} ON {is_same} AND c.session = r.session AND c.usage_offset = r.offset AND c.inherited
-        WHERE r.inherited AND r.net_requests IS NOT NULL AND {conditions}
+        SELECT r.uuid, {sql.sums("c")} FROM responses r {sql.indexed_by("inherited_responses")}
+        CROSS JOIN {same_response}
+        WHERE {is_same} AND c.session = r.session AND c.usage_offset = r.byte_offset AND c.inherited
+        AND r.inherited AND r.net_requests IS NOT NULL AND {conditions}
         AND NOT EXISTS ({is_copy} AND NOT c.inherited)
-        AND EXISTS ({is_copy} AND {all_of(sql.in_sessions("+c.session", query.sessions))})
-        GROUP BY r.uuid, r.session, r.offset ORDER BY r.uuid""")
+        AND EXISTS ({is_copy} AND {all_of(sql.in_sessions(sql.unindexed("c.session"), query.sessions))})
+        GROUP BY r.uuid, r.session, r.byte_offset ORDER BY r.uuid""")
     return totals_of(add_up(fullest(map(decode_amounts, copies)) for _, copies in groupby(rows, itemgetter(0))))

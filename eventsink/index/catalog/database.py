@@ -18,6 +18,7 @@ from pathlib import Path
 from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import Folder, make_dirs, read_file, replace_file
 from eventsink.errors import storage_errors
+from eventsink.index.catalog.refresh import CatalogChangedError
 from eventsink.index.catalog.schema import SCHEMA, SCHEMA_VERSION
 
 TIMEOUT_SECONDS = 5.0
@@ -30,10 +31,6 @@ _TRANSIENT = {"SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQ
 mutex = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=mutex.acquire, after_in_parent=mutex.release, after_in_child=mutex.release)
-
-
-class CatalogChangedError(Exception):
-    """Another thread or process removed rows that a query relied on, so the query must start again."""
 
 
 class MemoryDatabase:

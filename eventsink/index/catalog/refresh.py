@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import sqlite3
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 from eventsink.diagnostics import Progress
-from eventsink.index.catalog.database import CatalogChangedError, Database, FileDatabase, catalog_id
-from eventsink.index.catalog.schema import UUID_INDEX
-from eventsink.index.catalog.session_rows import SessionRows, delete_rows
+from eventsink.index.catalog.session_rows import SessionRows
 from eventsink.index.catalog.sql import StatementBuilder, all_of
-from eventsink.index.catalog.tool_rows import ToolRows
+from eventsink.index.catalog.tool_rows import SavedCalls, ToolRows
 from eventsink.index.listing import SessionFilter
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.session.state import load_state
@@ -28,11 +26,8 @@ _MAX_ROUNDS = 5
 _REPORT_BYTES = 4 << 20
 
 
-class Bookmark(NamedTuple):
-    """A bookmark says that the catalog with this id had every change up to the backend's `token`."""
-
-    catalog_id: str
-    token: object
+class CatalogChangedError(Exception):
+    """Another thread or process removed rows that a query relied on, so the query must start again."""
 
 
 class RowState(NamedTuple):
@@ -58,74 +53,46 @@ class RowUpdate(NamedTuple):
     cursor: Cursor = Cursor()
 
 
-class Refresh:
+class Refresh(ABC):
     """A refresh serves one query. `skipped` holds the sessions that it could not read, by key.
 
     Logs are read outside any transaction. An update is then saved only if the session's row is still as it was found,
     so threads and processes never undo each other's work.
     """
 
-    def __init__(self, backend: Backend, database: Database, progress: Progress | None = None) -> None:
+    def __init__(self, backend: Backend, progress: Progress | None = None) -> None:
         self.skipped: dict[str, SkippedSession] = {}
-        self._backend, self._database, self._progress = backend, database, progress
-        self._catalog_id = ""
+        self._backend, self._progress = backend, progress
         self._done = self._total = 0
 
-    @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-        with self._database.transaction(write=write) as connection:
-            if self._catalog_id not in ("", found := catalog_id(connection)):
-                raise CatalogChangedError
-            self._catalog_id = found
-            yield connection
+    @abstractmethod
+    def transaction(self, *, write: bool = False) -> AbstractContextManager[StatementBuilder]: ...
+
+    @abstractmethod
+    def update_sessions(self, keys: Collection[str] | None) -> None:
+        """Bring the sessions with these keys up to date, or else all."""
+
+    @abstractmethod
+    def _unread(self, sql: StatementBuilder, keys: Collection[str] | None) -> set[str]:
+        """Return the keys of the sessions that are known to exist and have no rows, among these or all."""
+
+    @abstractmethod
+    def _was_erased(self, sql: StatementBuilder, update: RowUpdate) -> bool:
+        """Return whether the log that an update's rows come from has gone, so that they must not be saved."""
 
     @contextmanager
     def reading(self, keys: Collection[str] | None) -> Iterator[StatementBuilder]:
         """Open the query's own transaction, unless one of the sessions has lost its rows since the refresh."""
-        with self.transaction() as connection:
-            if not _unread(connection, keys) <= self.skipped.keys():
+        with self.transaction() as sql:
+            if not self._unread(sql, keys) <= self.skipped.keys():
                 raise CatalogChangedError
-            with StatementBuilder(connection) as sql:
-                yield sql
-
-    def update_sessions(self, bookmark: Bookmark | None, keys: Collection[str] | None) -> Bookmark | None:
-        """Bring the sessions with these keys up to date, or else all, and return the bookmark for the next time."""
-        with self.transaction() as connection:
-            unread = _unread(connection, keys)
-            has_index = connection.execute("PRAGMA index_info (responses_by_uuid)").fetchall()
-        if not has_index:
-            with self.transaction(write=True) as connection:
-                connection.execute(UUID_INDEX)
-        if bookmark is None and keys is None:
-            # Most processes ask only once, and a token costs a look at every session's lock. The next query gets one.
-            changes = self._backend.changes(keys=self._backend.keys())._replace(checked=None)
-        else:
-            token = bookmark.token if bookmark and bookmark.catalog_id == self._catalog_id else None
-            changes = self._backend.changes(token, keys)
-        behind: dict[str, Version | None] = changes.versions  # type: ignore[assignment]  # a copy would be large
-        with self.transaction() as connection:
-            sql = StatementBuilder(connection)
-            checked = all_of(sql.sessions(SessionFilter(changes.checked)))
-            for key, version in sql.run(f"SELECT key, version FROM sessions s WHERE {checked}"):
-                if str(behind.setdefault(key)) == version:
-                    del behind[key]
-        behind = dict(sorted((dict.fromkeys(unread) | behind).items()))
-        self._total = sum(map(_size, behind.values()))
-
-        def read(key: str, before: RowState) -> RowUpdate | None:
-            update = self._read(key, before, self._read_session)
-            self._advance(_size(behind[key]))
-            is_known = update.rows is None and before.number is None and (key in self.skipped) == (key in unread)
-            return None if is_known else update
-
-        self._update(behind, "", read)
-        return Bookmark(self._catalog_id, changes.token) if keys is None else bookmark
+            yield sql
 
     def update_tools(self, wanted: SessionFilter) -> None:
         """Bring the tool calls of these sessions up to date. Progress is counted in sessions here."""
         with self.reading(wanted.keys) as sql:
             chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
-            stale = sql.run(f"SELECT key, version {chosen} AND tools_version IS NOT version ORDER BY key")
+            stale = sql.run(f"SELECT key, version {chosen} AND coalesce(tools_version, '') != version ORDER BY key")
             behind = {key: Version.parse(version) for key, version in stale}
             self._total = next(sql.run(f"SELECT count(*) {chosen}"))[0] + len(self.skipped)
         self._done = 0
@@ -145,24 +112,29 @@ class Refresh:
         if not updates:
             return []
         overtaken = []
-        with self.transaction(write=True) as connection:
-            states = _states(connection, [update.key for update in updates], prefix)
+        with self.transaction(write=True) as sql:
+            states = _states(sql, [update.key for update in updates], prefix)
             for update in updates:
                 key, (number, *_), rows, version, cursor = update
-                if states.get(key, RowState()) != update.before or self._was_erased(update):
+                if states.get(key, RowState()) != update.before or (rows and self._was_erased(sql, update)):
                     overtaken.append(key)
                 elif rows:
-                    rows.save(connection, key, number, str(version), str(cursor))
+                    rows.save(sql, key, number, str(version), str(cursor))
                 else:
-                    delete_rows(connection, key, is_unread=key in self.skipped)
+                    sql.delete_rows(key, is_unread=key in self.skipped)
         return overtaken
 
-    def _was_erased(self, update: RowUpdate) -> bool:
-        """A deletion removes the log first and the rows second, so this check keeps rows from coming back."""
-        if not (update.rows and isinstance(self._database, FileDatabase)):
-            return False
-        now = self._backend.session_by_key(update.key).version()
-        return not (now and update.version and now.extends(update.version))
+    def _catch_up(self, behind: Mapping[str, Version | None], unread: Collection[str]) -> None:
+        """Read on in the logs that are `behind` these versions. Those that are `unread` are known to have no rows."""
+        self._total = sum(map(_size, behind.values()))
+
+        def read(key: str, before: RowState) -> RowUpdate | None:
+            update = self._read(key, before, self._read_session)
+            self._advance(_size(behind[key]))
+            is_known = update.rows is None and before.number is None and (key in self.skipped) == (key in unread)
+            return None if is_known else update
+
+        self._update(behind, "", read)
 
     def _update(
         self, behind: Mapping[str, Version | None], prefix: str, read: Callable[[str, RowState], RowUpdate | None]
@@ -171,8 +143,8 @@ class Refresh:
         for round_number in range(_MAX_ROUNDS):
             if not keys:
                 return
-            with self.transaction() as connection:
-                states = _states(connection, keys, prefix)
+            with self.transaction() as sql:
+                states = _states(sql, keys, prefix)
             overtaken, unsaved, save_at = [], [], time.monotonic() + SAVE_SECONDS
             for key in keys:
                 before, needed = states.get(key, RowState()), behind[key]
@@ -208,13 +180,12 @@ class Refresh:
 
     def _read_tools(self, log: LogReader, before: RowState) -> RowUpdate:
         tracker = Tracker(ToolRows(before.number if before.cursor else None), *before.resume())
-        tracker.catch_up(log).finish(log, self._select)
+        tracker.catch_up(log).finish(log, SavedCalls(before.number, self._select))
         return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
 
-    def _select(self, make_statement: Callable[[StatementBuilder], str]) -> list[sqlite3.Row]:
+    def _select(self, make_statement: Callable[[StatementBuilder], str]) -> list[Any]:
         try:
-            with self.transaction() as connection:
-                sql = StatementBuilder(connection)
+            with self.transaction() as sql:
                 return list(sql.run(make_statement(sql)))
         except OSError as error:  # it must not be taken for a fault of the session that is being read
             raise CatalogChangedError from error
@@ -232,12 +203,7 @@ def _size(version: Version | None) -> int:
     return 1 + (version.size if version else 0)
 
 
-def _unread(connection: sqlite3.Connection, keys: Collection[str] | None) -> set[str]:
-    unread = {key.decode(errors="surrogatepass") for (key,) in connection.execute("SELECT key FROM unread")}
-    return unread if keys is None else unread.intersection(keys)
-
-
-def _states(connection: sqlite3.Connection, keys: Iterable[str], prefix: str) -> dict[str, RowState]:
-    sql = StatementBuilder(connection)
-    rows = sql.run(f"SELECT key, number, {prefix}version, {prefix}cursor FROM sessions WHERE key IN {sql.many(keys)}")
+def _states(sql: StatementBuilder, keys: Iterable[str], prefix: str) -> dict[str, RowState]:
+    columns = f"key, number, {prefix}version, {prefix}cursor"
+    rows = sql.run(f"SELECT {columns} FROM sessions WHERE {sql.among('key', keys)}")
     return {key: RowState(*state) for key, *state in rows}

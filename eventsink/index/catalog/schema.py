@@ -1,4 +1,4 @@
-"""This module has the catalog's tables, and says how exact amounts are stored in them.
+"""This module has the catalog's tables as SQLite has them, and says how exact amounts are stored in them.
 
 No table holds a prompt, a session's name, goal or metadata, a lookup key, or a tool's arguments or result.
 """
@@ -16,9 +16,10 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 8  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 9  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
-QUARTER = f"time - (time % {QUARTER_SECONDS} + {QUARTER_SECONDS}) % {QUARTER_SECONDS}"  # the start of that of `time`
+_SHIFT = QUARTER_SECONDS * 10**8  # this makes every time positive, since SQL's division rounds towards zero
+QUARTER = f"(time + {_SHIFT}) / {QUARTER_SECONDS} * {QUARTER_SECONDS} - {_SHIFT}"  # the start of that of `time`
 
 # These fields of a session's meta are columns of `sessions`. Add one here to filter or group by it.
 META_COLUMNS = ("id", "status", "workspace", "program")
@@ -75,10 +76,10 @@ CREATE TABLE default_tags (session INTEGER, name, value, PRIMARY KEY (session, n
 CREATE TABLE past_tags (session INTEGER, name, value, PRIMARY KEY (session, name, value)) WITHOUT ROWID;
 
 -- There is a row for each usage and each correction. Both have the usage's `uuid` and `usage_offset`.
--- Only a usage has `net_requests`, which counts its corrections too. `time` is in seconds, and `tags` is JSON.
+-- Only a usage has `net_requests`, which counts its corrections too. `time` is in seconds. `tags` is a JSON object.
 CREATE TABLE responses (
-    session INTEGER, offset, usage_offset, uuid, uuid_hash, inherited, net_requests,
-    time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, offset)
+    session INTEGER, byte_offset, usage_offset, uuid, uuid_hash, inherited, net_requests,
+    time, model, provider, agent, tags, {AMOUNT_COLUMNS}, PRIMARY KEY (session, byte_offset)
 ) WITHOUT ROWID;
 CREATE INDEX inherited_responses ON responses (time) WHERE inherited;
 CREATE INDEX voided_responses ON responses (session) WHERE net_requests = 0;
@@ -96,17 +97,18 @@ CREATE TABLE open_requests (
 
 -- These responses lack a price, or part of one, after their corrections. `example` has what decides a price, as JSON.
 CREATE TABLE unpriced (
-    session INTEGER, offset, time, model, tags, cause, example, PRIMARY KEY (session, offset)
+    session INTEGER, byte_offset, time, model, tags, cause, example, PRIMARY KEY (session, byte_offset)
 ) WITHOUT ROWID;
 
-CREATE TABLE running_totals (session INTEGER, offset, microseconds, by_model, PRIMARY KEY (session, offset))
+CREATE TABLE running_totals (session INTEGER, byte_offset, microseconds, by_model, PRIMARY KEY (session, byte_offset))
 WITHOUT ROWID;
 
 -- This is how far a session's last running total is above its usage. `tags` is always null.
 CREATE TABLE excess (session INTEGER, model, time, tags, figures, PRIMARY KEY (session, model)) WITHOUT ROWID;
 CREATE INDEX excess_by_time ON excess (time);
 
-CREATE TABLE lookup_keys (session INTEGER, offset, key_hash, PRIMARY KEY (session, offset, key_hash)) WITHOUT ROWID;
+CREATE TABLE lookup_keys (session INTEGER, byte_offset, key_hash, PRIMARY KEY (session, byte_offset, key_hash))
+WITHOUT ROWID;
 CREATE INDEX lookup_keys_by_hash ON lookup_keys (key_hash);
 
 -- `run` is the `ToolRun` as JSON, without the tool's name and the words of the decision. `duration` is in microseconds.
@@ -122,7 +124,7 @@ CREATE INDEX waiting_tool_calls ON tool_calls (session) WHERE is_waiting;
 CREATE TABLE tools (tool INTEGER PRIMARY KEY, name);
 
 -- These approvals came before their calls.
-CREATE TABLE approvals (session INTEGER, offset, PRIMARY KEY (session, offset)) WITHOUT ROWID;
+CREATE TABLE approvals (session INTEGER, byte_offset, PRIMARY KEY (session, byte_offset)) WITHOUT ROWID;
 """
 
 # The first query adds this index. Its entries come in random order, which would double the cost of an import's rows.
@@ -150,14 +152,8 @@ def encode_amounts(amounts: Amounts) -> Sequence[Any]:
     return *[0] * len(INTEGER_COLUMNS), f"{json.dumps(outsized)},"
 
 
-def sums(table: str) -> str:
-    """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
-    integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
-    return ", ".join((*integers, f"group_concat({table}.outsized, '')"))
-
-
 def decode_amounts(columns: Sequence[Any]) -> Amounts:
-    """Return the exact amounts from a row that ends with `AMOUNT_COLUMNS`, or with their `sums`."""
+    """Return the exact amounts from a row that ends with `AMOUNT_COLUMNS`, or with their sums."""
     *counts, cost_high, cost_low, saved_high, saved_low, outsized = columns[-len(INTEGER_COLUMNS) - 1 :]
     amounts = *counts, _dollars(cost_high, cost_low), _dollars(saved_high, saved_low)
     return add_up([amounts, *_outsized(outsized)]) if outsized else amounts

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -26,15 +25,13 @@ from eventsink.index.catalog.schema import (
     INTEGER_COLUMNS,
     META_COLUMNS,
     QUARTER,
-    SESSION_TABLES,
-    SPEND_KEY,
     decode_amounts,
     encode_amounts,
     short_hash,
-    sums,
 )
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags, meta_adapter, tags_in
+from eventsink.projections.open_requests import REQUEST_TYPES
 from eventsink.projections.state import SessionState
 from eventsink.session.state import apply_each
 from eventsink.storage.chain import Record
@@ -51,20 +48,14 @@ _TEXT_TYPES = {str, type(None)}
 _SESSION_COLUMNS = ("version", "cursor", "updated", "active", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
 
 _INSERT_SESSION = f"""
-    INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, key)
-    VALUES ({"?, " * len(_SESSION_COLUMNS)} ? OR ?, ?, ?)"""
+    INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, number, key)
+    VALUES ({"?, " * len(_SESSION_COLUMNS)} ? OR ?, ?, ?, ?)"""
 _UPDATE_SESSION = f"""
     UPDATE sessions SET {" = ?, ".join(_SESSION_COLUMNS)} = ?,
-    is_fork = is_fork OR ? OR (? AND began IS NULL), began = ifnull(began, ?) WHERE key = ?"""
+    is_fork = is_fork OR ? OR (? AND began IS NULL), began = coalesce(began, ?) WHERE number = ?"""
 _INSERT_RESPONSE = f"INSERT INTO responses VALUES ({'?, ' * (12 + len(INTEGER_COLUMNS))} ?)"
 _INSERT_OPEN_REQUEST = f"INSERT INTO open_requests VALUES ({'?, ' * (9 + len(INTEGER_COLUMNS))} ?)"
-_ADD_SPEND = f"""
-    INSERT INTO spend (session, time, model, provider, agent, tags, {AMOUNT_COLUMNS})
-    SELECT session, {QUARTER}, model, provider, agent, tags, {sums("r")}
-    FROM responses r WHERE session = ? AND offset >= ? AND NOT inherited GROUP BY 2, 3, 4, 5, 6
-    ON CONFLICT ({SPEND_KEY}) DO UPDATE SET
-    {", ".join(f"{name} = {name} + excluded.{name}" for name in INTEGER_COLUMNS)},
-    outsized = outsized || excluded.outsized"""
+_ADDED_AMOUNTS = ", ".join(f"{name} = spend.{name} + excluded.{name}" for name in INTEGER_COLUMNS)
 
 
 class SessionRows(Projection):
@@ -85,8 +76,9 @@ class SessionRows(Projection):
         self._unpriced: dict[int, tuple[Any, ...] | None] = {}  # by the usage's offset; None if it has a price now
         self._running_totals: list[tuple[int, int, bytes]] = []
         self._lookup_keys: set[tuple[int, int]] = set()
-        self._past_tags: set[tuple[str, str]] = set()
+        self._past_tags: set[tuple[str, str | None]] = set()
         self._began: int | None = None
+        self._changes_tags = self._changes_requests = False
         self._inherits_bill = self._inherits_first = False  # either makes the session a fork
 
     def apply(self, record: Record) -> None:
@@ -96,6 +88,9 @@ class SessionRows(Projection):
             self._lookup_keys.update((record.offset, short_hash(key)) for key in fields["lookup_keys"] or ())
         if "tags" in fields or "usage" in fields:
             self._past_tags.update(tags_in(fields))
+            self._changes_tags |= kind in ("session_started", "session_updated")
+        if kind in REQUEST_TYPES:
+            self._changes_requests = True
         if kind in BILL_TYPES:
             self._add_to_bill(kind, record)
         elif self._began is not None or kind not in MESSAGE_TYPES:
@@ -119,42 +114,53 @@ class SessionRows(Projection):
             self._open_requests = [
                 (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)), *_cause(each.usage))
                 for uuid, each in state.open_requests.by_uuid.items()
+                if self._changes_requests
             ]
         except INVALID_RECORD_ERRORS:
             raise log.invalid_record(0) from None
         details = (_text(getattr(meta, name)) for name in META_COLUMNS)
         self._session = *times, _parent_key(meta), meta_digest(as_stored), _split(as_stored)[1], *details
-        self._default_tags = [(name, _text(value)) for name, value in default_tags(meta).items()]
-        self._tags = [(name, _text(value)) for name, value in meta.tags.items()]
+        self._default_tags, self._tags = (
+            [(name, _text(value)) for name, value in tags.items() if self._changes_tags]
+            for tags in (default_tags(meta), meta.tags)
+        )
+        self._past_tags.update(self._default_tags)  # `tags_in` leaves out a value that was not text
+        self._has_running_total = "running_total" in meta.event_counts
 
-    def save(self, connection: sqlite3.Connection, key: str, number: int | None, version: str, cursor: str) -> None:
+    def save(self, sql: StatementBuilder, key: str, number: int | None, version: str, cursor: str) -> None:
         """Write the rows. `number` is the session's, or None if it has no row yet."""
-        values = version, cursor, *self._session, self._inherits_bill, self._inherits_first, self._began, key
+        values = version, cursor, *self._session, self._inherits_bill, self._inherits_first, self._began
         if self._earlier is None:
-            delete_rows(connection, key, is_unread=False)
-            number = connection.execute(_INSERT_SESSION, values).lastrowid
+            sql.delete_rows(key, is_unread=False)
+            sql.execute(_INSERT_SESSION, (*values, number := sql.new_number(key), key))
         else:
-            connection.execute(_UPDATE_SESSION, values)
-            for table in ("tags", "default_tags", "open_requests"):
-                connection.execute(f"DELETE FROM {table} WHERE session = ?", [number])
+            sql.execute(_UPDATE_SESSION, (*values, number))
+            for table in ("tags", "default_tags") if self._changes_tags else ():
+                sql.execute(f"DELETE FROM {table} WHERE session = ?", [number])
+            if self._changes_requests:
+                sql.execute("DELETE FROM open_requests WHERE session = ?", [number])
         for statement, rows in (
             ("INSERT INTO tags VALUES (?, ?, ?)", self._tags),
             ("INSERT INTO default_tags VALUES (?, ?, ?)", self._default_tags),
-            ("INSERT OR IGNORE INTO past_tags VALUES (?, ?, ?)", self._past_tags),
+            ("INSERT INTO past_tags VALUES (?, ?, ?) ON CONFLICT DO NOTHING", self._past_tags),
             (_INSERT_OPEN_REQUEST, self._open_requests),
             ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
             ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),
             (_INSERT_RESPONSE, self._responses),
-            ("DELETE FROM unpriced WHERE session = ? AND offset = ?", [(offset,) for offset in self._net_requests]),
+            ("DELETE FROM unpriced WHERE session = ? AND byte_offset = ?", [(at,) for at in self._net_requests]),
             ("INSERT INTO unpriced VALUES (?, ?, ?, ?, ?, ?, ?)", list(filter(None, self._unpriced.values()))),
-            ("UPDATE responses SET net_requests = ?3 WHERE session = ?1 AND offset = ?2", self._net_requests.items()),
         ):
             if rows:
-                connection.executemany(statement, ((number, *row) for row in rows))
+                sql.execute_many(statement, ((number, *row) for row in rows))
+        if self._net_requests:
+            sql.execute_many(
+                "UPDATE responses SET net_requests = ? WHERE session = ? AND byte_offset = ?",
+                ((requests, number, offset) for offset, requests in self._net_requests.items()),
+            )
         if self._responses:
-            connection.execute(_ADD_SPEND, [number, min(row[0] for row in self._responses)])
-        if self._running_totals or self._corrections:
-            _save_excess(connection, number)
+            _add_spend(sql, number, min(row[0] for row in self._responses))
+        if self._running_totals or (self._corrections and self._has_running_total):
+            _save_excess(sql, number)
 
     def _add_to_bill(self, kind: str, record: Record) -> None:
         fields, _, offset = record
@@ -170,7 +176,7 @@ class SessionRows(Projection):
             self._running_totals.append((offset, moment, to_json(running_figures(fields))))
 
     def _add_response(self, fields: Json, offset: int, usage_offset: int, uuid: str, amounts: Amounts) -> None:
-        is_inherited, net_requests = 1 if fields.get("inherited") else 0, 1 if fields["type"] == "usage" else None
+        is_inherited, net_requests = bool(fields.get("inherited")), 1 if fields["type"] == "usage" else None
         identity = offset, usage_offset, uuid, short_hash(uuid), is_inherited, net_requests
         self._responses.append((*identity, *_grouping(fields), *encode_amounts(amounts)))
 
@@ -178,11 +184,14 @@ class SessionRows(Projection):
         """Add a row for each correction. What it does to the cache saving depends on its response's earlier records."""
         uuids = {record.fields["usage_uuid"] for record in self._corrections}
         known = [row[:3] for row in self._responses if row[2] in uuids]
-        if select and self._earlier is not None:
+        # A correction that follows its usage among these records needs no saved row.
+        usages = {uuid: offset for offset, _, uuid in reversed(known)}
+        saved = {each.fields["usage_uuid"] for each in self._corrections if not _follows(each, usages)}
+        if select and saved and self._earlier is not None:
             known += select(
                 lambda sql: (
-                    f"""SELECT offset, usage_offset, uuid FROM responses INDEXED BY responses_by_uuid
-                WHERE uuid_hash IN {sql.many(map(short_hash, uuids))} AND session = {sql.value(self._earlier)}"""
+                    f"""SELECT byte_offset, usage_offset, uuid FROM responses {sql.indexed_by("responses_by_uuid")}
+                WHERE {sql.among("uuid_hash", map(short_hash, saved))} AND session = {sql.value(self._earlier)}"""
                 )
             )
         offsets: defaultdict[str, list[int]] = defaultdict(list)  # the usage and its corrections so far, by uuid
@@ -207,22 +216,6 @@ class SessionRows(Projection):
         self._corrections = self._corrections[:1]  # `save` only needs to know that there were some
 
 
-def delete_rows(connection: sqlite3.Connection, key: str, *, is_unread: bool) -> None:
-    """Remove every row of a session. If it `is_unread`, note that it still exists."""
-    marker = key.encode(errors="surrogatepass")  # a stray folder can have any name
-    connection.execute("REPLACE INTO unread VALUES (?)" if is_unread else "DELETE FROM unread WHERE key = ?", [marker])
-    for (number,) in connection.execute("SELECT number FROM sessions WHERE key = CAST(? AS TEXT)", [marker]).fetchall():
-        had_calls = connection.execute("SELECT 1 FROM tool_calls WHERE session = ?", [number]).fetchone()
-        for table in SESSION_TABLES:
-            connection.execute(f"DELETE FROM {table} WHERE session = ?", [number])
-        connection.execute("DELETE FROM sessions WHERE number = ?", [number])
-        if had_calls:
-            used = "SELECT * FROM tools t WHERE EXISTS (SELECT 1 FROM tool_calls WHERE tool = t.tool)"
-            names = connection.execute(used).fetchall()
-            connection.execute("DELETE FROM tools")
-            connection.executemany("INSERT INTO tools VALUES (?, ?)", names)
-
-
 def meta_digest(stored_meta: bytes) -> bytes:
     """Return a digest of the fields that every release writes. Raises `ValueError` for another layout."""
     return blake3(_split(stored_meta)[0]).digest(8)
@@ -239,13 +232,17 @@ def _split(stored_meta: bytes) -> tuple[bytes, bytes]:
     return stored_meta[:end], stored_meta[end:]
 
 
+def _follows(correction: Record, usage_offsets: Mapping[str, int]) -> bool:
+    return usage_offsets.get(correction.fields["usage_uuid"], correction.offset) < correction.offset
+
+
 def _grouping(response: Json) -> tuple[Any, ...]:
     """Return a response's time, model, provider, agent and tags, as their columns hold them."""
     get = response.get
     model, provider, agent = get("model") or UNKNOWN_MODEL, get("provider"), get("agent")
     if not {type(model), type(provider), type(agent)} <= _TEXT_TYPES:
         model, provider, agent = map(_text, (model, provider, agent))
-    tags = json.dumps(sorted(response["tags"].items())) if get("tags") else None
+    tags = json.dumps({name: _text(value) for name, value in sorted(response["tags"].items())}) if get("tags") else None
     return (datetime.fromisoformat(response["ts"]) - EPOCH) // _SECOND, model, provider, agent, tags
 
 
@@ -260,28 +257,39 @@ def _cause(usage: Json) -> tuple[str | None, str | None]:
     return (None, None) if "cost_usd" in usage else (cause_key(usage), example_of(usage))
 
 
-def _save_excess(connection: sqlite3.Connection, number: int | None) -> None:
+def _add_spend(sql: StatementBuilder, number: int | None, first_offset: int) -> None:
+    """Add the session's responses from this offset on to `spend`."""
+    sql.execute(
+        f"""INSERT INTO spend (session, time, model, provider, agent, tags, {AMOUNT_COLUMNS})
+        SELECT session, {QUARTER}, model, provider, agent, tags, {sql.sums("r")}
+        FROM responses r WHERE session = ? AND byte_offset >= ? AND NOT inherited GROUP BY 1, 2, 3, 4, 5, 6
+        ON CONFLICT ({sql.spend_key}) DO UPDATE SET {_ADDED_AMOUNTS}, outsized = spend.outsized || excluded.outsized""",
+        [number, first_offset],
+    )
+
+
+def _save_excess(sql: StatementBuilder, number: int | None) -> None:
     """Compare the session's last running total with the usage before it: all its spend, less what came later."""
-    last = "SELECT offset, microseconds, by_model FROM running_totals WHERE session = ? ORDER BY offset DESC LIMIT 1"
-    for offset, moment, by_model in connection.execute(last, [number]).fetchall():
-        whole = connection.execute(f"SELECT model, {sums('r')} FROM spend r WHERE session = ? GROUP BY 1", [number])
-        later = connection.execute(
-            f"""SELECT model, {sums("r")} FROM responses r
-            WHERE session = ?1 AND offset > ?2 AND usage_offset > ?2 AND NOT inherited GROUP BY 1""",
-            [number, offset],
+    last = "SELECT byte_offset, microseconds, by_model FROM running_totals WHERE session = ? ORDER BY 1 DESC LIMIT 1"
+    for offset, moment, by_model in list(sql.execute(last, [number])):
+        whole = sql.execute(f"SELECT model, {sql.sums('r')} FROM spend r WHERE session = ? GROUP BY 1", [number])
+        later = sql.execute(
+            f"""SELECT model, {sql.sums("r")} FROM responses r
+            WHERE session = ? AND byte_offset > ? AND usage_offset > ? AND NOT inherited GROUP BY 1""",
+            [number, offset, offset],
+        )
+        voided = sql.execute(
+            f"""SELECT uuid FROM responses {sql.indexed_by("voided_responses")}
+            WHERE session = ? AND net_requests = 0 AND NOT inherited""",
+            [number],
         )
         itemised = [(row[0], decode_amounts(row)) for row in whole]
         itemised += [(row[0], negated(decode_amounts(row))) for row in later]
-        voided = connection.execute(
-            "SELECT uuid FROM responses INDEXED BY voided_responses"
-            " WHERE session = ? AND net_requests = 0 AND NOT inherited",
-            [number],
-        )
         # The agent may or may not have counted a copy that was voided here, so its total then proves no excess.
-        has_voided_copy = any(is_response_uuid(uuid) for (uuid,) in voided.fetchall())
+        has_voided_copy = any(is_response_uuid(uuid) for (uuid,) in list(voided))
         excess = {} if has_voided_copy else excess_over(json.loads(by_model), itemised)
-        connection.execute("DELETE FROM excess WHERE session = ?", [number])
-        connection.executemany(
+        sql.execute("DELETE FROM excess WHERE session = ?", [number])
+        sql.execute_many(
             "INSERT INTO excess VALUES (?, ?, ?, NULL, ?)",
             [(number, model, moment // 1_000_000, to_json(figures)) for model, figures in excess.items()],
         )
@@ -295,5 +303,5 @@ def _parent_key(meta: SessionMeta) -> str | None:
 
 
 def _text(value: Any) -> str | None:
-    """Return a value that SQLite can store, even if another program wrote something other than text."""
+    """Return a value that a column of text can hold, even if another program wrote something other than text."""
     return value if type(value) in _TEXT_TYPES else json.dumps(value)

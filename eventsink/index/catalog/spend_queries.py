@@ -19,7 +19,7 @@ class StoredSpend(NamedTuple):
     """This is what a session was charged up to `cursor`, when its log had this `version`.
 
     Attributes:
-        rows: The start of a quarter hour, the responses' own tags as JSON pairs, and their sum.
+        rows: The start of a quarter hour, the responses' own tags as a JSON object, and their sum.
         default_tags: The tags that a response has unless it has its own.
     """
 

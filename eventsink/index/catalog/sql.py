@@ -1,86 +1,138 @@
-"""A statement builder turns filters into SQL, and passes every value as a parameter."""
+"""A statement builder turns filters into SQL, and passes every value as a parameter.
+
+Write SQL that SQLite and PostgreSQL both accept, and ask the builder wherever they differ. In particular:
+
+- A flag is a boolean, which cannot be summed or compared with a number.
+- Name the place of nulls in `ORDER BY`, and give every subquery in `FROM` an alias.
+- Select only what is grouped or aggregated, and use neither `%` nor a literal `?`.
+- `a CROSS JOIN b WHERE ...` makes SQLite read `a` first, and leaves PostgreSQL free to choose.
+"""
 
 from __future__ import annotations
 
-import json
-import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from datetime import date, timedelta
-from functools import lru_cache
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 from eventsink.events.base import now
-from eventsink.events.values import EPOCH, is_encodable, microseconds
+from eventsink.events.values import is_encodable, microseconds
+from eventsink.index.catalog.schema import INTEGER_COLUMNS
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
 from eventsink.projections.activity import CLOCK_SKEW
 
-_DAY_SECONDS = 86_400
 _MAX_INTEGER = 2**63 - 1
 
 
-class StatementBuilder:
-    """A statement builder returns pieces of SQL, and runs statements that are made from them.
+class StatementBuilder(ABC):
+    """A statement builder returns pieces of SQL, and runs statements that are made from them in one transaction.
 
-    Each method that takes a filter returns a list of conditions, which `all_of` joins.
+    Each method that takes a filter returns a list of conditions, which `all_of` joins. A subclass is one dialect.
     """
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    placeholder: str  # how a statement refers to the parameter whose name fills the braces
+    concatenation: str  # the aggregate that joins texts
+    spend_key: str  # the unique key of `spend`
+
+    def __init__(self) -> None:
         self._parameters: dict[str, object] = {}
-        self._failure: BaseException = KeyboardInterrupt()  # only a signal can arrive before a function has begun
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Raise again what a `function` raised, since `sqlite3` drops it and raises an error of its own."""
-        if isinstance(error, sqlite3.OperationalError) and "user-defined function raised" in str(error):
-            raise self._failure from None
-
+    @abstractmethod
     def run(self, statement: str) -> Iterator[Any]:
-        return self._connection.execute(statement, self._parameters)
+        """Run a statement that is made from this builder's pieces, and return its rows."""
+
+    @abstractmethod
+    def execute(self, statement: str, values: Sequence[object] = ()) -> Iterable[Any]:
+        """Run a statement that has a `?` for each value. It may be sent later, unless its rows are read."""
+
+    @abstractmethod
+    def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        """Do as `execute` for each row of values."""
+
+    @abstractmethod
+    def among(self, column: str, values: Iterable[str] | Iterable[int]) -> str:
+        """Return the condition that a column has one of any number of session keys, or of numbers."""
+
+    @abstractmethod
+    def mapped(self, function: Callable[[Any], str | None], column: str, rows: str) -> str:
+        """Return the SQL for a pure Python function of a column that is never null.
+
+        `rows` has the `FROM` and `WHERE` clauses of the rows that it is needed for. Their distinct values may be read.
+        """
+
+    @abstractmethod
+    def tag_in(self, column: str, name: str) -> str:
+        """Return the SQL for the value of a tag in a column of tags, or for null."""
+
+    @abstractmethod
+    def tool_name(self, column: str) -> str:
+        """Return the SQL for the name of the tool that a `tool` column stands for."""
+
+    @abstractmethod
+    def tools_matching(self, column: str, patterns: Patterns, rows: str) -> list[str]:
+        """Do as `matching` for the names that a `tool` column stands for."""
+
+    @abstractmethod
+    def store_tools(self, names: Collection[str]) -> Mapping[str, object]:
+        """Return what stands for each of these names in a `tool` column."""
+
+    @abstractmethod
+    def new_number(self, key: str) -> int:
+        """Return the number for the session that is given a row next."""
+
+    @abstractmethod
+    def delete_rows(self, key: str, *, is_unread: bool) -> None:
+        """Remove every row of a session. If it `is_unread`, it still exists and the next query must try it again."""
+
+    # The next four methods only guide a planner, and change no answer.
+
+    def indexed_by(self, index: str) -> str:
+        """Return what follows a table's alias to make the statement use this index."""
+        return ""
+
+    def unindexed(self, column: str) -> str:
+        """Return a column in a form that keeps the statement from using its index."""
+        return column
+
+    def latest_first(self, column: str) -> str:
+        """Return the terms that order `sessions` by `updated` or `active`, with nulls last."""
+        return f"{column} DESC NULLS LAST"
+
+    def narrowed_to_tags(self, column: str, tags: Mapping[str, str]) -> list[str]:
+        """Return conditions on a session's number that hold if any of its responses has these tags."""
+        return []
 
     def value(self, value: object) -> str:
         """Return the name of a new parameter. An integer is clamped to 64 bits."""
         name = f"p{len(self._parameters)}"
         self._parameters[name] = max(-_MAX_INTEGER, min(value, _MAX_INTEGER)) if isinstance(value, int) else value
-        return f":{name}"
+        return self.placeholder.format(name)
 
     def text(self, text: object) -> str:
         """Return a parameter for a caller's text. Anything that no record could hold matches nothing."""
         return self.value(text if isinstance(text, str) and is_encodable(text) else None)
 
     def texts(self, texts: Iterable[object]) -> str:
-        return f"({', '.join(map(self.text, texts))})"
+        return f"({', '.join(map(self.text, texts)) or 'NULL'})"
 
-    def many(self, values: Iterable[str | int]) -> str:
-        """Return a list for `IN` of any length. It is for session keys and numbers, since its JSON loses a NUL."""
-        return f"(SELECT value FROM json_each({self.value(json.dumps(list(values)))}))"
+    def sums(self, table: str) -> str:
+        """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
+        integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
+        return ", ".join((*integers, f"{self.concatenation}({table}.outsized, '')"))
 
-    def function(self, name: str, function: Callable[..., Any]) -> str:
-        """Make a pure function callable from SQL. Pass it text as a blob, since Python would cut text at a NUL."""
-
-        @lru_cache(maxsize=1 << 16)
-        def call(*arguments: object) -> Any:
-            try:
-                return function(*arguments)
-            except BaseException as error:
-                self._failure = error
-                raise
-
-        self._connection.create_function(name, -1, call)
-        return name
+    def tagged(self, column: str, table: str, tags: Mapping[str, str]) -> list[str]:
+        """Return the conditions that the session with this number has each of the tags in a table of tags."""
+        return [
+            f"{column} IN (SELECT session FROM {table} WHERE name = {self.text(name)} AND value = {self.text(value)})"
+            for name, value in tags.items()
+        ]
 
     def sessions(self, wanted: SessionFilter) -> list[str]:
         """Return the conditions on `sessions s`."""
-        tags = "past_tags" if wanted.ever_tagged else "tags"
-        conditions = [
-            f"s.number IN (SELECT session FROM {tags} WHERE name = {self.text(name)} AND value = {self.text(value)})"
-            for name, value in (wanted.tags or {}).items()
-        ]
+        conditions = self.tagged("s.number", "past_tags" if wanted.ever_tagged else "tags", wanted.tags or {})
         if wanted.keys is not None:
-            conditions.append(f"s.key IN {self.many(wanted.keys)}")
+            conditions.append(self.among("s.key", wanted.keys))
         if workspaces := wanted.workspace_names():
             conditions.append(f"s.workspace IN {self.texts(workspaces)}")
         if wanted.statuses is not None:
@@ -99,25 +151,25 @@ class StatementBuilder:
         conditions = self.sessions(wanted)
         return [f"{column} IN (SELECT number FROM sessions s WHERE {all_of(conditions)})"] if conditions else []
 
-    def in_days(self, column: str, days: Days, day_at: Callable[[int], date]) -> list[str]:
-        """Return the conditions on a time in seconds. The first can use an index, and the second is exact."""
+    def in_days(self, column: str, days: Days) -> list[str]:
+        """Return the conditions on a time in seconds. The first can use an index."""
         if not days.is_bounded:
             return []
-        since, until = ((day - EPOCH.date()).days * _DAY_SECONDS for day in (days.since, days.until))
-        is_wanted = self.function("in_days", lambda time: days.since <= day_at(time) <= days.until)
-        bounds = f"{self.value(since - _DAY_SECONDS)} AND {self.value(until + 2 * _DAY_SECONDS)}"  # wider than any zone
-        return [f"{column} BETWEEN {bounds}", f"{is_wanted}({column})"]
 
-    def matching(self, column: str, patterns: Patterns) -> list[str]:
+        def within(start: int, stop: int) -> str:
+            return f"{column} BETWEEN {self.value(start)} AND {self.value(stop - 1)}"
+
+        if not (spans := days.spans):
+            return ["FALSE"]
+        gaps = (within(before.stop, after.start) for before, after in pairwise(spans))
+        return [within(spans[0].start, spans[-1].stop), *(f"NOT {gap}" for gap in gaps)]
+
+    def matching(self, column: str, patterns: Patterns, rows: str) -> list[str]:
+        """Return the conditions on a column of names. `rows` is as for `mapped`."""
         if patterns.matches_all:
             return []
-        return [f"{self.function('is_match', lambda name: name.decode() in patterns)}(CAST({column} AS BLOB))"]
+        return [f"{self.mapped(lambda name: '' if name in patterns else None, column, rows)} IS NOT NULL"]
 
 
 def all_of(conditions: Iterable[str]) -> str:
-    return " AND ".join(conditions) or "1"
-
-
-def day_finder(days: Days) -> Callable[[int], date]:
-    """Return a function from a time in seconds to its day in the zone of `days`."""
-    return lambda time: days.day_of(EPOCH + timedelta(seconds=time))
+    return " AND ".join(conditions) or "TRUE"

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from eventsink.index.catalog.sql import StatementBuilder, all_of, day_finder
-from eventsink.index.catalog.tool_rows import RUN_COLUMNS, stored_run
+from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.tool_rows import run_columns, stored_run
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
 from eventsink.projections.tool_runs import ToolRun
@@ -37,15 +37,16 @@ class ToolCounts:
 
 
 def count_by_tool(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> dict[str, ToolCounts]:
-    calls, by_tool = _calls(sql, query, skipped), defaultdict[int, ToolCounts](ToolCounts)
-    for tool, outcome, count, estimated in sql.run(
-        f"SELECT tool, outcome, count(*), sum(is_estimated) {calls} GROUP BY +tool, 2"
-    ):
+    calls, by_tool, names = _calls(sql, query, skipped), defaultdict[object, ToolCounts](ToolCounts), {}
+    for tool, outcome, name, count, estimated in sql.run(f"""
+        SELECT {sql.unindexed("tool")}, outcome, {sql.tool_name("c.tool")},
+        count(*), count(*) FILTER (WHERE is_estimated) {calls} GROUP BY 1, 2"""):
+        names[tool] = name
         by_tool[tool].outcomes[outcome] = count
         by_tool[tool].estimated += estimated
     for tool, duration in sql.run(f"SELECT tool, duration {calls} AND duration IS NOT NULL"):
         by_tool[tool].milliseconds.append(duration / 1000)
-    return {name: by_tool[tool] for tool, name in sql.run("SELECT tool, name FROM tools") if tool in by_tool}
+    return {names[tool]: counts for tool, counts in by_tool.items()}
 
 
 def keys_with_calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> list[str]:
@@ -55,7 +56,7 @@ def keys_with_calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection
 
 def runs_of(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> tuple[Cursor, StoredRuns]:
     """Return the cursor of the query's one session, and its runs in order."""
-    rows = sql.run(f"SELECT {RUN_COLUMNS} {_calls(sql, query, skipped)} ORDER BY seq, position")
+    rows = sql.run(f"SELECT {run_columns(sql)} {_calls(sql, query, skipped)} ORDER BY seq, position")
     if not (runs := [(stored_run(row), row[-1]) for row in rows]):
         return Cursor(), []
     (cursor,) = next(sql.run(f"SELECT tools_cursor FROM sessions s WHERE {all_of(sql.sessions(query.sessions))}"))
@@ -63,13 +64,13 @@ def runs_of(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -
 
 
 def _calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> str:
-    """Return the `FROM` and `WHERE` clauses. A `+` keeps SQLite from walking the index of tools, which is slower."""
+    """Return the `FROM` and `WHERE` clauses."""
     conditions = [
         "is_own",
         f"outcome IN {sql.texts(query.outcomes)}",
-        f"session NOT IN (SELECT number FROM sessions WHERE key IN {sql.many(skipped)})",
+        f"session NOT IN (SELECT number FROM sessions WHERE {sql.among('key', skipped)})",
         *sql.in_sessions("session", query.sessions),
-        *(f"+tool IN (SELECT tool FROM tools WHERE {each})" for each in sql.matching("name", query.tools)),
-        *sql.in_days("time", query.days, day_finder(query.days)),
+        *sql.in_days("time", query.days),
     ]
-    return f"FROM tool_calls c WHERE {all_of(conditions)}"
+    calls = f"FROM tool_calls c WHERE {all_of(conditions)}"
+    return all_of([calls, *sql.tools_matching("c.tool", query.tools, calls)])

@@ -25,7 +25,7 @@ _PRELOADED = [
     "langchain_openai",
     "openai.resources.chat",
     "openai.resources.responses",
-    "eventsink.index.catalog.catalog",
+    "eventsink.index.catalog.local",
     "eventsink.index.search.searcher",
 ]
 
