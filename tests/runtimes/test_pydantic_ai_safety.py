@@ -149,6 +149,20 @@ def test_a_late_save_does_not_open_a_claimed_pause_again(recorder, conversations
     assert paid == ["Ann"]
 
 
+@pytest.mark.parametrize("pauses_again", [False, True])
+def test_a_late_approval_with_a_fresh_history_is_refused_and_stores_nothing(store, recorder, pauses_again):
+    reply = [call("pay", "b", to="Bo")] if pauses_again else "done"
+    agent = paying(recorder, paid := [], [call("pay", "a", to="Ann")], reply)
+    paused = run(agent.run("Pay.", conversation_id="c"))
+    resume(agent, paused)
+    before, results = store.session("c").events(), paused.output.build_results(approve_all=True)
+
+    with pytest.raises(AlreadyResumedError):
+        run(agent.run(message_history=run(recorder.message_history("c")), deferred_tool_results=results))
+
+    assert (paid, store.session("c").events()) == (["Ann"], before)
+
+
 def test_an_old_approval_does_not_claim_a_later_pause_with_the_same_call_id(recorder):
     agent = paying(recorder, paid := [], [call("pay", to="Ann")], [call("pay", to="Bo")], "done")
     first = run(agent.run("Pay.", conversation_id="c"))

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import anyio
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
-from pydantic_ai.agent import CallToolsNode, ModelRequestNode
+from pydantic_ai.agent import CallToolsNode, ModelRequestNode, UserPromptNode
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CompactionRequest, DurableTraits
 from pydantic_ai.exceptions import (
     ApprovalRequired,
@@ -31,7 +31,7 @@ from eventsink.recording.tags import checked_tags
 from eventsink.runtimes.pydantic_ai.history import clean_in_place, message_history
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.models import RecordedModel
-from eventsink.runtimes.pydantic_ai.pause import pending_requests
+from eventsink.runtimes.pydantic_ai.pause import check_unanswered, pending_requests
 from eventsink.runtimes.pydantic_ai.run import CapabilityRun
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.runtimes.pydantic_ai.view import ConversationView
@@ -178,6 +178,10 @@ class EventSinkCapability(AbstractCapability[Any]):
         """Claim the pause and record the approvals, if `node` resumes the run in `ctx`. The node is not changed."""
         if self._run and isinstance(node, CallToolsNode):
             await self._run.before_tools(ctx, node)
+        elif (
+            self._run and isinstance(node, UserPromptNode) and node.deferred_tool_results and not self._repeat_approved
+        ):
+            check_unanswered(self._run.session.id, node.deferred_tool_results, ctx.messages)
         return node
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:

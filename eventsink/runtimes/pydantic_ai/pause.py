@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_ai import DeferredToolRequests, ToolApproved
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved
 from pydantic_ai.agent import CallToolsNode
 from pydantic_ai.messages import ModelMessage, ToolCallPart
 
@@ -35,6 +35,17 @@ def record_pause(step: Step, requests: DeferredToolRequests) -> None:
     native = _REQUESTS.dump_python(requests, mode="json", fallback=repr)
     calls = [tool_call(part, step.internals.run.side_effects) for part in (*native["approvals"], *native["calls"])]
     step.pause(calls, "approval" if requests.approvals else "external tool call", native=native, native_format=RUNTIME)
+
+
+def check_unanswered(session_id: str, results: DeferredToolResults, history: Sequence[ModelMessage]) -> None:
+    """Raise if `history` was read after another run had answered one of these calls, or abandoned it.
+
+    Pydantic AI would raise a `UserError` before the claim is tried, and that would mark the session as crashed.
+    """
+    # Models reuse ids, so the last part with each one decides.
+    kinds = {getattr(part, "tool_call_id", None): message.kind for message in history for part in message.parts}
+    if any(kinds.get(call_id) == "request" for call_id in (*results.approvals, *results.calls)):
+        raise already_resumed(session_id)
 
 
 class PauseClaim:
