@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from eventsink.session.backends import is_postgres
 from eventsink.session.pool import WriterPool
 from eventsink.storage.backend import Backend
 
@@ -34,4 +35,8 @@ class StoreInternals:
     def searcher(self) -> Searcher:
         from eventsink.index.search.searcher import Searcher
 
-        return Searcher(self.backend)
+        if not is_postgres(self.backend):
+            return Searcher(self.backend)
+        from eventsink.postgres.search.index import PostgresSearchIndex
+
+        return Searcher(self.backend, PostgresSearchIndex(self.backend))

@@ -79,8 +79,41 @@ CREATE TABLE tombstones (
 CREATE INDEX tombstones_by_change ON tombstones (changed);
 """
 
+_SEARCH = """
+-- Each `version` of the rules for words has its own index, so that unlike replicas do not undo each other's work. One
+-- without a version is being removed. Whatever changed before `token` is indexed, or else is marked `is_behind`.
+-- `written` is the transaction that wrote the token. `resets` counts the times that a log's rows were removed.
+CREATE TABLE search_indexes (
+    number integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY, conflict integer NOT NULL, version text,
+    token text, written xid8, resets bigint NOT NULL DEFAULT 0, UNIQUE (conflict, version)
+);
+
+-- `first_head` is the log's last `seq` when its indexing began. `facets` are digests of its tags and workspace.
+CREATE TABLE search_logs (
+    log bigint REFERENCES logs ON DELETE CASCADE,
+    index integer REFERENCES search_indexes ON DELETE CASCADE,
+    cursor text NOT NULL,
+    version text,
+    is_behind boolean NOT NULL DEFAULT true,
+    first_head bigint NOT NULL DEFAULT 0,
+    facets bytea[] NOT NULL DEFAULT '{}',
+    PRIMARY KEY (log, index)
+);
+CREATE INDEX search_logs_behind ON search_logs (index) WHERE is_behind;
+CREATE INDEX search_logs_by_facet ON search_logs USING gin (facets);
+
+-- `start`, `size` and `checksum` are those of the record's line, and `length` is that of its folded text.
+CREATE TABLE search_records (
+    log bigint, index integer, start bigint, ts bigint NOT NULL, checksum bigint NOT NULL, size integer NOT NULL,
+    length integer NOT NULL, terms integer[] NOT NULL,
+    PRIMARY KEY (log, index, start), FOREIGN KEY (log, index) REFERENCES search_logs ON DELETE CASCADE
+);
+CREATE INDEX search_records_by_time ON search_records (index, ts);
+CREATE INDEX search_records_by_term ON search_records USING gin (terms);
+"""
+
 # Version N is the first N steps. Never change a released step: add one.
-MIGRATIONS = [_LOGS]
+MIGRATIONS = [_LOGS, _SEARCH]
 
 
 def migrate(connection: Connection, address: Address) -> None:

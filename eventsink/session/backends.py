@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
 
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.files.backend import FileBackend
 from eventsink.storage.files.paths import Root
+
+if TYPE_CHECKING:
+    from eventsink.postgres.backend import PostgresBackend
 
 _IS_URL = re.compile(r"\s*postgres(ql)?(\+\w+)?:/", re.IGNORECASE)  # a `Path` drops the second slash
 
@@ -41,6 +45,11 @@ def _open_database(url: str, fs: FileSystem | None) -> Backend:
     if fs is not None:
         raise InvalidArgumentError("fs= goes with a store that is a folder, and not with PostgreSQL.")
     return PostgresBackend(Address.parse(url))
+
+
+def is_postgres(backend: Backend) -> TypeGuard[PostgresBackend]:
+    """Return whether a backend is PostgreSQL, without loading its driver."""
+    return bool(_IS_URL.match(str(backend.location)))
 
 
 def session_in_folder(session_dir: PathLike) -> StoredSession:

@@ -1,4 +1,4 @@
-"""What a search finds, with the index and without it."""
+"""What a search finds, with either index and without one."""
 
 import json
 import unicodedata
@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 from helpers import assistant, calling, user
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eventsink as es
@@ -17,8 +17,9 @@ SHA = "9fceb02d0ae598e95dc970b74767f19372d61af8"
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)
 
 
-@pytest.fixture(params=["index", "scan"])
+@pytest.fixture(params=["index", "scan", "postgres"])
 def store(request, root, caplog):
+    root = request.getfixturevalue("postgres_url") if request.param == "postgres" else root
     store = es.EventStore(root, fs=MemoryFileSystem() if request.param == "scan" else None)
     yield store
     store.close()
@@ -84,6 +85,32 @@ def test_all_terms_must_match_and_quotes_make_a_phrase(store, emit):
     assert [found(store, query) for query in ("", " ", '""', "*", "--", "?!", "\ud800", "\x00", "fo")] == [[]] * 9
     assert found(store, "red", limit=0) == []
     assert len(found(store, "red", limit=10**12)) == 3
+
+
+def test_nul_and_sql_are_only_text(store, emit):
+    odd = "a\x00'); DROP TABLE logs; --%s {schema} {conditions}"
+    emit("s", es.SessionUpdated(tags={odd: odd}, workspace="/%(index)s"), calling(odd, name=odd, uuid="u"))
+
+    assert found(store, odd, tools=[odd, "ls"], tags={odd: odd}, workspace="/%(index)s") == ["u"]
+    assert found(store, odd, tags={odd: "a"}) == found(store, "a", roles=odd) == []
+
+
+def test_a_very_large_record_is_found_by_any_word_and_only_by_its_own_phrases(store, emit):
+    emit("s", user(" ".join(f"word{n}" for n in range(120_000)), uuid="distinct"))
+    emit("s", user("la " * 40_000 + "di da", uuid="repeated"))
+
+    assert found(store, "word0 word119999") == found(store, '"word119998 word119999"') == ["distinct"]
+    assert found(store, '"la la di da"') == ["repeated"]
+    assert found(store, '"word119999 word119998"') == found(store, '"da la"') == []
+    assert found(store, " ".join(f"word{n}" for n in range(40))) == ["distinct"]
+
+
+def test_short_records_and_repeated_words_rank_first(store, emit):
+    texts = {"long": "fox " + "hay " * 300, "twice": "fox hay fox", "once": "fox hay hay"}
+    emit("s", *(user(text, uuid=name) for name, text in texts.items()))
+
+    assert [hit.uuid for hit in store.search("fox")] == ["twice", "once", "long"]
+    assert [hit.uuid for hit in store.search("fox", limit=1)] == ["twice"]
 
 
 def test_what_is_searched_and_what_is_not(store, emit):
@@ -232,13 +259,16 @@ FILTERS = st.lists(
 ).map(dict)
 
 
-def test_the_index_and_the_scan_find_the_same_hits(tmp_path, caplog):
+@pytest.mark.parametrize("index", ["tantivy", "postgres"])
+def test_the_index_and_the_scan_find_the_same_hits(request, tmp_path, caplog, index):
     numbers, totals = count(), []
+    server = request.getfixturevalue("postgres") if index == "postgres" else None
 
+    @settings(max_examples=settings().max_examples // (3 if server else 1))
     @given(st.lists(st.lists(EVENTS, min_size=2, max_size=8), min_size=2, max_size=3), st.lists(FILTERS, max_size=4))
     def check(batches, filters):
         root = tmp_path / str(next(numbers))
-        stores = es.EventStore(root), es.EventStore(root, fs=MemoryFileSystem())
+        stores = es.EventStore(server.url() if server else root), es.EventStore(root, fs=MemoryFileSystem())
         for store in stores:
             with es.SessionPersistenceSink(store, strict=True) as sink:
                 for name, batch in zip("sts", batches, strict=False):
@@ -253,5 +283,5 @@ def test_the_index_and_the_scan_find_the_same_hits(tmp_path, caplog):
                 totals.append(bool(only and hits[0]))
 
     check()
-    assert sum(totals) > 50
+    assert sum(totals) > (15 if server else 50)
     assert not caplog.records

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from eventsink.index.search.words import compose, spellings
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
 
-# Stored indexes hold what these produce: raise `VERSION` in `folder.py` when any of it changes.
+VERSION = f"4, Unicode {unicodedata.unidata_version}"  # an index of any other version is not used
+
+# Stored indexes hold what these produce: raise `VERSION` when any of it changes.
 _RECORD_TEXT = {
     "message": ("content",),
     "tool_result": ("content",),

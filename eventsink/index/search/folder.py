@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import time
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -13,7 +12,6 @@ from eventsink.disk.filesystem import Folder
 from eventsink.errors import storage_errors
 from eventsink.storage.backend import Backend, Lock
 
-VERSION = f"4, Unicode {unicodedata.unidata_version}"  # an index of any other version is made again
 TIMEOUT_SECONDS = 60.0
 _POLL_SECONDS = 0.002
 COMMIT_FILE = "meta.json"  # tantivy's list of the segments

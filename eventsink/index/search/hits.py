@@ -14,7 +14,7 @@ from eventsink.events.report_json import report_json
 from eventsink.events.values import Json
 from eventsink.index.search.documents import Document
 from eventsink.index.search.query import SearchQuery, satisfies
-from eventsink.index.search.words import fold, unfold
+from eventsink.index.search.words import padded_words, unfold
 from eventsink.session.many import SkippedSession
 
 TextRange = tuple[int, int]
@@ -91,7 +91,7 @@ def _excerpt(text: str, query: SearchQuery) -> tuple[str, list[TextRange]]:
 
 def _best_matches(text: str, query: SearchQuery) -> list[TextRange]:
     """Return the matches in the part of `text` that holds the most of the query, in order and without overlap."""
-    words = f" {fold(text)} "
+    words = padded_words(text)
     start = _best_start(words, query.patterns[:_MAX_STARTS_TRIED])
     stop = start + 3 * _WIDTH  # folding can make three characters of one
     found = sorted(

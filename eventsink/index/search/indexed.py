@@ -27,8 +27,8 @@ T = TypeVar("T")
 _ATTEMPTS = 3
 
 
-class SearchIndex:
-    """The search index is safe across threads, processes and `fork`. It raises `StorageError` if it cannot be kept."""
+class TantivyIndex:
+    """This implements `SearchIndex` in a folder."""
 
     def __init__(self, folder: IndexFolder) -> None:
         self._folder, self._backend = folder, folder.backend
@@ -36,6 +36,11 @@ class SearchIndex:
 
     def catch_up(self, progress: Progress) -> list[SkippedSession]:
         return self._rebuilding_on_failure(lambda: self._current(None, set(), progress)[1])
+
+    def clear(self) -> None:
+        self._latest = None
+        with self._folder.locked():
+            self._folder.clear()
 
     def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
         return self._rebuilding_on_failure(lambda: self._search(query, keys, progress))
@@ -50,9 +55,7 @@ class SearchIndex:
                 # It raises bare ValueErrors, and panics, which are no `Exception` and have no importable class.
                 if type(error) not in (ValueError, IndexFailedError) and type(error).__name__ != "PanicException":
                     raise
-                self._latest = None
-                with self._folder.locked():
-                    self._folder.clear()
+                self.clear()
                 if not last_try:
                     warn("the search index could not be used, and is being made again", path=str(self._folder.path))
         raise StorageError(f"Cannot write the search index in {self._folder.path}. Check its disk's space and rights.")

@@ -18,7 +18,8 @@ from uuid import uuid4
 
 from eventsink.disk.filesystem import read_file, replace_file
 from eventsink.events.values import Json
-from eventsink.index.search.folder import COMMIT_FILE, VERSION, Files, IndexFolder
+from eventsink.index.search.documents import VERSION
+from eventsink.index.search.folder import COMMIT_FILE, Files, IndexFolder
 
 _SUFFIX = ".part"
 _SHARED_FILES = (COMMIT_FILE, ".tantivy-meta.lock", ".tantivy-writer.lock")  # they hold nothing of any session

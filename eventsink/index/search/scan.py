@@ -1,59 +1,79 @@
-"""This module searches by reading every log, for when there can be no index."""
+"""This module searches by reading logs, for when there can be no index or it is behind."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from eventsink.diagnostics import Progress
 from eventsink.index.search.documents import Document, read_document, session_facets
 from eventsink.index.search.hits import SearchResults, make_hit
 from eventsink.index.search.query import SearchQuery, satisfies
-from eventsink.index.search.words import fold
-from eventsink.projections.meta import SessionMeta
+from eventsink.index.search.words import padded_words
 from eventsink.session.many import SkippedSession, from_each
 from eventsink.session.state import load_state
 from eventsink.storage.backend import StoredSession
+from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
+from eventsink.storage.tracker import Projection, Tracker
 
-_USUAL_LENGTH = 500
+USUAL_LENGTH = 500
 
 
-class _Match(NamedTuple):
+class Match(NamedTuple):
     score: float
     session_id: str
     document: Document
 
 
+class SessionMatches(Projection):
+    """This projection is the records of one log that match a query. `found` has the best, and perhaps some more."""
+
+    def __init__(self, log: LogReader, query: SearchQuery) -> None:
+        self.found: list[Match] = []
+        self.was_reset = False
+        self._log, self._query = log, query
+
+    def reset(self) -> None:
+        self.found, self.was_reset = [], True
+
+    def apply(self, record: Record) -> None:
+        document = read_document(self._log, record)
+        if document and (found := match(self._log.session.id, document, self._query)):
+            self.found.append(found)
+            if len(self.found) > 2 * self._query.limit:
+                self.found = best(self.found, self._query)
+
+
 def scan(sessions: Sequence[StoredSession], query: SearchQuery, progress: Progress) -> SearchResults:
     skipped: list[SkippedSession] = []
-    best = partial(heapq.nlargest, query.limit, key=lambda match: (match.score, match.document.ts))
 
-    def best_of(session: StoredSession) -> list[_Match]:
+    def best_of(session: StoredSession) -> list[Match]:
         with session.read() as log:
-            return best(_matches(log, load_state(log).meta, query))
+            meta = load_state(log).meta
+            if not satisfies(session_facets(meta.workspace, meta.tags), query.of_session):
+                return []
+            return Tracker(SessionMatches(log, query)).catch_up(log).found
 
-    matches = best(from_each(sessions, best_of, skipped, progress))
-    return SearchResults((make_hit(name, document, score, query) for score, name, document in matches), skipped)
-
-
-def _matches(log: LogReader, meta: SessionMeta, query: SearchQuery) -> Iterator[_Match]:
-    if not satisfies(session_facets(meta.workspace, meta.tags), query.of_session):
-        return
-    for record in log.forward(stop=meta.head.offset):
-        document = read_document(log, record)
-        score = document and _score(f" {fold(document.text)} ", query)
-        if document and score and query.covers(document.ts) and satisfies(document.facets, query.of_record):
-            yield _Match(score, meta.id, document)
+    return as_results(from_each(sessions, best_of, skipped, progress), query, skipped)
 
 
-def _score(words: str, query: SearchQuery) -> float:
-    """Score by BM25 without the rarity of words, which one pass cannot know. A missing phrase scores zero."""
-    score = 0.0
+def match(session_id: str, document: Document, query: SearchQuery) -> Match | None:
+    """Check a record against a query. The score is BM25 without the rarity of words, which one pass cannot know."""
+    words, score = padded_words(document.text), 0.0
     for pattern in query.patterns:
         if not (count := len(pattern.findall(words))):
-            return 0.0
-        score += 2.2 * count / (count + 0.3 + 0.9 * len(words) / _USUAL_LENGTH)
-    return score
+            return None
+        score += 2.2 * count / (count + 0.3 + 0.9 * len(words) / USUAL_LENGTH)
+    passes = query.covers(document.ts) and satisfies(document.facets, query.of_record)
+    return Match(score, session_id, document) if passes else None
+
+
+def best(matches: Iterable[Match], query: SearchQuery) -> list[Match]:
+    return heapq.nlargest(query.limit, matches, key=lambda each: (each.score, each.document.ts))
+
+
+def as_results(matches: Iterable[Match], query: SearchQuery, skipped: list[SkippedSession]) -> SearchResults:
+    hits = [make_hit(session_id, document, score, query) for score, session_id, document in best(matches, query)]
+    return SearchResults(hits, skipped)

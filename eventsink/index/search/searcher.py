@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from eventsink.diagnostics import Progress, warn
 from eventsink.errors import StorageError, storage_errors
@@ -17,19 +17,30 @@ from eventsink.index.search.scan import scan
 from eventsink.session.many import Names, SkippedSession, chosen_sessions
 from eventsink.storage.backend import Backend
 
-if TYPE_CHECKING:
-    from eventsink.index.search.indexed import SearchIndex
-
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-class Searcher:
-    """A searcher answers one store's searches. tantivy needs the real disk, so any other store is scanned."""
+class SearchIndex(Protocol):
+    """A search index is safe across threads, processes and `fork`. It raises `StorageError` if it cannot be kept."""
 
-    def __init__(self, backend: Backend) -> None:
+    def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
+        """Search all that the sessions with these keys, or all sessions, hold now."""
+
+    def catch_up(self, progress: Progress) -> list[SkippedSession]: ...
+
+    def clear(self) -> None: ...
+
+
+class Searcher:
+    """A searcher answers one store's searches, with the `index` given or else with one in the store's folder.
+
+    tantivy needs the real disk, so a store on any other file system is scanned.
+    """
+
+    def __init__(self, backend: Backend, index: SearchIndex | None = None) -> None:
         self._backend, root = backend, backend.folder
         self._folder = IndexFolder(backend, root) if root and root.is_local else None
-        self._open_index: SearchIndex | None = None
+        self._open_index = index
 
     def search(self, query: SearchQuery, session_ids: Names, progress: Progress | None) -> SearchResults:
         chosen, report = (
@@ -38,21 +49,18 @@ class Searcher:
         )
         if not query.phrases or not query.limit:
             return SearchResults([], [])
-        if self._folder and (self._open_index or self._backend.keys()):  # an empty store is left as it is
+        if self._open_index or (self._folder and self._backend.keys()):  # an empty store is left as it is
             try:
                 return self._index.search(query, None if chosen is None else {each.key for each in chosen}, report)
             except StorageError as error:
-                if error.errno not in _READ_ONLY:
-                    warn("searching without the index", error=str(error))
+                warn_unless_read_only(error)
         return scan(chosen_sessions(self._backend) if chosen is None else chosen, query, report)
 
     def catch_up(self, progress: Progress | None) -> list[SkippedSession]:
         return self._index.catch_up(progress or _ignore)
 
     def rebuild(self, progress: Progress | None) -> list[SkippedSession]:
-        if self._folder:
-            with self._folder.locked():
-                self._folder.clear()
+        self._index.clear()
         return self.catch_up(progress)
 
     @contextmanager
@@ -71,13 +79,18 @@ class Searcher:
 
     @property
     def _index(self) -> SearchIndex:
-        if self._folder is None:
-            raise StorageError("A search index needs the local file system. `search` works without one.")
         if (index := self._open_index) is None:
-            from eventsink.index.search.indexed import SearchIndex  # loads tantivy
+            if self._folder is None:
+                raise StorageError("A search index needs the local file system. `search` works without one.")
+            from eventsink.index.search.indexed import TantivyIndex  # loads tantivy
 
-            self._open_index = index = SearchIndex(self._folder)
+            self._open_index = index = TantivyIndex(self._folder)
         return index
+
+
+def warn_unless_read_only(error: StorageError) -> None:
+    if error.errno not in _READ_ONLY:
+        warn("searching without the index", error=str(error))
 
 
 def _ignore(done: int, total: int) -> None:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-# Stored indexes hold what these produce: raise `VERSION` in `folder.py` when any of it changes.
+# Stored indexes hold what these produce: raise `VERSION` in `documents.py` when any of it changes.
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _ASCII_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
 # Accents, Hebrew and Arabic vowel points, and characters that cannot be seen.
@@ -55,6 +55,11 @@ def fold(text: str) -> str:
     if not text.isascii():
         text = _NON_ASCII.sub(lambda run: run[0].translate(_FOLDING), text)
     return text.encode().translate(_ASCII_WORDS).decode()
+
+
+def padded_words(text: str) -> str:
+    """Return folded text with a space added at each end, which is what a query's patterns look in."""
+    return f" {fold(text)} "
 
 
 def unfold(text: str, offsets: Iterable[int]) -> Iterator[int]:

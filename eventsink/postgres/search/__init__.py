@@ -1,0 +1,1 @@
+"""This package keeps the search index in PostgreSQL. `index/search/` decides what matches."""
