@@ -1,4 +1,7 @@
-"""Search, beside ripgrep. Usage: search.py [RECORDS [RECORDS_PER_SESSION]], or search.py deletion [SESSIONS]"""
+"""Search, beside ripgrep. Usage: search.py [RECORDS [RECORDS_PER_SESSION]], or search.py deletion [SESSIONS]
+
+`search.py postgres URL [RECORDS]` fills the empty store at the URL, and searches it beside a folder.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,17 @@ BATCH = 500
 SMALL_SESSION = 10  # records
 NEEDLE = "deadlock"  # the vocabulary has no k
 MEMORY_TARGET_MB = 500
+COMMON = make_messages(1)[0]["content"].split()[1:4]
+QUERIES = {"a rare word": NEEDLE, "a phrase": f'"{" ".join(COMMON)}"', "a common word": COMMON[0]}
 
 
-def fill(root: Path, session_id: str, messages: list[dict[str, str]]) -> None:
-    with SessionWriter.create(root, "benchmark", "gpt-4o", "openai", root=root, session_id=session_id) as writer:
+def fill(root: Path | str, session_id: str, messages: list[dict[str, str]]) -> None:
+    with SessionWriter.create(".", "benchmark", "gpt-4o", "openai", root=root, session_id=session_id) as writer:
         for start in range(0, len(messages), BATCH):
             writer.write(*(Message(**message) for message in messages[start : start + BATCH]))
 
 
-def build_corpus(root: Path, records: int, per_session: int) -> None:
+def build_corpus(root: Path | str, records: int, per_session: int) -> None:
     """Every record has a word of its own, as real ones have ids, and 100 of them hold the needle."""
     pool = make_messages(min(records, 50_000))
     for first in range(0, records, per_session):
@@ -54,7 +59,6 @@ def megabytes(folder: Path) -> float:
 
 def queries(root: Path) -> None:
     store = EventStore(root)
-    common = make_messages(1)[0]["content"].split()[1:4]
 
     def ours(query: str) -> None:
         assert store.search(query)
@@ -63,7 +67,7 @@ def queries(root: Path) -> None:
         subprocess.run(["rg", "-il", "-F", query.strip('"'), root / "sessions"], check=True, stdout=subprocess.DEVNULL)
 
     ours(NEEDLE)
-    for name, query in (("a rare word", NEEDLE), ("a phrase", f'"{" ".join(common)}"'), ("a common word", common[0])):
+    for name, query in QUERIES.items():
         mine, peer = race(partial(ours, query), partial(ripgrep, query), rounds=11)
         row(f"Search for {name}, 50 hits", mine, "`rg -il` over the logs", peer, 0.1)
 
@@ -104,6 +108,20 @@ def deletion(sessions: int = 20_000) -> None:
         row("Delete the oldest 1% of them, and search", oldest, "rebuilding the index", rebuild, 0.1)
 
 
+def postgres(url: str, records: int = 200_000) -> None:
+    if EventStore(url).sessions():
+        sys.exit("This benchmark needs an empty store. Add a new ?schema= to the URL.")
+    with scratch() as root:
+        for each in url, root:
+            build_corpus(each, records, 1000)
+        stores = EventStore(url), EventStore(root)
+        ours, folder = (seconds(store.open_search_index) for store in stores)
+        row(f"Index {records:,} records in PostgreSQL", ours, "a folder", folder)
+        for name, query in QUERIES.items():
+            ours, folder = race(*(partial(store.search, query) for store in stores), rounds=11)
+            row(f"Search for {name}, 50 hits", ours, "a folder", folder)
+
+
 def main(records: int = 1_000_000, per_session: int = 1000) -> None:
     if not shutil.which("rg"):
         sys.exit("This benchmark needs ripgrep (`rg`).")
@@ -126,5 +144,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["deletion"]:
         heading()
         deletion(*map(int, sys.argv[2:]))
+    elif sys.argv[1:2] == ["postgres"]:
+        heading()
+        postgres(sys.argv[2], *map(int, sys.argv[3:]))
     else:
         main(*map(int, sys.argv[1:]))

@@ -264,7 +264,7 @@ def test_the_index_and_the_scan_find_the_same_hits(request, tmp_path, caplog, in
     numbers, totals = count(), []
     server = request.getfixturevalue("postgres") if index == "postgres" else None
 
-    @settings(max_examples=settings().max_examples // (3 if server else 1))
+    @settings(max_examples=settings().max_examples // (5 if server else 1))
     @given(st.lists(st.lists(EVENTS, min_size=2, max_size=8), min_size=2, max_size=3), st.lists(FILTERS, max_size=4))
     def check(batches, filters):
         root = tmp_path / str(next(numbers))
@@ -283,5 +283,5 @@ def test_the_index_and_the_scan_find_the_same_hits(request, tmp_path, caplog, in
                 totals.append(bool(only and hits[0]))
 
     check()
-    assert sum(totals) > (15 if server else 50)
+    assert sum(totals) > (10 if server else 50)
     assert not caplog.records

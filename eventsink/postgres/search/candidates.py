@@ -55,7 +55,7 @@ _LINES = """
 _LARGEST = 2**63 - 1
 
 
-class _Address(NamedTuple):
+class _IndexedLine(NamedTuple):
     log: int
     start: int
     size: int
@@ -105,7 +105,7 @@ class Candidates:
 
     def __iter__(self) -> Iterator[Candidate]:
         """Yield them all. The first `limit` are read together, and more only if the caller goes on."""
-        seen: set[_Address] = set()
+        seen: set[_IndexedLine] = set()
         for attempt in count():
             best = self._best(most := min(self._limit * 4**attempt, _LARGEST))
             yield from self._read([address for address in best if address not in seen])
@@ -118,7 +118,7 @@ class Candidates:
         self._conditions.append(condition.format(name))
         self._values[name] = value
 
-    def _best(self, most: int) -> list[_Address]:
+    def _best(self, most: int) -> list[_IndexedLine]:
         """Rank the candidates. Of very many, rank those in a window of the newest records that holds enough."""
         with self._database.transaction() as connection:
             connection.execute(_SETTINGS, prepare=False)
@@ -131,14 +131,14 @@ class Candidates:
                 newest *= 4
             else:
                 rows = self._run(_RANK, most=most) if found else []
-        return [_Address(*row[:-1]) for row in rows]
+        return [_IndexedLine(*row[:-1]) for row in rows]
 
     def _run(self, statement: str, **values: object) -> list[Any]:
         return self._database.run(
             statement.replace("{conditions}", " AND ".join(self._conditions)), self._values | values
         )
 
-    def _read(self, addresses: list[_Address]) -> Iterator[Candidate]:
+    def _read(self, addresses: list[_IndexedLine]) -> Iterator[Candidate]:
         first = size = 0
         for end, address in enumerate(addresses, 1):
             if (size := size + address.size) >= _BYTES_PER_READ or end == len(addresses):
