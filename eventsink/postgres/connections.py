@@ -91,16 +91,17 @@ class Connections:
     def _start_empty(self) -> None:
         self._mutex, self._turns = threading.Lock(), threading.Semaphore(self._size)
         self._lent: set[Connection] = set()
-        self._failure: psycopg.Error | None = None
+        self._failure: tuple[float, psycopg.Error] | None = None  # of the last try that failed, with when it began
         self._is_silent, owner = False, self
 
         class PooledConnection(Connection):
             @classmethod
             def connect(cls, *_: Any, **__: Any) -> Self:
+                began = time.monotonic()
                 try:
                     return cls.open(owner._conninfo, owner._timeout)
                 except psycopg.Error as error:  # the pool connects on a thread of its own, and would only log this
-                    owner._failure = error
+                    owner._failure = began, error
                     raise
 
         self._pool = _LastingPool(
@@ -158,14 +159,14 @@ class Connections:
     def _connected(self) -> Connection:
         if self._pool.closed:
             self._pool.open()
-        earlier, deadline = self._failure, time.monotonic() + self._timeout
+        began = time.monotonic()
         while True:
             with suppress(PoolTimeout):
                 return self._pool.getconn(_CONNECT_POLL_SECONDS)
-            failure, is_late = self._failure, time.monotonic() > deadline
+            failure, is_late = self._failure, time.monotonic() > began + self._timeout
             # If the server only has no room for more connections, one of those that are lent will do.
-            if failure and failure is not earlier and (is_late or not self._lent):
-                raise type(failure)(*failure.args)
+            if failure and failure[0] >= began and (is_late or not self._lent):
+                raise type(failure[1])(*failure[1].args)
             if is_late:
                 raise NoAnswerError(f"the server did not answer within {self._timeout:g} seconds")
 

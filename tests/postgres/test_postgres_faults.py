@@ -191,9 +191,9 @@ def test_a_stopped_replica_loses_its_lease_and_cannot_split_the_chain(store, spa
 def test_a_lost_lease_is_refused_even_if_nobody_has_written_since(store, root):
     with es.SessionWriter.create(".", "goal", "m", "p", root=root, session_id="s") as stale:
         store.internals.backend.database.run("UPDATE {schema}.leases SET token = NULL")
-        with closing(es.EventStore(root).internals.backend.session("s").lease("exclusive").lease):
-            with pytest.raises(es.StorageError, match="expired"):
-                stale.write(user("refused"))
+        store.internals.backend.session("s").lease("exclusive").release(clean=True)
+        with pytest.raises(es.StorageError, match="expired"):
+            stale.write(user("refused"))
 
     assert said(root) == []
 
@@ -312,7 +312,7 @@ def test_a_row_that_someone_removes_or_edits_is_located_and_can_be_stepped_over(
         offset = list(log.forward())[seq - 1].offset
     store.internals.backend.database.run(f"{change} WHERE start = {offset}")
 
-    assert [finding.offset for finding in store.session("s").verify().findings][0] == offset
+    assert store.session("s").verify().findings[0].offset == offset
     store.repair("s")
     emit("s", user("four"))
 
