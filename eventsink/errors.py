@@ -118,7 +118,7 @@ class UnreadableSourceError(EventSinkError):
 
 
 class PriceFileError(EventSinkError):
-    """`prices.toml` cannot be used."""
+    """The price file cannot be used: `prices.toml`, or the one that `prices=` or `$EVENTSINK_PRICES` names."""
 
 
 class ToolsChangedError(EventSinkError):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eventsink.session.backends import is_postgres
-from eventsink.session.pool import WriterPool
+from eventsink.session.pool import PricedWriters
 from eventsink.storage.backend import Backend
 
 if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
@@ -20,16 +21,16 @@ class StoreInternals:
     Read a session through `backend.session(id).read()`, and write one through `writers.borrow(id)`.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, prices: Path | None) -> None:
         self.backend = backend
-        self.writers = WriterPool.shared(backend)
+        self.writers = PricedWriters.shared(backend, prices)
         self.prices = self.writers.prices
 
     @cached_property
     def catalog(self) -> Catalog:
         from eventsink.index.catalog.local import LocalCatalog
 
-        return LocalCatalog(self.backend)
+        return LocalCatalog(self.backend, self.prices)
 
     @cached_property
     def searcher(self) -> Searcher:

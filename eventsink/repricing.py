@@ -165,6 +165,7 @@ class _RepricePlan:
 
     session_id: str
     head: Position
+    price_file: str
     drafts: list[Draft] = field(default_factory=list)
     changes: dict[tuple[str, bool], PriceChange] = field(default_factory=dict)
     missing: Counter[_Gap] = field(default_factory=Counter)
@@ -196,7 +197,7 @@ class _RepricePlan:
         change.after_usd = EXACT.add(change.after_usd, after.cost_usd)
 
     def note_gap(self, usage: Json, *, keeps_price: bool) -> None:
-        _, reason, advice = advise(usage["price_note"], usage)
+        _, reason, advice = advise(usage["price_note"], usage, self.price_file)
         self.missing[_model(usage), reason, keeps_price, advice] += 1
 
     def still_fits(self, log: LogReader) -> bool:
@@ -220,7 +221,7 @@ class _Repricer:
             plan = self._plan(log)
         if plan.drafts and not self.dry_run:
             self.store.internals.writers.release(session.id)
-            engine = open_engine(session, must_exist=True)
+            engine = open_engine(session, must_exist=True, prices=self.store.internals.prices.path)
             try:
                 with engine.mutex:
                     plan = plan if plan.still_fits(engine.log) else self._plan(engine.log)
@@ -232,7 +233,7 @@ class _Repricer:
     def _plan(self, log: LogReader) -> _RepricePlan:
         tracker, prices = Tracker(RawUsages()), self.store.internals.prices
         raws = tracker.catch_up(log)
-        plan, (mended, left_out) = _RepricePlan(log.session.id, tracker.cursor.position), reread(raws)
+        plan, (mended, left_out) = _RepricePlan(log.session.id, tracker.cursor.position, prices.file_name), reread(raws)
         wanted: dict[str, Json] = {}
         unchanged: dict[str, Json] = {}  # these lack a price today, and stay as they are
         for uuid, response in raws.bill.responses.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from eventsink.diagnostics import Progress
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError
+from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, StorageUnavailableError
 from eventsink.events.base import now
 from eventsink.events.codec import Redact
 from eventsink.events.values import EPOCH
@@ -127,6 +127,8 @@ def remove_sessions(
                 report.deleted.append(session_id)
             except _NoLongerChosenError:
                 report.spared.append(session_id)
+            except StorageUnavailableError:
+                raise
             except EventSinkError as error:
                 if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
                     report.failed[session_id] = error

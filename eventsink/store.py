@@ -7,6 +7,7 @@ from datetime import date, timedelta, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from eventsink.billing.price_book import named_price_file
 from eventsink.disk.filesystem import FileSystem, PathLike
 from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import Gap
@@ -48,19 +49,26 @@ if TYPE_CHECKING:  # each loads on first use, so that a program which only recor
 
 
 class EventStore:
-    """An event store holds the sessions under one root folder. Nothing is created until something is written.
+    """An event store holds the sessions under one root: a folder, or a schema in PostgreSQL.
 
     To record, give the store to a `SessionPersistenceSink` or to a runtime's adapter. A store may be shared between
     threads. Its `internals` are for eventsink's own modules, and are not public API.
 
     Args:
-        root: The folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+        root: A folder or a `postgresql://` URL. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+            A folder is not created until something is written.
         fs: A file system to use in place of the real disk, such as `eventsink.testing.MemoryFileSystem`.
+        prices: A price file to use in place of the root's `prices.toml`. The default is `$EVENTSINK_PRICES`, if set.
+
+    Raises:
+        PriceFileError: The named price file is missing or invalid.
     """
 
-    def __init__(self, root: PathLike | Backend | None = None, *, fs: FileSystem | None = None) -> None:
+    def __init__(
+        self, root: PathLike | Backend | None = None, *, fs: FileSystem | None = None, prices: PathLike | None = None
+    ) -> None:
         self._backend = open_backend(root, fs)
-        self.internals = StoreInternals(self._backend)
+        self.internals = StoreInternals(self._backend, named_price_file(prices))
         self._writers = self.internals.writers
 
     def __repr__(self) -> str:
@@ -77,7 +85,7 @@ class EventStore:
 
     @property
     def root(self) -> Path:
-        """The root is the absolute path of the store's folder."""
+        """The root is the absolute path of the store's folder. On PostgreSQL, this raises `InvalidArgumentError`."""
         return as_folder(self._backend.location)
 
     def close(self) -> None:
@@ -357,8 +365,9 @@ class EventStore:
             older_than: Only sessions that were last active longer ago than this.
             progress: A function that is called with how many sessions are done and the total.
         """
-        from eventsink.session.packing import pack_sessions
+        from eventsink.session.packing import check_packable, pack_sessions
 
+        check_packable(self._backend)
         return pack_sessions(self._writers, chosen_sessions(self._backend, sessions), time_ago(older_than), progress)
 
     def delete(
@@ -436,9 +445,9 @@ class EventStore:
         if session_id is None:
             session_id = self._latest_unfinished(workspace)
         self._writers.release(session_id)
-        session = self._backend.session(session_id)
+        session, prices = self._backend.session(session_id), self.internals.prices.path
         writer = ResumedWriter(
-            session, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact
+            session, tools, allow_tool_changes=allow_tool_changes, durability=durability, redact=redact, prices=prices
         )
         if close_orphans:
             writer.close_orphans()

@@ -35,5 +35,5 @@ def unpriced_requests(groups: Iterable[tuple[str, str, int]], prices: PriceBook)
             reason = priced_afresh(usage, prices).get("price_note", PRICED_NOW)
         except (TypeError, AttributeError):  # another program wrote something other than text there
             usage, reason = {}, "its record cannot be priced"
-        counts[model, usage.get("provider"), *advise(reason, usage)] += requests
+        counts[model, usage.get("provider"), *advise(reason, usage, prices.file_name)] += requests
     return [UnpricedRequests(model, provider, count, *why) for (model, provider, *why), count in counts.items()]

@@ -28,7 +28,7 @@ PRICED_NOW = "it had no price when it was stored, but has one now"
 
 _NO_RATE = re.compile(r"there is no (.+) rate for this model")
 _REPRICE = "then run `eventsink reprice`."
-_UPGRADE = "Upgrade genai-prices (`pip install -U genai-prices`) or add its rates to prices.toml under {table}, "
+_UPGRADE = "Upgrade genai-prices (`pip install -U genai-prices`) or add its rates to {file} under {table}, "
 _NO_CURE = "Only the provider's own records have this cost."
 
 # Each cause's name in a report, and its advice.
@@ -37,17 +37,17 @@ _ADVICE = {
     UNLISTED_MODEL: ("unlisted_model", _UPGRADE + _REPRICE),
     UNLISTED_PROVIDER: (
         "unlisted_provider",
-        "Pass the provider that bills it as provider=. For stored requests, add its rates to prices.toml under "
+        "Pass the provider that bills it as provider=. For stored requests, add its rates to {file} under "
         "{table}, " + _REPRICE,
     ),
     NO_PROVIDER: (
         "no_provider",
-        "Pass the provider that serves it as provider=. For stored requests, add its rates to prices.toml under "
+        "Pass the provider that serves it as provider=. For stored requests, add its rates to {file} under "
         "{table}, " + _REPRICE,
     ),
     NOT_FROM_PROVIDER: ("not_from_provider", _UPGRADE + _REPRICE),
     NO_TIER_PRICE: ("tier", _UPGRADE + _REPRICE),
-    NO_REGION_PRICE: ("region", "Add its rates to prices.toml under {table}, " + _REPRICE),
+    NO_REGION_PRICE: ("region", "Add its rates to {file} under {table}, " + _REPRICE),
     BAD_PRICE_FILE: ("price_file", "Run `eventsink reprice`, which says what is wrong with the file."),
     NO_USAGE: ("no_usage", "From now on, set include_usage on streams (in LangChain, stream_usage). " + _NO_CURE),
     BROKE_OFF_EARLY: ("broke_off", _NO_CURE),
@@ -93,12 +93,12 @@ def why_uncounted(note: str) -> str:
     return NO_ANSWER if NO_ANSWER in note else BROKE_OFF_EARLY if BROKE_OFF in note else NO_USAGE
 
 
-def advise(reason: str, usage: Json) -> tuple[str, str, str]:
-    """Return the name of a usage's cause, the cause in words, and what to do about it."""
+def advise(reason: str, usage: Json, file: str) -> tuple[str, str, str]:
+    """Return the name of a usage's cause, the cause in words, and what to do about it. `file` holds the prices."""
     table = f"[models.{json.dumps(usage.get('model'), ensure_ascii=False)}]"
     if limits := [f"{name} = {json.dumps(usage[name])}" for name in ("tier", "region") if usage.get(name)]:
         table += f" with {' and '.join(limits)}"
     if missing := _NO_RATE.fullmatch(reason):
-        return "rate", reason, f"Add {missing[1].replace(' or ', ' and ')} to prices.toml under {table}, {_REPRICE}"
+        return "rate", reason, f"Add {missing[1].replace(' or ', ' and ')} to {file} under {table}, {_REPRICE}"
     cause, advice = _ADVICE.get(reason, ("other", "Give it a cost with a UsageCorrection."))
-    return cause, reason.partition(";")[0], advice.format(table=table)
+    return cause, reason.partition(";")[0], advice.format(table=table, file=file)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from eventsink.billing import causes, list_prices
@@ -13,6 +15,7 @@ from eventsink.billing.price_file import PriceFile, layered
 from eventsink.billing.rates import UNITS, Rates, Request, cost_of, known_cost, rates_in
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.diagnostics import warn
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import PriceFileError
 from eventsink.events.provider_usage.common import TOKENS
 from eventsink.events.usage import COUNTS
@@ -37,14 +40,23 @@ class _Priced(NamedTuple):
 
 
 class PriceBook:
-    """A price book holds a store's prices. An edit to `prices.toml` applies from the next response on."""
+    """A price book holds a store's prices. An edit to its price file applies from the next response on.
 
-    def __init__(self, documents: Documents) -> None:
-        self._documents = documents
+    That file is the one at `path`, or without one, the `prices.toml` among the store's `documents`.
+    """
+
+    def __init__(self, documents: Documents, path: Path | None = None) -> None:
+        self._documents, self.path = documents, path
         self._loaded: tuple[object, PriceFile | PriceFileError | None] = (None, None)
 
+    @property
+    def file_name(self) -> str:
+        """This is what advice calls the file to which rates should be added."""
+        is_in_folder = isinstance(self._documents.location(PRICE_FILE), Path)
+        return str(self.path or (PRICE_FILE if is_in_folder else "a file that $EVENTSINK_PRICES names,"))
+
     def check(self) -> None:
-        """Raise `PriceFileError` if `prices.toml` cannot be used."""
+        """Raise `PriceFileError` if the price file cannot be used."""
         self._parse()
 
     def price(self, usage: Json) -> Json:
@@ -114,7 +126,7 @@ class PriceBook:
         return _Priced(dollars, rates, source, causes.no_rate(missing) if missing else None)
 
     def _price_file(self) -> PriceFile | PriceFileError | None:
-        if (version := self._documents.version(PRICE_FILE)) != self._loaded[0]:
+        if (version := self._version()) != self._loaded[0]:
             try:
                 self._loaded = version, self._parse()
             except PriceFileError as error:
@@ -122,8 +134,37 @@ class PriceBook:
                 self._loaded = version, error
         return self._loaded[1]
 
+    def _version(self) -> object:
+        if self.path is None:
+            return self._documents.version(PRICE_FILE)
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            return error.errno
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
     def _parse(self) -> PriceFile:
-        return PriceFile.parse(self._documents.read(PRICE_FILE) or b"", self._documents.location(PRICE_FILE))
+        if self.path is None:
+            return PriceFile.parse(self._documents.read(PRICE_FILE) or b"", self._documents.location(PRICE_FILE))
+        return _read_named(self.path)
+
+
+def named_price_file(prices: PathLike | None) -> Path | None:
+    """Return the price file that `prices` or else `$EVENTSINK_PRICES` names. Raises if that cannot be used."""
+    if not (named := prices or os.environ.get("EVENTSINK_PRICES")):
+        return None
+    _read_named(path := Path(named).expanduser().absolute())
+    return path
+
+
+def _read_named(path: Path) -> PriceFile:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise PriceFileError(
+            f"Cannot read the price file {path}: {error.strerror}. Correct prices= or $EVENTSINK_PRICES."
+        ) from None
+    return PriceFile.parse(data, path)
 
 
 def price_difference(correction: Json, usage: Json) -> Json:

@@ -25,7 +25,7 @@ from eventsink.projections.state import SessionState
 from eventsink.session import background
 from eventsink.session.lineage import with_successors
 from eventsink.session.many import SkippedSession, skip
-from eventsink.session.pool import WriterPool
+from eventsink.session.pool import PricedWriters
 from eventsink.session.state import empty_state
 from eventsink.session.uncounted import UncountedFinder, UncountedSpend
 from eventsink.storage.chain import Position
@@ -35,7 +35,7 @@ from eventsink.storage.version import Version
 MAX_UNPACKED = 1024
 SWEPT_AT_ONCE = 16
 
-_ledgers: WeakKeyDictionary[WriterPool, Ledger] = WeakKeyDictionary()
+_ledgers: WeakKeyDictionary[PricedWriters, Ledger] = WeakKeyDictionary()
 
 
 class Figure(NamedTuple):
@@ -55,7 +55,7 @@ class Ledger:
 
     def __init__(self, store: StoreInternals) -> None:
         self._backend, self._catalog, self._prices = store.backend, store.catalog, store.prices
-        self._writers: WriterPool = proxy(store.writers)  # the ledger lives as long as the pool, and no longer
+        self._writers: PricedWriters = proxy(store.writers)  # the ledger lives as long as the pool, and no longer
         self.mutex, self._refreshes = threading.RLock(), 0
         self._start_empty()
         background.after_fork(self._after_fork)

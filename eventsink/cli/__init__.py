@@ -72,9 +72,10 @@ class _LazyGroup(TyperGroup):
         super().__init__(**settings)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        if command := COMMANDS.get(args[0]):
-            from eventsink.cli.parsing import PlainCommand
+        from eventsink.cli.parsing import PlainCommand, refuse_url
 
+        refuse_url(ctx, args[0])
+        if command := COMMANDS.get(args[0]):
             alone = typer.Typer(**_SETTINGS)
             alone.command(args[0], cls=PlainCommand)(command.load())
             self.add_command(typer.main.get_command(alone))
@@ -95,7 +96,7 @@ def _print_version(wanted: bool) -> None:
 
 
 def _refuse_file(root: str | None) -> str | None:
-    if root and os.path.isfile(root):
+    if root and os.path.isfile(root):  # noqa: PTH113 - it never raises, as Path does for a long URL
         raise typer.BadParameter(f"Directory {root!r} is a file.")
     return root
 

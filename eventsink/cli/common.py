@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError, StorageUnavailableError
 from eventsink.events.values import format_decimal
 from eventsink.render.text import one_line, printable
 from eventsink.session import many
@@ -119,6 +119,8 @@ def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> 
             report(done, len(sessions))
             try:
                 results[session_id] = action(session_id)
+            except StorageUnavailableError:
+                raise
             except EventSinkError as error:
                 complain(f"{session_id}: {error}")
                 failed.append(session_id)

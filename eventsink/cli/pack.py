@@ -19,6 +19,7 @@ from eventsink.cli.common import (
     say,
 )
 from eventsink.render.text import one_line, plural
+from eventsink.session.packing import check_packable
 
 
 def pack(
@@ -37,6 +38,7 @@ def pack(
       eventsink pack last
     """
     store, age = open_store(context), None if older_than is None else parse_age(older_than)
+    check_packable(store.internals.backend)
     chosen = chosen_sessions(store, sessions)
     with busy("Packing") as show:
         report = store.pack(chosen, older_than=age, progress=show)

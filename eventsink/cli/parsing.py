@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from itertools import pairwise
 from typing import Any
 
 import typer
 from typer.core import TyperArgument, TyperCommand
 
 from eventsink.events.values import is_encodable
+from eventsink.session.backends import is_url
 
 _PATHS = ("FILE", "PATH")  # the name of a file can be any bytes
+_TAKE_URLS = ("import", "search")
 
 
 class PlainCommand(TyperCommand):
@@ -28,6 +32,10 @@ class PlainCommand(TyperCommand):
                     formatter.write_dl(rows)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with_values = [name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts]
+        for before, argument in pairwise(["", *args]):
+            if self.name not in _TAKE_URLS or before in with_values or argument.startswith("-"):
+                refuse_url(ctx, argument)
         try:
             rest = super().parse_args(ctx, args)
         except typer.TyperException as error:
@@ -48,6 +56,12 @@ class PlainCommand(TyperCommand):
 
     def _arguments(self) -> list[TyperArgument]:
         return [each for each in self.params if isinstance(each, TyperArgument)]
+
+
+def refuse_url(ctx: Any, argument: str) -> None:
+    """Fail if a PostgreSQL URL is out of place, before any other error or a file's name can show its password."""
+    if is_url(re.sub(r"^(--[\w-]+=|-\w)", "", argument)):
+        ctx.fail("A PostgreSQL URL goes after --root, before the command: eventsink --root URL COMMAND")
 
 
 def _spelling(argument: TyperArgument) -> str:

@@ -124,7 +124,8 @@ def as_sink(target: Target) -> SessionPersistenceSink:
     if isinstance(target, SessionPersistenceSink):
         return target
     if isinstance(target, SessionWriter):
-        sink = SessionPersistenceSink(EventStore(AttachedWriter(target).engine.session.backend), strict=True)
+        engine = AttachedWriter(target).engine
+        sink = SessionPersistenceSink(EventStore(engine.session.backend, prices=engine.prices.path), strict=True)
         sink.attach(target)
         return sink
     return SessionPersistenceSink(target if isinstance(target, EventStore) else EventStore(target), strict=True)

@@ -57,7 +57,7 @@ async def collect(
         RelayError: The server refused, or another `collect` is reading this stream into this store.
     """
     backend = store.internals.backend
-    connector, receiver = Connector(server, stream, options), Receiver(backend)
+    connector, receiver = Connector(server, stream, options), Receiver(backend, prices=store.internals.prices.path)
     with exclusive_job(backend, f"collect-{connector.stream_id}"):
         try:
             await connector.run(_Collector(store, connector, receiver, follow, progress).consume, retry=follow)

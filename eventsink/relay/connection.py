@@ -21,7 +21,7 @@ from nats.js.api import RetentionPolicy, StorageType, StreamConfig, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, ServiceUnavailableError
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.errors import EventSinkError, InvalidArgumentError, StorageUnavailableError
 from eventsink.relay.client import TolerantClient
 from eventsink.relay.wire import HEADER_BYTES
 from eventsink.storage.backend import Backend
@@ -151,7 +151,7 @@ class Connector:
             began = clock()
             try:
                 return await self._attempt(work)
-            except ServerUnreachableError as error:
+            except (ServerUnreachableError, StorageUnavailableError) as error:
                 if not retry:
                     raise
                 pause = _FIRST_PAUSE if clock() - began > 2 * _MAX_PAUSE else pause

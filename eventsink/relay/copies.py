@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from eventsink.errors import (
@@ -21,7 +22,7 @@ from eventsink.errors import (
 from eventsink.relay.reports import Conflict
 from eventsink.relay.wire import MalformedError, Segment
 from eventsink.session.engine import Engine, open_engine
-from eventsink.session.pool import PoolUser, WriterPool
+from eventsink.session.pool import PoolUser, PricedWriters
 from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import START, Position, Record
@@ -42,8 +43,8 @@ class Appended(NamedTuple):
 class CopyWriter:
     """A copy writer appends checked segments, and syncs the logs that it has touched when asked to."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._pool, self._pool_user = backend, WriterPool.shared(backend), PoolUser()
+    def __init__(self, backend: Backend, prices: Path | None) -> None:
+        self._backend, self._pool, self._pool_user = backend, PricedWriters.shared(backend, prices), PoolUser()
         self._unsynced: set[StoredSession] = set()
         self._sync_failures: dict[str, EventSinkError] = {}
 
@@ -73,7 +74,7 @@ class CopyWriter:
     def open(self, copy: StoredSession) -> AbstractContextManager[Engine]:
         if copy.backend == self._backend:
             return self._pool.borrow(copy.id, _LOCK_SECONDS, self._pool_user)
-        return closing(open_engine(copy))
+        return closing(open_engine(copy, prices=self._pool.prices.path))
 
     def mark_unsynced(self, copy: StoredSession) -> None:
         """Include a copy in the next `sync`. Even a record that was there already may never have been synced."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import dropwhile, takewhile
 
-from eventsink.errors import EventSinkError, SessionNotFoundError, StorageError
+from eventsink.errors import EventSinkError, SessionNotFoundError, StorageError, StorageUnavailableError
 from eventsink.relay.segments import split
 from eventsink.relay.ship_state import ShippedSession
 from eventsink.relay.wire import Fragment
@@ -57,6 +57,8 @@ class Outbox:
                     yield from self._unsent(log)
             except SessionNotFoundError:
                 del self._versions[key]
+            except StorageUnavailableError:
+                raise
             except EventSinkError as error:
                 self.skipped_sessions[key] = skip(session.id, error)
                 if isinstance(error, StorageError):  # the cause may pass without any change to the log

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Protocol
 
 from eventsink.diagnostics import warn
@@ -46,8 +47,8 @@ class Receiver:
     `restores_deleted` it takes no notice of deletions, and copies every log as it is.
     """
 
-    def __init__(self, backend: Backend, *, restores_deleted: bool = False) -> None:
-        self._backend, self._writer, self._pending = backend, CopyWriter(backend), PendingFragments(backend)
+    def __init__(self, backend: Backend, *, restores_deleted: bool = False, prices: Path | None = None) -> None:
+        self._backend, self._writer, self._pending = backend, CopyWriter(backend, prices), PendingFragments(backend)
         self._successors = None if restores_deleted else SuccessorWriter(self._writer)
         self._target = self._successors or self._writer
         self._unwritable: dict[str, SkippedSession] = {}  # these are not tried again until `retry_pending`

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -16,12 +17,20 @@ from eventsink.storage.files.paths import Root
 if TYPE_CHECKING:
     from eventsink.postgres.backend import PostgresBackend
 
-_IS_URL = re.compile(r"\s*postgres(ql)?(\+\w+)?:/", re.IGNORECASE)  # a `Path` drops the second slash
+_URL = re.compile(r"\s*(jdbc:)?postgres\w*(\+\w+)?:/", re.IGNORECASE)  # a `Path` drops the second slash
+_OTHER_LOGIN = re.compile(r"\s*[\w+:]+://[^/@]*:[^/@]*@|(.*\s)?password\s*=")
+
+
+def is_url(place: PathLike) -> bool:
+    """Return whether a place is meant as a PostgreSQL URL. No message may quote one, since it may hold a password."""
+    return bool(_URL.match(os.fspath(place)))
 
 
 def default_root() -> Path:
     """Return `$EVENTSINK_ROOT`, or else the user's data folder."""
-    chosen = os.environ.get("EVENTSINK_ROOT")
+    chosen = os.environ.get("EVENTSINK_ROOT", "")
+    if _is_database(chosen):
+        raise InvalidArgumentError("There is no default folder, since $EVENTSINK_ROOT names a database. Pass no root.")
     if not chosen:
         import platformdirs
 
@@ -32,13 +41,26 @@ def default_root() -> Path:
 def open_backend(root: PathLike | Backend | None = None, fs: FileSystem | None = None) -> Backend:
     if not isinstance(root, str | os.PathLike | None) and isinstance(root, Backend):
         return root
-    if _IS_URL.match(url := os.fspath(root or os.environ.get("EVENTSINK_ROOT", ""))):
+    if _is_database(url := os.fspath(root or os.environ.get("EVENTSINK_ROOT", ""))):
         return _open_database(url, fs)
     path = Path(root).expanduser().absolute() if root else default_root()
     return FileBackend(Root(path, fs or LocalFileSystem()))
 
 
-def _open_database(url: str, fs: FileSystem | None) -> Backend:
+def _is_database(root: str) -> bool:
+    """Return whether a root is no folder. A mistyped URL must not become one that is named after its password."""
+    return is_url(root) or bool(_OTHER_LOGIN.match(root))
+
+
+def open_beside(backend: Backend, url: str) -> Backend:
+    """Open another store. If `url` names the conflicting copies of `backend`, it needs no password of its own."""
+    other = _open_database(url, None)
+    if is_postgres(backend) and backend.address.location == other.address.location:
+        return replace(backend, address=replace(backend.address, conflict=other.address.conflict))
+    return other
+
+
+def _open_database(url: str, fs: FileSystem | None) -> PostgresBackend:
     from eventsink.postgres.address import Address
     from eventsink.postgres.backend import PostgresBackend
 
@@ -49,10 +71,12 @@ def _open_database(url: str, fs: FileSystem | None) -> Backend:
 
 def is_postgres(backend: Backend) -> TypeGuard[PostgresBackend]:
     """Return whether a backend is PostgreSQL, without loading its driver."""
-    return bool(_IS_URL.match(str(backend.location)))
+    return is_url(str(backend.location))
 
 
 def session_in_folder(session_dir: PathLike) -> StoredSession:
+    if is_url(session_dir):
+        raise InvalidArgumentError("A session in PostgreSQL has no folder. Use EventStore(url).resume(session_id).")
     path = Path(session_dir).expanduser().resolve()
     if path.parent.name != "sessions":
         raise InvalidArgumentError(f"{path} is not a session folder. Those are at <root>/sessions/<id>.")

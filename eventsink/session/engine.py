@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Literal
 
 from eventsink.billing.known_part import follow_up
@@ -237,6 +238,8 @@ class Engine:
         return state
 
 
-def open_engine(session: StoredSession, kind: LeaseKind = "exclusive", *, must_exist: bool = False) -> Engine:
-    """Open a session for one holder, who will not hand it over."""
-    return Engine(session.lease(kind, must_exist=must_exist), PriceBook(session.backend.documents))
+def open_engine(
+    session: StoredSession, kind: LeaseKind = "exclusive", *, must_exist: bool = False, prices: Path | None = None
+) -> Engine:
+    """Open a session for one holder, who will not hand it over. `prices` replaces the store's `prices.toml`."""
+    return Engine(session.lease(kind, must_exist=must_exist), PriceBook(session.backend.documents, prices))

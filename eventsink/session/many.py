@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import EventSinkError, SessionNotFoundError
+from eventsink.errors import EventSinkError, SessionNotFoundError, StorageUnavailableError
 from eventsink.storage.backend import Backend, StoredSession, existing
 
 T = TypeVar("T")
@@ -42,6 +42,8 @@ def skipping(session_id: str, skipped: list[SkippedSession]) -> Iterator[None]:
         yield
     except SessionNotFoundError:
         pass
+    except StorageUnavailableError:
+        raise
     except EventSinkError as error:
         skipped.append(skip(session_id, error))
 

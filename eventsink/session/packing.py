@@ -11,9 +11,9 @@ from eventsink.diagnostics import Progress
 from eventsink.errors import EventSinkError, InvalidArgumentError, SessionLockedError, SessionNotFoundError
 from eventsink.events.values import Json
 from eventsink.session.age import is_at_work, last_active
-from eventsink.session.pool import WriterPool
+from eventsink.session.pool import PricedWriters
 from eventsink.session.state import load_state
-from eventsink.storage.backend import StoredSession
+from eventsink.storage.backend import Backend, StoredSession, cannot_pack
 
 
 @dataclass
@@ -43,8 +43,13 @@ class _TooNewError(Exception):
     """The session was active too lately to be packed."""
 
 
+def check_packable(backend: Backend) -> None:
+    if backend.folder is None:
+        raise cannot_pack(backend)
+
+
 def pack_sessions(
-    writers: WriterPool, sessions: Sequence[StoredSession], before: datetime | None, progress: Progress | None
+    writers: PricedWriters, sessions: Sequence[StoredSession], before: datetime | None, progress: Progress | None
 ) -> PackReport:
     """Pack those of `sessions` that are idle, and were last active `before` that time. A failure stops no other."""
     report = PackReport()
@@ -66,7 +71,7 @@ def pack_sessions(
     return report
 
 
-def _pack(writers: WriterPool, session: StoredSession, before: datetime | None) -> tuple[int, int] | None:
+def _pack(writers: PricedWriters, session: StoredSession, before: datetime | None) -> tuple[int, int] | None:
     if (holder := session.holder()) and holder.is_alive:
         _check_idle(session, before, is_held_here=False)  # a release would hide a tool that this process is running
         writers.release(session.id)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from eventsink.billing.price_book import PriceBook
@@ -23,6 +24,7 @@ IDLE_SECONDS = 60.0
 _PROBE_SECONDS, _QUIET_PROBE_SECONDS, _QUIET_AFTER = 0.01, 0.05, 2.0
 
 _pools: WeakValueDictionary[Backend, WriterPool] = WeakValueDictionary()
+_priced: WeakValueDictionary[tuple[Backend, Path | None], PricedWriters] = WeakValueDictionary()
 
 
 class PoolUser:
@@ -79,22 +81,21 @@ class _Slot:
 class WriterPool:
     """A writer pool keeps one backend's engines open between writes.
 
-    Get it from `shared`, since two pools on one backend would have to take each session from each other.
+    There is one for each backend, since two would have to take each session from each other. Use it through
+    `PricedWriters`.
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self.prices = backend, PriceBook(backend.documents)
+        self._backend = backend
         self._start_empty()
         background.after_fork(self._start_empty)
         background.at_exit(self.close)
 
-    @classmethod
-    def shared(cls, backend: Backend) -> WriterPool:
-        return _pools.get(backend) or _pools.setdefault(backend, cls(backend))
-
-    def write(self, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: PoolUser) -> None:
+    def write(
+        self, prices: PriceBook, session_id: str, drafts: Sequence[Draft], sync: bool, timeout: float, user: PoolUser
+    ) -> None:
         """Borrow a session for one write, without the cost of a context manager."""
-        slot, engine = self._take(session_id, timeout)
+        slot, engine = self._take(session_id, timeout, prices)
         try:
             engine.write(drafts, sync)
             slot.users.add(user)
@@ -106,9 +107,11 @@ class WriterPool:
             slot.mutex.release()
 
     @contextmanager
-    def borrow(self, session_id: str, timeout: float = LOCK_TIMEOUT, user: PoolUser | None = None) -> Iterator[Engine]:
+    def borrow(
+        self, prices: PriceBook, session_id: str, timeout: float = LOCK_TIMEOUT, user: PoolUser | None = None
+    ) -> Iterator[Engine]:
         """Lend a session's engine to this thread alone. An unknown session is created by its first write."""
-        slot, engine = self._take(session_id, timeout)
+        slot, engine = self._take(session_id, timeout, prices)
         try:
             yield engine
             if engine.is_empty:
@@ -154,7 +157,7 @@ class WriterPool:
     def _slots_of(self, user: PoolUser | None) -> list[_Slot]:
         return [slot for slot in self._slots.copy().values() if user is None or user in slot.users]
 
-    def _take(self, session_id: str, timeout: float) -> tuple[_Slot, Engine]:
+    def _take(self, session_id: str, timeout: float, prices: PriceBook) -> tuple[_Slot, Engine]:
         """Return a session's slot and engine, with the slot's mutex held."""
         while True:
             slot = self._slots.get(session_id) or self._add_slot(session_id)
@@ -166,7 +169,8 @@ class WriterPool:
                     if slot.wanted or (slot.engine and slot.engine.log.may_have_expired()):
                         self._hand_over(slot)
                     if slot.engine is None or slot.engine.closed:
-                        slot.engine = self._open(slot, timeout)
+                        slot.engine = self._open(slot, timeout, prices)
+                    slot.engine.prices = prices
                     return slot, slot.engine
                 slot.mutex.release()
             except BaseException:
@@ -208,8 +212,8 @@ class WriterPool:
             self._watching = self._watching or background.start_thread(self._watch, "eventsink-handover")
             return self._slots.setdefault(session_id, _Slot(session_id, key))
 
-    def _open(self, slot: _Slot, timeout: float) -> Engine:
-        engine = Engine(self._backend.session(slot.session_id).lease("pooled", timeout=timeout), self.prices)
+    def _open(self, slot: _Slot, timeout: float, prices: PriceBook) -> Engine:
+        engine = Engine(self._backend.session(slot.session_id).lease("pooled", timeout=timeout), prices)
         engine.on_sync_failure = slot.sync_failed
         slot.clear_tool_running_mark()
         return engine
@@ -264,6 +268,20 @@ class WriterPool:
                         self._hand_over(slot)
                     elif free and not slot.is_running_a_tool:
                         self._drop(slot)
+
+
+class PricedWriters:
+    """These are the methods of a backend's pool, for the stores that have one price file. Get them from `shared`."""
+
+    def __init__(self, backend: Backend, prices: Path | None) -> None:
+        pool = _pools.get(backend) or _pools.setdefault(backend, WriterPool(backend))
+        self.prices = PriceBook(backend.documents, prices)
+        self.write, self.borrow = partial(pool.write, self.prices), partial(pool.borrow, self.prices)
+        self.heads, self.flush, self.release, self.close = pool.heads, pool.flush, pool.release, pool.close
+
+    @classmethod
+    def shared(cls, backend: Backend, prices: Path | None) -> PricedWriters:
+        return _priced.get((backend, prices)) or _priced.setdefault((backend, prices), cls(backend, prices))
 
 
 @contextmanager

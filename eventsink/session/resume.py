@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from eventsink.errors import SessionLockedError, ToolsChangedError, UncheckedToolsWarning
@@ -35,11 +36,12 @@ class ResumedWriter(SessionWriter):
         allow_tool_changes: bool,
         durability: Durability,
         redact: Redact | None,
+        prices: Path | None = None,
     ) -> None:
         is_synced(durability)
         specs = None if tools is None else [ToolSpec.of(tool) for tool in tools]
         # A pooled writer is a running agent, so it is not asked to hand the session over.
-        engine = open_engine(session, "immediate", must_exist=True)
+        engine = open_engine(session, "immediate", must_exist=True, prices=prices)
         super().__init__(engine, durability, redact)
         try:
             meta = engine.state.meta

@@ -7,7 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from eventsink.errors import DamagedLogError, Location, SessionNotFoundError, StorageError, UnsupportedFormatError
+from eventsink.errors import (
+    DamagedLogError,
+    Location,
+    SessionNotFoundError,
+    StorageError,
+    StorageUnavailableError,
+    UnsupportedFormatError,
+)
 from eventsink.events.values import Json, format_time
 from eventsink.session.many import chosen_sessions
 from eventsink.session.seals import Seal
@@ -88,6 +95,8 @@ def verify(session: StoredSession, seals: Sequence[Seal] = ()) -> Verification:
             )
     except DamagedLogError as error:
         result.add("damage", error.reason, error.path, error.line, error.offset)
+    except StorageUnavailableError:
+        raise
     except (StorageError, UnsupportedFormatError) as error:
         result.add("damage", str(error), session.log_location)
     except SessionNotFoundError:

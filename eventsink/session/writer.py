@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from eventsink.billing.price_book import named_price_file
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError, InvalidEventError, SessionExistsError
 from eventsink.events import (
@@ -56,6 +57,7 @@ class SessionWriter:
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
         redact: Redact | None = None,
+        prices: PathLike | None = None,
     ) -> Self:
         """Start a new session. Raises `SessionExistsError` if its id is taken.
 
@@ -64,13 +66,14 @@ class SessionWriter:
             goal: What the run is meant to achieve.
             model: The model's name. It also prices any usage that names no model.
             provider: The model's provider, such as `"openai"`.
-            root: The store's folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+            root: A folder or a `postgresql://` URL. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
             session_id: The new session's id. By default one is made from the time and the workspace.
             tags: Labels to filter and group by, such as `{"customer": "acme"}`.
             durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
                 survives a power cut as soon as the call returns.
             redact: A function that gets each event before it is hashed, and returns the one to store. See
                 `redact_secrets`.
+            prices: A price file, as for `EventStore`.
         """
         return cls.create_with_tools(
             workspace,
@@ -83,6 +86,7 @@ class SessionWriter:
             tags=tags,
             durability=durability,
             redact=redact,
+            prices=prices,
         )
 
     @classmethod
@@ -100,6 +104,7 @@ class SessionWriter:
         tags: Mapping[str, str] | None = None,
         durability: Durability = "written",
         redact: Redact | None = None,
+        prices: PathLike | None = None,
     ) -> Self:
         """Start a new session, and store a hash of its tools for `EventStore.resume` to check.
 
@@ -110,20 +115,21 @@ class SessionWriter:
             provider: The model's provider, such as `"openai"`.
             tool_specs: The tools, in any form that `ToolSpec.of` reads. If there are none, no hash is stored.
             preset: The name of the agent's configuration, if it has one.
-            root: The store's folder. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
+            root: A folder or a `postgresql://` URL. The default is `$EVENTSINK_ROOT`, or else the user's data folder.
             session_id: The new session's id. By default one is made from the time and the workspace.
             tags: Labels to filter and group by, such as `{"customer": "acme"}`.
             durability: `"written"` survives a crash of the process, and is synced within about a second. `"synced"`
                 survives a power cut as soon as the call returns.
             redact: A function that gets each event before it is hashed, and returns the one to store. See
                 `redact_secrets`.
+            prices: A price file, as for `EventStore`.
         """
         is_synced(durability)
         path, tools = Path(workspace).expanduser().resolve(), list(tool_specs)
         details = {"workspace": str(path), "goal": goal, "model": model, "provider": provider, "preset": preset}
         started = SessionStarted(**details, tags=tags, **(tool_registry(tools) if tools else {}))  # type: ignore[arg-type]
         session = open_backend(root).session(new_session_id(path) if session_id is None else session_id)
-        writer = cls(open_engine(session), durability, redact)
+        writer = cls(open_engine(session, prices=named_price_file(prices)), durability, redact)
         try:
             if writer._engine.state.meta.head.seq:
                 raise SessionExistsError(f"Session {session_id!r} exists already. Resume it, or choose another id.")
@@ -136,7 +142,12 @@ class SessionWriter:
 
     @classmethod
     def open_existing(
-        cls, session_dir: PathLike, *, durability: Durability = "written", redact: Redact | None = None
+        cls,
+        session_dir: PathLike,
+        *,
+        durability: Durability = "written",
+        redact: Redact | None = None,
+        prices: PathLike | None = None,
     ) -> Self:
         """Carry on a session where it stopped, and mark it active. `EventStore.resume` also checks its tools.
 
@@ -146,9 +157,11 @@ class SessionWriter:
                 survives a power cut as soon as the call returns.
             redact: A function that gets each event before it is hashed, and returns the one to store. See
                 `redact_secrets`.
+            prices: A price file, as for `EventStore`.
         """
         is_synced(durability)
-        writer = cls(open_engine(session_in_folder(session_dir), must_exist=True), durability, redact)
+        engine = open_engine(session_in_folder(session_dir), must_exist=True, prices=named_price_file(prices))
+        writer = cls(engine, durability, redact)
         writer._activate()
         return writer
 

@@ -201,9 +201,7 @@ class StoredSession(Protocol):
         `check` is called first, under the session's lock. If it raises, nothing is changed. Raises `SessionLockedError`
         if a writer has the session or wants it. A backend that cannot pack keeps this method, which refuses.
         """
-        raise InvalidArgumentError(
-            f"Only a store that is a folder can be packed, and {self.backend.location} is not one."
-        )
+        raise cannot_pack(self.backend)
 
     def delete(self, check: Callable[[], object] = lambda: None) -> None:
         """Erase the session, even a damaged one or on a full disk, and record that it was deleted.
@@ -307,6 +305,10 @@ def not_found(session: StoredSession) -> SessionNotFoundError:
     return SessionNotFoundError(
         f"There is no session {session.id!r} in {session.backend.location}. `eventsink ls` lists the sessions there."
     )
+
+
+def cannot_pack(backend: Backend) -> InvalidArgumentError:
+    return InvalidArgumentError(f"Only a store that is a folder can be packed, and {backend.location} is not one.")
 
 
 def log_id_of(session: StoredSession) -> str | None:

@@ -20,6 +20,7 @@ from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
 from eventsink.retention import Removal, remove_sessions
 from eventsink.session.backends import sessions_folder
+from eventsink.session.packing import check_packable
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 from eventsink.transfer.import_cache import ImportCache
@@ -139,6 +140,8 @@ def import_sessions(
     """
     if mask_stored and not redact:
         raise InvalidArgumentError("Masking what is stored needs redaction. Pass --redact, or `redact=`, as well.")
+    if is_packing := pack or isinstance(pack, timedelta):
+        check_packable(store.internals.backend)
     given = [format] if isinstance(format, str | Importer) else list(format or ())
     chosen = [format_named(each) if isinstance(each, str) else each for each in given]
     own = {each.name: each for each in given if isinstance(each, Importer)}
@@ -177,7 +180,7 @@ def import_sessions(
         report.failed += [
             FailedImport(str(backend.session(each).log_location), str(e)) for each, e in masking.failed.items()
         ]
-    if pack or isinstance(pack, timedelta):
+    if is_packing:
         stored = [each for each in (*report.imported, *report.unchanged, *report.withheld) if each in store]
         packing = store.pack(stored, older_than=pack if isinstance(pack, timedelta) else None, progress=progress)
         report.packed = packing.packed
@@ -196,7 +199,7 @@ def _outcomes(
     count = min(processes, len(jobs), sum(job.size for job in jobs) // _BYTES_WORTH_A_PROCESS)
     backend = store.internals.backend
     if count > 1 and not options.own_importers and (backend.folder is None or backend.folder.is_local):
-        yield from run_in_processes(backend.location, jobs, options, count)
+        yield from run_in_processes(store, jobs, options, count)
     else:
         yield from run_here(store, jobs, options)
 

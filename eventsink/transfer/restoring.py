@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, StorageUnavailableError
 from eventsink.events import Custom, Event
 from eventsink.events.redaction import MASK
 from eventsink.events.values import Json
@@ -132,6 +132,8 @@ def _related_plans(store: EventStore, session_id: str, importer: Importer, plan:
         seen.add(other_id)
         try:
             other_importer, other = _plan(store, other_id)
+        except StorageUnavailableError:
+            raise
         except EventSinkError as error:
             plan.warnings.append(f"A related session was left out. {error}")
             continue

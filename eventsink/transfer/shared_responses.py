@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from eventsink.billing.bill import Bill
 from eventsink.billing.corrections import completeness, correction_to
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, StorageUnavailableError
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import to_draft
 from eventsink.events.values import Json
@@ -53,6 +53,8 @@ class _PayerAssignment:
         for session_id, step in steps:
             try:
                 step()
+            except StorageUnavailableError:
+                raise
             except EventSinkError as error:
                 yield session_id, error
                 if step.func == self._correct:

@@ -9,11 +9,13 @@ import sys
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-from eventsink.errors import EventSinkError, Location
+from eventsink.errors import EventSinkError, StorageUnavailableError
 from eventsink.formats.common.database import reusing_connections
 from eventsink.formats.common.importer import Source
+from eventsink.storage.backend import Backend
 from eventsink.store import EventStore
 from eventsink.transfer.merge import merge
 from eventsink.transfer.options import ImportOptions, MergeResult
@@ -47,14 +49,16 @@ def run_here(
 
 
 def run_in_processes(
-    root: Location, jobs: Sequence[ImportJob], options: ImportOptions, count: int
+    store: EventStore, jobs: Sequence[ImportJob], options: ImportOptions, count: int
 ) -> Generator[Outcome, None, None]:
     """Run the jobs in `count` processes, in their order, and yield each with its result as it finishes."""
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
 
+    backend = store.internals.backend
+    root = backend.folder.path if backend.folder else backend  # a database's location lacks its password
     # Spawn, because a fork would copy the caller's threads and open sessions.
-    pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root,))
+    pool = ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (root, store.internals.prices.path))
     try:
         with _interrupts_blocked():
             futures = {pool.submit(_work, job.sources, options): job for job in jobs}
@@ -89,6 +93,8 @@ def _import(
             for source in sources:
                 total += merge(engine, source, options, watch)
             engine.flush()
+    except StorageUnavailableError:
+        raise
     except EventSinkError as error:
         return MergeResult(errors=[str(error)])
     finally:
@@ -100,9 +106,9 @@ _store: EventStore
 _until_exit = ExitStack()
 
 
-def _start_worker(root: Location) -> None:
+def _start_worker(root: Path | Backend, prices: Path | None) -> None:
     global _store
-    _store = EventStore(root)
+    _store = EventStore(root, prices=prices)
     _until_exit.enter_context(reusing_connections())
     collect_garbage_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us between sessions

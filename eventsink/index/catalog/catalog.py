@@ -71,8 +71,8 @@ class Catalog(ABC):
 
     _meta_columns: str  # the columns of `sessions s` that `_stored_meta` takes
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._prices = backend, PriceBook(backend.documents)
+    def __init__(self, backend: Backend, prices: PriceBook) -> None:
+        self._backend, self._prices = backend, prices
 
     def catch_up(
         self, session_ids: Iterable[str] | None = None, progress: Progress | None = None

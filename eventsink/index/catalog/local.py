@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from eventsink.billing.price_book import PriceBook
 from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError
 from eventsink.index.catalog.catalog import Catalog
@@ -99,8 +100,8 @@ class LocalCatalog(Catalog):
 
     _meta_columns = "meta_digest, later_meta"
 
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
+    def __init__(self, backend: Backend, prices: PriceBook) -> None:
+        super().__init__(backend, prices)
         self._file = FileDatabase(backend.folder) if backend.folder and backend.folder.is_local else None
         self._memory: MemoryDatabase | None = None
         self._bookmark: Bookmark | None = None

@@ -89,6 +89,7 @@ class BackupFolder:
         elif isinstance(location, Path) and not location.exists():  # a mistyped root must not look backed up
             raise InvalidArgumentError(f"There is no store at {location}, so nothing was backed up. Check the root.")
         else:
+            source.documents.version(_MARKER)  # a mistyped server raises here, before the folder is tied to it
             self.backend.documents.write(_MARKER, json.dumps({"source": str(location)}).encode() + b"\n")
 
 

@@ -8,7 +8,15 @@ from pathlib import Path
 
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import FileSystem, LocalFileSystem, PathLike
-from eventsink.errors import DamagedLogError, EventSinkError, PriceFileError, SessionNotFoundError
+from eventsink.errors import (
+    DamagedLogError,
+    EventSinkError,
+    InvalidArgumentError,
+    PriceFileError,
+    SessionNotFoundError,
+    StorageUnavailableError,
+)
+from eventsink.session.backends import is_url
 from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
@@ -46,6 +54,8 @@ def backup(
             Or the store's own folder does not exist.
         StorageError: The folder cannot be written, or another backup is writing to it.
     """
+    if is_url(folder):
+        raise InvalidArgumentError("A backup goes to a folder. To fill a database, import into it.")
     source = store.internals.backend
     target = BackupFolder(Path(folder).expanduser().absolute(), fs or LocalFileSystem())
     with target.claimed_for(source):
@@ -83,11 +93,14 @@ class _BackupRun:
     def _replace_copy(self, key: str) -> bool:
         """Put the store's log in place of all that is kept under a key, and return whether that could be done."""
         original, held = self._source.session_by_key(key), self._target.session_by_key(key)
-        with suppress(EventSinkError):
+        try:
             if held.exists() and wait_for_deletion(original):
                 self._folder.erase_all_but_log(key)
                 LogBackup(original, CopyFolder(held), self._report).replace()
                 return True
+        except EventSinkError as error:
+            if isinstance(error, StorageUnavailableError):  # or the copy would be erased with its usage
+                raise
         return False
 
     def _copy_session(self, key: str) -> None:
@@ -138,6 +151,8 @@ class _BackupRun:
     def _noting_failure(self, session_id: str | None) -> Iterator[None]:
         try:
             yield
+        except StorageUnavailableError:
+            raise
         except EventSinkError as error:
             self._report.problems.append(BackupProblem(session_id, _kind_of(error), str(error)))
 
