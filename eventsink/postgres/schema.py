@@ -108,7 +108,7 @@ CREATE TABLE search_records (
     length integer NOT NULL, terms integer[] NOT NULL,
     PRIMARY KEY (log, index, start), FOREIGN KEY (log, index) REFERENCES search_logs ON DELETE CASCADE
 );
-CREATE INDEX search_records_by_time ON search_records (index, ts);
+CREATE INDEX search_records_by_time ON search_records (ts);
 CREATE INDEX search_records_by_term ON search_records USING gin (terms);
 """
 

@@ -25,9 +25,7 @@ _LOGS_OF = "SELECT number FROM logs WHERE key = ANY (%({})s::text[])"
 _COUNT = """
     WITH found AS MATERIALIZED (SELECT FROM search_records WHERE {conditions})
     SELECT count(*) FROM (SELECT FROM found LIMIT %(most)s) f"""
-_WINDOW_START = """
-    SELECT ts FROM search_records WHERE index = %(index)s AND ts BETWEEN %(since)s AND %(until)s
-    ORDER BY ts DESC OFFSET %(newest)s LIMIT 1"""
+_WINDOW_START = "SELECT ts FROM search_records WHERE ts <= %(until)s ORDER BY ts DESC OFFSET %(newest)s LIMIT 1"
 # The score is that of `match` in `index/search/scan.py`. `|| '{}'` unpacks a large array once, not for each slice.
 _RANK = f"""
     WITH phrases AS MATERIALIZED (SELECT words::integer[] FROM unnest(%(phrases)s::text[]) words)
@@ -62,7 +60,7 @@ class _IndexedLine(NamedTuple):
     checksum: int
 
 
-class Candidate(NamedTuple):
+class CandidateRecord(NamedTuple):
     """A candidate is a record that the index names. It has no `line` if the log no longer has what was indexed."""
 
     key: str
@@ -84,14 +82,18 @@ class Candidates:
         self._database, self._limit = database, query.limit
         words = sorted({word for phrase in query.phrases for word in phrase}, key=len, reverse=True)
         facets = facet_terms(facet for choice in query.of_record if len(choice) == 1 for facet in choice)
-        self._conditions = ["index = %(index)s", "ts BETWEEN %(since)s AND %(until)s", "terms @> %(terms)s::integer[]"]
+        # A new index is in no statistics, so without `+ 0` the planner would expect few rows and read them all.
+        self._conditions = ["index + 0 = %(index)s", "terms @> %(terms)s::integer[]"]
         self._values: dict[str, Any] = {
             "index": index,
-            "since": -_LARGEST if query.since is None else query.since,
             "until": _LARGEST if query.until is None else query.until,
             "terms": as_array([*word_terms(" ".join(words[:_MOST_TERMS])), *facets[:_MOST_TERMS]]),
             "phrases": [as_array(word_terms(" ".join(phrase))) for phrase in query.phrases],
         }
+        if query.since is not None:
+            self._require("ts >= %({})s", query.since)
+        if query.until is not None:
+            self._require("ts <= %({})s", query.until)
         for choice in query.of_record:
             if len(choice) != 1:
                 self._require("terms && %({})s::integer[]", as_array(facet_terms(choice)))
@@ -103,7 +105,7 @@ class Candidates:
         if excluded:
             self._require(f"log NOT IN ({_LOGS_OF})", [*excluded])
 
-    def __iter__(self) -> Iterator[Candidate]:
+    def __iter__(self) -> Iterator[CandidateRecord]:
         """Yield them all. The first `limit` are read together, and more only if the caller goes on."""
         seen: set[_IndexedLine] = set()
         for attempt in count():
@@ -125,7 +127,7 @@ class Candidates:
             ((found,),) = self._run(_COUNT, most=_RANK_ALL_UP_TO + 1)
             newest = _FIRST_WINDOW
             while found > _RANK_ALL_UP_TO and (start := self._run(_WINDOW_START, newest=newest)):
-                rows = self._run(_RANK, most=most, since=start[0][0])
+                rows = self._run(_RANK, "ts >= %(start)s", most=most, start=start[0][0])
                 if rows and rows[0][-1] >= max(most, _FEWEST_RANKED):
                     break
                 newest *= 4
@@ -133,17 +135,18 @@ class Candidates:
                 rows = self._run(_RANK, most=most) if found else []
         return [_IndexedLine(*row[:-1]) for row in rows]
 
-    def _run(self, statement: str, **values: object) -> list[Any]:
-        return self._database.run(
-            statement.replace("{conditions}", " AND ".join(self._conditions)), self._values | values
-        )
+    def _run(self, statement: str, *conditions: str, **values: object) -> list[Any]:
+        text = statement.replace("{conditions}", " AND ".join([*self._conditions, *conditions]))
+        return self._database.run(text, self._values | values)
 
-    def _read(self, addresses: list[_IndexedLine]) -> Iterator[Candidate]:
+    def _read(self, addresses: list[_IndexedLine]) -> Iterator[CandidateRecord]:
         first = size = 0
         for end, address in enumerate(addresses, 1):
             if (size := size + address.size) >= _BYTES_PER_READ or end == len(addresses):
                 with self._database.transaction():
                     rows = self._database.run(_LINES, as_columns(addresses[first:end]))
                 for key, session_id, line, checksum in rows:
-                    yield Candidate(key, session_id.decode(), line if line and zlib.crc32(line) == checksum else None)
+                    yield CandidateRecord(
+                        key, session_id.decode(), line if line and zlib.crc32(line) == checksum else None
+                    )
                 first, size = end, 0
