@@ -28,6 +28,10 @@ class StoreInternals:
 
     @cached_property
     def catalog(self) -> Catalog:
+        if is_postgres(self.backend) and not self.backend.address.conflict:  # a conflicting copy has no rows there
+            from eventsink.postgres.catalog import PostgresCatalog
+
+            return PostgresCatalog(self.backend)
         from eventsink.index.catalog.local import LocalCatalog
 
         return LocalCatalog(self.backend, self.prices)

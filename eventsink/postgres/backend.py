@@ -17,13 +17,14 @@ from eventsink.errors import SessionLockedError, SessionNotFoundError, StorageEr
 from eventsink.events import Gap
 from eventsink.postgres import changes
 from eventsink.postgres.address import Address
+from eventsink.postgres.catalog_refresh import try_to_catch_up
 from eventsink.postgres.changes import EXISTS
 from eventsink.postgres.database import Database, Parameters
 from eventsink.postgres.documents import PostgresDocuments
-from eventsink.postgres.leases import TAKEN, Lease, LeaseKeeper, RunningMark, random_number
+from eventsink.postgres.leases import TAKEN, Lease, LeaseKeeper, RunningMark, random_number, request_mark
 from eventsink.postgres.log import LOG_COLUMNS, LogRow, PostgresLogReader, PostgresLogWriter
 from eventsink.postgres.notifications import Listener, Reminder
-from eventsink.postgres.records import rows_in, uuid_hash
+from eventsink.postgres.records import rows_in
 from eventsink.postgres.schema import LEASED
 from eventsink.postgres.tombstones import TombstoneRows
 from eventsink.storage import tombstones
@@ -152,10 +153,10 @@ class PostgresBackend:
         return bool(self.keeper.wanted())
 
     def mark_request_running(self, request_uuid: str) -> RunningMark:
-        return self.keeper.mark(f"request {uuid_hash(request_uuid)}")
+        return self.keeper.mark(request_mark(request_uuid))
 
     def is_request_running(self, request_uuid: str) -> bool:
-        return self.keeper.is_running(f"request {uuid_hash(request_uuid)}")
+        return self.keeper.is_running(request_mark(request_uuid))
 
     def job_lock(self, name: str) -> Lease:
         return Lease(self.keeper, f"job {name}")
@@ -261,6 +262,7 @@ class PostgresSession:
                 log.append_repair(damage.last, damage.gaps)
             log.synced = START
             log.store_snapshot(make_snapshot(log))
+            try_to_catch_up(self.backend, self.key)
         return damage.gaps
 
     def rebuild(self, make_snapshot: MakeSnapshot) -> None:
@@ -291,6 +293,7 @@ class PostgresSession:
                 new.store_snapshot(make_snapshot(new))
                 self._erase(old, kept_usage=True, is_masking=is_masking)
                 self._run("UPDATE {schema}.logs SET conflict = %(conflict)s WHERE key = %(key)s AND conflict = -1")
+            try_to_catch_up(self.backend, self.key)
 
     def hide_id(self) -> None:
         with self._maintaining(must_exist=False):

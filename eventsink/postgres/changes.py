@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from eventsink.postgres.database import Database
-from eventsink.postgres.log import VERSION_COLUMNS
+from eventsink.postgres.schema import VERSION_COLUMNS
 from eventsink.storage.version import Changes, Version
 
 EXISTS = "(size > 0 OR snapshot > 0)"

@@ -5,6 +5,7 @@ Leases do here what file locks do in a folder: they keep writers apart, and show
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 import socket
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary
 from eventsink.errors import EventSinkError, StorageError, StorageUnavailableError
 from eventsink.postgres.database import WITHOUT_SYNC, Database, Parameters
 from eventsink.postgres.notifications import Listener, Reminder, channel
+from eventsink.postgres.text import escaped
 from eventsink.session import background
 from eventsink.storage.backend import Holder
 
@@ -68,6 +70,11 @@ _LEAVE_QUEUE = """
 
 def random_number() -> int:
     return secrets.randbits(62) | 1 << 62
+
+
+def request_mark(request_uuid: str) -> str:
+    """Return the name of a running request's mark, which the view `lost_requests` makes in the same way."""
+    return f"request {hashlib.sha256(escaped(request_uuid).encode(errors='replace')).hexdigest()}"
 
 
 class Lease:
@@ -149,6 +156,12 @@ class LeaseKeeper:
                 with suppress(StorageError):
                     self._send_release(self._database, lease.token)
                     self._notify(self._database)
+
+    def send_releases(self) -> None:
+        """Send now the releases that are waiting for the keeper's thread."""
+        with suppress(StorageError):
+            for token in list(self._unreleased):
+                self._send_release(self._database, token)
 
     def holder(self, name: str) -> tuple[Holder | None, bool]:
         """Return who has a lease or left it unclean, and whether that holder is pooled."""
@@ -247,9 +260,7 @@ class LeaseKeeper:
         for lease in self._leases():
             if not lease.key:  # a log's lease is released when its writer is closed
                 self.release(lease)
-        with suppress(StorageError):
-            for token in list(self._unreleased):
-                self._send_release(self._database, token)
+        self.send_releases()
 
 
 def _own(leases: list[Lease]) -> Parameters:

@@ -12,9 +12,11 @@ from eventsink.diagnostics import warn
 from eventsink.errors import StorageError, StorageUnavailableError
 from eventsink.events import Gap
 from eventsink.events.values import Json, is_time_ordered
+from eventsink.postgres.catalog_writer import CatalogWriter
 from eventsink.postgres.database import DURABLY, WITHOUT_SYNC
 from eventsink.postgres.leases import Lease
 from eventsink.postgres.records import RecordBytes, RecordRow, parameters, rows_in, rows_of, uuid_hash
+from eventsink.postgres.schema import VERSION_COLUMNS
 from eventsink.storage.backend import LogWriter, Snapshot
 from eventsink.storage.chain import START, Position, Record, follows, parse_line
 from eventsink.storage.damage import repair_lines
@@ -24,7 +26,6 @@ from eventsink.storage.version import Version
 if TYPE_CHECKING:
     from eventsink.postgres.backend import PostgresSession
 
-VERSION_COLUMNS = "size, (extract(epoch FROM modified) * 1e9)::bigint, number, revision, snapshot"
 LOG_COLUMNS = f"{VERSION_COLUMNS}, snapshot_seq, snapshot_offset, snapshot_hash, head, newest_uuid"
 CHANGED = "modified = now(), changed = pg_current_xact_id()"
 
@@ -47,8 +48,8 @@ _SAVE_SNAPSHOT = f"""
     ON CONFLICT (log) DO UPDATE SET meta = excluded.meta, checkpoint = excluded.checkpoint RETURNING log"""
 _CUT = f"""
     WITH own AS (
-        UPDATE {{schema}}.logs SET size = %(size)s, head = %(head)s, revision = revision + 1, {CHANGED} WHERE {_OWN}
-        RETURNING number
+        UPDATE {{schema}}.logs SET size = %(size)s, head = %(head)s, revision = revision + 1, is_behind = true,
+        {CHANGED} WHERE {_OWN} RETURNING number
     ), cut AS (DELETE FROM {{schema}}.records WHERE log IN (TABLE own) AND start >= %(size)s)
     TABLE own"""
 
@@ -129,6 +130,7 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
         self.version, self.was_left_unclean = None, was_left_unclean
         self.lease, self._keeper = lease, session.backend.keeper
         self._own = {"log": self.data.number, "token": lease.token}
+        self._catalog = CatalogWriter(self)
 
     def recover(self, head: Position) -> bool:
         if self.size > head.offset:  # no commit leaves this, but a copy of a damaged log may
@@ -148,16 +150,22 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
     ) -> None:
         is_plain = data is None or len(data) == sum(len(record.line) + 1 for record in records)
         rows = rows_of(records) if is_plain else list(rows_in(data or b"", expect.offset, records))
-        self.append_rows(rows, expect, records[-1].fields["hash"])
+        self.append_rows(rows, expect, records[-1].fields["hash"], records, state)
 
-    def append_rows(self, rows: Sequence[RecordRow], expect: Position, head: str) -> None:
+    def append_rows(
+        self,
+        rows: Sequence[RecordRow],
+        expect: Position,
+        head: str,
+        records: Sequence[Record] = (),
+        state: object = None,
+    ) -> None:
         table, values = parameters(rows)
         size = rows[-1].start + len(rows[-1].line)
         newest = max([self._newest_uuid, *(row.uuid for row in rows if row.uuid and is_time_ordered(row.uuid))])
         old, new = {"old_size": expect.offset, "old_head": expect.hash}, {"size": size, "head": head}
-        if not self._database.run(
-            _append_statement(table), {**self._own, **values, **old, **new, "newest": newest.encode()}
-        ):
+        values = {**self._own, **values, **old, **new, "newest": newest.encode()}
+        if not self._catalog.append(_append_statement(table), values, records, state):
             self._check_committed(size, head)
         self.data.size, self._head, self._newest_uuid = size, head, newest
         if self._uuid_hashes is not None:
@@ -237,9 +245,10 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
 
 @cache
 def _append_statement(rows: str) -> str:
+    """Return the `WITH` queries of an append, which `CatalogWriter` finishes."""
     return f"""
         WITH own AS (
-            UPDATE {{schema}}.logs SET size = %(size)s, head = %(head)s, newest_uuid = %(newest)s, {CHANGED}
-            WHERE {_OWN} AND size = %(old_size)s AND head = %(old_head)s AND {DURABLY} RETURNING number
-        ), added AS (INSERT INTO {{schema}}.records SELECT number, r.* FROM own, {rows})
-        TABLE own"""
+            UPDATE {{schema}}.logs SET size = %(size)s, head = %(head)s, newest_uuid = %(newest)s, {CHANGED},
+            is_behind = is_behind OR %(lacks_rows)s
+            WHERE {_OWN} AND size = %(old_size)s AND head = %(old_head)s AND {DURABLY} RETURNING number, is_behind
+        ), added AS (INSERT INTO {{schema}}.records SELECT number, r.* FROM own, {rows})"""

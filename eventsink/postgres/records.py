@@ -107,6 +107,18 @@ class RecordBytes:
             raise StorageError(f"{self._location} was replaced while it was being read. Read it again.")
 
 
+class TailBytes:
+    """This implements `LogBytes` on a log whose `tail` from `offset` on is at hand, even if it is not stored yet."""
+
+    def __init__(self, earlier: RecordBytes, offset: int, tail: bytes) -> None:
+        self.size, self._earlier, self._offset, self._tail = offset + len(tail), earlier, offset, tail
+
+    def read(self, offset: int, size: int) -> bytes:
+        start, stop = offset - self._offset, offset + size - self._offset
+        earlier = self._earlier.read(offset, min(size, -start)) if start < 0 else b""
+        return earlier + self._tail[max(start, 0) : max(stop, 0)]
+
+
 def _missing(size: int) -> bytes:
     """Return a line that stands for rows which someone has removed, and which a reader reports as damage."""
     return bytes(size - 1) + b"\n"

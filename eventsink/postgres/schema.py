@@ -8,9 +8,11 @@ import psycopg
 
 from eventsink.errors import StorageError, UnsupportedFormatError
 from eventsink.postgres.address import Address
+from eventsink.postgres.catalog_schema import CATALOG
 from eventsink.postgres.connections import Connection
 
 LEASED = "'18446744073709551615'::xid8"  # above every transaction
+VERSION_COLUMNS = "size, (extract(epoch FROM modified) * 1e9)::bigint, number, revision, snapshot"
 
 _LOGS = """
 CREATE TABLE schema_version (version integer NOT NULL);
@@ -113,7 +115,7 @@ CREATE INDEX search_records_by_term ON search_records USING gin (terms);
 """
 
 # Version N is the first N steps. Never change a released step: add one.
-MIGRATIONS = [_LOGS, _SEARCH]
+MIGRATIONS = [_LOGS, _SEARCH, CATALOG]
 
 
 def migrate(connection: Connection, address: Address) -> None:

@@ -79,7 +79,11 @@ def apply_each(log: LogReader, records: Iterable[Record], apply: Callable[[Recor
 
 
 def read_checkpoint(log: LogReader) -> SessionState | None:
-    data = log.checkpoint() or b""
+    return parse_checkpoint(log.checkpoint())
+
+
+def parse_checkpoint(data: bytes | None) -> SessionState | None:
+    data = data or b""
     return state_adapter().validate_json(data[len(_FOLD_VERSION) :]) if data.startswith(_FOLD_VERSION) else None
 
 

@@ -110,7 +110,7 @@ class Catalog(ABC):
             past = f"{select} WHERE (active IS NULL OR active <= {future})"
             order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT 1"
             last = [*sql.run(f"{past} AND status != '{EMPTY}' {order}")] or [*sql.run(f"{past} {order}")]
-            return [*last, *sql.run(f"{select} WHERE active > {future}")]
+            return [*last, *sql.run(f"{select} WHERE {sql.later_than('active', future)}")]
 
         return self._listed(*self._ask(find, None, progress))
 

@@ -59,7 +59,7 @@ class LocalRefresh(Refresh):
     def update_sessions(self, keys: Collection[str] | None) -> None:
         with self.transaction() as sql:
             unread = self._unread(sql, keys)
-            has_index = list(sql.execute("PRAGMA index_info (responses_by_uuid)"))
+            has_index = sql.select("PRAGMA index_info (responses_by_uuid)")
         if not has_index:
             with self.transaction(write=True) as sql:
                 sql.execute(UUID_INDEX)
@@ -81,15 +81,33 @@ class LocalRefresh(Refresh):
             self.bookmark = Bookmark(self._catalog_id, changes.token)
 
     def _unread(self, sql: StatementBuilder, keys: Collection[str] | None) -> set[str]:
-        unread = {key.decode(errors="surrogatepass") for (key,) in sql.execute("SELECT key FROM unread")}
+        unread = {key.decode(errors="surrogatepass") for (key,) in sql.select("SELECT key FROM unread")}
         return unread if keys is None else unread.intersection(keys)
 
-    def _was_erased(self, sql: StatementBuilder, update: RowUpdate) -> bool:
+    @contextmanager
+    def reading(self, keys: Collection[str] | None) -> Iterator[StatementBuilder]:
+        with self.transaction() as sql:
+            if not self._unread(sql, keys) <= self.skipped.keys():
+                raise CatalogChangedError
+            yield sql
+
+    def update_tools(self, wanted: SessionFilter) -> None:
+        with self.reading(wanted.keys) as sql:
+            chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
+            stale = sql.run(f"SELECT key, version {chosen} AND tools_version IS NOT version ORDER BY key")
+            behind = {key: Version.parse(version) for key, version in stale}
+            total = next(sql.run(f"SELECT count(*) {chosen}"))[0] + len(self.skipped)
+        self._catch_up_tools(behind, total)
+
+    def _erased(self, sql: StatementBuilder, updates: Sequence[RowUpdate]) -> set[str]:
         """A deletion removes the log first and the rows second, so this check keeps rows from coming back."""
-        if not isinstance(self._database, FileDatabase):
-            return False
-        now = self._backend.session_by_key(update.key).version()
-        return not (now and update.version and now.extends(update.version))
+
+        def is_there(update: RowUpdate) -> bool:
+            now = self._backend.session_by_key(update.key).version()
+            return bool(now and update.version and now.extends(update.version))
+
+        is_kept = isinstance(self._database, FileDatabase)
+        return {update.key for update in updates if is_kept and update.rows and not is_there(update)}
 
 
 class LocalCatalog(Catalog):

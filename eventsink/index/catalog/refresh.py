@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from eventsink.diagnostics import Progress
 from eventsink.index.catalog.session_rows import SessionRows
-from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.catalog.tool_rows import SavedCalls, ToolRows
 from eventsink.index.listing import SessionFilter
 from eventsink.session.many import SkippedSession, skipping
@@ -36,6 +36,11 @@ class RowState(NamedTuple):
     number: int | None = None
     version: str | None = None
     cursor: str | None = None
+
+    @property
+    def carried_on(self) -> int | None:
+        """This is the session's number if its rows can be added to, and None if they must be replaced."""
+        return self.number if self.version else None
 
     def resume(self) -> tuple[Cursor | None, Version | None]:
         return (
@@ -73,39 +78,16 @@ class Refresh(ABC):
         """Bring the sessions with these keys up to date, or else all."""
 
     @abstractmethod
-    def _unread(self, sql: StatementBuilder, keys: Collection[str] | None) -> set[str]:
-        """Return the keys of the sessions that are known to exist and have no rows, among these or all."""
+    def update_tools(self, wanted: SessionFilter) -> None:
+        """Bring the tool calls of these sessions up to date, after `update_sessions`."""
 
     @abstractmethod
-    def _was_erased(self, sql: StatementBuilder, update: RowUpdate) -> bool:
-        """Return whether the log that an update's rows come from has gone, so that they must not be saved."""
-
-    @contextmanager
-    def reading(self, keys: Collection[str] | None) -> Iterator[StatementBuilder]:
+    def reading(self, keys: Collection[str] | None) -> AbstractContextManager[StatementBuilder]:
         """Open the query's own transaction, unless one of the sessions has lost its rows since the refresh."""
-        with self.transaction() as sql:
-            if not self._unread(sql, keys) <= self.skipped.keys():
-                raise CatalogChangedError
-            yield sql
 
-    def update_tools(self, wanted: SessionFilter) -> None:
-        """Bring the tool calls of these sessions up to date. Progress is counted in sessions here."""
-        with self.reading(wanted.keys) as sql:
-            chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))}"
-            stale = sql.run(f"SELECT key, version {chosen} AND coalesce(tools_version, '') != version ORDER BY key")
-            behind = {key: Version.parse(version) for key, version in stale}
-            self._total = next(sql.run(f"SELECT count(*) {chosen}"))[0] + len(self.skipped)
-        self._done = 0
-        self._advance(self._total - len(behind))
-
-        def read(key: str, before: RowState) -> RowUpdate | None:
-            if before.number is None:
-                raise CatalogChangedError
-            update = self._read(key, before, self._read_tools)
-            self._advance(1)
-            return update if update.rows else None
-
-        self._update(behind, "tools_", read)
+    @abstractmethod
+    def _erased(self, sql: StatementBuilder, updates: Sequence[RowUpdate]) -> set[str]:
+        """Return the keys of the updates whose rows must not be saved, as when their log has gone."""
 
     def save(self, updates: Sequence[RowUpdate], prefix: str = "") -> list[str]:
         """Save the updates in one transaction, and return the keys of those that were overtaken by another change."""
@@ -113,10 +95,11 @@ class Refresh(ABC):
             return []
         overtaken = []
         with self.transaction(write=True) as sql:
+            erased = self._erased(sql, updates)
             states = _states(sql, [update.key for update in updates], prefix)
             for update in updates:
                 key, (number, *_), rows, version, cursor = update
-                if states.get(key, RowState()) != update.before or (rows and self._was_erased(sql, update)):
+                if states.get(key, RowState()) != update.before or key in erased:
                     overtaken.append(key)
                 elif rows:
                     rows.save(sql, key, number, str(version), str(cursor))
@@ -135,6 +118,20 @@ class Refresh(ABC):
             return None if is_known else update
 
         self._update(behind, "", read)
+
+    def _catch_up_tools(self, behind: Mapping[str, Version], total: int) -> None:
+        """Do as `_catch_up` for tool calls. Progress is counted in sessions here, of which there are `total`."""
+        self._done, self._total = 0, total
+        self._advance(total - len(behind))
+
+        def read(key: str, before: RowState) -> RowUpdate | None:
+            if before.number is None:
+                raise CatalogChangedError
+            update = self._read(key, before, self._read_tools)
+            self._advance(1)
+            return update if update.rows else None
+
+        self._update(behind, "tools_", read)
 
     def _update(
         self, behind: Mapping[str, Version | None], prefix: str, read: Callable[[str, RowState], RowUpdate | None]
@@ -169,7 +166,7 @@ class Refresh(ABC):
         return RowUpdate(key, before)
 
     def _read_session(self, log: LogReader, before: RowState) -> RowUpdate:
-        state, tracker = load_state(log), Tracker(SessionRows(before.number), *before.resume())
+        state, tracker = load_state(log), Tracker(SessionRows(before.carried_on), *before.resume())
         report_at = _REPORT_BYTES
         for batch in tracker.batches(log, state.meta.head.offset):
             if batch[-1].offset > report_at:
@@ -179,7 +176,7 @@ class Refresh(ABC):
         return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
 
     def _read_tools(self, log: LogReader, before: RowState) -> RowUpdate:
-        tracker = Tracker(ToolRows(before.number if before.cursor else None), *before.resume())
+        tracker = Tracker(ToolRows(before.carried_on), *before.resume())
         tracker.catch_up(log).finish(log, SavedCalls(before.number, self._select))
         return RowUpdate(log.session.key, before, tracker.projection, log.version, tracker.cursor)
 

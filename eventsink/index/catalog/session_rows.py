@@ -78,7 +78,7 @@ class SessionRows(Projection):
         self._lookup_keys: set[tuple[int, int]] = set()
         self._past_tags: set[tuple[str, str | None]] = set()
         self._began: int | None = None
-        self._changes_tags = self._changes_requests = False
+        self._changes_details = self._changes_tags = self._changes_requests = False
         self._inherits_bill = self._inherits_first = False  # either makes the session a fork
 
     def apply(self, record: Record) -> None:
@@ -88,9 +88,10 @@ class SessionRows(Projection):
             self._lookup_keys.update((record.offset, short_hash(key)) for key in fields["lookup_keys"] or ())
         if "tags" in fields or "usage" in fields:
             self._past_tags.update(tags_in(fields))
-            self._changes_tags |= kind in ("session_started", "session_updated")
         if kind in REQUEST_TYPES:
             self._changes_requests = True
+        elif kind in ("session_started", "session_updated"):
+            self._changes_details, self._changes_tags = True, self._changes_tags or "tags" in fields
         if kind in BILL_TYPES:
             self._add_to_bill(kind, record)
         elif self._began is not None or kind not in MESSAGE_TYPES:
@@ -101,6 +102,20 @@ class SessionRows(Projection):
         elif self._began is None:
             self._began = microseconds(datetime.fromisoformat(fields["ts"]))
 
+    @property
+    def adds_rows(self) -> bool:
+        """If this is false, as for most messages, saving the `progress` is as good as `finish` and `save`."""
+        is_billed = self._responses or self._corrections or self._running_totals
+        is_other = self._changes_details or self._changes_requests or self._inherits_first or self._lookup_keys
+        return self._earlier is None or bool(is_billed or is_other)
+
+    def progress(self, meta: SessionMeta) -> tuple[int | None, int | None, str | None, int | None]:
+        """Return the columns that any record may change: `updated`, `active`, `status`, and `began` if that is null."""
+        updated, active = (microseconds(each) if each else None for each in (meta.updated_at, meta.active_at))
+        if updated and meta.status == EMPTY:  # `updated` only orders listings
+            updated -= _BEFORE_ALL_OTHERS
+        return updated, active, _text(meta.status), self._began
+
     def finish(self, log: LogReader, state: SessionState, select: Select | None = None) -> None:
         """Do the rest of the work that needs the log. `state` must be as of the last record that was applied."""
         meta = state.meta
@@ -108,9 +123,7 @@ class SessionRows(Projection):
             self._add_corrections(log, select)
         try:
             as_stored = meta_adapter().dump_json(meta, indent=2, warnings=False) + b"\n"
-            times = [microseconds(each) if each else None for each in (meta.updated_at, meta.active_at)]
-            if times[0] and meta.status == EMPTY:  # `updated` only orders listings
-                times[0] -= _BEFORE_ALL_OTHERS
+            times = self.progress(meta)[:2]
             self._open_requests = [
                 (uuid, *_grouping(each.usage), *encode_amounts(usage_amounts(each.usage)), *_cause(each.usage))
                 for uuid, each in state.open_requests.by_uuid.items()
@@ -242,8 +255,8 @@ def _grouping(response: Json) -> tuple[Any, ...]:
     model, provider, agent = get("model") or UNKNOWN_MODEL, get("provider"), get("agent")
     if not {type(model), type(provider), type(agent)} <= _TEXT_TYPES:
         model, provider, agent = map(_text, (model, provider, agent))
-    tags = json.dumps({name: _text(value) for name, value in sorted(response["tags"].items())}) if get("tags") else None
-    return (datetime.fromisoformat(response["ts"]) - EPOCH) // _SECOND, model, provider, agent, tags
+    tags = get("tags") and to_json({name: _text(value) for name, value in sorted(response["tags"].items())}).decode()
+    return (datetime.fromisoformat(response["ts"]) - EPOCH) // _SECOND, model, provider, agent, tags or None
 
 
 def _unpriced_row(offset: int, usage: Json) -> tuple[Any, ...] | None:
@@ -271,14 +284,14 @@ def _add_spend(sql: StatementBuilder, number: int | None, first_offset: int) -> 
 def _save_excess(sql: StatementBuilder, number: int | None) -> None:
     """Compare the session's last running total with the usage before it: all its spend, less what came later."""
     last = "SELECT byte_offset, microseconds, by_model FROM running_totals WHERE session = ? ORDER BY 1 DESC LIMIT 1"
-    for offset, moment, by_model in list(sql.execute(last, [number])):
-        whole = sql.execute(f"SELECT model, {sql.sums('r')} FROM spend r WHERE session = ? GROUP BY 1", [number])
-        later = sql.execute(
+    for offset, moment, by_model in sql.select(last, [number]):
+        whole = sql.select(f"SELECT model, {sql.sums('r')} FROM spend r WHERE session = ? GROUP BY 1", [number])
+        later = sql.select(
             f"""SELECT model, {sql.sums("r")} FROM responses r
             WHERE session = ? AND byte_offset > ? AND usage_offset > ? AND NOT inherited GROUP BY 1""",
             [number, offset, offset],
         )
-        voided = sql.execute(
+        voided = sql.select(
             f"""SELECT uuid FROM responses {sql.indexed_by("voided_responses")}
             WHERE session = ? AND net_requests = 0 AND NOT inherited""",
             [number],
@@ -286,7 +299,7 @@ def _save_excess(sql: StatementBuilder, number: int | None) -> None:
         itemised = [(row[0], decode_amounts(row)) for row in whole]
         itemised += [(row[0], negated(decode_amounts(row))) for row in later]
         # The agent may or may not have counted a copy that was voided here, so its total then proves no excess.
-        has_voided_copy = any(is_response_uuid(uuid) for (uuid,) in list(voided))
+        has_voided_copy = any(is_response_uuid(uuid) for (uuid,) in voided)
         excess = {} if has_voided_copy else excess_over(json.loads(by_model), itemised)
         sql.execute("DELETE FROM excess WHERE session = ?", [number])
         sql.execute_many(

@@ -37,8 +37,8 @@ def spend_by_session(sql: StatementBuilder) -> Iterator[tuple[str, StoredSpend]]
         default_tags[number][name] = value
     waiting = {number for (number,) in sql.run("SELECT session FROM open_requests")}
     joined = sql.run(f"""
-        SELECT number, key, version, cursor, time, tags, {AMOUNT_COLUMNS}
-        FROM sessions LEFT JOIN spend ON session = number ORDER BY number""")
+        SELECT number, key, {sql.log_version}, cursor, time, tags, {AMOUNT_COLUMNS}
+        FROM sessions s LEFT JOIN spend ON session = number ORDER BY number""")
     for (number, key, version, cursor), group in groupby(joined, lambda row: row[:4]):
         rows = [(row[4], row[5], totals_of(decode_amounts(row))) for row in group if row[4] is not None]
         tags = default_tags.pop(number, {})

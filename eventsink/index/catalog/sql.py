@@ -17,7 +17,6 @@ from typing import Any
 
 from eventsink.events.base import now
 from eventsink.events.values import is_encodable, microseconds
-from eventsink.index.catalog.schema import INTEGER_COLUMNS
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
 from eventsink.projections.activity import CLOCK_SKEW
@@ -32,7 +31,7 @@ class StatementBuilder(ABC):
     """
 
     placeholder: str  # how a statement refers to the parameter whose name fills the braces
-    concatenation: str  # the aggregate that joins texts
+    log_version: str  # the version of the log that the row `sessions s` describes
     spend_key: str  # the unique key of `spend`
 
     def __init__(self) -> None:
@@ -43,8 +42,12 @@ class StatementBuilder(ABC):
         """Run a statement that is made from this builder's pieces, and return its rows."""
 
     @abstractmethod
-    def execute(self, statement: str, values: Sequence[object] = ()) -> Iterable[Any]:
-        """Run a statement that has a `?` for each value. It may be sent later, unless its rows are read."""
+    def select(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        """Run a statement that has a `?` for each value, and return its rows."""
+
+    @abstractmethod
+    def execute(self, statement: str, values: Sequence[object] = ()) -> object:
+        """Do as `select` for a statement that writes. It may be held back until the next one whose rows are needed."""
 
     @abstractmethod
     def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
@@ -53,6 +56,10 @@ class StatementBuilder(ABC):
     @abstractmethod
     def among(self, column: str, values: Iterable[str] | Iterable[int]) -> str:
         """Return the condition that a column has one of any number of session keys, or of numbers."""
+
+    @abstractmethod
+    def sums(self, table: str) -> str:
+        """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
 
     @abstractmethod
     def mapped(self, function: Callable[[Any], str | None], column: str, rows: str) -> str:
@@ -85,7 +92,7 @@ class StatementBuilder(ABC):
     def delete_rows(self, key: str, *, is_unread: bool) -> None:
         """Remove every row of a session. If it `is_unread`, it still exists and the next query must try it again."""
 
-    # The next four methods only guide a planner, and change no answer.
+    # The next five methods only guide a planner, and change no answer.
 
     def indexed_by(self, index: str) -> str:
         """Return what follows a table's alias to make the statement use this index."""
@@ -98,6 +105,10 @@ class StatementBuilder(ABC):
     def latest_first(self, column: str) -> str:
         """Return the terms that order `sessions` by `updated` or `active`, with nulls last."""
         return f"{column} DESC NULLS LAST"
+
+    def later_than(self, column: str, moment: str) -> str:
+        """Return the condition that `updated` or `active` is after the time in a parameter."""
+        return f"{column} > {moment}"
 
     def narrowed_to_tags(self, column: str, tags: Mapping[str, str]) -> list[str]:
         """Return conditions on a session's number that hold if any of its responses has these tags."""
@@ -115,11 +126,6 @@ class StatementBuilder(ABC):
 
     def texts(self, texts: Iterable[object]) -> str:
         return f"({', '.join(map(self.text, texts)) or 'NULL'})"
-
-    def sums(self, table: str) -> str:
-        """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
-        integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
-        return ", ".join((*integers, f"{self.concatenation}({table}.outsized, '')"))
 
     def tagged(self, column: str, table: str, tags: Mapping[str, str]) -> list[str]:
         """Return the conditions that the session with this number has each of the tags in a table of tags."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from blake3 import blake3
 
-from eventsink.index.catalog.schema import SESSION_TABLES, SPEND_KEY
+from eventsink.index.catalog.schema import INTEGER_COLUMNS, SESSION_TABLES, SPEND_KEY
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.scope import Patterns
 
@@ -18,7 +18,7 @@ from eventsink.index.scope import Patterns
 class SqliteBuilder(StatementBuilder):
     """This builder calls Python functions from inside a statement, and tells the planner which indexes to use."""
 
-    placeholder, concatenation, spend_key = ":{}", "group_concat", SPEND_KEY
+    placeholder, log_version, spend_key = ":{}", "s.version", SPEND_KEY
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         super().__init__()
@@ -36,6 +36,9 @@ class SqliteBuilder(StatementBuilder):
     def run(self, statement: str) -> Iterator[Any]:
         return self._connection.execute(statement, self._parameters)
 
+    def select(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        return self.execute(statement, values).fetchall()
+
     def execute(self, statement: str, values: Sequence[object] = ()) -> sqlite3.Cursor:
         return self._connection.execute(statement, values)
 
@@ -44,6 +47,10 @@ class SqliteBuilder(StatementBuilder):
 
     def among(self, column: str, values: Iterable[str] | Iterable[int]) -> str:
         return f"{column} IN (SELECT value FROM json_each({self.value(json.dumps(list(values)))}))"
+
+    def sums(self, table: str) -> str:
+        integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
+        return ", ".join((*integers, f"group_concat({table}.outsized, '')"))
 
     def mapped(self, function: Callable[[Any], str | None], column: str, rows: str = "") -> str:
         @lru_cache(maxsize=1 << 16)

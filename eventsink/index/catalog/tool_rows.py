@@ -5,7 +5,7 @@ Only a query about tools fills these rows, so that an import or a listing does n
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -81,6 +81,21 @@ class ToolRows(Projection):
         elif (call_ids := call_ids_in(record.fields)) or record.fields["type"] == "interrupt_cleared":
             self._call_ids.update(call_ids)
             self._postponed.append(record.offset)
+
+    @property
+    def adds_rows(self) -> bool:
+        """If this is false, no record concerned a tool, and there is no need to save."""
+        return self._earlier is None or bool(self._postponed)
+
+    @property
+    def early_approvals(self) -> list[int]:
+        """After `finish`, this is what `SavedCalls` will return once the rows are saved."""
+        return list(self._early_offsets.values())
+
+    def stored_rows(self) -> Iterator[tuple[ToolRun, tuple[Any, ...]]]:
+        """Yield each run that has changed with its `run_columns`, after `finish`."""
+        for run, (name, (*_, approval_offset, as_json)) in zip(self._changed, self._rows, strict=True):
+            yield run, (as_json, name, approval_offset)
 
     def finish(self, log: LogReader, saved: SavedCalls) -> None:
         """Do the rest of the work that needs the log."""
