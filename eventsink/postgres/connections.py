@@ -19,9 +19,12 @@ from eventsink.session import background
 
 _CONNECT_POLL_SECONDS, _PROBE_SECONDS = 0.02, 0.2
 _DEFAULTS = {"application_name": "eventsink", "keepalives_idle": 30, "keepalives_interval": 5, "keepalives_count": 3}
+_POOL_NAME = "eventsink"
 
-# Each failure to connect is raised to a caller, so the pool's own warning need not reach standard error too.
+# Each failure is raised to a caller, so the pool's warnings need not reach standard error too. Those that name the pool
+# come dozens of times a second in an outage, and are kept out of the program's own log as well.
 logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
+logging.getLogger("psycopg.pool").addFilter(lambda record: _POOL_NAME not in (record.args or ()))
 
 
 class NoAnswerError(psycopg.OperationalError):
@@ -109,7 +112,7 @@ class Connections:
             min_size=0,
             max_size=self._size,
             open=False,
-            name="eventsink",
+            name=_POOL_NAME,
             max_idle=60,
             reconnect_timeout=0,
             num_workers=1,

@@ -52,6 +52,13 @@ def test_a_wrong_url_is_named_without_its_password(postgres, caplog, url, cause)
     assert PASSWORD not in shown
 
 
+def test_a_refused_connection_is_raised_and_not_logged_as_well(caplog):
+    with pytest.raises(es.StorageUnavailableError):
+        es.EventStore(f"postgresql://app@127.0.0.1:{free_port()}/d").session("s")
+
+    assert caplog.messages == []
+
+
 def test_a_url_that_was_made_into_a_path_is_not_taken_for_a_folder(postgres_url):
     with pytest.raises(es.InvalidArgumentError, match="not as a Path"):
         es.EventStore(Path(postgres_url))
