@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+PIP := $(INSTALL) --quiet --constraint constraints.txt
 
 .PHONY: demo test test-long lint format schemas bench constraints
 
@@ -8,10 +9,10 @@ demo: .venv/core
 	$(BIN)/eventsink demo
 
 test: .venv/dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-long: .venv/dev
-	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto
+	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
+import gc
 import os
 import signal
 import subprocess
-import sys
 from textwrap import dedent
 
+import forking
 import pytest
 from helpers import program
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,17 @@ settings.register_profile("long", max_examples=3000, **QUIET)
 settings.load_profile("long" if os.environ.get("EVENTSINK_LONG_TESTS") else "quick")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The runtimes that the tests import last until exit, so the garbage collector need not look through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def isolated_home(tmp_path, monkeypatch):
     """No test, and no process that it starts, can see the user's data or keys."""
@@ -29,6 +41,7 @@ def isolated_home(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "home"))  # or each HTTP client would parse the system's bundle
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
     monkeypatch.chdir(tmp_path)
@@ -70,10 +83,9 @@ def cli(root):
     """Runs the real command, checks its exit status, and checks that it shows no traceback."""
 
     def run(*arguments, stdin=None, status=0, env=None):
-        command = [sys.executable, "-m", "eventsink", "--root", str(root), *map(str, arguments)]
+        command = ["-m", "eventsink", "--root", root, *arguments]
         data = stdin.encode() if isinstance(stdin, str) else stdin or b""
-        done = subprocess.run(command, input=data, capture_output=True, env=os.environ | (env or {}), timeout=120)
-        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        done = forking.run(command, forking.COMMAND_LINE, input=data, env=os.environ | (env or {}))
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == status, done.stderr + done.stdout
         return done
@@ -96,10 +108,10 @@ def spawn(root):
     """Starts Python code in a new process, with `root`, `store` and eventsink's names defined."""
     children = []
 
-    def start(code, *arguments):
+    def start(code, *arguments, imported=forking.LIBRARY):
         prelude = f"import os, sys, time\nfrom eventsink import *\nroot = {str(root)!r}\nstore = EventStore(root)\n"
-        command = [sys.executable, "-u", "-c", prelude + dedent(code), *map(str, arguments)]
-        children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        command = ["-u", "-c", prelude + dedent(code), *arguments]
+        children.append(forking.Forked(command, imported, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         return children[-1]
 
     yield start
