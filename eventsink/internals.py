@@ -31,7 +31,7 @@ class StoreInternals:
         if is_postgres(self.backend) and not self.backend.address.conflict:  # a conflicting copy has no rows there
             from eventsink.postgres.catalog import PostgresCatalog
 
-            return PostgresCatalog(self.backend)
+            return PostgresCatalog(self.backend, self.prices)
         from eventsink.index.catalog.local import LocalCatalog
 
         return LocalCatalog(self.backend, self.prices)
