@@ -51,6 +51,7 @@ COMMANDS = {
     "ship": Command("relay", "ship", "Publish records to NATS JetStream."),
     "collect": Command("relay", "collect", "Append what other hosts have shipped."),
     "pull": Command("relay", "pull", "Fetch one shipped session, to resume it here."),
+    "uncounted": Command("uncounted", "uncounted", "Say what spend a collector may lack."),
     "backup": Command("backup", "backup", "Copy the store to a folder, or bring that copy up to date."),
     "pack": Command("pack", "pack", "Compress the logs of idle sessions."),
     "verify": Command("audit", "verify", "Check that logs are as they were written."),

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,7 +26,7 @@ from eventsink.cli.common import (
     progress,
     say,
 )
-from eventsink.errors import NothingToImportError
+from eventsink.errors import NothingToImportError, StorageUnavailableError
 from eventsink.events import redact_secrets
 from eventsink.render.text import one_line, plural
 from eventsink.transfer.importing import ImportReport, import_sessions
@@ -43,8 +42,10 @@ _IDLE_WHILE_WATCHING = timedelta(hours=1)  # or each new line would unpack and p
 def import_(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="PATH", help="Files or folders. Default: every program's usual places."),
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH", help="Files, folders or a postgresql:// URL. Default: every program's usual places."
+        ),
     ] = None,
     format: Annotated[
         list[str] | None,
@@ -118,6 +119,12 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
             started = time.monotonic()
             try:
                 report = import_once()
+            except StorageUnavailableError as error:
+                if not reported:  # it has never answered, so the address may be wrong
+                    raise
+                if str(error) not in reported:
+                    complain(f"{error} Waiting for it.")
+                reported.add(str(error))
             except NothingToImportError as error:
                 if str(error) not in reported:
                     complain(f"{error} Waiting for some.")
@@ -145,6 +152,11 @@ def _print_import(report: ImportReport, *, by_format: bool = False) -> None:
         complain(str(line))
     if len(report.bad_lines) > _MAX_LINES_SHOWN:
         complain(f"... and {len(report.bad_lines) - _MAX_LINES_SHOWN:,} more, which --json lists.")
+    if report.deleted_at_source:
+        complain(
+            f"The other root has deleted {', '.join(map(one_line, report.deleted_at_source[:_MAX_LINES_SHOWN]))}. An "
+            "import deletes nothing: run `eventsink rm` here, with --keep-usage to keep the bill, and import again."
+        )
     if report.unmasked:
         complain(
             f"--redact masks only new events, and secrets that were stored earlier are still in "

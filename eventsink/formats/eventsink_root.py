@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import unquote
 
 from eventsink.billing.bill import Bill
@@ -16,11 +18,27 @@ from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.formats.common.response_uuids import is_response_uuid
 from eventsink.projections.context import RANGE_FIELDS
+from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.files.backend import FileSession
 from eventsink.storage.files.paths import PACKED_LOG, SessionFolder
 from eventsink.storage.reader import LogReader
 
 NAME = "eventsink"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredSource(Source):
+    """This source is a `session` of a store without files. Its one path is its key, which names it in messages."""
+
+    session: StoredSession
+
+
+def sources_in(backend: Backend) -> list[Source]:
+    versions = backend.changes().versions
+    return [
+        StoredSource(NAME, each.id, (Path(each.key),), key=each.key, revision=str(versions[each.key]), session=each)
+        for each in map(backend.session_by_key, sorted(versions))
+    ]
 
 
 def recognise(candidate: Candidate) -> Source | None:
@@ -41,7 +59,10 @@ def recognise(candidate: Candidate) -> Source | None:
 @contextmanager
 def open_log(source: Source, reader: SourceReader) -> Iterator[LogReader]:
     """Open the other root's log. A lost tail is added to `reader.errors`, so that the rest is still imported."""
-    session = FileSession(SessionFolder.around(source.files[0], source.session_id, reader.fs))
+    if isinstance(source, StoredSource):
+        session = source.session
+    else:
+        session = FileSession(SessionFolder.around(source.files[0], source.session_id, reader.fs))
     with session.read(on_lost_tail=reader.errors.append) as log:
         if log.data.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
             raise UnreadableSourceError(

@@ -31,6 +31,11 @@ class PostgresDocuments:
     def read(self, name: str) -> bytes | None:
         return next((data for (data,) in self._run(f"SELECT data {_NAMED}", name)), None)
 
+    def read_folder(self, folder: str) -> dict[str, bytes]:
+        """Return every document under `folder` in one statement, by its name there."""
+        rows = self._run(f"SELECT name, data {_FROM} AND starts_with(name, %(name)s)", prefix := f"{folder}/")
+        return {name.removeprefix(prefix): data for name, data in rows}
+
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
         statement = _WRITE.replace("{commit}", DURABLY if durable else WITHOUT_SYNC)
         self._run(statement, name, data=data, revision=random_number())

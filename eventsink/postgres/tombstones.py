@@ -26,7 +26,9 @@ class TombstoneRows:
         return [line for (line,) in self._database.run(_READ, self._keys)]
 
     def add(self, log_id: str | None, *, kept_usage: bool, is_masking: bool = False) -> None:
-        line = tombstone_line(log_id, kept_usage=kept_usage, is_masking=is_masking)
+        self.add_line(tombstone_line(log_id, kept_usage=kept_usage, is_masking=is_masking))
+
+    def add_line(self, line: bytes) -> None:
         self._database.run(_ADD, self._keys | {"line": line})
 
     def hide(self) -> None:

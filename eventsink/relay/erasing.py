@@ -192,7 +192,7 @@ class _Eraser:
 
     async def await_confirmations(self, seconds: float) -> None:
         """Wait until every known shipper and collector has confirmed every erasure, and report those that have not."""
-        deadline, here = time.monotonic() + seconds, place_of(self._store)
+        deadline, here = time.monotonic() + seconds, await self._on_disk(place_of, self._store)
         last = await self._erasures.last_erasure()
         consumers = await self._stream.js.consumers_info(self._stream.name)
         while last:

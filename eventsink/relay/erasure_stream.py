@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -18,7 +19,7 @@ from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 from pydantic import BaseModel, ValidationError
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError
+from eventsink.errors import EventSinkError, StorageUnavailableError
 from eventsink.relay.connection import Connector, MessageId, NotPermittedError, OpenStream
 from eventsink.relay.erasure import Erasure
 from eventsink.relay.wire import subject_of
@@ -29,6 +30,7 @@ from eventsink.store import EventStore
 Model = TypeVar("Model", bound=BaseModel)
 
 _RETRY_SECONDS = 60.0
+_STORE_NAME = "name-in-fleet"
 
 
 class Confirmation(BaseModel):
@@ -40,7 +42,13 @@ class Confirmation(BaseModel):
 
 
 def place_of(store: EventStore) -> str:
-    return f"{socket.gethostname()}:{store.internals.backend.location}"
+    """Return a name that no other store in the fleet has. That of a database is the same from every host."""
+    backend = store.internals.backend
+    if backend.folder:
+        return f"{socket.gethostname()}:{backend.location}"
+    if backend.documents.version(_STORE_NAME) is None:  # two hosts may each have a database at localhost
+        backend.documents.write(_STORE_NAME, f"{backend.location} #{secrets.token_hex(4)}".encode())
+    return (backend.documents.read(_STORE_NAME) or b"").decode()
 
 
 class ErasureStream:
@@ -135,6 +143,8 @@ class ErasureFollower:
             try:
                 await self._on_disk(partial(erasure.apply, self._store, receives=self._job == "collect"))
                 applied.append(erasure)
+            except StorageUnavailableError:
+                raise
             except EventSinkError as error:
                 warn("a session could not be erased", session_id=erasure.session_id, error=str(error))
                 self.failures.append(SkippedSession(erasure.session_id, f"It could not be erased. {error}"))
@@ -142,7 +152,7 @@ class ErasureFollower:
         if self._done != before:
             await self._on_disk(self._documents.write, self._name, json.dumps(self._done).encode())
         if self._confirmed != self._done.seq:
-            place = place_of(self._store)
+            place = await self._on_disk(place_of, self._store)
             await self._erasures.confirm(Confirmation(member=self._member, place=place, seq=self._done.seq))
             self._confirmed = self._done.seq
 

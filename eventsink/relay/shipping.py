@@ -98,7 +98,7 @@ class _Shipper:
         on_disk = self._connector.on_disk
         shipped = await on_disk(self._state.load)
         await on_disk(self._state.save, [], await lost_sessions(stream, shipped.values()))
-        member = f"ship-{blake3(place_of(self._store).encode()).hexdigest(6)}"
+        member = f"ship-{blake3((await on_disk(place_of, self._store)).encode()).hexdigest(6)}"
         erasures = ErasureFollower(stream, self._connector, self._store, member)
         new_outbox = partial(Outbox, self._backend, shipped, self._keys, stream.max_fragment_bytes)
         await self._erase(erasures)

@@ -9,18 +9,24 @@ from contextlib import closing, suppress
 from eventsink.disk.filesystem import Folder, names_in
 from eventsink.errors import EventSinkError, storage_errors
 from eventsink.formats.common.chat_names import base64_stem, percent_stem, underscore_stem
+from eventsink.session.uncounted import SET_ASIDE
 from eventsink.storage.backend import StoredSession
 
+SHIPPED = "cache/shipped"  # a database keeps what it has shipped in the documents `<stream>/<key>` under this
 _OLD_IMPORT_CACHE = "cache/imports.json"  # it has the paths of imported files, where today's has their digests
 
 
 def hide_id(session: StoredSession) -> None:
     """Hide the id of a session that has been deleted. This can be run again after any failure."""
-    session.backend.documents.remove(_OLD_IMPORT_CACHE)
+    documents = session.backend.documents
+    documents.remove(_OLD_IMPORT_CACHE)
     if root := session.backend.folder:
         _refuse_old_file(root, session.id)
         _forget_shipping(root, session.key)
-        _remove_set_aside_messages(root, session)
+    else:
+        for folder in documents.names(SHIPPED):
+            documents.remove(f"{SHIPPED}/{folder}/{session.key}")
+    _remove_set_aside_messages(session)
     session.hide_id()
 
 
@@ -47,10 +53,10 @@ def _forget_shipping(root: Folder, key: str) -> None:
                 path.unlink(missing_ok=True)
 
 
-def _remove_set_aside_messages(root: Folder, session: StoredSession) -> None:
+def _remove_set_aside_messages(session: StoredSession) -> None:
     """Remove the malformed messages that a collector has kept from the session's subject."""
     documents = session.backend.documents
-    for name in (f"relay/set-aside/{each}" for each in names_in(root.fs, root.path / "relay" / "set-aside")):
+    for name in (f"{SET_ASIDE}/{each}" for each in documents.names(SET_ASIDE)):
         with suppress(ValueError, LookupError, TypeError):
             subject = json.loads((documents.read(name) or b"").partition(b"\n")[0])["subject"]
             if subject.partition(".")[2].replace("=", ".") == session.key:

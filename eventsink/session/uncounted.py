@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from eventsink.errors import EventSinkError
 from eventsink.events.base import now
 from eventsink.session.lineage import key_on_host, with_successors
 from eventsink.session.state import load_state
-from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.backend import Backend, Documents, StoredSession
+from eventsink.storage.chain import json_field
 
 CONFLICTS_CHANGED = "relay/conflicts-changed"  # a collector writes it anew whenever a conflicting copy has grown
-SET_ASIDE, _MISSED = "relay/set-aside", "relay/missed"
+SET_ASIDE, MISSED = "relay/set-aside", "relay/missed"
+NOTES = {"missed": MISSED, "set_aside": SET_ASIDE}  # the folder of documents for each cause that has one
 
 _SHIP_AGAIN = "run `eventsink ship --from 1` on {}, and `eventsink collect` here"
+_DISMISS = "Then run `eventsink uncounted --dismiss {}`."
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +69,12 @@ class UncountedFinder:
         found = [each for session in self._conflicted for each in self._conflicts(session)]
         held = (backend.session_by_key(key) for key in backend.keys("pending") if keys is None or key in keys)
         found += [_held(session) for session in held if session.pending.names()]
-        if documents.names(_MISSED):
-            advice = f"To get them, {_SHIP_AGAIN.format('each host')}. Then remove {documents.location(_MISSED)}."
+        if documents.names(MISSED):
+            advice = f"To get them, {_SHIP_AGAIN.format('each host')}. {_DISMISS.format('missed')}"
             found.append(UncountedSpend("missed", None, "records that were lost before they were collected", advice))
         if documents.names(SET_ASIDE):
-            advice = f"Each file in {documents.location(SET_ASIDE)} says why. Fix that, "
-            advice += f"{_SHIP_AGAIN.format('the host')}. Then remove the files."
+            advice = "`eventsink uncounted` says why. Fix that, "
+            advice += f"{_SHIP_AGAIN.format('the host')}. {_DISMISS.format('set_aside')}"
             found.append(UncountedSpend("set_aside", None, "messages that the collector set aside", advice))
         return found
 
@@ -81,14 +85,24 @@ class UncountedFinder:
             if self._verdicts.get(copy, (None,))[0] != versions:
                 self._verdicts[copy] = versions, _has_other_spend(copy, holders)
             if self._verdicts[copy][1]:
-                advice = f"To count it, run `eventsink import {copy.backend.location}`."
+                advice = f"To count it, run `eventsink import {shlex.quote(str(copy.backend.location))}`."
                 yield UncountedSpend("conflict", session.id, f"a conflicting log of session {session.id!r}", advice)
 
 
 def note_missed(backend: Backend, what: str) -> None:
     """Keep a note that makes every report incomplete until a person removes it."""
-    name = f"{_MISSED}/{now():%Y%m%d-%H%M%S}-{os.urandom(4).hex()}.txt"
+    name = f"{MISSED}/{now():%Y%m%d-%H%M%S}-{os.urandom(4).hex()}.txt"
     backend.documents.write(name, f"{what}\n".encode())
+
+
+def read_notes(documents: Documents, folder: str) -> dict[str, str]:
+    """Return in words what each note in one of the `NOTES` folders says, by the name of its document."""
+    notes = {}
+    for name in (f"{folder}/{each}" for each in documents.names(folder)):
+        line = (documents.read(name) or b"").partition(b"\n")[0]
+        reason = json_field(line, "reason")
+        notes[name] = f"{json_field(line, 'subject')}: {reason}" if reason else line.decode(errors="replace")
+    return notes
 
 
 def note_spend_to_be_erased(session: StoredSession) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta, tzinfo
+from pathlib import Path
 
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
@@ -15,7 +17,7 @@ from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.formats import format_named
 from eventsink.formats.common.database import reusing_connections
-from eventsink.formats.common.importer import Importer
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import BadLine
 from eventsink.index.scope import parse_zone
 from eventsink.retention import Removal, remove_sessions
@@ -24,6 +26,7 @@ from eventsink.session.packing import check_packable
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 from eventsink.transfer.import_cache import ImportCache
+from eventsink.transfer.moving import StoreMove, moves_into
 from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search, search_places
 from eventsink.transfer.shared_responses import assign_payers
@@ -67,6 +70,7 @@ class ImportReport:
         packed: The ids of the sessions that `pack` has packed.
         by_format: For each format that was found, its `places`, its number of `sessions`, and how many were `imported`.
         empty_paths: The paths that were asked for and held nothing that could be read.
+        deleted_at_source: The ids of the sessions that are still here, though an imported root has deleted them.
     """
 
     imported: list[str] = field(default_factory=list)
@@ -80,6 +84,7 @@ class ImportReport:
     by_format: dict[str, FormatSummary] = field(default_factory=dict)
     empty_paths: list[str] = field(default_factory=list)
     packed: list[str] = field(default_factory=list)
+    deleted_at_source: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -119,7 +124,7 @@ def import_sessions(
 
     Args:
         store: The store to import into.
-        paths: Files, or folders to search. Without any, each program's usual places are searched.
+        paths: Files, folders to search, or `postgresql://` URLs. Without any, each program's usual places are searched.
         format: The only format or formats to look for, by name or as an `Importer`. By default all are.
         tags: Tags to give every imported session.
         usage_only: Whether to import only tokens, times and session details, and no text.
@@ -148,12 +153,20 @@ def import_sessions(
     options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only, own_importers=own)
     backend, began_ns = store.internals.backend, time.time_ns()
     report, cache = ImportReport(), ImportCache(backend, options)
-    found = search_places(places := places_to_search(paths, chosen), sessions_folder(backend))
+    places = places_to_search(paths, chosen, backend)
+    moves = moves_into(store, places)
+    found = search_places(
+        places, sessions_folder(backend), may_be_empty=any(each.has_tombstones for each in moves.values())
+    )
+    moved, done = _move({} if redact or usage_only else moves, found, options.tags, progress)
+    to_merge = {
+        id_: rest for id_, sources in found.by_session.items() if (rest := [s for s in sources if s not in done])
+    }
     report.failed += [
         FailedImport(str(each.filename), f"It cannot be read: {each.strerror}.") for each in found.failures
     ]
-    report.empty_paths = [str(each.path) for each in places if not (each.is_usual or found.by_place[each.path])]
-    measured = {id_: ImportJob(list(each), *cache.measure(list(each))) for id_, each in found.by_session.items()}
+    report.empty_paths = [each.name for each in places if not (each.is_usual or found.by_place[each.path])]
+    measured = {id_: ImportJob(each, *cache.measure(each)) for id_, each in to_merge.items()}
     newly_watched = watch.choose({id_: job.modified_ns for id_, job in measured.items()}) if watch else set()
     jobs = []
     for session_id, job in measured.items():
@@ -162,7 +175,7 @@ def import_sessions(
         else:
             jobs.append(job)
     jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
-    if jobs or (report.unchanged and not cache.has_assigned_payers):
+    if jobs or moved.total() or ((report.unchanged or moved) and not cache.has_assigned_payers):
         cache.has_assigned_payers = False
         try:
             total = sum(job.size for job in jobs)
@@ -172,8 +185,11 @@ def import_sessions(
             cache.has_assigned_payers = not failures
         finally:
             cache.save()
+    _add_moved(report, moved)
+    for move in moves.values():
+        report.deleted_at_source += move.copy_tombstones()
     _note_places(store, places, found, began_ns)
-    _count_by_format(report, found)
+    _count_by_format(report, places, found)
     if mask_stored:
         masking = remove_sessions(store.internals, report.unmasked, Removal(mask=redact))
         report.masked, report.unmasked = masking.deleted, list(masking.failed)
@@ -188,6 +204,26 @@ def import_sessions(
             FailedImport(str(backend.session(each).log_location), e) for each, e in packing.failed.items()
         ]
     return report
+
+
+def _move(
+    moves: Mapping[Path, StoreMove], found: FoundSources, tags: Mapping[str, str], progress: Progress | None
+) -> tuple[Counter[str], set[Source]]:
+    """Run the moves. Return how many records each copied session gained, and the sources that need no merging."""
+    added, done = Counter[str](), set[Source]()
+    for path, move in moves.items():
+        move.copy_logs(tags, progress)
+        move.copy_documents()
+        added.update(move.added)
+        done.update(each for each in found.by_place[path] if move.has_copied(each))
+    return added, done
+
+
+def _add_moved(report: ImportReport, moved: Counter[str]) -> None:
+    """Report the moved sessions, each once, though another source may have added to it too."""
+    report.events += moved.total()
+    report.imported = list(imported := dict.fromkeys([*+moved, *report.imported]))
+    report.unchanged = [each for each in dict.fromkeys([*moved, *report.unchanged]) if each not in imported]
 
 
 def _outcomes(
@@ -227,7 +263,7 @@ def _collect(
 def _note_places(store: EventStore, places: list[SearchPlace], found: FoundSources, began_ns: int) -> None:
     """Remember the folders and databases, but no path that names a session, since its id may have to be erased."""
     imported, own_root = {}, store.internals.backend.folder
-    for path, importers, _ in places:
+    for path, importers, *_ in (each for each in places if not each.store):
         sources = found.by_place[path]
         names = {name for each in sources for name in (each.session_id, session_key(each.session_id))}
         holds_the_store = own_root and own_root.path.resolve().is_relative_to(path)
@@ -239,11 +275,11 @@ def _note_places(store: EventStore, places: list[SearchPlace], found: FoundSourc
         note_imported(store.internals.backend.documents, imported)
 
 
-def _count_by_format(report: ImportReport, found: FoundSources) -> None:
+def _count_by_format(report: ImportReport, places: list[SearchPlace], found: FoundSources) -> None:
     imported = set(report.imported)
-    for place, sources in found.by_place.items():
+    for place, sources in {each.name: found.by_place[each.path] for each in places}.items():
         for name in dict.fromkeys(source.format for source in sources):
-            report.by_format.setdefault(name, FormatSummary()).places.append(str(place))
+            report.by_format.setdefault(name, FormatSummary()).places.append(place)
     for session_id, of_session in found.by_session.items():
         summary = report.by_format[next(iter(of_session)).format]
         summary.sessions += 1

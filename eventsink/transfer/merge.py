@@ -31,8 +31,7 @@ def merge(engine: Engine, source: Source, options: ImportOptions, watch: ImportW
     With a `watch`, the reading carries on from the last one if it can, and is left open for the next.
     """
     if not options.tags.items() <= engine.state.meta.tags.items():  # otherwise the log's start need not be read
-        dropped = dropped_tags(engine.log)
-        options = replace(options, tags={name: value for name, value in options.tags.items() if name not in dropped})
+        options = replace(options, tags=tags_not_dropped(engine, options.tags))
     with storage_errors("import", source.files[0]):
         stamps, reading = (stamps_of(source, options.fs), watch.take(source)) if watch else ({}, None)
         if reading and reading.can_continue(source, stamps, engine):
@@ -42,7 +41,7 @@ def merge(engine: Engine, source: Source, options: ImportOptions, watch: ImportW
         else:
             reader, deduplicator = SourceReader(options.fs, options.zone, is_watched=watch is not None), None
             result = _merge_whole(engine, source, reader, options)
-    _tag(engine, options.tags)
+    add_tags(engine, options.tags)
     if watch and reader.read_on and not result.was_unmasked:
         deduplicator = deduplicator or Deduplicator(engine, options.importer_of(source))
         watch.keep(OpenReading(source, stamps, reader, deduplicator))
@@ -114,7 +113,12 @@ def _prepared(draft: Draft, options: ImportOptions) -> Draft:
     return to_draft(from_record(draft.fields), options.redact) if options.redact else draft
 
 
-def _tag(engine: Engine, tags: Mapping[str, str]) -> None:
+def tags_not_dropped(engine: Engine, tags: Mapping[str, str]) -> dict[str, str]:
+    dropped = dropped_tags(engine.log)
+    return {name: value for name, value in tags.items() if name not in dropped}
+
+
+def add_tags(engine: Engine, tags: Mapping[str, str]) -> None:
     meta = engine.state.meta
     if meta.updated_at and not tags.items() <= meta.tags.items():
         engine.write([to_draft(SessionUpdated(tags=dict(tags), ts=meta.updated_at))])
