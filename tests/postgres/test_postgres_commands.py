@@ -74,7 +74,7 @@ def assert_same_on_both(run, root, tmp_path, monkeypatch, lines):
 
 def test_commands_print_what_they_print_for_a_folder(run, root, tmp_path, monkeypatch):
     (prices := tmp_path / "prices.toml").write_text("[models.m]\ninput = 2\n")
-    transcript = chat("imported", turns=2).write()
+    transcript = chat("imported", turns=2).write().absolute()
     formats = ("html", "markdown", "recursive", "swink", "clawft", "parquet")
     reading = ["ls", "ls --json", "show s", "show s --context", "show s --json", "tail", "replay s --json"]
     reports = ["cost --by model,day,tag:user", "cost s --explain", "cost --html cost.html", "tools", "tools --calls"]
@@ -145,7 +145,7 @@ def test_a_server_that_goes_away_midway_is_not_held_against_the_sessions(run, ro
     Path("logs").mkdir()
     for name in "abc":
         run(root, f"record {name}")
-        Path("logs", f"{name}.jsonl").write_bytes(chat(name).data())
+        Path("logs", f"{name}.jsonl").write_bytes(chat(name).data)
     store.close()
     original, is_away = Database.run, []
 

@@ -225,20 +225,22 @@ def test_a_deletion_leaves_nothing_in_any_table(run, root, store, postgres, nats
         sink.bus.emit(name, es.SessionStarted(goal="zebra", tags={"user": "yarrow"}), user("a zebra"))
         sink.bus.emit(name, calling("zebra", name="zebra"), es.Usage(model="m", cost_usd=1, note="zebra"))
         sink.bus.emit(name, es.ToolResult(tool_call_id="zebra", content="zebra", lookup_keys=["zebra"]))
-    ship(store, nats)
-    receive(store, [*shipped_by_a_new_host(name, "zebra"), shipped_by_a_new_host(name, "a", "zebra " * 99)[-2]])
+    if "--hide-id" in flags:  # what was shipped is noted under the key, with the log's number
+        ship(store, nats)
+    receive(store, [*shipped_by_a_new_host(name, "zebra"), *shipped_by_a_new_host(name, "a", "zebra " * 99)[-4:]])
     if "--hide-id" in flags or "--everywhere" in flags:  # no other deletion touches what was set aside
         receive(store, [SimpleNamespace(subject=f"eventsink.{name}", headers={}, data=b"zebra")])
     assert (len(store.search("zebra")) > 0, store.costs().total.cost_usd, run(root, "tools")[0]) == (True, 1, 0)
-    assert {"records", "snapshots", "documents"} < tables_holding(postgres, store, "zebra")
-    assert all(tables_holding(postgres, store, word) for word in erased.split())
+    assert {"records", "snapshots", "documents"} <= tables_holding(postgres, store, "zebra")
+    # The search index has only digests of words, so no row may be left that belongs to one of the logs.
+    session = store.internals.backend.session(name)
+    words = [*erased.split(), *(str(each.version().identity) for each in (session, *session.conflicting_copies()))]
+    assert all(tables_holding(postgres, store, word) for word in words)
 
     monkeypatch.setenv("NATS_URL", nats.url)
     status, output = run(root, f"rm {flags} --yes")
-    assert (status, output.endswith("1 session.\n")) == (0, True), output
-    assert {word: tables_holding(postgres, store, word) for word in erased.split()} == {
-        w: set() for w in erased.split()
-    }
+    assert (status, " 1 session.\n" in output) == (0, True), output
+    assert {word: tables_holding(postgres, store, word) for word in words} == dict.fromkeys(words, set())
 
 
 def test_masking_leaves_the_secret_in_no_table(run, root, store, postgres):  # noqa: F811

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from eventsink.diagnostics import Progress, warn
-from eventsink.errors import StorageError, storage_errors
+from eventsink.errors import StorageError, StorageUnavailableError, storage_errors
 from eventsink.index.search.folder import IndexFolder
 from eventsink.index.search.hits import SearchResults
 from eventsink.index.search.parts import IndexParts
@@ -89,7 +89,7 @@ class Searcher:
 
 
 def warn_unless_read_only(error: StorageError) -> None:
-    if error.errno not in _READ_ONLY:
+    if error.errno not in _READ_ONLY and not isinstance(error, StorageUnavailableError):  # the scan raises that
         warn("searching without the index", error=str(error))
 
 
