@@ -25,10 +25,10 @@ _COUNT_RESET = """
     UPDATE search_indexes SET resets = resets + 1,
     written = CASE WHEN xmin = written::xid THEN pg_current_xact_id() END WHERE number = %(index)s"""
 
-_ENTRY = "log, cursor, s.version, is_behind, first_head, facets"
+_ENTRY = "log, cursor, s.version, s.is_behind, first_head, facets"
 _ENTRIES = f"SELECT key, {_ENTRY} FROM {{schema}}.search_logs s JOIN {{schema}}.logs ON number = log"
 _CHOSEN_ENTRIES = f"{_ENTRIES} WHERE index = %(index)s AND key = ANY (%(keys)s::text[])"
-_ENTRIES_BEHIND = f"{_ENTRIES} WHERE index = %(index)s AND is_behind"
+_ENTRIES_BEHIND = f"{_ENTRIES} WHERE index = %(index)s AND s.is_behind"
 _ADD_ENTRY = f"""
     INSERT INTO {{schema}}.search_logs AS s (log, index, cursor)
     SELECT l.number, i.number, %(cursor)s FROM {{schema}}.logs l, {{schema}}.search_indexes i
