@@ -64,6 +64,7 @@ def assert_same_on_both(run, root, tmp_path, monkeypatch, lines):
         for name, each in ("files", tmp_path / "root"), ("database", root):
             (tmp_path / name).mkdir(exist_ok=True)
             monkeypatch.chdir(tmp_path / name)
+            monkeypatch.setenv("HOME", str(tmp_path / name))
             status, output = run(each, line.removeprefix("!"))
             assert bool(status) == line.startswith("!"), (line, output)
             output = output.replace(str(es.EventStore(each).internals.backend.location), "ROOT")
@@ -81,7 +82,7 @@ def test_commands_print_what_they_print_for_a_folder(run, root, tmp_path, monkey
     monkeypatch.setenv("EVENTSINK_PRICES", str(prices))
     lines = ["ls", "record s", f"import {transcript}", f"import {transcript}", *reading, *reports, "search pears"]
     lines += [f"export s --format {each} -o out-{each}" for each in formats]
-    lines += ["restore imported --to claude", "verify", "seal", "repair", "rebuild", "uncounted", "backup copy"]
+    lines += ["restore imported", "verify", "seal", "repair", "rebuild", "uncounted", "backup copy"]
     assert_same_on_both(run, root, tmp_path, monkeypatch, lines)
 
     prices.write_text("[models.m]\ninput = 3\n")

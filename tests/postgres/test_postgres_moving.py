@@ -240,7 +240,7 @@ def test_a_deletion_leaves_nothing_in_any_table(run, root, store, postgres, nats
     monkeypatch.setenv("NATS_URL", nats.url)
     status, output = run(root, f"rm {flags} --yes")
     assert (status, " 1 session.\n" in output) == (0, True), output
-    assert {word: tables_holding(postgres, store, word) for word in words} == dict.fromkeys(words, set())
+    assert [(word, table) for word in words for table in tables_holding(postgres, store, word)] == []
 
 
 def test_masking_leaves_the_secret_in_no_table(run, root, store, postgres):  # noqa: F811
