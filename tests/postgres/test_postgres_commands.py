@@ -68,7 +68,7 @@ def assert_same_on_both(run, root, tmp_path, monkeypatch, lines):
             status, output = run(each, line.removeprefix("!"))
             assert bool(status) == line.startswith("!"), (line, output)
             output = output.replace(str(es.EventStore(each).internals.backend.location), "ROOT")
-            outputs.append(re.sub(rf"{tmp_path / name}|\b[0-9a-f]{{64}}\b", "", output))
+            outputs.append(re.sub(rf"{tmp_path / name}|\b[0-9a-f]{{64}}\b|sealed_at.*", "", output))
         assert outputs[0] == outputs[1], line
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and PASSWORD.encode() in path.read_bytes()]
 
