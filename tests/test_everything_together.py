@@ -6,12 +6,16 @@ come back.
 """
 
 import os
+import threading
 from collections import Counter
+from multiprocessing import forkserver
 from random import Random
 
 import pytest
 from helpers import TESTS
 from together import checks, stories
+from together.history import Operation
+from together.workers import Worker
 from together.world import World
 
 ROUNDS = 8
@@ -41,6 +45,27 @@ def test_nothing_is_lost_brought_back_repeated_or_miscounted(tmp_path, monkeypat
     operations = world.history.operations.values()
     assert {"emit", "turn", "approve", "delete"} <= {each.name for each in operations if each.is_done}
     print(f"seed {seed}: {len(operations)} operations, {dict(Counter(each.outcome for each in operations))}")
+
+
+def test_a_killed_worker_is_not_taken_for_a_crashed_one_while_another_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"))
+    workers, read_signed = [Worker(tmp_path, None)], forkserver.read_signed
+    starter = threading.Thread(target=lambda: workers.append(Worker(tmp_path, None)))
+
+    def read_after_another_start(pipe):
+        if not starter.ident:
+            starter.start()
+            starter.join(0.5)  # it must wait for this read
+        return read_signed(pipe)
+
+    monkeypatch.setattr(forkserver, "read_signed", read_after_another_start)
+    try:
+        emit = Operation(1, "emit", ("s",), {"tags": {}, "tokens": 1})
+        assert workers[0].run(emit, fatal_change=1, on_point=None) == ("killed", None)
+    finally:
+        starter.join()
+        for worker in workers:
+            worker.close()
 
 
 def assert_sound(world):

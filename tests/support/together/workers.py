@@ -16,6 +16,8 @@ from eventsink.recording.failures import causes
 
 _FILE_CHANGES = {LocalFile: ("write", "truncate", "sync"), LocalFileSystem: ("make_dir", "replace", "remove")}
 _PATIENCE_SECONDS = 120
+# Starting a process polls all the others. An exit code can be read only once, and a second reader takes it to be 255.
+_exit_codes = threading.Lock()
 # All but the first would otherwise be imported on first use, in each new worker.
 _PRELOADED = [
     "together.operations",
@@ -38,7 +40,8 @@ class Worker:
         context.set_forkserver_preload(_PRELOADED)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, folder, server), daemon=True)
-        self._process.start()
+        with _exit_codes:
+            self._process.start()
         theirs.close()
 
     def run(self, operation, fatal_change, on_point):
@@ -52,8 +55,8 @@ class Worker:
                 on_point(value)
                 self._pipe.send(None)
         except (EOFError, ConnectionError):
-            self._process.join()
-            assert self._process.exitcode == -signal.SIGKILL, f"the worker crashed in operation {operation.number}"
+            code = self._exit_code()
+            assert code == -signal.SIGKILL, f"the worker crashed in operation {operation.number}, with exit code {code}"
             return "killed", None
         raise AssertionError(f"operation {operation.number} hangs")
 
@@ -62,8 +65,13 @@ class Worker:
 
     def close(self):
         self.kill()
-        self._process.join()
+        self._exit_code()
         self._pipe.close()
+
+    def _exit_code(self):
+        with _exit_codes:
+            self._process.join()
+            return self._process.exitcode
 
 
 class Job:
