@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from eventsink.diagnostics import Progress
-from eventsink.errors import EventSinkError, InvalidArgumentError, SessionNotFoundError, StorageUnavailableError
+from eventsink.errors import (
+    EventSinkError,
+    InvalidArgumentError,
+    SessionNotFoundError,
+    StorageError,
+    StorageUnavailableError,
+)
 from eventsink.events.base import now
 from eventsink.events.codec import Redact
 from eventsink.events.values import EPOCH
@@ -16,11 +23,12 @@ from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.session.age import is_old, last_active
 from eventsink.session.deletion import delete_text
-from eventsink.session.lineage import read_lineage, with_successors
+from eventsink.session.lineage import Lineage, read_lineage, save_lineage, with_successors
 from eventsink.session.many import skipping
 from eventsink.session.masking import mask_log
 from eventsink.session.state import load_state
 from eventsink.session.uncounted import note_spend_to_be_erased
+from eventsink.session.unstored_logs import deletion_marks, erase_pending_of_successor, has_other_pending_logs
 from eventsink.storage.backend import Backend, StoredSession
 
 
@@ -43,6 +51,11 @@ class Removal:
             raise InvalidArgumentError("Dropping tags goes with keeping the usage. A full deletion drops them all.")
         if any(not name or "=" in name for name in self.drop_tags):
             raise InvalidArgumentError("Give only the name of each tag to drop, such as `user`, and not its value.")
+
+    @property
+    def is_personal(self) -> bool:
+        """A personal removal takes an id, a tag or a secret, of which the catalog must keep no stray copy."""
+        return bool(self.hide_id or self.drop_tags or self.mask)
 
 
 @dataclass
@@ -97,13 +110,25 @@ def is_gone(session: StoredSession) -> bool:
     return not session.exists() and session.deleted_at() is not None
 
 
+def is_removable_without_log(session: StoredSession, removal: Removal) -> bool:
+    """Return whether a removal has work to do under an id that has no session: pending records, or an id to hide."""
+    return not session.exists() and bool(session.pending.names() or (removal.hide_id and is_gone(session)))
+
+
 def named_for_removal(backend: Backend, session_ids: Sequence[str], removal: Removal) -> list[str]:
     """Return the ids with their successors. To hide them, that includes the ones which were deleted earlier."""
     found = with_successors(backend, session_ids)
-    for first in map(backend.session, session_ids if removal.hide_id else ()):
-        holders = first, *(log.session(first) for log in read_lineage(first).values())
-        found += [each.id for each in holders if is_gone(each)]
+    found += [each.id for each in _all_holders(backend, session_ids) if is_removable_without_log(each, removal)]
     return list(dict.fromkeys(found))
+
+
+def finish_earlier_removal(store: StoreInternals, session_ids: Sequence[str], removal: Removal) -> None:
+    """Erase from the caches what a killed deletion of these ids may have left, though its logs are gone."""
+    done = [each for each in _all_holders(store.backend, session_ids) if each.deleted_at()]
+    for session in done:
+        store.catalog.forget(session.id)
+    if done:
+        _clear_traces(store, removal, None)
 
 
 def remove_sessions(
@@ -113,31 +138,47 @@ def remove_sessions(
     wanted: SessionFilter | None = None,
     progress: Progress | None = None,
     is_meant: Callable[[StoredSession], bool] = lambda _: True,
+    *,
+    with_pending: bool = False,
 ) -> RemovalReport:
-    """Delete sessions. Under its lock, each must still pass `wanted` and `is_meant`. A failure stops no other."""
+    """Delete sessions. Under its lock, each must still pass `wanted` and `is_meant`. A failure stops no other.
+
+    `with_pending` says that the deletion is of each id as a whole, so it holds for any log that is pending under it.
+    """
     report = RemovalReport()
-    if not session_ids:
-        return report
-    with store.searcher.without(session_ids):
-        for done, session_id in enumerate(session_ids):
-            if progress:
-                progress(done, len(session_ids))
-            try:
-                _remove(store, store.backend.session(session_id), removal, wanted, is_meant)
-                report.deleted.append(session_id)
-            except _NoLongerChosenError:
-                report.spared.append(session_id)
-            except StorageUnavailableError:
-                raise
-            except EventSinkError as error:
-                if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
-                    report.failed[session_id] = error
-    if report.deleted and not removal.keep_usage:
-        store.backend.forget_changes()  # once for all, since every follower then looks at every session
-    is_personal = removal.hide_id or removal.drop_tags or removal.mask
-    if report.deleted and (is_personal or (wanted and wanted.tags and not removal.keep_usage)):
-        store.catalog.compact()
+    if session_ids:
+        with store.searcher.without(session_ids):
+            for done, session_id in enumerate(session_ids):
+                if progress:
+                    progress(done, len(session_ids))
+                try:
+                    _remove(store, store.backend.session(session_id), removal, wanted, is_meant, with_pending)
+                    report.deleted.append(session_id)
+                except _NoLongerChosenError:
+                    report.spared.append(session_id)
+                except StorageUnavailableError:
+                    raise
+                except EventSinkError as error:
+                    if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
+                        report.failed[session_id] = error
+    if report.deleted or wanted:  # a filter no longer finds what a killed run of it has deleted
+        _clear_traces(store, removal, wanted)
     return report
+
+
+def _all_holders(backend: Backend, session_ids: Sequence[str]) -> list[StoredSession]:
+    """Return the sessions that hold or once held a log of these ids."""
+    firsts = list(map(backend.session, session_ids))
+    return list(
+        dict.fromkeys([*firsts, *(log.session(each) for each in firsts for log in read_lineage(each).values())])
+    )
+
+
+def _clear_traces(store: StoreInternals, removal: Removal, wanted: SessionFilter | None) -> None:
+    if not removal.keep_usage:
+        store.backend.forget_changes()  # once for all, since every follower then looks at every session
+    if removal.is_personal or (wanted and wanted.tags and not removal.keep_usage):
+        store.catalog.compact()
 
 
 def _remove(
@@ -146,28 +187,54 @@ def _remove(
     removal: Removal,
     wanted: SessionFilter | None,
     is_meant: Callable[[StoredSession], bool],
+    with_pending: bool,
 ) -> None:
     _check(session, wanted, is_held_here=False)  # a release would hide a tool that this process is running
     store.writers.release(session.id)
+    keep_usage, unsaved = removal.keep_usage, Lineage()
 
     def check() -> None:
         _check(session, wanted, is_held_here=True)
         if not is_meant(session):
             raise _NoLongerChosenError
-        if removal.keep_usage or (wanted and read_lineage(session)):  # what is pending may be a successor's
+        if keep_usage or (wanted and (read_lineage(session) or has_other_pending_logs(session))):
             note_spend_to_be_erased(session)
+        erase_pending_of_successor(session, keep_usage=keep_usage)
+        unsaved.update(
+            deletion_marks(session, keep_usage=keep_usage, drop_tags=removal.drop_tags, with_pending=with_pending)
+        )
+        if unsaved:
+            with suppress(StorageError):  # a full disk has room after the deletion
+                save_lineage(session, unsaved)
+                unsaved.clear()
 
     if removal.mask:
         mask_log(session, removal.mask)
-    elif removal.keep_usage:
+    elif with_pending and not session.exists() and session.pending.names():
+        _remove_pending(store, session, check)
+        if session.exists():  # a collector has stored some of them meanwhile
+            _remove(store, session, removal, wanted, is_meant, with_pending)
+    elif keep_usage:
         delete_text(session, removal.drop_tags, check)
     elif wanted or not (removal.hide_id and is_gone(session)):
         session.delete(check)
     store.catalog.forget(session.id)
+    if unsaved:
+        save_lineage(session, unsaved)
     if removal.hide_id:
         from eventsink.session.hiding import hide_id  # loads SQLite, which recording does not need
 
         hide_id(session)
+
+
+def _remove_pending(store: StoreInternals, session: StoredSession, check: Callable[[], None]) -> None:
+    """Delete an id that has only pending records. They go before the tombstone, to make room for it."""
+    check()
+    for name in session.pending.names():
+        session.pending.remove(name)
+    with store.writers.borrow(session.id) as engine:
+        engine.log.mark_deleted()
+    store.writers.release(session.id)
 
 
 def _check(session: StoredSession, wanted: SessionFilter | None, *, is_held_here: bool) -> None:

@@ -17,7 +17,8 @@ from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
 from eventsink.retention import (
     Removal,
-    is_gone,
+    finish_earlier_removal,
+    is_removable_without_log,
     last_session,
     list_sessions,
     named_for_removal,
@@ -405,11 +406,13 @@ class EventStore:
             wanted = SessionFilter(tags=tags, idle_since=time_ago(older_than), ever_tagged=ever_tagged)
             chosen = [meta.id for meta in list_sessions(self.internals, wanted)]
         else:
+            if not dry_run:
+                finish_earlier_removal(self.internals, [session_id], removal)
             named = map(self._backend.session, named_for_removal(self._backend, [session_id], removal))
-            chosen = [each.id if hide_id and is_gone(each) else self.session(each.id).session_id for each in named]
+            chosen = [(each if is_removable_without_log(each, removal) else existing(each)).id for each in named]
         if dry_run:
             return chosen
-        report = remove_sessions(self.internals, chosen, removal, wanted)
+        report = remove_sessions(self.internals, chosen, removal, wanted, with_pending=wanted is None)
         if report.failed:
             raise next(iter(report.failed.values()))
         return report.deleted

@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -9,6 +11,7 @@ from helpers import assistant, calling, files_of, log_path, meta_file, stored, u
 
 import eventsink as es
 from eventsink import retention
+from eventsink.relay.erasure import Erasure
 
 MONTH = timedelta(days=30)
 FUTURE = datetime.now(UTC) + timedelta(days=3650)
@@ -235,3 +238,29 @@ def test_an_import_brings_no_dropped_tag_back(store, root, tmp_path):
         sink.bus.emit("s", usage(2, tags={"user": PERSON, "team": "a"}), es.SessionUpdated(tags={"user": PERSON}))
         es.import_sessions(store, host.root, tags={"user": PERSON})
     assert (spend(store, "tag:team"), holds(root, PERSON)) == ({None: 1, "a": 2}, [])
+
+
+@pytest.mark.parametrize("how", ["id", "command", "tag", "erasure", "erasure of a tag"])
+def test_repeating_a_deletion_that_was_killed_clears_the_caches(store, root, emit, cli, monkeypatch, how):
+    emit("zebra", es.SessionStarted(tags={"who": PERSON}), user(), usage(1))
+    emit("other", user())
+    store.close()
+    store.costs()
+    keep = how == "erasure of a tag"
+    erasure = Erasure(
+        session_id="zebra", erased_at=FUTURE, keep_usage=keep, drop_tags={"who"} if keep else set(), only_named=False
+    )
+    delete = {
+        "id": lambda: store.delete("zebra"),
+        "command": lambda: store.delete("zebra"),
+        "tag": lambda: store.delete(tags={"who": PERSON}),
+    }.get(how, lambda: erasure.apply(store, receives=True))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(store.internals.catalog), "forget", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            delete()
+    assert holds(root, PERSON) == [root / "cache" / "catalog.sqlite"]
+    with suppress(es.SessionNotFoundError):
+        cli("rm", "zebra", "--yes", status=1) if how == "command" else delete()
+    assert (holds(root, PERSON), bool(holds(root, "zebra"))) == ([], keep)

@@ -34,7 +34,8 @@ from eventsink.render.text import one_line, plural
 from eventsink.retention import (
     Removal,
     RemovalReport,
-    is_gone,
+    finish_earlier_removal,
+    is_removable_without_log,
     list_sessions,
     named_for_removal,
     remove_sessions,
@@ -101,7 +102,9 @@ def rm(
     if everywhere and not has_filter:  # a session need not be here, so its id could be taken for a prefix of another's
         chosen = list(dict.fromkeys(store.resolve(name) if name == "last" else name for name in sessions or ()))
     elif sessions:
-        gone = [name for name in sessions if hide_id and is_gone(store.internals.backend.session(name))]
+        if not dry_run:
+            finish_earlier_removal(store.internals, sessions, removal)
+        gone = [name for name in sessions if is_removable_without_log(store.internals.backend.session(name), removal)]
         chosen = gone + (named_sessions(store, [name for name in sessions if name not in gone]) or [])
         chosen = named_for_removal(store.internals.backend, chosen, removal)
     else:
@@ -123,7 +126,7 @@ def rm(
         report, unreached = fleet.remove(store, chosen, removal, wanted)
     elif not dry_run:
         with busy("Deleting") as show:
-            report = remove_sessions(store.internals, chosen, removal, wanted, show)
+            report = remove_sessions(store.internals, chosen, removal, wanted, show, with_pending=wanted is None)
     for name, error in report.failed.items():
         complain(f"{name}: {error}")
     for name in report.spared:

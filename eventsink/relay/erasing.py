@@ -20,11 +20,12 @@ from eventsink.events.base import now
 from eventsink.index.listing import SessionFilter
 from eventsink.relay.connection import DEFAULT_STREAM, Connector, NotPermittedError, OpenStream, Servers
 from eventsink.relay.copies import copies_of
-from eventsink.relay.erasure import Erasure, holders_of, logs_in, records_of, session_on_host
+from eventsink.relay.erasure import Erasure, holders_of, logs_in, records_of
 from eventsink.relay.erasure_stream import ErasureStream, place_of
 from eventsink.relay.listing import ListedMessage, StreamListing, fetch, header_of, list_session
 from eventsink.relay.reports import EraseReport
 from eventsink.retention import Removal, list_sessions, remove_sessions, time_ago
+from eventsink.session.lineage import session_on_host
 from eventsink.session.many import Names, SkippedSession, as_list
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import parse_line

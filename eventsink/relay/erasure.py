@@ -16,9 +16,10 @@ from eventsink.events.values import Json
 from eventsink.projections.meta import tags_in
 from eventsink.relay.copies import copies_of
 from eventsink.relay.wire import subject_of
-from eventsink.retention import Removal, remove_sessions
-from eventsink.session.lineage import key_on_host, read_lineage, with_successors
+from eventsink.retention import Removal, finish_earlier_removal, remove_sessions
+from eventsink.session.lineage import read_lineage, save_lineage, session_on_host, with_successors
 from eventsink.session.uncounted import SET_ASIDE, note_spend_to_be_erased
+from eventsink.session.unstored_logs import marks_for
 from eventsink.storage.backend import Documents, StoredSession
 from eventsink.storage.reader import ignore_lost_tail
 from eventsink.store import EventStore
@@ -69,9 +70,19 @@ class Erasure(BaseModel):
             return any(self._covers(copy, named) for copy in copies_of(holder))
 
         removal = Removal(self.keep_usage, self.drop_tags)
+        finish_earlier_removal(store.internals, [session.id], removal)
         for error in remove_sessions(store.internals, covered, removal, is_meant=is_covered).failed.values():
             raise error
-        if receives and (unmarked := self.logs.difference(session.deleted_logs())):
+        if receives:
+            self._mark_deleted(store, session)
+
+    def _mark_deleted(self, store: EventStore, session: StoredSession) -> None:
+        """Give the logs that are not here tombstones. The lineage says whether the usage of each is still wanted."""
+        unmarked = self.logs.difference(session.deleted_logs())
+        log_ids = unmarked if self.keep_usage else self.logs.intersection(read_lineage(session))
+        if marks := marks_for(session, log_ids, keep_usage=self.keep_usage, drop_tags=self.drop_tags):
+            save_lineage(session, marks)
+        if unmarked:
             with store.internals.writers.borrow(session.id) as engine:
                 for log_id in sorted(unmarked):
                     engine.log.mark_deleted(log_id)
@@ -123,13 +134,6 @@ def records_of(session: StoredSession) -> Iterator[Json]:
 def holders_of(session: StoredSession) -> list[StoredSession]:
     """Return the sessions that hold the logs of an id. A collector gives each successor a session of its own."""
     return list(map(session.backend.session, with_successors(session.backend, [session.id])))
-
-
-def session_on_host(holder: StoredSession) -> StoredSession:
-    """Return the session under whose id the holder's logs were shipped."""
-    backend, key = holder.backend, key_on_host(holder.key)
-    first = backend.session_by_key(key) if key != holder.key else holder
-    return first if any(log.session(first) == holder for log in read_lineage(first).values()) else holder
 
 
 def logs_in(copy: StoredSession) -> set[str]:

@@ -153,6 +153,8 @@ class Receiver:
             return False
         if appended is None:
             return False
+        if not appended.records and self._drop_if_deleted(session, segment):  # its header has just shown that
+            return True
         self.report.records += appended.records
         self.report.duplicates += len(records) - appended.records
         if appended.records:

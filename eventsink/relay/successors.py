@@ -70,6 +70,9 @@ class SuccessorWriter:
             is_copied = not log.seq and (log.stored_in in ("", segment.log_id))
         if is_copied:
             return self._copies.append(session, segment, data, records)
+        if logs[segment.log_id].is_dropped:
+            self._unsaved[session] = logs
+            return Appended(session.id, 0)
         if segment.start.seq > log.seq:
             return None
         if segment.start == START:
@@ -96,11 +99,11 @@ class SuccessorWriter:
         """Return the session's lineage, with all that its own header says."""
         logs = merge_lineages(read_lineage(session), self._unsaved.get(session, {}))
         if header := _header_of(session):
-            erased = [head for head in header.get("replaces", ()) if session.deleted_at(head["log_id"])]
+            erased = [head for head in _replaced_heads(header) if session.deleted_at(head["log_id"])]
             for head in erased:  # each was copied until its text was deleted here
                 if not (log := logs.setdefault(head["log_id"], KnownLog())).seq:
                     log.stored_in, log.seq = head["log_id"], head["seq"]
-            by_host = [head for head in header.get("replaces", ()) if head not in erased]
+            by_host = [head for head in _replaced_heads(header) if head not in erased]
             _add_header(logs, header | {"replaces": by_host}).stored_in = header["hash"]
         return logs
 
@@ -110,7 +113,7 @@ def _add_header(logs: Lineage, header: Json) -> KnownLog:
     for log_id in (*header.get("follows", ()), *_replaced(header)):
         log = logs.setdefault(log_id, KnownLog())
         log.named_by = log.named_by or header["hash"]
-    for head in header.get("replaces", ()):
+    for head in _replaced_heads(header):
         logs[head["log_id"]].replaced_at = head["seq"]
     return logs.setdefault(header["hash"], KnownLog())
 
@@ -118,20 +121,21 @@ def _add_header(logs: Lineage, header: Json) -> KnownLog:
 def _place(session: StoredSession, logs: Lineage, header: Json) -> bool:
     """Choose the session of a log that has just arrived, and return whether it must be recorded again there."""
     own, first = _header_of(session), _first_log(header)
-    if own and not (header.get("follows") or first in logs):
-        return False  # another host has used the same id
-    # A masked log has the text of the logs that it was made from, so their deletion here holds for it too.
-    sources = {_kept(session, logs, log_id): log_id for log_id in header.get("masked_from") or ()}
-    is_spend_only = "spend" in sources or _kept(session, logs, header["hash"]) == "spend"
-    log = _add_header(logs, header)
-    if deleted := sources.get("nothing"):
-        source = logs.get(deleted, KnownLog())
-        log.suffix, log.stored_in = source.suffix, source.stored_in or deleted
+    if any(_is_usage_deleted(session, logs, log_id) for log_id in _replaced(header)):
+        _add_header(logs, header).is_dropped = True  # it is the same session, with that log's usage and tags
         return True
-    if "spend" in sources:  # its numbers are those of its source, whose requests must not be opened again
-        log.seq = logs[sources["spend"]].seq
-    log.is_spend_only, log.suffix = is_spend_only, "" if own and _first_log(own) == first else suffix_for(first)
-    if own or is_spend_only or log.session(session).exists():
+    # A masked log has the text of the logs that it was made from, so their deletion here holds for it too.
+    sources = [log_id for log_id in header.get("masked_from") or () if _kept(session, logs, log_id) != "all"]
+    is_spend_only = bool(sources) or _kept(session, logs, header["hash"]) == "spend"
+    dropped = _tags_to_drop(session, logs, header, is_spend_only=is_spend_only)
+    if own and not (is_spend_only or dropped) and _is_rival(session, own, logs, header):
+        return False
+    log = _add_header(logs, header)
+    if sources:  # its numbers are those of its source, whose requests must not be opened again
+        log.seq = logs.get(sources[-1], log).seq
+    log.is_spend_only, log.dropped_tags = is_spend_only, dropped
+    log.suffix = "" if own and _first_log(own) == first else suffix_for(first)
+    if own or is_spend_only or dropped or log.session(session).exists():
         return True
     log.suffix, log.stored_in = "", header["hash"]
     if header.get("follows") or header.get("replaces"):  # a deletion here must not make the earlier logs unknown
@@ -139,17 +143,45 @@ def _place(session: StoredSession, logs: Lineage, header: Json) -> bool:
     return False
 
 
+def _is_rival(session: StoredSession, own: Json, logs: Lineage, header: Json) -> bool:
+    """Return whether a log is from another host than the one with the header `own`, which has used the same id."""
+    first = logs.get(_first_log(header), KnownLog())
+    # What `--keep-usage` left here of an empty log is no host's.
+    was_empty = own.get("replaces") and not own["replaces"][0]["log_id"] and session.deleted_at()
+    return not (header.get("follows") or first.stored_in or first.named_by or was_empty)
+
+
+def _tags_to_drop(session: StoredSession, logs: Lineage, header: Json, *, is_spend_only: bool) -> list[str]:
+    """Return the names of the tags that a log which has just arrived may have, though they were deleted here."""
+    log = logs.get(header["hash"], KnownLog())
+    names = {name for log_id in _replaced(header) for name in logs.get(log_id, log).dropped_tags}
+    if not is_spend_only:
+        return sorted(names.difference(header.get("dropped_tags") or ()))
+    if later := logs.get(log.named_by):
+        names.update((_header_of(later.session(session)) or {}).get("dropped_tags", ()))
+    return sorted(names.union(log.dropped_tags))
+
+
 def _kept(session: StoredSession, logs: Lineage, log_id: str) -> _Kept:
     """Return what the deletions here leave of a log. One that has yet to arrive goes the way of its successor."""
     log = logs.get(log_id, KnownLog())
-    if not log.stored_in and session.deleted_at(log_id):
+    if log.is_dropped or (not log.stored_in and session.deleted_at(log_id)):
         return "nothing"
     if not log.stored_in:
-        return _kept(session, logs, log.named_by) if logs.get(log.named_by, log).stored_in else "all"
+        later = logs.get(log.named_by, log)
+        kept = _kept(session, logs, log.named_by) if later.stored_in or later.is_dropped else "all"
+        return "spend" if kept == "all" and log.is_spend_only else kept
     if not (holder := log.session(session)).deleted_at(log.stored_in):
         return "spend" if log.is_spend_only else "all"
     header = _header_of(holder)
     return "spend" if header and log.stored_in in (header["hash"], *_replaced(header)) else "nothing"
+
+
+def _is_usage_deleted(session: StoredSession, logs: Lineage, log_id: str) -> bool:
+    """Return whether a log was deleted here with its usage. One that no session held may be refused for its text."""
+    log = logs.get(log_id, KnownLog())
+    is_refused_for_text = log.is_spend_only and not (log.stored_in or log.is_dropped)
+    return not is_refused_for_text and _kept(session, logs, log_id) == "nothing"
 
 
 def _record_again(engine: Engine, session: StoredSession, logs: Lineage, log_id: str, records: list[Record]) -> int:
@@ -186,7 +218,7 @@ def _allowed(engine: Engine, log_id: str, log: KnownLog, records: list[Record], 
         news = (Draft(each, True) for each in events if each["seq"] > log.seq or each["type"] in BILL_TYPES)
         seqs = {each["uuid"]: each["seq"] for each in events}
         events = [each | {"seq": seqs[each["uuid"]]} for each, _ in spend_only(news, engine.session)]
-    dropped = () if log_id == engine.state.meta.log_id else dropped_tags(engine.log)
+    dropped = [*log.dropped_tags, *(() if log_id == engine.state.meta.log_id else dropped_tags(engine.log))]
     return [(each["seq"], without_tags(each, dropped)) for each in events]
 
 
@@ -230,8 +262,12 @@ def _header_of(session: StoredSession) -> Json | None:
     return None
 
 
+def _replaced_heads(header: Json) -> list[Json]:
+    return [head for head in header.get("replaces", ()) if head["log_id"]]  # an empty log has no id
+
+
 def _replaced(header: Json) -> list[str]:
-    return [head["log_id"] for head in header.get("replaces", ())]
+    return [head["log_id"] for head in _replaced_heads(header)]
 
 
 def _first_log(header: Json) -> str:

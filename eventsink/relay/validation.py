@@ -50,7 +50,7 @@ def _check_foldable(log: LogReader, records: list[Record]) -> None:
     """Raise unless the records fold to a state that saves and loads. Any others would break the session's readers."""
     if records and records[0].offset == 0:
         log.check_header(records[0].line, header := records[0].fields)
-        earlier_logs = header.keys() & {"follows", "replaces", "masked_from"}
+        earlier_logs = header.keys() & {"follows", "replaces", "masked_from", "dropped_tags"}
         SessionStarted.model_validate({name: header[name] for name in earlier_logs})
     state = fold(log, empty_state(log.session.id), records)
     state_adapter().validate_json(state_adapter().dump_json(state, warnings=False))

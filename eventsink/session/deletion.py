@@ -65,7 +65,7 @@ def dropped_tags(log: LogReader) -> list[str]:
 
 
 def replaced_heads(log: LogReader, meta: SessionMeta) -> list[Head]:
-    """Return the `replaces` of the log that is to take this one's place."""
+    """Return the `replaces` of the log that is to take this one's place. An empty log has an empty `log_id`."""
     return [*(log.header() or {}).get("replaces", []), Head(log_id=meta.log_id, seq=meta.head.seq, hash=meta.head.hash)]
 
 
@@ -111,7 +111,8 @@ def _usage_only(log: LogReader, state: SessionState, drop_tags: Collection[str])
     dropped = sorted({*drop_tags, *(name for name in dropped_tags(log) if name not in meta.tags)})
     details: Json = {name: getattr(meta, name) for name in _KEPT_DETAILS}
     details |= {"tags": default_tags(meta), "dropped_tags": dropped or None, **created}
-    details["follows"] = (log.header() or {}).get("follows")
+    header = log.header()
+    details["follows"] = header.get("follows") if header else log.session.deleted_logs() or None
     yield to_draft(
         SessionStarted(session_id=meta.id, format=FORMAT, replaces=replaced_heads(log, meta), **details)
     ).fields

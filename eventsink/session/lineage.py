@@ -1,6 +1,6 @@
 """A lineage lists the logs that a collector has met under one session id, where some were deleted and others followed.
 
-It holds only hashes and numbers, so it can outlive a deletion. `relay/successors.py` says how it is used.
+It holds only hashes, numbers and the names of tags, so it can outlive a deletion. `relay/successors.py` uses it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from eventsink.storage.backend import LOCK_TIMEOUT, Backend, StoredSession
 
 @dataclass(slots=True)
 class KnownLog:
-    """A known log is a host's log that has arrived, or that the header of another has named.
+    """A known log is a host's log that has arrived, or that a deletion or the header of another has named.
 
     Attributes:
         suffix: What is added to the id to name the session that holds it here.
@@ -30,7 +30,9 @@ class KnownLog:
         shifts: Pairs of a `seq` in the host's log and what must be added to it, from there on, to get the `seq` here.
         named_by: The `log_id` of a later log that names it.
         replaced_at: Its last `seq` when its host deleted its text, if that is known.
-        is_spend_only: Whether it arrived after the text of a later log had been deleted here.
+        is_spend_only: Whether a deletion here took its text, and not its usage, before a session held it.
+        is_dropped: Whether a deletion here took all of it before a session held it.
+        dropped_tags: The names of the tags that were deleted here before a session held it.
     """
 
     suffix: str = ""
@@ -40,6 +42,8 @@ class KnownLog:
     named_by: str = ""
     replaced_at: int = 0
     is_spend_only: bool = False
+    is_dropped: bool = False
+    dropped_tags: list[str] = field(default_factory=list)
 
     def session(self, first: StoredSession) -> StoredSession:
         """Return the session that holds this log. `first` is the session that has the id itself."""
@@ -75,8 +79,12 @@ def merge_lineages(stored: Lineage, newer: Lineage) -> Lineage:
     merged = stored | newer
     for log_id in stored.keys() & newer.keys():
         both = newer[log_id], stored[log_id]
-        merged[log_id] = max(both, key=lambda each: (bool(each.stored_in), each.seq))
-        merged[log_id].replaced_at = max(each.replaced_at for each in both)
+        log = merged[log_id] = max(both, key=lambda each: (bool(each.stored_in), each.seq))
+        log.replaced_at = max(each.replaced_at for each in both)
+        log.named_by = log.named_by or max(each.named_by for each in both)
+        log.is_spend_only = any(each.is_spend_only for each in both)
+        log.is_dropped = any(each.is_dropped for each in both)
+        log.dropped_tags = sorted({name for each in both for name in each.dropped_tags})
     return merged
 
 
@@ -88,6 +96,15 @@ def with_successors(backend: Backend, session_ids: Iterable[str]) -> list[str]:
         ids = [other.id for other in others if other.exists()]
         found += ids if ids and not session.exists() else [session.id, *ids]
     return list(dict.fromkeys(found))
+
+
+def session_on_host(holder: StoredSession) -> StoredSession:
+    """Return the session under whose id the holder's logs were shipped."""
+    backend, key = holder.backend, key_on_host(holder.key)
+    if key == holder.key:
+        return holder
+    first = backend.session_by_key(key)
+    return first if any(log.session(first) == holder for log in read_lineage(first).values()) else holder
 
 
 def suffix_for(log_id: str) -> str:

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from fleet import collect, logs, on_stream, running, ship, until, write
 from helpers import log_path, texts
+from test_relay_receiver import messages, receive
 
 import eventsink as es
 from eventsink import relay
@@ -290,3 +291,16 @@ def test_a_conversation_that_begins_while_a_host_takes_up_an_erasure_stays(
     ship(host, server)
 
     assert said(host) == ["later"]
+
+
+@pytest.mark.parametrize("then_all", [False, True])
+def test_a_collector_that_never_had_a_log_takes_its_usage_unless_that_is_erased_too(host, store, then_all):
+    write(host, "s", "zanzibar")
+    named = {"session_id": "s", "logs": {host.session("s").meta.log_id}, "drop_tags": set(), "only_named": True}
+    for keep_usage in [True, False][: 1 + then_all]:
+        erasure.Erasure(erased_at=datetime.now(UTC), keep_usage=keep_usage, **named).apply(store, receives=True)
+    whole = messages(host)
+    host.delete("s", keep_usage=True)
+
+    assert receive(store, whole + messages(host)).ok
+    assert (store.costs().total.cost_usd, holding(store.root)) == (0 if then_all else 1, [])

@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 from itertools import count, product
 
 import pytest
-from helpers import fs_of, texts, user
+from helpers import files_of, fs_of, texts, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_relay_receiver import in_memory, message, messages, receive
 
 import eventsink as es
+from eventsink.disk.filesystem import make_dirs
 from eventsink.relay.outbox import Outbox
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.ship_state import ShippedSession
@@ -387,3 +388,123 @@ def test_a_sessions_budget_counts_its_successors_and_knows_what_is_uncounted(sto
         receive(store, [second])
         assert (budget.status().cost, budget.status().verdict) == (store.costs(sessions=["s"]).total, "within")
         assert budget.status().cost.cost_usd == 71
+
+
+def arrange(store, host, place):
+    """Give the host a session, whose log the store holds as the id itself, as a successor, or only as pending."""
+    if place.endswith("successor"):
+        chat(host, "first", 0, "zebra")
+        receive(store, messages(host))
+        host.delete("zebra")
+    chat(host, "SECRET", 1, "zebra", email="PRIVATE")
+    receive(store, messages(host)[place.startswith("pending") :])
+
+
+PLACES = ["stored", "successor", "pending", "pending successor"]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("hide_id", [False, True])
+def test_no_form_of_a_log_that_was_deleted_here_comes_back(store, root, place, hide_id):
+    host = in_memory()
+    arrange(store, host, place)
+    store.delete("zebra", hide_id=hide_id)
+
+    for _ in range(3):
+        report = receive(store, messages(host)[::-1])
+        assert (report.ok, report.withheld, report.records, report.duplicates) == (True, {"zebra"}, 0, 0)
+        assert (store.sessions(), holds(root, "SECRET"), holds(root, "PRIVATE")) == ([], [], [])
+        assert not (hide_id and holds(root, "zebra") + list(root.rglob("*zebra*")))
+        host.delete("zebra", keep_usage=True)
+    host.delete("zebra")
+    chat(host, "a new start", 10, "zebra")
+    assert (receive(store, messages(host)).ok, bill(store), said(store)) == (True, (10, True), ["a new start"])
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("on_host", [lambda host: None, lambda host: host.delete("zebra", keep_usage=True)])
+def test_only_spend_comes_back_of_a_log_whose_text_was_deleted_here(store, root, cli, place, on_host):
+    host = in_memory()
+    arrange(store, host, place)
+    cli("rm", "zebra", "--keep-usage", "--drop-tag", "email", "--yes")
+    on_host(host)
+
+    assert receive(store, messages(host)).ok
+    assert (bill(store), holds(root, "SECRET"), holds(root, "PRIVATE")) == ((1, "pending" not in place), [], [])
+
+
+def test_a_late_log_brings_back_no_tag_that_was_dropped_from_its_successor(store, root):
+    host = in_memory()
+    chat(host, "one", 1, email="PRIVATE")
+    late = messages(host)
+    host.delete("s")
+    chat(host, "two", 10, email="PRIVATE")
+    receive(store, messages(host))
+    store.delete("s", keep_usage=True, drop_tags="email")
+
+    assert (receive(store, late).ok, bill(store), holds(root, "PRIVATE")) == (True, (11, True), [])
+
+
+@pytest.mark.parametrize("keep_usage", [False, True])
+def test_deleting_a_successor_by_tag_erases_its_pending_records(store, root, keep_usage):
+    host = in_memory()
+    arrange(store, host, "successor")
+    write(host, paid(10), user("SECRET too"), session="zebra")
+    receive(store, messages(host)[-1:])
+
+    store.delete(tags={"email": "PRIVATE"}, keep_usage=keep_usage)
+    assert (holds(root, "SECRET"), bill(store)) == ([], (int(keep_usage), not keep_usage))
+
+
+def test_a_filter_does_not_bar_a_pending_log_that_it_could_not_judge(store):
+    host = in_memory()
+    chat(host, "old", 1, who="ann")
+    receive(store, messages(host))
+    host.delete("s")
+    chat(host, "new", 10, who="bob")
+    receive(store, messages(host)[1:])
+
+    store.delete(tags={"who": "ann"})
+    assert causes(store) == [("missed", None)]
+    assert (receive(store, messages(host)).ok, said(store)) == (True, ["new"])
+
+
+def test_a_rivals_usage_is_still_a_conflict_after_the_text_was_deleted_here(store):
+    rival = in_memory("right")
+    receive(store, messages(in_memory("left")) + messages(rival))
+    for each in (store, rival):
+        each.delete("s", keep_usage=True)
+
+    assert len(receive(store, messages(rival)).conflicts) == 1
+
+
+def leave_empty(store):
+    """Leave the session as a process does that is killed before its first write."""
+    store.close()
+    folder, fs = files_of(store), fs_of(store)
+    make_dirs(fs, folder.path)
+    fs.open(folder.log, "append").close()
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_log_is_no_rival_of_an_empty_one_whose_text_was_deleted_here(store, times):
+    leave_empty(store)
+    for _ in range(times):
+        store.delete("s", keep_usage=True)
+    host = in_memory("one")
+
+    assert (receive(store, messages(host)).ok, bill(store, sessions="s")) == (True, (1, True))
+    host.delete("s", keep_usage=True)
+    assert (receive(store, messages(host)).ok, bill(store, sessions="s")) == (True, (1, True))
+
+
+def test_empty_logs_whose_text_was_deleted_on_their_host_are_successors(store):
+    host = in_memory("one")
+    for _ in range(2):
+        receive(store, messages(host))
+        host.delete("s")
+        leave_empty(host)
+        host.delete("s", keep_usage=True)
+        write(host, paid(10))
+
+    assert (receive(store, messages(host)).ok, bill(store), len(store.sessions())) == (True, (21, True), 3)
