@@ -186,9 +186,7 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
         return documents.location(name)
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
-        with suppress(
-            StorageUnavailableError
-        ):  # a reader folds what a snapshot lacks, and the next one makes up for it
+        with suppress(StorageUnavailableError):  # a reader folds what the last snapshot lacks
             self.store_snapshot(snapshot, WITHOUT_SYNC)
 
     def store_snapshot(self, snapshot: Snapshot, commit: str = DURABLY) -> None:

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 import pytest
-from helpers import PROJECT, texts, user
+from helpers import PROJECT, calling, texts, user
 from postgres_server import PASSWORD, free_port
 
 import eventsink as es
@@ -95,6 +95,27 @@ def test_a_migration_is_applied_once_or_not_at_all_and_an_older_eventsink_is_the
         assert texts(opened("CREATE TABLE added ()").session("s").context()) == ["kept"]
     with pytest.raises(es.UnsupportedFormatError, match=f"schema version {len(current) + 1}"):
         opened().session("s")
+
+
+@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS)))
+def test_a_store_of_each_earlier_version_opens_whole_with_its_catalog_and_search(postgres, monkeypatch, version):
+    current, old = f"current_{version}", f"old_{version}"
+    with es.SessionPersistenceSink(source := es.EventStore(postgres.url(current)), strict=True) as sink:
+        result = es.ToolResult(tool_call_id="call", content="found")
+        sink.bus.emit("s", user("apples"), calling("call"), es.Usage(model="gpt-4o", input_tokens=10), result)
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
+        es.EventStore(postgres.url(old, application_name="older")).internals.backend.keys()
+    for table in ("logs", "records", "snapshots"):
+        columns = f"SELECT json_populate_record(NULL::{old}.{table}, to_json(t)) AS r FROM {current}.{table} t"
+        postgres.sql(f"INSERT INTO {old}.{table} SELECT (r).* FROM ({columns}) rows")
+
+    store = es.EventStore(postgres.url(old))
+
+    assert all(store.verify([source.seal("s")]))
+    assert (store.sessions(), store.costs().total) == (source.sessions(), source.costs().total)
+    assert [hit.session_id for hit in store.search("apples")] == ["s"]
+    assert es.ToolAudit(store).report().total.ok == 1
 
 
 def test_the_manuals_grants_are_enough_and_a_reader_cannot_write(postgres):
