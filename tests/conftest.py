@@ -13,6 +13,8 @@ from postgres_server import pgbouncer, postgres, postgres_url  # noqa: F401 - fi
 
 from eventsink import EventStore, SessionPersistenceSink
 
+pytest_plugins = ["event_loops", "roots"]
+
 # A background job ignores Ctrl-C, and so would every process that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -45,11 +47,6 @@ def isolated_home(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "root"
 
 
 @pytest.fixture

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from helpers import log_path, user
+from helpers import user
 from hypothesis import given
 from hypothesis import strategies as st
+from roots import edit_log, is_on_postgres, root_of, set_prices
 from spending import spend
 
 import eventsink as es
@@ -64,7 +65,7 @@ def test_an_unpriced_request_leaves_it_undecided_until_it_is_priced_or_over(stor
     emit("s", spend(1))
     assert alerts == [("s", "undecided", "0")]
 
-    (store.root / "prices.toml").write_text("[models.mine]\ninput = 2\n")
+    set_prices(store, "[models.mine]\ninput = 2\n")
     es.reprice(store)
     assert budget.status("s").verdict == "within"
 
@@ -81,6 +82,7 @@ def test_a_crossing_after_a_refund_from_elsewhere_is_told(store, budget, emit, a
     assert alerts == [("s", "over", "11"), ("s", "over", "12")]
 
 
+@pytest.mark.also_on_postgres
 def test_what_another_process_spends_counts(budget, emit, spawn, alerts):
     emit("s", spend(4))
     assert spawn("SessionPersistenceSink(store).bus.emit('s', Usage(cost_usd='4'))").wait() == 0
@@ -92,7 +94,7 @@ def test_what_another_process_spends_counts(budget, emit, spawn, alerts):
 def test_a_response_in_the_backlog_counts_now_and_not_again_later(store, alerts):
     sink = es.SessionPersistenceSink(store, lock_timeout=0)
     budget = es.Budget(store, sink.bus, "0.004", on_alert=alerts)
-    with es.SessionWriter.create(".", "goal", "gpt-4o", "openai", root=store.root, session_id="s"):
+    with es.SessionWriter.create(".", "goal", "gpt-4o", "openai", root=root_of(store), session_id="s"):
         sink.bus.emit("s", es.Usage(uuid="u", input_tokens=1000))  # priced as the session's model
         sink.bus.emit("s", es.UsageCorrection(usage_uuid="u", input_tokens=1000))
         assert (sink.backlog, alerts) == (2, [("s", "over", "0.005")])
@@ -108,13 +110,13 @@ def test_it_needs_no_sink_and_writes_nothing(store, alerts):
         bus.emit("s", event)
 
     assert alerts == [("s", "over", "11")]
-    assert not store.root.exists()
+    assert store.sessions() == [] if is_on_postgres(store) else not store.root.exists()
 
 
 def test_a_damaged_log_leaves_it_undecided_and_counting(store, alerts):
     with es.SessionPersistenceSink(store) as sink:
         sink.bus.emit("s", spend(1))
-    log_path(store).write_bytes(log_path(store).read_bytes().replace(b'"cost_usd":"1"', b'"cost_usd":"0"'))
+    edit_log(store, "s", b'"cost_usd":"1"', b'"cost_usd":"0"')
     budget = es.Budget(store, sink.bus, 10, on_alert=alerts)
     sink.bus.emit("s", user())
     sink.bus.emit("s", spend(11))
@@ -182,7 +184,7 @@ def test_a_live_budget_and_a_new_one_agree_after_a_repair(store, sink, emit):
         emit("s", spend(1, request_id=f"request-{number}"))
     assert live.status("s").verdict == "over"
     store.close()
-    log_path(store).write_bytes(log_path(store).read_bytes().replace(b"request-1", b"request-X"))
+    edit_log(store, "s", b"request-1", b"request-X")
     damaged = live.status("s")
 
     store.repair("s")

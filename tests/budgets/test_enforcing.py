@@ -4,7 +4,8 @@ import pickle
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from helpers import log_path, user
+from helpers import user
+from roots import edit_log, root_of, set_prices
 from spending import ACME, ZETA, begin, is_refused, lose_request, spend
 
 import eventsink as es
@@ -112,7 +113,7 @@ def test_an_unpriced_response_refuses_only_by_option_and_until_it_is_priced(stor
     es.Budget(store, sink.bus, 10, enforce=True, refuse_undecided=True, **kind)
     assert "is undecided: $0 has been spent, and 1 response(s) lack a price" in str(refusal_of(sink, tags=ACME))
 
-    (store.root / "prices.toml").write_text("[models.mine]\ninput = 2\n")
+    set_prices(store, "[models.mine]\ninput = 2\n")
     es.reprice(store)
     assert not is_refused(sink, tags=ACME)
 
@@ -120,7 +121,7 @@ def test_an_unpriced_response_refuses_only_by_option_and_until_it_is_priced(stor
 def test_a_skipped_session_refuses_only_by_option(store, sink, emit):
     emit("damaged", user("sound"))
     store.close()
-    log_path(store, "damaged").write_bytes(b"x" + log_path(store, "damaged").read_bytes())
+    edit_log(store, "damaged", b'{"seq":1,', b'x{"seq":1,')
     es.Budget(store, sink.bus, 10, period="day", enforce=True)
     assert not is_refused(sink)
 
@@ -131,7 +132,7 @@ def test_a_skipped_session_refuses_only_by_option(store, sink, emit):
 
 
 def test_a_check_calls_nobody_back_and_takes_no_sessions_lock(store, sink, emit, alerts):
-    with es.SessionWriter.create(".", "goal", "m", "p", root=store.root, session_id="held") as writer:
+    with es.SessionWriter.create(".", "goal", "m", "p", root=root_of(store), session_id="held") as writer:
         es.Budget(store, sink.bus, 1, tags=ACME, enforce=True, on_alert=alerts)
         writer.write(spend(2, tags=ACME))
         assert (is_refused(sink, tags=ACME), alerts) == (True, [])
@@ -143,6 +144,7 @@ def test_a_check_calls_nobody_back_and_takes_no_sessions_lock(store, sink, emit,
 
 
 @pytest.mark.parametrize(("earlier", "cost"), [(10, 1), (0, 0.25)], ids=["all at the limit", "a race"])
+@pytest.mark.also_on_postgres
 def test_processes_overshoot_by_at_most_one_request_each(store, emit, spawn, earlier, cost):
     emit("earlier", spend(earlier, tags=ACME))
     workers = [spawn(WORKER, cost) for _ in range(3)]

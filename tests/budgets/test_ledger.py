@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import threading
+import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from decimal import Decimal
 import pytest
 from dict_backend import DictBackend
 from helpers import files_of, log_path, user
+from roots import edit_log, is_on_postgres, root_of, wait_out_leases
 from spending import ACME, ZETA, begin, lose_request, spend
 
 import eventsink as es
@@ -49,10 +51,9 @@ def assert_as_reported(store, budget, kind):
 
 
 def damage(store, session_id, text):
-    path = log_path(store, session_id)
-    before = path.stat()
-    path.write_bytes(path.read_bytes().replace(text, b"X" * len(text)))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + 10**9))
+    edit_log(store, session_id, text, b"X" * len(text))
+    if not is_on_postgres(store):  # a file's time may be too coarse to show the edit
+        os.utime(log_path(store, session_id), (time.time(), time.time() + 1))
 
 
 def disturb(store, emit, rng, clock, name):
@@ -99,10 +100,11 @@ def disturb(store, emit, rng, clock, name):
 
 
 @pytest.mark.parametrize("seed", range(300 if os.environ.get("EVENTSINK_LONG_TESTS") else 6))
-def test_the_figure_is_always_the_reports(seed, clock, monkeypatch):
+def test_the_figure_is_always_the_reports(seed, clock, monkeypatch, store):
     monkeypatch.setattr(ledger, "MAX_UNPACKED", 2 if seed % 2 else 10)
     monkeypatch.setattr(ledger, "SWEPT_AT_ONCE", 1)
-    store = es.EventStore("/runs", fs=MemoryFileSystem()) if seed % 3 else es.EventStore(DictBackend())
+    if not is_on_postgres(store):
+        store = es.EventStore("/runs", fs=MemoryFileSystem()) if seed % 3 else es.EventStore(DictBackend())
     rng, budgets = random.Random(seed), []
     with es.SessionPersistenceSink(store, strict=True) as sink:
         for number in range(70):
@@ -175,6 +177,7 @@ def test_a_response_counts_while_its_session_is_still_borrowed(store, sink, emit
         assert spent(budget) == 3
 
 
+@pytest.mark.files
 def test_an_empty_root_stays_empty(store):
     assert es.Budget(store, es.EventBus(), 1, period="day").status().verdict == "within"
     assert not store.root.exists()
@@ -194,7 +197,7 @@ def test_a_damaged_session_is_left_out_until_it_is_repaired(store, sink, emit, i
     status = budget.status()
     assert (status.verdict, status.cost.cost_usd, status.skipped_sessions[0].session_id) == ("undecided", 1, "s")
     assert "does not match its hash" in status.error
-    assert_as_reported(es.EventStore(store.root), budget, {"tags": ACME})
+    assert_as_reported(es.EventStore(root_of(store)), budget, {"tags": ACME})
 
     store.repair("s")
     assert (budget.status().verdict, spent(budget)) == ("within", 5)
@@ -219,6 +222,7 @@ def test_a_passing_fault_leaves_it_undecided_only_while_it_lasts(name):
     assert (budget.status().verdict, spent(budget)) == ("within", 3)
 
 
+@pytest.mark.files
 def test_a_folder_that_is_moved_in_or_out_counts(store, sink, emit, tmp_path):
     emit("s", spend(3, tags=ACME))
     store.close()
@@ -231,6 +235,8 @@ def test_a_folder_that_is_moved_in_or_out_counts(store, sink, emit, tmp_path):
     assert spent(budget) == 3
 
 
+@pytest.mark.short_lease
+@pytest.mark.also_on_postgres
 def test_a_request_counts_from_the_moment_that_its_process_is_killed(store, sink, spawn):
     budgets = [es.Budget(store, sink.bus, 10, tags=ACME), es.Budget(store, sink.bus, 10, session_id="s")]
     child = spawn("""
@@ -245,6 +251,7 @@ def test_a_request_counts_from_the_moment_that_its_process_is_killed(store, sink
 
     child.kill()
     child.wait()
+    wait_out_leases(store)
     assert [(each.status().verdict, each.status().cost.lower_bound_requests) for each in budgets] == [("over", 1)] * 2
 
     begin(sink, tags=ACME)(1)  # which puts the lost request in the log
@@ -273,7 +280,7 @@ def test_the_known_part_of_a_price_counts_in_the_backlog_as_in_the_log(store, ki
     store.internals.backend.documents.write("prices.toml", b"[models.mine]\ninput = 2\n")
     sink = es.SessionPersistenceSink(store, lock_timeout=0)
     budget = es.Budget(store, sink.bus, 100, **kind)
-    with es.SessionWriter.create(".", "goal", "m", "p", root=store.root, session_id="s"):
+    with es.SessionWriter.create(".", "goal", "m", "p", root=root_of(store), session_id="s"):
         sink.bus.emit("s", es.Usage(model="mine", input_tokens=1_000_000, output_tokens=5, tags=ACME))
         waiting = budget.status()
     sink.close()
@@ -377,6 +384,7 @@ def test_the_first_budget_reads_the_catalog_and_no_log(store, work):
     assert work["_scan"] == 0
 
 
+@pytest.mark.also_on_postgres
 def test_threads_count_exactly(store, sink, emit, alerts):
     budget = es.Budget(store, sink.bus, 10, tags=ACME, on_alert=alerts)
 
@@ -392,6 +400,7 @@ def test_threads_count_exactly(store, sink, emit, alerts):
 
 
 @pytest.mark.parametrize("is_mid_check", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_forked_child_counts_for_itself(spawn, is_mid_check):
     child = spawn(
         """

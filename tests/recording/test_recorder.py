@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from helpers import eventually, meta_file, stored, user
+from helpers import eventually, meta_file, user
 from hypothesis import given
 from hypothesis import strategies as st
+from roots import is_on_postgres, wait_out_leases
 
 import eventsink
 from eventsink import (
@@ -39,6 +40,10 @@ TOOLS = [{"name": name, "description": f"does {name}", "parameters": {}} for nam
 class StatusError(Exception):
     def __init__(self, status_code):
         self.status_code = status_code
+
+
+def stored(store):
+    return [record.fields for record in store.session("s").records()]
 
 
 def recorder_on(target, **options):
@@ -119,6 +124,7 @@ def test_only_a_refusal_is_free(store, error, status, requests):
     assert (total.requests, total.lower_bound_requests) == (requests, requests)
 
 
+@pytest.mark.short_lease
 def test_a_lost_request_counts_with_its_progress_in_every_report_and_is_settled_once(store, spawn):
     child = spawn("""
         with tagged(tenant="acme"), RunRecorder("s", store).step() as step:
@@ -131,6 +137,7 @@ def test_a_lost_request_counts_with_its_progress_in_every_report_and_is_settled_
 
     child.kill()
     child.wait()
+    wait_out_leases(store)
 
     before = store.costs(["day", "model"], tags={"tenant": "acme"})
     assert (before.total.lower_bound_requests, before.total.cost_usd) == (1, Decimal("0.003015"))
@@ -139,7 +146,7 @@ def test_a_lost_request_counts_with_its_progress_in_every_report_and_is_settled_
             step.add(user())
     assert store.costs(["day", "model"], tags={"tenant": "acme"}).rows == before.rows
     assert (store.session("s").meta.cost, store.session("s").requests()[0].finished.text) == (before.total, "Once upon")
-    assert list(store.root.glob("locks/.request-*")) == []
+    assert is_on_postgres(store) or list(store.root.glob("locks/.request-*")) == []
 
 
 def test_a_request_that_nothing_holds_any_more_is_lost_and_outlives_the_deletion_of_its_text(store):
@@ -294,6 +301,7 @@ def test_a_label_moves_no_earlier_response_and_reaches_later_ones(store, emit, k
     assert (by_tenant, store.sessions(tags={"tenant": "second"})[0].program) == ({"first": 1, "second": 6}, "test")
 
 
+@pytest.mark.files
 def test_a_meta_that_an_older_release_wrote_is_listed_with_the_newer_fields(store, monkeypatch):
     answer(recorder := recorder_on(store), ask(recorder))
     store.close()

@@ -12,6 +12,7 @@ from dataclasses import astuple
 import pytest
 from helpers import PROJECT, TESTS, eventually
 from ledger_api import MODELS, TEXT, Reply
+from roots import all_bytes, root_of, wait_out_leases
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, all_services, run_turn
 
 import eventsink
@@ -91,11 +92,6 @@ def assert_exact_or_marked_and_below(store, api):
     report, ours, ledger = store.costs(), billed(store, api), api.totals()
     assert [name for name in ledger if ours[name] > ledger[name]] == []
     assert ours == ledger or report.total.lower_bound_requests or not report.complete
-
-
-def all_bytes(store):
-    store.close()
-    return b"".join(path.read_bytes() for path in store.root.rglob("*") if path.is_file())
 
 
 def partial_texts(store, service):
@@ -198,9 +194,10 @@ def test_a_client_that_stops_reading_a_stream_leaves_a_lower_bound(store, api, m
 
 @each(api=True, can="records_before_sending")
 @streamed_or_not
+@pytest.mark.short_lease
 def test_a_request_counts_once_its_process_is_killed_and_not_before(store, api, make, processes, stream):
     api.script, service = [Reply(breaks="hang")], make()
-    process = processes.Process(target=run_turn, args=(type(service), store.root, api.url, service.api, stream))
+    process = processes.Process(target=run_turn, args=(type(service), root_of(store), api.url, service.api, stream))
     process.start()
     try:
         eventually(api.is_hanging.is_set, 60)
@@ -210,6 +207,7 @@ def test_a_request_counts_once_its_process_is_killed_and_not_before(store, api, 
     finally:
         os.kill(process.pid, signal.SIGKILL)
         process.join()
+    wait_out_leases(store)
 
     assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (1, 1)
     assert_exact_or_marked_and_below(store, api)
@@ -440,7 +438,7 @@ def test_an_approved_tool_is_not_run_on_masked_arguments(store, api, make):
 @pytest.mark.parametrize("strict", [True, False], ids=["strict", "lenient"])
 def test_a_run_whose_session_is_deleted_stores_no_more_text(store, api, make, keep_usage, strict):
     def delete(phone):
-        EventStore(store.root).delete(service.SESSION_ID, keep_usage=keep_usage)
+        EventStore(root_of(store)).delete(service.SESSION_ID, keep_usage=keep_usage)
         return f"refunded {phone}"
 
     reported = []

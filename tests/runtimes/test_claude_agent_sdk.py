@@ -9,6 +9,7 @@ from uuid import uuid4
 
 import pytest
 from claude_api import SIGNATURE, THINKING, Api, call, say
+from roots import root_of, wait_out_leases
 
 from eventsink.events import Approval, CompactionBoundary, Message, ToolResult, Usage, hash_arguments
 from eventsink.transfer.importing import import_sessions
@@ -45,10 +46,15 @@ def run(api, tmp_path, store, session_id):
     def run(*prompts, options=None, **plan):
         if is_known := session_id in store:
             shutil.rmtree(tmp_path / "home")
-        plan |= {"root": store.root, "options": {"resume" if is_known else "session_id": session_id} | (options or {})}
+        plan |= {
+            "root": root_of(store),
+            "options": {"resume" if is_known else "session_id": session_id} | (options or {}),
+        }
         with api.start(tmp_path, **({"say": prompts} if prompts else {}) | plan) as process:
             output, _ = process.communicate(timeout=120)
         assert process.returncode == (-signal.SIGKILL if plan.get("die") else 0)
+        if plan.get("die"):
+            wait_out_leases(store)
         return [json.loads(line) for line in output.splitlines()]
 
     return run
@@ -130,6 +136,7 @@ def test_a_resumed_run_sends_signatures_and_ids_back_and_adds_only_what_is_new(r
     assert_billed_as_served(store, api)
 
 
+@pytest.mark.short_lease
 def test_a_process_killed_in_a_tool_resumes_without_running_it_again(run, api, store, session_id):
     assert payments(run("<rent>", die=True)) == ["landlord"]
     session = store.session(session_id)
@@ -162,6 +169,7 @@ def test_a_deferred_call_awaits_approval_until_a_run_lets_it_through(run, api, s
     assert_billed_as_served(store, api)
 
 
+@pytest.mark.short_lease
 def test_a_deferred_call_that_was_killed_is_not_run_again(run, store, session_id):
     run("<rent>", defer=True)
     assert payments(run(None, die=True)) == ["landlord"]
@@ -221,7 +229,7 @@ def test_an_imported_session_can_be_resumed(run, api, store, session_id, tmp_pat
 
 
 def test_concurrent_streamed_runs(api, store, tmp_path):
-    told = api.run(tmp_path, root=store.root, ask=["<rent>", "<gas>"], options={"include_partial_messages": True})
+    told = api.run(tmp_path, root=root_of(store), ask=["<rent>", "<gas>"], options={"include_partial_messages": True})
 
     calls = {meta.first_prompt: list(results(store.session(meta.id))) for meta in store.sessions()}
     assert calls == {"<rent>": ["toolu_rent"], "<gas>": ["toolu_gas"]}

@@ -11,6 +11,7 @@ import claude_agent_sdk as sdk
 import pytest
 from claude_agent_sdk.testing import run_session_store_conformance
 from claude_agent_sdk.testing import session_store_conformance as suite
+from roots import log_bytes, root_of
 
 from eventsink import EventStore, SessionPersistenceSink, redact_secrets
 from eventsink.errors import EventSinkError, SessionDeletedError
@@ -52,11 +53,12 @@ def sessions(store):
     return EventSinkSessionStore(store)
 
 
-def test_the_sdks_conformance_suite_passes_with_nothing_skipped(tmp_path):
+@pytest.mark.also_on_postgres
+def test_the_sdks_conformance_suite_passes_with_nothing_skipped(new_root):
     made = []
 
     def make():
-        made.append(EventSinkSessionStore(tmp_path / str(len(made))))
+        made.append(EventSinkSessionStore(new_root()))
         return made[-1]
 
     asyncio.run(run_session_store_conformance(make))
@@ -123,7 +125,7 @@ def test_a_sinks_redaction_and_subscribers_apply(store):
         append(EventSinkSessionStore(sink), prompt)
 
     assert heard == ["message", "message", "usage"]
-    assert SECRET not in (store.session(SESSION).session_dir / "events.jsonl").read_text()
+    assert SECRET.encode() not in log_bytes(store, SESSION)
     assert [each.get("lastPrompt") for each in load(store)] == [None, None, "[REDACTED]", "[REDACTED]"]
 
 
@@ -148,7 +150,7 @@ def test_a_batch_that_meets_a_locked_session_is_stored_once(store, is_strict):
 def test_a_session_that_was_deleted_starts_afresh(sessions, store):
     question = entry("user", "hi")
     append(sessions, question)
-    EventStore(store.root).delete(SESSION)
+    EventStore(root_of(store)).delete(SESSION)
     append(EventSinkSessionStore(store), {"type": "mode"})
 
     append(sessions, question)

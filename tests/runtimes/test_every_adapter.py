@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 
 import pytest
 from chats import (
@@ -17,6 +16,7 @@ from chats import (
     pydantic_texts,
     said,
 )
+from roots import edit_log, elsewhere, log_bytes
 
 from eventsink import Budget, EventStore, Message, SessionPersistenceSink, StateDeleted, StateSaved, ToolResult, Usage
 from eventsink.errors import DamagedLogError, EventSinkError
@@ -37,23 +37,12 @@ def context(store, chat):
     return [event.text for event in store.session(chat.id).context() if event.text]
 
 
-def log_of(store, chat):
-    store.close()
-    return store.session(chat.id).session_dir / "events.jsonl"
-
-
 def damage_and_repair(store, chat, *marks):
     """Damage the first record that holds all the marks, and repair the session."""
-    log = log_of(store, chat)
-    line = next(line for line in log.read_bytes().splitlines() if all(mark in line for mark in marks))
-    log.write_bytes(log.read_bytes().replace(line, b"#" + line[1:]))
-    assert store.repair(chat.id)
-
-
-def elsewhere(store):
-    """Return a store with the same logs, in a root that this process knows nothing of."""
     store.close()
-    return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))
+    line = next(line for line in log_bytes(store, chat.id).splitlines() if all(mark in line for mark in marks))
+    edit_log(store, chat.id, line, b"#" + line[1:])
+    assert store.repair(chat.id)
 
 
 def test_the_commands_read_every_adapters_session(store, cli):
@@ -93,6 +82,7 @@ def test_each_message_names_the_one_before_it_and_each_result_its_call(store, ap
 
 
 @pytest.mark.parametrize("api", ALL)
+@pytest.mark.files
 def test_another_file_system_will_do(root, api):
     store = EventStore(root, fs=MemoryFileSystem())
     first = api(store)
@@ -110,6 +100,7 @@ def test_another_file_system_will_do(root, api):
 
 
 @pytest.mark.parametrize("api", RESUMABLE)
+@pytest.mark.files
 def test_a_resumed_writer_is_read_on_its_own_file_system(root, api):
     store = EventStore(root, fs=MemoryFileSystem())
     api(store).turn(1)
@@ -243,10 +234,11 @@ def test_saved_state_that_rests_on_a_lost_record_names_the_cause(store, api, mar
 
 @pytest.mark.parametrize("api", RESUMABLE)
 def test_a_log_that_has_lost_its_end_is_not_resumed_as_if_it_were_whole(store, api):
-    log = log_of(store, chat := after_two_turns(api, store))
-    lines = log.read_bytes().splitlines(keepends=True)
+    chat = after_two_turns(api, store)
+    store.close()
+    lines = log_bytes(store, chat.id).splitlines(keepends=True)
     last = next(at for at in reversed(range(len(lines) // 2)) if b'"more":true' not in lines[at])
-    log.write_bytes(b"".join(lines[: last + 1]))
+    edit_log(store, chat.id, b"".join(lines[last + 1 :]), b"")
 
     with pytest.raises(DamagedLogError):
         chat.turn(3)

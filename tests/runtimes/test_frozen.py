@@ -10,6 +10,8 @@ from chats import RESUMABLE, KeyedChats, LangGraph, PydanticAI, Transcripts, pyd
 
 from eventsink import EventStore
 
+pytestmark = pytest.mark.files
+
 FROZEN = Path(__file__).parents[1] / "format-1-runtimes" / "root"
 APIS = [*RESUMABLE, Transcripts, KeyedChats]
 

@@ -1,7 +1,6 @@
 import asyncio
 import operator
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from typing import Annotated, Any, TypedDict
 
 import langgraph_parts
 import pytest
-from helpers import files_of
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
@@ -25,18 +23,14 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
-from langgraph_graphs import MODES, add, agent_of, attached, elsewhere, history, one_node, texts
+from langgraph_graphs import MODES, add, agent_of, attached, history, one_node, texts
 from langgraph_parts import CONFIG, Scripted, Streaming, paying_agent, reply
+from roots import edit_log, elsewhere, log_bytes, root_of, wait_out_leases
 
-from eventsink import EventStore, SessionPersistenceSink
+from eventsink import SessionPersistenceSink
 from eventsink.errors import EventSinkError
 from eventsink.events import Approval, CompactionBoundary, Message, ToolResult, redact_secrets
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver, ToolAlreadyStartedError
-
-
-@pytest.fixture
-def store(tmp_path):
-    return EventStore(tmp_path / "root")
 
 
 @pytest.fixture(params=MODES)
@@ -49,6 +43,7 @@ def attach(store, mode):
     return lambda build: attached(store, mode, build)
 
 
+@pytest.mark.also_on_postgres
 def test_all_81_conformance_cases_pass(store):
     @checkpointer_test(name="EventSinkSaver")
     async def savers():
@@ -141,7 +136,7 @@ def test_a_sinks_redaction_and_subscribers_apply(store):
         graph.invoke({"messages": "again"}, CONFIG)
 
         assert graph.get_state(CONFIG).values["value"] == Point(1, "[REDACTED]")
-    assert secret not in files_of(store, "t").log.read_text()
+    assert secret.encode() not in log_bytes(store, "t")
     assert heard == ["user", "assistant", "user", "assistant"]
 
 
@@ -248,17 +243,19 @@ def test_a_failure_is_one_audited_result(store):
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.short_lease
 def test_a_killed_tool_is_not_run_again_unasked(store, tmp_path, durability):
-    command = [sys.executable, langgraph_parts.__file__, tmp_path, durability]
+    command = [sys.executable, langgraph_parts.__file__, tmp_path, root_of(store), durability]
     assert subprocess.run(command, env={"HOME": str(tmp_path)}, check=False).returncode == -signal.SIGKILL
+    wait_out_leases(store)
     assert [call.tool_name for call in store.session("t").orphaned_tool_calls()] == ["pay"]
-    agent, handler, model = paying_agent(tmp_path, [reply("I will check")])
+    agent, handler, model = paying_agent(tmp_path, store, [reply("I will check")])
     if durability == "async":
         with pytest.raises(ToolAlreadyStartedError, match="'pay'"):
             agent.invoke(None, CONFIG)
         asked = tmp_path / "asked"
-        shutil.copytree(store.root, asked / "root")
-        paying_agent(asked, [reply("paid")], rerun_tools=True)[0].invoke(None, CONFIG)
+        asked.mkdir()
+        paying_agent(asked, elsewhere(store), [reply("paid")], rerun_tools=True)[0].invoke(None, CONFIG)
         assert (asked / "payments").read_text() == "paid\n"
 
     handler.close_orphans(agent, CONFIG)
@@ -348,13 +345,13 @@ def test_pruning_keeps_what_a_delta_channel_needs(store):
     graph = one_node(lambda state: {"log": ["b"]}, State)(saver)
     for _ in range(4):
         graph.invoke({"log": ["a"]}, CONFIG)
-    before = files_of(store, "t").log.read_bytes()
+    before = log_bytes(store, "t")
 
     saver.prune(["t"])
 
     assert graph.get_state(CONFIG).values == {"log": ["a", "b"] * 4}
     assert len(list(saver.list(CONFIG))) < 12
-    assert files_of(store, "t").log.read_bytes().startswith(before)
+    assert log_bytes(store, "t").startswith(before)
 
 
 def test_copies_and_deletions(store):
@@ -379,8 +376,7 @@ def test_an_unreadable_session_is_not_passed_over(store):
     one_node(lambda state: {})(EventSinkSaver(store)).invoke({"messages": "hi"}, CONFIG)
     store.close()
     other = elsewhere(store)
-    log = files_of(other, "t").log
-    log.write_bytes(log.read_bytes().replace(b'"hi"', b'"ho"'))
+    edit_log(other, "t", b'"hi"', b'"ho"')
 
     with pytest.raises(EventSinkError, match=r"could not be read.*'t'"):
         EventSinkSaver(other).delete_for_runs(["run"])
@@ -390,7 +386,7 @@ def test_a_turn_takes_the_same_room_however_long_the_thread(store):
     graph, sizes = one_node(lambda state: {"messages": [reply("x" * 1000)]})(EventSinkSaver(store)), []
     for _ in range(60):
         graph.invoke({"messages": "y" * 1000}, CONFIG)
-        sizes.append(files_of(store, "t").log.stat().st_size)
+        sizes.append(len(log_bytes(store, "t")))
 
     assert sizes[-1] - sizes[-11] < 1.1 * (sizes[11] - sizes[1]) < 100_000
 
@@ -469,7 +465,7 @@ def test_state_that_is_sent_to_a_node_is_not_stored_again(store):
     graph.add_conditional_edges(START, lambda state: [Send("node", state), Send("node", state)])
     graph.compile(EventSinkSaver(store)).invoke({"messages": [HumanMessage("needle")]}, CONFIG, durability="sync")
 
-    assert files_of(store, "t").log.read_text().count("needle") == 1
+    assert log_bytes(store, "t").count(b"needle") == 1
     tasks = list(EventSinkSaver(elsewhere(store)).list(CONFIG))[1].checkpoint["channel_values"]["__pregel_tasks"]
     assert [(send.node, send.arg["messages"][0].content) for send in tasks] == [("node", "needle")] * 2
     assert store.session("t").meta.cost.requests == 2

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, TypedDict
 
 import pytest
-from helpers import files_of
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
-from langgraph_graphs import elsewhere, one_node
+from langgraph_graphs import one_node
 from langgraph_parts import CONFIG
+from roots import edit_log, elsewhere, log_bytes
 
 from eventsink import SessionPersistenceSink, map_text, redact_secrets
 from eventsink.errors import EventSinkError
@@ -117,7 +117,7 @@ def test_a_redacted_list_grows_linearly_across_runs_and_restarts(store):
             assert graph.get_state(CONFIG).values["notes"][-1] == f"*** {text(n)}"
 
     assert_linear(store)
-    assert b"secret" not in files_of(store, "t").log.read_bytes()
+    assert b"secret" not in log_bytes(store, "t")
 
 
 def put(saver, config, value, version):
@@ -153,8 +153,7 @@ def test_a_list_whose_start_was_lost_is_not_read_as_if_it_were_whole(store):
     saver = EventSinkSaver(store)
     config = put(saver, put(saver, CONFIG, list(map(text, range(6))), 1), list(map(text, range(7))), 2)
     store.close()
-    log = files_of(store, "t").log
-    log.write_bytes(log.read_bytes().replace(text(0).encode(), text(99).encode()))
+    edit_log(store, "t", text(0).encode(), text(99).encode())
     store.repair("t")
 
     with pytest.raises(EventSinkError, match="has lost to damage a record"):

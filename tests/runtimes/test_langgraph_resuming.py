@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import pytest
-from helpers import eventually, files_of
+from helpers import eventually
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import HumanMessage, RemoveMessage, ToolMessage
@@ -15,9 +15,10 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
-from langgraph_graphs import add, agent_of, attached, by_hand, elsewhere, history, in_every_mode, one_node, texts
+from langgraph_graphs import add, agent_of, attached, by_hand, history, in_every_mode, one_node, texts
 from langgraph_parts import CONFIG, Scripted, reply
 from pydantic import BaseModel, ValidationError
+from roots import all_bytes, elsewhere, log_bytes, root_of
 
 from eventsink import (
     AlreadyResumedError,
@@ -263,7 +264,7 @@ from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSave
 
 builder = StateGraph(MessagesState).add_node("pay", lambda _: interrupt("sure?") and print("paid"))
 builder.add_edge(START, "pay")
-with SqliteSaver.from_conn_string(str(store.root.with_name("other.db"))) as other:
+with SqliteSaver.from_conn_string("other.db") as other:
     for line in sys.stdin:
         mode, verb = line.split()
         graph = builder.compile(other if mode == "handler" else EventSinkSaver(store))
@@ -487,7 +488,7 @@ def test_a_saver_that_cannot_see_the_graphs_input_still_records_the_answer(store
 @pytest.mark.parametrize("strict", [True, False], ids=["strict", "lenient"])
 def test_the_saver_does_not_write_erased_turns_back(store, mode, durability, keep_usage, strict):
     def delete_and_delegate():
-        EventStore(store.root).delete("7", keep_usage=keep_usage)
+        EventStore(root_of(store)).delete("7", keep_usage=keep_usage)
         create_agent(Scripted(replies=[reply("Quill too")]), []).invoke({"messages": "Quill again"})
 
     config, reported, (pay, _) = {"configurable": {"thread_id": 7}}, [], paying(delete_and_delegate)
@@ -501,7 +502,7 @@ def test_the_saver_does_not_write_erased_turns_back(store, mode, durability, kee
             reported.append(type(error))
 
     assert reported == [SessionDeletedError]
-    assert [path.name for path in store.root.rglob("*") if path.is_file() and b"Quill" in path.read_bytes()] == []
+    assert b"Quill" not in all_bytes(store)
     if keep_usage and (mode == "both" or not (strict or durability == "exit")):  # the saver alone sees only some
         assert store.costs().total.requests == (2 if strict else 4)
     model.replies[:] = [reply("Who are you?")]
@@ -631,7 +632,7 @@ def test_a_request_that_is_cancelled_while_it_waits_for_the_session_costs_nothin
     with SessionPersistenceSink(store, strict=True, redact=slowly) as sink:
         asyncio.run(cancel({"callbacks": [EventSinkCallbackHandler(sink, session_id="t")]}))
         may_write.set()
-        eventually(lambda: "t" in store and b"session_finished" in files_of(store, "t").log.read_bytes())
+        eventually(lambda: "t" in store and b"session_finished" in log_bytes(store, "t"))
 
     assert ([each.finished.status for each in store.session("t").requests()], store.costs().total.requests) == (
         ["refused"],

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
+from roots import wait_out_leases
 
 import eventsink as es
 from eventsink.errors import InvalidArgumentError, InvalidEventError
@@ -341,6 +342,7 @@ def test_a_reused_call_id_and_a_second_attempt(store, recorder):
     ("api", "call", "message"),
     [("openai", chat_call("a"), calling(chat_call("a"))), ("anthropic", tool_use("a"), assistant([tool_use("a")]))],
 )
+@pytest.mark.short_lease
 def test_a_process_killed_in_a_tool_resumes(store, spawn, api, call, message):
     child = spawn(f"""
         from eventsink.runtimes.loop import EventSinkRecorder
@@ -353,6 +355,7 @@ def test_a_process_killed_in_a_tool_resumes(store, spawn, api, call, message):
     assert child.stdout.readline() == "running\n"
     child.kill()
     child.wait()
+    wait_out_leases(store)
 
     with store.resume("s", close_orphans=True) as writer:
         assert [(orphan.tool_call_id, orphan.safe_to_repeat) for orphan in writer.orphans] == [("a", False)]

@@ -8,9 +8,10 @@ import agents
 import pytest
 from agents import Agent, Runner, SQLiteSession, function_tool
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
-from helpers import assistant, calling, meta_file, user
+from helpers import assistant, calling, user
 from openai import AsyncOpenAI
 from openai.types.responses import ResponseReasoningItem
+from roots import wait_out_leases
 
 import eventsink as es
 from eventsink.runtimes.openai_agents import EventSinkSession, subagent_hooks
@@ -506,6 +507,7 @@ AGENT = """
 """
 
 
+@pytest.mark.short_lease
 def test_a_run_killed_in_a_tool_is_found_resumed_finished_and_audited(store, spawn, cli):
     first = spawn(f"""{AGENT}
     check, charge = function_call("check_stock", {{}}, call_id="c1"), function_call("charge_card", {{}}, call_id="c2")
@@ -514,6 +516,7 @@ def test_a_run_killed_in_a_tool_is_found_resumed_finished_and_audited(store, spa
     assert first.stdout.readline() == "charging\n"
     first.kill()
     first.wait()
+    wait_out_leases(store)
 
     second = spawn(f"""{AGENT}
     with store.resume(tools=[charge_card, check_stock]) as writer:
@@ -529,7 +532,7 @@ def test_a_run_killed_in_a_tool_is_found_resumed_finished_and_audited(store, spa
     assert found == [True, ["charge_card"]]
     assert [item.get("call_id") for item in sent] == [None, "c1", "c1", "c2", "c2", None]
     assert sent[4]["output"].startswith("Interrupted")
-    meta = meta_file(store)
+    meta = json.loads(store.internals.backend.session("s").stored_meta())
     assert (meta["status"], meta["cost"]["requests"], meta["cost"]["cost_usd"]) == ("completed", 3, "0.0105")
     assert json.loads(cli("cost", "--json").stdout)["total"] == meta["cost"]
     assert json.loads(cli("verify", "--json").stdout)["sessions"][0]["findings"] == []

@@ -19,6 +19,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from roots import wait_out_leases
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
@@ -126,6 +127,7 @@ def test_a_cancelled_tool_is_interrupted(store, quiet):
     assert store.session("s").meta.status == "interrupted"
 
 
+@pytest.mark.short_lease
 def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
     child = spawn(f"""
         sys.path.insert(0, {str(TESTS / "support")!r})
@@ -140,6 +142,7 @@ def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
     assert child.stdout.readline() == "running\n"
     child.kill()
     child.wait()
+    wait_out_leases(store)
 
     assert [orphan.tool_name for orphan in store.session("s").orphaned_tool_calls()] == ["pay"]
     assert store.session("s").meta.cost.requests == 1
@@ -433,6 +436,7 @@ def test_unreadable_messages_cost_no_usage(store, junk):
     assert store.session("s").meta.cost.input_tokens == 1000
 
 
+@pytest.mark.files
 def test_a_failing_store_does_not_reach_the_application_and_catches_up(store, root, caplog):
     root.write_text("a file is in the way")
     provider = traced(store)

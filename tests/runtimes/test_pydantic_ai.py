@@ -24,6 +24,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.usage import RequestUsage, RunUsage, UsageLimits
 from pydantic_ai_script import call, scripted
+from roots import log_bytes, root_of, wait_out_leases
 
 from eventsink import SessionPersistenceSink, SessionWriter
 from eventsink.errors import SessionLockedError, WriterClosedError
@@ -189,6 +190,7 @@ def test_a_cancelled_run_marks_its_tool_interrupted(store, recorder):
 
 
 @pytest.mark.parametrize("way", ["no prompt", "prompt", "closed first", "store"])
+@pytest.mark.short_lease
 def test_a_killed_run_resumes_without_running_its_tool_again(store, recorder, conversations, spawn, way):
     saved_turn(scripted("hello"), conversations, "hi")
     child = spawn(
@@ -217,6 +219,7 @@ def test_a_killed_run_resumes_without_running_its_tool_again(store, recorder, co
     assert child.stdout.readline() == "paying\n"
     child.kill()
     child.wait()
+    wait_out_leases(store)
     assert store.session("c").liveness() == "crashed"
     agent = scripted("Did it go through?", tools=[Tool(lambda: pytest.fail("ran again"), name="pay")])
 
@@ -469,7 +472,7 @@ def test_a_sink_redacts_and_its_subscribers_hear_each_event_once(store):
         saved_turn(scripted(SECRET), conversations, "unrecorded")
 
     session = store.session("c")
-    assert SECRET not in (session.session_dir / "events.jsonl").read_text()
+    assert SECRET.encode() not in log_bytes(store, "c")
     assert (session.meta.message_count, tokens(store)) == (8, (4, 400, 40))
     assert heard == [event.uuid for event in session if event.type != "request_part"][1:]
     with pytest.raises(WriterClosedError):
@@ -478,7 +481,7 @@ def test_a_sink_redacts_and_its_subscribers_hear_each_event_once(store):
 
 def test_a_lenient_sink_keeps_the_agent_running_and_catches_up(store):
     with SessionPersistenceSink(store, lock_timeout=0) as sink:
-        with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=store.root, session_id="c"):
+        with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=root_of(store), session_id="c"):
             agent = scripted([call("look")], "ok", "no", tools=[look])
             result = run(agent.run("go", conversation_id="c", capabilities=[EventSinkCapability(sink)]))
             strict = SessionPersistenceSink(store, strict=True, lock_timeout=0)
@@ -490,7 +493,7 @@ def test_a_lenient_sink_keeps_the_agent_running_and_catches_up(store):
 
 
 def test_a_held_writer_is_written_through(store):
-    with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=store.root, session_id="c") as writer:
+    with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=root_of(store), session_id="c") as writer:
         writer.write(Message(role="user", content="earlier"), Message(role="assistant", content="noted"))
         recorder = EventSinkCapability(writer)
         result = turn(scripted("hello"), recorder, "hi")

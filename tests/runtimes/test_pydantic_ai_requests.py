@@ -25,6 +25,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.native_tools import AdvisorTool
 from pydantic_ai.usage import RequestUsage
 from pydantic_ai_script import call, scripted
+from roots import root_of
 from services.pydantic_ai import PydanticAIService, http_model
 
 from eventsink import SessionPersistenceSink, SessionWriter, Usage
@@ -318,7 +319,7 @@ def test_a_job_that_cannot_be_polled_is_a_lower_bound(store, recorder):
 
 def test_a_save_does_not_charge_what_waits_in_another_sinks_backlog(store):
     with SessionPersistenceSink(store, lock_timeout=0) as sink:
-        with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=store.root, session_id="c"):
+        with SessionWriter.create(".", "goal", "gpt-4o", "openai", root=root_of(store), session_id="c"):
             result = run(scripted("hello").run("hi", conversation_id="c", capabilities=[EventSinkCapability(sink)]))
         run(EventSinkConversationStore(store).save(result))
 

@@ -7,6 +7,7 @@ import pytest
 from pydantic_ai import Conversation, DeferredToolRequests, RunContext, Tool, ToolApproved, UserError
 from pydantic_ai.conversation_store import ConversationConflict
 from pydantic_ai_script import call, scripted
+from roots import all_bytes
 
 from eventsink import (
     AlreadyResumedError,
@@ -34,7 +35,7 @@ def conversations(store):
 
 def holds(store, text):
     store.close()
-    return any(text.encode() in path.read_bytes() for path in store.root.rglob("*") if path.is_file())
+    return text.encode() in all_bytes(store)
 
 
 def chat(recorder, prompt, conversation_id="c", **options):

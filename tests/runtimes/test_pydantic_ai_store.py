@@ -21,6 +21,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.usage import RequestUsage, RunUsage
+from roots import edit_log
 
 from eventsink.errors import EventSinkError
 from eventsink.runtimes.pydantic_ai import EventSinkConversationStore
@@ -146,8 +147,7 @@ def test_an_unreadable_session_is_not_taken_for_a_missing_entry(store, ours, cap
     _, entries = saved(ours, "precious")
     store.close()
     assert run(EventSinkConversationStore(store).read_entry(entries[0].id)) == entries[0]
-    log = store.session("c").session_dir / "events.jsonl"
-    log.write_bytes(log.read_bytes().replace(b"precious", b"tampered"))
+    edit_log(store, "c", b"precious", b"tampered")
 
     with pytest.raises(EventSinkError, match=r"cannot be read\. 'c'"):
         run(EventSinkConversationStore(store).read_entry(entries[0].id))

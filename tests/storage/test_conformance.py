@@ -9,11 +9,11 @@ from decimal import Decimal
 import pytest
 from dict_backend import DictBackend
 from helpers import assistant, calling, eventually, texts, user
+from roots import overwrite_rows
 
 import eventsink as es
 from eventsink.disk.filesystem import write_all
 from eventsink.events.values import format_time
-from eventsink.postgres import records
 from eventsink.session.backends import open_backend
 from eventsink.session.state import fresh_snapshot
 from eventsink.storage.chain import START, encode_record, json_field
@@ -35,14 +35,6 @@ def overwrite_packed_file(session, data):
     packing.unpack(session.folder)
     overwrite_file(session, data)
     session.pack()
-
-
-def overwrite_rows(session, data):
-    run, log = session.backend.database.run, {"log": session.version().identity}
-    run("DELETE FROM {schema}.records WHERE log = %(log)s", log)
-    table, values = records.parameters(list(records.rows_in(data, 0)))
-    run(f"INSERT INTO {{schema}}.records SELECT %(log)s, r.* FROM {table}", log | values)
-    run("UPDATE {schema}.logs SET size = %(size)s WHERE number = %(log)s", log | {"size": len(data)})
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """These functions build the graphs of the LangGraph tests. A `build` takes a checkpointer and returns a graph."""
 
-import shutil
-
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
@@ -10,7 +8,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph_parts import Scripted
 
-from eventsink import EventStore, Message, ToolResult
+from eventsink import Message, ToolResult
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver
 
 MODES = "both", "handler", "saver"
@@ -55,8 +53,3 @@ def texts(events):
 
 def history(store, session_id="t"):
     return store.session(session_id).events(types=(Message, ToolResult))
-
-
-def elsewhere(store):
-    """Return a store with the same logs, in a root that this process knows nothing of."""
-    return EventStore(shutil.copytree(store.root, store.root.with_name("copy")))

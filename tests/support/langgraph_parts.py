@@ -64,7 +64,7 @@ def http_model(url, api, **options):
     return ChatOpenAI(use_responses_api=api == "openai-responses", stream_usage=True, **options)
 
 
-def paying_agent(folder, replies, *, dies=False, **options):
+def paying_agent(folder, store, replies, *, dies=False, **options):
     @tool
     def pay(amount: int) -> str:
         """Pay."""
@@ -80,12 +80,12 @@ def paying_agent(folder, replies, *, dies=False, **options):
         """Look."""
         return "seen"
 
-    model, handler = Scripted(replies=replies), EventSinkCallbackHandler(folder / "root", **options)
-    agent = create_agent(model, [pay, look], checkpointer=EventSinkSaver(folder / "root"))
+    model, handler = Scripted(replies=replies), EventSinkCallbackHandler(store, **options)
+    agent = create_agent(model, [pay, look], checkpointer=EventSinkSaver(store))
     return agent.with_config(callbacks=[handler]), handler, model
 
 
 if __name__ == "__main__":
     calls = reply("", ("c0", "look", {}), ("c1", "pay", {"amount": 5}))
-    agent, _, _ = paying_agent(Path(sys.argv[1]), [calls], dies=True)
-    agent.invoke({"messages": "pay"}, CONFIG, durability=sys.argv[2])
+    agent, _, _ = paying_agent(Path(sys.argv[1]), sys.argv[2], [calls], dies=True)
+    agent.invoke({"messages": "pay"}, CONFIG, durability=sys.argv[3])

@@ -9,6 +9,7 @@ import claude_agent_sdk as sdk
 from claude_api import isolated
 from ledger_api import MODELS
 
+from eventsink import EventStore
 from eventsink.runtimes.claude_agent_sdk import ABILITIES, EventSinkSessionStore
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
@@ -64,7 +65,8 @@ class ClaudeAgentSdkService(Service):
     @property
     def folder(self):
         store = getattr(self.store, "store", self.store)
-        return (store if isinstance(store, Path) else store.root).with_name("claude")
+        place = store.internals.backend.location if isinstance(store, EventStore) else store
+        return place.with_name("claude") if isinstance(place, Path) else Path("claude").absolute()
 
     @property
     def key(self):
