@@ -20,6 +20,16 @@ if TYPE_CHECKING:
 Receiver = Callable[[str, Any], object]
 
 
+class BlockingReceiver:
+    """This receiver waits for a server, so `emit_async` calls its `async_twin` in its place."""
+
+    def __init__(self, plain: Callable[..., object], async_twin: Callable[..., object]) -> None:
+        self._plain, self.async_twin, self.__qualname__ = plain, async_twin, _name_of(plain)
+
+    def __call__(self, session_id: str, event: Event) -> object:
+        return self._plain(session_id, event=event)
+
+
 class EventBus:
     """An event bus carries events to sinks first, and then to other receivers.
 
@@ -93,7 +103,7 @@ class EventBus:
         stored = loop.create_task(start_after(earlier)) if earlier and not earlier.done() else start()
         self._latest[loop, session_id] = stored
         await asyncio.shield(stored)
-        for unfinished in self._notify(session_id, events):
+        for unfinished in self._notify(session_id, events, is_async=True):
             await unfinished
 
     def _store(self, session_id: str, events: tuple[Event, ...]) -> None:
@@ -113,14 +123,15 @@ class EventBus:
         if failure:
             raise failure
 
-    def _notify(self, session_id: str, events: tuple[Event, ...]) -> Iterator[Any]:
+    def _notify(self, session_id: str, events: tuple[Event, ...], *, is_async: bool = False) -> Iterator[Any]:
         """Call the receivers, and yield a coroutine for each that is async."""
         if self.event_signal.is_muted:
             return
         for event in events:
             for receiver in self.event_signal.receivers_for(session_id):
+                call = receiver.async_twin if is_async and isinstance(receiver, BlockingReceiver) else receiver
                 try:
-                    result = receiver(session_id, event=event)
+                    result = call(session_id, event=event)
                 except Exception as error:
                     report_failure(receiver, error)
                 else:

@@ -31,6 +31,7 @@ from eventsink.projections.meta import SessionMeta
 from eventsink.session import background
 from eventsink.session.deletion import spend_only
 from eventsink.session.engine import Engine
+from eventsink.session.ordered_work import OrderedWork
 from eventsink.session.pool import PoolUser
 from eventsink.session.reentry import is_catching_up, one_at_a_time
 from eventsink.session.writer import AttachedWriter
@@ -45,11 +46,15 @@ _with_backlog: WeakKeyDictionary[Delivery, None] = WeakKeyDictionary()  # each d
 
 
 class QueuedBatch(NamedTuple):
-    """A queued batch waits in the backlog. It is serialised, so that the sender can change its own objects."""
+    """A queued batch waits in the backlog. It is serialised, so that the sender can change its own objects.
+
+    It has a `log_id` if it comes from a run on that log, whose deletion erases it however long ago that was.
+    """
 
     data: bytes
     events: int
     queued_at: datetime
+    log_id: str = ""
 
     def drafts(self) -> list[Draft]:
         return [Draft(*draft) for draft in from_json(self.data)]
@@ -67,6 +72,14 @@ class _Queue:
         self.batches: deque[QueuedBatch] = deque()
         self.draining = threading.Lock()
         self.when_empty: list[Callable[[], object]] = []
+
+
+class StepEvents(NamedTuple):
+    """These are the events of a run's step, for the bus. Unless it `is_stored`, they belong to the log `log_id`."""
+
+    events: Sequence[Event]
+    is_stored: bool
+    log_id: str
 
 
 class HeldSession(NamedTuple):
@@ -137,6 +150,15 @@ class Delivery:
         """Store one batch in a session that the caller holds, or raise."""
         held.write_drafts([to_draft(event, self._redact) for event in events], sync or self.is_synced)
 
+    @contextmanager
+    def expecting(self, step: StepEvents) -> Iterator[None]:
+        """Know what a step's events are when the bus brings them during the block."""
+        self._expected[id(step.events[0])] = step
+        try:
+            yield
+        finally:
+            self._expected.pop(id(step.events[0]), None)
+
     def after_backlog_of(self, session_id: str, callback: Callable[[], object]) -> None:
         """Call `callback` as soon as none of a session's events is waiting, which is usually at once."""
         with self._mutex:
@@ -161,6 +183,8 @@ class Delivery:
         """Start with no backlog and no attached writers. In a forked child, those stay with the parent."""
         self._mutex = threading.Lock()
         self._attached = {}
+        self._expected: dict[int, StepEvents] = {}
+        self.deferred = OrderedWork()  # what will write through this sink from other threads
         self._queues: dict[str, _Queue] = {}
         self._queued_bytes = self._dropped = 0
         self._pool_user = PoolUser(self._report_sync_failure)
@@ -170,20 +194,25 @@ class Delivery:
 
     @one_at_a_time
     def receive(self, session_id: str, events: Sequence[Event]) -> None:
-        drafts = None
+        step, drafts = self._expected.pop(id(events[0]), None) if self._expected else None, None
+        if step and step.is_stored:
+            return None
+        log_id = step.log_id if step else ""
         try:
             drafts = [to_draft(event, self._redact) for event in events]
+            if session_id not in self._queues and log_id:
+                return self._write_queued(session_id, _queued(drafts, log_id), self.lock_timeout)
             if session_id not in self._queues:
                 return self._write(session_id, drafts, self.lock_timeout)
         except Exception as error:
             if self.strict:
                 raise
             if drafts and _is_worth_retrying(error):
-                self._enqueue(session_id, drafts)
+                self._enqueue(session_id, _queued(drafts, log_id))
                 return self.report(session_id, error)
             return self.report(session_id, error, dropped=len(events))
         self.drain(session_id, timeout=0)  # first, as it may make room
-        self._enqueue(session_id, drafts)
+        self._enqueue(session_id, _queued(drafts, log_id))
         return self.drain(session_id, timeout=0)
 
     def _writer(self, session_id: str) -> AttachedWriter | None:
@@ -199,7 +228,9 @@ class Delivery:
     def _write_queued(self, session_id: str, batch: QueuedBatch, timeout: float) -> None:
         with self.hold(session_id, timeout) as held:  # the lock keeps a deletion out
             engine = held.engine
-            if not batch.is_erased_by(engine.session.deleted_at()):
+            is_other_log = batch.log_id not in ("", engine.state.meta.log_id)
+            is_erased = is_other_log and engine.session.deleted_at(batch.log_id) is not None
+            if not (is_erased or batch.is_erased_by(engine.session.deleted_at())):
                 held.write_drafts(batch.drafts(), self.is_synced)
             elif (meta := engine.state.meta).text_deleted:
                 # An event that was stored before has lost other fields than its copy here, so the two would conflict.
@@ -210,8 +241,7 @@ class Delivery:
                     f"Session {session_id!r} was deleted while events waited to be stored, so they were discarded."
                 )
 
-    def _enqueue(self, session_id: str, drafts: Sequence[Draft]) -> None:
-        batch = QueuedBatch(to_json(drafts), len(drafts), now())
+    def _enqueue(self, session_id: str, batch: QueuedBatch) -> None:
         with self._mutex:
             if fits := self._queued_bytes + len(batch.data) <= self._backlog_limit:
                 _with_backlog[self] = None
@@ -267,6 +297,7 @@ class Delivery:
 
     def flush(self, *, release: bool = False) -> None:
         """Retry the backlog and sync. With `release`, also give back the borrowed sessions."""
+        self.deferred.finish()
         deadline = time.monotonic() + self.lock_timeout
         for session_id in list(self._queues):
             self.drain(session_id, max(deadline - time.monotonic(), 0), wait=True)
@@ -315,6 +346,10 @@ def backlogs(backend: Backend) -> dict[str, list[QueuedBatch]]:
         for session_id, batches in delivery.backlog_for(backend).items():
             found.setdefault(session_id, []).extend(batches)
     return found
+
+
+def _queued(drafts: Sequence[Draft], log_id: str) -> QueuedBatch:
+    return QueuedBatch(to_json(drafts), len(drafts), now(), log_id)
 
 
 def _is_worth_retrying(error: Exception) -> bool:

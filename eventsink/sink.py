@@ -97,6 +97,7 @@ class SessionPersistenceSink:
     @one_at_a_time
     def close(self) -> None:
         """Leave the bus, flush, and release the borrowed sessions. If this raises, `flush` can try again."""
+        self.internals.deferred.finish()
         self.bus.batch_signal.disconnect(self.internals.receive)
         self.internals.closed = True
         self.internals.flush(release=True)

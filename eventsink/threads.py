@@ -27,5 +27,13 @@ def in_thread(work: Callable[..., T], *arguments: Any, **named: Any) -> asyncio.
     )
 
 
+def is_on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=executor.cache_clear)

@@ -16,7 +16,7 @@ from eventsink.billing.rates import UNITS, Rates, Request, cost_of, known_cost, 
 from eventsink.billing.totals import UNKNOWN_MODEL
 from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import PriceFileError
+from eventsink.errors import PriceFileError, StorageError, StorageUnavailableError
 from eventsink.events.provider_usage.common import TOKENS
 from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json, format_decimal
@@ -27,6 +27,7 @@ BY_PROGRAM = "program"
 
 PRICE_FILE = "prices.toml"
 
+_UNREAD = object()
 _format_rate = lru_cache(maxsize=1024)(format_decimal)
 
 
@@ -47,7 +48,7 @@ class PriceBook:
 
     def __init__(self, documents: Documents, path: Path | None = None) -> None:
         self._documents, self.path = documents, path
-        self._loaded: tuple[object, PriceFile | PriceFileError | None] = (None, None)
+        self._loaded: tuple[object, PriceFile | PriceFileError | None] = (_UNREAD, None)
 
     @property
     def file_name(self) -> str:
@@ -58,6 +59,11 @@ class PriceBook:
     def check(self) -> None:
         """Raise `PriceFileError` if the price file cannot be used."""
         self._parse()
+
+    def load(self) -> None:
+        """Read the prices now, so that they are at hand if the store is away later."""
+        with suppress(StorageError):
+            self._price_file()
 
     def price(self, usage: Json) -> Json:
         """Return the fields to add to a usage record: its cost and rates, or a note on why it has none."""
@@ -126,7 +132,15 @@ class PriceBook:
         return _Priced(dollars, rates, source, causes.no_rate(missing) if missing else None)
 
     def _price_file(self) -> PriceFile | PriceFileError | None:
-        if (version := self._version()) != self._loaded[0]:
+        try:
+            version = self._version()
+        except StorageUnavailableError:  # a budget must still price what waits in a backlog
+            if self._loaded[0] is _UNREAD:
+                raise
+            return self._loaded[1]
+        if version is None and self._loaded[0] is _UNREAD:
+            self._loaded = None, None
+        elif version != self._loaded[0]:
             try:
                 self._loaded = version, self._parse()
             except PriceFileError as error:

@@ -62,6 +62,7 @@ class Budget:
         refused: tuple[Verdict, ...] = ("over", "undecided") if refuse_undecided else ("over",) if enforce else ()
         terms = Terms(Scope.parse(session_id, tags, period, tz), limit, refused, on_alert)
         self._store, self._dispatcher = store.internals, Dispatcher.of(store.internals, bus)
+        store.internals.prices.load()
         kind = SessionWatch if terms.scope.is_per_session else LedgerWatch
         self._watch = self._dispatcher.add(kind(store.internals, terms))
         # One that only answers `status` is of no use once it is dropped.

@@ -26,6 +26,8 @@ class CollectedSpending:
         try:
             if self._session.backend.documents.names("relay"):
                 self._read()
+            else:
+                self.error = None
         except EventSinkError as error:
             self.error = str(error)
 

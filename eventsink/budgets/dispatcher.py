@@ -18,7 +18,7 @@ from eventsink.budgets.ledger import Ledger
 from eventsink.budgets.scope import values_of
 from eventsink.budgets.status import BudgetStatus, refusal
 from eventsink.budgets.watches import LedgerWatch, SessionWatch, Watch
-from eventsink.bus import EventBus, report_failure
+from eventsink.bus import BlockingReceiver, EventBus, report_failure
 from eventsink.events import Event
 from eventsink.internals import StoreInternals
 from eventsink.session import background
@@ -74,6 +74,8 @@ class Dispatcher:
         self._shared: dict[object, Watch] = {}
         self._users: Counter[Watch] = Counter()
         self._dropped: deque[Watch] = deque()
+        is_remote = store.backend.folder is None
+        self._receiver = BlockingReceiver(self._receive, self._receive_async) if is_remote else self._receive
         self._make_mutex()
         background.after_fork(self._make_mutex)
 
@@ -124,7 +126,7 @@ class Dispatcher:
             change(self._alerting, watch)
         if watch.terms.refused:
             change(self._enforcing, watch)
-        _connect_if(bool(self._hearing or self._alerting), self._bus.event_signal, self._receive)
+        _connect_if(bool(self._hearing or self._alerting), self._bus.event_signal, self._receiver)
         _connect_if(bool(self._enforcing), self._bus.request_signal, self._check)
 
     def _check(self, session_id: str, tags: Mapping[str, str]) -> None:
@@ -141,20 +143,29 @@ class Dispatcher:
             raise refusal(*max(refused, key=lambda each: _how_long(each[1])))
 
     def _receive(self, session_id: str, event: Event) -> Awaitable[None] | None:
-        if self._dropped:
-            self._remove_dropped()
-        unfinished = []
-        for watch, status in self._news(session_id, event):  # no lock is held, as a callback may emit
-            with _logged(on_alert := watch.terms.on_alert):
-                if on_alert is not None and inspect.isawaitable(result := on_alert(status)):
-                    unfinished.append((on_alert, result))
-        return _finish(unfinished) if unfinished else None  # the bus awaits it
+        return _alert(self._news(session_id, event))
+
+    def _receive_async(self, session_id: str, event: Event) -> Awaitable[None] | None:
+        """Read the store on a worker thread, and give the alerts on the event loop, as `_receive` there would."""
+        import asyncio
+
+        from eventsink.threads import in_thread
+
+        async def receive() -> None:
+            if unfinished := _alert(await in_thread(self._news, session_id, event)):
+                await unfinished
+
+        is_heard = any(watch.must_hear(session_id, event) for watch in self._hearing.matching(session_id, {}))
+        # An alert is given only once, so a cancelled emit must not take it along.
+        return asyncio.shield(receive()) if is_heard or (self._alerting and _may_alert(event)) else None
 
     def _news(self, session_id: str, event: Event) -> list[tuple[Watch, BudgetStatus]]:
         """Return the watches that have an alert to give after an event, each with its status."""
+        if self._dropped:
+            self._remove_dropped()
         news: list[tuple[Watch, BudgetStatus | None]]
         news = [(watch, watch.hear(session_id, event)) for watch in self._hearing.matching(session_id, {})]
-        if self._alerting and (event.type in _ALERT_TYPES or getattr(event, "role", None) == "user"):
+        if self._alerting and _may_alert(event):
             self._ledger.refresh()
             tags = self._tags_touched(session_id, event)
             watches = dict.fromkeys(watch for each in tags for watch in self._alerting.matching(session_id, each))
@@ -170,6 +181,20 @@ class Dispatcher:
         is_retagging = own and event.type != "usage" and not getattr(event, "from_now_on", False)
         reaches_back = is_retagging or event.type == "usage_correction"
         return [tags, *(self._ledger.charged_tags(session_id) if reaches_back else ())]
+
+
+def _may_alert(event: Event) -> bool:
+    return event.type in _ALERT_TYPES or getattr(event, "role", None) == "user"
+
+
+def _alert(news: Iterable[tuple[Watch, BudgetStatus]]) -> Awaitable[None] | None:
+    """Call the callbacks, and return what the bus must await of them. No lock is held, as a callback may emit."""
+    unfinished = []
+    for watch, status in news:
+        with _logged(on_alert := watch.terms.on_alert):
+            if on_alert is not None and inspect.isawaitable(result := on_alert(status)):
+                unfinished.append((on_alert, result))
+    return _finish(unfinished) if unfinished else None
 
 
 def _connect_if(is_wanted: bool, signal: Signal, receiver: Callable[..., object]) -> None:

@@ -18,7 +18,13 @@ from eventsink.budgets.scope import Scope, Window
 from eventsink.budgets.tally import Tallies
 from eventsink.budgets.unanswered import Unanswered
 from eventsink.delivery import QueuedBatch, backlogs
-from eventsink.errors import DamagedLogError, EventSinkError, SessionNotFoundError, UnsupportedFormatError
+from eventsink.errors import (
+    DamagedLogError,
+    EventSinkError,
+    SessionNotFoundError,
+    StorageUnavailableError,
+    UnsupportedFormatError,
+)
 from eventsink.index.catalog.spend_queries import StoredSpend
 from eventsink.internals import StoreInternals
 from eventsink.projections.state import SessionState
@@ -161,10 +167,17 @@ class Ledger:
     def _catch_up(self) -> None:
         self._refreshes += 1
         self._error = None
+        waiting = backlogs(self._backend)  # first, so that a batch which is stored meanwhile is found in its log
+        try:
+            self._read_changes()
+        except StorageUnavailableError as error:  # the figures stand as they were, and the backlog adds to them
+            self._error = str(error)
+        self._backlogs = dict(self._read_backlog(*each) for each in waiting.items())
+
+    def _read_changes(self) -> None:
         if not self._is_loaded:
             self._load()
         self._uncounted = self._finder.find()
-        waiting = backlogs(self._backend)  # first, so that a batch which is stored meanwhile is found in its log
         # The sessions that this process is writing need no look at the store, since their heads are in memory.
         heads = self._writers.heads()
         for key in self._skipped:
@@ -175,7 +188,6 @@ class Ledger:
         self._token, self._heads = changes.token, heads
         for key in list(self._to_read):
             self._read(key)
-        self._backlogs = dict(self._read_backlog(*each) for each in waiting.items())
 
     def _load(self) -> None:
         def keep(spend: StoredSpend) -> tuple[bytes, Version, bool]:
@@ -205,6 +217,9 @@ class Ledger:
             with session.read() as log:
                 difference = charges.read_on(log)
             self._unpacked[key] = charges
+        except StorageUnavailableError as error:  # what was spent is still spent
+            difference, self._unpacked[key], self._error = [], charges, str(error)
+            self._to_read.add(key)
         except EventSinkError as error:
             difference = [charge.negated() for charge in charges.all()]
             if isinstance(error, SessionNotFoundError):

@@ -66,13 +66,16 @@ class SessionWatch:
         with account.mutex:
             return self._update(session_id, account, None)
 
+    def must_hear(self, session_id: str, event: Event) -> bool:
+        """Return whether an event calls for a check. A session's first does, as it may be over before it spends."""
+        known = self._accounts.get(session_id)
+        return event.type in USAGE_TYPES or event.type == "session_finished" or not (known and known.told)
+
     def hear(self, session_id: str, event: Event) -> BudgetStatus | None:
         """Count an event, and return the status if an alert is due."""
-        heard = None
-        if event.type in USAGE_TYPES and isinstance(event, Usage | UsageCorrection):
-            heard = event
-        elif (known := self._accounts.get(session_id)) and known.told and event.type != "session_finished":
-            return None  # a session's first event is checked too, as it may be over before it spends anything
+        if not self.must_hear(session_id, event):
+            return None
+        heard = event if event.type in USAGE_TYPES and isinstance(event, Usage | UsageCorrection) else None
         account = self._account(session_id)
         with account.mutex:
             status = self._update(session_id, account, heard)

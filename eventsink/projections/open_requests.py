@@ -42,6 +42,11 @@ class OpenRequests:
             request.usage["uuid"] = record.get("usage_uuid", request.usage["uuid"])
 
 
+def lost_usage_uuid(request_uuid: str) -> str:
+    """Return the uuid of the usage that a lost request is settled with, unless its stream had named its response."""
+    return f"{request_uuid[:1000]}:lost"
+
+
 def _unanswered(request: Json) -> Json:
     known = {name: request[name] for name in _FROM_REQUEST if name in request}
     return known | _marks(request["uuid"]) | {"price_note": NO_ANSWER}
@@ -50,7 +55,7 @@ def _unanswered(request: Json) -> Json:
 def _marks(uuid: str) -> Json:
     return {
         "type": "usage",
-        "uuid": f"{uuid[:1000]}:lost",
+        "uuid": lost_usage_uuid(uuid),
         "request_uuid": uuid,
         "lower_bound": True,
         "note": NO_ANSWER,

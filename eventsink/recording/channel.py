@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from eventsink.delivery import HeldSession
+from eventsink.delivery import HeldSession, StepEvents
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import WriterClosedError
 from eventsink.events import Event
@@ -50,13 +50,14 @@ class Channel:
     def redactions(self) -> list[Redact]:
         return self.delivery.redactions(self.session_id)
 
-    async def emit(self, *events: Event) -> None:
-        if events:
-            self._check_open()
-            await self.sink.bus.emit_async(self.session_id, *events)
+    async def emit(self, step: StepEvents) -> None:
+        self._check_open()
+        with self.delivery.expecting(step):
+            await self.sink.bus.emit_async(self.session_id, *step.events)
 
-    def emit_now(self, *events: Event) -> None:
-        self.sink.bus.emit(self.session_id, *events)
+    def emit_now(self, step: StepEvents) -> None:
+        with self.delivery.expecting(step):
+            self.sink.bus.emit(self.session_id, *step.events)
 
     def order_lock(self) -> asyncio.Lock:
         """Return the lock that keeps this session's batches in order among the tasks of the running event loop."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any, Self, TypeVar
 
-from eventsink.delivery import HeldSession
+from eventsink.delivery import HeldSession, StepEvents
 from eventsink.errors import BudgetExceededError, EventSinkError, InvalidArgumentError
 from eventsink.events import Event, Message, SideEffect, ToolResult
 from eventsink.events.codec import from_record, to_draft
@@ -120,13 +120,14 @@ class RunRecorder:
         Raises:
             SessionDeletedError: The session was deleted during the run. A lenient sink only reports that.
         """
-        unsent: list[Event] = []
+        unsent: list[StepEvents] = []
         with self._mutex:
             try:
                 with self._step(strict, unsent) as step:
                     yield step
             finally:
-                self._channel.emit_now(*unsent)
+                for each in unsent:
+                    self._channel.emit_now(each)
                 self.internals.release_marks()
 
     async def step_async(self, work: Callable[[Step], T], *, strict: bool = False) -> T:
@@ -134,7 +135,7 @@ class RunRecorder:
 
         Steps keep their order. A step is stored even if the calling task is cancelled meanwhile.
         """
-        unsent: list[Event] = []
+        unsent: list[StepEvents] = []
         stored_steps: list[StepInternals] = []
 
         def work_in_step() -> T:
@@ -148,7 +149,8 @@ class RunRecorder:
                 try:
                     return await in_thread(work_in_step)
                 finally:
-                    await self._channel.emit(*unsent)
+                    for each in unsent:
+                        await self._channel.emit(each)
                     self.internals.release_marks()
 
         stored = asyncio.ensure_future(store())
@@ -164,13 +166,15 @@ class RunRecorder:
         self._conversation = Conversation(self._channel, agent_id, codec, side_effects) if codec else None
 
     @contextmanager
-    def _step(self, strict: bool, unsent: list[Event]) -> Iterator[Step]:
+    def _step(self, strict: bool, unsent: list[StepEvents]) -> Iterator[Step]:
         """Yield a step and store it. What must still be emitted once the session is unlocked goes into `unsent`."""
         with self._channel.hold(strict=strict) as held:
             engine = held and held.engine
             step = Step(StepInternals(self.internals, engine, self._lane, self._conversation, self._save_progress))
+            if engine:
+                self.internals.has_read = True
             if self._conversation:
-                self._conversation.catch_up(step.internals.state)
+                self._conversation.catch_up(engine)
             try:
                 try:
                     yield step
@@ -183,7 +187,7 @@ class RunRecorder:
                 self._free_tools(step.internals)
                 raise
 
-    def _store(self, step: Step, held: HeldSession | None, strict: bool, unsent: list[Event]) -> None:
+    def _store(self, step: Step, held: HeldSession | None, strict: bool, unsent: list[StepEvents]) -> None:
         run, internals = self.internals, step.internals
         meta, events = held.engine.state.meta if held else None, run.stamped(step.events)
         # A deletion takes away the pause and any earlier claim of it, so a run that answers its calls must not go on.
@@ -199,7 +203,8 @@ class RunRecorder:
         except BaseException:
             run.labelled_with = None
             raise
-        unsent += events if self._channel.has_other_listeners or not is_stored else ()
+        if events and (self._channel.has_other_listeners or not is_stored):
+            unsent.append(StepEvents(events, is_stored, "" if is_deleted else run.log_id))
         run.claimed |= internals.claimed
         run.requests |= {request.uuid: request for request in internals.started}
         self._let_go(internals.ended)

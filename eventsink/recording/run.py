@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from eventsink.errors import SessionDeletedError
+from eventsink.errors import SessionDeletedError, StorageUnavailableError
 from eventsink.events import Event, SessionUpdated, SideEffect, Usage
 from eventsink.projections.meta import SessionMeta
 from eventsink.recording.channel import Channel
@@ -21,6 +21,7 @@ class RunState:
     Attributes:
         log_id: The log that the run has read or written. If that log is deleted, so is the run's text.
         has_erased_history: Whether the run was handed messages of a deleted session. It then counts as deleted too.
+        has_read: Whether the run knows all the history that it needs, and so can go on while the store is away.
         claimed: The ids of the calls whose pause this run has claimed.
         ended_marks: The marks of requests whose endings have yet to be emitted.
     """
@@ -31,6 +32,7 @@ class RunState:
     side_effects: Mapping[str, SideEffect]
     log_id: str = ""
     has_erased_history: bool = False
+    has_read: bool = False
     has_begun: bool = False
     was_told_of_deletion: bool = False
     labelled_with: Mapping[str, str] | None = None
@@ -42,11 +44,20 @@ class RunState:
     def tags(self) -> dict[str, str]:
         return {**self.own_tags, **current_tags()}
 
+    @property
+    def may_go_on_offline(self) -> bool:
+        return self.has_read and not self.channel.delivery.strict
+
     def is_deleted(self, meta: SessionMeta | None) -> bool:
         """Return whether the run's log has been deleted. `meta` is the session's now, if the session is held."""
         if not self.log_id or (meta and meta.log_id == self.log_id):
             return self.has_erased_history
-        return self.has_erased_history or self.channel.stored.deleted_at(self.log_id) is not None
+        try:
+            return self.has_erased_history or self.channel.stored.deleted_at(self.log_id) is not None
+        except StorageUnavailableError:
+            if meta or self.channel.delivery.strict:
+                raise
+            return False  # the backlog asks again before it stores the run's events
 
     def deletion_error(self) -> SessionDeletedError:
         if self.has_erased_history:

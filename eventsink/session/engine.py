@@ -19,6 +19,7 @@ from eventsink.events.values import Json
 from eventsink.projections.state import SessionState
 from eventsink.session import background
 from eventsink.session.fill import fill, is_same_event
+from eventsink.session.late_answers import with_settlements_undone
 from eventsink.session.request_parts import with_parts_split_off
 from eventsink.session.state import catch_up, fold, read_checkpoint, snapshot_of
 from eventsink.storage.backend import LeaseKind, LogWriter, StoredSession
@@ -89,7 +90,7 @@ class Engine:
             if self.closed:
                 raise self._closed()
             state = self.state
-            if events := self._new_events(drafts):
+            if events := self._new_events(with_settlements_undone(drafts, self.log, state, self.prices)):
                 self._append(events, state, sync)
             elif sync:  # the first copy may never have been synced
                 self.log.sync()

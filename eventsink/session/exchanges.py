@@ -11,6 +11,7 @@ from eventsink.events import Event, Message, ModelRequest, RequestDetails, Reque
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import Range, select_backward
+from eventsink.projections.open_requests import lost_usage_uuid
 from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.session.request_parts import PART_FIELDS
 from eventsink.session.state import empty_state, fold
@@ -76,6 +77,8 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
             exchange.usage.append(event)
     messages = {event.uuid: event for lane in lanes.values() for event in lane if isinstance(event, Message)}
     for exchange in exchanges.values():
+        if exchange.finished and exchange.finished.status != "lost":  # a late answer has replaced the settlement
+            exchange.usage = [each for each in exchange.usage if each.uuid != lost_usage_uuid(exchange.request.uuid)]
         named = [*((exchange.finished and exchange.finished.message_uuids) or ())]
         named += filter(None, (usage.message_uuid for usage in exchange.usage))
         exchange.replies = [messages[uuid] for uuid in dict.fromkeys(named) if uuid in messages]

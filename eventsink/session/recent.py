@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import cast
 
@@ -101,7 +101,7 @@ class RecentContext:
 
     def peek(self, last: int) -> Context | None:
         """Return the events if that is quick enough for an event loop, and else None."""
-        if not self._mutex.acquire(blocking=False):
+        if self._session.backend.folder is None or not self._mutex.acquire(blocking=False):
             return None
         try:
             tracker, now = self._tracker, self._session.version()
@@ -115,9 +115,13 @@ class RecentContext:
         finally:
             self._mutex.release()
 
-    def read(self, last: int) -> Context:
-        """Return the events, and read only what is new in the log where that is enough. `last` may be `WHOLE`."""
-        with self._mutex, suppress(SessionNotFoundError), self._session.read(warn_of_lost_tail) as log:
+    def read(self, last: int, held: LogReader | None = None) -> Context:
+        """Return the events, and read only what is new in the log where that is enough. `last` may be `WHOLE`.
+
+        A caller that has `held` the session's log can lend it, which saves opening it again.
+        """
+        opened = nullcontext(held) if held else self._session.read(warn_of_lost_tail)
+        with self._mutex, suppress(SessionNotFoundError), opened as log:
             tracker, tail = self._tracker, self._tracker.projection
             tail.size, tail.must_be_quick = max(tail.size, last), False
             if (events := tracker.catch_up(log).last(last)) is None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -10,10 +9,23 @@ from contextlib import suppress
 from dataclasses import astuple
 
 import pytest
-from helpers import PROJECT, TESTS, eventually
+from helpers import PROJECT, eventually
 from ledger_api import MODELS, TEXT, Reply
 from roots import all_bytes, root_of, wait_out_leases
-from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, all_services, run_turn
+from services import (
+    DESCRIPTION,
+    INSTRUCTIONS,
+    PHONE,
+    REFUND,
+    TEMPERATURE,
+    all_services,
+    assert_exact,
+    billed,
+    each,
+    failure_of,
+    run_turn,
+    turn,
+)
 
 import eventsink
 from eventsink import (
@@ -33,59 +45,9 @@ from eventsink import (
 from eventsink.recording.failures import causes
 
 SERVICES = all_services()
-PHONE = "555-0199"
-REFUND = Reply(calls=({"phone": PHONE},))
-
-
-def each(*, api=False, can=None):
-    """Run a test for each adapter that `can` do something: with its first API, or with every one."""
-    able = [service for service in SERVICES if can is None or getattr(service.ABILITIES, can)]
-    pairs = [(service, name) for service in able for name in service.APIS[: None if api else 1]]
-    return pytest.mark.parametrize("make", pairs, ids=lambda pair: f"{pair[0].PROGRAM}/{pair[1]}", indirect=True)
 
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-@pytest.fixture
-def make(request, store, api):
-    service_class, name = request.param
-    if service_class.ALWAYS_STREAMS and request.node.callspec.params.get("stream") is False:
-        pytest.skip("this runtime always streams, so the streamed case is the same")
-    return lambda target=store, **options: service_class(target, api.url, name, **options)
-
-
-@pytest.fixture
-def processes(monkeypatch):
-    """These processes start quickly, since they are forked from one that has imported every runtime."""
-    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"))  # Python 3.11 preloads without this process's `sys.path`
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([service.__module__ for service in SERVICES])
-    return context
-
-
-def turn(service, prompt="Where is my parcel?", **options):
-    asyncio.run(service.turn(prompt, **options))
-
-
-def failure_of(work):
-    """Return the types of what a coroutine raised and of its causes."""
-    try:
-        asyncio.run(work)
-    except Exception as error:
-        return set(map(type, causes(error)))
-    return set()
-
-
-def billed(store, api, **filters):
-    total = store.costs(**filters).total
-    return {name: getattr(total, name) for name in api.totals()}
-
-
-def assert_exact(store, api):
-    report = store.costs()
-    assert billed(store, api) == api.totals()
-    assert (report.complete, report.total.lower_bound_requests) == (True, 0)
 
 
 def assert_exact_or_marked_and_below(store, api):

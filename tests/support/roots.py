@@ -11,6 +11,7 @@ from itertools import count
 
 import pytest
 from helpers import eventually, log_path
+from postgres_server import PostgresServer
 
 from eventsink import EventStore
 from eventsink.postgres import records
@@ -60,13 +61,29 @@ def root_kind(request):
     return "postgres" if is_chosen else "folder"
 
 
+@pytest.fixture(scope="session")
+def second_postgres():
+    second = PostgresServer().start()
+    yield second
+    second.close()
+
+
+@pytest.fixture
+def stoppable(second_postgres):
+    """A test that asks for this server has its root there, and may stop and start it."""
+    yield second_postgres
+    if second_postgres.process.poll() is not None:
+        second_postgres.start()
+
+
 @pytest.fixture
 def new_root(root_kind, tmp_path, request):
     """This function returns another empty root at each call."""
     if root_kind == "folder":
         numbers = count(1)
         return lambda: tmp_path / f"root-{next(numbers)}"
-    server, is_short = request.getfixturevalue("postgres"), request.node.get_closest_marker("short_lease")
+    server = request.getfixturevalue("stoppable" if "stoppable" in request.fixturenames else "postgres")
+    is_short = request.node.get_closest_marker("short_lease")
     request.getfixturevalue("blocked_loops")
     return lambda: server.url(lease_seconds=SHORT_LEASE_SECONDS if is_short else 60)
 

@@ -167,7 +167,7 @@ class CliHooks:
         return {}
 
     async def _is_deferred(self, run: CliRun, call_id: str) -> bool:
-        return await self._all_runs.sessions.read(run.key, lambda session: call_id in session.deferred, flush=False)
+        return await run.peek(lambda session: call_id in session.deferred)
 
     async def _resume(self, run: CliRun, call: ToolCall, lane: str | None) -> Json:
         def claim(step: Step, session: SessionMirror) -> bool:

@@ -42,7 +42,7 @@ class SessionMirror(TranscriptIndex):
         self._agents: dict[str | None, str] = {}  # by lane
         self._leading: list[ClaudeEntry] | None = []  # the main entries, while they may all be a fork's copies
 
-    def _replay(self) -> None:
+    def replay(self) -> None:
         """Pass the entries that another process or an import has stored through the translator, to update its state."""
         for uuid, offset in self.entries[self._replayed :]:
             if uuid not in self._sent:
@@ -55,7 +55,6 @@ class SessionMirror(TranscriptIndex):
 
     def events(self, values: Sequence[Json], lane: str | None, amend: Callable[[Event], Event]) -> list[Event]:
         """Return the new events for the entries in `values`, each passed through `amend`, and any usage corrections."""
-        self._replay()
         entries = [self._entry(value, lane) for value in values]
         if lane is None and self._leading is not None:
             list(mark_older_copies(iter([*self._leading, *entries])))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -56,6 +56,9 @@ class TranscriptRun:
 
     async def step(self, plan: Plan[T]) -> T:
         return await self._recorder.step(plan)
+
+    async def peek(self, query: Callable[[SessionMirror], T]) -> T:
+        return await self._recorder.peek(query)
 
     async def append(self, subpath: str | None, entries: list[Json]) -> None:
         if entries:

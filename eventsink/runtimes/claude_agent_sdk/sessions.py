@@ -72,17 +72,34 @@ class MirroredRecorder:
 
     def __init__(self, sessions: SdkSessions, key: SessionListSubkeysKey, log_id: str = "") -> None:
         """`log_id` names the log that the run has read its history from, so that its deletion is noticed."""
-        self._sessions, self._key = sessions, key
-        self._recorder = sessions.recorder(sessions.likely_id(key))
+        self._sessions, self._key, self._log_id = sessions, key, log_id
+        self._recorder, self._has_own_id = sessions.recorder(key["session_id"]), False
         self._recorder.internals.log_id = log_id
 
     async def step(self, plan: Plan[T]) -> T:
         """Lock the session, call `plan`, and store the events that it adds to the step."""
+        recorder = self._recorder
         try:
-            return await self._recorder.step_async(partial(self._follow, plan))
+            return await recorder.step_async(partial(self._follow, plan))
         except _ProjectMismatchError:
-            self._recorder = self._sessions.recorder(_qualified_id(self._key))
+            if self._recorder is recorder:
+                self._recorder = self._sessions.recorder(_qualified_id(self._key))
+                self._recorder.internals.log_id = self._log_id
             return await self.step(plan)
+
+    async def peek(self, query: Callable[[SessionMirror], T]) -> T:
+        """Run `query` on the mirror as a step would see it, without waiting for the session or its backlog."""
+        run = self._recorder.internals
+        if not run.has_read:
+            return await self._sessions.read(self._key, query, flush=False)
+
+        def read() -> T:
+            mirror = self._sessions.mirror(run.channel.session_id, self._key["session_id"])
+            with mirror.reading(has_backlog=run.channel.has_backlog, may_lag=run.may_go_on_offline):
+                return query(mirror)
+
+        async with run.channel.order_lock():
+            return await in_thread(read)
 
     def give_up_requests(self) -> None:
         """Let the open requests count as lost, since their endings cannot be stored."""
@@ -93,10 +110,15 @@ class MirroredRecorder:
     def _follow(self, plan: Plan[T], step: Step) -> T:
         key, channel = self._key, step.internals.run.channel
         mirror = self._sessions.mirror(channel.session_id, key["session_id"])
-        with mirror.reading(has_backlog=channel.has_backlog):
+        with mirror.reading_in(step):
+            if channel.session_id == key["session_id"] and not self._has_own_id:
+                if self._sessions.likely_id(key) != channel.session_id:
+                    raise _ProjectMismatchError
+                self._has_own_id = True
             if not _belongs_to(mirror, key):
                 raise _ProjectMismatchError
             with mirror.reset_on_error():
+                mirror.replay()  # now, since the store may be away when the next entries come
                 result = plan(step, mirror)
             if step.events:
                 if mirror.claimed_by is None:

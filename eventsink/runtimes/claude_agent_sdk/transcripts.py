@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from claude_agent_sdk import project_key_for_directory
 
 from eventsink.billing.bill import Bill
+from eventsink.errors import StorageUnavailableError
 from eventsink.events import Event, StateDeleted, StateSaved
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import AGENT_META, lane_named
@@ -110,7 +111,12 @@ class TranscriptIndex(SessionView):
 
     def snapshots(self, lane: str | None) -> list[Json]:
         """Return the CLI's latest snapshots of a lane's prompt, with and without its tools, oldest first."""
-        return [entry_of(self.log.record_at(at))["attachment"] for at in sorted(self._snapshots[lane].values())]
+        try:
+            return [entry_of(self.log.record_at(at))["attachment"] for at in sorted(self._snapshots[lane].values())]
+        except StorageUnavailableError:  # the request is then recorded without them
+            if self.is_behind:
+                return []
+            raise
 
     def apply(self, record: Record) -> None:
         super().apply(record)

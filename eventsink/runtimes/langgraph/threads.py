@@ -60,6 +60,7 @@ class ThreadRun:
             if whole:
                 self.channel.flush_backlog()
             with thread.reading(has_backlog=self.channel.has_backlog):
+                self.recorder.internals.has_read = True
                 if not self.recorder.internals.log_id:
                     thread.early_runs.add(self.recorder)
                     self._tell_early_runs(thread.state.meta.log_id)
@@ -72,7 +73,7 @@ class ThreadRun:
         with thread.lock:
             with (
                 self.recorder.step(strict=strict) as step,
-                thread.reading(has_backlog=self.channel.has_backlog),
+                thread.reading_in(step),
                 thread.reset_on_error(),
             ):
                 is_deleted = run.is_deleted(thread.state.meta)

@@ -50,7 +50,7 @@ class AgentsContext:
         engine, count = step.internals.engine, len(items) + _SLACK
         events: list[Any] = []
         if engine and lane is None:
-            events = self._recent.read(count)
+            events = self._recent.read(count, engine.log)
         elif engine and engine.state.lane(lane).message_count:
             events = [*map(from_record, context_backward(engine.log, engine.state, lane))][::-1]
         context = list(without_synthetic_calls([*events, *step.events]))

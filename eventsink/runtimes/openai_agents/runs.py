@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from eventsink.delivery import StepEvents
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import to_event
 from eventsink.recording.recorder import RunRecorder
@@ -55,7 +56,7 @@ class AgentsRuns:
         state = self.recorder.internals
         events = [to_event(item, state.side_effects) for item in items]
         if self._has_named_program and not state.tags:
-            await state.channel.emit(*events)  # half the work of a step
+            await state.channel.emit(StepEvents(events, is_stored=False, log_id=""))  # half the work of a step
         else:
             await self.recorder.next_run().step_async(lambda step: step.add(*events))
             self._has_named_program = True

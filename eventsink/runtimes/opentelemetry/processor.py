@@ -20,6 +20,7 @@ from eventsink.events import SideEffect
 from eventsink.recording.channel import Target, as_sink
 from eventsink.recording.items import Codec
 from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
 from eventsink.recording.tags import checked_tags, current_tags, tagged_only
 from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.request import SpanRequest
@@ -28,10 +29,12 @@ from eventsink.runtimes.opentelemetry.spans import AGENT, ATTEMPT, CHATS, EMBEDD
 from eventsink.session.writer import SessionWriter
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
+from eventsink.threads import is_on_event_loop
 
 _REQUESTS = (*CHATS, EMBEDDINGS, ATTEMPT)
 _CODEC = Codec(messages.to_event, messages.identity_of, messages.answered_call)
 _MAX_CONVERSATIONS = 32
+_NO_START, _NO_END = "a span's start was not recorded", "a span was not recorded"
 
 
 @dataclass(eq=False)
@@ -101,7 +104,7 @@ class EventSinkSpanProcessor(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         """Note which run `span` belongs to, and store a request or a call ahead of it. `parent_context` is not used."""
-        with _logging_errors("a span's start was not recorded"):
+        with _logging_errors(_NO_START):
             outer = parent.inner if span.parent and (parent := self._open.get(_key(span.parent))) else None
             opened, operation = _OpenSpan(outer), spans.operation(span)
             with self._lock:
@@ -109,23 +112,19 @@ class EventSinkSpanProcessor(SpanProcessor):
             if (inner := self._scope_inside(span, operation, outer)) is None:
                 return
             opened.inner, run = inner, inner.run
-            if operation == TOOL and spans.name_in(span, "tool.name"):
-                with run.recorder.step() as step:
-                    run.tool_start(step, span, _call_id(span))
-            elif operation == AGENT and outer is None:
-                with run.recorder.step() as step:
-                    step.resume()
-            elif operation in (*CHATS, EMBEDDINGS) and not opened.repeats_a_request:
+            if operation in (*CHATS, EMBEDDINGS) and not opened.repeats_a_request:
                 if outer is None and not self._chosen_session(span):
                     return  # its conversation id may come later
-                opened.request = request = SpanRequest(run.lane.history)
-                with run.recorder.step() as step:
-                    started = request.start(step, span)
-                request.running = started
+                opened.request = SpanRequest(run.lane.history)
+                self._store(run, _NO_START, _start_request, opened.request, _as_it_stands(span))
+            elif operation == TOOL and spans.name_in(span, "tool.name"):
+                self._store(run, _NO_START, _in_step, run.tool_start, _as_it_stands(span), _call_id(span))
+            elif operation == AGENT and outer is None:
+                self._store(run, _NO_START, _in_step, Step.resume)
 
     def on_end(self, span: ReadableSpan) -> None:
         """Record the request, tool result or end of a run that `span` describes. Other spans are ignored."""
-        with _logging_errors("a span was not recorded"):
+        with _logging_errors(_NO_END):
             operation = spans.operation(span)
             if operation not in (AGENT, TOOL, *_REQUESTS):
                 return
@@ -134,13 +133,13 @@ class EventSinkSpanProcessor(SpanProcessor):
             with tagged_only(opened.tags):
                 run = self._run_at_end(span, operation, opened)
                 if operation == AGENT:
-                    with run.recorder.step() as step:
-                        run.end(step, span, outcome)
+                    self._store(run, _NO_END, _in_step, run.end, span, outcome)
                 elif operation == TOOL:
-                    with run.recorder.step() as step:
-                        run.tool_end(step, span, _call_id(span), outcome)
+                    self._store(run, _NO_END, _in_step, run.tool_end, span, _call_id(span), outcome)
                 elif not opened.repeats_a_request:
-                    _end_request(run, opened.request or SpanRequest(run.lane.history), span, outcome)
+                    self._store(
+                        run, _NO_END, _end_request, opened.request or SpanRequest(run.lane.history), span, outcome
+                    )
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Store and sync everything so far, and return whether that succeeded. `timeout_millis` is not used."""
@@ -154,16 +153,28 @@ class EventSinkSpanProcessor(SpanProcessor):
         with _logging_errors("not all spans are stored"):
             self._sink.close() if self._owns_sink else self._sink.flush()
 
+    def _store(self, run: SpanRun, failure: str, work: Callable[..., None], *arguments: Any) -> None:
+        """Call `work` with the run and `arguments`, and log `failure` if it raises.
+
+        A processor cannot await, so on an event loop the wait for a server is left to another thread.
+        """
+
+        def logged() -> None:
+            with _logging_errors(failure):
+                work(run, *arguments)
+
+        may_block = self._sink.store.internals.backend.folder is not None or not is_on_event_loop()
+        self._sink.internals.deferred.add(run.recorder.session_id, logged, may_block=may_block)
+
     def _run_at_end(self, span: ReadableSpan, operation: str, opened: _OpenSpan) -> SpanRun:
         """Return the run of a span that has ended. Attributes that came late may have changed what it belongs to."""
         outer, inner = opened.outer, opened.inner
         if inner and outer is None and operation in _REQUESTS:
-            recorder, running = inner.run.recorder, opened.request and opened.request.running
-            if not running or recorder.session_id != self._session_of(span):
+            has_moved = inner.run.recorder.session_id != self._session_of(span)
+            if opened.request and has_moved:
+                self._store(inner.run, "a request was not withdrawn", _withdraw_request, opened.request)
+            if has_moved or not opened.request:
                 inner = opened.request = None
-                if running:
-                    with _logging_errors("a request was not withdrawn"), recorder.step() as step:
-                        step.fail_request(running, "its span moved to another session", status="refused")
         if inner is None or inner is outer:
             inner = opened.inner = self._scope_inside(span, operation, outer)
         assert inner
@@ -206,6 +217,23 @@ class EventSinkSpanProcessor(SpanProcessor):
         return chosen or spans.name_in(span, "conversation.id")
 
 
+def _in_step(run: SpanRun, work: Callable[..., None], *arguments: Any) -> None:
+    with run.recorder.step() as step:
+        work(step, *arguments)
+
+
+def _start_request(run: SpanRun, request: SpanRequest, span: ReadableSpan) -> None:
+    with run.recorder.step() as step:
+        started = request.start(step, span)
+    request.running = started
+
+
+def _withdraw_request(run: SpanRun, request: SpanRequest) -> None:
+    if request.running:
+        with run.recorder.step() as step:
+            step.fail_request(request.running, "its span moved to another session", status="refused")
+
+
 def _end_request(run: SpanRun, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome) -> None:
     """Record the end of a request. If its messages cannot be stored, it is still billed."""
     try:
@@ -217,6 +245,20 @@ def _end_request(run: SpanRun, request: SpanRequest, span: ReadableSpan, outcome
         _log("a request's messages were not recorded", error)
         with run.recorder.step() as step:
             run.request_end(step, request, span, outcome, with_content=False)
+
+
+def _as_it_stands(span: Span) -> ReadableSpan:
+    """Return a copy of a span that has just started, since it may have changed by the time that it is recorded."""
+    attributes, scope = dict(span.attributes or {}), span.instrumentation_scope
+    return ReadableSpan(
+        span.name,
+        span.context,
+        span.parent,
+        span.resource,
+        attributes,
+        start_time=span.start_time,
+        instrumentation_scope=scope,
+    )
 
 
 def _key(context: Any) -> tuple[int, int]:

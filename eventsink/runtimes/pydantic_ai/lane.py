@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
+from eventsink.errors import StorageUnavailableError
 from eventsink.events import CompactionBoundary, ContextSet, Event, StateSaved
 from eventsink.recording.items import context_diff
 from eventsink.recording.request_fields import Sent
@@ -62,7 +63,6 @@ class MessageBatch:
 
     def __init__(self, writer: LaneWriter, view: ConversationView, taken: Iterable[str] = ()) -> None:
         self._writer, self._view, self._taken = writer, view, set(taken)
-        self._has_backlog = writer.session.channel.has_backlog  # if so, the view lacks the latest events
         self._origins = MessageOrigins(writer.session.channel.sink.store, writer.session.id)
         self._followed: dict[str, int] = {}
         self._matched = view.matched[writer.lane]
@@ -74,7 +74,7 @@ class MessageBatch:
     def follow(self, messages: Sequence[ModelMessage], unedited: int) -> None:
         """Make a run's `messages` the context. The first `unedited` are taken not to have been edited in place."""
         writer, matched = self._writer, self._matched
-        if not self._has_backlog:
+        if not self._view.is_behind:
             matched.keep_stored(self._view)
         same = matched.shared_length(messages, unedited)
         seen = writer.seen_fields
@@ -153,8 +153,8 @@ class MessageBatch:
         return uuid
 
     def set_context(self, wanted: Sequence[str]) -> None:
-        """Make these events the lane's context. While the sink has a backlog, that is left to a later batch."""
-        if self._has_backlog:
+        """Make these events the lane's context. While the view is behind, that is left to a later batch."""
+        if self._view.is_behind:
             return
         lane, current = self._writer.lane, self._view.context(self._writer.lane)
         if not self.summary:
@@ -168,7 +168,7 @@ class MessageBatch:
 
     def _holds(self, uuid: str) -> bool:
         """Return whether an event is stored or about to be. It is not if it was emitted and then dropped or deleted."""
-        return uuid in self._view or uuid in self.new or self._has_backlog
+        return uuid in self._view or uuid in self.new or self._view.is_behind
 
     def _find(self, payload: Payload, body_digest: str) -> str | None:
         candidates = self._candidates(payload, body_digest)
@@ -207,7 +207,7 @@ class MessageBatch:
         """Add the usage of a response that no recorded request pays for, unless it is on record already."""
         uuid, writer, view = usage_uuid(response), self._writer, self._view
         is_answer = uuid in writer.answered or (response.run_id != writer.run_id and view.has_requests(response.run_id))
-        is_waiting = uuid in writer.charged and (self._has_backlog or any(each.uuid == uuid for each in self.events))
+        is_waiting = uuid in writer.charged and (self._view.is_behind or any(each.uuid == uuid for each in self.events))
         if not (is_answer or is_waiting or uuid in view):
             writer.charged.add(uuid)
             if writer.suspended and usage_uuid(writer.suspended) != uuid:
@@ -221,6 +221,11 @@ class MessageBatch:
         if writer.lane and self._view.uuids_with_body(None, body_digest):
             return True
         is_own = message.run_id is not None and message.run_id == writer.run_id
-        if is_own and isinstance(message, ModelResponse):
+        if is_own and (isinstance(message, ModelResponse) or writer.session.state.log_id):
+            return False  # a run that has a log notices its deletion by itself
+        try:
+            return self._origins.is_paid_for_elsewhere(message) and not is_own  # a resumed request gets the run's id
+        except StorageUnavailableError:
+            if isinstance(message, ModelResponse) or not self._view.is_behind:
+                raise
             return False
-        return self._origins.is_paid_for_elsewhere(message) and not is_own  # a resumed request gets the run's id

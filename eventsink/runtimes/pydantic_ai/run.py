@@ -54,6 +54,8 @@ class CapabilityRun:
         self._latest: ModelResponse | None = None
         self._latest_uuid: str | None = None
         self._decided: set[str] = set()
+        # A conversation that has no response yet has nothing that could be stored or charged a second time.
+        self.session.state.has_read |= not any(isinstance(each, ModelResponse) for each in ctx.messages)
         if ctx.messages:
             writer.note_suspended(ctx.messages[-1])
 

@@ -38,8 +38,7 @@ class ConversationSession:
         """Call `work` with a step and the current view. With `strict`, a failure raises whatever the sink's policy."""
 
         def work_with_view(step: Step) -> T:
-            engine = step.internals.engine
-            with self._view.reading(has_backlog=self.channel.has_backlog, log=engine.log if engine else None) as view:
+            with self._view.reading_in(step) as view:
                 return work(step, view)
 
         if strict and (behind := self._view.behind):  # or else a save would store and charge a run's messages again

@@ -10,11 +10,17 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar
 
+import pytest
+from ledger_api import Reply
+
 from eventsink import Abilities
+from eventsink.recording.failures import causes
 
 INSTRUCTIONS = "You are the clerk of a quokka sanctuary."
 DESCRIPTION = "Send a customer's money back by wombat post."
 TEMPERATURE = 0.25
+PHONE = "555-0199"
+REFUND = Reply(calls=({"phone": PHONE},))
 
 
 @dataclass
@@ -64,3 +70,34 @@ def all_services():
 def run_turn(service_class, root, url, api, stream):
     """This is what a process does that a test will kill."""
     asyncio.run(service_class(root, url, api).turn("Where is my parcel?", stream=stream))
+
+
+def each(*, api=False, can=None):
+    """Run a test for each adapter that `can` do something: with its first API, or with every one."""
+    able = [service for service in all_services() if can is None or getattr(service.ABILITIES, can)]
+    pairs = [(service, name) for service in able for name in service.APIS[: None if api else 1]]
+    return pytest.mark.parametrize("make", pairs, ids=lambda pair: f"{pair[0].PROGRAM}/{pair[1]}", indirect=True)
+
+
+def turn(service, prompt="Where is my parcel?", **options):
+    asyncio.run(service.turn(prompt, **options))
+
+
+def failure_of(work, run=asyncio.run):
+    """Return the types of what a coroutine raised and of its causes."""
+    try:
+        run(work)
+    except Exception as error:
+        return set(map(type, causes(error)))
+    return set()
+
+
+def billed(store, api, **filters):
+    total = store.costs(**filters).total
+    return {name: getattr(total, name) for name in api.totals()}
+
+
+def assert_exact(store, api):
+    report = store.costs()
+    assert billed(store, api) == api.totals()
+    assert (report.complete, report.total.lower_bound_requests) == (True, 0)

@@ -1,5 +1,6 @@
 """This service is a Pydantic AI agent that is recorded only from its spans."""
 
+import asyncio
 import os
 from typing import ClassVar
 
@@ -56,6 +57,7 @@ class OpenTelemetryService(Service):
             self.HISTORIES[key] = result.all_messages()
         finally:
             await close()
+            await asyncio.to_thread(provider.force_flush)  # on PostgreSQL, spans are stored by another thread
 
     def _model(self):
         name, options = MODELS[self.api], {"api_key": "none", "base_url": self.url, "max_retries": self.retries}
