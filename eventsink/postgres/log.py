@@ -12,6 +12,7 @@ from eventsink.diagnostics import warn
 from eventsink.errors import StorageError, StorageUnavailableError
 from eventsink.events import Gap
 from eventsink.events.values import Json, is_time_ordered
+from eventsink.lru import BoundedDict
 from eventsink.postgres.catalog_writer import CatalogWriter
 from eventsink.postgres.database import DURABLY, WITHOUT_SYNC
 from eventsink.postgres.leases import Lease
@@ -30,6 +31,7 @@ LOG_COLUMNS = f"{VERSION_COLUMNS}, snapshot_seq, snapshot_offset, snapshot_hash,
 CHANGED = "modified = now(), changed = pg_current_xact_id()"
 
 _RECORDS_PER_LOOKUP = 200  # loading this many uuids takes about as long as asking for one
+_MAX_PARTS = 16
 
 _OWN = "number = %(log)s AND fence = %(token)s"
 _CHECKPOINT = f"""
@@ -83,6 +85,7 @@ class PostgresLogReader(LogReader):
         self.data.size, self._head, self._newest_uuid = row.version.size, row.head, row.newest_uuid
         self._uuid_hashes: set[int] | None = None if self.size else set()
         self._lookups = 0
+        self._parts: BoundedDict[str, Json] = BoundedDict(_MAX_PARTS)  # each request asks for these again
 
     def contains(self, position: Position) -> bool:
         # The snapshot's head is always read, so that a lost tail is noticed.
@@ -95,6 +98,8 @@ class PostgresLogReader(LogReader):
     def find(self, uuid: str) -> Json | None:
         if is_time_ordered(uuid) and uuid > self._newest_uuid:
             return None
+        if uuid in self._parts:
+            return self._parts[uuid]
         self._lookups += 1
         if self._uuid_hashes is None and self._lookups * _RECORDS_PER_LOOKUP > self.synced.seq and self._lookups > 2:
             statement = "SELECT uuid_hash FROM {schema}.records WHERE log = %(log)s"
@@ -106,6 +111,8 @@ class PostgresLogReader(LogReader):
             if not (fields and follows(line, fields, (previous or b"").decode("latin-1"))):
                 return super().find(uuid)  # only a scan knows which damage has been repaired
             if fields["uuid"] == uuid:
+                if fields["type"] == "request_part":
+                    self._parts[uuid] = fields
                 return fields
         return None
 
@@ -168,6 +175,7 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
         if not self._catalog.append(_append_statement(table), values, records, state):
             self._check_committed(size, head)
         self.data.size, self._head, self._newest_uuid = size, head, newest
+        self.data.remember(rows)
         if self._uuid_hashes is not None:
             self._uuid_hashes.update(values["uuid_hash"] if len(rows) > 1 else [values["uuid_hash"]])
         self._keeper.note_change()
@@ -223,6 +231,7 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
             raise self._lost_lease()
         self.data.size, self._head = head.offset, head.hash
         self.data.forget()
+        self._parts.clear()
 
     def _check_committed(self, size: int, head: str) -> None:
         """Raise, unless an append was refused only because it was sent again after its answer had been lost."""

@@ -13,6 +13,7 @@ from eventsink.postgres.database import Database, Parameters
 from eventsink.storage.chain import Record, parse_line
 
 _FIRST_WINDOW, _LARGEST_WINDOW = 32 * 1024, 4 * 1024 * 1024
+_LARGEST_REMEMBERED = 128 * 1024
 
 # These give the rows of `parameters`, as a table `r`.
 ONE_ROW = "(VALUES (%(start)s::bigint, %(uuid_hash)s::bigint, %(line)s::bytea)) r"
@@ -68,6 +69,13 @@ class RecordBytes:
 
     def forget(self) -> None:
         self._window, self._reach = (0, b""), _FIRST_WINDOW
+
+    def remember(self, rows: Sequence[RecordRow]) -> None:
+        """Keep the rows that a writer has just appended, since an adapter reads them back in its next step."""
+        (start, data), offset = self._window, rows[0].start
+        before = data[-_FIRST_WINDOW:] if start + len(data) == offset else b""
+        if self.size - offset <= _LARGEST_REMEMBERED:
+            self._window = offset - len(before), b"".join([before, *(row.line for row in rows)])
 
     def read(self, offset: int, size: int) -> bytes:
         if (stop := min(offset + size, self.size)) <= offset:

@@ -10,9 +10,10 @@ from copy import copy
 from typing import Any, Self, TypeVar
 
 from eventsink.delivery import HeldSession, StepEvents
-from eventsink.errors import BudgetExceededError, EventSinkError, InvalidArgumentError
-from eventsink.events import Event, Message, SideEffect, ToolResult
+from eventsink.errors import BudgetExceededError, EventSinkError, InvalidArgumentError, SessionNotFoundError
+from eventsink.events import Event, SideEffect
 from eventsink.events.codec import from_record, to_draft
+from eventsink.projections.meta import is_prompt
 from eventsink.recording.channel import Channel, Target
 from eventsink.recording.conversation import Conversation
 from eventsink.recording.items import Codec
@@ -20,10 +21,14 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState
 from eventsink.recording.step import Step, StepInternals
 from eventsink.recording.tags import checked_tags, tagged
+from eventsink.session.context import context_backward
 from eventsink.session.deletion import spend_only
-from eventsink.session.history import sendable, without_surrogates, without_synthetic_calls
+from eventsink.session.history import last_turns, sendable, without_surrogates, without_synthetic_calls
 from eventsink.session.lost_requests import settling_events
+from eventsink.session.orphans import unanswered_calls
 from eventsink.session.reader import SessionReader
+from eventsink.session.state import load_state
+from eventsink.storage.reader import warn_of_lost_tail
 from eventsink.threads import in_thread
 
 T = TypeVar("T")
@@ -101,14 +106,18 @@ class RunRecorder:
         if self._codec is None:
             raise InvalidArgumentError("This needs a codec. Give the RunRecorder one, or use reader.context().")
 
-        def read(session: SessionReader) -> list[Message | ToolResult]:
-            self.internals.log_id = self.internals.log_id or session.meta.log_id
-            context = session.context(self._lane["agent_id"], turns=turns)
-            if not mend:
-                return list(without_synthetic_calls(context))
-            return sendable(context, [call.tool_call_id for call in session.calls_awaiting_approval()])
-
-        items = list(map(self._codec.to_item, self._channel.read_now(read) or ()))
+        self._channel.flush_backlog()
+        context: list[Event] = []
+        waiting: list[str] = []
+        with suppress(SessionNotFoundError), self._channel.stored.read(warn_of_lost_tail) as log:
+            state = load_state(log)
+            self.internals.log_id = self.internals.log_id or state.meta.log_id
+            records = context_backward(log, state, self._lane["agent_id"])
+            context += map(from_record, [*records][::-1] if turns is None else last_turns(records, is_prompt, turns))
+            if mend and state.awaiting_approval:
+                open_ids = (call.tool_call_id for call in unanswered_calls(log, state))
+                waiting += (call_id for call_id in open_ids if call_id in state.awaiting_approval)
+        items = list(map(self._codec.to_item, sendable(context, waiting) if mend else without_synthetic_calls(context)))
         return without_surrogates(items) if clean_surrogates else items
 
     @contextmanager

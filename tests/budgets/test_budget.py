@@ -113,6 +113,7 @@ def test_it_needs_no_sink_and_writes_nothing(store, alerts):
     assert store.sessions() == [] if is_on_postgres(store) else not store.root.exists()
 
 
+@pytest.mark.files  # a file's time shows the edit, where PostgreSQL's checkpoint still has the true sum
 def test_a_damaged_log_leaves_it_undecided_and_counting(store, alerts):
     with es.SessionPersistenceSink(store) as sink:
         sink.bus.emit("s", spend(1))

@@ -243,7 +243,9 @@ def test_a_request_that_is_cancelled_while_it_is_being_stored_costs_nothing(stor
         await asyncio.to_thread(has_begun.wait)
         task.cancel()
         may_end.set()
-        await asyncio.to_thread(eventually, lambda: "request_finished" in recorder.reader.meta.event_counts)
+        await asyncio.to_thread(
+            eventually, lambda: "s" in store and "request_finished" in recorder.reader.meta.event_counts
+        )
 
     asyncio.run(cancel())
 

@@ -1,15 +1,16 @@
-"""This test bounds how often a plain turn waits for PostgreSQL. Leases and snapshots, in the background, are apart."""
+"""This test bounds how often a plain turn waits for PostgreSQL. What background threads do is left out."""
 
-import sys
 import threading
 
 import pytest
-from event_loops import _names_in
 from services import each, turn
 
 from eventsink.postgres.database import Database
 
 pytestmark = pytest.mark.on_postgres
+
+# A turn has one request, and begins with the session closed. The Claude CLI's entries come in a varying number of parts.
+MOST = {"claude-agent-sdk": 0, "langgraph": 0, "loop": 0, "openai-agents": 0, "opentelemetry": 0, "pydantic-ai": 0}
 
 
 @each()
@@ -18,14 +19,13 @@ def test_a_plain_turn_makes_few_round_trips(store, make, monkeypatch):
     store.close()
     trips, use = [], Database.use
 
-    def counted(*arguments):
+    def counted(database, work):
         if not threading.current_thread().name.startswith("eventsink-"):
-            trips.append(_names_in(sys._getframe(1)))
-        return use(*arguments)
+            trips.append(work)
+        return use(database, work)
 
     monkeypatch.setattr(Database, "use", counted)
 
     turn(make(), "Second.")
 
-    print(service.PROGRAM, len(trips))
-    print("\n".join(" > ".join(t.split(" > ")[-9:-1]) for t in trips))
+    assert 0 < len(trips) <= MOST[service.PROGRAM]

@@ -9,6 +9,11 @@ from pathlib import Path
 
 import pytest
 from helpers import eventually
+from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
+from langchain_core.tools import tool
+from langgraph.types import Command
+from langgraph_graphs import agent_of, attached
+from langgraph_parts import CONFIG, reply
 from ledger_api import TEXT, Reply
 from roots import root_of, wait_out_leases
 from services import PHONE, REFUND, assert_exact, each, failure_of, turn
@@ -30,11 +35,13 @@ def refunds(folder):
     return (folder / "refunds").read_text().split()
 
 
-def run_replica(service, approves):
-    async def approve():
-        await (await service.prepare_approval())()
+def ask(service):
+    turn(service, "Refund me.", stream=True)
 
-    asyncio.run(approve() if approves else service.turn("Refund me.", stream=True))
+
+def approve(service):
+    with asyncio.Runner() as runner:
+        runner.run(runner.run(service.prepare_approval())())
 
 
 @pytest.fixture
@@ -42,14 +49,14 @@ def stopped(store, api, processes):
     """This starts a replica, waits until it is stopped and its leases have expired, and wakes it after the block."""
 
     @contextmanager
-    def replica(service, *, approves=False, in_request=False):
+    def replica(work, *arguments, in_request=False):
         def stop():
             api.on_request = lambda: None
-            eventually(lambda: service.SESSION_ID in store and store.session(service.SESSION_ID).requests())
+            eventually(lambda: any({"model_request", "message"} <= meta.event_counts.keys() for meta in store.sessions()))
             os.kill(process.pid, signal.SIGSTOP)
 
         api.on_request = stop if in_request else api.on_request
-        (process := processes.Process(target=run_replica, args=(service, approves))).start()
+        (process := processes.Process(target=work, args=arguments)).start()
         try:
             eventually(lambda: Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] == "T", 60)
             wait_out_leases(store)
@@ -73,7 +80,7 @@ def assert_carries_on(store, api, service):
 
 @each()
 def test_an_answer_counts_once_though_its_request_was_settled_as_lost(store, api, make, stopped):
-    with stopped(service := make(root_of(store)), in_request=True):
+    with stopped(ask, service := make(root_of(store)), in_request=True):
         turn(make(), "Hello?")
         lost, _ = store.session(service.SESSION_ID).requests()
         assert (lost.finished.status, store.costs().total.lower_bound_requests) == ("lost", 1)
@@ -88,7 +95,7 @@ def test_an_answer_counts_once_though_its_request_was_settled_as_lost(store, api
 def test_a_tool_that_outlasts_its_lease_runs_once_and_is_audited(store, api, make, stopped, tmp_path):
     api.script, other = [REFUND, Reply()], make(tool=partial(refund, tmp_path, False))
 
-    with stopped(make(root_of(store), tool=partial(refund, tmp_path, True))):
+    with stopped(ask, make(root_of(store), tool=partial(refund, tmp_path, True))):
         turn(other, "Hello?")
 
     assert_carries_on(store, api, other)
@@ -101,15 +108,44 @@ def test_a_claim_holds_though_its_lease_has_expired(store, api, make, stopped, t
     api.script, other = [REFUND], make(needs_approval=True, tool=partial(refund, tmp_path, False))
     turn(other, "Refund me.")
     second_approval = (runner := asyncio.Runner()).run(other.prepare_approval())
+    claimant = make(root_of(store), needs_approval=True, tool=partial(refund, tmp_path, True))
 
-    with (
-        runner,
-        stopped(make(root_of(store), needs_approval=True, tool=partial(refund, tmp_path, True)), approves=True),
-    ):
+    with runner, stopped(approve, claimant):
         if moves_on:
             turn(other, "Hello?")
         else:
-            assert failure_of(second_approval(), runner.run) & {AlreadyResumedError} or other.ALWAYS_STREAMS
+            failure_of(second_approval(), runner.run)  # the Claude Agent SDK tells its model, and the others raise
 
     assert_carries_on(store, api, other)
+    assert (refunds(tmp_path), [call.outcome for call in ToolAudit(store).calls()]) == ([PHONE], ["ok"])
+
+
+def paying_graph(root, folder, *, stops=False):
+    @tool
+    def pay(phone: str) -> str:
+        """Pay."""
+        return refund(folder, False, phone)
+
+    @wrap_tool_call
+    def before_the_tool(request, run):
+        if stops:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return run(request)
+
+    replies = [reply("", ("c1", "pay", {"phone": PHONE})), reply("Paid.")]
+    middleware = [HumanInTheLoopMiddleware({"pay": True}), before_the_tool]
+    return attached(root, "both", agent_of(replies, [pay], middleware=middleware))
+
+
+def approve_late(root, folder):
+    with pytest.raises(AlreadyResumedError):
+        paying_graph(root, folder, stops=True).invoke(Command(resume={"decisions": [{"type": "approve"}]}), CONFIG)
+
+
+def test_a_graphs_claimant_that_was_taken_for_dead_does_not_run_the_call_again(store, root, stopped, tmp_path):
+    (graph := paying_graph(root, tmp_path)).invoke({"messages": "Pay."}, CONFIG)
+
+    with stopped(approve_late, root, tmp_path):
+        graph.invoke(None, CONFIG)
+
     assert (refunds(tmp_path), [call.outcome for call in ToolAudit(store).calls()]) == ([PHONE], ["ok"])

@@ -1,7 +1,8 @@
 """A rewind reads only the end of a log. Its answers must equal those of folding the whole log up to the point."""
 
+import pytest
 from helpers import assistant, calling, user
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eventsink as es
@@ -14,6 +15,7 @@ STEPS = ["prompt", "reply", "call", "answer", "answer", "compact", "late summary
 steps = st.tuples(
     st.sampled_from([*STEPS, *["rewind"] * 4]), st.sampled_from([None, None, "child"]), st.integers(0, 999)
 )
+histories = st.lists(steps, min_size=15, max_size=40)
 
 
 def orphans_at(store, seq, lane):
@@ -35,9 +37,19 @@ def check_rewind(store, pick):
     assert done.dropped == [event for event in before if event not in then]
 
 
-@given(st.lists(steps, min_size=15, max_size=40))
+@given(histories)
 def test_any_rewind_of_any_history(history):
-    store = es.EventStore("/root", fs=MemoryFileSystem())
+    check_history(es.EventStore("/root", fs=MemoryFileSystem()), history)
+
+
+@pytest.mark.on_postgres
+@settings(max_examples=settings().max_examples // 10)
+@given(history=histories)
+def test_any_rewind_of_any_history_on_postgres(new_root, history):
+    check_history(es.EventStore(new_root()), history)
+
+
+def check_history(store, history):
     with es.SessionPersistenceSink(store, strict=True) as sink:
         sink.bus.emit("s", user("first"))
         calls = {None: [], "child": []}

@@ -2,9 +2,11 @@
 
 from decimal import Decimal
 
+import pytest
 from helpers import files_of, fs_of, user
+from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import eventsink as es
 from eventsink.disk.filesystem import write_all
@@ -18,15 +20,15 @@ picks = st.integers(0, 999)
 class Recording(RuleBasedStateMachine):
     """The model is a list of batches, each with the contexts that it leaves behind."""
 
-    def __init__(self):
+    def __init__(self, store):
         super().__init__()
         self.steps = [([], {None: [], "child": []})]
         self.synced = 1
-        self.open(MemoryFileSystem(), "written")
+        self.open(store, "written")
 
-    def open(self, fs, durability):
-        self.store, self.durability = es.EventStore("/root", fs=fs), durability
-        self.sink = es.SessionPersistenceSink(self.store, strict=True, durability=durability)
+    def open(self, store, durability):
+        self.store, self.durability = store, durability
+        self.sink = es.SessionPersistenceSink(store, strict=True, durability=durability)
 
     def teardown(self):
         self.sink.close()
@@ -80,35 +82,6 @@ class Recording(RuleBasedStateMachine):
         boundary = es.CompactionBoundary(agent_id=lane, summary_uuid=summary.uuid, kept_uuids=[e.uuid for e in kept])
         self.step([summary, boundary] if summary_first else [boundary, summary], lane, [summary, *kept])
 
-    @rule(durability=st.sampled_from(["written", "synced"]), lose_checkpoint=st.booleans())
-    def reopen(self, durability, lose_checkpoint):
-        holder = self.store.internals.backend.session("s").holder()
-        had_written = holder and holder.is_alive
-        self.sink.close()
-        self.synced = len(self.steps) if had_written else self.synced
-        folder = files_of(self.store)
-        if lose_checkpoint and folder.fs.stamp(folder.checkpoint):
-            folder.fs.remove(folder.checkpoint)
-        self.open(folder.fs, durability)
-
-    @rule(fragment=st.sampled_from([b"", b'{"seq":', b"\0\0"]))
-    def kill(self, fragment):
-        fs = fs_of(self.store).after_kill()
-        if len(self.steps) > 1:
-            write_all(fs.open(files_of(self.store).log, "append"), 0, fragment)
-        self.sink.close()
-        self.open(fs, self.durability)
-
-    @rule(kept=st.integers(0, 1500))
-    def lose_power(self, kept):
-        fs = fs_of(self.store).after_power_loss(kept)
-        self.sink.close()
-        self.open(fs, self.durability)
-        count = len(self.stored())
-        while len(self.history) > count:
-            self.steps.pop()
-        assert len(self.steps) >= self.synced
-
     def stored(self):
         return self.store.session("s").events()[1:] if "s" in self.store else []
 
@@ -127,4 +100,72 @@ class Recording(RuleBasedStateMachine):
         assert session.verify().ok
 
 
-TestRecording = Recording.TestCase
+class OnFiles(Recording):
+    def __init__(self):
+        super().__init__(es.EventStore("/root", fs=MemoryFileSystem()))
+
+    @rule(durability=st.sampled_from(["written", "synced"]), lose_checkpoint=st.booleans())
+    def reopen(self, durability, lose_checkpoint):
+        holder = self.store.internals.backend.session("s").holder()
+        had_written = holder and holder.is_alive
+        self.sink.close()
+        self.synced = len(self.steps) if had_written else self.synced
+        folder = files_of(self.store)
+        if lose_checkpoint and folder.fs.stamp(folder.checkpoint):
+            folder.fs.remove(folder.checkpoint)
+        self.open(es.EventStore("/root", fs=folder.fs), durability)
+
+    @rule(fragment=st.sampled_from([b"", b'{"seq":', b"\0\0"]))
+    def kill(self, fragment):
+        fs = fs_of(self.store).after_kill()
+        if len(self.steps) > 1:
+            write_all(fs.open(files_of(self.store).log, "append"), 0, fragment)
+        self.sink.close()
+        self.open(es.EventStore("/root", fs=fs), self.durability)
+
+    @rule(kept=st.integers(0, 1500))
+    def lose_power(self, kept):
+        fs = fs_of(self.store).after_power_loss(kept)
+        self.sink.close()
+        self.open(es.EventStore("/root", fs=fs), self.durability)
+        count = len(self.stored())
+        while len(self.history) > count:
+            self.steps.pop()
+        assert len(self.steps) >= self.synced
+
+
+class OnPostgres(Recording):
+    """Each pool size makes a replica of its own, which takes the session from the others as another process would."""
+
+    def __init__(self, url):
+        self.replicas = [es.EventStore(f"{url}&pool_size={size}") for size in (2, 3)]
+        super().__init__(self.replicas[0])
+
+    def teardown(self):
+        for replica in self.replicas:
+            replica.close()
+
+    @rule(replica=st.integers(0, 1), durability=st.sampled_from(["written", "synced"]))
+    def move(self, replica, durability):
+        self.open(self.replicas[replica], durability)
+
+    @rule(lose_checkpoint=st.booleans())
+    def reopen(self, lose_checkpoint):
+        self.store.close()
+        if lose_checkpoint:
+            self.store.internals.backend.database.run("UPDATE {schema}.snapshots SET checkpoint = NULL")
+
+    @rule()
+    def kill(self):
+        with self.store.internals.writers.borrow("s") as engine:
+            engine.abandon()
+            engine.log.release(clean=False)
+
+
+TestRecording = OnFiles.TestCase
+
+
+@pytest.mark.on_postgres
+def test_recording_on_postgres(new_root):
+    fewer = settings(max_examples=settings().max_examples // 10)
+    run_state_machine_as_test(lambda: OnPostgres(new_root()), settings=fewer)

@@ -82,8 +82,9 @@ def new_root(root_kind, tmp_path, request):
     if root_kind == "folder":
         numbers = count(1)
         return lambda: tmp_path / f"root-{next(numbers)}"
-    server = request.getfixturevalue("stoppable" if "stoppable" in request.fixturenames else "postgres")
-    is_short = request.node.get_closest_marker("short_lease")
+    may_crash = "stoppable" in request.fixturenames  # which can bring back a lease that was just released
+    server = request.getfixturevalue("stoppable" if may_crash else "postgres")
+    is_short = may_crash or request.node.get_closest_marker("short_lease")
     request.getfixturevalue("blocked_loops")
     return lambda: server.url(lease_seconds=SHORT_LEASE_SECONDS if is_short else 60)
 

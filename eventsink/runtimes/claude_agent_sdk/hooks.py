@@ -154,7 +154,8 @@ class CliHooks:
         def start(step: Step, session: SessionMirror) -> None:
             self._check(run, step)
             if call.id not in run.open_calls and call.id not in session.state.open_calls.by_id:
-                if step.internals.run.is_deleted(session.state.meta):  # it may have been deferred, and have run
+                meta = None if session.is_behind else session.state.meta
+                if step.internals.run.is_deleted(meta):  # it may have been deferred, and have run
                     step.resume([call.id])
                 note = {"id": call.id, "name": call.name, "arguments": call.arguments}
                 step.add(Custom(name=f"{NAMESPACE}.tool_call", agent_id=data.get("agent_id"), data=note))

@@ -228,12 +228,17 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         name = (serialized or {}).get("name") or kwargs.get("name") or ""
         call_id, arguments = kwargs.get("tool_call_id"), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
         with self._starting(run_id, kwargs) as run:
-            with self._write(run) as batch:
+            # A claimant whose lease has expired looks dead, so another run may have been let in to start the call.
+            claimed_at = run.root.claimed_calls.get(call_id)
+            with run.root.writer.write(self._values, run.agent, strict=claimed_at is not None) as batch:
+                if claimed_at is not None and not run.root.repeats_calls:
+                    tools.refuse_started_since(batch, call_id, claimed_at)
                 if run.task:
                     self._refuse_repeat(batch, run.root, {key for key in batch.thread.started if key[1] == call_id})
                 lane = batch.lane(run.namespace)
                 run.call, run.tool = tools.start(batch, lane, call_id, name, arguments, is_in_graph=bool(run.task))
                 run.root.own_calls.add(run.call)
+            run.root.claimed_calls.pop(call_id, None)
             run.tool.restart_timer()
 
     @blocking_callback
@@ -313,6 +318,9 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             checkpoint_id = run.metadata.get("checkpoint_id")
             resuming = claims.ResumingRun(inputs, checkpoint_id, self._repeat_approved, has_handler=True)
             run.claim_mark = claims.claim(root.writer, self._values, resuming)
+            with root.thread.lock:
+                open_ids = [call.tool_call_id for call in root.thread.open_calls()] if run.claim_mark else []
+                root.claimed_calls = dict.fromkeys(open_ids, root.thread.state.meta.head.seq)
             root.repeats_calls = self._repeat_approved and resuming.answer is not None
         elif root.thread.pauses.latest or root.thread.pauses.asked:
             with self._write(run) as batch:

@@ -25,6 +25,7 @@ class RootRun:
         is_over: Whether the run has ended, and that is still to be recorded.
         repeats_calls: Whether it runs the calls of a claimed pause again, on purpose.
         own_calls: The calls whose tools it has started.
+        claimed_calls: The ids of the calls that were open when it claimed a pause, each with the log's `seq` then.
     """
 
     run_id: UUID
@@ -35,6 +36,7 @@ class RootRun:
     has_set_tools: bool = False
     repeats_calls: bool = False
     own_calls: set[LaneCallKey] = field(default_factory=set)
+    claimed_calls: dict[str | None, int] = field(default_factory=dict)
 
     @classmethod
     def begin(cls, run_id: UUID, writer: ThreadRun, metadata: Json, *, has_parent: bool) -> CallbackRun:

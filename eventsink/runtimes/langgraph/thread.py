@@ -96,6 +96,7 @@ class GraphThread(SessionView):
         self.channels: dict[CheckpointKey, Json] = {}  # removed checkpoints stay, since later ones may use their values
         self.writes: dict[CheckpointKey, dict[tuple[str, int], tuple[str, str, Any]]] = {}
         self.started: dict[LaneCallKey, Json] = {}  # tools that ran, and whose result no model has seen since
+        self.started_at: dict[LaneCallKey, int] = {}  # the `seq` of each call's latest start
         self.rejected: set[str] = set()
         self.callers: dict[LaneCallKey, str] = {}  # the uuid of the latest message in which a model made this call
         self.results: dict[tuple[str | None, str], StoredMessage] = {}  # the latest, by that uuid and the call's id
@@ -182,6 +183,8 @@ class GraphThread(SessionView):
             self._apply_message(fields, lane)
         elif kind == "state_saved" and fields.get("native_format") == RUNTIME:
             self._apply_state(fields["key"], native_in(fields), lane)
+            if fields["key"] == "tool_started":
+                self.started_at[lane, native_in(fields)["id"]] = fields["seq"]
         elif kind in ("context_set", "compaction_boundary"):
             history, seq = self.lanes[lane].history, attrgetter("seq")
             ranges = self.state.lane(lane).ranges(fields["seq"])

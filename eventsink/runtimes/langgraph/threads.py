@@ -76,7 +76,7 @@ class ThreadRun:
                 thread.reading_in(step),
                 thread.reset_on_error(),
             ):
-                is_deleted = run.is_deleted(thread.state.meta)
+                is_deleted = run.is_deleted(None if thread.is_behind else thread.state.meta)
                 yield ThreadWrite(thread, step, values, agent, is_deleted=is_deleted)
                 if step.events:  # what a deleted run has added to the thread is not stored, and must be forgotten
                     thread.expected_uuid = new_uuid() if is_deleted else step.events[-1].uuid

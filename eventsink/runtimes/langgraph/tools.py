@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 
 from eventsink.errors import EventSinkError
 from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_arguments, new_uuid
-from eventsink.recording.pauses import refuse_masked
+from eventsink.recording.pauses import already_resumed, refuse_masked
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import duplicate
@@ -32,6 +32,12 @@ def refuse_repeat(batch: ThreadWrite, calls: Iterable[LaneCallKey]) -> None:
                 "and may have taken effect. Call the handler's close_orphans(graph, config) to go on without it, "
                 "or pass rerun_tools=True."
             )
+
+
+def refuse_started_since(batch: ThreadWrite, call_id: str | None, seq: int) -> None:
+    """Raise if another run has started a call since this one claimed it, when the log ended at `seq`."""
+    if any(key[1] == call_id and at > seq for key, at in batch.thread.started_at.items()):
+        raise already_resumed(batch.thread.session_id)
 
 
 def check_arguments(thread: GraphThread, call: ToolCall) -> None:
