@@ -52,7 +52,7 @@ def stopped(store, api, processes):
     def replica(work, *arguments, in_request=False):
         def stop():
             api.on_request = lambda: None
-            eventually(lambda: any({"model_request", "message"} <= meta.event_counts.keys() for meta in store.sessions()))
+            eventually(lambda: any(m.message_count and "model_request" in m.event_counts for m in store.sessions()))
             os.kill(process.pid, signal.SIGSTOP)
 
         api.on_request = stop if in_request else api.on_request

@@ -104,19 +104,22 @@ def copies(items: list[Json]) -> list[Json]:
 
 
 def without_lone_outputs(stored: Iterable[StoredItem]) -> list[StoredItem]:
-    """Leave out each output that follows no call.
+    """Leave out each output that follows no call, and move one that came after a later prompt up to its call.
 
     The SDK does the rest of the pairing: it drops a call that has no output, and prefers the later of two outputs.
     """
-    called, kept = set(), []
+    turns: list[list[StoredItem]] = [[]]
+    turn_of: dict[str | None, list[StoredItem]] = {}  # by call id
     for each in stored:
         event, item = each
         if isinstance(event, Message):
-            called.add(item.get("call_id"))
-        elif answered_call(item) not in called:
-            continue
-        kept.append(each)
-    return kept
+            if event.role == "user":
+                turns.append([])
+            turns[-1].append(each)
+            turn_of[item.get("call_id")] = turns[-1]
+        elif (turn := turn_of.get(answered_call(item))) is not None:
+            turn.append(each)
+    return [each for turn in turns for each in turn]
 
 
 def _stored_items(context: Iterable[ContextEvent], hidden: Collection[str] = ()) -> list[StoredItem]:
