@@ -13,6 +13,7 @@ test: .venv/dev
 
 test-long: .venv/dev
 	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto --dist worksteal
+	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto --dist worksteal --postgres tests/runtimes tests/recording tests/budgets
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import pytest
 from helpers import eventually, texts
 from roots import all_bytes, wait_out_leases
 
-from eventsink import Codec, RunRecorder, SessionDeletedError, SessionPersistenceSink, ToolAudit
+from eventsink import Codec, Message, RunRecorder, SessionDeletedError, SessionPersistenceSink, ToolAudit
 from eventsink.formats.common import openai_chat
 
 pytestmark = pytest.mark.on_postgres
@@ -114,7 +114,7 @@ def test_a_list_that_is_given_in_an_outage_adds_only_what_follows_its_last_reply
         with recorder.step() as step:
             step.set_messages(items[1:])
 
-    assert texts(store.session("s").lane(None)) == ["one", "two", "three", "four"]
+    assert texts(store.session("s").events(types=Message)) == ["one", "two", "three", "four"]
     assert recorder.messages() == items[1:]
 
 

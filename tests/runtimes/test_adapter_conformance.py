@@ -47,7 +47,10 @@ from eventsink.recording.failures import causes
 SERVICES = all_services()
 
 
-streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+pytestmark = pytest.mark.also_on_postgres
+
+WHOLE = pytest.param(False, marks=pytest.mark.folder_in_ci)
+streamed_or_not = pytest.mark.parametrize("stream", [WHOLE, True], ids=["whole", "streamed"])
 
 
 def assert_exact_or_marked_and_below(store, api):
@@ -163,6 +166,8 @@ def test_a_request_counts_once_its_process_is_killed_and_not_before(store, api, 
     process.start()
     try:
         eventually(api.is_hanging.is_set, 60)
+        if is_on_postgres(store):  # a span is stored by another thread there
+            eventually(lambda: any("model_request" in meta.event_counts for meta in store.sessions()))
         if keeps_text := stream and service.ABILITIES.sees_partial_responses:
             eventually(lambda: partial_texts(store, service))
         assert (store.costs().total.requests, store.costs().complete) == (0, True)

@@ -9,8 +9,15 @@ from eventsink.postgres.database import Database
 
 pytestmark = pytest.mark.on_postgres
 
-# A turn has one request, and begins with the session closed. The Claude CLI sends its entries in any number of parts.
-MOST = {"claude-agent-sdk": 35, "langgraph": 22, "loop": 14, "openai-agents": 17, "opentelemetry": 12, "pydantic-ai": 16}
+# A turn has one request, and begins with the session closed. The Claude CLI's number of appends varies.
+MOST = {
+    "claude-agent-sdk": 35,
+    "langgraph": 22,
+    "loop": 14,
+    "openai-agents": 17,
+    "opentelemetry": 12,
+    "pydantic-ai": 16,
+}
 
 
 @each()

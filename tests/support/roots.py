@@ -23,6 +23,7 @@ SHORT_LEASE_SECONDS = 2  # any less, and a busy machine lets the leases of live 
 _MARKERS = {
     "files": "the test is about a folder's files, so --postgres leaves it out",
     "also_on_postgres": "the test runs with a folder as its root, and again with PostgreSQL",
+    "folder_in_ci": "this case of such a test runs on PostgreSQL only with --postgres, to save time",
     "on_postgres": "the test's root is PostgreSQL",
     "short_lease": "the test waits for the leases of a killed or stopped process to expire",
 }
@@ -49,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("postgres"):
             return "root_kind" in item.fixturenames and not item.get_closest_marker("files")
         is_second_run = hasattr(item, "callspec") and item.callspec.params.get("root_kind") == "postgres"
-        return not (is_second_run and item.get_closest_marker("files"))
+        return not (is_second_run and item.get_closest_marker("folder_in_ci"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

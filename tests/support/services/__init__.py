@@ -75,7 +75,11 @@ def run_turn(service_class, root, url, api, stream):
 def each(*, api=False, can=None):
     """Run a test for each adapter that `can` do something: with its first API, or with every one."""
     able = [service for service in all_services() if can is None or getattr(service.ABILITIES, can)]
-    pairs = [(service, name) for service in able for name in service.APIS[: None if api else 1]]
+    pairs = [
+        pytest.param((service, name), marks=[pytest.mark.folder_in_ci] if at else [])
+        for service in able
+        for at, name in enumerate(service.APIS[: None if api else 1])
+    ]
     return pytest.mark.parametrize("make", pairs, ids=lambda pair: f"{pair[0].PROGRAM}/{pair[1]}", indirect=True)
 
 
