@@ -111,6 +111,7 @@ def test_a_list_that_is_given_in_an_outage_adds_only_what_follows_its_last_reply
             with recorder.step() as step:
                 step.set_messages(given)
         stoppable.start()
+        sink.flush()
         with recorder.step() as step:
             step.set_messages(items[1:])
 

@@ -35,6 +35,11 @@ def refunds(folder):
     return (folder / "refunds").read_text().split()
 
 
+def has_asked(meta):
+    """The Claude CLI cannot resume before it has sent its prompt, while a span tells of that only at its end."""
+    return "model_request" in meta.event_counts and (meta.message_count or meta.program == "opentelemetry")
+
+
 def ask(service):
     turn(service, "Refund me.", stream=True)
 
@@ -52,7 +57,7 @@ def stopped(store, api, processes):
     def replica(work, *arguments, in_request=False):
         def stop():
             api.on_request = lambda: None
-            eventually(lambda: any(m.message_count and "model_request" in m.event_counts for m in store.sessions()))
+            eventually(lambda: any(map(has_asked, store.sessions())))
             os.kill(process.pid, signal.SIGSTOP)
 
         api.on_request = stop if in_request else api.on_request
