@@ -13,6 +13,7 @@ from eventsink.cli import COMMANDS
 
 PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+SCRIPTS = {path.name for path in (PROJECT / "examples").glob("*.py")} - {"support_service.py"}  # that has its own test
 
 
 def blocks(page, language):
@@ -46,7 +47,7 @@ def test_a_pages_code_runs(page):
     assert all(PriceFile.parse(text.encode(), page).models for text in blocks(page, "toml"))
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in (PROJECT / "examples").glob("*.py")))
+@pytest.mark.parametrize("example", sorted(SCRIPTS))
 def test_an_example_prints_what_it_says(example):
     path = PROJECT / "examples" / example
     promised = re.sub(r"(?m)^# ?", "", path.read_text().split("# Prints:\n")[1])

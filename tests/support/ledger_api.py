@@ -29,6 +29,7 @@ class Reply:
         calls: The arguments of each call of the tool `tool` that the model makes in place of that text.
         status: An HTTP error to refuse the request with, at no cost.
         breaks: `drop` closes the connection after the first piece of text, and `hang` stalls there until `release`.
+            `pause` stalls likewise, and then sends the rest.
         break_at: A part of the piece of a stream after which it breaks.
         has_usage: Whether the response says what it used.
     """
@@ -113,11 +114,12 @@ class _Handler(BaseHTTPRequestHandler):
         for piece in pieces:
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data := piece.encode()), data))
             if breaks and break_at in piece:
-                if breaks == "hang":
+                if breaks in ("hang", "pause"):
                     self.server.is_hanging.set()
                     self.server.release.wait(60)
-                self.close_connection = True
-                return
+                if breaks != "pause":
+                    self.close_connection = True
+                    return
         self.wfile.write(b"0\r\n\r\n")
 
     def _refuse(self, status, message):
