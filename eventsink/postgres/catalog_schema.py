@@ -51,6 +51,12 @@ _RESPONSE_COLUMNS = f"""
     {_dollars("cost", 11)} AS cost_usd, {_dollars("saved", 12)} AS cache_saved_usd"""
 
 CATALOG = rf"""
+DO $$ BEGIN
+    IF getdatabaseencoding() NOT IN ('UTF8', 'SQL_ASCII') THEN
+        RAISE 'the database must have the encoding UTF8, to hold any name or tag';
+    END IF;
+END $$;
+
 -- A log `is_behind` if it has changed without its rows. The next query of a role that may write reads on in it.
 ALTER TABLE logs ADD is_behind boolean NOT NULL DEFAULT false;
 UPDATE logs SET is_behind = true WHERE size > 0;
