@@ -208,6 +208,13 @@ def test_odd_and_long_text_is_only_ever_a_value_and_sorts_by_its_bytes(store):
     ]
 
 
+def test_a_database_whose_encoding_cannot_hold_every_name_is_refused(postgres):
+    postgres.sql("CREATE DATABASE latin ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+
+    with pytest.raises(es.StorageError, match="must have the encoding UTF8"):
+        es.EventStore(postgres.url().replace("/postgres?", "/latin?")).sessions()
+
+
 def test_an_escape_can_be_undone_and_keeps_the_order():
     rng = random.Random(1)
     texts = sorted("".join(rng.choices("\0\1\2a", k=rng.randrange(6))) for _ in range(500))
