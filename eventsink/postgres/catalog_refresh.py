@@ -43,6 +43,8 @@ class PostgresRefresh(Refresh):
         with self._database.transaction(f"ISOLATION LEVEL {level}") as connection:
             sql = PostgresBuilder(connection)
             sql.execute("SET LOCAL jit = off")  # compiling takes longer than these statements do
+            if not write:  # it locks no row, and a large answer takes a while to go through
+                sql.execute("SET LOCAL idle_in_transaction_session_timeout = '10min'")
             yield sql
             sql.send()
 

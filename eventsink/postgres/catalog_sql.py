@@ -24,6 +24,8 @@ from eventsink.postgres.schema import VERSION_COLUMNS
 from eventsink.postgres.text import escaped, unescaped
 from eventsink.storage.version import Version
 
+_ROWS_AT_ONCE = 1000
+
 
 class _TextDumper(Dumper):
     format, oid = Format.BINARY, psycopg.adapters.types["text"].oid
@@ -78,8 +80,10 @@ class PostgresBuilder(StatementBuilder):
         self._pipeline.add(_numbered(statement), values)
 
     def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
-        for row in rows:
+        for count, row in enumerate(rows, 1):
             self.execute(statement, row)
+            if count % _ROWS_AT_ONCE == 0:  # so that the server never takes the transaction for an idle one
+                self.send()
 
     def execute_named(self, statement: str, parameters: Parameters) -> None:
         """Do as `execute` for a statement that names its parameters as psycopg's do."""

@@ -373,6 +373,17 @@ def test_rows_that_the_server_refuses_do_not_fail_the_append(store):
     assert (behind(store), bill(store), behind(store)) == (["s"], {"s": 7}, [])
 
 
+@pytest.mark.parametrize("event", [spend(2), result("c"), es.SessionFinished()], ids=["usage", "tool", "plain"])
+def test_an_append_that_is_refused_leaves_no_rows(store, event):
+    write(store, "s", spend(1), calling("c"))
+    sql(store, "UPDATE logs SET fence = 1")  # as another writer does when it takes the lease
+
+    with pytest.raises(es.StorageError, match="another has taken it"):
+        write(store, "s", event)
+    assert sql(store, "SELECT status, is_current FROM sessions_view") == [("active", True)]
+    assert (bill(store), es.ToolAudit(store).report().total.unanswered) == ({"s": 1}, 1)
+
+
 def test_a_repair_a_deletion_of_text_and_a_rebuild_leave_the_rows_current(store, reader):
     write(store, "s", es.SessionStarted(tags={"who": "somebody"}), spend(1))
     write(store, "s", spend(2))
@@ -419,6 +430,14 @@ def test_an_upgrade_catches_up_with_the_logs_that_are_there(postgres, store, rea
     upgraded = es.EventStore(url)
     assert (behind(upgraded), bill(upgraded), behind(upgraded)) == (["s"], {"s": 1}, [])
     assert_views_agree(upgraded)
+
+
+def test_a_slow_caller_keeps_its_transaction(postgres):
+    with es.EventStore(postgres.url(timeout=1, lease_seconds=1)) as store:
+        write(store, "s", spend(1))
+        store.close()
+
+        assert store.internals.catalog.spend(lambda _: time.sleep(1.3)) == {"s": None}
 
 
 def test_a_budget_starts_from_the_rows_and_reads_no_idle_log(store, sink, round_trips):
