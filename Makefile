@@ -32,7 +32,8 @@ schemas: .venv/core
 HISTORY ?= .venv/history-4000 .venv/history-400
 bench: export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv/peers/bin:$(CURDIR)/.venv/peers/node_modules/.bin
 bench: .venv/dev .venv/peers/ready $(HISTORY)
-	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages relay search catalog postgres_catalog budget; do \
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.[bench]'
+	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages relay search catalog postgres postgres_catalog budget; do \
 		$(BIN)/python benchmarks/$$name.py && echo || exit; \
 	done
 	$(BIN)/python benchmarks/importing.py $(HISTORY)
