@@ -1,8 +1,11 @@
+import asyncio
 import multiprocessing
 
 import pytest
 from helpers import TESTS
 from services import all_services
+
+from eventsink.session.ordered_work import OrderedWork
 
 
 @pytest.fixture
@@ -20,3 +23,20 @@ def processes(monkeypatch):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([service.__module__ for service in all_services()])
     return context
+
+
+@pytest.fixture(autouse=True)
+def store_spans_before_a_loop_ends(request, monkeypatch):
+    """On PostgreSQL another thread stores an event loop's spans, and tests read them as soon as a run ends."""
+    queues, add, run_loop = set(), OrderedWork.add, asyncio.run
+
+    def run_and_wait(coroutine):
+        try:
+            return run_loop(coroutine)
+        finally:
+            for queue in queues:
+                queue.finish()
+
+    if "root_kind" in request.fixturenames and request.getfixturevalue("root_kind") == "postgres":
+        monkeypatch.setattr(OrderedWork, "add", lambda queue, *a, **k: queues.add(queue) or add(queue, *a, **k))
+        monkeypatch.setattr(asyncio, "run", run_and_wait)

@@ -372,6 +372,7 @@ def test_copies_and_deletions(store):
     assert texts(history(store)) == ["3", "ok"]
 
 
+@pytest.mark.files  # PostgreSQL's catalog has its rows from the append, and need not read the log
 def test_an_unreadable_session_is_not_passed_over(store):
     one_node(lambda state: {})(EventSinkSaver(store)).invoke({"messages": "hi"}, CONFIG)
     store.close()

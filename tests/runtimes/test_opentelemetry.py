@@ -19,12 +19,11 @@ from pydantic_ai import (
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
-from roots import is_on_postgres, wait_out_leases
+from roots import wait_out_leases
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
 from eventsink.runtimes.opentelemetry.run import SpanLane
-from eventsink.session.ordered_work import OrderedWork
 
 
 @pytest.fixture(autouse=True)
@@ -41,23 +40,6 @@ def quiet(caplog):
 
 def of_type(store, kind):
     return store.session("s").events(types=kind)
-
-
-@pytest.fixture(autouse=True)
-def store_spans_before_a_loop_ends(store, monkeypatch):
-    """On PostgreSQL another thread stores an event loop's spans, and these tests read them as soon as a run ends."""
-    queues, add, run_loop = set(), OrderedWork.add, asyncio.run
-
-    def run_and_wait(coroutine):
-        try:
-            return run_loop(coroutine)
-        finally:
-            for queue in queues:
-                queue.finish()
-
-    if is_on_postgres(store):
-        monkeypatch.setattr(OrderedWork, "add", lambda queue, *a, **k: queues.add(queue) or add(queue, *a, **k))
-        monkeypatch.setattr(asyncio, "run", run_and_wait)
 
 
 def texts(store):
