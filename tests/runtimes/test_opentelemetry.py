@@ -19,7 +19,6 @@ from pydantic_ai import (
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
-from roots import wait_out_leases
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
@@ -127,7 +126,7 @@ def test_a_cancelled_tool_is_interrupted(store, quiet):
     assert store.session("s").meta.status == "interrupted"
 
 
-@pytest.mark.short_lease
+@pytest.mark.files  # on PostgreSQL, a tool does not wait for the thread that stores its span
 def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
     child = spawn(f"""
         sys.path.insert(0, {str(TESTS / "support")!r})
@@ -142,7 +141,6 @@ def test_a_call_is_on_disk_when_its_process_is_killed(store, spawn):
     assert child.stdout.readline() == "running\n"
     child.kill()
     child.wait()
-    wait_out_leases(store)
 
     assert [orphan.tool_name for orphan in store.session("s").orphaned_tool_calls()] == ["pay"]
     assert store.session("s").meta.cost.requests == 1

@@ -37,7 +37,7 @@ class EarlierLoad(EventSinkSessionStore):
 
 class ClaudeAgentSdkService(Service):
     PROGRAM, ABILITIES, APIS = "claude-agent-sdk", ABILITIES, ("anthropic",)
-    SESSION_ID, ALWAYS_STREAMS = "0b9c1f0e-6f6b-4d55-9d0a-3f4f4b1f2a10", True
+    SESSION_ID, ALWAYS_STREAMS, STARTS_A_PROCESS = "0b9c1f0e-6f6b-4d55-9d0a-3f4f4b1f2a10", True, True
 
     async def turn(self, prompt, *, stream=False, on_text=None):
         sessions = EventSinkSessionStore(self.store, tags=self.tags)
