@@ -35,6 +35,7 @@ def listed(store, *names, **filters):
     return [tuple(getattr(call, name) for name in names) for call in es.ToolAudit(store, **filters).calls()]
 
 
+@pytest.mark.also_on_postgres
 def test_outcomes_and_percentiles_by_tool(store, emit):
     for ms in range(100, 0, -1):
         emit("a", calling(f"c{ms}", name="bash"), result(f"c{ms}", ms, is_error=ms % 10 == 0))
@@ -51,6 +52,7 @@ def test_outcomes_and_percentiles_by_tool(store, emit):
     assert (report.total.calls, report.total.total_ms) == (104, 5050)
 
 
+@pytest.mark.also_on_postgres
 def test_a_decision_may_come_before_the_call_or_after_the_result(store, emit):
     emit("s", decide("early", by="ann"), calling("early", "usual", "late", "no", "told", "anyway"))
     emit("s", decide("usual", by="bo"), result("early"), result("usual"), result("late"), decide("late", by="cy"))
@@ -68,6 +70,7 @@ def test_a_decision_may_come_before_the_call_or_after_the_result(store, emit):
     ]
 
 
+@pytest.mark.also_on_postgres
 def test_waiting_and_unanswered_agree_with_the_reader(store, emit):
     steps = [
         [calling("a", "b", "c")],
@@ -86,6 +89,7 @@ def test_waiting_and_unanswered_agree_with_the_reader(store, emit):
             assert listed(store, "tool_call_id", outcomes=outcome) == [(call.tool_call_id,) for call in calls]
 
 
+@pytest.mark.also_on_postgres
 def test_a_reused_id_means_its_latest_call_in_the_lane(store, emit):
     emit("s", calling("0", name="never"), calling("0", name="first"), decide("0", by="ann"), result("0"))
     emit("s", calling("0", name="second"), calling("0", name="sub", agent_id="x"), result("0", is_error=True))
@@ -99,6 +103,7 @@ def test_a_reused_id_means_its_latest_call_in_the_lane(store, emit):
     ]
 
 
+@pytest.mark.also_on_postgres
 def test_calls_known_only_from_a_result_or_an_interrupt_count_once(store, emit):
     emit("s", result("0", 5, tool_name="bare"), result("0"), ask("held", "late"), calling("late"))
     emit("s", calling("again"), result("again", status="interrupted"), result("again"))
@@ -112,6 +117,7 @@ def test_calls_known_only_from_a_result_or_an_interrupt_count_once(store, emit):
     ]
 
 
+@pytest.mark.also_on_postgres
 def test_a_fork_counts_only_what_ran_in_it(store, emit):
     history = [calling("done", "closed", "rerun"), result("done")]
     emit("parent", *history)
@@ -121,6 +127,7 @@ def test_a_fork_counts_only_what_ran_in_it(store, emit):
     assert listed(store, "tool_call_id", "outcome", sessions="fork") == [("rerun", "ok")]
 
 
+@pytest.mark.also_on_postgres
 def test_without_an_audit_the_time_is_estimated_less_the_wait_for_a_person(store, emit):
     emit("s", calling("plain", "asked", "unknown", "skewed", ts=at(0)), result("plain", ts=at(2)))
     emit("s", result("skewed", ts=at(-1)), ask("asked", "unknown"), decide("asked", ts=at(60)))
@@ -142,6 +149,7 @@ def test_without_an_audit_the_time_is_estimated_less_the_wait_for_a_person(store
         ({"since": "2026-06-02", "until": "2026-06-02", "tz": "Asia/Tokyo"}, "13"),
     ],
 )
+@pytest.mark.also_on_postgres
 def test_filters(store, emit, filters, expected):
     emit("a", es.SessionStarted(tags={"team": "x"}), calling("1", ts=START), result("1", is_error=True))
     emit("a", calling("2", name="mcp__a", ts=at(86400)))
@@ -243,6 +251,7 @@ def test_reading_on_gives_the_calls_of_one_pass_over_the_log(store, emit, seed):
         ]
 
 
+@pytest.mark.also_on_postgres
 def test_only_new_records_are_joined(store, emit, monkeypatch):
     emit("s", calling("a", "b"), result("a"))
     assert es.ToolAudit(store).report().total.unanswered == 1

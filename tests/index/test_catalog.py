@@ -291,6 +291,7 @@ def test_catching_up_by_name_reports_progress_and_names_what_it_skips(store, rea
     assert reads == [("b:1", 0), ("a", 0)]
 
 
+@pytest.mark.also_on_postgres
 def test_shared_responses_name_each_holder(store):
     def copies(*names, **fields):
         return [spend(1, uuid=name, **fields) for name in names]
@@ -391,6 +392,7 @@ def located(store, *keys):
     return {session: [event.uuid for event in events] for session, events in store.locate(keys).events.items()}
 
 
+@pytest.mark.also_on_postgres
 def test_lookup_keys_find_events_in_any_session_as_logs_grow_and_go(store):
     write(store, "a", user("one", uuid="1", lookup_keys=["x", "y"]), user("two", native={"lookup_keys": ["x"]}))
     write(store, "b", es.Custom(name="note", uuid="2", lookup_keys=["y"]))
@@ -403,6 +405,7 @@ def test_lookup_keys_find_events_in_any_session_as_logs_grow_and_go(store):
     assert located(store, "x", "y") == {"b": ["2"]}
 
 
+@pytest.mark.also_on_postgres
 def test_a_key_with_the_same_hash_finds_nothing(store):
     write(store, "a", user("one", uuid="1", lookup_keys=["plumless"]))
 
@@ -410,6 +413,7 @@ def test_a_key_with_the_same_hash_finds_nothing(store):
     assert located(store, "buckeroo") == located(store, "\ud800") == {}
 
 
+@pytest.mark.also_on_postgres
 def test_responses_with_the_same_hash_are_kept_apart(store):
     write(store, "a", spend(1, uuid="plumless"), spend(2, uuid="buckeroo", inherited=True))
     write(store, "b", spend(4, uuid="plumless", inherited=True))

@@ -138,6 +138,7 @@ def test_any_report_equals_a_plain_scan_and_a_fresh_catalogs(tmp_path_factory, s
 @pytest.mark.parametrize(
     ("zone", "midnight"), [("Asia/Kathmandu", "2026-12-24T18:15Z"), ("Africa/Monrovia", "1970-12-25T00:44:30Z")]
 )
+@pytest.mark.also_on_postgres
 def test_midnight_is_exact_in_any_zone(store, emit, zone, midnight):
     moment = datetime.fromisoformat(midnight)
     for inherited in (None, True):
@@ -163,6 +164,7 @@ def test_a_model_pattern_means_the_same_in_costs_and_in_repricing(store, emit, p
     assert len(es.reprice(store, models=pattern, dry_run=True).changes) == count
 
 
+@pytest.mark.also_on_postgres
 def test_sums_past_64_bits_are_exact(store, emit):
     emit("s", *(spend("0." + "0" * 44 + "1", minute=n // 2, input_tokens=2**53 - 1) for n in range(2100)))
     emit("t", *(spend(10**14, minute=15 * n) for n in range(1100)))
@@ -171,6 +173,7 @@ def test_sums_past_64_bits_are_exact(store, emit):
     assert (total.input_tokens, total.cost_usd) == (2100 * (2**53 - 1), Decimal(f"{11 * 10**16}.{'0' * 41}21"))
 
 
+@pytest.mark.also_on_postgres
 def test_a_group_that_corrections_emptied_has_no_row(store, emit):
     voided = spend(None, model="gone", input_tokens=5)
     emit("s", spend(0), voided)
@@ -181,6 +184,7 @@ def test_a_group_that_corrections_emptied_has_no_row(store, emit):
     assert ([row.keys["model"] for row in report.rows], report.unpriced_models, report.complete) == (["m"], {}, True)
 
 
+@pytest.mark.also_on_postgres
 def test_caching_saves_on_reads_and_pays_a_premium_on_writes(store, emit):
     written = spend(1, rates=RATES, cache_write_tokens=1_000_000, cache_write_1h_tokens=1_000_000)
     emit("s", written)
@@ -198,6 +202,7 @@ def test_caching_saves_on_reads_and_pays_a_premium_on_writes(store, emit):
     assert store.costs().cache.saved_usd == Decimal("5.35")
 
 
+@pytest.mark.also_on_postgres
 def test_unitemised_spend_is_the_gap_at_the_last_running_total(store, emit):
     early = spend(1, input_tokens=100)
     emit("s", early, running(1, m=(100, 7)))
@@ -214,6 +219,7 @@ def test_unitemised_spend_is_the_gap_at_the_last_running_total(store, emit):
     assert gaps(store, models="m") == []
 
 
+@pytest.mark.also_on_postgres
 def test_unitemised_dollars_are_unknown_where_they_cannot_be_told(store, emit):
     emit("dearer", spend(5, input_tokens=1), running(1, m=(2, 4)))
     emit("killed", spend(5, input_tokens=9), running(1, m=(2, 9)))
@@ -229,6 +235,7 @@ def test_the_agents_own_name_for_a_model_is_no_gap(store, emit, names):
     assert gaps(store) == []
 
 
+@pytest.mark.also_on_postgres
 def test_a_forks_running_total_starts_from_its_parents(store, emit):
     first = spend(1, uuid="response:1", input_tokens=100)
     copied = [
@@ -248,6 +255,7 @@ def test_a_forks_running_total_starts_from_its_parents(store, emit):
     assert gaps(store) == []
 
 
+@pytest.mark.also_on_postgres
 def test_a_session_with_a_voided_copy_makes_no_claim(store, emit):
     emit("s", spend(1, uuid="response:1", input_tokens=5), running(1, m=(5, 1)))
     emit("s", es.UsageCorrection(usage_uuid="response:1", requests=-1, input_tokens=-5, cost_usd=-1))
@@ -255,6 +263,7 @@ def test_a_session_with_a_voided_copy_makes_no_claim(store, emit):
     assert gaps(store) == []
 
 
+@pytest.mark.also_on_postgres
 def test_inherited_responses_that_nobody_is_charged_for_are_shown_once(store, emit):
     first, second = spend(1, uuid="response:1", output_tokens=9), spend(2, uuid="response:2", model="n")
     emit("a", first.replace(inherited=True, output_tokens=0, cost_usd=0), spend(10))
@@ -274,6 +283,7 @@ def test_inherited_responses_that_nobody_is_charged_for_are_shown_once(store, em
 
 
 @needs_samples
+@pytest.mark.also_on_postgres
 def test_unitemised_spend_in_claude_codes_samples_is_what_was_billed_and_not_recorded(store):
     es.import_sessions(store, [SAMPLES / "claude-code"])
     expected = {}

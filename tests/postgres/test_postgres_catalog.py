@@ -29,13 +29,10 @@ from eventsink.postgres.connections import Connection
 from eventsink.postgres.text import escaped, unescaped
 from eventsink.storage.chain import encode_record
 
+pytestmark = pytest.mark.on_postgres
+
 MANUAL = (Path(__file__).parents[2] / "docs" / "sql-views.md").read_text()
 ODD = ["a", "a\0b", "a\1", "a\1\1", "a\1\2", "\\u0000\\", "B", "é%s?$1{schema}", "'); DROP TABLE sessions; --", "NULL"]
-
-
-@pytest.fixture
-def root(postgres):
-    return postgres.url(lease_seconds=60)
 
 
 @pytest.fixture(scope="module")

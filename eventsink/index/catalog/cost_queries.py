@@ -26,6 +26,7 @@ _PERIODS: dict[str, Callable[[date], str]] = {
     "month": lambda day: day.isoformat()[:7],
 }
 _SPEND_COLUMNS = f"model, provider, agent, tags, {AMOUNT_COLUMNS}"
+_MAY_BE_UNPRICED = "(unpriced_requests != 0 OR outsized != '')"
 _COLUMNS = {
     "model": "r.model",
     "provider": "r.provider",
@@ -65,9 +66,10 @@ def cost_report(
         columns = [f"{_column(sql, key, find_day, chosen)} AS key{number}" for number, key in enumerate(query.by)]
         keys = [f"key{number}" for number in range(len(columns))]
         grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
-        groups = sql.run(f"SELECT {', '.join([*columns, sql.sums('r')])} {chosen} {grouping if keys else ''}")
-        rows, total = [], [add_up(())]
-        for group in groups:
+        columns += f"count(*) FILTER (WHERE {_MAY_BE_UNPRICED})", sql.sums("r")
+        rows, total, may_be_unpriced = [], [add_up(())], False
+        for group in sql.run(f"SELECT {', '.join(columns)} {chosen} {grouping if keys else ''}"):
+            may_be_unpriced = may_be_unpriced or group[len(keys)]
             if group[-1] is not None and any(amounts := decode_amounts(group)):  # corrections can empty a group
                 rows.append(cost_row(dict(zip(query.by, group, strict=False)), amounts))
                 total.append(amounts)
@@ -75,9 +77,8 @@ def cost_report(
                     total = [add_up(total)]
         if not is_split:
             break
-    by_model = sql.run(
-        f"SELECT model, {sql.sums('r')} {chosen} AND (unpriced_requests != 0 OR outsized != '') GROUP BY 1 ORDER BY 1"
-    )
+    unpriced_sums = f"SELECT model, {sql.sums('r')} {chosen} AND {_MAY_BE_UNPRICED} GROUP BY 1 ORDER BY 1"
+    by_model = sql.run(unpriced_sums) if may_be_unpriced else ()
     unpriced = {row[0]: count for row in by_model if (count := decode_amounts(row)[UNPRICED])}
     whole = cost_row({}, add_up(total))
     return CostReport(
