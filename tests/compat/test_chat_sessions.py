@@ -12,9 +12,10 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
-from helpers import SAMPLES, assistant, calling, fs_of, log_path, stored, texts, user
+from helpers import SAMPLES, assistant, calling, fs_of, log_path, texts, user
 from hypothesis import given
 from hypothesis import strategies as st
+from roots import is_on_postgres, log_bytes
 
 from eventsink import (
     CompactionBoundary,
@@ -34,6 +35,8 @@ from eventsink.compat.chat import ChatSession, SessionManager
 from eventsink.disk.filesystem import LocalFileSystem, make_dirs, read_file, write_all
 from eventsink.testing import MemoryFileSystem
 
+pytestmark = pytest.mark.also_on_postgres
+
 KEY = "irc:1"
 
 
@@ -41,7 +44,7 @@ def in_a_loop(test):
     return wraps(test)(lambda *arguments, **keywords: asyncio.run(test(*arguments, **keywords)))
 
 
-@pytest.fixture(params=["disk", "memory"])
+@pytest.fixture(params=["disk", pytest.param("memory", marks=pytest.mark.files)])
 def chats(request, root):
     manager = SessionManager(root, fs=MemoryFileSystem() if request.param == "memory" else None)
     yield manager
@@ -102,7 +105,7 @@ async def test_a_session_comes_back_as_it_was_saved_and_is_an_ordinary_one(chats
     assert texts(reader.context())[2:] == ["", "06:10", "At ten past six."]
     assert reader.context()[2].tool_calls[0].arguments == {"port": "Oban"}
     assert (reader.meta.metadata, reader.orphaned_tool_calls(), reader.verify().ok) == ({"port": "Oban"}, [], True)
-    assert read_file(fs_of(chats.store), log_path(chats.store, KEY)).count(b"ten past six") == 1
+    assert log_bytes(chats.store, KEY).count(b"ten past six") == 1
 
 
 @in_a_loop
@@ -130,12 +133,12 @@ async def test_a_session_that_the_sink_recorded_can_be_carried_on(store, emit):
 
     session = await chats.get_or_create(KEY)
     session.add_message("user", "new")
-    before = len(stored(store, KEY))
+    before = log_bytes(store, KEY).count(b"\n")
     await chats.save_session(session)
 
     assert contents(session) == ["summary", None, '{"n":1}', "new"]
     assert session.messages[1]["tool_calls"][0]["function"] == {"name": "search", "arguments": '{"q":"c1"}'}
-    assert len(stored(store, KEY)) == before + 1
+    assert log_bytes(store, KEY).count(b"\n") == before + 1
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -156,6 +159,7 @@ async def test_saving_after_each_turn_adds_the_same_each_time(window):
 
 
 @in_a_loop
+@pytest.mark.files
 async def test_a_turn_and_a_cached_read_do_not_reread_a_long_session(root):
     class Counting(LocalFileSystem):
         def open(self, path, mode):
@@ -267,7 +271,10 @@ async def test_processes_take_turns_and_the_cache_follows_them(store, spawn):
         asyncio.run(main(SessionManager(root)))
     """
     chats = SessionManager(store)
-    put(chats, "irc_1.jsonl", old_lines("old"))
+    if is_on_postgres(store):
+        await started(chats, "old")
+    else:
+        put(chats, "irc_1.jsonl", old_lines("old"))
     children = [spawn(code, name) for name in "ab"]
     assert [child.stdout.readline() for child in children] == ["loaded\n"] * 2
     assert contents(await chats.get_or_create(KEY)) == ["old"]
@@ -388,6 +395,7 @@ async def test_a_synced_turn_survives_power_loss():
 
 @pytest.mark.parametrize("damage", [lambda data: data.replace(b"one", b"two"), lambda data: b""])
 @in_a_loop
+@pytest.mark.files
 async def test_a_damaged_session_raises_and_is_not_replaced(store, damage):
     async with SessionManager(store) as chats:
         await chats.append_turn(KEY, "user", "one")
@@ -408,6 +416,7 @@ async def test_a_damaged_session_raises_and_is_not_replaced(store, damage):
 
 @pytest.mark.parametrize("key", ["", "é" * 129, "a..b", "a/b", "a\\b", "a\n", "\0", "\ud800", None])
 @in_a_loop
+@pytest.mark.files
 async def test_every_operation_refuses_a_bad_key(root, key):
     chats = SessionManager(root)
     attempts = [chats.get_or_create(key), chats.load_session(key), chats.delete_session(key)]
@@ -440,6 +449,7 @@ async def test_a_wrong_value_is_named(store):
 
 
 @in_a_loop
+@pytest.mark.files
 async def test_redaction_covers_messages_extras_metadata_and_old_files(store):
     chats, secret = SessionManager(store, redact=redact_secrets), "sk-" + "A1" * 15
     put(chats, "irc_1.jsonl", old_lines(secret))
@@ -490,6 +500,7 @@ def test_a_window_puts_results_after_their_calls_and_leaves_out_abandoned_calls(
 
 @pytest.mark.parametrize("name", ["irc%3A1.jsonl", "irc_1.jsonl", "aXJjOjE.jsonl"])
 @in_a_loop
+@pytest.mark.files
 async def test_an_old_file_is_taken_over_once_and_left_as_it_was(chats, name):
     put(chats, name, data := old_lines("old", last_consolidated=1))
     assert await chats.list_sessions() == [KEY]
@@ -505,6 +516,7 @@ async def test_an_old_file_is_taken_over_once_and_left_as_it_was(chats, name):
 
 @pytest.mark.parametrize("key", ["a:b_c", "a:b:c"])
 @in_a_loop
+@pytest.mark.files
 async def test_a_session_deleted_before_it_was_ever_loaded_stays_deleted(chats, key):
     put(chats, "a_b_c.jsonl", old_lines("old"))
     await chats.delete_session(key)
@@ -515,6 +527,7 @@ async def test_a_session_deleted_before_it_was_ever_loaded_stays_deleted(chats, 
 
 
 @in_a_loop
+@pytest.mark.files
 async def test_keys_that_share_an_underscore_name_are_not_confused(chats):
     put(chats, "a_b_c.jsonl", old_lines("named", key="a_b:c"))
     put(chats, "d_e_f.jsonl", old_lines("unnamed"))
@@ -532,6 +545,7 @@ async def test_keys_that_share_an_underscore_name_are_not_confused(chats):
 
 @pytest.mark.parametrize("data", [b"", b"\xff\xfe not a session\n"])
 @in_a_loop
+@pytest.mark.files
 async def test_an_unreadable_old_file_raises_until_it_is_deleted(chats, data):
     put(chats, "irc%3A1.jsonl", data)
     for attempt in (chats.get_or_create(KEY), chats.append_turn(KEY, "user", "x")):
@@ -544,6 +558,7 @@ async def test_an_unreadable_old_file_raises_until_it_is_deleted(chats, data):
 
 
 @in_a_loop
+@pytest.mark.files
 async def test_a_bad_line_or_name_is_reported_and_costs_only_itself(chats, caplog):
     put(chats, "irc_1.jsonl", old_lines("kept") + b'{"content":"cut')
     put(chats, "%FF.jsonl", old_lines("lost"))
@@ -573,6 +588,7 @@ async def test_a_takeover_that_was_killed_is_done_again():
 @pytest.mark.skipif(not SAMPLES.exists(), reason="the public samples are not here")
 @pytest.mark.parametrize("folder", ["clawft/sessions", "nanobot/0.1.3.post7", "nanobot/0.1.4.post6", "nanobot/0.3.5"])
 @in_a_loop
+@pytest.mark.files
 async def test_the_samples_are_taken_over(root, folder):
     shutil.copytree(SAMPLES / folder, root)
     root.chmod(0o700)
@@ -606,6 +622,7 @@ async def test_discovery_prefers_clawfts_folder_then_nanobots():
 
 
 @in_a_loop
+@pytest.mark.files
 async def test_a_cached_session_loses_the_message_that_a_repair_lost(store):
     chats = SessionManager(store)
     for text in ("one", "two", "three"):

@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
-from helpers import assistant, calling, files_of, log_path, stored, texts, user
+from helpers import assistant, calling, files_of, log_path, texts, user
+from roots import is_on_postgres, log_bytes
 
 from eventsink import (
     CompactionBoundary,
@@ -43,6 +44,8 @@ from eventsink.errors import (
 )
 from eventsink.storage.reader import LogReader
 from eventsink.testing import MemoryFileSystem
+
+pytestmark = pytest.mark.also_on_postgres
 
 NOON = datetime(2026, 5, 1, 12, tzinfo=UTC)
 NEW = TranscriptMeta()
@@ -84,7 +87,7 @@ def test_a_saved_transcript_is_an_ordinary_session(transcripts, store, cli):
 
     assert (meta.id, meta.title, meta.version, meta.sequence) == ("s", "Sums", 1, 1)
     assert transcripts.load_full("s") == (meta, store.session("s").context(), {"step": 1})
-    assert ["more" in record for record in stored(store)] == [True] * 6 + [False]
+    assert ["more" in json.loads(line) for line in log_bytes(store).splitlines()] == [True] * 6 + [False]
     assert json.loads(cli("cost", "--json").stdout)["total"]["cost_usd"] == "0.01"
     assert store.session("s").meta.name == "Sums"
     assert store.session("s").verify().ok
@@ -141,7 +144,8 @@ def test_an_absent_session_is_not_found_and_is_not_created(transcripts, root):
     transcripts.clear_interrupt("s")
 
     assert transcripts.load_state("s") is transcripts.load_interrupt("s") is None
-    assert list(root.iterdir()) == []
+    assert transcripts.event_store.internals.backend.keys() == []
+    assert isinstance(root, str) or list(root.iterdir()) == []
 
 
 def test_the_sequence_counts_writes_and_survives_a_rebuild(transcripts, store, root):
@@ -153,8 +157,9 @@ def test_the_sequence_counts_writes_and_survives_a_rebuild(transcripts, store, r
         transcripts.save_interrupt("s", Interrupt(reason="stop")).sequence,
     ]
     store.close()
-    files_of(store).meta.unlink()
-    files_of(store).checkpoint.unlink()
+    if not is_on_postgres(store):
+        files_of(store).meta.unlink()
+        files_of(store).checkpoint.unlink()
 
     assert sequences == [8, 9, 10, 10]
     assert JsonlSessionStore(root).load("s")[0].sequence == 10
@@ -302,12 +307,12 @@ def test_a_custom_message_is_kept_whether_or_not_it_can_be_decoded(transcripts, 
     ]
     transcripts.save("s", NEW, [user(), *customs, assistant()])
     meta, messages = transcripts.load("s", registry)
-    before = len(stored(store))
+    before = log_bytes(store).count(b"\n")
     transcripts.save("s", meta, messages)
 
     assert [each.value for each in messages[1:5]] == [Note("plain"), Note("newer"), None, None]
     assert [each.data for each in transcripts.load("s")[1][1:5]] == [each.data for each in customs]
-    assert len(stored(store)) == before + 1
+    assert log_bytes(store).count(b"\n") == before + 1
     assert texts(store.session("s").context()) == ["hi", "hello"]
     assert "broken" in caplog.text
     with pytest.raises(InvalidArgumentError, match="unknown"):
@@ -349,7 +354,7 @@ def test_redaction_covers_everything_and_does_not_defeat_the_difference(store):
         meta = transcripts.save_full("s", meta, [user(key), CustomMessage(name="n", data=key), usage()], {"k": key})
     transcripts.save_interrupt("s", Interrupt(reason=key))
 
-    assert key not in log_path(store).read_text()
+    assert key.encode() not in log_bytes(store)
     assert loaded(transcripts) == ["[REDACTED]", "n"]
     assert (store.session("s").meta.message_count, requests(transcripts)) == (1, 1)
 
@@ -459,11 +464,11 @@ class Step:
 
 def test_migrators_run_in_a_chain_on_load_and_once_only(transcripts, store):
     transcripts.save_full("s", TranscriptMeta(version=0), [user("a"), CustomMessage(name="note"), user("b")], "state")
-    newer, before = transcripts.with_migrators([Step(1, 2), Step(0, 1)]), log_path(store).read_bytes()
+    newer, before = transcripts.with_migrators([Step(1, 2), Step(0, 1)]), log_bytes(store)
     meta, messages, state = newer.load_full("s")
 
     assert (meta.version, said(messages), state) == (2, ["first", "a01", "note", "b01"], "state")
-    assert (log_path(store).read_bytes(), newer.list()[0].version) == (before, 0)
+    assert (log_bytes(store), newer.list()[0].version) == (before, 0)
     assert newer.save_state("s", "other").version == 0
     assert (newer.append("s", [user("c")]).sequence, newer.list()[0].version) == (3, 2)
     assert loaded(newer) == ["first", "a01", "note", "b01", "c"]
@@ -507,6 +512,7 @@ def test_search_finds_only_what_is_in_a_transcript_now(transcripts):
     assert (hit.session_id, hit.session_title, hit.snippet) == ("s", "Garden", "Water the tulip bed")
 
 
+@pytest.mark.files
 def test_the_default_root_is_the_command_lines_and_new_ids_differ(monkeypatch, root):
     monkeypatch.setenv("EVENTSINK_ROOT", str(root))
 
@@ -547,6 +553,7 @@ def old_file(root):
         lambda transcripts: transcripts.rebuild_search_index() == [],
     ],
 )
+@pytest.mark.files
 def test_any_first_use_takes_an_old_file_over(transcripts, store, old_file, first_use):
     old_file("s")
 
@@ -555,6 +562,7 @@ def test_any_first_use_takes_an_old_file_over(transcripts, store, old_file, firs
 
 
 @pytest.mark.parametrize("was_loaded", [False, True])
+@pytest.mark.files
 def test_a_deleted_old_session_stays_deleted(transcripts, root, old_file, was_loaded):
     old_file("s")
     if was_loaded:
@@ -571,6 +579,7 @@ def test_a_deleted_old_session_stays_deleted(transcripts, root, old_file, was_lo
 
 
 @pytest.mark.parametrize("data", ["", "not json\n", '{"other":"program"}\n', '{"entry_type":"novel","data":{}}\n'])
+@pytest.mark.files
 def test_an_unreadable_old_file_raises_and_is_never_replaced(transcripts, old_file, data):
     old_file("s", data)
     old_file("good")
@@ -584,6 +593,7 @@ def test_an_unreadable_old_file_raises_and_is_never_replaced(transcripts, old_fi
     assert transcripts.list().skipped_sessions == []
 
 
+@pytest.mark.files
 def test_an_id_never_names_an_old_file_outside_the_root(transcripts, old_file):
     old_file("../outside")
 
@@ -592,14 +602,16 @@ def test_an_id_never_names_an_old_file_outside_the_root(transcripts, old_file):
             transcripts.load(session_id)
 
 
+@pytest.mark.files
 def test_a_takeover_redacts(store, old_file):
     key = "sk-" + "A1" * 20
     old_file("s", json.dumps({"role": "user", "content": [{"type": "text", "text": key}], "timestamp": 1}))
 
     assert loaded(JsonlSessionStore(store, redact=redact_secrets)) == ["[REDACTED]"]
-    assert key not in log_path(store).read_text()
+    assert key.encode() not in log_bytes(store)
 
 
+@pytest.mark.files
 def test_a_takeover_that_crashed_is_done_again(transcripts, store, old_file):
     old_file("s")
     log_path(store).parent.mkdir(parents=True)

@@ -9,6 +9,7 @@ from helpers import eventually, user
 
 import eventsink as es
 from eventsink import relay
+from eventsink.session.many import chosen_sessions
 
 
 def write(store, session_id, *said):
@@ -26,9 +27,8 @@ def collect(store, server, **options):
 
 
 def logs(*stores):
-    return {
-        path.parent.name: path.read_bytes() for each in stores for path in each.root.glob("sessions/*/events.jsonl")
-    }
+    sessions = [session for each in stores for session in chosen_sessions(each.internals.backend)]
+    return {each.key: each.read_bytes(0, each.version().size) for each in sessions}
 
 
 def on_stream(server, work):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from dict_backend import DictBackend
 from helpers import files_of, log_path, texts, user
+from roots import edit_log, is_on_postgres
 
 import eventsink as es
 from eventsink.session.engine import open_engine
@@ -64,6 +65,9 @@ def holding(folder, word):
 
 
 def edit(store, old, new):
+    if is_on_postgres(store):
+        edit_log(store, "s", old, new)
+        return
     path = log_path(store)
     data = path.read_bytes()
     path.unlink()
@@ -85,6 +89,7 @@ def add_conflict(store, word):
 
 
 @pytest.mark.parametrize("kind", ["files", "dict"])
+@pytest.mark.also_on_postgres
 def test_a_backup_is_a_root_in_which_seals_hold(store, copy, kind):
     store = store if kind == "files" else es.EventStore(DictBackend())
     ids = ["s", "Ann@example.com", "é" * 100]
@@ -125,6 +130,7 @@ def test_a_second_run_reads_only_what_is_new():
     assert len(reads) < whole / 20
 
 
+@pytest.mark.also_on_postgres
 def test_a_backup_is_sound_while_agents_write_and_delete(store, copy):
     stop = threading.Event()
 
@@ -162,6 +168,7 @@ def test_a_backup_waits_for_no_writer_and_changes_nothing_in_the_store(store, co
 
 @pytest.mark.parametrize("keep_usage", [False, True])
 @pytest.mark.parametrize("is_used_again", [False, True])
+@pytest.mark.also_on_postgres
 def test_deleted_text_leaves_every_file_of_a_backup(store, copy, keep_usage, is_used_again):
     write(store, "zebra", "typo", spend())
     write(store, "other", session="t")
@@ -185,6 +192,7 @@ def test_deleted_text_leaves_every_file_of_a_backup(store, copy, keep_usage, is_
     assert back_up(store, copy).deleted == set()
 
 
+@pytest.mark.also_on_postgres
 def test_dropped_tags_leave_a_backup(store, copy):
     write(store, es.SessionUpdated(tags={"user": "zebra", "tenant": "acme"}), "one", spend())
     store.delete("s", keep_usage=True)
@@ -197,6 +205,7 @@ def test_dropped_tags_leave_a_backup(store, copy):
 
 
 @pytest.mark.parametrize("is_hidden_later", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_hidden_id_leaves_a_backup_and_stays_deleted_there(store, copy, is_hidden_later):
     write(store, "one", session="zebra")
     back_up(store, copy)
@@ -228,6 +237,7 @@ def test_a_tombstone_spares_the_log_that_followed_it(store, copy):
 
 @pytest.mark.parametrize("keep_usage", [False, True])
 @pytest.mark.parametrize("has_log", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_damaged_copy_keeps_no_text_that_is_deleted_during_a_run(store, copy, keep_usage, has_log):
     def delete_and_begin_again(done, _):
         if done == 1:
@@ -280,6 +290,7 @@ def test_a_log_that_is_being_deleted_is_not_copied_again(store, copy, monkeypatc
     back_up(store, copy)
 
 
+@pytest.mark.also_on_postgres
 def test_a_deletion_during_a_run_is_no_loss(store, copy):
     write(store, "one", session="a")
     write(store, "zebra")
@@ -351,6 +362,7 @@ def test_a_conflicting_copy_marks_the_bill_and_is_kept_if_it_goes_missing(store,
     assert len(logs(copy)["s"]) == 3
 
 
+@pytest.mark.also_on_postgres
 def test_pending_data_leaves_once_the_store_has_taken_it_in(store, copy):
     pending, held = (each.internals.backend.session("s").pending for each in (store, copy))
     pending.write("0-a-0-1", b"fragment")
@@ -379,6 +391,7 @@ def test_missing_or_broken_prices_keep_their_copy(store, copy):
 @pytest.mark.parametrize("old", [b"one", b"three"])
 @pytest.mark.parametrize("new", [b"xyz", b"much longer"])
 @pytest.mark.parametrize("was_copied", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_repair_is_carried_over_and_costs_the_backup_no_record(store, copy, old, new, was_copied):
     write(store, "one", "two", "three")
     before = log_path(store).read_bytes()
