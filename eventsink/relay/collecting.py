@@ -21,7 +21,6 @@ from eventsink.relay.connection import (
     MessageId,
     OpenStream,
     Servers,
-    exclusive_job,
 )
 from eventsink.relay.consumer import add_consumer, consume, message_id_of
 from eventsink.relay.erasure_stream import ErasureFollower
@@ -58,11 +57,11 @@ async def collect(
     """
     backend = store.internals.backend
     connector, receiver = Connector(server, stream, options), Receiver(backend, prices=store.internals.prices.path)
-    with exclusive_job(backend, f"collect-{connector.stream_id}"):
-        try:
-            await connector.run(_Collector(store, connector, receiver, follow, progress).consume, retry=follow)
-        finally:
-            await connector.finish(receiver.close)
+    try:
+        await connector.claim(backend, "collect")
+        await connector.run(_Collector(store, connector, receiver, follow, progress).consume, retry=follow)
+    finally:
+        await connector.finish(receiver.close)
     return receiver.report
 
 

@@ -8,7 +8,7 @@ import random
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Self, TypeVar
@@ -133,14 +133,24 @@ class Connector:
         _check_websockets(self._servers)
         self.stream_id = f"{stream}-{blake3(self.address.encode()).hexdigest(6)}"
         self._disk = ThreadPoolExecutor(1, "eventsink-relay")
+        self._claims = ExitStack()
 
     async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
         """Run `work` on the disk thread. Calls run in order, so any that an earlier connection began end first."""
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
 
+    async def claim(self, backend: Backend, command: str) -> None:
+        """Keep other processes from running `command` with this store and stream, until `finish`."""
+        await self.on_disk(self._claims.enter_context, _exclusive_job(backend, f"{command}-{self.stream_id}"))
+
     async def finish(self, cleanup: Callable[[], object] = lambda: None) -> None:
         """Wait for the disk work that is under way, run `cleanup`, and end the disk thread."""
-        last = self._disk.submit(cleanup)
+
+        def close() -> None:
+            with self._claims:
+                cleanup()
+
+        last = self._disk.submit(close)
         self._disk.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(last))
 
@@ -227,7 +237,7 @@ class Connector:
 
 
 @contextmanager
-def exclusive_job(backend: Backend, job: str) -> Iterator[None]:
+def _exclusive_job(backend: Backend, job: str) -> Iterator[None]:
     """Hold the store's lock for a job during the block. Raises `RelayError` if another process has it."""
     with closing(backend.job_lock(job)) as lock:
         if not lock.take():

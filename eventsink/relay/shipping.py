@@ -19,7 +19,6 @@ from eventsink.relay.connection import (
     OpenStream,
     Servers,
     ServerUnreachableError,
-    exclusive_job,
 )
 from eventsink.relay.erasure_stream import ErasureFollower, place_of
 from eventsink.relay.outbox import Outbox, cursor_before
@@ -64,15 +63,16 @@ async def ship(
     if from_seq is not None and from_seq < 1:
         raise InvalidArgumentError(f"Records count from 1, so there is no shipping from {from_seq}.")
     connector, ids, backend = Connector(server, stream, options), as_list(sessions), store.internals.backend
-    keys = None if ids is None else {session_key(each if follow else store.session(each).session_id) for each in ids}
-    shipper = _Shipper(store, connector, keys, follow, progress)
-    with exclusive_job(backend, f"ship-{connector.stream_id}"):
-        try:
-            if from_seq:
-                await connector.on_disk(shipper.resend_from, from_seq)
-            await connector.run(shipper.send, retry=follow)
-        finally:
-            await connector.finish()
+    shipper = _Shipper(store, connector, None if ids is None else set(map(session_key, ids)), follow, progress)
+    try:
+        for session_id in ids if ids and not follow else ():
+            await connector.on_disk(store.session, session_id)  # it raises for an unknown one
+        await connector.claim(backend, "ship")
+        if from_seq:
+            await connector.on_disk(shipper.resend_from, from_seq)
+        await connector.run(shipper.send, retry=follow)
+    finally:
+        await connector.finish()
     return shipper.report
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 
 from eventsink.billing.totals import BILL_TYPES
+from eventsink.errors import SessionNotFoundError
 from eventsink.events import SessionStarted, SessionUpdated, Usage, UsageCorrection, new_uuid
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import FORMAT, Head
@@ -75,7 +77,8 @@ def spend_only(drafts: Iterable[Draft], session: StoredSession, *, will_send: bo
     That is their spend and what decides its model and tags, less the dropped tags. A new request is kept only if its
     run `will_send` it.
     """
-    with session.read(ignore_lost_tail) as log:
+    dropped = []
+    with suppress(SessionNotFoundError), session.read(ignore_lost_tail) as log:  # it may have no record yet
         dropped = dropped_tags(log)
     kept = ((_spend_in(fields, will_send), ts_given) for fields, ts_given in drafts)
     return [Draft(without_tags(fields, dropped), ts_given) for fields, ts_given in kept if fields]

@@ -58,7 +58,7 @@ class UncountedFinder:
     def find(self, keys: Collection[str] | None = None) -> list[UncountedSpend]:
         """Return what the sessions with these keys, or all, may lack. A store without a relay costs one look."""
         backend, documents = self._backend, self._backend.documents
-        if not documents.names("relay"):
+        if not documents.names("relay") and (backend.folder or not backend.keys("pending")):  # a folder has those there
             return []
         if keys is not None:  # a successor's pending records are kept under the id that its host uses
             keys = sorted({*keys, *map(key_on_host, keys)})

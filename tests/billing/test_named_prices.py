@@ -8,10 +8,7 @@ from helpers import jsonl
 import eventsink as es
 from eventsink.transfer import importing
 
-
-@pytest.fixture(params=["folder", "postgres"])
-def root(request, tmp_path):
-    return tmp_path / "root" if request.param == "folder" else request.getfixturevalue("postgres_url")
+pytestmark = pytest.mark.also_on_postgres
 
 
 @pytest.fixture

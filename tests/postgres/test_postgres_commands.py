@@ -22,6 +22,8 @@ from eventsink.compat.chat import SessionManager
 from eventsink.compat.transcripts import JsonlSessionStore
 from eventsink.postgres.database import Database
 
+pytestmark = pytest.mark.on_postgres
+
 EVENTS = [
     {"type": "session_started", "tags": {"user": "ann"}, "model": "m"},
     {"type": "message", "role": "user", "content": "pears\0 and plums"},
@@ -31,11 +33,6 @@ EVENTS = [
     {"type": "message", "role": "user", "content": "thanks"},
 ]
 LINES = jsonl(*(each | {"uuid": f"u{n}", "ts": f"2026-01-01T00:00:0{n}Z"} for n, each in enumerate(EVENTS)))
-
-
-@pytest.fixture
-def root(postgres_url):
-    return postgres_url
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from claude_code_files import chat
 from fleet import collect, running, ship, until, write
 from helpers import calling, log_path, texts, user
 from nats_server import NatsServer
-from postgres_server import PostgresServer
 from test_postgres_commands import run  # noqa: F401 - a fixture
 
 import eventsink as es
@@ -23,12 +22,9 @@ from eventsink.relay.receiver import Receiver
 from eventsink.relay.wire import subject_of
 from eventsink.session.uncounted import note_missed
 
+pytestmark = pytest.mark.on_postgres
+
 LONG_ID = "é" * 100
-
-
-@pytest.fixture
-def root(postgres_url):
-    return postgres_url
 
 
 @pytest.fixture
@@ -172,26 +168,25 @@ def test_any_replica_carries_on_shipping_and_confirms_as_the_same_store(root, st
     assert list(Path.home().iterdir()) == []
 
 
-def test_followers_outlast_a_restart_of_the_database(folder, nats, caplog):
-    with closing(PostgresServer().start()) as server:
-        host, centre = es.EventStore(server.url()), es.EventStore(server.url())
-        write(host, "s", "pears")
+def test_followers_outlast_a_restart_of_the_database(stoppable, folder, nats, caplog):
+    host, centre = es.EventStore(stoppable.url()), es.EventStore(stoppable.url())
+    write(host, "s", "pears")
 
-        async def work():
-            shipping = running(relay.ship(host, nats.url, follow=True))
-            async with shipping, running(relay.collect(centre, nats.url, stream="in", follow=True)):
-                await until(lambda: centre.internals.backend.documents.names("relay") and collect(folder, nats).records)
-                server.stop()
-                await relay.ship(folder, nats.url, stream="in")
-                await until(lambda: caplog.text.count("trying again") >= 2)
-                await asyncio.to_thread(server.start)
-                await asyncio.to_thread(write, host, "s", "plums")
-                await until(lambda: "s" in centre and collect(folder, nats).records)
+    async def work():
+        shipping = running(relay.ship(host, nats.url, follow=True))
+        async with shipping, running(relay.collect(centre, nats.url, stream="in", follow=True)):
+            await until(lambda: centre.internals.backend.documents.names("relay") and collect(folder, nats).records)
+            stoppable.stop()
+            await relay.ship(folder, nats.url, stream="in")
+            await until(lambda: caplog.text.count("trying again") >= 2)
+            await asyncio.to_thread(stoppable.start)
+            await asyncio.to_thread(write, host, "s", "plums")
+            await until(lambda: "s" in centre and collect(folder, nats).records)
 
-        asyncio.run(work())
-        assert contents(folder) == contents(host)
-        assert texts(centre.session("s").context()) == ["pears"]
-        host.close(), centre.close()
+    asyncio.run(work())
+    assert contents(folder) == contents(host)
+    assert texts(centre.session("s").context()) == ["pears"]
+    host.close(), centre.close()
 
 
 def tables_holding(postgres, store, word):

@@ -47,6 +47,7 @@ def start(tmp_path):
         process.wait()
 
 
+@pytest.mark.also_on_postgres
 def test_the_central_store_is_byte_for_byte_the_hosts_and_only_news_travels(server, host, store):
     for session_id in "plain", "telegram:42", "a.b *>", "../../escape", "Ünï" * 300:
         write(host, session_id, "zanzibar")
@@ -228,6 +229,7 @@ def test_a_crashed_agents_last_records_are_shipped_but_no_half_batch(server, sto
 
 
 @pytest.mark.parametrize("shipped_before", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_damaged_session_stops_no_other_and_goes_on_once_repaired(server, host, store, shipped_before):
     write(host, "s", "one", "two", "three")
     if shipped_before:
@@ -297,6 +299,7 @@ def test_a_message_that_the_client_would_trip_on_is_set_aside(server, host, stor
 
 
 @pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.also_on_postgres
 def test_a_chat_that_is_deleted_and_used_again_is_billed_whole(server, host, store, keep_usage):
     for dollars in (1, 10, 100):
         with es.SessionPersistenceSink(host, strict=True) as sink:
@@ -308,6 +311,7 @@ def test_a_chat_that_is_deleted_and_used_again_is_billed_whole(server, host, sto
     assert (store.costs().total.cost_usd, store.costs().complete) == (111, True)
 
 
+@pytest.mark.also_on_postgres
 def test_messages_that_expired_uncollected_are_reported_once(server, host, store, tmp_path):
     for session_id in "a", "b", "c", "d":
         write(host, session_id, "one")

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from fleet import collect, logs, on_stream, running, ship, until, write
 from helpers import log_path, texts
+from roots import all_bytes, root_of
 from test_relay_receiver import messages, receive
 
 import eventsink as es
@@ -25,6 +26,8 @@ def pull(store, server):
 
 def holding(folder, text="zanzibar"):
     """Return the files that hold the text, the server's among them."""
+    if isinstance(folder, str):
+        return [folder] * all_bytes(es.EventStore(folder)).count(text.encode())
     return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
@@ -93,11 +96,12 @@ def test_shipping_again_restores_no_log_that_the_centre_erased(server, host, sto
         ship(each, server, from_seq=1)
     collect(store, server)
 
-    assert holding(store.root) == []
+    assert holding(root_of(store)) == []
 
 
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.also_on_postgres
 def test_an_erasure_reaches_offline_stores_and_spares_what_follows(server, host, store, other, tmp_path, keep_usage):
     second = es.EventStore(tmp_path / "second")
     collect(second, server)
@@ -107,7 +111,7 @@ def test_an_erasure_reaches_offline_stores_and_spares_what_follows(server, host,
     report = erase(store, server, "s", keep_usage=keep_usage)
     assert (report.ok, report.deleted) == (False, ["s"])
     assert [each.rpartition(":")[2] for each in report.unconfirmed] == [str(second.root), str(host.root)]
-    assert holding(store.root) == holding(server.data) == []
+    assert holding(root_of(store)) == holding(server.data) == []
     for each in other, host:
         assert ship(each, server, sessions=[]).ok
     assert collect(second, server).ok
@@ -143,6 +147,7 @@ def test_records_shipped_after_an_erasure_are_dropped_and_purged(server, host, s
     assert (holding(tmp_path), said(other)) == ([], ["later"])
 
 
+@pytest.mark.also_on_postgres
 def test_pending_and_set_aside_messages_go_and_purged_ones_are_not_missed(server, host, store, other, tmp_path):
     for text in "one", "zanzibar":
         write(host, "s", text)
@@ -151,7 +156,7 @@ def test_pending_and_set_aside_messages_go_and_purged_ones_are_not_missed(server
     on_stream(server, lambda js: js.publish("eventsink.s", b"zanzibar"))
     on_stream(server, lambda js: js.publish("eventsink.ss", b"another's"))
     collect(store, server)
-    assert len(holding(store.root)) == 2
+    assert len(holding(root_of(store))) == 2
     write(host, "s", "uncollected")
     ship(host, server)
 
@@ -160,7 +165,7 @@ def test_pending_and_set_aside_messages_go_and_purged_ones_are_not_missed(server
     write(host, "t", "fine")
     ship(host, server)
     assert collect(store, server).ok
-    assert (holding(tmp_path), len(holding(store.root, "another's"))) == ([], 1)
+    assert (holding(tmp_path), len(holding(root_of(store), "another's"))) == ([], 1)
 
 
 def test_followers_confirm_an_erasure_by_tag(server, host, store, other, tmp_path, monkeypatch):
@@ -212,6 +217,7 @@ def test_a_filter_takes_only_the_log_that_it_chose(server, host, store):
 
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("by", ["id", "name", "tag"])
+@pytest.mark.also_on_postgres
 def test_a_successor_at_the_centre_is_erased_under_its_hosts_id(server, host, store, tmp_path, by):
     host.delete("s")
     with es.SessionPersistenceSink(host, strict=True) as sink:
@@ -227,7 +233,7 @@ def test_a_successor_at_the_centre_is_erased_under_its_hosts_id(server, host, st
         tags={"user": "u"} if by == "tag" else None,
     )
     ship(host, server)
-    assert (holding(tmp_path, "timbuktu"), bool(holding(store.root))) == ([], by != "id")
+    assert (holding(tmp_path, "timbuktu"), bool(holding(root_of(store)))) == ([], by != "id")
 
 
 @pytest.mark.usefixtures("shipped")
@@ -303,4 +309,4 @@ def test_a_collector_that_never_had_a_log_takes_its_usage_unless_that_is_erased_
     host.delete("s", keep_usage=True)
 
     assert receive(store, whole + messages(host)).ok
-    assert (store.costs().total.cost_usd, holding(store.root)) == (0 if then_all else 1, [])
+    assert (store.costs().total.cost_usd, holding(root_of(store))) == (0 if then_all else 1, [])

@@ -10,9 +10,9 @@ import pytest
 from helpers import chained, files_of, fs_of, texts, user
 from hypothesis import given
 from hypothesis import strategies as st
+from roots import log_bytes
 
 import eventsink as es
-from eventsink.disk.filesystem import read_file
 from eventsink.relay.outbox import Outbox
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.segments import split
@@ -59,7 +59,7 @@ def receive(store, batch):
 
 
 def log(store):
-    return read_file(fs_of(store), files_of(store).log)
+    return log_bytes(store)
 
 
 def other(store, conflict):
@@ -111,6 +111,7 @@ def test_a_reused_id_is_kept_beside_the_first_and_can_be_merged_or_deleted(store
     assert [path for path in root.rglob("*") if path.is_file() and b'"content"' in path.read_bytes()] == []
 
 
+@pytest.mark.also_on_postgres
 def test_a_session_that_is_held_here_waits_and_blocks_no_other(store):
     first, second = messages(in_memory("one", "two"))
     receive(store, [first])
@@ -173,6 +174,7 @@ def test_no_piece_of_a_deleted_log_is_written_down():
 
 
 @pytest.mark.parametrize("damage", [lambda line: b"", lambda line: line.replace(b"two", b"TWO")])
+@pytest.mark.also_on_postgres
 def test_a_repaired_log_arrives_and_only_its_damaged_stretch_travels_as_one(store, damage):
     def write(*said):
         with es.SessionPersistenceSink(store, strict=True) as sink:

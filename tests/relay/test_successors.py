@@ -9,6 +9,7 @@ import pytest
 from helpers import files_of, fs_of, texts, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from roots import all_bytes
 from test_relay_receiver import in_memory, message, messages, receive
 
 import eventsink as es
@@ -40,7 +41,13 @@ def said(store):
     return sorted(text for meta in store.sessions() for text in texts(store.session(meta.id).context()))
 
 
+def named(root, text):
+    return [] if isinstance(root, str) else list(root.rglob(f"*{text}*"))
+
+
 def holds(root, text):
+    if isinstance(root, str):
+        return [root] * (text.encode() in all_bytes(es.EventStore(root)))
     return [path for path in root.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
@@ -88,6 +95,7 @@ def test_each_response_counts_once_in_any_order_through_deletions_and_power_cuts
     assert (receive(central, sent).records, central.sessions()) == (0, [])
 
 
+@pytest.mark.also_on_postgres
 def test_a_successor_is_listed_shown_searched_billed_and_erased_with_its_id(store, root, cli):
     host = in_memory()
     chat(host, "apples", 1, who="ann")
@@ -124,6 +132,7 @@ def test_retention_takes_an_old_log_and_leaves_its_successor(store, name):
 
 
 @pytest.mark.parametrize("is_successor", [False, True])
+@pytest.mark.also_on_postgres
 def test_spend_counts_after_the_text_is_deleted_here_and_no_text_returns(store, root, is_successor):
     host = in_memory()
     if is_successor:
@@ -146,6 +155,7 @@ def test_spend_counts_after_the_text_is_deleted_here_and_no_text_returns(store, 
 
 
 @pytest.mark.parametrize(("keep_usage", "dollars"), [(False, 0), (True, 11)])
+@pytest.mark.also_on_postgres
 def test_a_log_that_arrives_after_its_successor_was_deleted_here_brings_no_text(store, root, keep_usage, dollars):
     host = in_memory()
     chat(host, "SECRET", 1)
@@ -201,6 +211,7 @@ def causes(store):
     return [(each.cause, each.session_id) for each in store.costs().uncounted]
 
 
+@pytest.mark.also_on_postgres
 def test_held_records_make_every_form_of_the_report_incomplete_until_the_gap_is_filled(store, cli, tmp_path):
     first, second, third = messages(in_memory("a", "b", "c"))
     chat(store, "other", 10, "other")
@@ -216,6 +227,7 @@ def test_held_records_make_every_form_of_the_report_incomplete_until_the_gap_is_
     assert bill(store) == (13, True)
 
 
+@pytest.mark.also_on_postgres
 def test_a_conflict_is_named_while_it_has_spend_that_the_session_lacks(store):
     common = in_memory("one")
     left, right = in_memory("left", start=common), in_memory(start=common)
@@ -232,7 +244,8 @@ def test_a_conflict_is_named_while_it_has_spend_that_the_session_lacks(store):
     assert bill(store) == (12, True)
 
 
-def test_spend_that_is_erased_unread_or_set_aside_is_named_until_its_files_are_removed(store, root):
+@pytest.mark.also_on_postgres
+def test_spend_that_is_erased_unread_or_set_aside_is_named_until_it_is_dismissed(store, cli):
     first, _, third = messages(in_memory("a", "b", "c"))
     receive(store, [first, third])
     store.delete("s", keep_usage=True)
@@ -241,7 +254,7 @@ def test_spend_that_is_erased_unread_or_set_aside_is_named_until_its_files_are_r
 
     assert (bill(store), causes(store)) == ((1, False), [("missed", None), ("set_aside", None)])
     for name in ("missed", "set-aside"):
-        shutil.rmtree(root / "relay" / name)
+        cli("uncounted", "--dismiss", name.replace("-", "_"))
     assert bill(store) == (1, True)
 
 
@@ -283,6 +296,7 @@ def test_spend_that_is_added_to_a_masked_log_is_shipped(store):
 
 @pytest.mark.parametrize("is_successor", [False, True])
 @pytest.mark.parametrize(("keep_usage", "dollars"), [(False, 0), (True, 11)])
+@pytest.mark.also_on_postgres
 def test_a_masked_log_brings_back_no_text_that_was_deleted_here(store, root, keep_usage, dollars, is_successor):
     host = in_memory()
     if is_successor:
@@ -369,7 +383,7 @@ def test_hiding_an_id_takes_its_successors_whichever_were_deleted_before(store, 
         store.delete(tags={"who": str(who)})
 
     cli("rm", "zebra", "--hide-id", "--yes") if by_command else store.delete("zebra", hide_id=True)
-    assert (store.sessions(), holds(root, "zebra"), list(root.rglob("*zebra*"))) == ([], [], [])
+    assert (store.sessions(), holds(root, "zebra"), named(root, "zebra")) == ([], [], [])
 
 
 @pytest.mark.parametrize("period", [None, "month"])
@@ -414,7 +428,7 @@ def test_no_form_of_a_log_that_was_deleted_here_comes_back(store, root, place, h
         report = receive(store, messages(host)[::-1])
         assert (report.ok, report.withheld, report.records, report.duplicates) == (True, {"zebra"}, 0, 0)
         assert (store.sessions(), holds(root, "SECRET"), holds(root, "PRIVATE")) == ([], [], [])
-        assert not (hide_id and holds(root, "zebra") + list(root.rglob("*zebra*")))
+        assert not (hide_id and holds(root, "zebra") + named(root, "zebra"))
         host.delete("zebra", keep_usage=True)
     host.delete("zebra")
     chat(host, "a new start", 10, "zebra")
@@ -423,6 +437,7 @@ def test_no_form_of_a_log_that_was_deleted_here_comes_back(store, root, place, h
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("on_host", [lambda host: None, lambda host: host.delete("zebra", keep_usage=True)])
+@pytest.mark.also_on_postgres
 def test_only_spend_comes_back_of_a_log_whose_text_was_deleted_here(store, root, cli, place, on_host):
     host = in_memory()
     arrange(store, host, place)
@@ -433,6 +448,7 @@ def test_only_spend_comes_back_of_a_log_whose_text_was_deleted_here(store, root,
     assert (bill(store), holds(root, "SECRET"), holds(root, "PRIVATE")) == ((1, "pending" not in place), [], [])
 
 
+@pytest.mark.also_on_postgres
 def test_a_late_log_brings_back_no_tag_that_was_dropped_from_its_successor(store, root):
     host = in_memory()
     chat(host, "one", 1, email="PRIVATE")
@@ -446,6 +462,7 @@ def test_a_late_log_brings_back_no_tag_that_was_dropped_from_its_successor(store
 
 
 @pytest.mark.parametrize("keep_usage", [False, True])
+@pytest.mark.also_on_postgres
 def test_deleting_a_successor_by_tag_erases_its_pending_records(store, root, keep_usage):
     host = in_memory()
     arrange(store, host, "successor")
@@ -456,6 +473,7 @@ def test_deleting_a_successor_by_tag_erases_its_pending_records(store, root, kee
     assert (holds(root, "SECRET"), bill(store)) == ([], (int(keep_usage), not keep_usage))
 
 
+@pytest.mark.also_on_postgres
 def test_a_filter_does_not_bar_a_pending_log_that_it_could_not_judge(store):
     host = in_memory()
     chat(host, "old", 1, who="ann")

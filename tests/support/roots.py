@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("postgres"):
             return "root_kind" in item.fixturenames and not item.get_closest_marker("files")
         is_second_run = hasattr(item, "callspec") and item.callspec.params.get("root_kind") == "postgres"
-        return not (is_second_run and item.get_closest_marker("folder_in_ci"))
+        return not (is_second_run and any(map(item.get_closest_marker, ("files", "folder_in_ci"))))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from dict_backend import DictBackend
 from helpers import files_of, log_path, texts, user
-from roots import edit_log, is_on_postgres
+from roots import edit_log, is_on_postgres, log_bytes
 
 import eventsink as es
 from eventsink.session.engine import open_engine
@@ -394,7 +394,7 @@ def test_missing_or_broken_prices_keep_their_copy(store, copy):
 @pytest.mark.also_on_postgres
 def test_a_repair_is_carried_over_and_costs_the_backup_no_record(store, copy, old, new, was_copied):
     write(store, "one", "two", "three")
-    before = log_path(store).read_bytes()
+    before = log_bytes(store)
     if was_copied:
         back_up(store, copy)
     edit(store, old, new)
