@@ -257,6 +257,7 @@ async def test_many_tasks_lose_nothing_and_keep_their_order(chats):
 
 
 @in_a_loop
+@pytest.mark.folder_in_ci
 async def test_processes_take_turns_and_the_cache_follows_them(store, spawn):
     code = """
         import asyncio

@@ -57,8 +57,9 @@ def transcripts(store):
 
 
 @pytest.fixture
-def in_memory():
-    return JsonlSessionStore("/runs", fs=MemoryFileSystem())
+def in_memory(root):
+    """This store is quick for long tests, unless their root is PostgreSQL."""
+    return JsonlSessionStore(root, fs=None if isinstance(root, str) else MemoryFileSystem())
 
 
 def said(events):
@@ -78,7 +79,7 @@ def requests(transcripts):
 
 
 def log_size(transcripts):
-    return transcripts.event_store.session("s").meta.head.offset
+    return len(log_bytes(transcripts.event_store))
 
 
 def test_a_saved_transcript_is_an_ordinary_session(transcripts, store, cli):
@@ -368,6 +369,7 @@ def test_a_synced_write_survives_power_loss():
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.folder_in_ci
 def test_any_sequence_of_changes_loads_back_equal(in_memory, seed):
     chance, wanted = random.Random(seed), []
     meta, labels, dropped = in_memory.save("s", NEW, []), 0, [user("spare")]
@@ -416,6 +418,7 @@ def turn(number):
 @pytest.mark.parametrize("rebuilt", [False, True], ids=["kept", "rebuilt"])
 @pytest.mark.parametrize("window", [None, 9, 10, 11], ids=["growing", "window", "cut-at-usage", "cut-at-reply"])
 @pytest.mark.parametrize("pinned", [False, True], ids=["plain", "pinned"])
+@pytest.mark.folder_in_ci
 def test_saving_after_each_turn_grows_the_log_linearly_and_counts_each_response_once(
     in_memory, rebuilt, window, pinned
 ):

@@ -217,7 +217,6 @@ def test_a_filter_takes_only_the_log_that_it_chose(server, host, store):
 
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("by", ["id", "name", "tag"])
-@pytest.mark.also_on_postgres
 def test_a_successor_at_the_centre_is_erased_under_its_hosts_id(server, host, store, tmp_path, by):
     host.delete("s")
     with es.SessionPersistenceSink(host, strict=True) as sink:

@@ -10,9 +10,9 @@ import pytest
 from helpers import chained, files_of, fs_of, texts, user
 from hypothesis import given
 from hypothesis import strategies as st
-from roots import log_bytes
 
 import eventsink as es
+from eventsink.disk.filesystem import read_file
 from eventsink.relay.outbox import Outbox
 from eventsink.relay.receiver import Receiver
 from eventsink.relay.segments import split
@@ -59,7 +59,7 @@ def receive(store, batch):
 
 
 def log(store):
-    return log_bytes(store)
+    return read_file(fs_of(store), files_of(store).log)
 
 
 def other(store, conflict):
@@ -174,7 +174,6 @@ def test_no_piece_of_a_deleted_log_is_written_down():
 
 
 @pytest.mark.parametrize("damage", [lambda line: b"", lambda line: line.replace(b"two", b"TWO")])
-@pytest.mark.also_on_postgres
 def test_a_repaired_log_arrives_and_only_its_damaged_stretch_travels_as_one(store, damage):
     def write(*said):
         with es.SessionPersistenceSink(store, strict=True) as sink:

@@ -95,7 +95,6 @@ def test_each_response_counts_once_in_any_order_through_deletions_and_power_cuts
     assert (receive(central, sent).records, central.sessions()) == (0, [])
 
 
-@pytest.mark.also_on_postgres
 def test_a_successor_is_listed_shown_searched_billed_and_erased_with_its_id(store, root, cli):
     host = in_memory()
     chat(host, "apples", 1, who="ann")
@@ -296,7 +295,6 @@ def test_spend_that_is_added_to_a_masked_log_is_shipped(store):
 
 @pytest.mark.parametrize("is_successor", [False, True])
 @pytest.mark.parametrize(("keep_usage", "dollars"), [(False, 0), (True, 11)])
-@pytest.mark.also_on_postgres
 def test_a_masked_log_brings_back_no_text_that_was_deleted_here(store, root, keep_usage, dollars, is_successor):
     host = in_memory()
     if is_successor:
@@ -437,7 +435,6 @@ def test_no_form_of_a_log_that_was_deleted_here_comes_back(store, root, place, h
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("on_host", [lambda host: None, lambda host: host.delete("zebra", keep_usage=True)])
-@pytest.mark.also_on_postgres
 def test_only_spend_comes_back_of_a_log_whose_text_was_deleted_here(store, root, cli, place, on_host):
     host = in_memory()
     arrange(store, host, place)

@@ -130,7 +130,6 @@ def test_a_second_run_reads_only_what_is_new():
     assert len(reads) < whole / 20
 
 
-@pytest.mark.also_on_postgres
 def test_a_backup_is_sound_while_agents_write_and_delete(store, copy):
     stop = threading.Event()
 
@@ -237,7 +236,6 @@ def test_a_tombstone_spares_the_log_that_followed_it(store, copy):
 
 @pytest.mark.parametrize("keep_usage", [False, True])
 @pytest.mark.parametrize("has_log", [False, True])
-@pytest.mark.also_on_postgres
 def test_a_damaged_copy_keeps_no_text_that_is_deleted_during_a_run(store, copy, keep_usage, has_log):
     def delete_and_begin_again(done, _):
         if done == 1:
@@ -391,7 +389,6 @@ def test_missing_or_broken_prices_keep_their_copy(store, copy):
 @pytest.mark.parametrize("old", [b"one", b"three"])
 @pytest.mark.parametrize("new", [b"xyz", b"much longer"])
 @pytest.mark.parametrize("was_copied", [False, True])
-@pytest.mark.also_on_postgres
 def test_a_repair_is_carried_over_and_costs_the_backup_no_record(store, copy, old, new, was_copied):
     write(store, "one", "two", "three")
     before = log_bytes(store)
