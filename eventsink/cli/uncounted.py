@@ -20,7 +20,8 @@ def uncounted(
         typer.Option(metavar="missed|set_aside|held", help="Remove these for good, so that reports are complete."),
     ] = None,
     session: Annotated[
-        str | None, typer.Option(metavar="ID", help="With --dismiss held, the session whose records to give up.")
+        list[str] | None,
+        typer.Option(metavar="SESSION", help="With --dismiss held, the whole id whose records to give up. Repeatable."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -32,14 +33,15 @@ def uncounted(
       eventsink uncounted --dismiss missed
     """
     backend = open_store(context).internals.backend
-    if (dismiss == "held") != (session is not None):
+    if (dismiss == "held") != bool(session):
         raise InvalidArgumentError("--dismiss held and --session go together.")
     if dismiss:
-        documents = backend.documents if session is None else backend.session(session).pending
-        names = documents.names() if dismiss == "held" else list(read_notes(documents, NOTES[dismiss]))
-        for name in names:
-            documents.remove(name)
-        print_json({"dismissed": len(names)}) if as_json else say(f"Dismissed {plural(len(names), 'item')}.")
+        count = 0
+        for documents in [backend.session(each).pending for each in session or ()] or [backend.documents]:
+            for name in documents.names() if session else read_notes(documents, NOTES[dismiss]):
+                documents.remove(name)
+                count += 1
+        print_json({"dismissed": count}) if as_json else say(f"Dismissed {plural(count, 'item')}.")
         return
     found = UncountedFinder(backend).find()
     notes = {cause: list(read_notes(backend.documents, folder).values()) for cause, folder in NOTES.items()}
