@@ -3,12 +3,11 @@ import json
 import os
 import pty
 import re
-import subprocess
-import sys
 import tracemalloc
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
+import forking
 import pytest
 from helpers import assistant, calling, log_path, user
 from hypothesis import given
@@ -38,9 +37,9 @@ def show(store, capsys):
 def on_terminal(root):
     def run(*arguments, **env):
         ours, theirs = pty.openpty()
-        command, output = [sys.executable, "-m", "eventsink", "--root", root, *arguments], b""
-        with subprocess.Popen(
-            command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"} | env
+        command, output = ["-m", "eventsink", "--root", root, *arguments], b""
+        with forking.Forked(
+            command, forking.COMMAND_LINE, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"} | env
         ) as child:
             os.close(theirs)
             with contextlib.suppress(OSError):

@@ -1,10 +1,10 @@
 import json
 import signal
 import subprocess
-import sys
 import threading
 from datetime import UTC, datetime, timedelta
 
+import forking
 import pytest
 from helpers import assistant, calling, log_path, user
 
@@ -24,8 +24,8 @@ def start(root):
     started = []
 
     def run(*arguments):
-        command = [sys.executable, "-m", "eventsink", "--root", root, *map(str, arguments)]
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        command = ["-m", "eventsink", "--root", root, *map(str, arguments)]
+        child = forking.Forked(command, forking.COMMAND_LINE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         started.append((child, threading.Timer(60, child.kill)))
         started[-1][1].start()
         return child

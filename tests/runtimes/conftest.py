@@ -7,6 +7,15 @@ from services import all_services
 
 from eventsink.session.ordered_work import OrderedWork
 
+LOADED_ON_FIRST_USE = (
+    "anthropic.resources",
+    "openai.resources",
+    "langchain_anthropic",
+    "langchain_openai",
+    "genai_prices.data",
+    "filelock",
+)
+
 
 @pytest.fixture
 def make(request, store, api):
@@ -21,7 +30,7 @@ def processes(monkeypatch):
     """These processes start quickly, since they are forked from one that has imported every runtime."""
     monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"))  # Python 3.11 preloads without this process's `sys.path`
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([service.__module__ for service in all_services()])
+    context.set_forkserver_preload([*(service.__module__ for service in all_services()), *LOADED_ON_FIRST_USE])
     return context
 
 

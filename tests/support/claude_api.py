@@ -3,7 +3,6 @@
 import json
 import shlex
 import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +10,8 @@ from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+
+import forking
 
 SIGNATURE = "c2lnbmVk+/=="
 QUIET = (
@@ -22,6 +23,7 @@ QUIET = (
 )
 FROM_THE_SDK = ("CLAUDE_CONFIG_DIR", "CLAUDE_CODE_ENTRYPOINT", "CLAUDE_CODE_SDK_READS_SESSION_STATE")
 CLI = Path(find_spec("claude_agent_sdk").origin).with_name("_bundled") / "claude"
+_IMPORTED = (*forking.LIBRARY, "eventsink.runtimes.claude_agent_sdk", "genai_prices.data")
 THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": SIGNATURE}
 
 
@@ -99,9 +101,15 @@ class Api(ThreadingHTTPServer):
     def start(self, folder, **plan):
         """Run the SDK in a process of its own, which knows no other server, key or home."""
         environment = _environment(folder, f"http://127.0.0.1:{self.server_port}")
-        command = [sys.executable, Path(__file__).with_name("claude_agent.py"), json.dumps(plan, default=str)]
-        return subprocess.Popen(
-            command, env=environment, cwd=folder / "work", stdout=subprocess.PIPE, text=True, start_new_session=True
+        command = [Path(__file__).with_name("claude_agent.py"), json.dumps(plan, default=str)]
+        return forking.Forked(
+            command,
+            _IMPORTED,
+            env=environment,
+            cwd=folder / "work",
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
         )
 
     def run(self, folder, **plan):
