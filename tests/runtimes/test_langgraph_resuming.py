@@ -10,6 +10,7 @@ import pytest
 from helpers import eventually
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -638,3 +639,19 @@ def test_a_request_that_is_cancelled_while_it_waits_for_the_session_costs_nothin
         ["refused"],
         0,
     )
+
+
+@pytest.mark.parametrize("keep_usage", [False, True])
+def test_a_deletion_between_the_handlers_start_and_the_savers_leaves_no_pause_that_nobody_can_claim(store, keep_usage):
+    class Deleter(BaseCallbackHandler):
+        def on_chain_start(self, *arguments, parent_run_id=None, **details):
+            if parent_run_id is None:
+                EventStore(root_of(store)).delete("t", keep_usage=keep_usage)
+
+    with SessionPersistenceSink(store, on_error=lambda *failure: None) as sink:
+        handler, saver = EventSinkCallbackHandler(sink), EventSinkSaver(sink)
+        graph = reviewed(Scripted(replies=[reply("hello"), reply("", PAY)]), paying()[0])(saver)
+        graph.invoke({"messages": [("user", "hi")]}, CONFIG | {"callbacks": [handler]})
+        graph.invoke({"messages": [("user", "zanzibar")]}, CONFIG | {"callbacks": [handler, Deleter()]})
+
+    assert (graph.get_state(CONFIG).next, b"zanzibar" in all_bytes(store)) == ((), False)

@@ -310,7 +310,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         A loser stops here, before it reads or writes a checkpoint.
         """
         root = run.root
-        root.thread.handled_inputs[run_id] = inputs
+        root.thread.handled_inputs[run_id] = inputs, root.writer.recorder
         if "ls_integration" not in run.metadata or name.endswith("UpdateState"):  # it is not a graph
             return
         root.is_paused = root.has_asked = False

@@ -82,7 +82,10 @@ class SaverRun:
         self._calls[namespace] = call
         if not namespace:
             self._knows_input = True
-            self._has_handler = any(each is call.input for each in list(self._run.thread.handled_inputs.values()))
+            handled = [each for given, each in list(self._run.thread.handled_inputs.values()) if given is call.input]
+            self._has_handler = bool(handled)
+            if handled:  # the handler began first, and both must take a deletion since then to be of their run
+                self._run.recorder.internals.log_id = handled[-1].internals.log_id
             self._saves_at_exit = call.config["configurable"].get("__pregel_durability") == "exit"
 
     def get(self, values: ValueCodec, namespace: str, config: RunnableConfig) -> CheckpointTuple | None:

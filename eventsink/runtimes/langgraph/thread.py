@@ -70,14 +70,15 @@ class GraphThread(SessionView):
     """A graph thread is the view of a session that the handler and the saver share, so each message is stored once.
 
     Attributes:
-        handled_inputs: The input of each run that a handler follows. It alone records their usage, context and pauses.
+        handled_inputs: The input and recorder of each run that a handler follows. It alone records their usage, context
+            and pauses.
         early_runs: The recorders of runs that began before the session had a log.
         failures: The errors of tools, which the graph may yet turn into messages.
     """
 
     def __init__(self, stored: StoredSession) -> None:
         super().__init__(stored)
-        self.handled_inputs: dict[UUID, Any] = {}
+        self.handled_inputs: dict[UUID, tuple[Any, RunRecorder]] = {}
         self.early_runs: WeakSet[RunRecorder] = WeakSet()
         self.failures: dict[LaneCallKey, Audit] = {}
 
