@@ -20,7 +20,7 @@ from eventsink.events.base import now
 from eventsink.index.listing import SessionFilter
 from eventsink.relay.connection import DEFAULT_STREAM, Connector, NotPermittedError, OpenStream, Servers
 from eventsink.relay.copies import copies_of
-from eventsink.relay.erasure import Erasure, holders_of, logs_in, records_of
+from eventsink.relay.erasure import Erasure, holders_of, last_seqs_in, logs_in, records_of
 from eventsink.relay.erasure_stream import ErasureStream, place_of
 from eventsink.relay.listing import ListedMessage, StreamListing, fetch, header_of, list_session
 from eventsink.relay.reports import EraseReport
@@ -154,22 +154,24 @@ class _Eraser:
             drop_tags=set(self._removal.drop_tags),
             only_named=only_named or first != session,
         )
-        if not erasure.only_named:
-            erasure.logs.update(session.deleted_logs())
         for holder in [session] if erasure.only_named else holders_of(session):
             for copy in copies_of(holder):
                 with suppress(EventSinkError):  # erasing it will name the cause
                     erasure.logs |= set() if erasure.spares(records_of(copy)) else logs_in(copy)
+        if not erasure.only_named:  # last, so that a log which is being deleted is found in one way or the other
+            erasure.logs.update(session.deleted_logs())
         return erasure
 
     async def _carry_out(self, chosen: StoredSession, erasure: Erasure) -> None:
         """Add the stream's logs to an erasure, publish it, and then carry it out here and in the stream."""
         session = chosen.backend.session(erasure.session_id)
         listing = await list_session(self._stream, session.key)
+        last_seqs = await self._on_disk(last_seqs_in, chosen)
         for log_id, log in listing.logs.items():
             header = await header_of(self._stream, log)
             if erasure.spares(iter([header])) and await self._spares(erasure, log):
-                erasure.logs.discard(log_id)
+                if max(each.segment.end.seq for each in log) >= last_seqs.get(log_id, 0):  # else text may be on its way
+                    erasure.logs.discard(log_id)
             elif erasure.may_cover(header):
                 erasure.logs.add(log_id)
         messages = _messages_of(listing, erasure.logs)

@@ -18,6 +18,7 @@ from eventsink.relay.copies import copies_of
 from eventsink.relay.wire import subject_of
 from eventsink.retention import Removal, finish_earlier_removal, remove_sessions
 from eventsink.session.lineage import read_lineage, save_lineage, session_on_host, with_successors
+from eventsink.session.state import load_state
 from eventsink.session.uncounted import SET_ASIDE, note_spend_to_be_erased
 from eventsink.session.unstored_logs import marks_for
 from eventsink.storage.backend import Documents, StoredSession
@@ -142,6 +143,14 @@ def logs_in(copy: StoredSession) -> set[str]:
         return set()
     own = {header["hash"], *replaced_logs(header)}
     return own | {log_id for log_id, log in read_lineage(session_on_host(copy)).items() if log.stored_in in own}
+
+
+def last_seqs_in(session: StoredSession) -> dict[str, int]:
+    """Return how far a session's log and those that it replaces have come, by `log_id`."""
+    with suppress(SessionNotFoundError, DamagedLogError), session.read(ignore_lost_tail) as log:
+        meta, replaced = load_state(log).meta, (log.header() or {}).get("replaces", ())
+        return {head["log_id"]: head["seq"] for head in replaced} | {meta.log_id: meta.head.seq}
+    return {}
 
 
 def _kept_messages(session: StoredSession) -> Iterator[tuple[Documents, str, str]]:

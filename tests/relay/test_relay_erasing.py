@@ -309,3 +309,21 @@ def test_a_collector_that_never_had_a_log_takes_its_usage_unless_that_is_erased_
 
     assert receive(store, whole + messages(host)).ok
     assert (store.costs().total.cost_usd, holding(root_of(store))) == (0 if then_all else 1, [])
+
+
+@pytest.mark.parametrize("is_deleted_on_host", [False, True])
+def test_an_erasure_takes_text_that_is_on_its_way_behind_kept_usage(server, host, store, is_deleted_on_host):
+    write(host, "s", "first")
+    erase(host, server, "s", keep_usage=True)
+    ship(host, server)
+    write(host, "s", "zanzibar")
+    on_its_way = messages(host)
+    if is_deleted_on_host:
+        host.delete("s", keep_usage=True)
+    erase(host, server, "s", keep_usage=True)
+    collect(store, server)
+
+    receive(store, on_its_way)
+    ship(host, server)
+    collect(store, server)
+    assert (store.costs().total.cost_usd, holding(store.root)) == (2, [])
