@@ -118,6 +118,7 @@ def test_an_unpriced_response_refuses_only_by_option_and_until_it_is_priced(stor
     assert not is_refused(sink, tags=ACME)
 
 
+@pytest.mark.files  # PostgreSQL's catalog has its rows from the append, and need not read the log
 def test_a_skipped_session_refuses_only_by_option(store, sink, emit):
     emit("damaged", user("sound"))
     store.close()

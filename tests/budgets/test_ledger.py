@@ -413,7 +413,8 @@ def test_a_forked_child_counts_for_itself(spawn, is_mid_check):
         spend("parent", "2")
         if sys.argv[1] == "True":
             pool, entered, may_go_on = store.internals.writers, threading.Event(), threading.Event()
-            pool.heads = lambda: (delattr(pool, "heads"), entered.set(), may_go_on.wait(), pool.heads())[-1]
+            heads = pool.heads
+            pool.heads = lambda: (setattr(pool, "heads", heads), entered.set(), may_go_on.wait(), heads())[-1]
             threading.Thread(target=budget.status).start()
             entered.wait()
         if not os.fork():

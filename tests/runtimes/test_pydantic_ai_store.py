@@ -143,6 +143,7 @@ def test_sessions_show_titles_scopes_forks_and_branches(store, ours):
     assert saved(ours, "new")[0] == run(ours.load("c"))
 
 
+@pytest.mark.files  # PostgreSQL's catalog has its rows from the append, and need not read the log
 def test_an_unreadable_session_is_not_taken_for_a_missing_entry(store, ours, capfd, caplog):
     _, entries = saved(ours, "precious")
     store.close()
