@@ -87,6 +87,10 @@ class StorageUnavailableError(StorageError):
     """The database did not answer, or had no connection to spare. A later try may succeed."""
 
 
+class LeaseLostError(StorageError):
+    """A writer's lease expired and another took it, so nothing was written."""
+
+
 class DamagedLogError(EventSinkError):
     """A log holds bytes that eventsink did not write, or lacks some that it did.
 

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eventsink.diagnostics import warn
-from eventsink.errors import StorageError, StorageUnavailableError
+from eventsink.errors import LeaseLostError, StorageError, StorageUnavailableError
 from eventsink.events import Gap
 from eventsink.events.values import Json, is_time_ordered
 from eventsink.lru import BoundedDict
@@ -244,7 +244,7 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
 
     def _lost_lease(self) -> StorageError:
         self.lease.valid_until = 0.0
-        return StorageError(
+        return LeaseLostError(
             f"This writer's lease on {self.location} expired and another has taken it, so nothing was written. "
             "Open the session again."
         )

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from eventsink.delivery import HeldSession, StepEvents
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import WriterClosedError
+from eventsink.errors import LeaseLostError, WriterClosedError
 from eventsink.events import Event
 from eventsink.events.codec import Redact
 from eventsink.session.reader import SessionReader
@@ -85,8 +85,11 @@ class Channel:
             yield held
 
     def write(self, held: HeldSession, events: Sequence[Event], *, strict: bool = False, sync: bool = False) -> bool:
-        """Store events inside `hold`, and return whether that worked. It raises unless the sink is lenient."""
-        with self._failure_policy(strict):
+        """Store events inside `hold`, and return whether that worked. It raises unless the sink is lenient.
+
+        Only `strict` makes a lost lease raise, since the caller can emit the events under a new one.
+        """
+        with self._failure_policy(strict), nullcontext() if strict else suppress(LeaseLostError):
             if events:
                 self.delivery.write_held(held, events, sync=sync)
             return True

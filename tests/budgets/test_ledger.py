@@ -184,6 +184,7 @@ def test_an_empty_root_stays_empty(store):
 
 
 @pytest.mark.parametrize("is_open", [True, False])
+@pytest.mark.files  # PostgreSQL's catalog has its rows from the append, and need not read the log
 def test_a_damaged_session_is_left_out_until_it_is_repaired(store, sink, emit, is_open):
     emit("sound", spend(1, tags=ACME))
     for number in range(3):

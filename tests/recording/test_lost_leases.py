@@ -15,6 +15,7 @@ pytestmark = pytest.mark.on_postgres
 CODEC = Codec(openai_chat.from_chat, openai_chat.to_chat, lambda item: item.get("tool_call_id"))
 REPLICA = """
 import signal
+from contextlib import suppress
 from eventsink.formats.common import openai_chat
 
 def stop():
@@ -26,7 +27,7 @@ def recorder_on(target):
     return RunRecorder("s", target, codec=codec)
 """
 LATE_ANSWER = """
-sink, fields = SessionPersistenceSink(store, on_error=lambda *_: None), {"uuid": sys.argv[1]} if sys.argv[1] else {}
+sink, fields = SessionPersistenceSink(store, strict=True), {"uuid": sys.argv[1]} if sys.argv[1] else {}
 with (run := recorder_on(sink)).step() as step:
     request = step.start_request("claude-sonnet-4-5", provider="anthropic")
 request.progress("Once", Usage(input_tokens=1000, output_tokens=1, **fields))
@@ -34,7 +35,7 @@ while "request_progress" not in store.session("s").meta.event_counts:
     time.sleep(0.05)
 if sys.argv[2] == "in the request":
     stop()
-with run.step() as step:
+with suppress(SessionDeletedError), run.step() as step:  # which is raised once the spend is stored
     step.finish_request(request, [Usage(input_tokens=1000, output_tokens=100, **fields)])
     if sys.argv[2] == "in the last step":
         stop()

@@ -150,8 +150,9 @@ def all_bytes(store):
         return b"".join(path.read_bytes() for path in store.root.rglob("*") if path.is_file())
     with store.internals.backend.database.transaction() as connection:
         tables = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()").fetchall()
-        values = [value for (name,) in tables for row in connection.execute(f'TABLE "{name}"') for value in row]
-    return b"\n".join(value if isinstance(value, bytes) else str(value).encode() for value in values)
+        results = [connection.execute(f'TABLE "{name}"', binary=True).pgresult for (name,) in tables]
+    cells = ((each, row, column) for each in results for row in range(each.ntuples) for column in range(each.nfields))
+    return b"\n".join(each.get_value(row, column) or b"" for each, row, column in cells)
 
 
 def set_prices(store, text):

@@ -229,8 +229,9 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         call_id, arguments = kwargs.get("tool_call_id"), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
         with self._starting(run_id, kwargs) as run:
             # A claimant whose lease has expired looks dead, so another run may have been let in to start the call.
-            claimed_at = run.root.claimed_calls.get(call_id)
-            with run.root.writer.write(self._values, run.agent, strict=claimed_at is not None) as batch:
+            claimed_at, sink = run.root.claimed_calls.get(call_id), self._threads.sink
+            strict = (claimed_at is not None or sink.internals.strict) and not sink.bus.batch_signal.is_muted
+            with run.root.writer.write(self._values, run.agent, strict=strict) as batch:
                 if claimed_at is not None and not run.root.repeats_calls:
                     tools.refuse_started_since(batch, call_id, claimed_at)
                 if run.task:
