@@ -6,6 +6,7 @@ The server is a throwaway one on loopback with its default durability, so every 
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import sys
@@ -121,6 +122,8 @@ def conversations(server: PostgresServer) -> None:
 
     with SessionPersistenceSink(EventStore(server.url(application_name="chats")), strict=True) as sink:
         sink.bus.emit("warm-up", Usage(model="gpt-4o", input_tokens=1))
+        gc.collect()
+        gc.freeze()  # else the longest stall is Python's collection of all that the peers have imported
         stall = asyncio.run(longest_stall(sink))
         ((opened,),) = server.sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'chats'")
     verdict = "≤ 50 ms" + ("" if stall <= 0.05 else " **missed**")

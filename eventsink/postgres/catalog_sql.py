@@ -59,8 +59,9 @@ class PostgresBuilder(StatementBuilder):
         SELECT concat_ws(' ', {VERSION_COLUMNS}) FROM logs WHERE number = s.number AND NOT is_behind
     ), '{Version()}')"""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, *, is_appending: bool = False) -> None:
         super().__init__()
+        self._is_appending = is_appending
         self.numbers: dict[str, int] = {}
         self.left_out: Collection[str] = ()
         self._pipeline = Pipeline(connection, _ADAPTERS)
@@ -77,7 +78,7 @@ class PostgresBuilder(StatementBuilder):
         return self._pipeline.send()
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> None:
-        self._pipeline.add(_numbered(statement), values)
+        self._pipeline.add(_numbered(statement), values, is_frequent=self._is_appending)
 
     def execute_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         for count, row in enumerate(rows, 1):
@@ -88,7 +89,8 @@ class PostgresBuilder(StatementBuilder):
     def execute_named(self, statement: str, parameters: Parameters) -> None:
         """Do as `execute` for a statement that names its parameters as psycopg's do."""
         numbers = _Numbers()
-        self._pipeline.add(statement.encode() % numbers, [parameters[name.decode()] for name in numbers])
+        text = statement.encode() % numbers
+        self._pipeline.add(text, [parameters[name.decode()] for name in numbers], is_frequent=self._is_appending)
 
     def among(self, column: str, values: Iterable[str] | Iterable[int]) -> str:
         if not (listed := list(values)):

@@ -128,7 +128,7 @@ class CatalogWriter:
         def attempt(connection: Connection) -> T:
             if connection.pgconn.transaction_status != TransactionStatus.IDLE:  # the caller's must not be ended
                 raise _NotCurrentError
-            sql = PostgresBuilder(connection)
+            sql = PostgresBuilder(connection, is_appending=begin is not None)
             if begin:
                 sql.execute(begin)
             sql.execute(_SETTINGS, settings)

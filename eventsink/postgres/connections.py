@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from eventsink.errors import StorageError, StorageUnavailableError
@@ -37,13 +38,14 @@ class Connection(psycopg.Connection[Any]):
     timeout: float | None = None
     may_wait_on: Callable[[], bool] | None = None
     is_direct = False  # else a pooler such as PgBouncer gives each transaction to any server process
+    prepared: dict[tuple[bytes, tuple[int, ...]], bytes]  # the names of the statements that pipelines have prepared
 
     @classmethod
     def open(cls, conninfo: str, timeout: float) -> Self:
         defaults = _DEFAULTS | {"connect_timeout": max(round(timeout), 2)}
         settings: dict[str, Any] = defaults | conninfo_to_dict(conninfo) | {"client_encoding": "utf8"}
         connection = super().connect(autocommit=True, prepare_threshold=None, **settings)
-        connection.timeout = timeout
+        connection.timeout, connection.prepared = timeout, {}
         try:
             ((pid,),) = connection.execute("SELECT pg_backend_pid()")
         except BaseException:
@@ -52,6 +54,17 @@ class Connection(psycopg.Connection[Any]):
         if pid == connection.info.backend_pid:  # a pooler makes that number up
             connection.is_direct, connection.prepare_threshold = True, 1
         return connection
+
+    def rollback(self) -> None:
+        if self.pgconn.transaction_status != TransactionStatus.IDLE:
+            super().rollback()
+            self.drop_prepared()
+
+    def drop_prepared(self) -> None:
+        """Drop the pipelines' statements. After a rollback or an `ALTER`, psycopg may have done so unasked."""
+        if self.prepared:
+            self.prepared = {}
+            self.execute("DEALLOCATE ALL", prepare=False)
 
     def wait(self, gen: Any, *arguments: Any, **named: Any) -> Any:
         return super().wait(self._with_deadline(gen) if self.timeout else gen, *arguments, **named)

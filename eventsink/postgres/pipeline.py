@@ -7,6 +7,7 @@ process that was stopped there would keep its row locks for good. This one hands
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from itertools import count
 from typing import Any
 
 from psycopg import errors, generators
@@ -17,6 +18,9 @@ from psycopg.pq.abc import PGresult
 
 from eventsink.postgres.connections import Connection
 
+_MAX_PREPARED = 200
+_names = count()
+
 
 class Pipeline:
     """A pipeline collects statements until `send`. If one fails, those after it are not run."""
@@ -25,11 +29,11 @@ class Pipeline:
         self._connection, self._transformer = connection, Transformer(adapters)
         self._waiting: list[tuple[Any, ...]] = []
 
-    def add(self, statement: bytes, values: Sequence[object] = ()) -> None:
-        """Add a statement that refers to its values as `$1`, `$2` and so on."""
+    def add(self, statement: bytes, values: Sequence[object] = (), *, is_frequent: bool = False) -> None:
+        """Add a statement that refers to its values as `$1`, `$2` and so on. A frequent one is planned only once."""
         transformer = self._transformer
         dumped = transformer.dump_sequence(values, [PyFormat.BINARY] * len(values))
-        self._waiting.append((statement, dumped, transformer.types, transformer.formats))
+        self._waiting.append((statement, dumped, transformer.types, transformer.formats, is_frequent))
 
     def send(self) -> list[Any]:
         """Run the statements, and return the rows of the last. Raises the `psycopg.Error` of the first that fails."""
@@ -49,8 +53,16 @@ class Pipeline:
     def _exchange(self) -> Generator[Any, Any, list[PGresult]]:
         pgconn, statements, self._waiting = self._connection.pgconn, self._waiting, []
         pgconn.enter_pipeline_mode()
-        for statement in statements:
-            pgconn.send_query_params(*statement, result_format=Format.BINARY)  # type: ignore[misc]
+        prepared = dict(self._connection.prepared)
+        has_room = self._connection.is_direct and len(prepared) < _MAX_PREPARED
+        for statement, values, types, formats, is_frequent in statements:
+            if (name := prepared.get((statement, types))) is None and is_frequent and has_room:
+                name = prepared[statement, types] = b"eventsink_%d" % next(_names)
+                pgconn.send_prepare(name, statement, types)
+            if name:
+                pgconn.send_query_prepared(name, values, formats, Format.BINARY)
+            else:
+                pgconn.send_query_params(statement, values, types, formats, Format.BINARY)
         pgconn.pipeline_sync()
         yield from generators.send(pgconn)
         results: list[PGresult] = []
@@ -59,4 +71,6 @@ class Pipeline:
                 raise errors.OperationalError("the server closed the connection unexpectedly")
             results += more
         pgconn.exit_pipeline_mode()
+        if all(result.status != ExecStatus.FATAL_ERROR for result in results):  # else some may not have been prepared
+            self._connection.prepared = prepared
         return results[:-1]

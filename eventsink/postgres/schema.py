@@ -134,6 +134,7 @@ def migrate(connection: Connection, address: Address) -> None:
             connection.execute(step, prepare=False)
         if version < len(MIGRATIONS):
             connection.execute("UPDATE schema_version SET version = %s", [len(MIGRATIONS)])
+            connection.drop_prepared()
     except (psycopg.errors.InsufficientPrivilege, psycopg.errors.ReadOnlySqlTransaction):
         raise StorageError(
             f"The store in {address.location} must be {'upgraded' if version else 'created'}, and this role may not do "
