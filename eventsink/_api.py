@@ -32,6 +32,7 @@ from eventsink.errors import EventsNotStoredError as EventsNotStoredError
 from eventsink.errors import InvalidArgumentError as InvalidArgumentError
 from eventsink.errors import InvalidEventError as InvalidEventError
 from eventsink.errors import InvalidSessionIdError as InvalidSessionIdError
+from eventsink.errors import LeaseLostError as LeaseLostError
 from eventsink.errors import MaskedArgumentsError as MaskedArgumentsError
 from eventsink.errors import NothingToImportError as NothingToImportError
 from eventsink.errors import PriceFileError as PriceFileError
