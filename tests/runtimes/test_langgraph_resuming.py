@@ -27,11 +27,12 @@ from eventsink import (
     EventStore,
     MaskedArgumentsError,
     SessionDeletedError,
+    SessionLockedError,
     SessionPersistenceSink,
     ToolAudit,
     map_text,
 )
-from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver
+from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver, claims
 
 APPROVE, REJECT = (Command(resume={"decisions": [{"type": kind}]}) for kind in ("approve", "reject"))
 PAY = ("c1", "pay", {"to": "555-0199"})
@@ -261,7 +262,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from eventsink import AlreadyResumedError
-from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver
+from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver, claims
 
 builder = StateGraph(MessagesState).add_node("pay", lambda _: interrupt("sure?") and print("paid"))
 builder.add_edge(START, "pay")
@@ -655,3 +656,23 @@ def test_a_deletion_between_the_handlers_start_and_the_savers_leaves_no_pause_th
         graph.invoke({"messages": [("user", "zanzibar")]}, CONFIG | {"callbacks": [handler, Deleter()]})
 
     assert (graph.get_state(CONFIG).next, b"zanzibar" in all_bytes(store)) == ((), False)
+
+
+def test_a_run_that_could_not_claim_a_pause_does_not_open_it_again(store, monkeypatch):
+    pay, paid = paying()
+    build = reviewed(Scripted(replies=[reply("", PAY), reply("done")]), pay)
+    graph = build(EventSinkSaver(store)).with_config(callbacks=[EventSinkCallbackHandler(store)])
+    graph.invoke({"messages": "pay"}, CONFIG)
+    graph.invoke(APPROVE, CONFIG)
+
+    def locked(*arguments):
+        raise SessionLockedError("s", None, None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(claims, "claim", locked)
+        with pytest.raises(SessionLockedError):
+            graph.invoke(APPROVE, CONFIG)
+
+    with pytest.raises(AlreadyResumedError):
+        graph.invoke(APPROVE, CONFIG)
+    assert (len(paid), store.sessions()[0].status) == (1, "completed")

@@ -15,7 +15,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp
 
-from eventsink.errors import AlreadyResumedError
+from eventsink.errors import AlreadyResumedError, EventSinkError, MaskedArgumentsError
 from eventsink.events import SideEffect
 from eventsink.events.values import Json
 from eventsink.recording.channel import Target
@@ -318,7 +318,11 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         if claims.resumes(inputs):
             checkpoint_id = run.metadata.get("checkpoint_id")
             resuming = claims.ResumingRun(inputs, checkpoint_id, self._repeat_approved, has_handler=True)
-            run.claim_mark = claims.claim(root.writer, self._values, resuming)
+            try:
+                run.claim_mark = claims.claim(root.writer, self._values, resuming)
+            except EventSinkError as error:
+                root.has_no_claim = not isinstance(error, MaskedArgumentsError)
+                raise
             with root.thread.lock:
                 open_ids = [call.tool_call_id for call in root.thread.open_calls()] if run.claim_mark else []
                 root.claimed_calls = dict.fromkeys(open_ids, root.thread.state.meta.head.seq)
@@ -354,7 +358,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
 
     def _finish(self, run: CallbackRun, error: BaseException | None) -> None:
         root = run.root
-        if isinstance(error, AlreadyResumedError) or (root.is_paused and not error):
+        if root.has_no_claim or isinstance(error, AlreadyResumedError) or (root.is_paused and not error):
             return
         with self._write(run) as batch:
             meta = batch.thread.state.meta

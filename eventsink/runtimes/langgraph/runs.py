@@ -23,6 +23,7 @@ class RootRun:
         has_asked: Whether a node has interrupted.
         is_paused: Whether the graph has stopped for that, or at a breakpoint.
         is_over: Whether the run has ended, and that is still to be recorded.
+        has_no_claim: Whether its claim could not be stored. Its failure must not then be taken for the claimant's.
         repeats_calls: Whether it runs the calls of a claimed pause again, on purpose.
         own_calls: The calls whose tools it has started.
         claimed_calls: The ids of the calls that were open when it claimed a pause, each with the log's `seq` then.
@@ -33,6 +34,7 @@ class RootRun:
     has_asked: bool = False
     is_paused: bool = False
     is_over: bool = False
+    has_no_claim: bool = False
     has_set_tools: bool = False
     repeats_calls: bool = False
     own_calls: set[LaneCallKey] = field(default_factory=set)
