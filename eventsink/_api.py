@@ -12,6 +12,11 @@ from eventsink.billing.unitemised import UnitemisedSpend as UnitemisedSpend
 from eventsink.budgets.budget import Budget as Budget
 from eventsink.budgets.status import BudgetStatus as BudgetStatus
 from eventsink.bus import EventBus as EventBus
+from eventsink.comparison.behaviour import RunTotals as RunTotals
+from eventsink.comparison.differences import Difference as Difference
+from eventsink.comparison.sessions import AlignedTurn as AlignedTurn
+from eventsink.comparison.sessions import Comparison as Comparison
+from eventsink.comparison.sessions import compare_sessions as compare_sessions
 from eventsink.compat.chat import ChatSession as ChatSession
 from eventsink.compat.chat import SessionManager as SessionManager
 from eventsink.compat.transcripts import CompactionNote as CompactionNote
@@ -136,6 +141,7 @@ from eventsink.transfer.backups.report import BackupProblem as BackupProblem
 from eventsink.transfer.backups.report import BackupReport as BackupReport
 from eventsink.transfer.backups.run import backup as backup
 from eventsink.transfer.exporting import ExportReport as ExportReport
+from eventsink.transfer.fixtures import load_session as load_session
 from eventsink.transfer.importing import ImportReport as ImportReport
 from eventsink.transfer.importing import import_sessions as import_sessions
 from eventsink.transfer.parquet import ParquetReport as ParquetReport

@@ -41,6 +41,7 @@ COMMANDS = {
     "tail": Command("watch", "tail", "Print the latest records, or follow new ones."),
     "rewind": Command("branch", "rewind", "Take a session's context back to an earlier point."),
     "fork": Command("branch", "fork", "Copy a session, to carry it on another way."),
+    "diff": Command("diff", "diff", "Show where two sessions part."),
     "search": Command("search", "search", "Find text in every session's history."),
     "cost": Command("cost", "cost", "Add up tokens and dollars."),
     "reprice": Command("reprice", "reprice", "Append corrections after a price change."),

@@ -11,6 +11,7 @@ import typer
 
 from eventsink.cli.common import AsJson, Force, busy, exit_if, open_store, print_json, progress, resolve, say
 from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.events import redact_secrets
 from eventsink.render.export import TranscriptReport, export_session
 from eventsink.render.text import plural
 from eventsink.transfer.exporting import ExportReport
@@ -35,11 +36,12 @@ def export(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="html, markdown, recursive, swink, clawft or parquet. Default: by PATH's ending.",
+            help="html, markdown, recursive, swink, clawft, parquet or eventsink. Default: by PATH's ending.",
         ),
     ] = None,
     force: Force = False,
     as_json: AsJson = False,
+    redact: Annotated[bool, typer.Option("--redact", help="With --format eventsink, mask keys and tokens.")] = False,
 ) -> None:
     """Write a session as a page to read, or in another program's format.
 
@@ -48,6 +50,7 @@ def export(
       eventsink export last -o session.html
       eventsink export last --format swink -o sessions
       eventsink export --format parquet -o tables
+      eventsink export last --format eventsink -o tests/cases/refund.jsonl --redact
     """
     store = open_store(context)
     if (format := format or _FORMATS.get(Path(output).suffix.lower())) is None:
@@ -55,7 +58,7 @@ def export(
     if output == "-":
         raise InvalidArgumentError("-o takes a file or a folder. For standard output, use `eventsink show`.")
     session_id = None if session is None else resolve(store, session)
-    if format == "parquet":
+    if format == "parquet" and not redact:
         with progress("Exporting") as report_progress:
             tables = export_parquet(store, output, session_id, overwrite=force, progress=report_progress)
         _print(tables, as_json, [f" ({plural(count, 'row')})" for count in tables.rows.values()])
@@ -67,7 +70,9 @@ def export(
         if output.endswith(("/", os.sep)):
             Path(output).expanduser().mkdir(parents=True, exist_ok=True)
         with busy("Exporting"):
-            report = export_session(store, session_id, format, output, overwrite=force)
+            report = export_session(
+                store, session_id, format, output, overwrite=force, redact=redact_secrets if redact else None
+            )
         _print(report, as_json, [""] * len(report.files))
         if isinstance(report, TranscriptReport) and not report.verification:
             raise EventSinkError(

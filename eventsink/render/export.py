@@ -10,12 +10,14 @@ from tempfile import mkstemp
 
 from eventsink.disk.filesystem import LocalFileSystem, PathLike, make_dirs, rename
 from eventsink.errors import InvalidArgumentError, storage_errors
+from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.session.verify import Verification
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 from eventsink.transcript.reading import VerifiedTranscript, open_transcript
 from eventsink.transfer.exporting import ExportReport, export_for_program, refuse_existing, writers
+from eventsink.transfer.fixtures import export_fixture
 from eventsink.transfer.parquet import export_parquet
 
 _SUFFIXES = {"html": ".html", "markdown": ".md"}
@@ -38,20 +40,32 @@ class TranscriptReport(ExportReport):
 
 
 def export_session(
-    store: EventStore, session_id: str, format: str, path: PathLike, *, overwrite: bool = False
+    store: EventStore,
+    session_id: str,
+    format: str,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    redact: Redact | None = None,
 ) -> ExportReport:
-    """Export a session as a page, as Markdown, as Parquet tables or in another program's format.
+    """Export a session as a page, as Markdown, as Parquet tables, as a fixture or in another program's format.
 
     Args:
         store: The store that holds the session.
         session_id: The session to export.
-        format: `html`, `markdown`, `parquet`, or a program's name: `recursive`, `swink` or `clawft`.
+        format: `html`, `markdown`, `parquet`, `eventsink` for a file that `load_session` reads, or a program's name:
+            `recursive`, `swink` or `clawft`.
         path: The file to write, or a folder. In a folder, files get the names that the format's program looks for.
         overwrite: Whether to replace files that exist already. Otherwise they are an error.
+        redact: For `eventsink` only, a function that gets each event and returns the one to write.
 
     Returns:
         The files that were written. For `html` and `markdown` it is a `TranscriptReport`.
     """
+    if format == "eventsink":
+        return export_fixture(store.internals.backend.session(session_id), path, overwrite=overwrite, redact=redact)
+    if redact:
+        raise InvalidArgumentError(f"Only the format eventsink can be redacted, and {format!r} cannot.")
     if format in _SUFFIXES:
         target = Path(path).expanduser().absolute()
         if target.is_dir():
@@ -63,7 +77,7 @@ def export_session(
     if format == "parquet":
         return export_parquet(store, path, session_id, overwrite=overwrite)
     if format not in writers():
-        known = ", ".join([*_SUFFIXES, *writers(), "parquet"])
+        known = ", ".join([*_SUFFIXES, *writers(), "parquet", "eventsink"])
         raise InvalidArgumentError(f"Cannot export as {format!r}. Use one of: {known}.")
     return export_for_program(store, session_id, format, path, overwrite=overwrite)
 

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eventsink.events import Event, Message, ModelRequest, RequestDetails, RequestFinished, ToolResult, Usage
+from eventsink.events import (
+    Event,
+    Message,
+    ModelRequest,
+    RequestDetails,
+    RequestFinished,
+    RequestPart,
+    ToolResult,
+    Usage,
+)
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import Range, select_backward
-from eventsink.projections.open_requests import lost_usage_uuid
+from eventsink.projections.state import SessionState
 from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.session.request_parts import PART_FIELDS
 from eventsink.session.state import empty_state, fold
@@ -41,7 +51,7 @@ class Exchange:
         """These are the messages and tool results that the model was sent, in order."""
         newest_first: Iterator[Json] = ({"seq": event.seq, "event": event} for event in reversed(self._lane))
         chosen = [each["event"] for each in select_backward(self._ranges, newest_first)]
-        context = list(without_synthetic_calls(reversed(chosen)))
+        context = chosen[::-1]
         if self.request.context is None:
             return context
         return [event for entry in self.request.context for event in self._sent(entry, context)]
@@ -52,37 +62,61 @@ class Exchange:
         return context[entry[0] : entry[1] or None] if entry else []  # None stands for a part that damage has taken
 
 
-def read_exchanges(log: LogReader) -> list[Exchange]:
-    state = empty_state(log.session.id)
-    parts: Json = {}
-    lanes: defaultdict[str | None, list[ContextEvent]] = defaultdict(list)
-    exchanges: dict[str, Exchange] = {}
-    for record in log.forward():
-        fold(log, state, [record])
-        event: Event = from_record(record.fields)
-        exchange = exchanges.get(record.fields.get("request_uuid", ""))
+class ExchangeReader:
+    """An exchange reader puts requests together from a session's events, which it is given in order."""
+
+    def __init__(self) -> None:
+        self._parts: Json = {}
+        self._lanes: defaultdict[str | None, list[ContextEvent]] = defaultdict(list)
+        self._unlisted: set[str] = set()
+        self._exchanges: dict[str, Exchange] = {}
+
+    def apply(self, event: Event, state: SessionState) -> None:
+        """Take in an event. `state` is the session's, as of that event."""
         if isinstance(event, Message | ToolResult):
-            lanes[event.agent_id].append(event)
-        elif event.type == "request_part":
-            parts[event.uuid] = record.fields.get("value")
+            self._lanes[event.agent_id] += without_synthetic_calls([event], self._unlisted)
+        elif isinstance(event, RequestPart):
+            self._parts[event.uuid] = event.value
         elif isinstance(event, ModelRequest):
-            ranges = state.lane(event.agent_id).ranges(record.end.seq)
-            exchanges[event.uuid] = Exchange(_with_parts(event, parts), lanes[event.agent_id], ranges)
-        elif exchange and isinstance(event, RequestDetails):
-            seen = state.lane(event.agent_id).ranges(record.end.seq) if event.has_context else None
-            exchanges[event.request_uuid] = _with_details(exchange, event, seen, parts)
-        elif exchange and isinstance(event, RequestFinished):
-            exchange.finished = event
-        elif exchange and isinstance(event, Usage):
-            exchange.usage.append(event)
-    messages = {event.uuid: event for lane in lanes.values() for event in lane if isinstance(event, Message)}
-    for exchange in exchanges.values():
-        if exchange.finished and exchange.finished.status != "lost":  # a late answer has replaced the settlement
-            exchange.usage = [each for each in exchange.usage if each.uuid != lost_usage_uuid(exchange.request.uuid)]
-        named = [*((exchange.finished and exchange.finished.message_uuids) or ())]
-        named += filter(None, (usage.message_uuid for usage in exchange.usage))
-        exchange.replies = [messages[uuid] for uuid in dict.fromkeys(named) if uuid in messages]
-    return list(exchanges.values())
+            ranges = state.lane(event.agent_id).ranges(event.seq or 0)
+            self._exchanges[event.uuid] = Exchange(_with_parts(event, self._parts), self._lanes[event.agent_id], ranges)
+        elif exchange := self._exchanges.get(getattr(event, "request_uuid", None) or ""):
+            if isinstance(event, RequestDetails):
+                seen = state.lane(event.agent_id).ranges(event.seq or 0) if event.has_context else None
+                self._exchanges[event.request_uuid] = _with_details(exchange, event, seen, self._parts)
+            elif isinstance(event, RequestFinished):
+                exchange.finished = event
+            elif isinstance(event, Usage):
+                exchange.usage.append(event)
+
+    def exchanges(self) -> list[Exchange]:
+        lanes = self._lanes.values() if self._exchanges else ()
+        messages = {event.uuid: event for lane in lanes for event in lane if isinstance(event, Message)}
+        for exchange in self._exchanges.values():
+            named = [*((exchange.finished and exchange.finished.message_uuids) or ())]
+            named += filter(None, (usage.message_uuid for usage in exchange.usage))
+            exchange.replies = [messages[uuid] for uuid in dict.fromkeys(named) if uuid in messages]
+        return list(self._exchanges.values())
+
+
+def read_exchanges(log: LogReader) -> list[Exchange]:
+    state, reader = empty_state(log.session.id), ExchangeReader()
+    for record in log.forward():
+        reader.apply(from_record(record.fields), fold(log, state, [record]))
+    return reader.exchanges()
+
+
+def left_out(exchange: Exchange) -> int:
+    """Return how many of its lane's earlier messages a request was not sent, without going through them."""
+    lane, ranges = exchange._lane, exchange._ranges  # noqa: SLF001 - this module's own
+
+    def up_to(seq: int) -> int:
+        return bisect_right(lane, seq, key=lambda event: event.seq or 0)
+
+    context = range(sum(up_to(last) - up_to(first - 1) for first, last in ranges))
+    entries = [[0, 0]] if exchange.request.context is None else exchange.request.context
+    sent = sum(len(context[entry[0] : entry[1] or None]) for entry in entries if isinstance(entry, list) and entry)
+    return up_to(max([exchange.request.seq or 0, *(last for _, last in ranges)])) - sent
 
 
 def _with_details(exchange: Exchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json) -> Exchange:

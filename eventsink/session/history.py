@@ -14,12 +14,13 @@ T = TypeVar("T")
 ContextEvent = Message | ToolResult
 
 
-def without_synthetic_calls(events: Iterable[Event]) -> Iterator[ContextEvent]:
+def without_synthetic_calls(events: Iterable[Event], unlisted: set[str] | None = None) -> Iterator[ContextEvent]:
     """Yield the messages and results among `events`, except for calls that no model made and their results.
 
-    Those calls are recorded for the audit only, and never appear in a runtime's list.
+    Those calls are recorded for the audit only, and never appear in a runtime's list. A caller that gives the events
+    in several parts passes the same set as `unlisted` each time.
     """
-    unlisted = set()
+    unlisted = set() if unlisted is None else unlisted
     for event in events:
         if isinstance(event, Message) and event.synthetic and event.tool_calls:
             unlisted.add(event.uuid)

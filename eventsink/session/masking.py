@@ -20,7 +20,7 @@ from eventsink.storage.reader import LogReader
 
 def needs_masking(log: LogReader, redact: Redact) -> bool:
     """Return whether `redact` would change any stored record."""
-    return any(_masked(fields, redact) != fields for fields, _, _ in log.forward())
+    return any(masked(fields, redact) != fields for fields, _, _ in log.forward())
 
 
 def mask_log(session: StoredSession, redact: Redact) -> None:
@@ -34,9 +34,18 @@ def mask_log(session: StoredSession, redact: Redact) -> None:
             raise EventSinkError(
                 f"Session {session.id!r} has collected records outside its log, which masking would discard."
             )
-        return log_lines(_masked_log(log, meta, redact))
+        return masked_lines(log, meta, redact)
 
     session.replace(make_lines, fresh_snapshot, is_masking=True)
+
+
+def masked_lines(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[bytes]:
+    return log_lines(_masked_log(log, meta, redact))
+
+
+def was_masked(session: StoredSession) -> bool:
+    with session.read() as log:
+        return "masked_from" in (log.header() or {})
 
 
 def _masked_log(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[Json]:
@@ -49,7 +58,7 @@ def _masked_log(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[J
         for lost in range(seq + 1, fields["seq"]):
             yield first if lost == 1 else to_draft(Repair(gaps=[], inherited=True, ts=fields["ts"])).fields
         seq = fields["seq"]
-        record = {name: value for name, value in _masked(fields, redact).items() if name not in ("more", "hash")}
+        record = {name: value for name, value in masked(fields, redact).items() if name not in ("more", "hash")}
         if seq == 1:
             record |= {name: first[name] for name in assigned}
         elif record["type"] == "repair":
@@ -57,11 +66,12 @@ def _masked_log(log: LogReader, meta: SessionMeta, redact: Redact) -> Iterator[J
         yield record | ({"more": True} if "more" in fields else {})
 
 
-def _masked(fields: Json, redact: Redact) -> Json:
+def masked(fields: Json, redact: Redact) -> Json:
+    """Return a stored record as it would be after `redact`, with its figures unchanged."""
     event = from_record(fields)
-    masked = to_draft(event, redact).fields
-    if masked == to_draft(event).fields:
+    changed = to_draft(event, redact).fields
+    if changed == to_draft(event).fields:
         return fields
     figures = without_text(fields) if fields["type"] in BILL_TYPES else {}
     figures.pop("tags", None)
-    return masked | figures | {name: fields[name] for name in ("seq", "more", "hash") if name in fields}
+    return changed | figures | {name: fields[name] for name in ("seq", "more", "hash") if name in fields}

@@ -228,3 +228,10 @@ def _limit(last: int) -> int:
     if last < 0:
         raise InvalidArgumentError(f"last must be 0 or more, not {last}.")
     return last
+
+
+def stored_session(reader: SessionReader) -> StoredSession:
+    """Return the session that a reader reads, for eventsink's own modules."""
+    if not isinstance(reader, SessionReader):
+        raise InvalidArgumentError("This takes a session from `store.session(id)` or `load_session(path)`.")
+    return reader._session  # noqa: SLF001 - this module's own

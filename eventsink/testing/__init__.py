@@ -1,6 +1,6 @@
 """This package helps to test programs and importers that use eventsink."""
 
+from eventsink.disk.memory import MemoryFileSystem
 from eventsink.testing.importers import check_importer
-from eventsink.testing.memory import MemoryFileSystem
 
 __all__ = ["MemoryFileSystem", "check_importer"]

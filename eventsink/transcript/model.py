@@ -83,6 +83,7 @@ class TranscriptModel(Projection):
 
     Attributes:
         state: The fold of the records that could be read.
+        load: A function that gives a record that was applied, by its offset.
         left_out: How many records have no item, because they are of no interest.
     """
 
@@ -97,7 +98,7 @@ class TranscriptModel(Projection):
         self._entries = EntryReader(self._turn.number)
         self._last_seq: int | None = None if self._first_turn else 0
         self._kept: dict[int, ParsedRecord] = {}
-        self._load = self._given_load or self._kept.__getitem__
+        self.load = self._given_load or self._kept.__getitem__
         self._lanes: defaultdict[str | None, _LaneItems] = defaultdict(_LaneItems)
         self._messages: dict[str, MessageItem] = {}
         self._responses: dict[str, BilledResponse] = {}
@@ -136,7 +137,7 @@ class TranscriptModel(Projection):
             self._note_call_ids(entry)
         if amount:
             self._charge(entry, amount, offset)
-        self._add(entry, NoteItem(self._load, seq, offset), context)
+        self._add(entry, NoteItem(self.load, seq, offset), context)
 
     def _start_turn(self, number: int) -> None:
         self._turn = TranscriptTurn(number)
@@ -176,7 +177,7 @@ class TranscriptModel(Projection):
 
     def _add_message(self, message: ev.Message, entry: TranscriptEntry, offset: int) -> None:
         place, lane = self._place(message), self._lanes[message.agent_id]
-        item = self._messages[message.uuid] = MessageItem(self._load, place, message.seq or 0, offset, message.ts)
+        item = self._messages[message.uuid] = MessageItem(self.load, place, message.seq or 0, offset, message.ts)
         item.calls = tuple(self._new_call(run, place) for run in entry.runs)
         if message.role == "assistant" and not message.synthetic and lane.idle_since and lane.idle_since < message.ts:
             item.began_at = lane.idle_since
@@ -201,7 +202,7 @@ class TranscriptModel(Projection):
             note, its_place = self._early_approvals.pop(run.id)
             if not run.asked:  # the call shows the decision
                 _replace(its_place.items, note, ())
-        call = self._calls[run] = CallItem(self._load, place, run)
+        call = self._calls[run] = CallItem(self.load, place, run)
         if _depth(place) < _MAX_DEPTH:
             self._starters[_depth(place)].append(call)
         return call
@@ -211,7 +212,7 @@ class TranscriptModel(Projection):
             call = self._new_call(run, self._place(result))
             call.place.items.append(call)
         if call.result_offset is not None and (earlier := call.result):  # the latest result is the one that counts
-            insort(call.place.items, NoteItem(self._load, earlier.seq or 0, call.result_offset), key=_seq_of)
+            insort(call.place.items, NoteItem(self.load, earlier.seq or 0, call.result_offset), key=_seq_of)
         call.result_offset = offset
         call.finished_at = (result.audit and result.audit.finished_at) or (run.answer.ts if run.answer else result.ts)
 
@@ -227,7 +228,7 @@ class TranscriptModel(Projection):
             if response:  # a usage that was lost and sent again comes after its corrections
                 self._move(response, turn, place)
             else:
-                response = self._responses[uuid] = BilledResponse(self._load, turn, place)
+                response = self._responses[uuid] = BilledResponse(self.load, turn, place)
                 place.responses.append(response)
             response.is_side_call = "agent_id" in fields or bool(named and "agent" in fields and not message)
             if message:

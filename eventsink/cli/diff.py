@@ -1,0 +1,59 @@
+"""This module is the `diff` command."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from eventsink.cli.common import AsJson, busy, exit_if, open_store, print_json, print_lines, resolve, terminal_width
+from eventsink.comparison.sessions import compare_sessions
+from eventsink.errors import DamagedLogError, InvalidArgumentError, SessionNotFoundError
+from eventsink.render.comparison import comparison_lines
+from eventsink.session.reader import SessionReader
+from eventsink.store import EventStore
+from eventsink.transfer.fixtures import load_session
+
+_SIDE = "An id, a unique prefix, `last`, or a file from `export --format eventsink`."
+
+
+def diff(
+    context: typer.Context,
+    a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The same, for the session to compare with A.")],
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Ignore text that matches, such as a date. Repeatable."),
+    ] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=0, help="Show this many differences. JSON has all.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Show where two sessions part, and how their cost, tokens, time and failures differ.
+
+    The exit status is 0 if they behaved alike, 1 if they did not, and 2 if they could not be compared.
+
+    \b
+    Examples:
+      eventsink diff ticket-42 ticket-42-retry
+      eventsink diff tests/cases/refund.jsonl last --ignore '\\d{4}-\\d\\d-\\d\\d'
+    """
+    store = open_store(context)
+    gc.set_threshold(100_000)  # most of what is read is kept to the end
+    try:
+        sessions = _session(store, a), _session(store, b)
+        with busy("Comparing"):
+            comparison = compare_sessions(*sessions, ignore=ignore or ())
+    except (DamagedLogError, SessionNotFoundError) as error:  # status 1 would say that they differ
+        raise InvalidArgumentError(str(error)) from None
+    if as_json:
+        print_json(comparison.to_json())
+    else:
+        print_lines(comparison_lines(comparison, limit, terminal_width()))
+    exit_if(comparison.differences)
+
+
+def _session(store: EventStore, name: str) -> SessionReader:
+    is_file = Path(name).suffix == ".jsonl" and name not in store
+    return load_session(name) if is_file else store.session(resolve(store, name))

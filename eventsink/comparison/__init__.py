@@ -1,0 +1,1 @@
+"""This package compares what two sessions did, whatever their ids and times."""
