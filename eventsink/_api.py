@@ -42,6 +42,7 @@ from eventsink.errors import MaskedArgumentsError as MaskedArgumentsError
 from eventsink.errors import NothingToImportError as NothingToImportError
 from eventsink.errors import PriceFileError as PriceFileError
 from eventsink.errors import RecordTooLargeError as RecordTooLargeError
+from eventsink.errors import RerunStoppedError as RerunStoppedError
 from eventsink.errors import SequenceConflictError as SequenceConflictError
 from eventsink.errors import SessionDeletedError as SessionDeletedError
 from eventsink.errors import SessionExistsError as SessionExistsError
@@ -118,6 +119,7 @@ from eventsink.render.export import export_session as export_session
 from eventsink.render.pages.cost import export_cost_page as export_cost_page
 from eventsink.repricing import RepriceReport as RepriceReport
 from eventsink.repricing import reprice as reprice
+from eventsink.rerun.result import RerunResult as RerunResult
 from eventsink.session.exchanges import Exchange as Exchange
 from eventsink.session.following import Update as Update
 from eventsink.session.many import SkippedSession as SkippedSession

@@ -178,6 +178,10 @@ class MaskedArgumentsError(EventSinkError):
     """A tool was about to run on arguments that redaction had changed."""
 
 
+class RerunStoppedError(EventSinkError):
+    """A rerun cannot go on safely. It is raised inside the agent, and `rerun` returns the reason in its result."""
+
+
 class UncheckedToolsWarning(UserWarning):
     """A session was resumed with tools, but holds no tool hash to compare them with."""
 

@@ -60,7 +60,7 @@ class Difference:
         records = " and ".join(str(seq) for seq in (self.before_seq, self.after_seq) if seq is not None)
         change = "new" if self.before is None else "missing" if self.after is None else "changed"
         again = f", and so in {self.repeats} later request(s)" if self.repeats else ""
-        place = f"Turn {self.turn}, {lane}, {'records' if change == 'changed' else 'record'} {records}"
+        place = f"Turn {self.turn}, {lane}" + (records and f", record{'s' * (change == 'changed')} {records}")
         heading = f"{place}: {change}: {_SUBJECTS[self.kind].format(self.name)}{again}"
         return "\n  ".join([heading, *_diff(self.before, self.after)])
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from eventsink.delivery import HeldSession, StepEvents
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import LeaseLostError, WriterClosedError
+from eventsink.errors import LeaseLostError, RerunStoppedError, WriterClosedError
 from eventsink.events import Event
 from eventsink.events.codec import Redact
 from eventsink.session.reader import SessionReader
@@ -22,6 +23,9 @@ from eventsink.threads import in_thread
 T = TypeVar("T")
 
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
+
+# While an agent is rerun, this is the sink of the new run. Its own recorders must not reach their real stores.
+only_sink: ContextVar[SessionPersistenceSink | None] = ContextVar("only_sink", default=None)
 
 _order_locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
@@ -113,6 +117,8 @@ class Channel:
         return query(self.reader) if self.stored.exists() else None
 
     def _check_open(self) -> None:
+        if only_sink.get() not in (None, self.sink):
+            raise RerunStoppedError(f"A rerun may not record in session {self.session_id!r}, through another adapter.")
         if self.sink.closed:
             raise WriterClosedError("The sink is closed, so this run would not be recorded. Close it after the run.")
 

@@ -74,6 +74,13 @@ def is_postgres(backend: Backend) -> TypeGuard[PostgresBackend]:
     return is_url(str(backend.location))
 
 
+def memory_backend() -> Backend:
+    """Return a new, empty backend that lasts as long as anything refers to it."""
+    from eventsink.disk.memory import MemoryFileSystem
+
+    return open_backend("/in-memory", MemoryFileSystem())
+
+
 def session_in_folder(session_dir: PathLike) -> StoredSession:
     if is_url(session_dir):
         raise InvalidArgumentError("A session in PostgreSQL has no folder. Use EventStore(url).resume(session_id).")

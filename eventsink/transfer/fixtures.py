@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
+from typing import cast
 
-from eventsink.disk.filesystem import PathLike, make_dirs, replace_file
+from eventsink.disk.filesystem import Folder, PathLike, make_dirs, replace_file
 from eventsink.disk.lines import chunks
-from eventsink.disk.memory import MemoryFileSystem
 from eventsink.errors import DamagedLogError, InvalidArgumentError, storage_errors
 from eventsink.events.codec import Redact
-from eventsink.session.backends import as_folder, open_backend
+from eventsink.session.backends import as_folder, memory_backend
 from eventsink.session.masking import masked_lines
 from eventsink.session.reader import SessionReader
 from eventsink.session.state import catch_up
@@ -23,7 +22,6 @@ from eventsink.storage.ids import session_key
 from eventsink.transfer.exporting import ExportReport, write_files
 
 _MARK = "eventsink_fixture"
-_stores = count(1)
 
 
 def export_fixture(session: StoredSession, path: PathLike, *, overwrite: bool, redact: Redact | None) -> ExportReport:
@@ -62,7 +60,8 @@ def load_session(path: PathLike) -> SessionReader:
         ) from None
     if not is_known:
         raise InvalidArgumentError(f"{file} was written by a newer eventsink. Upgrade eventsink.")
-    session = open_backend(f"/in-memory-{next(_stores)}", fs := MemoryFileSystem()).session(session_id)
+    session = memory_backend().session(session_id)
+    fs = cast("Folder", session.backend.folder).fs
     make_dirs(fs, as_folder(session.location))
     log_bytes = "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
     replace_file(fs, as_folder(session.log_location), log_bytes)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -21,10 +23,14 @@ from eventsink.runtimes.loop.apis import APIS, ApiName, as_call
 from eventsink.runtimes.loop.message_list import MessageList
 from eventsink.runtimes.loop.request import RecordedRequest
 from eventsink.runtimes.loop.responses import LoopResponse
-from eventsink.runtimes.loop.state import LoopState
+from eventsink.runtimes.loop.serving import Sending, servable, serve_tool
+from eventsink.runtimes.loop.state import LoopState, current_rerun
 from eventsink.runtimes.loop.tools import ErrorTypes, RecordedCall
 from eventsink.session.reader import SessionReader
 from eventsink.threads import in_thread
+
+if TYPE_CHECKING:
+    from eventsink.rerun.matching import Rerun
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,17 +70,35 @@ class EventSinkRecorder:
         if api not in APIS:
             raise InvalidArgumentError(f"api must be one of {', '.join(map(repr, APIS))}, not {api!r}.")
         self.session_id, form = session_id, APIS[api]
-        run = RunRecorder(
-            session_id,
-            store,
-            program="loop",
-            codec=Codec(form.to_event, form.to_item, form.answered_call),
-            tags=tags,
-            side_effects=side_effects,
-            agent_id=agent_id,
-            agent=agent,
-        )
-        self._loop = LoopState(run, form, provider, MessageList(form))
+        self._lane = agent_id
+
+        def open_state(session_id: str, store: Target, rerun: Rerun | None = None) -> LoopState:
+            run = RunRecorder(
+                session_id,
+                store,
+                program="loop",
+                codec=Codec(form.to_event, form.to_item, form.answered_call),
+                tags=tags,
+                side_effects=side_effects,
+                agent_id=agent_id,
+                agent=agent,
+            )
+            return LoopState(run, form, provider, MessageList(form), rerun)
+
+        self._open_state = open_state
+        self._own = self._loop if current_rerun.get() else open_state(session_id, store)
+
+    @property
+    def _loop(self) -> LoopState:
+        """This is the recorder's own state, unless a rerun is under way, which takes the place of its session."""
+        if (active := current_rerun.get()) is None:
+            return self._own
+        active.session_id = active.session_id or self.session_id
+        if active.session_id != self.session_id:
+            active.rerun.stop(f"the agent records in a second session, {self.session_id!r}, which the recording lacks.")
+        if self._lane not in active.lanes:
+            active.lanes[self._lane] = self._open_state(active.rerun.session_id, active.rerun.sink, active.rerun)
+        return active.lanes[self._lane]
 
     @property
     def reader(self) -> SessionReader:
@@ -92,7 +116,9 @@ class EventSinkRecorder:
         """
         loop = self._loop
         if loop.run.internals.is_deleted(None):
-            loop = self._loop = LoopState(loop.run.next_run(), loop.api, loop.provider, MessageList(loop.api))
+            loop = self._own = LoopState(
+                loop.run.next_run(), loop.api, loop.provider, MessageList(loop.api), loop.rerun
+            )
         return loop.api.join(loop.run.messages(turns=turns, clean_surrogates=clean_surrogates, mend=False))
 
     async def messages_async(self, *, turns: int | None = None, clean_surrogates: bool = False) -> list[Any]:
@@ -119,6 +145,40 @@ class EventSinkRecorder:
                 f"request needs the list of messages, which it mends in place, not a {type(messages).__name__}."
             )
         return RecordedRequest(self._loop, messages, model, parameters)
+
+    def send(
+        self, create: Callable[..., Any], /, *, on_text: Callable[[str], object] | None = None, **parameters: Any
+    ) -> RecordedRequest:
+        """Make one request inside `request`, and return it with its `reply`. A rerun can serve this from its recording.
+
+        Args:
+            create: The client's function, such as `client.chat.completions.create`. It may return a stream.
+            on_text: A function that is called with each piece of a stream's text.
+            parameters: The keywords for `create`.
+        """
+        with (sending := Sending(self.request(**parameters), parameters)).request as request:
+            if (text := sending.serve()) is not None:
+                _tell(on_text, text)
+            elif isinstance(response := create(**parameters), Mapping | BaseModel):
+                request.response = response
+            else:
+                for chunk in response:
+                    _tell(on_text, request.add(chunk))
+        return request
+
+    async def send_async(
+        self, create: Callable[..., Any], /, *, on_text: Callable[[str], object] | None = None, **parameters: Any
+    ) -> RecordedRequest:
+        """Do as `send` does with `on_text` and `parameters`, for a client whose `create` is async."""
+        async with (sending := Sending(self.request(**parameters), parameters)).request as request:
+            if (text := await in_thread(sending.serve) if self._loop.rerun else None) is not None:
+                _tell(on_text, text)
+            elif isinstance(response := await create(**parameters), Mapping | BaseModel):
+                request.response = response
+            else:
+                async for chunk in response:
+                    _tell(on_text, request.add(chunk))
+        return request
 
     def record(self, messages: Iterable[Any], response: Any = None) -> None:
         """Make the context equal to a list of messages, by writing only what is new.
@@ -149,6 +209,26 @@ class EventSinkRecorder:
         made, has_id = as_call(call)
         return RecordedCall(self._loop, made.model_copy(update={"masked": None}), has_id, catch, call)
 
+    def run_tool(self, call: Any, function: Callable[..., Any], *, catch: ErrorTypes = ()) -> RecordedCall:
+        """Run a tool inside `tool`, and return that run with its `reply`. A rerun can serve this from its recording.
+
+        Args:
+            call: The model's call of the tool, in any API's form.
+            function: The tool. It gets the call's arguments as keywords.
+            catch: The exception types to record as the tool's error without raising them.
+        """
+        with servable(self.tool(call, catch=catch)) as run:
+            if not serve_tool(run):
+                run.result = function(**run.arguments or {})
+        return run
+
+    async def run_tool_async(self, call: Any, function: Callable[..., Any], *, catch: ErrorTypes = ()) -> RecordedCall:
+        """Do as `run_tool` does with `call` and `catch`, for a `function` that is async."""
+        async with servable(self.tool(call, catch=catch)) as run:
+            if not serve_tool(run):
+                run.result = await function(**run.arguments or {})
+        return run
+
     def audited(self, function: Callable[P, T]) -> Callable[P, T]:
         """Wrap `function`, plain or async, so that each call is recorded as a run of the tool with its name."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -156,17 +236,21 @@ class EventSinkRecorder:
         signature = inspect.signature(function)
 
         def running(*args: Any, **kwargs: Any) -> RecordedCall:
-            return self.tool(function.__name__, _by_name(signature, args, kwargs))
+            return servable(self.tool(function.__name__, _by_name(signature, args, kwargs)))
 
         @wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> Any:
             with running(*args, **kwargs) as call:
+                if serve_tool(call):
+                    return _as_returned(call.result, signature)
                 call.result = function(*args, **kwargs)
             return call.result
 
         @wraps(function)
         async def run_async(*args: P.args, **kwargs: P.kwargs) -> Any:
             async with running(*args, **kwargs) as call:
+                if serve_tool(call):
+                    return _as_returned(call.result, signature)
                 call.result = await cast("Any", function(*args, **kwargs))
             return call.result
 
@@ -255,6 +339,19 @@ class EventSinkRecorder:
             step.add(*loop.counter.for_record(step, response, reply.uuid if isinstance(reply, Message) else None))
 
         return record
+
+
+def _tell(on_text: Callable[[str], object] | None, text: str) -> None:
+    if on_text and text:
+        on_text(text)
+
+
+def _as_returned(result: Any, signature: inspect.Signature) -> Any:
+    """Return a recorded result as the function gave it. A dict or a list was stored as its `json.dumps`."""
+    if isinstance(result, str) and result[:1] in "[{" and signature.return_annotation not in (str, "str"):
+        with suppress(ValueError):
+            return value if json.dumps(value := json.loads(result)) == result else result
+    return result
 
 
 def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Json) -> Json:

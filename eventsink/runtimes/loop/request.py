@@ -17,7 +17,7 @@ from eventsink.recording.step import Step
 from eventsink.runtimes.loop.mending import MendedList, mend
 from eventsink.runtimes.loop.parameters import continues_on_server, request_fields
 from eventsink.runtimes.loop.responses import LoopResponse
-from eventsink.runtimes.loop.sdk_values import field_at
+from eventsink.runtimes.loop.sdk_values import as_sent, field_at
 from eventsink.runtimes.loop.state import LoopState
 
 _LEFT_UNREAD = "the stream was not read to its end"
@@ -40,6 +40,8 @@ class RecordedRequest:
         self._on_server: list[Json] = []  # the items that the provider has, which the caller's list follows
         self._sent: list[Json] = []
         self._counted: tuple[Usage, str | None] | None = None
+        self._can_be_served = False
+        self._served: tuple[list[Json], list[Usage], Any] | None = None  # a rerun's reply, usage and failed status
 
     @property
     def response(self) -> Any:
@@ -60,6 +62,8 @@ class RecordedRequest:
     @property
     def reply(self) -> list[Any]:
         """These are the messages to add to the list, as dicts. There are none until the response is complete."""
+        if self._served:
+            return list(as_sent(self._served[0]))
         is_streamed = isinstance(self._response, Usage) and self._stream.is_complete
         return self._loop.api.reply_in(self._stream.response() if is_streamed else self.response)
 
@@ -106,6 +110,8 @@ class RecordedRequest:
         if self._running:
             raise InvalidArgumentError("This request has been made. Call recorder.request again for another attempt.")
         loop, mended = self._loop, None
+        if loop.rerun and not self._can_be_served:
+            loop.rerun.stop("`with recorder.request(...)` runs the real client. Use `recorder.send` there.")
         version, checked = loop.messages.read(self._messages), len(loop.last_sent)
         loop.messages.stored_reply = []
         checked = checked if version.items[:checked] == loop.last_sent else 0
@@ -152,6 +158,11 @@ class RecordedRequest:
         loop, given, running = self._loop, self.response, self._running
         assert running
         step.internals.reports_failure = error is not None
+        if self._served:
+            _, usage, status = self._served
+            if error:
+                return step.fail_request(running, error, usage=usage, status=status)
+            return step.finish_request(running, usage, self._record_reply(step, None))
         response = None if given is None else LoopResponse(given, loop.api, loop.provider)
         is_cut_short = self._has_chunks and not self._stream.is_complete
         if (error and response is None) or (is_cut_short and not (response and response.is_final)):
@@ -161,6 +172,7 @@ class RecordedRequest:
             step.fail_request(running, problem, usage=response.usages())
         else:
             self._finish(step, running, response, self._record_reply(step, response))
+        return None
 
     def _end_without_reply(self, step: Step, invalid: InvalidEventError) -> None:
         """Count a response although its reply cannot be stored. If its usage is what cannot be, mark it."""

@@ -42,6 +42,7 @@ class RecordedCall:
         self.result: Any = ""
         self._loop, self._call, self._has_id, self._catch, self._source = loop, call, has_id, catch, source
         self._reply: Json | None = None
+        self._asked, self._can_be_served = call, False  # the model's own call, to which a program may add arguments
 
     @property
     def reply(self) -> Json:
@@ -72,9 +73,11 @@ class RecordedCall:
         return isinstance(error, self._catch)
 
     def _start(self, step: Step) -> RunningTool:
-        call = self._call
+        call, rerun = self._call, self._loop.rerun
+        if rerun and not self._can_be_served and not (rerun.is_tool_live(call.name) and not rerun.answer(call)):
+            rerun.stop(f"`with recorder.tool(...)` would run {call.name} for real. Use `recorder.run_tool` there.")
         if not self._has_id and (made := recorded_call(step.internals.conversation, call)):
-            call = call.model_copy(update={"id": made.id})
+            call, self._asked = call.model_copy(update={"id": made.id}), made
         return step.start_tool(call, is_listed=self._source is not None)
 
     def _begin(self, tool: RunningTool) -> Self:

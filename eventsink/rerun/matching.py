@@ -1,0 +1,279 @@
+"""`Rerun` decides, for any runtime, what each request and each tool call of a rerun gets."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from eventsink.comparison.behaviour import Behaviour, read_behaviour
+from eventsink.comparison.differences import Difference
+from eventsink.comparison.sessions import compare_behaviour
+from eventsink.comparison.texts import Ignore, arguments_text, ignoring
+from eventsink.disk.filesystem import PathLike
+from eventsink.errors import InvalidArgumentError, RerunStoppedError
+from eventsink.events import Approval, Message, SessionStarted, ToolCall, ToolResult, Usage, redact_secrets
+from eventsink.events.base import now
+from eventsink.events.codec import Redact
+from eventsink.events.redaction import MASK
+from eventsink.recording.audit import describe
+from eventsink.recording.channel import only_sink
+from eventsink.recording.failures import causes
+from eventsink.rerun.errors import RecordedError, recorded_exception
+from eventsink.rerun.result import RerunResult
+from eventsink.rerun.script import Script, ScriptedCall, ScriptedResponse, ScriptedTurn
+from eventsink.session.backends import memory_backend
+from eventsink.session.masking import was_masked
+from eventsink.session.reader import SessionReader, stored_session
+from eventsink.sink import SessionPersistenceSink
+from eventsink.store import EventStore
+from eventsink.transfer.fixtures import load_session
+
+Mode = Literal["recorded", "live"]
+
+_LINKS = dict.fromkeys(("seq", "hash", "parent_uuid", "request_uuid", "message_uuid", "agent_id", "agent", "tags"))
+_ARGUMENTS_SHOWN = 200
+
+
+class StandIn(NamedTuple):
+    """This is what stands in for a tool that does not run: its recorded `result`, or else the caller's own `value`."""
+
+    result: ToolResult | None
+    value: Any = None
+
+    @property
+    def error(self) -> Exception | None:
+        """This is the exception to raise in the tool's place, if it raised one."""
+        audit = self.result and self.result.audit
+        return recorded_exception(audit.error) if audit and audit.error else None
+
+
+class Rerun:
+    """A rerun is one pass of an agent through a recording. `docs/rerun.md` explains the arguments.
+
+    A runtime's driver runs the agent on each of `turns()` inside `running`, and records it in `session_id` through
+    `sink`. Its stand-in model asks `response`, and its tool hook asks `answer`. Each returns None where the real one is
+    to be used. Once the rerun has stopped, both always raise, so a runtime that swallows the error gets no further.
+    """
+
+    def __init__(
+        self,
+        source: SessionReader | PathLike,
+        program: str,
+        native_formats: Collection[str],
+        *,
+        model: Mode,
+        tools: Mode | Collection[str],
+        live_from_turn: int | None,
+        answers: Mapping[str, Any] | None,
+        ignore: Ignore,
+        redact: Redact | None,
+        store: EventStore | None,
+    ) -> None:
+        if model not in ("recorded", "live") or (isinstance(tools, str) and tools not in ("recorded", "live")):
+            raise InvalidArgumentError('model is "recorded" or "live". So is tools, or it is a list of the live ones.')
+        self._fixture = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
+        recorded = stored_session(load_session(self._fixture) if self._fixture else source)  # type: ignore[arg-type]
+        self._redact, self._mask = redact or (redact_secrets if was_masked(recorded) else None), ignoring(ignore)
+        self._before = read_behaviour(recorded, self._redact)  # which refuses a damaged or a usage-only session
+        self._script = Script(recorded, program, native_formats)
+        if live_from_turn is not None and not 1 <= live_from_turn <= len(self._script.turns):
+            raise InvalidArgumentError(
+                f"live_from_turn must be one of the session's turns, 1 to {len(self._script.turns)}."
+            )
+        self._is_model_live, self._first_live_turn = model == "live" or bool(live_from_turn), live_from_turn or 1
+        self._tools, self._answers = tools, answers or {}
+        self._calls: defaultdict[tuple[str, str], list[ScriptedCall]] = defaultdict(list)
+        for each in self._script.calls:
+            self._calls[self._key(each.call)].append(each)
+        self._mutex, self._turn = threading.RLock(), self._script.turns[0]
+        self._lanes: dict[str | None, str | None] = {None: None}  # the recorded lane of each new one, in this turn
+        self._served_tools: set[str] = set()
+        self._stopped: str | None = None
+        self._is_cut_short = False
+        self.session_id = f"{recorded.id[:900]}-rerun-{os.urandom(4).hex()}"
+        self.sink = SessionPersistenceSink(store or EventStore(memory_backend()), strict=True, redact=self._redact)
+        self.sink.bus.emit(self.session_id, SessionStarted(parent_session_id=recorded.id, program=program))
+
+    @property
+    def session(self) -> SessionReader:
+        return self.sink.store.session(self.session_id)
+
+    def turns(self) -> Iterator[ScriptedTurn]:
+        """Yield the turns to run, until the rerun stops. A turn whose prompt the agent itself has added is skipped."""
+        while not self._stopped:
+            yield self._turn
+            if self._stopped or self._turn is self._script.turns[-1]:
+                return
+            self._begin(self._turn.number + 1)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Run the agent in this block. No other sink may be written, and an error that is new stops the rerun."""
+        token = only_sink.set(self.sink)
+        try:
+            yield
+        except Exception as error:
+            is_known = any(isinstance(each, RecordedError) for each in causes(error))
+            if not is_known and self._mask(describe(error)) != self._mask(self._turn.error or ""):
+                self._stopped = self._stopped or f"the agent raised {describe(error)}"
+        finally:
+            only_sink.reset(token)
+
+    def stop(self, reason: str) -> NoReturn:
+        self._stopped = self._stopped or reason
+        raise RerunStoppedError(f"The rerun has stopped: {self._stopped}")
+
+    def is_model_live(self) -> bool:
+        self._check_running()
+        return self._is_model_live and self._turn.number >= self._first_live_turn
+
+    def is_tool_live(self, name: str) -> bool:
+        self._check_running()
+        is_chosen = self._tools == "live" if isinstance(self._tools, str) else name in self._tools
+        return is_chosen and self._turn.number >= self._first_live_turn
+
+    def refuse_hosted_tools(self, names: Iterable[str]) -> None:
+        """Stop before a live model is offered tools that its provider runs, unless those are live too."""
+        if hosted := [name for name in names if not self.is_tool_live(name)]:
+            self.stop(f"the provider would run {', '.join(hosted)} for real. Remove that, or name it in tools=[...].")
+
+    def response(self, agent_id: str | None) -> ScriptedResponse | None:
+        """Return the next recorded response for a request that has just been stored in this lane."""
+        with self._mutex:
+            if agent_id is None:
+                self._follow_own_prompt()
+            if self.is_model_live():
+                return None
+            if not (waiting := self._turn.responses[self._recorded_lane(agent_id)]):
+                self.stop("the agent made a request that the recording lacks.")
+            if (response := waiting.pop(0)).is_lost:
+                self._reach_the_end()
+            return response
+
+    def answer(self, call: ToolCall) -> StandIn | None:
+        """Return what stands in for the tool of a call, which has the arguments that the model gave."""
+        with self._mutex:
+            made = self._find(call, lambda each: each.served < len(each.results))
+            if self.is_tool_live(call.name):
+                if (made and made.call.masked) or (self._redact and MASK in arguments_text(call.arguments)):
+                    self.stop(f"{call.name} is live, and redaction has changed the arguments of its call.")
+                return None
+            self._served_tools.add(call.name)
+            if made:
+                made.served += 1
+                return StandIn(made.results[made.served - 1])
+        if call.name in self._answers:
+            given = self._answers[call.name]
+            return StandIn(None, given(call.arguments) if callable(given) else given)
+        if self._find(call, lambda each: each.turn == self._turn.number and not each.results):
+            self._reach_the_end()
+        return self._stop_at_unknown(call)
+
+    def decisions(self, calls: Iterable[ToolCall]) -> list[Approval] | None:
+        """Return the recorded decision on each waiting call, or None if the recording left them waiting too."""
+        decided = []
+        for call in calls:
+            made = self._find(call, lambda each: each.turn == self._turn.number and not each.served)
+            made = made or self._find(call, lambda each: each.decision is not None and not each.served)
+            if made and made.decision:
+                decided.append(
+                    Approval(tool_call_id=call.id, **made.decision.model_dump(include={"decision", "by", "reason"}))
+                )
+            elif made and not made.results:
+                return None
+            elif (made or call.name in self._answers) and not self.is_tool_live(call.name):
+                decided.append(Approval(tool_call_id=call.id, decision="approved"))  # no tool runs on this
+            else:
+                self.stop(f"the call to {call.name} waits for a decision that the recording lacks.")
+        return decided
+
+    def result(self) -> RerunResult:
+        """End the rerun, and compare it with the recording."""
+        self.sink.close()
+        before, skipped = _without_subagents_of(self._before, self._served_tools)
+        comparison = compare_behaviour(before, read_behaviour(stored_session(self.session)), self._mask)
+        differences, turn = comparison.differences, self._turn.number
+        stopped = None if self._is_cut_short else self._stopped
+        if self._stopped:  # all that is missing from there on, and the stop's own error, say nothing more
+            differences = [each for each in differences if each.turn < turn or not _follows_from_a_stop(each, turn)]
+        if stopped:
+            differences.append(Difference("ending", "", turn, None, None, f"stopped: {stopped}", None, None))
+        notes = [f"The subagents of {name} did not run, since that tool was not live." for name in sorted(skipped)]
+        notes += [f"The recording breaks off in turn {turn}, so the rerun ended there."] * self._is_cut_short
+        return RerunResult(
+            self.session, differences, comparison.not_compared + notes, stopped, comparison, self._fixture, self._redact
+        )
+
+    def _begin(self, number: int) -> None:
+        self._turn, self._lanes = self._script.turns[number - 1], {None: None}
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            self.stop(self._stopped)
+
+    def _reach_the_end(self) -> NoReturn:
+        """Go on at the next turn where a crash ended this one, as the recording did, or else end the rerun."""
+        if self._turn is not self._script.turns[-1]:
+            raise RecordedError("the process ended here")
+        self._is_cut_short = True
+        self.stop("the recording breaks off here.")
+
+    def _stop_at_unknown(self, call: ToolCall) -> NoReturn:
+        arguments = self._key(call)[1][:_ARGUMENTS_SHOWN]
+        self.stop(
+            f"the recording has no call to {call.name} with {arguments}. Supply one with answers={{{call.name!r}: …}}."
+        )
+
+    def _follow_own_prompt(self) -> None:
+        """Move on if this turn has no response left and the agent has added the next turn's prompt by itself."""
+        if not self._turn.responses[None] and self._turn is not self._script.turns[-1]:
+            last, following = self.session.context(last=1), self._script.turns[self._turn.number].prompt
+            is_new = self.session.meta.turn_count > self._turn.number
+            if is_new and last and self._mask(last[0].text) == self._mask(following.text):
+                self._begin(self._turn.number + 1)
+
+    def _recorded_lane(self, agent_id: str | None) -> str | None:
+        """Pair a new subagent with the recorded one that began with the same message, or else with the next."""
+        if agent_id not in self._lanes:
+            free = [lane for lane in self._turn.responses if lane not in self._lanes.values()]
+            opening = [self._mask(each.text) for each in self.session.context(agent_id)[:1]]
+            alike = [lane for lane in free if [self._mask(self._turn.openings.get(lane, ""))] == opening]
+            if not free:
+                self.stop("the agent started a subagent that the recording lacks.")
+            self._lanes[agent_id] = (alike or free)[0]
+        return self._lanes[agent_id]
+
+    def _find(self, call: ToolCall, is_wanted: Callable[[ScriptedCall], bool]) -> ScriptedCall | None:
+        """Return a recorded call with this name and these arguments: of this turn if possible, and with the same id."""
+        alike = filter(is_wanted, self._calls.get(self._key(call), ()))
+        return min(alike, key=lambda each: (each.turn != self._turn.number, each.call.id != call.id), default=None)
+
+    def _key(self, call: ToolCall) -> tuple[str, str]:
+        if self._redact and isinstance(message := self._redact(Message(role="assistant", content=[call])), Message):
+            (call,) = message.tool_calls
+        return call.name, self._mask(arguments_text(call.arguments))
+
+
+def free_usage(response: ScriptedResponse) -> list[Usage]:
+    """Return a response's usage as copies that add to no total, since the recording's session has paid for it."""
+    return [usage.model_copy(update=_LINKS | {"inherited": True, "ts": now()}) for usage in response.usage]
+
+
+def _follows_from_a_stop(difference: Difference, turn: int) -> bool:
+    is_own_error = RerunStoppedError.__name__ in (difference.after or "")
+    return difference.turn > turn or difference.after is None or is_own_error
+
+
+def _without_subagents_of(behaviour: Behaviour, tools: Collection[str]) -> tuple[Behaviour, set[str]]:
+    """Leave out what happened inside these tools, and return the names of those that had subagents."""
+    lanes = {action.lane for turn in behaviour.turns for action in turn.actions if action.lane}
+    inside = {lane: name for lane in lanes for name in reversed(lane.split("/")) if name in tools}
+    turns = [
+        turn._replace(actions=[each for each in turn.actions if each.lane not in inside]) for turn in behaviour.turns
+    ]
+    return behaviour._replace(turns=turns), set(inside.values())
