@@ -192,7 +192,9 @@ class _ActionReader:
                 ("model", ""): request.model or "",
                 ("settings", ""): value_text(settings or ""),
                 ("instructions", ""): value_text(request.instructions or ""),
-            } | {("tool", _tool_name(tool)): value_text(tool) for tool in sorted(request.tools or (), key=_tool_name)}
+            }
+            for tool in sorted(request.tools or (), key=_tool_name):
+                self._texts[parts]["tool", _tool_name(tool)] = value_text(tool)
         own = (entry for entry in request.context or () if isinstance(entry, dict))
         lines = [f"with {entry.get('role', 'tool')}: {value_text(_without_call_ids(entry))}" for entry in own]
         lines += [f"without {count} of the earlier messages"] if (count := left_out(exchange)) else []

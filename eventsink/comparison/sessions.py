@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import itemgetter
 
 from eventsink.comparison.alignment import align
 from eventsink.comparison.behaviour import REQUEST_KINDS, Action, Behaviour, RunTotals, TurnActions, read_behaviour
@@ -90,9 +91,9 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
         kept = (each for each in turn.actions if has_requests or each.kind not in (*REQUEST_KINDS, "failure"))
         return TurnActions(turn.number, mask(turn.prompt), [each._replace(text=mask(each.text)) for each in kept])
 
-    sides = [[turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after)]
-    for a, b in align(*sides, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
-        pairs = list(align(a.actions if a else [], b.actions if b else [], lambda x: x[:4], lambda x: x[:3]))
+    first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
+    for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
+        pairs = list(align(a.actions if a else [], b.actions if b else [], itemgetter(0, 1, 2, 3), itemgetter(0, 1, 2)))
         calls = [(x and x.name, y and y.name) for x, y in pairs if (each := x or y) and each.kind == "call"]
         own = list(_differences(a, b, pairs))
         turns.append(

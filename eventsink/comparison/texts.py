@@ -23,7 +23,7 @@ _ID = re.compile(r"(?:^|_)(?:id|uuid|signature)$|^encrypted_")
 def ignoring(patterns: Ignore) -> Callable[[str], str]:
     """Return a function that puts one mark in the place of whatever any of the regular expressions matches."""
     try:
-        compiled = list(map(re.compile, [patterns] if isinstance(patterns, str | re.Pattern) else patterns))
+        compiled = [re.compile(each) for each in ([patterns] if isinstance(patterns, str | re.Pattern) else patterns)]
     except re.error as error:
         raise InvalidArgumentError(f"Cannot ignore {error.pattern!r}: {error}. Give a regular expression.") from None
 
