@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from operator import itemgetter
 
 from eventsink.comparison.alignment import align
 from eventsink.comparison.behaviour import REQUEST_KINDS, Action, Behaviour, RunTotals, TurnActions, read_behaviour
@@ -93,7 +92,7 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
 
     first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
     for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
-        pairs = list(align(a.actions if a else [], b.actions if b else [], itemgetter(0, 1, 2, 3), itemgetter(0, 1, 2)))
+        pairs = list(align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject))
         calls = [(x and x.name, y and y.name) for x, y in pairs if (each := x or y) and each.kind == "call"]
         own = list(_differences(a, b, pairs))
         turns.append(
@@ -107,6 +106,14 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
         if not each.has_requests and (before.has_requests or after.has_requests)
     ]
     return Comparison(_without_repeats(found), turns, before.totals, after.totals, not_compared)
+
+
+def _subject(action: Action) -> tuple[object, ...]:
+    return action.kind, action.lane, action.name
+
+
+def _with_its_text(action: Action) -> tuple[object, ...]:
+    return _subject(action), action.text
 
 
 def _differences(
