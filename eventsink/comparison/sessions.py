@@ -92,7 +92,8 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
 
     first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
     for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
-        pairs = list(align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject))
+        aligned = align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject)
+        pairs = list(aligned)
         calls = [(x and x.name, y and y.name) for x, y in pairs if (each := x or y) and each.kind == "call"]
         own = list(_differences(a, b, pairs))
         turns.append(
