@@ -37,6 +37,7 @@ Mode = Literal["recorded", "live"]
 
 _LINKS = dict.fromkeys(("seq", "hash", "parent_uuid", "request_uuid", "message_uuid", "agent_id", "agent", "tags"))
 _ARGUMENTS_SHOWN = 200
+_CRASH = "the recorded process ended here"
 
 
 class StandIn(NamedTuple):
@@ -178,9 +179,9 @@ class Rerun:
         """Return the recorded decision on each waiting call, or None if the recording left them waiting too."""
         decided = []
         for call in calls:
-            made = self._find(call, lambda each: each.turn == self._turn.number and not each.served)
-            made = made or self._find(call, lambda each: each.decision is not None and not each.served)
+            made = self._undecided(call)
             if made and made.decision:
+                made.decided_for = call.id
                 decided.append(
                     Approval(tool_call_id=call.id, **made.decision.model_dump(include={"decision", "by", "reason"}))
                 )
@@ -199,8 +200,9 @@ class Rerun:
         comparison = compare_behaviour(before, read_behaviour(stored_session(self.session)), self._mask)
         differences, turn = comparison.differences, self._turn.number
         stopped = None if self._is_cut_short else self._stopped
-        if self._stopped:  # all that is missing from there on, and the stop's own error, say nothing more
-            differences = [each for each in differences if each.turn < turn or not _follows_from_a_stop(each, turn)]
+        differences = [each for each in differences if _CRASH not in (each.after or "")]
+        if self._stopped:
+            differences = [each for each in differences if not _follows_from_a_stop(each, turn, bool(stopped))]
         if stopped:
             differences.append(Difference("ending", "", turn, None, None, f"stopped: {stopped}", None, None))
         notes = [f"The subagents of {name} did not run, since that tool was not live." for name in sorted(skipped)]
@@ -219,7 +221,7 @@ class Rerun:
     def _reach_the_end(self) -> NoReturn:
         """Go on at the next turn where a crash ended this one, as the recording did, or else end the rerun."""
         if self._turn is not self._script.turns[-1]:
-            raise RecordedError("the process ended here")
+            raise RecordedError(_CRASH)
         self._is_cut_short = True
         self.stop("the recording breaks off here.")
 
@@ -248,6 +250,10 @@ class Rerun:
             self._lanes[agent_id] = (alike or free)[0]
         return self._lanes[agent_id]
 
+    def _undecided(self, call: ToolCall) -> ScriptedCall | None:
+        """Return the recorded call whose decision this one may have. One approval never serves two calls."""
+        return self._find(call, lambda each: each.decided_for in (None, call.id) and not each.served)
+
     def _find(self, call: ToolCall, is_wanted: Callable[[ScriptedCall], bool]) -> ScriptedCall | None:
         """Return a recorded call with this name and these arguments: of this turn if possible, and with the same id."""
         alike = filter(is_wanted, self._calls.get(self._key(call), ()))
@@ -264,9 +270,11 @@ def free_usage(response: ScriptedResponse) -> list[Usage]:
     return [usage.model_copy(update=_LINKS | {"inherited": True, "ts": now()}) for usage in response.usage]
 
 
-def _follows_from_a_stop(difference: Difference, turn: int) -> bool:
+def _follows_from_a_stop(difference: Difference, turn: int, is_early: bool) -> bool:
+    """Return whether a difference is only the stop's own error, or something that an early stop left undone."""
+    is_undone = is_early and difference.after is None
     is_own_error = RerunStoppedError.__name__ in (difference.after or "")
-    return difference.turn > turn or difference.after is None or is_own_error
+    return difference.turn > turn or (difference.turn == turn and (is_undone or is_own_error))
 
 
 def _without_subagents_of(behaviour: Behaviour, tools: Collection[str]) -> tuple[Behaviour, set[str]]:

@@ -44,6 +44,7 @@ class ScriptedCall:
     decision: Approval | None = None
     results: list[ToolResult] = field(default_factory=list)
     served: int = 0
+    decided_for: str | None = None  # the id of the new call that has been given the decision
 
 
 @dataclass(slots=True)

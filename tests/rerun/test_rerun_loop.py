@@ -96,6 +96,36 @@ def test_the_example_passes_with_its_provider_gone_fails_on_a_change_and_never_r
     assert ([meta.id for meta in store.sessions()], store.session("ticket-42").meta.head) == (["ticket-42"], head)
 
 
+def test_a_recorded_approval_lets_a_live_tool_run_once_however_often_a_live_model_asks(api, store):
+    make = runpy.run_path(str(PROJECT / "examples" / "rerun_loop.py"))["SupportAgent"]
+    api.script += [Reply(calls=(ONE,)), Reply(), Reply(calls=(ONE,)), Reply(calls=(ONE,))]
+    with closing(openai.OpenAI(api_key="none", base_url=api.url, max_retries=0)) as client:
+        production, agent = (make(client.chat.completions.create, store) for _ in range(2))
+        production.answer("Please refund my order.")
+        (call,) = store.session("ticket-42").pending_interrupt().pending_tool_calls
+        production.decide([es.Approval(tool_call_id=call.id, decision="approved")])
+
+        result = rerun(agent.answer, store.session("ticket-42"), resume=agent.decide, model="live", tools="live")
+
+    assert (agent.refunded, "a decision that the recording lacks" in result.stopped) == (["1"], True)
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_request_that_a_crash_left_unanswered_is_no_difference_and_hides_none(store, is_last):
+    def agent(prompt, system="Be brief."):
+        recorder = EventSinkRecorder("s", store)
+        messages = [*recorder.messages(), {"role": "user", "content": prompt}]
+        recorder.send(partial(scripted, "Done."), messages=messages, system=system)
+
+    crashed = EventSinkRecorder("s", store).request([{"role": "user", "content": "a"}], system="Be brief.").__enter__()
+    crashed._loop.run.internals.give_up(crashed._running)
+    if not is_last:
+        agent("b")
+
+    rerun(agent, store.session("s")).assert_same()
+    assert kinds(rerun(partial(agent, system=None), store.session("s"))) == [(1, "instructions", "")]
+
+
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("name", CLIENTS)
 def test_a_recorded_rerun_sends_runs_and_costs_nothing(api, store, record, name, stream):
