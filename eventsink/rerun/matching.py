@@ -193,6 +193,11 @@ class Rerun:
                 self.stop(f"the call to {call.name} waits for a decision that the recording lacks.")
         return decided
 
+    def was_decided(self, call: ToolCall) -> bool:
+        """Return whether the recording has a decision on a waiting call."""
+        made = self._undecided(call)
+        return bool(made and made.decision)
+
     def result(self) -> RerunResult:
         """End the rerun, and compare it with the recording."""
         self.sink.close()

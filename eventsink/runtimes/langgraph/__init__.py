@@ -6,9 +6,10 @@ require("langgraph", extra="langgraph")
 
 from eventsink.recording.abilities import Abilities  # noqa: E402
 from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler  # noqa: E402
+from eventsink.runtimes.langgraph.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.langgraph.saver import EventSinkSaver  # noqa: E402
 from eventsink.runtimes.langgraph.tools import ToolAlreadyStartedError  # noqa: E402
 
 ABILITIES = Abilities()
 
-__all__ = ["ABILITIES", "EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError"]
+__all__ = ["ABILITIES", "EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError", "rerun"]

@@ -18,7 +18,7 @@ from langgraph.errors import GraphBubbleUp
 from eventsink.errors import AlreadyResumedError, EventSinkError, MaskedArgumentsError
 from eventsink.events import SideEffect
 from eventsink.events.values import Json
-from eventsink.recording.channel import Target
+from eventsink.recording.channel import Target, only_sink
 from eventsink.runtimes.langgraph import claims, nodes, pauses, tools
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.callers import blocking_callback, quick_callback
@@ -95,6 +95,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         Raises:
             AlreadyResumedError: The graph would resume a pause that another run has claimed.
         """
+        if self._is_set_aside():
+            return
         with self._starting(run_id, kwargs) as run:
             if not run.task:
                 self._start_outside_graph(run, run_id, inputs, kwargs.get("name") or "")
@@ -137,7 +139,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         `run_id` identifies the run, and `kwargs` holds its parent's id and its metadata. `serialized` and `query` are
         not used.
         """
-        self._start(run_id, kwargs)
+        if not self._is_set_aside():
+            self._start(run_id, kwargs)
 
     @blocking_callback
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **kwargs: Any) -> None:
@@ -172,6 +175,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         Raises:
             BudgetExceededError: A budget refuses the request.
         """
+        if self._is_set_aside():
+            return
         with self._starting(run_id, kwargs) as run, self._write(run) as batch:
             call, lane = model_call(serialized, messages[0], kwargs), batch.lane(run.namespace)
             sets_tools = lane is None and not run.root.has_set_tools and bool(call.parameters.get("tools"))
@@ -207,7 +212,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         try:
             if (run := self._runs.get(run_id)) and run.model:
                 with self._ending(run, run.model) as batch:
-                    batch.step.fail_request(run.model.request, error)
+                    run.model.fail(batch, error)
         finally:
             self._end(run_id, error)
 
@@ -225,6 +230,8 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             ToolAlreadyStartedError: An earlier run started this call, and it is not safe to repeat.
             MaskedArgumentsError: Redaction has changed the call's arguments.
         """
+        if self._is_set_aside():
+            return
         name = (serialized or {}).get("name") or kwargs.get("name") or ""
         call_id, arguments = kwargs.get("tool_call_id"), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
         with self._starting(run_id, kwargs) as run:
@@ -285,6 +292,10 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         if (run := self._runs.get(event.run_id)) and not event.checkpoint_ns:
             with self._write(run) as batch:
                 self._refuse_repeat(batch, run.root, {(c.agent_id, c.tool_call_id) for c in batch.thread.open_calls()})
+
+    def _is_set_aside(self) -> bool:
+        """Return whether this run belongs to a rerun that another handler records."""
+        return only_sink.get() not in (None, self._threads.sink)
 
     def _start(self, run_id: UUID, details: Json) -> CallbackRun:
         metadata, parent = details.get("metadata") or {}, self._runs.get(details.get("parent_run_id"))

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.messages.ai import add_usage
 from langchain_core.outputs import LLMResult
 
-from eventsink.events import ContextSet
+from eventsink.events import ContextSet, Usage
 from eventsink.events.values import Json
 from eventsink.recording.request_fields import Sent
 from eventsink.recording.requests import RunningRequest
@@ -45,24 +45,25 @@ class ModelRun:
     """
 
     request: RunningRequest
+    served: tuple[list[Usage], Any] | None = None  # the usage and the failed status that a rerun gives it
 
     def __init__(self, call: ModelCall, lane: str | None, *, is_summarizing: bool) -> None:
-        self._call, self._lane, self._is_summarizing = call, lane, is_summarizing
+        self._call, self.lane, self._is_summarizing = call, lane, is_summarizing
         self._counts: Any = None
         self._has_running_totals = self._has_chunks = False
 
     def start(self, batch: ThreadWrite, *, is_in_graph: bool, sets_tools: bool) -> None:
         """Put the request on record. With `sets_tools`, its tools become those of the session."""
-        call, prompt, lane = self._call, self._call.prompt, batch.thread.lanes[self._lane]
+        call, prompt, lane = self._call, self._call.prompt, batch.thread.lanes[self.lane]
         instructions = None
         if self._is_summarizing or (is_in_graph and lane.has_state):
             system = list(takewhile(lambda message: message.type == "system", prompt))
             if len(system) == 1 and not lane.known.shared_with(system):
                 instructions, prompt = system[0].content, prompt[1:]
-            known, rest = batch.find(prompt, self._lane, whole=True)
+            known, rest = batch.find(prompt, self.lane, whole=True)
         else:
-            known, rest = batch.find_or_record(prompt, self._lane, whole=True), []
-            batch.set_context(known, self._lane, final=True)
+            known, rest = batch.find_or_record(prompt, self.lane, whole=True), []
+            batch.set_context(known, self.lane, final=True)
         versions: list[Any] = known + [version for _, version in rest]
         is_context = None not in versions[len(known) :] and entries_of(versions) == lane.context
         settings = dict(call.parameters)
@@ -76,7 +77,7 @@ class ModelRun:
             instructions=instructions,
             tools=tools,
             sent=None if is_context and not lane.has_reworded else _sent(prompt, versions, lane),
-            agent_id=self._lane,
+            agent_id=self.lane,
             agent=batch.agent,
         )
 
@@ -103,17 +104,22 @@ class ModelRun:
         replies = [getattr(each, "message", None) or AIMessage(each.text) for each in generations]
         fields = {"synthetic": True} if self._is_summarizing else {}
         entries = [
-            batch.record(reply, self._lane, model=messages.model_of(reply, self._call.model), **fields).entry
+            batch.record(reply, self.lane, model=messages.model_of(reply, self._call.model), **fields).entry
             for reply in replies
         ]
         uuids: list[Any] = [entry.uuid for entry in entries]
         if self._is_summarizing and entries:  # the state will hold the summary in words of its own
-            lane = batch.thread.lanes[self._lane]
+            lane = batch.thread.lanes[self.lane]
             del lane.context[-len(entries) :]
-            batch.step.add(ContextSet(remove=uuids, agent_id=self._lane, reason="a summarizer's reply"))
+            batch.step.add(ContextSet(remove=uuids, agent_id=self.lane, reason="a summarizer's reply"))
         billed = replies[0] if replies else AIMessage("")
         billed = self._with_counts(billed) if self._has_running_totals else billed
-        batch.step.finish_request(self.request, usage_of(billed, self._call, response.llm_output), uuids)
+        usage = self.served[0] if self.served else usage_of(billed, self._call, response.llm_output)
+        batch.step.finish_request(self.request, usage, uuids)
+
+    def fail(self, batch: ThreadWrite, error: BaseException) -> None:
+        usage, status = self.served or (None, None)
+        batch.step.fail_request(self.request, error, usage=usage, status=status)
 
     def _with_counts(self, message: BaseMessage) -> BaseMessage:
         return message.model_copy(update={"usage_metadata": self._counts})

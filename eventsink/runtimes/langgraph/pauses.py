@@ -57,7 +57,7 @@ def pause(batch: ThreadWrite, checkpoint_id: str, asked: Json | None = None, rea
     questions = earlier | state.asked | (asked or {})
     batch.step.pause(
         calls,
-        "approval" if any(_asked(value, calls) for value in questions.values()) else reason,
+        "approval" if any(calls_asked_about(value, calls) for value in questions.values()) else reason,
         state={"checkpoint_id": checkpoint_id, "interrupts": questions},
         native_format=RUNTIME,
     )
@@ -107,7 +107,7 @@ def open_calls(thread: GraphThread) -> Iterator[ToolCall]:
 
 
 def _decisions(question: Any, answer: Any, pending: list[ToolCall]) -> Iterable[tuple[str, Any]]:
-    if asked := _asked(question, pending):
+    if asked := calls_asked_about(question, pending):
         answers = answer.get("decisions", [answer]) if isinstance(answer, dict) else []
         return zip(asked, answers, strict=True) if isinstance(answers, list) and len(answers) == len(asked) else ()
     if isinstance(answer, bool) and len(pending) == 1:
@@ -115,7 +115,7 @@ def _decisions(question: Any, answer: Any, pending: list[ToolCall]) -> Iterable[
     return ()
 
 
-def _asked(question: Any, pending: list[ToolCall]) -> list[str]:
+def calls_asked_about(question: Any, pending: list[ToolCall]) -> list[str]:
     """Return the ids of the calls that a question from `HumanInTheLoopMiddleware` is about.
 
     In its batched mode, the middleware gives no ids, so calls are matched by name and arguments.

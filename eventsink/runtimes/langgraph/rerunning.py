@@ -1,0 +1,143 @@
+"""This module drives a graph through a recorded session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command
+
+from eventsink.disk.filesystem import PathLike
+from eventsink.errors import InvalidArgumentError
+from eventsink.events import Approval, Interrupt, ToolCall
+from eventsink.events.codec import Redact
+from eventsink.events.values import Json
+from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT
+from eventsink.runtimes.langgraph.pauses import EDITED, calls_asked_about
+from eventsink.runtimes.langgraph.values import RUNTIME
+from eventsink.session.reader import SessionReader
+from eventsink.store import EventStore
+from eventsink.threads import in_thread
+
+if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
+    from eventsink.comparison.texts import Ignore
+    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
+
+_ADVICE = "Give rerun a resume= function that answers the interrupt."
+
+
+async def rerun(
+    agent: Any,
+    session: SessionReader | PathLike,
+    *,
+    model: Mode = "recorded",
+    tools: Mode | Collection[str] = "recorded",
+    live_from_turn: int | None = None,
+    answers: Mapping[str, Any] | None = None,
+    ignore: Ignore = (),
+    redact: Redact | None = None,
+    store: EventStore | None = None,
+    inputs: Callable[[BaseMessage], Any] | None = None,
+    resume: Callable[[Any], Any] | None = None,
+    config: RunnableConfig | None = None,
+    context: Any = None,
+    graph_store: BaseStore | None = None,
+) -> RerunResult:
+    """Run a graph again through the turns of a recorded session, and compare the two runs.
+
+    Only LangChain's chat models and tools are served from the recording. Any other code runs for real. The graph's own
+    checkpointer, store, cache and `EventSinkCallbackHandler` are set aside.
+
+    Args:
+        agent: A compiled graph, such as one from `create_agent`.
+        session: The recording: a stored session, or the path of a fixture.
+        model: `"recorded"` serves the recorded responses, and `"live"` asks the real model.
+        tools: `"recorded"` serves the recorded results, `"live"` runs every tool, and a list runs those that it names.
+        live_from_turn: Serve the recording before this turn, and from it on use the real model and the live `tools`.
+        answers: By a tool's name, the result of any call that the recording lacks, or a function of its arguments.
+        ignore: A regular expression, or several, for text that may differ, such as a date in a prompt.
+        redact: The redaction that the recording was stored with. A redacted fixture needs none.
+        store: Where to keep the new run. By default it is kept in memory.
+        inputs: A function that makes the graph's input of a turn's prompt. The default gives `{"messages": [prompt]}`.
+        resume: A function that gets an interrupt's value and returns its answer, in place of the recorded decisions.
+        config: The config of each run. Its `thread_id` is replaced.
+        context: The runtime context of each run.
+        graph_store: What stands in for the graph's long-term store. By default that is an empty one in memory.
+
+    Raises:
+        InvalidArgumentError: `agent` is not a graph, or the session is from another runtime or holds only its usage.
+        DamagedLogError: The session is damaged.
+    """
+    from langgraph.pregel import Pregel
+
+    from eventsink.rerun.matching import Rerun
+    from eventsink.runtimes.langgraph.interception import current_handler, install
+    from eventsink.runtimes.langgraph.serving import ServingHandler
+
+    if not isinstance(agent, Pregel):
+        raise InvalidArgumentError(f"rerun needs a compiled graph, and got a {type(agent).__name__}.")
+    install()
+    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
+    run = await in_thread(Rerun, session, RUNTIME, [FORMAT], **choices, ignore=ignore, redact=redact, store=store)
+    saver = InMemorySaver()
+    handler = ServingHandler(run, saver, graph_store or InMemoryStore())
+    graph = agent.copy({"checkpointer": saver, "store": graph_store or agent.store})
+    graph = graph.with_config(config).with_config(callbacks=[handler])
+    thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}
+    token = current_handler.set(handler)
+    try:
+        for turn in run.turns():
+            with run.running():
+                prompt = handler.message(turn.prompt)
+                await graph.ainvoke(inputs(prompt) if inputs else {CHANNEL: [prompt]}, thread, context=context)
+                while pause := await in_thread(run.session.pending_interrupt):
+                    questions = {each.id: each.value for each in (await graph.aget_state(thread)).interrupts}
+                    if (given := _answers(run, turn, pause, questions, resume)) is None:
+                        break
+                    await graph.ainvoke(Command(resume=given) if given else None, thread, context=context)
+    finally:
+        current_handler.reset(token)
+        result = await in_thread(run.result)
+    return result
+
+
+def _answers(
+    run: Rerun, turn: ScriptedTurn, pause: Interrupt, questions: Json, resume: Callable[[Any], Any] | None
+) -> Json | None:
+    """Return the answer to each question, by id, or None if the recording left the graph waiting too."""
+    pending = list(pause.pending_tool_calls)
+    if not questions:  # it is a breakpoint
+        goes_on = run.decisions(pending) is not None if pending else any(turn.responses.values())
+        return {} if goes_on else None
+    if resume:
+        return {name: resume(question) for name, question in questions.items()}
+    given = {name: _recorded_answer(run, question, pending) for name, question in questions.items()}
+    return {name: answer for name, answer in given.items() if answer is not None} or None
+
+
+def _recorded_answer(run: Rerun, question: Any, pending: list[ToolCall]) -> Json | bool | None:
+    by_id = {call.id: call for call in pending}
+    asked = [by_id[call_id] for call_id in calls_asked_about(question, pending)]
+    if (decisions := run.decisions(asked or pending)) is None:
+        return None
+    if asked:
+        made = [_as_decision(run, each) for each in decisions]
+        return made[0] if question.get("type") == "tool_approval" else {"decisions": made}
+    if len(pending) != 1 or not run.was_decided(pending[0]):  # a node's own code acts on this, so it is never guessed
+        run.stop(f"the graph asks {question!r:.200}, and the recording has no decision on that. {_ADVICE}")
+    return decisions[0].decision == "approved"
+
+
+def _as_decision(run: Rerun, approval: Approval) -> Json:
+    if approval.decision != "approved":
+        return {"type": "reject"} | ({"message": approval.reason} if approval.reason else {})
+    if approval.reason == EDITED:
+        run.stop(f"a reviewer edited a call, and the decision does not say how. {_ADVICE}")
+    return {"type": "approve"}

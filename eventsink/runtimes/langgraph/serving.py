@@ -1,0 +1,174 @@
+"""This module records a graph's rerun, and gives its models and tools what the recording holds."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
+from langchain_core.tools import BaseTool
+from langgraph.cache.base import BaseCache
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.store.base import BaseStore
+
+from eventsink.events import Message, ToolCall, ToolResult
+from eventsink.events.values import Json
+from eventsink.rerun.errors import recorded_exception
+from eventsink.rerun.matching import Rerun, free_usage
+from eventsink.runtimes.langgraph.callers import blocking_callback
+from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler
+from eventsink.runtimes.langgraph.messages import FORMAT, from_native
+from eventsink.runtimes.langgraph.runs import CallbackRun
+
+# The graph runs the tools whose types begin so. The provider runs any other.
+_RUN_BY_THE_GRAPH = ("function", "custom", "computer", "local_shell", "apply_patch", "bash", "text_editor", "memory")
+_DECLARATIONS = {"function_declarations", "functionDeclarations", "toolSpec", "cachePoint"}
+_HOSTED_PARAMETERS = ("mcp_servers", "web_search_options")
+
+
+@dataclass(slots=True)
+class ExpectedStart:
+    """This tells the handler that `left` more models or tools may start, since they have been intercepted.
+
+    The handler fills in a tool's `call`. `has_id` says whether the tool was given that call's id.
+    """
+
+    kind: str
+    left: int
+    call: ToolCall | None = None
+    has_id: bool = False
+
+
+_expected: ContextVar[ExpectedStart | None] = ContextVar("expected_start", default=None)
+
+
+@contextmanager
+def expected(kind: str, count: int = 1) -> Iterator[ExpectedStart]:
+    token = _expected.set(start := ExpectedStart(kind, count))
+    try:
+        yield start
+    finally:
+        _expected.reset(token)
+
+
+class ServingHandler(EventSinkCallbackHandler):
+    """This handler records a rerun. It stops any model or tool that starts without having been intercepted."""
+
+    def __init__(self, rerun: Rerun, saver: BaseCheckpointSaver[Any], graph_store: BaseStore) -> None:
+        super().__init__(rerun.sink, session_id=rerun.session_id)
+        self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
+        self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
+
+    def in_place_of(self, part: object) -> object:
+        """Return the rerun's own checkpointer or store for a graph's, and None for its cache."""
+        if isinstance(part, BaseCheckpointSaver):
+            return self._saver
+        return self._graph_store if isinstance(part, BaseStore) else None if isinstance(part, BaseCache) else part
+
+    def response(self, model: BaseChatModel, options: Json) -> ChatResult | None:
+        """Return the recorded response to a request that has started, or None if the model is to be asked."""
+        request = self._runs[options["run_manager"].run_id].model
+        assert request
+        request.served = [], "refused"  # so that it costs nothing if the rerun stops here
+        if (response := self._rerun.response(request.lane)) is None:
+            self._rerun.refuse_hosted_tools(_hosted_tools(model, options))
+            request.served = None
+            return None
+        request.served = free_usage(response), response.failure and response.failure.status
+        if response.failure:
+            raise recorded_exception(response.failure.error or response.failure.status)
+        return ChatResult(generations=[ChatGeneration(message=self.message(each)) for each in response.replies])
+
+    def tool_for(self, tool: BaseTool, start: ExpectedStart) -> BaseTool:
+        """Return a live tool as it is, and for any other a copy that checks its arguments and has no body."""
+        if self._rerun.is_tool_live(tool.name):
+            return tool
+        body = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run  # noqa: SLF001
+        if "Command" in str(getattr(body, "__annotations__", {}).get("return")):
+            self._rerun.stop(f"{tool.name} returns a Command, which is not recorded. Name it in tools=[...].")
+
+        def run(*_: Any, **__: Any) -> Any:
+            return self._result(start)
+
+        async def arun(*_: Any, **__: Any) -> Any:
+            return self._result(start)
+
+        stand_in = copy.copy(tool)
+        vars(stand_in).update(_run=run, _arun=arun, response_format="content")
+        return stand_in
+
+    def message(self, event: Message | ToolResult) -> BaseMessage:
+        """Return the LangChain message that a recorded event holds."""
+        if event.native_format != FORMAT or not isinstance(event.native, dict):
+            self._rerun.stop("the recording has a message that LangChain did not make.")
+        return from_native({"content": event.content, **event.native}, self._values)
+
+    @blocking_callback
+    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._admit("model", (kwargs.get("metadata") or {}).get("ls_model_name") or (serialized or {}).get("name"))
+        super().on_chat_model_start(serialized, messages, run_id=run_id, **kwargs)
+
+    @blocking_callback
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        for choice in response.generations[0]:
+            if isinstance(reply := getattr(choice, "message", None), AIMessage):
+                calls = (ToolCall(id=c["id"], name=c["name"], arguments=c["args"]) for c in reply.tool_calls if c["id"])
+                self._asked |= {call.id: call for call in calls}
+        super().on_llm_end(response, run_id=run_id, **kwargs)
+
+    @blocking_callback
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
+        name, call_id = (serialized or {}).get("name") or "", kwargs.get("tool_call_id")
+        start, arguments = self._admit("tool", name), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
+        start.call = self._asked.pop(call_id, None) or ToolCall(id=call_id or "none", name=name, arguments=arguments)
+        start.has_id = call_id is not None
+        if self._rerun.is_tool_live(name):  # this stops at arguments that redaction has changed
+            self._rerun.answer(start.call.model_copy(update={"name": name}))
+        super().on_tool_start(serialized, input_str, run_id=run_id, **kwargs)
+
+    def _start(self, run_id: UUID, details: Json) -> CallbackRun:
+        if (thread_id := (details.get("metadata") or {}).get("thread_id")) not in (None, self.session_id):
+            self._rerun.stop(f"the agent starts a run in another thread, {thread_id!r}, which the recording lacks.")
+        return super()._start(run_id, details)
+
+    def _admit(self, kind: str, name: object) -> ExpectedStart:
+        if (start := _expected.get()) is None or start.kind != kind or not start.left:
+            self._rerun.stop(f"the {kind} {name} started in a way that cannot be intercepted.")
+        start.left -= 1
+        return start
+
+    def _result(self, start: ExpectedStart) -> Any:
+        assert start.call
+        if (stand_in := self._rerun.answer(start.call)) is None:
+            self._rerun.stop(f"the call to {start.call.name}, which is live, was given to a tool that is not.")
+        if error := stand_in.error:
+            raise error
+        if (result := stand_in.result) is None:
+            return stand_in.value
+        if result.native_format != FORMAT:
+            return result.content
+        message = self.message(result)
+        assert isinstance(message, ToolMessage)
+        message.id, message.tool_call_id = None, start.call.id
+        return message if start.has_id else message.content
+
+
+def _hosted_tools(model: BaseChatModel, options: Json) -> Iterator[str]:
+    """Yield the names of the tools that the provider would run without the graph."""
+    given = vars(model) | (getattr(model, "model_kwargs", None) or {}) | options
+    given |= given.get("extra_body") or {}
+    yield from (name for name in _HOSTED_PARAMETERS if given.get(name))
+    for tool in given.get("tools") or ():
+        if not isinstance(tool, Mapping):
+            continue
+        if "type" not in tool:  # Gemini's and Bedrock's tools are named by their keys
+            yield from () if "name" in tool else sorted({key for key in tool if tool[key] is not None} - _DECLARATIONS)
+        elif not str(tool["type"]).startswith(_RUN_BY_THE_GRAPH):
+            yield tool.get("name") or tool["type"]

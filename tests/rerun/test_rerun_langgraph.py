@@ -1,0 +1,272 @@
+import asyncio
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context
+
+import openai
+import pytest
+from helpers import PROJECT
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware, ToolRetryMiddleware
+from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime
+from langchain_core.language_models import FakeListLLM
+from langchain_core.messages import AIMessageChunk, ToolMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command, interrupt
+from langgraph_parts import http_model
+from ledger_api import Reply
+from pydantic import BaseModel
+
+import eventsink as es
+from eventsink.runtimes import langgraph
+from eventsink.runtimes.langgraph import EventSinkCallbackHandler
+
+ONE, TWO = {"phone": "1"}, {"phone": "2"}
+CONFIG = {"configurable": {"thread_id": "s"}}
+refunded = []
+
+
+@tool
+def refund(phone: str) -> str:
+    """Pay an order back."""
+    refunded.append(phone)
+    if phone == "unknown":
+        raise KeyError(phone)
+    return f"refunded {phone}"
+
+
+def rerun(*arguments, **options):
+    return asyncio.run(langgraph.rerun(*arguments, **options))
+
+
+def graph_of(*nodes, **options):
+    builder = StateGraph(MessagesState).add_sequence(nodes).add_edge(START, nodes[0].__name__)
+    return builder.compile(**options)
+
+
+@pytest.fixture
+def model(api):
+    return http_model(api.url, "openai")
+
+
+@pytest.fixture
+def record(api, store):
+    def record(agent, *script, inputs=("Refund me.", "Thanks."), stream_mode="values"):
+        api.script += script
+        agent = agent.copy({"checkpointer": InMemorySaver()}).with_config(callbacks=[EventSinkCallbackHandler(store)])
+        for given in inputs:
+            with suppress(openai.RateLimitError):
+                list(
+                    agent.stream({"messages": given} if type(given) is str else given, CONFIG, stream_mode=stream_mode)
+                )
+        api.requests.clear()
+        refunded.clear()
+        return agent, store.session("s")
+
+    return record
+
+
+def test_the_example_passes_with_its_provider_gone_fails_on_a_change_and_never_refunds(
+    api, model, store, cli, tmp_path
+):
+    example = runpy.run_path(str(PROJECT / "examples" / "rerun_langgraph.py"))
+    make, check = example["make_agent"], example["check"]
+    api.script.append(Reply(calls=(ONE,)))
+    example["serve_customer"](make(model, store))
+    cli("export", "ticket-42", "--format", "eventsink", "-o", fixture := tmp_path / "refund.jsonl")
+    api.close()
+    head = store.session("ticket-42").meta.head
+
+    check(make(model, store), fixture)
+    with pytest.raises(AssertionError, match=r"- Be brief.\n  \+ Be rude."):
+        check(make(model, store, "Be rude."), fixture)
+    with pytest.raises(AssertionError, match=r'(?s)definition of tool refund.*\+ +"description": "Charges."'):
+        check(make(model, store, description="Charges."), fixture)
+
+    assert example["refunded"] == ["1"]
+    assert ([meta.id for meta in store.sessions()], store.session("ticket-42").meta.head) == (["ticket-42"], head)
+
+
+@pytest.mark.parametrize("stream_mode", ["values", "messages"])
+@pytest.mark.parametrize("name", ["openai", "openai-responses", "anthropic"])
+def test_a_recorded_rerun_sends_runs_and_costs_nothing(api, record, name, stream_mode):
+    retry = ToolRetryMiddleware(max_retries=1, initial_delay=0)
+    agent = create_agent(http_model(api.url, name), [refund], middleware=[retry])
+
+    result = rerun(*record(agent, Reply(calls=(ONE, TWO, {"phone": "unknown"}, {})), stream_mode=stream_mode))
+
+    result.assert_same()
+    meta = result.session.meta
+    assert (api.requests, refunded, meta.cost.requests, meta.cost.cost_usd, meta.turn_count) == ([], [], 0, 0, 2)
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_nodes_that_call_a_model_and_a_tool_directly_are_served(api, model, record, by_id):
+    def ask(state):
+        return {"messages": sum(model.bind_tools([refund]).stream(state["messages"]), AIMessageChunk(""))}
+
+    def act(state):
+        calls = state["messages"][-1].tool_calls
+        if by_id:
+            return {"messages": [refund.invoke(call) for call in calls]}
+        return {"messages": [ToolMessage(refund.invoke(call["args"]), tool_call_id=call["id"]) for call in calls]}
+
+    rerun(*record(graph_of(ask, act), Reply(calls=(ONE, TWO)))).assert_same()
+
+    assert (api.requests, refunded) == ([], [])
+
+
+def test_a_live_model_is_billed_and_stops_at_a_new_call_unless_it_is_answered(api, model, record):
+    recording = record(create_agent(model, [refund]), Reply(calls=(ONE,)))
+
+    api.script += [Reply(calls=(ONE,))]
+    (same := rerun(*recording, model="live")).assert_same()
+    api.script += [Reply(calls=(TWO,))]
+    assert "no call to refund" in rerun(*recording, model="live").stopped
+    api.script += [Reply(calls=(TWO,))]
+    assert rerun(*recording, model="live", answers={"refund": "no"}).stopped is None
+
+    assert (same.session.meta.cost.requests, refunded) == (3, [])
+    assert rerun(*recording, live_from_turn=2).session.meta.cost.requests == 1
+
+
+def test_a_hosted_tool_is_refused_before_a_live_request(api, model, record):
+    _, session = record(create_agent(model, [refund]))
+
+    result = rerun(create_agent(model, [refund, {"type": "web_search"}]), session, model="live")
+
+    assert ("would run web_search" in result.stopped, api.requests) == (True, [])
+
+
+def test_a_rejection_is_given_again_and_only_the_approved_live_tool_runs(model, record):
+    agent = create_agent(model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+    answer = Command(resume={"decisions": [{"type": "reject", "message": "No."}, {"type": "approve"}]})
+
+    rerun(*record(agent, Reply(calls=(ONE, TWO)), inputs=["Refund me.", answer]), tools="live").assert_same()
+
+    assert refunded == ["2"]
+
+
+@pytest.mark.parametrize("answer", [False, "no"])
+def test_a_nodes_own_question_is_never_answered_by_a_guess(model, record, answer):
+    heard = []
+
+    def ask(state):
+        return {"messages": model.bind_tools([refund]).invoke(state["messages"])}
+
+    def review(state):
+        heard.append(interrupt("Sure?"))
+        return {"messages": ToolMessage("declined", tool_call_id=state["messages"][-1].tool_calls[0]["id"])}
+
+    recording = record(graph_of(ask, review), Reply(calls=(ONE,)), inputs=["Refund me.", Command(resume=answer)])
+    result = rerun(*recording)
+    if answer:
+        assert "resume=" in result.stopped
+        result = rerun(*recording, resume=lambda question: answer)
+
+    result.assert_same()
+    assert heard == [answer, answer]
+
+
+def test_a_breakpoint_is_passed_as_recorded(model, record):
+    agent = create_agent(model, [refund], interrupt_before=["tools"])
+
+    rerun(*record(agent, Reply(calls=(ONE,)), inputs=["Refund me.", None])).assert_same()
+
+    assert refunded == []
+
+
+def test_a_failed_request_fails_again_and_the_next_turn_goes_on(model, record):
+    result = rerun(*record(create_agent(model, [refund]), Reply(status=429)))
+
+    result.assert_same()
+    assert [each.finished.status for each in result.session.requests()] == ["refused", "ok"]
+
+
+@pytest.mark.parametrize("tools", ["recorded", ["delegate"]])
+def test_a_subagent_is_served_if_its_tool_is_live(api, model, record, tools):
+    @tool
+    def delegate(phone: str) -> str:
+        """Ask a colleague."""
+        return create_agent(model, [refund]).invoke({"messages": phone})["messages"][-1].text
+
+    script = Reply(calls=(ONE,), tool="delegate"), Reply(calls=(TWO,))
+    result = rerun(*record(create_agent(model, [delegate]), *script), tools=tools)
+
+    result.assert_same()
+    assert (api.requests, refunded, bool(result.not_compared)) == ([], [], tools == "recorded")
+
+
+def test_a_tool_that_returns_a_command_must_be_live(model, record):
+    @tool
+    def transfer(phone: str, runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        return Command(update={"messages": [ToolMessage("over", tool_call_id=runtime.tool_call_id)]})
+
+    recording = record(create_agent(model, [transfer]), Reply(calls=(ONE,), tool="transfer"))
+
+    assert "transfer returns a Command" in rerun(*recording).stopped
+    rerun(*recording, tools=["transfer"]).assert_same()
+
+
+def test_a_summary_is_served(api, model, record):
+    summarizer = SummarizationMiddleware(model, trigger=("messages", 3), keep=("messages", 1))
+
+    result = rerun(*record(create_agent(model, middleware=[summarizer]), inputs=["a", "b", "c"]))
+
+    result.assert_same()
+    assert (api.requests, len(result.session.requests())) == ([], 5)
+
+
+def test_structured_output_is_parsed_again(model, record):
+    class Order(BaseModel):
+        phone: str
+
+    def extract(state):
+        return {"messages": ("ai", model.with_structured_output(Order, method="function_calling").invoke("x").phone)}
+
+    agent = create_agent(model, response_format=ToolStrategy(Order))
+    script = [Reply(calls=(each,), tool="Order") for each in (ONE, TWO)]
+    graph = StateGraph(MessagesState).add_sequence([("agent", agent), extract]).add_edge(START, "agent").compile()
+
+    result = rerun(*record(graph, *script, inputs=["Who?"]))
+
+    result.assert_same()
+    assert result.session.context()[-1].text == "2"
+
+
+@pytest.mark.parametrize("kind", ["model", "tool", "completion"])
+def test_what_was_not_intercepted_is_stopped(api, model, record, kind):
+    def escape(state, config):
+        if kind == "completion":
+            FakeListLLM(responses=["a"]).invoke("hi")
+        with ThreadPoolExecutor() as pool:
+            pool.submit(*((refund.invoke, ONE) if kind == "tool" else (model.invoke, "hi")), config).result()
+
+    result = rerun(graph_of(escape), record(create_agent(model))[1])
+
+    assert ("cannot be intercepted" in result.stopped, api.requests, refunded) == (True, [], [])
+
+
+def test_another_run_goes_on_as_usual_and_the_graphs_own_storage_is_untouched(api, model, record, store):
+    saver, memories, (other, session) = InMemorySaver(), InMemoryStore(), record(create_agent(model, [refund]))
+
+    def meanwhile(state, runtime):
+        runtime.store.put(("users",), "key", {})
+        Context().run(other.invoke, {"messages": "hi"}, {"configurable": {"thread_id": "other"}})
+
+    api.script.append(Reply(calls=(TWO,)))
+    rerun(graph_of(meanwhile, checkpointer=saver, store=memories), session)
+
+    assert (refunded, store.session("other").meta.cost.requests) == (["2"], 3)
+    assert (list(saver.list(None)), memories.search(())) == ([], [])
+
+
+def test_what_is_not_a_graph_is_refused(model, record):
+    with pytest.raises(es.InvalidArgumentError, match="compiled graph"):
+        rerun(model, record(create_agent(model))[1])
