@@ -175,6 +175,17 @@ class Rerun:
             self._reach_the_end()
         return self._stop_at_unknown(call)
 
+    def enters_subagent(self, call: ToolCall) -> bool:
+        """Return whether to run a call's subagent with its own model and tools served, or else to ask `answer`.
+
+        This is for a runtime that names a subagent's lane after its call.
+        """
+        if self.is_tool_live(call.name):
+            return True
+        if made := self._find(call, lambda _: True):
+            return made.call.id in self._script.turns[made.turn - 1].responses
+        return call.name not in self._answers
+
     def decisions(self, calls: Iterable[ToolCall]) -> list[Approval] | None:
         """Return the recorded decision on each waiting call, or None if the recording left them waiting too."""
         decided = []
@@ -197,6 +208,13 @@ class Rerun:
         """Return whether the recording has a decision on a waiting call."""
         made = self._undecided(call)
         return bool(made and made.decision)
+
+    def rejection_text(self, call_id: str) -> str | None:
+        """Return what the recording told the model of a call that `decisions` has rejected."""
+        for each in self._script.calls:
+            if each.decided_for == call_id and each.decision and each.decision.decision == "rejected" and each.results:
+                return each.results[0].text
+        return None
 
     def result(self) -> RerunResult:
         """End the rerun, and compare it with the recording."""

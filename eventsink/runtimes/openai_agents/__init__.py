@@ -6,8 +6,9 @@ require("agents", extra="openai-agents")
 
 from eventsink.recording.abilities import Abilities  # noqa: E402
 from eventsink.runtimes.openai_agents.hooks import subagent_hooks  # noqa: E402
+from eventsink.runtimes.openai_agents.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.openai_agents.session import EventSinkSession  # noqa: E402
 
 ABILITIES = Abilities()  # with `session.run` or `session.run_streamed`
 
-__all__ = ["ABILITIES", "EventSinkSession", "subagent_hooks"]
+__all__ = ["ABILITIES", "EventSinkSession", "rerun", "subagent_hooks"]

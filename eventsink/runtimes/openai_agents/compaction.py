@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from agents import ModelResponse, OpenAIResponsesCompactionSession, Session
 from agents.memory.session import _CompactionSnapshot
 from agents.usage import Usage, _response_usage_to_usage
+from openai.types.responses import CompactedResponse
 
 from eventsink.events import new_uuid
 from eventsink.events.values import Json
@@ -49,7 +50,7 @@ class AgentsCompaction:
 
         return _CompactionSnapshot(items, is_whole, replace_from)  # type: ignore[arg-type]
 
-    async def request(self, client: Any, arguments: Json) -> Any:
+    async def request(self, client: Callable[[], Any], arguments: Json) -> Any:
         """Send a compaction request, and record it as any other."""
         runs, recorder, stored = self._runs, self._recorder(), self._stored
         settings = {name: value for name, value in arguments.items() if name not in ("model", "input")}
@@ -62,9 +63,20 @@ class AgentsCompaction:
 
         await recorder.step_async(start)
         try:
-            response = await client.responses.compact(**arguments)
+            if served := runs.settings.serve(request):
+                response = CompactedResponse.model_construct(id=served.response_id, output=served.items(), usage=None)
+            else:
+                response = await client().responses.compact(**arguments)
         except BaseException as error:
-            await recorder.step_async(partial(Step.fail_request, request=request.running, error=error))
+            await recorder.step_async(
+                partial(
+                    Step.fail_request,
+                    request=request.running,
+                    error=error,
+                    usage=request.served_usage,
+                    status=request.served_status,
+                )
+            )
             raise
         request.raw = billed_fields(response)
         reported = _response_usage_to_usage(response.usage) if response.usage else Usage()
@@ -111,4 +123,4 @@ class BilledCompactionSession(OpenAIResponsesCompactionSession):
         await super().run_compaction(by_hand | (args or {}), wrapper=wrapper)  # type: ignore[arg-type]
 
     async def _compact(self, **arguments: Any) -> Any:
-        return await self._compaction.request(super().client, arguments)
+        return await self._compaction.request(lambda: super(BilledCompactionSession, self).client, arguments)

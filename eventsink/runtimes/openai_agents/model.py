@@ -137,6 +137,8 @@ class RecordingModel(Model):
         )
         for tool in named["tools"]:  # a subagent may have no hooks to do this
             watch_errors(tool, note_tool_error)
+        if served := self._run.settings.serve(request):
+            return request, served, named
         twin = with_listener(turn.model, request.hear)
         named["model_settings"] = settings if twin else replace(settings, preserve_raw_usage=True)
         return request, twin or turn.model, named

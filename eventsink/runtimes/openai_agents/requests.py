@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from agents import Agent, Handoff, ModelResponse, ModelSettings
 from agents.models import get_default_model
@@ -20,6 +20,9 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
 from eventsink.runtimes.openai_agents.usage import SdkTokenCounts
 
+if TYPE_CHECKING:
+    from eventsink.runtimes.openai_agents.served_model import ServedModel
+
 _NOT_FOR_THE_MODEL = ("extra_args", "extra_body", "extra_headers", "extra_query", "retry", "preserve_raw_usage")
 _ASKED_TIER = "priced at the tier that was asked for"
 
@@ -31,6 +34,7 @@ class RecordingSettings:
     model: str | Mapping[str, str] | None = None
     provider: str | None = None
     repeat_approved: bool = False
+    serve: Callable[[AgentsRequest], ServedModel | None] = lambda _: None  # a rerun answers requests with it
 
     def model_for(self, agent: str | None) -> str | None:
         return self.model.get(agent or "") if isinstance(self.model, Mapping) else self.model
@@ -45,6 +49,8 @@ class AgentsRequest:
         priced_as: The model that the application named, which overrides the one in the response.
         raw: The fields of the provider's own response that bear on the price, as far as they have been heard.
         error: What ended the run that was waiting for it, if no hook did.
+        served_usage: The free copy of its recorded usage, if a rerun answers it.
+        served_status: How it then fails, if it does.
     """
 
     lane: str | None
@@ -58,6 +64,8 @@ class AgentsRequest:
     raw: Json = field(default_factory=dict)
     has_ended: bool = False
     error: BaseException | None = None
+    served_usage: list[Usage] | None = None
+    served_status: Literal["refused", "error", "interrupted"] | None = None
     running: RunningRequest = field(init=False)
 
     def start(self, step: Step, sent: list[Sent] | None) -> None:
@@ -80,6 +88,8 @@ class AgentsRequest:
 
     def usage(self, response: ModelResponse) -> list[Usage]:
         """Return what a response was billed for, from the rawest form of its usage that is at hand."""
+        if self.served_usage is not None:
+            return self.served_usage
         counts, output = SdkTokenCounts.by_request(response.usage), response.to_input_items()
         if len(counts) == 1 and any(counts[0]):
             kept = response.raw_usage and {"id": response.response_id, "usage": response.raw_usage, "output": output}
@@ -92,7 +102,7 @@ class AgentsRequest:
 
     def usage_of_failure(self, reported: Any) -> list[Usage] | None:
         """Return what a failed request was billed for, if the SDK `reported` its final counts."""
-        return None if reported is None else self.usage(ModelResponse([], reported, None))
+        return self.served_usage if reported is None else self.usage(ModelResponse([], reported, None))
 
     def _read(self, body: Json | None) -> list[Usage]:
         if not body or not body.get("usage"):

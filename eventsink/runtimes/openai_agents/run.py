@@ -141,7 +141,9 @@ class AgentsRun:
             usage = request.usage_of_failure(reported)
             if reported:
                 self.spend.add_recorded(reported)
-            await self.step(lambda step: step.fail_request(request.running, error, usage=usage))
+            await self.step(
+                lambda step: step.fail_request(request.running, error, usage=usage, status=request.served_status)
+            )
 
     async def accept_response(self) -> None:
         if events := self._accepted_replies():

@@ -1,0 +1,156 @@
+"""This module drives an agent of the OpenAI Agents SDK through a recorded session."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from copy import copy, deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agents import Agent, RunConfig, RunResult, RunResultStreaming, StreamEvent
+
+from eventsink.disk.filesystem import PathLike
+from eventsink.errors import InvalidArgumentError
+from eventsink.events.codec import Redact
+from eventsink.events.values import Json
+from eventsink.formats.common.openai_responses import NATIVE_FORMAT, as_item, to_items, tool_call
+from eventsink.runtimes.openai_agents.paused_run import PROGRAM
+from eventsink.runtimes.openai_agents.session import EventSinkSession
+from eventsink.session.reader import SessionReader
+from eventsink.store import EventStore
+from eventsink.threads import in_thread
+
+if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
+    from eventsink.comparison.texts import Ignore
+    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
+
+_RUN_OPTIONS = {"context", "max_turns", "hooks", "error_handlers"}
+_CACHE_KEY = r"agents-sdk:[a-z]+:[0-9a-f]+"  # the SDK makes it from the session's id
+
+
+async def rerun(
+    agent: Agent[Any],
+    session: SessionReader | PathLike,
+    *,
+    model: Mode = "recorded",
+    tools: Mode | Collection[str] = "recorded",
+    live_from_turn: int | None = None,
+    answers: Mapping[str, Any] | None = None,
+    ignore: Ignore = (),
+    redact: Redact | None = None,
+    store: EventStore | None = None,
+    stream: bool | Callable[[StreamEvent], object] = False,
+    run_config: RunConfig | None = None,
+    session_options: Mapping[str, Any] | None = None,
+    compaction: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> RerunResult:
+    """Run an agent again through the turns of a recorded session, and compare the two runs.
+
+    The models and tools of the agent, its handoffs and its `as_tool` subagents are served from the recording. Any other
+    code runs for real: hooks, guardrails, callbacks, and any `Runner.run` inside them. No trace is exported.
+
+    Args:
+        agent: The first agent, which is not changed. A turn starts with the last turn's agent if the recording did.
+        session: The recording: a stored session, or the path of a fixture.
+        model: `"recorded"` serves the recorded responses, and `"live"` asks the real model.
+        tools: `"recorded"` serves the recorded results, `"live"` runs every tool, and a list runs those that it names.
+        live_from_turn: Serve the recording before this turn, and from it on use the real model and the live `tools`.
+        answers: By a tool's name, the result of any call that the recording lacks, or a function of its arguments.
+        ignore: A regular expression, or several, for text that may differ, such as a date in a prompt.
+        redact: The redaction that the recording was stored with. A redacted fixture needs none.
+        store: Where to keep the new run. By default it is kept in memory.
+        stream: Whether to run streamed. A function here gets each of the stream's events.
+        run_config: The SDK's configuration of each run.
+        session_options: The options that the recording's `EventSinkSession` had, such as `turns`.
+        compaction: The options that `with_compaction` had, if the recording used it.
+        options: `context`, `max_turns`, `hooks` and `error_handlers`, for `Runner.run`.
+
+    Raises:
+        InvalidArgumentError: The session is from another runtime or holds only its usage, or an option is refused.
+        DamagedLogError: The session is damaged.
+    """
+    from eventsink.rerun.matching import Rerun
+
+    if refused := sorted(options.keys() - _RUN_OPTIONS) + ["a sandbox"] * bool(run_config and run_config.sandbox):
+        raise InvalidArgumentError(f"A rerun cannot be given {', '.join(refused)}.")
+    ignored = [_CACHE_KEY, *([ignore] if isinstance(ignore, str | re.Pattern) else ignore)]
+    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers, "ignore": ignored}
+    run = await in_thread(Rerun, session, PROGRAM, [NATIVE_FORMAT], **choices, redact=redact, store=store)
+    try:
+        driver = AgentsDriver(run, agent, stream, run_config or RunConfig(), session_options or {}, compaction, options)
+        await driver.run_turns()
+    finally:
+        result = await in_thread(run.result)
+    return result
+
+
+class AgentsDriver:
+    """This runs a copy of the agent on each recorded prompt, and resumes its pauses as they were decided."""
+
+    def __init__(
+        self,
+        run: Rerun,
+        agent: Agent[Any],
+        stream: bool | Callable[[StreamEvent], object],
+        config: RunConfig,
+        session_options: Mapping[str, Any],
+        compaction: Mapping[str, Any] | None,
+        options: Json,
+    ) -> None:
+        from eventsink.runtimes.openai_agents.served_model import KeylessProvider, serve_request
+        from eventsink.runtimes.openai_agents.served_tools import ServedAgents
+
+        self._rerun, self._agent, self._stream = run, ServedAgents(run).copy_of(agent), stream
+        self._last_agent = self._agent
+        self._session = EventSinkSession(run.session_id, run.sink, **session_options)
+        runs = self._session._runs  # noqa: SLF001 - serving is no option of a session
+        runs.settings = replace(runs.settings, serve=partial(serve_request, run))
+        config = copy(config)
+        config.tracing_disabled, config.model_provider = True, KeylessProvider(run, config.model_provider)
+        self._options = options | {"run_config": config}
+        if compaction is not None:
+            self._options["session"] = self._session.with_compaction(**compaction)
+
+    async def run_turns(self) -> None:
+        prompts: list[Json] = []
+        for turn in self._rerun.turns():
+            prompts += deepcopy(to_items(turn.prompt, {}))
+            if turn.responses or turn.error:  # or else this prompt was sent together with the next
+                with self._rerun.running():
+                    await self._run_turn(self._first_agent(turn), prompts)
+                prompts = []
+        if prompts:
+            await self._session.add_items(prompts)  # type: ignore[arg-type]
+
+    def _first_agent(self, turn: ScriptedTurn) -> Agent[Any]:
+        """Return the agent that the last turn ended with, if the recording goes on with it, or else the first."""
+        names = (reply.agent for response in turn.responses.get(None, ()) for reply in response.replies)
+        return self._last_agent if next(names, None) == self._last_agent.name else self._agent
+
+    async def _run_turn(self, agent: Agent[Any], prompts: list[Json]) -> None:
+        result = await self._run(agent, prompts)
+        while waiting := result.interruptions:
+            if (decisions := self._rerun.decisions(tool_call(as_item(each.raw_item), {}) for each in waiting)) is None:
+                return
+            state = result.to_state()
+            for item, approval in zip(waiting, decisions, strict=True):
+                decide = self._session.approve if approval.decision == "approved" else self._session.reject
+                await decide(state, item, by=approval.by, reason=approval.reason)
+                if not approval.reason and (told := self._rerun.rejection_text(approval.tool_call_id)):
+                    state.reject(item, rejection_message=told)  # as given to `RunState.reject`, which no hook sees
+            result = await self._run(agent, state)
+        self._last_agent = result.last_agent
+
+    async def _run(self, agent: Agent[Any], input: Any) -> RunResult | RunResultStreaming:
+        if not self._stream:
+            return await self._session.run(agent, input, **self._options)
+        async with self._session.run_streamed(agent, input, **self._options) as result:
+            async for event in result.stream_events():
+                if callable(self._stream):
+                    self._stream(event)
+        return result
