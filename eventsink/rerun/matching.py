@@ -16,7 +16,16 @@ from eventsink.comparison.sessions import compare_behaviour
 from eventsink.comparison.texts import Ignore, arguments_text, ignoring
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError, RerunStoppedError
-from eventsink.events import Approval, Message, SessionStarted, ToolCall, ToolResult, Usage, redact_secrets
+from eventsink.events import (
+    Approval,
+    Message,
+    ModelRequest,
+    SessionStarted,
+    ToolCall,
+    ToolResult,
+    Usage,
+    redact_secrets,
+)
 from eventsink.events.base import now
 from eventsink.events.codec import Redact
 from eventsink.events.redaction import MASK
@@ -143,8 +152,11 @@ class Rerun:
         if hosted := [name for name in names if not self.is_tool_live(name)]:
             self.stop(f"the provider would run {', '.join(hosted)} for real. Remove that, or name it in tools=[...].")
 
-    def response(self, agent_id: str | None) -> ScriptedResponse | None:
-        """Return the next recorded response for a request that has just been stored in this lane."""
+    def response(self, agent_id: str | None, request: ModelRequest | None = None) -> ScriptedResponse | None:
+        """Return the next recorded response for a request that has just been stored in this lane.
+
+        Where a lane's requests can run side by side, pass the `request`, to get the next response to one like it.
+        """
         with self._mutex:
             if agent_id is None:
                 self._follow_own_prompt()
@@ -152,7 +164,7 @@ class Rerun:
                 return None
             if not (waiting := self._turn.responses[self._recorded_lane(agent_id)]):
                 self.stop("the agent made a request that the recording lacks.")
-            if (response := waiting.pop(0)).is_lost:
+            if (response := waiting.pop(self._first_alike(waiting, request) if request else 0)).is_lost:
                 self._reach_the_end()
             return response
 
@@ -281,6 +293,21 @@ class Rerun:
         """Return a recorded call with this name and these arguments: of this turn if possible, and with the same id."""
         alike = filter(is_wanted, self._calls.get(self._key(call), ()))
         return min(alike, key=lambda each: (each.turn != self._turn.number, each.call.id != call.id), default=None)
+
+    def _first_alike(self, waiting: list[ScriptedResponse], request: ModelRequest) -> int:
+        """Return the position of the first response to a request like this one, or else 0."""
+        wanted = self._request_key(request)
+        for at, each in enumerate(waiting):
+            if each.request and not each.key:
+                each.key = self._request_key(each.request)
+            if each.key == wanted:
+                return at
+        return 0
+
+    def _request_key(self, request: ModelRequest) -> str:
+        """Return what tells apart the requests of one conversation: the model, and the text that only this one has."""
+        own = [entry.get("content") for entry in request.context or () if isinstance(entry, dict)]
+        return self._mask(arguments_text([request.model, request.instructions, own, request.tools or []]))
 
     def _key(self, call: ToolCall) -> tuple[str, str]:
         if self._redact and isinstance(message := self._redact(Message(role="assistant", content=[call])), Message):

@@ -33,6 +33,8 @@ class ScriptedResponse:
     usage: list[Usage] = field(default_factory=list)
     failure: RequestFinished | None = None
     is_lost: bool = False
+    request: ModelRequest | None = None
+    key: str | None = None  # the request's key for matching, once that has been worked out
 
 
 @dataclass(slots=True, eq=False)
@@ -83,7 +85,7 @@ class Script:
         for exchange in reader.exchanges():
             status = exchange.finished.status if exchange.finished else "ok" if exchange.usage else "lost"
             failure = None if status == "ok" else exchange.finished
-            response = ScriptedResponse(exchange.replies, exchange.usage, failure, status == "lost")
+            response = ScriptedResponse(exchange.replies, exchange.usage, failure, status == "lost", exchange.request)
             self._requests[exchange.request.uuid] = response
         for event, is_prompt in events:
             if is_prompt and isinstance(event, Message):

@@ -1,5 +1,7 @@
 import asyncio
 import runpy
+import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
@@ -11,8 +13,8 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware, ToolRetryMiddleware
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
-from langchain_core.language_models import FakeListLLM
-from langchain_core.messages import AIMessageChunk, ToolMessage
+from langchain_core.language_models import FakeListChatModel, FakeListLLM
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -270,3 +272,96 @@ def test_another_run_goes_on_as_usual_and_the_graphs_own_storage_is_untouched(ap
 def test_what_is_not_a_graph_is_refused(model, record):
     with pytest.raises(es.InvalidArgumentError, match="compiled graph"):
         rerun(model, record(create_agent(model))[1])
+
+
+def test_parallel_nodes_get_their_own_responses_in_any_order(model, record):
+    heard, late = {}, ["b"]
+
+    def node(name):
+        def ask(state):
+            time.sleep(0.1 * (name in late))
+            heard[name] = model.invoke([("system", name), *state["messages"]]).text
+
+        return ask
+
+    builder = StateGraph(MessagesState).add_node("a", node("a")).add_node("b", node("b"))
+    graph = builder.add_edge(START, "a").add_edge(START, "b").compile()
+    recording = record(graph, Reply(opening=("A",)), Reply(opening=("B",)), inputs=["Go."])
+    recorded, late[:] = dict(heard), ["a"]
+    heard.clear()
+
+    assert rerun(*recording).stopped is None
+    assert (heard, len(set(heard.values()))) == (recorded, 2)
+
+
+def test_a_redacted_fixture_passes_and_its_masked_arguments_reach_no_live_tool(model, record, cli, tmp_path):
+    key = "sk-ant-api03-" + "A1b2" * 8
+    agent, _ = record(create_agent(model, [refund], system_prompt=key), Reply(calls=({"phone": key},)), inputs=[key])
+    cli("export", "s", "--format", "eventsink", "--redact", "-o", fixture := tmp_path / "case.jsonl")
+
+    rerun(agent, fixture).assert_same()
+
+    assert "redaction has changed" in rerun(agent, fixture, tools="live").stopped
+    assert (key in fixture.read_text(), refunded) == (False, [])
+
+
+def test_a_session_of_the_first_release_reruns_with_what_it_has(api, model, tmp_path):
+    @tool
+    def weather(day: int) -> str:
+        """Tell the weather."""
+        raise AssertionError
+
+    root = shutil.copytree(PROJECT / "tests" / "format-1-runtimes" / "root", tmp_path / "old")
+    with es.EventStore(root) as old:
+        result = rerun(create_agent(model, [weather]), old.session("langgraph"))
+
+    result.assert_same()
+    assert (result.session.context()[-1].text, api.requests) == ("answer 2", [])
+    assert "holds no requests" in result.not_compared[0]
+
+
+def test_a_model_that_goes_around_the_stand_in_is_stopped(model, record):
+    class Direct(FakeListChatModel):
+        def _generate_with_cache(self, *arguments, **options):
+            raise AssertionError
+
+    def ask(state):
+        Direct(responses=["a"]).invoke("hi")
+
+    assert "cannot be intercepted" in rerun(graph_of(ask), record(create_agent(model))[1]).stopped
+
+
+def test_async_nodes_get_their_inputs_config_and_context(api, model, record):
+    seen = []
+
+    @tool("refund")
+    async def pay(phone: str) -> str:
+        """Pay an order back."""
+        raise AssertionError
+
+    async def ask(state, config, runtime):
+        seen.append((state["messages"][0].name, config["configurable"]["user"], runtime.context))
+        (reply,) = [chunk async for chunk in model.bind_tools([pay]).astream(state["messages"])]
+        results = [await pay.ainvoke(call) for call in reply.tool_calls]
+        seen.append(results[0].text)
+        return {"messages": [reply, *results, AIMessage("Done.")]}
+
+    _, session = record(create_agent(model, [refund]), Reply(calls=(ONE,)), inputs=["Go."])
+    options = {"config": {"configurable": {"user": "u", "thread_id": "real"}}, "context": {"shop": 1}}
+    rerun(
+        graph_of(ask), session, inputs=lambda prompt: {"messages": prompt.model_copy(update={"name": "n"})}, **options
+    )
+
+    assert (seen, api.requests) == ([("n", "u", {"shop": 1}), "refunded 1"], [])
+
+
+def test_a_tool_that_interrupts_is_resumed_if_it_is_live(model, record):
+    @tool("refund")
+    def careful(phone: str) -> str:
+        """Pay an order back."""
+        return refund.func(phone) if interrupt("Sure?") else "declined"
+
+    recording = record(create_agent(model, [careful]), Reply(calls=(ONE,)), inputs=["Go.", Command(resume=False)])
+
+    rerun(*recording, tools="live").assert_same()
+    assert ({each.kind for each in rerun(*recording).differences}, refunded) == ({"approval", "pause"}, [])

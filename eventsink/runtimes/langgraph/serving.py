@@ -77,7 +77,7 @@ class ServingHandler(EventSinkCallbackHandler):
         request = self._runs[options["run_manager"].run_id].model
         assert request
         request.served = [], "refused"  # so that it costs nothing if the rerun stops here
-        if (response := self._rerun.response(request.lane)) is None:
+        if (response := self._rerun.response(request.lane, request.request.internals.event)) is None:
             self._rerun.refuse_hosted_tools(_hosted_tools(model, options))
             request.served = None
             return None
