@@ -288,6 +288,22 @@ def test_a_log_that_is_being_deleted_is_not_copied_again(store, copy, monkeypatc
     back_up(store, copy)
 
 
+def test_usage_that_an_interrupted_deletion_keeps_from_the_backup_is_reported(store, copy, monkeypatch):
+    monkeypatch.setattr("eventsink.transfer.backups.deletions._WAIT_SECONDS", 0)
+    write(store, "zebra")
+    back_up(store, copy)
+    store.close()
+    erasure.write_tombstone(files_of(store), store.session("s").meta.log_id, kept_usage=True)  # and then a kill
+
+    with store.internals.writers.borrow("s"):
+        report = es.backup(store, copy.root)
+    assert [(each.session_id, "usage was not copied" in each.message) for each in report.problems] == [("s", True)]
+
+    store.delete("s", keep_usage=True)
+    back_up(store, copy)
+    assert (holding(copy.root, "zebra"), copy.session("s").meta.cost) == ([], store.session("s").meta.cost)
+
+
 @pytest.mark.also_on_postgres
 def test_a_deletion_during_a_run_is_no_loss(store, copy):
     write(store, "one", session="a")

@@ -46,6 +46,13 @@ def wait_for_deletion(session: StoredSession) -> bool:
     return not is_under_way
 
 
+def keeps_usage(session: StoredSession) -> bool:
+    """Return whether the session's last deletion is one that leaves its usage."""
+    tombstones = session.backend.tombstones()
+    lines = [*tombstones.get(hidden_key(session.key), ()), *tombstones.get(session.key, ())]
+    return bool(lines and json_field(lines[-1], "kept_usage"))
+
+
 def _is_being_deleted(session: StoredSession) -> bool:
     """Return whether a log has its tombstone and is about to go. One that `pull` brought back was written after it."""
     if session.deleted_logs() and (holder := session.holder()) and holder.is_alive:

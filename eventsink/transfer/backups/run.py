@@ -20,7 +20,7 @@ from eventsink.session.backends import is_url
 from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
-from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, wait_for_deletion
+from eventsink.transfer.backups.deletions import carry_deletions, has_new_tombstone, keeps_usage, wait_for_deletion
 from eventsink.transfer.backups.documents import copy_lineages, copy_prices, copy_relay_notes, read_positions, update
 from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
 from eventsink.transfer.backups.logs import LogBackup
@@ -122,6 +122,12 @@ class _BackupRun:
 
     def _copy_stored(self, original: StoredSession, held: StoredSession) -> None:
         if not wait_for_deletion(original):
+            if keeps_usage(original):
+                raise NotCopiedError(
+                    "failed",
+                    f"The text of {original.location} is being deleted, so its usage was not copied. Run the backup "
+                    "again. If that `rm --keep-usage` was interrupted, repeat it first.",
+                )
             return
         # Pending data comes before the log and leaves after it, since a collector moves it into the log.
         pending = original.pending.names()

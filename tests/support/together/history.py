@@ -106,7 +106,15 @@ class History:
         def reaches_later_writes(deletion):
             """The centre drops the rest of a deleted log, and a host takes up an unfinished erasure when it ships."""
             place = deletion.options["place"]
-            return place == CENTRE or (place == EVERYWHERE and not deletion.is_done)
+            return place == CENTRE or (place == EVERYWHERE and (not deletion.is_done or covers_its_log(deletion)))
+
+        def covers_its_log(erasure):
+            """An erasure covers a log whose first event is older than it, though stored after it, at the next ship."""
+            same_session = (each for each in self.writes() if each.sessions == write.sessions)
+            has_raced = any(each.began < erasure.ended < each.ended for each in same_session)
+            return has_raced and write.began < min(
+                (e.ended for e in self._copies("ship", write, erasure.ended)), default=inf
+            )
 
         return [
             each
