@@ -35,5 +35,7 @@ def _subclass(name: str, bases: tuple[type[Exception], ...]) -> type[Exception]:
     members = {"__init__": lambda *_: None, "__str__": Exception.__str__}
     for chosen in (bases, bases[-1:]):  # classes that only share a name may not combine
         with suppress(TypeError):
-            return type(name, (RecordedError, *(each for each in chosen if each is not Exception)), members)
+            made = type(name, (RecordedError, *(each for each in chosen if each is not Exception)), members)
+            made.__name__ = name  # a base class may rename its subclasses
+            return made
     return type(name, (RecordedError,), members)

@@ -18,6 +18,7 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError, RerunStoppedError
 from eventsink.events import (
     Approval,
+    Event,
     Message,
     ModelRequest,
     SessionStarted,
@@ -113,6 +114,10 @@ class Rerun:
     def session(self) -> SessionReader:
         return self.sink.store.session(self.session_id)
 
+    @property
+    def recorded_events(self) -> list[Event]:
+        return self._script.events
+
     def turns(self) -> Iterator[ScriptedTurn]:
         """Yield the turns to run, until the rerun stops. A turn whose prompt the agent itself has added is skipped."""
         while not self._stopped:
@@ -198,6 +203,10 @@ class Rerun:
             return made.call.id in self._script.turns[made.turn - 1].responses
         return call.name not in self._answers
 
+    def recorded_call(self, call: ToolCall) -> ScriptedCall | None:
+        """Return the recorded call that `answer` would serve next, or else one that has no result."""
+        return self._find(call, lambda each: each.served < max(len(each.results), 1))
+
     def decisions(self, calls: Iterable[ToolCall]) -> list[Approval] | None:
         """Return the recorded decision on each waiting call, or None if the recording left them waiting too."""
         decided = []
@@ -269,10 +278,13 @@ class Rerun:
     def _follow_own_prompt(self) -> None:
         """Move on if this turn has no response left and the agent has added the next turn's prompt by itself."""
         if not self._turn.responses[None] and self._turn is not self._script.turns[-1]:
-            last, following = self.session.context(last=1), self._script.turns[self._turn.number].prompt
-            is_new = self.session.meta.turn_count > self._turn.number
-            if is_new and last and self._mask(last[0].text) == self._mask(following.text):
-                self._begin(self._turn.number + 1)
+            last, added = (
+                self.session.context(last=1),
+                self._script.turns[self._turn.number : self.session.meta.turn_count],
+            )
+            following = next((turn for turn in added if turn.responses[None]), added[-1] if added else None)
+            if following and last and self._mask(last[0].text) == self._mask(following.prompt.text):
+                self._begin(following.number)
 
     def _recorded_lane(self, agent_id: str | None) -> str | None:
         """Pair a new subagent with the recorded one that began with the same message, or else with the next."""

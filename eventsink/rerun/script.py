@@ -76,6 +76,7 @@ class Script:
                 reader.apply(event := from_record(record.fields), fold(log, state, [record]))
                 events.append((event, starts_turn(record.fields)))
                 formats.add(event.native_format if isinstance(event, Message) else None)
+        self.events = [event for event, _ in events]
         other = state.meta.program or min(filter(None, formats.difference(native_formats)), default=program)
         if other != program:
             raise InvalidArgumentError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -43,6 +43,10 @@ _callers: ContextVar[Mapping[object, tuple[CapabilityRun, str]]] = ContextVar("e
 _compacting: ContextVar[Mapping[object, CapabilityRun]] = ContextVar("eventsink_pydantic_ai_compacting")
 # These runs are being recorded. If an agent and its run both have the capability, one of the two stands by.
 _recorded_runs: set[object] = set()
+# During a rerun, this returns what takes the place of a capability, so that its own store is left alone.
+stand_in_for: ContextVar[Callable[[EventSinkCapability], EventSinkCapability] | None] = ContextVar(
+    "eventsink_pydantic_ai_stand_in", default=None
+)
 
 
 class EventSinkCapability(AbstractCapability[Any]):
@@ -96,7 +100,7 @@ class EventSinkCapability(AbstractCapability[Any]):
             clean_in_place(messages if clean_surrogates else ())
             return messages
 
-        return await ConversationSession(conversation_id, self._sink).read(read)
+        return await self._copy()._session(conversation_id, agent_id).read(read)  # noqa: SLF001
 
     async def deferred_tool_requests(
         self, conversation_id: str, *, agent_id: str | None = None
@@ -107,7 +111,7 @@ class EventSinkCapability(AbstractCapability[Any]):
             conversation_id: The conversation.
             agent_id: A subagent's lane, or None for the main lane.
         """
-        session = ConversationSession(conversation_id, self._sink)
+        session = self._copy()._session(conversation_id, agent_id)  # noqa: SLF001
         return await session.read(lambda view: pending_requests(view, agent_id))
 
     @classmethod
@@ -120,7 +124,7 @@ class EventSinkCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> EventSinkCapability:
         """Return a copy of this capability to hold the state of one run. `ctx` is not used."""
-        return copy(self)
+        return self._copy()
 
     def durable_traits(self) -> DurableTraits:
         """Say that a durable run may add this capability. Its responses are then charged as they become messages."""
@@ -161,7 +165,7 @@ class EventSinkCapability(AbstractCapability[Any]):
         self._run.is_compacting = False
         if isinstance(model, RecordedModel) and model.run.session.channel.stored.backend == self._backend:
             model = model.wrapped  # a summarising agent has been lent its caller's model
-        return RecordedModel(model, self._run)
+        return self._recorded(model, self._run)
 
     @property
     def _has_compact_history(self) -> bool:
@@ -170,7 +174,7 @@ class EventSinkCapability(AbstractCapability[Any]):
     async def compact_history(self, ctx: RunContext[Any], request: CompactionRequest) -> None:
         """Have the model in `request` recorded, and leave the compaction to other capabilities. `ctx` is not used."""
         if run := self._run:
-            model = RecordedModel(request.conversation_request.model, run, "compaction")
+            model = self._recorded(request.conversation_request.model, run, "compaction")
             request.conversation_request, run.is_compacting = replace(request.conversation_request, model=model), True
             _compacting.set({**_compacting.get({}), self._backend: run})
 
@@ -219,6 +223,15 @@ class EventSinkCapability(AbstractCapability[Any]):
         content = value.return_value if isinstance(value, ToolReturn) else value
         await run.after_tool(tool, ToolReturnPart(call.tool_name, content, call.tool_call_id), tool.audit())
         return value
+
+    def _copy(self) -> EventSinkCapability:
+        return (stand_in_for.get() or copy)(self)
+
+    def _session(self, conversation_id: str, agent_id: str | None) -> ConversationSession:
+        return ConversationSession(conversation_id, self._sink)
+
+    def _recorded(self, model: Model, run: CapabilityRun, note: str | None = None) -> Model:
+        return RecordedModel(model, run, note)
 
     def _start(self, ctx: RunContext[Any]) -> CapabilityRun:
         session_id, agent = ctx.conversation_id or new_uuid(), ctx.agent.name if ctx.agent else None

@@ -30,7 +30,7 @@ class RecordedModel(WrapperModel):
         self.run, self._note, self._chain = run, note, None
         if isinstance(wrapped, FallbackModel):
             self._chain = copy(wrapped)
-            self._chain.models = [RecordedModel(model, run, note) for model in wrapped.models]
+            self._chain.models = list(map(self._candidate, wrapped.models))
 
     async def request(
         self,
@@ -41,7 +41,8 @@ class RecordedModel(WrapperModel):
         if self._chain:
             return await self._chain.request(messages, model_settings, model_request_parameters)
         pending = await self._start(messages, model_settings, model_request_parameters)
-        return await _noted(pending, super().request(messages, model_settings, model_request_parameters))
+        model = self._answering(pending, model_request_parameters)
+        return await _noted(pending, model.request(messages, model_settings, model_request_parameters))
 
     @asynccontextmanager
     async def request_stream(
@@ -58,7 +59,8 @@ class RecordedModel(WrapperModel):
             return
         pending = await self._start(*arguments)
         try:
-            async with self.wrapped.request_stream(*arguments, run_context) as stream:
+            model = self._answering(pending, model_request_parameters)
+            async with model.request_stream(*arguments, run_context) as stream:
                 pending.watch(stream)
                 yield stream
         except BaseException as error:
@@ -71,7 +73,15 @@ class RecordedModel(WrapperModel):
     ) -> ModelResponse:
         settings: Any = {**(request_context.model_settings or {}), "compaction": {"instructions": instructions}}
         pending = await self._start(request_context.messages, settings, request_context.model_request_parameters)
-        return await _noted(pending, super().compact_messages(request_context, instructions=instructions))
+        model = self._answering(pending, request_context.model_request_parameters)
+        return await _noted(pending, model.compact_messages(request_context, instructions=instructions))
+
+    def _candidate(self, model: Model) -> Model:
+        return RecordedModel(model, self.run, self._note)
+
+    def _answering(self, pending: PendingRequest, parameters: ModelRequestParameters) -> Model:
+        """Return the model that answers a request which is on record."""
+        return self.wrapped
 
     async def _start(
         self, messages: list[ModelMessage], settings: ModelSettings | None, parameters: ModelRequestParameters

@@ -28,7 +28,8 @@ from eventsink.runtimes.pydantic_ai.usage import priced_as, usage_uuid
 from eventsink.runtimes.pydantic_ai.view import ConversationView
 
 _STILL_CHANGING = 3  # a run goes on filling in the fields of this many of its latest messages
-_PASSIVE = {"EventSinkCapability", "ToolSearch", "PendingMessageDrainCapability"}  # these never edit earlier messages
+# These never edit earlier messages.
+_PASSIVE = {"EventSinkCapability", "ServingCapability", "KeylessModels", "ToolSearch", "PendingMessageDrainCapability"}
 
 
 class CapabilityRun:

@@ -1,0 +1,131 @@
+"""This module drives a Pydantic AI agent through a recorded session."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Collection, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.messages import ModelMessage
+
+from eventsink.disk.filesystem import PathLike
+from eventsink.events import Message
+from eventsink.events.codec import Redact
+from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability, stand_in_for
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
+from eventsink.runtimes.pydantic_ai.recorded_parts import RecordedParts, user_content
+from eventsink.runtimes.pydantic_ai.translation import tool_call
+from eventsink.session.reader import SessionReader
+from eventsink.store import EventStore
+from eventsink.threads import in_thread
+
+if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
+    from eventsink.comparison.texts import Ignore
+    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.result import RerunResult
+
+
+async def rerun(
+    agent: AbstractAgent[Any, Any] | Sequence[AbstractAgent[Any, Any]],
+    session: SessionReader | PathLike,
+    *,
+    model: Mode = "recorded",
+    tools: Mode | Collection[str] = "recorded",
+    live_from_turn: int | None = None,
+    answers: Mapping[str, Any] | None = None,
+    ignore: Ignore = (),
+    redact: Redact | None = None,
+    store: EventStore | None = None,
+    deferring: Collection[str] = (),
+    stream: bool = False,
+    **options: Any,
+) -> RerunResult:
+    """Run an agent again through the turns of a recorded session, and compare the two runs.
+
+    The model and tools of the agent, and of each subagent that has an `EventSinkCapability`, are served from the
+    recording. Any other code runs for real. Meanwhile each such capability records in the new session.
+
+    Args:
+        agent: The agent. Of several that took turns, each turn goes to the one with the recorded name.
+        session: The recording: a stored session, or the path of a fixture.
+        model: `"recorded"` serves the recorded responses, and `"live"` asks the real model.
+        tools: `"recorded"` serves the recorded results, `"live"` runs every tool, and a list runs those that it names.
+        live_from_turn: Serve the recording before this turn, and from it on use the real model and the live `tools`.
+        answers: By a tool's name, the result of any call that the recording lacks, or a function of its arguments.
+        ignore: A regular expression, or several, for text that may differ, such as a date in a prompt.
+        redact: The redaction that the recording was stored with. A redacted fixture needs none.
+        store: Where to keep the new run. By default it is kept in memory.
+        deferring: The tools whose own code or toolset raises `ApprovalRequired` or `CallDeferred`.
+        stream: Whether to stream the responses.
+        options: Further arguments for `agent.run`, such as `deps`.
+
+    Raises:
+        InvalidArgumentError: The session is from another runtime, or holds only its usage.
+        DamagedLogError: The session is damaged.
+    """
+    from eventsink.rerun.matching import Rerun
+    from eventsink.runtimes.pydantic_ai.serving import KeylessModels, ServingCapability
+
+    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
+    run = await in_thread(Rerun, session, RUNTIME, [RUNTIME], **choices, ignore=ignore, redact=redact, store=store)
+    parts = RecordedParts(run.recorded_events)
+    from_tools = {message.uuid for message in parts.further_content.values()}
+    recorder = EventSinkCapability(run.sink)
+    keyless = [KeylessModels()] if model == "recorded" and live_from_turn is None else []
+    options["capabilities"] = [recorder, *(options.get("capabilities") or ()), *keyless]
+    if stream:
+        options.setdefault("event_stream_handler", _read_to_the_end)
+    token = stand_in_for.set(partial(ServingCapability, run, parts, deferring))
+    try:
+        history: list[ModelMessage] | None = []
+        for turn in (turn for turn in run.turns() if turn.prompt.uuid not in from_tools):
+            with run.running():
+                # A turn that fails leaves its messages only in the log.
+                messages, history = await recorder.message_history(run.session_id) if history is None else history, None
+                ask = partial(_agent_for(turn.prompt, agent, run).run, conversation_id=run.session_id, infer_name=False)
+                ended = await ask(user_content(turn.prompt), message_history=messages, **options)
+                while results := _results(run, parts, ended.output):
+                    ended = await ask(message_history=ended.all_messages(), deferred_tool_results=results, **options)
+                history = ended.all_messages()
+    finally:
+        stand_in_for.reset(token)
+        result = await in_thread(run.result)
+    return result
+
+
+def _agent_for(
+    prompt: Message, agents: AbstractAgent[Any, Any] | Sequence[AbstractAgent[Any, Any]], run: Rerun
+) -> AbstractAgent[Any, Any]:
+    if isinstance(agents, AbstractAgent):
+        return agents
+    named = next((each for each in agents if each.name == prompt.agent), None)
+    return named or run.stop(f"none of the agents has the recorded name {prompt.agent!r}.")
+
+
+def _results(run: Rerun, parts: RecordedParts, requests: object) -> DeferredToolResults | None:
+    """Return the recorded answers to a run's output, or None if that is no pause or was left waiting."""
+    from eventsink.runtimes.pydantic_ai.serving import outcome_of
+
+    if not isinstance(requests, DeferredToolRequests):
+        return None
+    external = [tool_call(vars(part), {}) for part in requests.calls]
+    decisions = run.decisions([tool_call(vars(part), {}) for part in requests.approvals])
+    if decisions is None or any((made := run.recorded_call(call)) and not made.results for call in external):
+        return None
+    results = DeferredToolResults()
+    for each in decisions:
+        denial = ToolDenied(each.reason) if each.reason else ToolDenied()
+        results.approvals[each.tool_call_id] = ToolApproved() if each.decision == "approved" else denial
+        if each.by:
+            results.answered_by[each.tool_call_id] = each.by
+    for call in external:
+        stand_in = run.answer(call) or run.stop(f"{call.name} is answered outside the agent, so it cannot be live.")
+        results.calls[call.id] = outcome_of(stand_in, parts)
+    return results
+
+
+async def _read_to_the_end(ctx: object, events: AsyncIterable[object]) -> None:
+    async for _ in events:
+        pass
