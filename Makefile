@@ -33,7 +33,7 @@ HISTORY ?= .venv/history-4000 .venv/history-400
 bench: export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv/peers/bin:$(CURDIR)/.venv/peers/node_modules/.bin
 bench: .venv/dev .venv/peers/ready $(HISTORY)
 	$(INSTALL) --quiet --constraint constraints.txt --editable '.[bench]'
-	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages diff relay search catalog postgres postgres_catalog budget; do \
+	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages diff rerun relay search catalog postgres postgres_catalog budget; do \
 		$(BIN)/python benchmarks/$$name.py && echo || exit; \
 	done
 	$(BIN)/python benchmarks/importing.py $(HISTORY)

@@ -49,7 +49,11 @@ Kind = Literal[
 ]
 REQUEST_KINDS = frozenset({"model", "settings", "instructions", "tool", "context"})
 
-_DELIVERY_SETTINGS = ("stream", "stream_options")  # these change how an answer comes, and not what it is
+_DELIVERY_SETTINGS = (
+    "stream",
+    "stream_options",
+    "prompt_cache_key",
+)  # these change how an answer comes, and not what it is
 
 
 class Action(NamedTuple):

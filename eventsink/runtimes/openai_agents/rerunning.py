@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -29,7 +28,6 @@ if TYPE_CHECKING:  # they load on first use, so that a program which only record
     from eventsink.rerun.script import ScriptedTurn
 
 _RUN_OPTIONS = {"context", "max_turns", "hooks", "error_handlers"}
-_CACHE_KEY = r"agents-sdk:[a-z]+:[0-9a-f]+"  # the SDK makes it from the session's id
 
 
 async def rerun(
@@ -78,8 +76,7 @@ async def rerun(
 
     if refused := sorted(options.keys() - _RUN_OPTIONS) + ["a sandbox"] * bool(run_config and run_config.sandbox):
         raise InvalidArgumentError(f"A rerun cannot be given {', '.join(refused)}.")
-    ignored = [_CACHE_KEY, *([ignore] if isinstance(ignore, str | re.Pattern) else ignore)]
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers, "ignore": ignored}
+    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers, "ignore": ignore}
     run = await in_thread(Rerun, session, PROGRAM, [NATIVE_FORMAT], **choices, redact=redact, store=store)
     try:
         driver = AgentsDriver(run, agent, stream, run_config or RunConfig(), session_options or {}, compaction, options)
