@@ -213,6 +213,8 @@ class Rerun:
         for call in calls:
             made = self._undecided(call)
             if made and made.decision:
+                if self.is_tool_live(call.name) and made.was_edited:
+                    self.stop(f"{call.name} is live, and was approved with other arguments than the model gave.")
                 made.decided_for = call.id
                 decided.append(
                     Approval(tool_call_id=call.id, **made.decision.model_dump(include={"decision", "by", "reason"}))

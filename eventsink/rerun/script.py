@@ -17,6 +17,7 @@ from eventsink.events import (
     ToolCall,
     ToolResult,
     Usage,
+    hash_arguments,
 )
 from eventsink.events.codec import from_record
 from eventsink.projections.meta import starts_turn
@@ -47,6 +48,12 @@ class ScriptedCall:
     results: list[ToolResult] = field(default_factory=list)
     served: int = 0
     decided_for: str | None = None  # the id of the new call that has been given the decision
+
+    @property
+    def was_edited(self) -> bool:
+        """This is true if the tool ran on other arguments than the call has, as after an approval that changed them."""
+        hashes = {each.audit.args_hash for each in self.results if each.audit}
+        return not self.call.masked and not hashes <= {None, hash_arguments(self.call.arguments)}
 
 
 @dataclass(slots=True)

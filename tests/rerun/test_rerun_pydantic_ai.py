@@ -7,7 +7,7 @@ import pytest
 from helpers import PROJECT
 from ledger_api import Reply
 from pydantic import BaseModel
-from pydantic_ai import Agent, DeferredToolRequests, RunContext, Tool, ToolDenied, ToolReturn
+from pydantic_ai import Agent, DeferredToolRequests, RunContext, Tool, ToolApproved, ToolDenied, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CompactionResult, NativeTool
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelAPIError, ModelRetry, ToolFailed
 from pydantic_ai.messages import CompactionPart, ModelRequest, ModelResponse, TextPart
@@ -213,6 +213,18 @@ def test_decisions_are_repeated_and_an_approval_that_is_gone_is_noticed(desk):
     assert "needed approval" in desk.rerun(make()).stopped
     desk.rerun(agent, tools="live").assert_same()
     assert desk.refunded == ["1"]
+
+
+def test_an_approval_that_changed_the_arguments_lets_no_live_tool_run_on_the_models(desk):
+    def decide(requests):
+        return requests.build_results(approvals={requests.approvals[0].tool_call_id: ToolApproved(override_args=TWO)})
+
+    agent = desk.agent(tools=[Tool(desk.refund, requires_approval=True)], output_type=[str, DeferredToolRequests])
+    desk.record(agent, Reply(calls=(ONE,)), prompts=["A"], resume=decide)
+
+    desk.assert_served(agent)
+    assert "approved with other arguments" in desk.rerun(agent, tools="live").stopped
+    assert desk.refunded == []
 
 
 def test_a_tool_whose_own_code_pauses_the_run_is_served(desk):
