@@ -218,6 +218,8 @@ def _remove(
         delete_text(session, removal.drop_tags, check)
     elif wanted or not (removal.hide_id and is_gone(session)):
         session.delete(check)
+    else:  # events that a sink has accepted since the earlier deletion may still wait in its backlog
+        _mark_deleted(store, session)
     store.catalog.forget(session.id)
     if unsaved:
         save_lineage(session, unsaved)
@@ -232,6 +234,10 @@ def _remove_pending(store: StoreInternals, session: StoredSession, check: Callab
     check()
     for name in session.pending.names():
         session.pending.remove(name)
+    _mark_deleted(store, session)
+
+
+def _mark_deleted(store: StoreInternals, session: StoredSession) -> None:
     with store.writers.borrow(session.id) as engine:
         engine.log.mark_deleted()
     store.writers.release(session.id)

@@ -240,7 +240,7 @@ class PostgresSession:
         return log
 
     def holder(self) -> Holder | None:
-        return self.backend.keeper.holder(self._lease_name)[0]
+        return self.backend.keeper.holder(self._lease_name)
 
     def mark_tool_running(self) -> RunningMark:
         return self.backend.keeper.mark(f"tool {self.key}")
@@ -341,8 +341,8 @@ class PostgresSession:
         keeper, pause, is_next = self.backend.keeper, _FIRST_POLL_SECONDS, False
         deadline = time.monotonic() + (0 if kind == "immediate" else timeout)
         while True:
-            holder, is_pooled = keeper.holder(lease.name)
-            is_kept = kind != "pooled" and holder and holder.is_alive and not is_pooled
+            holder = keeper.holder(lease.name)
+            is_kept = kind != "pooled" and holder and holder.is_alive and not holder.is_pooled
             if is_kept or time.monotonic() >= deadline:
                 if is_next:
                     keeper.leave_queue(lease)

@@ -163,18 +163,18 @@ class LeaseKeeper:
             for token in list(self._unreleased):
                 self._send_release(self._database, token)
 
-    def holder(self, name: str) -> tuple[Holder | None, bool]:
-        """Return who has a lease or left it unclean, and whether that holder is pooled."""
+    def holder(self, name: str) -> Holder | None:
+        """Return who has a lease or left it unclean."""
         for pid, host, is_alive, is_pooled, token in self._database.run(_HOLDER, {"name": name}):
             released = self._unreleased.get(token)
             if pid is not None and not (released and released[2]):
-                return Holder(pid, host, is_alive and not released), is_pooled
-        return None, True
+                return Holder(pid, host, is_alive and not released, is_pooled)
+        return None
 
     def is_running(self, name: str) -> bool:
         if any(lease.name == name for lease in self._leases()):
             return True
-        holder, _ = self.holder(name)
+        holder = self.holder(name)
         return bool(holder and holder.is_alive)
 
     def queue(self, lease: Lease, *, tell: bool) -> bool:

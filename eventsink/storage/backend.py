@@ -33,6 +33,7 @@ class Holder(NamedTuple):
     pid: int
     host: str
     is_alive: bool
+    is_pooled: bool
 
 
 class Snapshot(NamedTuple):

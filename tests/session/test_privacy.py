@@ -187,6 +187,22 @@ def test_a_backlog_does_not_bring_a_deleted_session_back(store, root, monkeypatc
     assert texts(store.session("s").context()) == ["new"]
 
 
+def test_hiding_an_id_that_is_deleted_already_discards_what_has_waited_since(store, emit, monkeypatch):
+    monkeypatch.setattr("eventsink.delivery.RETRY_SECONDS", 600)
+    emit("s", user("first"))
+    store.delete("s")
+    with es.SessionPersistenceSink(store, lock_timeout=0) as sink:
+        held = store.internals.backend.session("s").lease("exclusive")
+        sink.bus.emit("s", user("PRIVATE"))
+        held.release(clean=True)
+
+        store.delete("s", hide_id=True)
+
+        with pytest.raises(es.EventsNotStoredError, match="deleted while events waited"):
+            sink.flush()
+    assert "s" not in store
+
+
 @pytest.fixture
 def aged(emit, store):
     for session_id, days, customer in (("chat-1", 100, "acme"), ("chat-10", 100, "other"), ("new", 1, "acme")):

@@ -157,7 +157,7 @@ class DictSession:
         return DictWriter(self, lock, kind)
 
     def holder(self):
-        return self.last_kind and Holder(os.getpid(), "here", "write" in self.locks)
+        return self.last_kind and Holder(os.getpid(), "here", "write" in self.locks, self.last_kind == "pooled")
 
     def mark_tool_running(self):
         (lock := DictLock(self.locks, "tool")).take()

@@ -295,8 +295,13 @@ def test_usage_that_an_interrupted_deletion_keeps_from_the_backup_is_reported(st
     store.close()
     erasure.write_tombstone(files_of(store), store.session("s").meta.log_id, kept_usage=True)  # and then a kill
 
-    with store.internals.writers.borrow("s"):
-        report = es.backup(store, copy.root)
+    with store.internals.writers.borrow("s"):  # a sink's hold on the session is no deletion
+        back_up(store, copy)
+    assert copy.session("s").meta.cost == store.session("s").meta.cost
+    store.close()
+    deleting = store.internals.backend.session("s").lease("exclusive")
+    report = es.backup(store, copy.root)
+    deleting.release(clean=True)
     assert [(each.session_id, "usage was not copied" in each.message) for each in report.problems] == [("s", True)]
 
     store.delete("s", keep_usage=True)

@@ -148,7 +148,7 @@ def read_holder(folder: SessionFolder) -> Holder | None:
         return None
     is_alive = is_held(folder.fs, folder.write_lock)
     has_just_left = not is_alive and note != _read_note(folder)
-    return None if has_just_left else Holder(note.pid, note.host, is_alive)
+    return None if has_just_left else Holder(note.pid, note.host, is_alive, note.is_pooled)
 
 
 def _read_note(folder: SessionFolder) -> _HolderNote | None:

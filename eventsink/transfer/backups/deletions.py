@@ -55,7 +55,8 @@ def keeps_usage(session: StoredSession) -> bool:
 
 def _is_being_deleted(session: StoredSession) -> bool:
     """Return whether a log has its tombstone and is about to go. One that `pull` brought back was written after it."""
-    if session.deleted_logs() and (holder := session.holder()) and holder.is_alive:
+    holder = session.holder() if session.deleted_logs() else None
+    if holder and holder.is_alive and not holder.is_pooled:  # a sink may hold a log whose deletion was killed
         with suppress(SessionNotFoundError, DamagedLogError), session.read() as log:
             moment = session.deleted_at((log.header() or {}).get("hash", ""))
             return bool(moment and log.version and log.version.modified_ns <= moment.timestamp() * 1e9)

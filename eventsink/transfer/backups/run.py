@@ -125,8 +125,7 @@ class _BackupRun:
             if keeps_usage(original):
                 raise NotCopiedError(
                     "failed",
-                    f"The text of {original.location} is being deleted, so its usage was not copied. Run the backup "
-                    "again. If that `rm --keep-usage` was interrupted, repeat it first.",
+                    f"The text of {original.location} is being deleted, so its usage was not copied. Back up again.",
                 )
             return
         # Pending data comes before the log and leaves after it, since a collector moves it into the log.
