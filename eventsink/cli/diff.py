@@ -10,7 +10,7 @@ import typer
 
 from eventsink.cli.common import AsJson, busy, exit_if, open_store, print_json, print_lines, resolve, terminal_width
 from eventsink.comparison.sessions import compare_sessions
-from eventsink.errors import DamagedLogError, InvalidArgumentError, SessionNotFoundError
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.comparison import comparison_lines
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
@@ -27,7 +27,9 @@ def diff(
         list[str] | None,
         typer.Option(metavar="REGEX", help="Ignore text that matches, such as a date. Repeatable."),
     ] = None,
-    limit: Annotated[int, typer.Option(metavar="N", min=0, help="Show this many differences. JSON has all.")] = 10,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", metavar="N", min=0, help="Show this many differences. JSON has all.")
+    ] = 10,
     as_json: AsJson = False,
 ) -> None:
     """Show where two sessions part, and how their cost, tokens, time and failures differ.
@@ -36,8 +38,8 @@ def diff(
 
     \b
     Examples:
-      eventsink diff ticket-42 ticket-42-retry
-      eventsink diff tests/cases/refund.jsonl last --ignore '\\d{4}-\\d\\d-\\d\\d'
+      eventsink diff chat last
+      eventsink diff chat last --json --ignore '\\d{4}-\\d\\d-\\d\\d'
     """
     store = open_store(context)
     gc.set_threshold(100_000)  # most of what is read is kept to the end
@@ -45,7 +47,7 @@ def diff(
         sessions = _session(store, a), _session(store, b)
         with busy("Comparing"):
             comparison = compare_sessions(*sessions, ignore=ignore or ())
-    except (DamagedLogError, SessionNotFoundError) as error:  # status 1 would say that they differ
+    except EventSinkError as error:  # status 1 would say that they differ
         raise InvalidArgumentError(str(error)) from None
     if as_json:
         print_json(comparison.to_json())

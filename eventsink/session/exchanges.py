@@ -21,6 +21,7 @@ from eventsink.events import (
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import Range, select_backward
+from eventsink.projections.open_requests import lost_usage_uuid
 from eventsink.projections.state import SessionState
 from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.session.request_parts import PART_FIELDS
@@ -93,6 +94,9 @@ class ExchangeReader:
         lanes = self._lanes.values() if self._exchanges else ()
         messages = {event.uuid: event for lane in lanes for event in lane if isinstance(event, Message)}
         for exchange in self._exchanges.values():
+            if exchange.finished and exchange.finished.status != "lost":  # a late answer has replaced the settlement
+                settlement = lost_usage_uuid(exchange.request.uuid)
+                exchange.usage = [each for each in exchange.usage if each.uuid != settlement]
             named = [*((exchange.finished and exchange.finished.message_uuids) or ())]
             named += filter(None, (usage.message_uuid for usage in exchange.usage))
             exchange.replies = [messages[uuid] for uuid in dict.fromkeys(named) if uuid in messages]

@@ -125,14 +125,21 @@ def test_every_command_names_an_unusable_server_in_one_line(run, root, postgres,
     closed = root.replace(f":{postgres.port}/", f":{free_port()}/")
     url = closed if fault == "refused" else root.replace(PASSWORD, f"{PASSWORD}-not")
     nats = NatsServer(tmp_path / "nats").start()
-    needs = dict.fromkeys(("record", "show", "replay", "restore"), "s") | {"search": "pears", "backup": "copy"}
+    needs = dict.fromkeys(("record", "show", "replay", "restore"), "s") | {
+        "search": "pears",
+        "backup": "copy",
+        "diff": "a b",
+    }
     needs |= {"rewind": "s --turn 1", "fork": "s", "export": "s -o s.html", "rm": "s -y", "import": chat().write()}
     needs |= {name: f"{'s' * (name == 'pull')} --server {nats.url}" for name in ("ship", "collect", "pull")}
     lines = [f"{name} {needs.get(name, '')}" for name in COMMANDS if name != "pack"]
     try:
         for line in *lines, "tail -f", f"import --watch {needs['import']}", f"ship -f --server {nats.url}":
             status, output = run(url, line)
-            assert (status, output.count("\n"), fault in output) == (1, 1, True), (line, output)
+            assert (status, output.count("\n"), fault in output) == (2 if "diff" in line.split() else 1, 1, True), (
+                line,
+                output,
+            )
     finally:
         nats.kill()
     assert not Path("copy").exists()

@@ -2,7 +2,8 @@ import pytest
 from helpers import assistant, calling, stored, texts, user
 
 import eventsink as es
-from eventsink.testing import MemoryFileSystem, memory
+from eventsink.disk import memory
+from eventsink.testing import MemoryFileSystem
 
 
 def result(call_id, **fields):
