@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakSet, finalize
 
 from eventsink.billing.totals import UNKNOWN_MODEL
@@ -22,6 +23,13 @@ from eventsink.threads import executor
 _TICK_SECONDS = 0.2  # the first progress is saved within this time, and a quicker response needs none
 _SAVE_SECONDS = 1.0
 _NOT_PROGRESS = ("type", "uuid", "ts", "native", "native_encoded", "native_format")
+
+
+class ServedBill(NamedTuple):
+    """This is what a request that a rerun has answered is stored with, whatever its runtime reports of it."""
+
+    usage: list[Usage]
+    status: RequestStatus | None
 
 
 class RunningRequest:
@@ -61,6 +69,7 @@ class RequestState:
         self._when_dropped = finalize(self, mark.close) if mark else None  # a request that nothing awaits is lost
         self.texts: list[str] = []
         self.usage: Usage | None = None
+        self.served: ServedBill | None = None
         self.has_news, self.save_at = False, 0.0
         self._saved_texts = 0
         self._saved_usage: Usage | None = None
@@ -85,11 +94,13 @@ class RequestState:
         return [progress] if text or counts else []
 
     def response_events(self, usages: Sequence[Usage] | None, message_uuids: Sequence[str]) -> list[Event]:
-        usages = [Usage(**UNREPORTED)] if usages is None else usages
+        usages = self.served.usage if self.served else [Usage(**UNREPORTED)] if usages is None else usages
         billed = [self._billed(usage, message_uuid=message_uuids[-1] if message_uuids else None) for usage in usages]
         return [*billed, RequestFinished(message_uuids=list(message_uuids) or None, **self.link)]
 
     def failure_events(self, status: RequestStatus, error: str | None, usages: Sequence[Usage] | None) -> list[Event]:
+        if self.served:
+            usages, status = self.served.usage, self.served.status or status
         if usages is None:
             partial = (self.usage or Usage()).replace(lower_bound=True, note=BROKE_OFF)
             usages = [] if status == "refused" else [partial]

@@ -33,6 +33,7 @@ from eventsink.events.redaction import MASK
 from eventsink.recording.audit import describe
 from eventsink.recording.channel import only_sink
 from eventsink.recording.failures import causes
+from eventsink.recording.requests import RunningRequest, ServedBill
 from eventsink.rerun.errors import RecordedError, recorded_exception
 from eventsink.rerun.result import RerunResult
 from eventsink.rerun.script import Script, ScriptedCall, ScriptedResponse, ScriptedTurn
@@ -152,26 +153,25 @@ class Rerun:
         is_chosen = self._tools == "live" if isinstance(self._tools, str) else name in self._tools
         return is_chosen and self._turn.number >= self._first_live_turn
 
-    def refuse_hosted_tools(self, names: Iterable[str]) -> None:
-        """Stop before a live model is offered tools that its provider runs, unless those are live too."""
-        if hosted := [name for name in names if not self.is_tool_live(name)]:
-            self.stop(f"the provider would run {', '.join(hosted)} for real. Remove that, or name it in tools=[...].")
+    def response(
+        self, request: RunningRequest, hosted_tools: Iterable[str], *, is_parallel: bool = False
+    ) -> ScriptedResponse | None:
+        """Return the next recorded response for a request that has just been stored, which then costs nothing.
 
-    def response(self, agent_id: str | None, request: ModelRequest | None = None) -> ScriptedResponse | None:
-        """Return the next recorded response for a request that has just been stored in this lane.
-
-        Where a lane's requests can run side by side, pass the `request`, to get the next response to one like it.
+        Args:
+            request: The request.
+            hosted_tools: The names of the tools that its provider would run. A live model gets only live ones.
+            is_parallel: Whether a lane's requests can run side by side. It then gets the response to one like it.
         """
-        with self._mutex:
-            if agent_id is None:
-                self._follow_own_prompt()
-            if self.is_model_live():
-                return None
-            if not (waiting := self._turn.responses[self._recorded_lane(agent_id)]):
-                self.stop("the agent made a request that the recording lacks.")
-            if (response := waiting.pop(self._first_alike(waiting, request) if request else 0)).is_lost:
-                self._reach_the_end()
+        state = request.internals
+        state.served = ServedBill([], "refused")  # in case the rerun stops here
+        if response := self._next_response(state.event, is_parallel):
+            state.served = ServedBill(_free_usage(response), response.failure and response.failure.status)
             return response
+        if hosted := [name for name in hosted_tools if not self.is_tool_live(name)]:
+            self.stop(f"the provider would run {', '.join(hosted)} for real. Remove that, or name it in tools=[...].")
+        state.served = None
+        return None
 
     def answer(self, call: ToolCall) -> StandIn | None:
         """Return what stands in for the tool of a call, which has the arguments that the model gave."""
@@ -257,6 +257,18 @@ class Rerun:
             self.session, differences, comparison.not_compared + notes, stopped, comparison, self._fixture, self._redact
         )
 
+    def _next_response(self, request: ModelRequest, is_parallel: bool) -> ScriptedResponse | None:
+        with self._mutex:
+            if request.agent_id is None:
+                self._follow_own_prompt()
+            if self.is_model_live():
+                return None
+            if not (waiting := self._turn.responses[self._recorded_lane(request.agent_id)]):
+                self.stop("the agent made a request that the recording lacks.")
+            if (response := waiting.pop(self._first_alike(waiting, request) if is_parallel else 0)).is_lost:
+                self._reach_the_end()
+            return response
+
     def _begin(self, number: int) -> None:
         self._turn, self._lanes = self._script.turns[number - 1], {None: None}
 
@@ -310,6 +322,8 @@ class Rerun:
 
     def _first_alike(self, waiting: list[ScriptedResponse], request: ModelRequest) -> int:
         """Return the position of the first response to a request like this one, or else 0."""
+        if len(waiting) == 1:
+            return 0
         wanted = self._request_key(request)
         for at, each in enumerate(waiting):
             if each.request and not each.key:
@@ -329,7 +343,7 @@ class Rerun:
         return call.name, self._mask(arguments_text(call.arguments))
 
 
-def free_usage(response: ScriptedResponse) -> list[Usage]:
+def _free_usage(response: ScriptedResponse) -> list[Usage]:
     """Return a response's usage as copies that add to no total, since the recording's session has paid for it."""
     return [usage.model_copy(update=_LINKS | {"inherited": True, "ts": now()}) for usage in response.usage]
 

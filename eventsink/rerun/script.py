@@ -21,6 +21,7 @@ from eventsink.events import (
 )
 from eventsink.events.codec import from_record
 from eventsink.projections.meta import starts_turn
+from eventsink.rerun.errors import recorded_exception
 from eventsink.session.exchanges import ExchangeReader
 from eventsink.session.state import empty_state, fold
 from eventsink.storage.backend import StoredSession
@@ -36,6 +37,11 @@ class ScriptedResponse:
     is_lost: bool = False
     request: ModelRequest | None = None
     key: str | None = None  # the request's key for matching, once that has been worked out
+
+    @property
+    def error(self) -> Exception | None:
+        """This is the exception to raise in the model's place, if the request failed."""
+        return recorded_exception(self.failure.error or self.failure.status) if self.failure else None
 
 
 @dataclass(slots=True, eq=False)

@@ -331,3 +331,21 @@ def test_a_session_that_cannot_be_rerun_says_why(api, store, emit, record):
     for options in ({"tools": "refund"}, {"model": "real"}, {"live_from_turn": 3}):
         with pytest.raises(es.InvalidArgumentError):
             rerun(agent, sound, **options)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [
+        ({"extra_body": {"tools": [{"type": "code_interpreter"}]}}, "code_interpreter"),
+        ({"extra_body": {"mcp_servers": [{"name": "bank"}]}}, "mcp_servers"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt"),
+        ({"config": {"tools": [{"google_search": {}}]}}, "google_search"),
+        ({"config": {"tools": [print]}}, "print"),
+    ],
+)
+def test_a_hosted_tool_is_refused_wherever_the_request_names_it(api, store, record, parameters, name):
+    result = rerun(Agent(api, store, **parameters), record(), model="live")
+
+    assert f"would run {name} for real" in result.stopped
+    assert (api.requests, result.session.meta.cost.requests) == ([], 0)

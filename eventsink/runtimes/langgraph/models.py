@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.messages.ai import add_usage
 from langchain_core.outputs import LLMResult
 
-from eventsink.events import ContextSet, Usage
+from eventsink.events import ContextSet
 from eventsink.events.values import Json
 from eventsink.recording.request_fields import Sent
 from eventsink.recording.requests import RunningRequest
@@ -45,7 +45,6 @@ class ModelRun:
     """
 
     request: RunningRequest
-    served: tuple[list[Usage], Any] | None = None  # the usage and the failed status that a rerun gives it
 
     def __init__(self, call: ModelCall, lane: str | None, *, is_summarizing: bool) -> None:
         self._call, self.lane, self._is_summarizing = call, lane, is_summarizing
@@ -114,12 +113,10 @@ class ModelRun:
             batch.step.add(ContextSet(remove=uuids, agent_id=self.lane, reason="a summarizer's reply"))
         billed = replies[0] if replies else AIMessage("")
         billed = self._with_counts(billed) if self._has_running_totals else billed
-        usage = self.served[0] if self.served else usage_of(billed, self._call, response.llm_output)
-        batch.step.finish_request(self.request, usage, uuids)
+        batch.step.finish_request(self.request, usage_of(billed, self._call, response.llm_output), uuids)
 
     def fail(self, batch: ThreadWrite, error: BaseException) -> None:
-        usage, status = self.served or (None, None)
-        batch.step.fail_request(self.request, error, usage=usage, status=status)
+        batch.step.fail_request(self.request, error)
 
     def _with_counts(self, message: BaseMessage) -> BaseMessage:
         return message.model_copy(update={"usage_metadata": self._counts})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,17 +20,12 @@ from langgraph.store.base import BaseStore
 
 from eventsink.events import Message, ToolCall, ToolResult
 from eventsink.events.values import Json
-from eventsink.rerun.errors import recorded_exception
-from eventsink.rerun.matching import Rerun, free_usage
+from eventsink.rerun.hosted import hosted_tools
+from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.callers import blocking_callback
 from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler
 from eventsink.runtimes.langgraph.messages import FORMAT, from_native
 from eventsink.runtimes.langgraph.runs import CallbackRun
-
-# The graph runs the tools whose types begin so. The provider runs any other.
-_RUN_BY_THE_GRAPH = ("function", "custom", "computer", "local_shell", "apply_patch", "bash", "text_editor", "memory")
-_DECLARATIONS = {"function_declarations", "functionDeclarations", "toolSpec", "cachePoint"}
-_HOSTED_PARAMETERS = ("mcp_servers", "web_search_options")
 
 
 @dataclass(slots=True)
@@ -76,14 +71,11 @@ class ServingHandler(EventSinkCallbackHandler):
         """Return the recorded response to a request that has started, or None if the model is to be asked."""
         request = self._runs[options["run_manager"].run_id].model
         assert request
-        request.served = [], "refused"  # so that it costs nothing if the rerun stops here
-        if (response := self._rerun.response(request.lane, request.request.internals.event)) is None:
-            self._rerun.refuse_hosted_tools(_hosted_tools(model, options))
-            request.served = None
+        given = vars(model) | (getattr(model, "model_kwargs", None) or {}) | options
+        if (response := self._rerun.response(request.request, hosted_tools(given), is_parallel=True)) is None:
             return None
-        request.served = free_usage(response), response.failure and response.failure.status
-        if response.failure:
-            raise recorded_exception(response.failure.error or response.failure.status)
+        if error := response.error:
+            raise error
         return ChatResult(generations=[ChatGeneration(message=self.message(each)) for each in response.replies])
 
     def tool_for(self, tool: BaseTool, start: ExpectedStart) -> BaseTool:
@@ -158,17 +150,3 @@ class ServingHandler(EventSinkCallbackHandler):
         assert isinstance(message, ToolMessage)
         message.id, message.tool_call_id = None, start.call.id
         return message if start.has_id else message.content
-
-
-def _hosted_tools(model: BaseChatModel, options: Json) -> Iterator[str]:
-    """Yield the names of the tools that the provider would run without the graph."""
-    given = vars(model) | (getattr(model, "model_kwargs", None) or {}) | options
-    given |= given.get("extra_body") or {}
-    yield from (name for name in _HOSTED_PARAMETERS if given.get(name))
-    for tool in given.get("tools") or ():
-        if not isinstance(tool, Mapping):
-            continue
-        if "type" not in tool:  # Gemini's and Bedrock's tools are named by their keys
-            yield from () if "name" in tool else sorted({key for key in tool if tool[key] is not None} - _DECLARATIONS)
-        elif not str(tool["type"]).startswith(_RUN_BY_THE_GRAPH):
-            yield tool.get("name") or tool["type"]

@@ -41,7 +41,7 @@ class RecordedRequest:
         self._sent: list[Json] = []
         self._counted: tuple[Usage, str | None] | None = None
         self._can_be_served = False
-        self._served: tuple[list[Json], list[Usage], Any] | None = None  # a rerun's reply, usage and failed status
+        self._served_reply: list[Json] | None = None
 
     @property
     def response(self) -> Any:
@@ -62,8 +62,8 @@ class RecordedRequest:
     @property
     def reply(self) -> list[Any]:
         """These are the messages to add to the list, as dicts. There are none until the response is complete."""
-        if self._served:
-            return list(as_sent(self._served[0]))
+        if self._served_reply is not None:
+            return list(as_sent(self._served_reply))
         is_streamed = isinstance(self._response, Usage) and self._stream.is_complete
         return self._loop.api.reply_in(self._stream.response() if is_streamed else self.response)
 
@@ -158,11 +158,6 @@ class RecordedRequest:
         loop, given, running = self._loop, self.response, self._running
         assert running
         step.internals.reports_failure = error is not None
-        if self._served:
-            _, usage, status = self._served
-            if error:
-                return step.fail_request(running, error, usage=usage, status=status)
-            return step.finish_request(running, usage, self._record_reply(step, None))
         response = None if given is None else LoopResponse(given, loop.api, loop.provider)
         is_cut_short = self._has_chunks and not self._stream.is_complete
         if (error and response is None) or (is_cut_short and not (response and response.is_final)):
@@ -172,7 +167,6 @@ class RecordedRequest:
             step.fail_request(running, problem, usage=response.usages())
         else:
             self._finish(step, running, response, self._record_reply(step, response))
-        return None
 
     def _end_without_reply(self, step: Step, invalid: InvalidEventError) -> None:
         """Count a response although its reply cannot be stored. If its usage is what cannot be, mark it."""

@@ -8,13 +8,8 @@ from typing import Any
 from eventsink.events.base import Model
 from eventsink.events.values import Json
 from eventsink.runtimes.loop.request import RecordedRequest
-from eventsink.runtimes.loop.sdk_values import as_sent, field_at
+from eventsink.runtimes.loop.sdk_values import as_sent
 from eventsink.runtimes.loop.tools import RecordedCall
-
-# The loop itself runs the tools whose types begin so. The provider runs any other.
-_RUN_BY_THE_LOOP = ("function", "custom", "computer", "local_shell", "apply_patch", "bash", "text_editor", "memory")
-_DECLARATIONS = {"function_declarations", "functionDeclarations"}
-_HOSTED_PARAMETERS = ("mcp_servers", "web_search_options")
 
 
 class Sending:
@@ -29,19 +24,12 @@ class Sending:
         loop = self.request._loop
         if loop.rerun is None:
             return None
-        from eventsink.rerun.errors import recorded_exception
-        from eventsink.rerun.matching import free_usage
-
         assert self.request._running
-        self.request._served = [], [], "refused"  # so that it costs nothing if the rerun stops here
-        if (response := loop.rerun.response(self.request._running.internals.event.agent_id)) is None:
-            loop.rerun.refuse_hosted_tools(_hosted_tools(self._parameters))
-            self.request._served = None
+        if (response := loop.rerun.response(self.request._running, _hosted_tools(self._parameters))) is None:
             return None
-        reply = loop.api.join(map(loop.api.to_item, response.replies))
-        self.request._served = reply, free_usage(response), response.failure and response.failure.status
-        if response.failure:
-            raise recorded_exception(response.failure.error or response.failure.status)
+        if error := response.error:
+            raise error
+        self.request._served_reply = loop.api.join(map(loop.api.to_item, response.replies))
         return "".join(message.text for message in response.replies)
 
 
@@ -66,11 +54,10 @@ def serve_tool(run: RecordedCall) -> bool:
 
 def _hosted_tools(parameters: Json) -> Iterator[str]:
     """Yield the names of the tools that the provider or its client would run without the loop."""
-    yield from (name for name in _HOSTED_PARAMETERS if parameters.get(name))
+    from eventsink.rerun.hosted import hosted_tools
+
     config = parameters.get("config")
     in_config: Any = config.get("tools") if isinstance(config, Mapping) else getattr(config, "tools", None)
-    for tool in in_config or ():  # Gemini's client calls a function by itself
-        yield from [tool.__name__] if callable(tool) else {*as_sent(tool)} - _DECLARATIONS
-    for tool in map(as_sent, parameters.get("tools") or ()):
-        if not (kind := str(field_at(tool, "type") or "function")).startswith(_RUN_BY_THE_LOOP):
-            yield field_at(tool, "name") or kind
+    tools = [*(in_config or ()), *(parameters.get("tools") or ())]
+    yield from (tool.__name__ for tool in tools if callable(tool))  # Gemini's client calls a function by itself
+    yield from hosted_tools(parameters | {"tools": [as_sent(tool) for tool in tools if not callable(tool)]})

@@ -68,15 +68,7 @@ class AgentsCompaction:
             else:
                 response = await client().responses.compact(**arguments)
         except BaseException as error:
-            await recorder.step_async(
-                partial(
-                    Step.fail_request,
-                    request=request.running,
-                    error=error,
-                    usage=request.served_usage,
-                    status=request.served_status,
-                )
-            )
+            await recorder.step_async(partial(Step.fail_request, request=request.running, error=error))
             raise
         request.raw = billed_fields(response)
         reported = _response_usage_to_usage(response.usage) if response.usage else Usage()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from agents import Agent, Handoff, ModelResponse, ModelSettings
 from agents.models import get_default_model
@@ -49,8 +49,6 @@ class AgentsRequest:
         priced_as: The model that the application named, which overrides the one in the response.
         raw: The fields of the provider's own response that bear on the price, as far as they have been heard.
         error: What ended the run that was waiting for it, if no hook did.
-        served_usage: The free copy of its recorded usage, if a rerun answers it.
-        served_status: How it then fails, if it does.
     """
 
     lane: str | None
@@ -64,8 +62,6 @@ class AgentsRequest:
     raw: Json = field(default_factory=dict)
     has_ended: bool = False
     error: BaseException | None = None
-    served_usage: list[Usage] | None = None
-    served_status: Literal["refused", "error", "interrupted"] | None = None
     running: RunningRequest = field(init=False)
 
     def start(self, step: Step, sent: list[Sent] | None) -> None:
@@ -88,8 +84,6 @@ class AgentsRequest:
 
     def usage(self, response: ModelResponse) -> list[Usage]:
         """Return what a response was billed for, from the rawest form of its usage that is at hand."""
-        if self.served_usage is not None:
-            return self.served_usage
         counts, output = SdkTokenCounts.by_request(response.usage), response.to_input_items()
         if len(counts) == 1 and any(counts[0]):
             kept = response.raw_usage and {"id": response.response_id, "usage": response.raw_usage, "output": output}
@@ -102,7 +96,7 @@ class AgentsRequest:
 
     def usage_of_failure(self, reported: Any) -> list[Usage] | None:
         """Return what a failed request was billed for, if the SDK `reported` its final counts."""
-        return self.served_usage if reported is None else self.usage(ModelResponse([], reported, None))
+        return None if reported is None else self.usage(ModelResponse([], reported, None))
 
     def _read(self, body: Json | None) -> list[Usage]:
         if not body or not body.get("usage"):

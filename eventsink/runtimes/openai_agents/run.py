@@ -141,9 +141,7 @@ class AgentsRun:
             usage = request.usage_of_failure(reported)
             if reported:
                 self.spend.add_recorded(reported)
-            await self.step(
-                lambda step: step.fail_request(request.running, error, usage=usage, status=request.served_status)
-            )
+            await self.step(lambda step: step.fail_request(request.running, error, usage=usage))
 
     async def accept_response(self) -> None:
         if events := self._accepted_replies():

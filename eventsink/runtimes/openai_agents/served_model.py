@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator, Iterator
 from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 from agents import Handoff, Model, ModelProvider, ModelResponse, MultiProvider, Usage
@@ -15,13 +16,13 @@ from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 from eventsink.errors import RerunStoppedError
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import to_items
-from eventsink.rerun.errors import RecordedError, recorded_exception
-from eventsink.rerun.matching import Rerun, free_usage
+from eventsink.recording.requests import ServedBill
+from eventsink.rerun.errors import RecordedError
+from eventsink.rerun.hosted import hosted_tools
+from eventsink.rerun.matching import Rerun
 from eventsink.rerun.script import ScriptedResponse
 from eventsink.runtimes.openai_agents.requests import AgentsRequest
 from eventsink.runtimes.openai_agents.served_tools import is_hosted, is_served
-
-_HOSTED_SETTINGS = ("prompt", "tools", "web_search_options")  # a stored prompt may have tools of its own
 
 
 def serve_request(rerun: Rerun, request: AgentsRequest) -> ServedModel | None:
@@ -30,18 +31,13 @@ def serve_request(rerun: Rerun, request: AgentsRequest) -> ServedModel | None:
         for tool in request.tools:  # a hook may have added a handoff to an agent that has not been copied
             if not (is_served(tool) or is_hosted(tool) or isinstance(tool, Handoff) or rerun.is_tool_live(tool.name)):
                 rerun.stop(f"{tool.name} of {request.agent} cannot be served, as that agent was added during the run.")
-        if (response := rerun.response(request.lane)) is None:
-            hosted = [tool.name for tool in request.tools if is_hosted(tool)]
-            rerun.refuse_hosted_tools([*hosted, *filter(request.settings.get, _HOSTED_SETTINGS)])
+        hosted = chain((tool.name for tool in request.tools if is_hosted(tool)), hosted_tools(request.settings))
+        if (response := rerun.response(request.running, hosted)) is None:
             return None
     except (RerunStoppedError, RecordedError) as error:
-        request.served_usage, request.served_status = [], "refused"
+        request.running.internals.served = ServedBill([], "refused")
         return ServedModel(ScriptedResponse(), error)
-    request.served_usage = free_usage(response)
-    if (failure := response.failure) and failure.status != "ok":
-        request.served_status = "interrupted" if failure.status == "lost" else failure.status
-        return ServedModel(response, _request_error(failure.error or failure.status))
-    return ServedModel(response, None)
+    return ServedModel(response, _request_error(failure) if (failure := response.error) else None)
 
 
 class ServedModel(Model):
@@ -100,9 +96,9 @@ def _as_output(item: Json) -> Json:
     return {"id": "msg_rerun", "type": "message", "status": "completed"} | item | {"content": content}
 
 
-def _request_error(description: str) -> Exception:
+def _request_error(error: Exception) -> Exception:
     """Return a recorded error with the attributes that the SDK's retry policies read."""
-    error, status = recorded_exception(description), re.search(r"Error code: (\d{3})", description)
+    status = re.search(r"Error code: (\d{3})", str(error))
     vars(error).update(dict.fromkeys(("request", "response", "body", "code", "request_id")))
     vars(error).update(status_code=status and int(status[1]))
     return error

@@ -30,7 +30,6 @@ class PendingRequest:
     Attributes:
         response: What has come back, if anything has.
         has_ended: Whether the model has returned or raised.
-        served: The usage and the failed status to store, if a rerun has answered in the model's place.
     """
 
     request: RunningRequest
@@ -49,7 +48,6 @@ class PendingRequest:
         self._stream: StreamedResponse | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._text_length = 0
-        self.served: tuple[list[Usage], Any] | None = None
 
     @property
     def is_answered(self) -> bool:
@@ -115,12 +113,8 @@ class PendingRequest:
     def store_end(self, step: Step, reply_uuid: str | None) -> None:
         error, request = self._error, self.request
         usage = [*self._usage, *attempts_usage(self._attempts, f"{request.uuid}:attempt")]
-        if self.served:
-            usage = self.served[0]
         if error is None:
             step.finish_request(request, usage, [reply_uuid] if reply_uuid else ())
-        elif self.served:
-            step.fail_request(request, error, usage=usage, status=self.served[1])
         elif not self.was_sent or (self.response is None and isinstance(error, _NEVER_SENT)):
             step.fail_request(request, error, status="refused")
         else:

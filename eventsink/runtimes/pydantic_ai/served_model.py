@@ -17,8 +17,8 @@ from pydantic_ai.usage import RequestUsage
 from eventsink.errors import RerunStoppedError
 from eventsink.events import Message
 from eventsink.events.base import now
-from eventsink.rerun.errors import RecordedError, recorded_exception
-from eventsink.rerun.matching import Rerun, free_usage
+from eventsink.rerun.errors import RecordedError
+from eventsink.rerun.matching import Rerun
 from eventsink.rerun.script import ScriptedResponse
 from eventsink.runtimes.pydantic_ai.models import RecordedModel
 from eventsink.runtimes.pydantic_ai.payloads import join, payload_of
@@ -46,20 +46,15 @@ class RerunModel(RecordedModel):
 
     def _answering(self, pending: PendingRequest, parameters: ModelRequestParameters) -> Model:
         try:
-            if (recorded := self._rerun.response(self.run.writer.lane)) is None:
-                self._rerun.refuse_hosted_tools(tool.kind for tool in parameters.native_tools)
-                return self.wrapped
-            pending.served = free_usage(recorded), recorded.failure and recorded.failure.status
-            return self._answered(recorded)
+            recorded = self._rerun.response(pending.request, (tool.kind for tool in parameters.native_tools))
+            return self._answered(recorded) if recorded else self.wrapped
         except (RerunStoppedError, RecordedError) as error:
-            pending.served = [], "refused"
             return _AnsweredModel(self.wrapped, None, error)
 
     def _answered(self, recorded: ScriptedResponse) -> Model:
-        if failure := recorded.failure:
-            begun = self._parts.unfinished.get(failure.uuid)
-            error = _model_error(failure.error or failure.status, self.model_name)
-            return _AnsweredModel(self.wrapped, _as_response(begun) if begun else None, error)
+        if recorded.failure and (error := recorded.error):
+            begun = self._parts.unfinished.get(recorded.failure.uuid)
+            return _AnsweredModel(self.wrapped, begun and _as_response(begun), _model_error(error, self.model_name))
         if not recorded.replies:
             self._rerun.stop("the recording lacks the response to a request.")
         if (response := _as_response(recorded.replies[-1])).state == "suspended":
@@ -114,9 +109,8 @@ def _as_response(reply: Message) -> ModelResponse:
     return replace(response, timestamp=now(), run_id=None, conversation_id=None, failed_attempts=None)
 
 
-def _model_error(description: str, model_name: str) -> Exception:
+def _model_error(error: Exception, model_name: str) -> Exception:
     """Return a recorded error with the attributes that Pydantic AI's fallbacks and retries read."""
-    error = recorded_exception(description)
     if isinstance(error, ModelAPIError):
         status = _HTTP_STATUS.match(str(error))
         alike = ModelHTTPError(int(status[1]), model_name) if status else ModelAPIError(model_name, "")
