@@ -166,7 +166,7 @@ class Rerun:
         state = request.internals
         state.served = ServedBill([], "refused")  # in case the rerun stops here
         if response := self._next_response(state.event, is_parallel):
-            state.served = ServedBill(_free_usage(response), response.failure and response.failure.status)
+            state.served = ServedBill(_free_usage(response), response.failure.status if response.failure else None)
             return response
         if hosted := [name for name in hosted_tools if not self.is_tool_live(name)]:
             self.stop(f"the provider would run {', '.join(hosted)} for real. Remove that, or name it in tools=[...].")

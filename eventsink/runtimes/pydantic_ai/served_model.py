@@ -54,7 +54,8 @@ class RerunModel(RecordedModel):
     def _answered(self, recorded: ScriptedResponse) -> Model:
         if recorded.failure and (error := recorded.error):
             begun = self._parts.unfinished.get(recorded.failure.uuid)
-            return _AnsweredModel(self.wrapped, begun and _as_response(begun), _model_error(error, self.model_name))
+            response = _as_response(begun) if begun else None
+            return _AnsweredModel(self.wrapped, response, _model_error(error, self.model_name))
         if not recorded.replies:
             self._rerun.stop("the recording lacks the response to a request.")
         if (response := _as_response(recorded.replies[-1])).state == "suspended":
