@@ -144,9 +144,9 @@ def test_a_folder_that_no_id_could_name_is_skipped(store, root):
 
 
 HARM = {
-    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
-    "overwritten": lambda path: path.write_bytes(bytes(20) + path.read_bytes()[20:]),
-    "removed": lambda path: path.unlink(),
+    "truncated": lambda data: data[: len(data) // 2],
+    "overwritten": lambda data: bytes(20) + data[20:],
+    "removed": lambda data: None,
 }
 
 
@@ -156,7 +156,10 @@ def test_a_broken_index_is_made_again(store, cache, harm, caplog):
     for pattern in ("meta.json", "*.part", "*.term", "*.idx", "*.pos", "*.store", "*.fast", "*"):
         store.open_search_index()
         for path in cache.glob(pattern):
-            HARM[harm](path)
+            harmed = HARM[harm](path.read_bytes())
+            path.unlink()  # one of tantivy's threads may have the file mapped, and cutting it in place raises SIGBUS
+            if harmed is not None:
+                path.write_bytes(harmed)
 
         assert snippets(store) == ["word 1", "word 2"]
         assert store.open_search_index() == []
