@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +41,6 @@ def diff(
       eventsink diff chat last --json --ignore '\\d{4}-\\d\\d-\\d\\d'
     """
     store = open_store(context)
-    gc.set_threshold(100_000)  # most of what is read is kept to the end
     try:
         sessions = _session(store, a), _session(store, b)
         with busy("Comparing"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 from eventsink.cli.common import AsJson, Force, busy, exit_if, open_store, print_json, progress, resolve, say
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events import redact_secrets
+from eventsink.garbage import collecting_seldom
 from eventsink.render.export import TranscriptReport, export_session
 from eventsink.render.text import plural
 from eventsink.transfer.exporting import ExportReport
@@ -66,10 +66,9 @@ def export(
     elif session_id is None:
         raise InvalidArgumentError(f"Name the session to export as {format!r}. Only parquet takes them all at once.")
     else:
-        gc.set_threshold(100_000)  # most of what is read is kept to the end, so looking for garbage is mostly wasted
         if output.endswith(("/", os.sep)):
             Path(output).expanduser().mkdir(parents=True, exist_ok=True)
-        with busy("Exporting"):
+        with busy("Exporting"), collecting_seldom():
             report = export_session(
                 store, session_id, format, output, overwrite=force, redact=redact_secrets if redact else None
             )

@@ -21,6 +21,9 @@ def align(a: Sequence[T], b: Sequence[T], *keys: Key[T]) -> Iterator[tuple[T | N
         return
     key, *looser = keys
     left, right, at = list(map(key, a)), list(map(key, b)), (0, 0)
+    if left == right:
+        yield from zip(a, b, strict=True)
+        return
     for i, j in _matches(left, right):
         yield from align(a[at[0] : i], b[at[1] : j], *looser)
         yield a[i], b[j]

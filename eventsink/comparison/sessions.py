@@ -15,6 +15,7 @@ from eventsink.events import redact_secrets
 from eventsink.events.codec import Redact
 from eventsink.events.report_json import report_json
 from eventsink.events.values import Json
+from eventsink.garbage import collecting_seldom
 from eventsink.session.masking import was_masked
 from eventsink.session.reader import SessionReader, stored_session
 
@@ -79,7 +80,8 @@ def compare_sessions(
     """
     mask, sessions = ignoring(ignore), [stored_session(before), stored_session(after)]
     redact = redact or (redact_secrets if any(map(was_masked, sessions)) else None)
-    return compare_behaviour(read_behaviour(sessions[0], redact), read_behaviour(sessions[1], redact), mask)
+    with collecting_seldom():
+        return compare_behaviour(read_behaviour(sessions[0], redact), read_behaviour(sessions[1], redact), mask)
 
 
 def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str], str]) -> Comparison:
@@ -88,7 +90,8 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
 
     def prepared(turn: TurnActions) -> TurnActions:
         kept = (each for each in turn.actions if has_requests or each.kind not in (*REQUEST_KINDS, "failure"))
-        return TurnActions(turn.number, mask(turn.prompt), [each._replace(text=mask(each.text)) for each in kept])
+        actions = [each if (text := mask(each.text)) == each.text else each._replace(text=text) for each in kept]
+        return TurnActions(turn.number, mask(turn.prompt), actions)
 
     first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
     for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
@@ -114,7 +117,7 @@ def _subject(action: Action) -> tuple[object, ...]:
 
 
 def _with_its_text(action: Action) -> tuple[object, ...]:
-    return _subject(action), action.text
+    return action[:-1]  # all but the seq
 
 
 def _differences(
