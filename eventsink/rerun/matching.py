@@ -105,6 +105,7 @@ class Rerun:
         self._mutex, self._turn = threading.RLock(), self._script.turns[0]
         self._lanes: dict[str | None, str | None] = {None: None}  # the recorded lane of each new one, in this turn
         self._served_tools: set[str] = set()
+        self._asked_about: set[str] = set()
         self._stopped: str | None = None
         self._is_cut_short = False
         self.session_id = f"{recorded.id[:900]}-rerun-{os.urandom(4).hex()}"
@@ -150,6 +151,7 @@ class Rerun:
 
     def is_tool_live(self, name: str) -> bool:
         self._check_running()
+        self._asked_about.add(name)
         is_chosen = self._tools == "live" if isinstance(self._tools, str) else name in self._tools
         return is_chosen and self._turn.number >= self._first_live_turn
 
@@ -252,6 +254,8 @@ class Rerun:
         if stopped:
             differences.append(Difference("ending", "", turn, None, None, f"stopped: {stopped}", None, None))
         notes = [f"The subagents of {name} did not run, since that tool was not live." for name in sorted(skipped)]
+        unused = () if isinstance(self._tools, str) else sorted(set(self._tools) - self._asked_about)
+        notes += [f"{name} was named as live, but was never called." for name in unused]
         notes += [f"The recording breaks off in turn {turn}, so the rerun ended there."] * self._is_cut_short
         return RerunResult(
             self.session, differences, comparison.not_compared + notes, stopped, comparison, self._fixture, self._redact

@@ -1,5 +1,6 @@
 import asyncio
 import runpy
+import shutil
 from contextlib import suppress
 from functools import partial
 
@@ -7,15 +8,25 @@ import pytest
 from helpers import PROJECT
 from ledger_api import Reply
 from pydantic import BaseModel
-from pydantic_ai import Agent, DeferredToolRequests, RunContext, Tool, ToolApproved, ToolDenied, ToolReturn
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    DeferredToolRequests,
+    RunContext,
+    Tool,
+    ToolApproved,
+    ToolDenied,
+    ToolReturn,
+)
 from pydantic_ai.capabilities import AbstractCapability, CompactionResult, NativeTool
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelAPIError, ModelRetry, ToolFailed
-from pydantic_ai.messages import CompactionPart, ModelRequest, ModelResponse, TextPart
+from pydantic_ai.messages import CompactionPart, ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.native_tools import WebSearchTool
 from services.pydantic_ai import http_model
 
+from eventsink import EventStore
 from eventsink.runtimes import pydantic_ai as adapter
 from eventsink.runtimes.pydantic_ai import EventSinkCapability, EventSinkConversationStore
 
@@ -343,3 +354,102 @@ def test_a_suspended_response_is_refused(desk):
     desk.record(agent := desk.agent(FunctionModel(lambda messages, info: script.pop(0))), prompts=["Hi."])
 
     assert "suspended" in desk.rerun(agent).stopped
+
+
+@pytest.mark.parametrize("content", ["Thanks.", ["A receipt:", BinaryContent(b"\xff", media_type="image/png")]])
+def test_further_content_is_no_turn(desk, store, content):
+    desk.outcome = ToolReturn("refunded", content=content)
+    desk.record(agent := desk.agent(), Reply(calls=(ONE, TWO)), Reply(), Reply(calls=(ONE,)))
+
+    tail = desk.runner.run(EventSinkCapability(store).message_history("s", turns=1))
+
+    assert (store.session("s").meta.turn_count, len(tail), tail[0].parts[0].content) == (2, 4, "Thanks.")
+    assert desk.assert_served(agent).session.meta.turn_count == 2
+    desk.rerun(agent, tools="live").assert_same()
+
+
+def test_a_prompt_that_comes_with_an_external_result_is_a_turn_and_its_further_content_is_not(desk, api, store):
+    def refund(phone: str):
+        raise CallDeferred
+
+    api.script.append(Reply(calls=(ONE,)))
+    agent = desk.agent(tools=[refund], output_type=[str, DeferredToolRequests])
+    paused = desk.runner.run(agent.run("Refund me.", conversation_id="s"))
+    results = paused.output.build_results(calls={paused.output.calls[0].tool_call_id: ToolReturn(1, content="Paid.")})
+    desk.runner.run(agent.run("Hurry.", message_history=paused.all_messages(), deferred_tool_results=results))
+
+    said = [(each.text, each.synthetic) for each in store.session("s").context() if getattr(each, "role", "") == "user"]
+    assert said == [("Refund me.", None), ("Paid.", True), ("Hurry.", None)]
+
+
+def test_further_content_that_was_stored_as_a_turn_still_resumes_and_reruns(desk, store, monkeypatch):
+    desk.outcome = ToolReturn("refunded", content="Here is the receipt.")
+    with monkeypatch.context() as patch:
+        patch.setattr(EventSinkCapability, "_note_content", lambda *_: None)  # as the first release stored it
+        desk.record(agent := desk.agent(), Reply(calls=(ONE,)), prompts=["A"])
+    desk.record(agent, Reply(calls=(TWO,)), prompts=["B"])
+
+    assert (store.session("s").meta.turn_count, store.session("s").meta.message_count) == (3, 10)
+    desk.assert_served(agent)
+    desk.rerun(agent, tools="live").assert_same()
+
+
+def test_a_pydantic_ai_session_of_the_first_release_reruns_with_what_it_has(desk, api, tmp_path):
+    def weather(day: int):
+        return "sun"
+
+    agent = desk.agent(tools=[weather])
+    with EventStore(shutil.copytree(PROJECT / "tests" / "format-1-runtimes" / "root", tmp_path / "old")) as old:
+        result = desk.runner.run(adapter.rerun(agent, old.session("pydantic-ai")))
+        live = desk.runner.run(adapter.rerun(agent, old.session("pydantic-ai"), tools="live"))
+
+    result.assert_same()
+    assert (result.session.context()[-1].text, result.session.meta.cost.cost_usd, api.requests) == ("answer 2", 0, [])
+    assert "holds no requests" in result.not_compared[0]
+    assert [(each.before, each.after) for each in live.differences] == [(f"rain on day {n}", "sun") for n in (1, 2)]
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_each_run_gets_as_many_turns_as_the_application_gave_it(desk, store, turns):
+    agent = desk.agent()
+    for prompt in "ABC":
+        history = desk.runner.run(EventSinkCapability(store).message_history("s", turns=turns))
+        desk.runner.run(agent.run(prompt, conversation_id="s", message_history=history))
+    desk.record(agent, prompts=[])
+
+    desk.assert_served(agent, history_turns=turns)
+    assert {each.kind for each in desk.rerun(agent).differences} == {"context"}
+
+
+def test_a_run_that_was_tried_again_without_a_prompt_is_tried_again(desk):
+    desk.record(agent := desk.agent(), Reply(calls=(ONE,)), Reply(status=500), prompts=["A", None, "B"])
+
+    assert len(desk.assert_served(agent).session.requests()) == 4
+
+
+def test_a_history_that_the_session_began_with_is_given_again_at_no_cost(desk, api):
+    api.script.append(Reply(calls=(ONE,)))
+    earlier = desk.runner.run(Agent(http_model("openai", api.url), tools=[desk.refund], system_prompt="Hi").run("Old."))
+    history = [*earlier.all_messages(), ModelRequest([UserPromptPart("Made up.")]), ModelResponse([TextPart("Yes.")])]
+    desk.runner.run((agent := desk.agent()).run("A", conversation_id="s", message_history=history))
+    desk.record(agent, prompts=["B"])
+
+    assert desk.assert_served(agent).not_compared[0].endswith("not run: 1, 2.")
+    live = desk.rerun(agent, model="live")
+    live.assert_same()
+    assert ([len(body["messages"]) for body in api.requests], live.session.meta.cost.requests) == ([8, 10], 2)
+
+
+def test_a_result_of_bytes_is_stored_once(desk, store):
+    desk.outcome = b"abc"
+    desk.record(agent := desk.agent(), Reply(calls=(ONE,)))
+
+    assert store.session("s").meta.event_counts["tool_result"] == 1
+    desk.assert_served(agent)
+
+
+def test_a_live_tool_that_was_never_called_is_named(desk):
+    desk.record(agent := desk.agent(), Reply(calls=(ONE,)))
+
+    assert desk.rerun(agent, tools=["refnud"]).not_compared == ["refnud was named as live, but was never called."]
+    assert desk.rerun(agent, tools=["refund"]).not_compared == []

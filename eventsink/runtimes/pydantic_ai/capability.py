@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -32,6 +33,7 @@ from eventsink.runtimes.pydantic_ai.history import clean_in_place, message_histo
 from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.models import RecordedModel
 from eventsink.runtimes.pydantic_ai.pause import check_unanswered, pending_requests
+from eventsink.runtimes.pydantic_ai.payloads import content_digest
 from eventsink.runtimes.pydantic_ai.run import CapabilityRun
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.runtimes.pydantic_ai.view import ConversationView
@@ -181,6 +183,8 @@ class EventSinkCapability(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         """Claim the pause and record the approvals, if `node` resumes the run in `ctx`. The node is not changed."""
         if self._run and isinstance(node, CallToolsNode):
+            for answer in (node.tool_call_results or {}).values():
+                self._note_content(self._run, answer)
             await self._run.before_tools(ctx, node)
         elif (
             self._run and isinstance(node, UserPromptNode) and node.deferred_tool_results and not self._repeat_approved
@@ -220,9 +224,16 @@ class EventSinkCapability(AbstractCapability[Any]):
             raise
         finally:
             _callers.reset(outer)
+        self._note_content(run, value)
         content = value.return_value if isinstance(value, ToolReturn) else value
         await run.after_tool(tool, ToolReturnPart(call.tool_name, content, call.tool_call_id), tool.audit())
         return value
+
+    def _note_content(self, run: CapabilityRun, result: object) -> None:
+        """Have the further `content` of a tool's result stored as the runtime's message, so that it is no turn."""
+        if isinstance(result, ToolReturn) and result.content:
+            with suppress(ValueError):  # the run itself refuses such content, once the result is on record
+                run.writer.tool_content[content_digest(result.content)] += 1
 
     def _copy(self) -> EventSinkCapability:
         return (stand_in_for.get() or copy)(self)

@@ -23,7 +23,9 @@ def message_history(view: ConversationView, lane: str | None, turns: int | None)
     if turns is None:
         payloads = list(map(view.payload, context))
     else:
-        payloads = last_turns(map(view.payload, reversed(context)), is_prompt_part, turns)
+        newest_first = ((uuid, view.payload(uuid)) for uuid in reversed(context))
+        tail = last_turns(newest_first, lambda each: each[0] not in view.synthetic and is_prompt_part(each[1]), turns)
+        payloads = [payload for _, payload in tail]
     messages = join(paired(payloads, _calls, answered_call, _interrupted, view.state.awaiting_approval, is_prompt_part))
     if messages and messages[-1].conversation_id is None:  # a run takes its conversation from the latest message
         messages[-1] = replace(messages[-1], conversation_id=lane or view.state.meta.id)

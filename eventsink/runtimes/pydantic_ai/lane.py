@@ -6,6 +6,7 @@ names messages that have left the context.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,15 @@ from eventsink.recording.items import context_diff
 from eventsink.recording.request_fields import Sent
 from eventsink.runtimes.pydantic_ai.matched import snapshot
 from eventsink.runtimes.pydantic_ai.origins import MessageOrigins
-from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, amendment, digest, split
+from eventsink.runtimes.pydantic_ai.payloads import (
+    RUNTIME,
+    Payload,
+    amendment,
+    digest,
+    digest_of_body,
+    is_prompt_part,
+    split,
+)
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.runtimes.pydantic_ai.translation import answered_call, is_compaction, to_event, without_calls
 from eventsink.runtimes.pydantic_ai.usage import stored_usage, usage_uuid, without_earlier_usage
@@ -28,7 +37,7 @@ DigestedPayloads = list[tuple[Payload, str]]
 
 
 def split_and_digest(message: ModelMessage) -> DigestedPayloads:
-    return [(payload, digest(payload["body"])) for payload in split(message)]
+    return [(payload, digest_of_body(payload)) for payload in split(message)]
 
 
 @dataclass(slots=True)
@@ -46,6 +55,7 @@ class LaneWriter:
     unused: set[str] = field(default_factory=set)  # the uuids of responses that are stored, but not in the context
     answered: set[str] = field(default_factory=set)  # the `usage_uuid` of each response that its request pays for
     charged: set[str] = field(default_factory=set)  # that of each response that was charged as a message
+    tool_content: Counter[str] = field(default_factory=Counter)  # the digest of each `ToolReturn.content` still to come
     suspended: ModelResponse | None = None
 
     def note_suspended(self, latest: ModelMessage) -> None:
@@ -120,7 +130,8 @@ class MessageBatch:
             uuid = self._find(payload, body_digest)
             if uuid is None:
                 inherited = inherited or self._is_paid_for_elsewhere(message, body_digest)
-                uuid = self.add(payload, inherited=inherited or None)
+                marks = {"synthetic": True} if uuids and self._take_tool_content(payload) else {}
+                uuid = self.add(payload, inherited=inherited or None, **marks)
                 if isinstance(message, ModelResponse) and not inherited:
                     self._charge(message, uuid)
             elif writer.written.get(uuid, payload) != payload:
@@ -166,6 +177,14 @@ class MessageBatch:
         )
         self.events += [boundary, ContextSet(ranges=[*wanted], reason="compacted", agent_id=lane)]
 
+    def _take_tool_content(self, payload: Payload) -> bool:
+        """Return whether a part is what a tool added to its result. Pydantic AI gives that the form of a prompt."""
+        waiting = self._writer.tool_content
+        if not (waiting and is_prompt_part(payload) and waiting[key := digest(payload["body"]["content"])]):
+            return False
+        waiting[key] -= 1
+        return True
+
     def _holds(self, uuid: str) -> bool:
         """Return whether an event is stored or about to be. It is not if it was emitted and then dropped or deleted."""
         return uuid in self._view or uuid in self.new or self._view.is_behind
@@ -185,7 +204,7 @@ class MessageBatch:
             event: Event = to_event(payload, {})
             for redact in redactions:
                 event = redact(event)
-            stored = self._view.uuids_with_body(writer.lane, digest((event.native or payload)["body"]))
+            stored = self._view.uuids_with_body(writer.lane, digest_of_body(event.native or payload))
             writer.by_body.setdefault(body_digest, []).extend(stored)
             yield from stored
 
@@ -201,7 +220,7 @@ class MessageBatch:
 
     def _remember(self, uuid: str, payload: Payload) -> None:
         self._writer.written[uuid] = payload
-        self._writer.by_body.setdefault(digest(payload["body"]), []).append(uuid)
+        self._writer.by_body.setdefault(digest_of_body(payload), []).append(uuid)
 
     def _charge(self, response: ModelResponse, message_uuid: str) -> None:
         """Add the usage of a response that no recorded request pays for, unless it is on record already."""

@@ -73,6 +73,19 @@ def digest(value: Any) -> str:
     return blake3(json.dumps(value, sort_keys=True).encode()).hexdigest(16)
 
 
+def digest_of_body(payload: Payload) -> str:
+    """Return what a payload is matched by. The list of a result's files is left out, since loading can drop it."""
+    body = payload["body"]
+    if "content_file_digests" in body:
+        body = {name: value for name, value in body.items() if name != "content_file_digests"}
+    return digest(body)
+
+
+def content_digest(content: Any) -> str:
+    """Return the digest of the content of a user's part, in the form in which it is stored."""
+    return digest(payload_of_part(UserPromptPart(content))["body"]["content"])
+
+
 def difference(old: Json, new: Json) -> Json:
     """Return the fields of `new` that `old` lacks or has with another value."""
     return {name: value for name, value in new.items() if name not in old or old[name] != value}

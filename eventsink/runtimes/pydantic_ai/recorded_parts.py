@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from pydantic_ai.messages import UserPromptPart
 
 from eventsink.events import Event, Message, ModelRequest, RequestFinished, SessionFinished, ToolResult
-from eventsink.runtimes.pydantic_ai.payloads import join, payload_of
+from eventsink.runtimes.pydantic_ai.payloads import content_digest, is_prompt_part, join, payload_of
 
 
 class RecordedParts:
@@ -37,13 +37,27 @@ class RecordedParts:
                     self.unfinished[event.uuid] = replies[lane]
                 case ToolResult() if not event.is_error:
                     results[lane].append(event)
-                case Message(role="user", native={"envelope": envelope}) if not (envelope or event.synthetic):
+                case Message(role="user", native={"envelope": envelope}) if not envelope and is_prompt_part(
+                    event.native
+                ):
                     # Which call added it is not recorded. Handing them out in the calls' order gives the same request.
                     order = [call.id for call in replies[lane].tool_calls] if lane in replies else []
                     waiting = {each.tool_call_id: each for each in results[lane]}
                     if result := next((waiting[call_id] for call_id in order if call_id in waiting), None):
                         results[lane].remove(result)
                         self.further_content[result.uuid] = event
+        self._prompts = Counter(
+            content_digest(user_content(each)) for each in self.further_content.values() if not each.synthetic
+        )
+
+    def take_as_prompt(self, content: Any) -> bool:
+        """Return whether the recording has a tool's `content` as a prompt, as it does if no capability marked it.
+
+        The new run then stores it in the same way, so that both have the same turns.
+        """
+        if is_prompt := bool(self._prompts and self._prompts[key := content_digest(content)]):
+            self._prompts[key] -= 1
+        return is_prompt
 
 
 def user_content(message: Message) -> Any:

@@ -11,11 +11,13 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import ModelMessage
 
 from eventsink.disk.filesystem import PathLike
+from eventsink.errors import InvalidArgumentError
 from eventsink.events import Message
 from eventsink.events.codec import Redact
 from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability, stand_in_for
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.recorded_parts import RecordedParts, user_content
+from eventsink.runtimes.pydantic_ai.recorded_turns import RecordedTurns
 from eventsink.runtimes.pydantic_ai.translation import tool_call
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
@@ -39,6 +41,7 @@ async def rerun(
     redact: Redact | None = None,
     store: EventStore | None = None,
     deferring: Collection[str] = (),
+    history_turns: int | None = None,
     stream: bool = False,
     **options: Any,
 ) -> RerunResult:
@@ -58,6 +61,7 @@ async def rerun(
         redact: The redaction that the recording was stored with. A redacted fixture needs none.
         store: Where to keep the new run. By default it is kept in memory.
         deferring: The tools whose own code or toolset raises `ApprovalRequired` or `CallDeferred`.
+        history_turns: Give each run only this many earlier turns, if the application does. By default it gets all.
         stream: Whether to stream the responses.
         options: Further arguments for `agent.run`, such as `deps`.
 
@@ -68,9 +72,12 @@ async def rerun(
     from eventsink.rerun.matching import Rerun
     from eventsink.runtimes.pydantic_ai.serving import KeylessModels, ServingCapability
 
+    if history_turns is not None and history_turns < 0:
+        raise InvalidArgumentError(f"history_turns must be 0 or more, not {history_turns}.")
     choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
     run = await in_thread(Rerun, session, RUNTIME, [RUNTIME], **choices, ignore=ignore, redact=redact, store=store)
     parts = RecordedParts(run.recorded_events)
+    turns = RecordedTurns(run.recorded_events)
     from_tools = {message.uuid for message in parts.further_content.values()}
     recorder = EventSinkCapability(run.sink)
     keyless = [KeylessModels()] if model == "recorded" and live_from_turn is None else []
@@ -81,17 +88,34 @@ async def rerun(
     try:
         history: list[ModelMessage] | None = []
         for turn in (turn for turn in run.turns() if turn.prompt.uuid not in from_tools):
-            with run.running():
-                # A turn that fails leaves its messages only in the log.
-                messages, history = await recorder.message_history(run.session_id) if history is None else history, None
-                ask = partial(_agent_for(turn.prompt, agent, run).run, conversation_id=run.session_id, infer_name=False)
-                ended = await ask(user_content(turn.prompt), message_history=messages, **options)
-                while results := _results(run, parts, ended.output):
-                    ended = await ask(message_history=ended.all_messages(), deferred_tool_results=results, **options)
-                history = ended.all_messages()
+            if given := turns.given.get(turn.number):
+                for event in given:
+                    await in_thread(run.sink.bus.emit, run.session_id, event)
+                history = None
+                continue
+            for prompt in [user_content(turn.prompt), *[None] * turns.retries[turn.number]]:
+                with run.running():
+                    run.is_model_live()  # this raises if the last attempt stopped the rerun
+                    # A run that fails leaves its messages only in the log.
+                    if history is None or history_turns is not None:
+                        tail = None if prompt is None else history_turns
+                        history = await recorder.message_history(run.session_id, turns=tail)
+                    messages, history = history, None
+                    chosen = _agent_for(turn.prompt, agent, run)
+                    ask = partial(chosen.run, conversation_id=run.session_id, infer_name=False, **options)
+                    ended = await ask(prompt, message_history=messages)
+                    while results := _results(run, parts, ended.output):
+                        ended = await ask(message_history=ended.all_messages(), deferred_tool_results=results)
+                    history = ended.all_messages()
+                    break
     finally:
         stand_in_for.reset(token)
         result = await in_thread(run.result)
+    if turns.given:
+        numbers = ", ".join(map(str, turns.given))
+        result.not_compared.append(
+            f"Turns that have no recorded request were given as history, and not run: {numbers}."
+        )
     return result
 
 

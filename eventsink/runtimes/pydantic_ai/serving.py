@@ -83,6 +83,10 @@ class ServingCapability(EventSinkCapability):
         if is_deferring and not any(result.audit for result in made.results):
             raise CallDeferred
 
+    def _note_content(self, run: CapabilityRun, result: object) -> None:
+        if not (isinstance(result, ToolReturn) and result.content and self._parts.take_as_prompt(result.content)):
+            super()._note_content(run, result)
+
     def _session(self, conversation_id: str, agent_id: str | None) -> ConversationSession:
         is_source = agent_id or conversation_id == self._rerun.session.meta.parent_session_id
         return super()._session(self._rerun.session_id if is_source else conversation_id, agent_id)

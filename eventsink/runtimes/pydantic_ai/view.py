@@ -16,7 +16,7 @@ from eventsink.projections.tool_calls import calls_in
 from eventsink.recording.channel import Channel
 from eventsink.recording.view import SessionView, native_in
 from eventsink.runtimes.pydantic_ai.matched import MatchedMessages
-from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, amended, digest, payload_of
+from eventsink.runtimes.pydantic_ai.payloads import RUNTIME, Payload, amended, digest, digest_of_body, payload_of
 from eventsink.storage.backend import Backend
 from eventsink.storage.chain import Record
 
@@ -52,6 +52,7 @@ class ConversationView(SessionView):
     Attributes:
         matched: For each lane, the messages that a run in this process had last.
         loaded: The saved entries that have been read, pickled, by their ids. They never leave this process.
+        synthetic: The uuids of the messages that the runtime made, which begin no turn.
         claimants: For each lane, who ended its last pause.
         behind: The last channel whose events for this session went to a backlog.
     """
@@ -110,6 +111,7 @@ class ConversationView(SessionView):
         self.loaded: dict[str, bytes] = {}
         self.claimants: dict[str | None, str | None] = {}
         self._contexts: dict[str | None, list[str]] = {}
+        self.synthetic: set[str] = set()
         self._unlisted: set[str] = set()
         self._runs: set[str] = set()
         self._lanes: defaultdict[str | None, list[Json]] = defaultdict(list)
@@ -150,15 +152,17 @@ class ConversationView(SessionView):
             self._unlisted.add(uuid)
             return
         self._offsets[uuid] = offset
+        if fields.get("synthetic"):
+            self.synthetic.add(uuid)
         self._lanes[lane].append({"seq": fields["seq"], "uuid": uuid})
-        self._by_body[lane, digest(_payload_in(fields)["body"])].append(uuid)
+        self._by_body[lane, digest_of_body(_payload_in(fields))].append(uuid)
         if lane in self._contexts:
             self._contexts[lane].append(uuid)
 
     def _amend(self, uuid: str, lane: str | None, offset: int) -> None:
-        self._by_body[lane, digest(self.payload(uuid)["body"])].remove(uuid)
+        self._by_body[lane, digest_of_body(self.payload(uuid))].remove(uuid)
         self._amendments[uuid].append(offset)
-        self._by_body[lane, digest(self.payload(uuid)["body"])].append(uuid)
+        self._by_body[lane, digest_of_body(self.payload(uuid))].append(uuid)
 
 
 def _payload_in(record: Json) -> Payload:
