@@ -125,7 +125,7 @@ class MessageBatch:
 
     def find_or_add(self, message: ModelMessage, payloads: DigestedPayloads, *, inherited: bool = False) -> list[str]:
         """Return the uuids of the events that hold a message, and add the events that are missing."""
-        writer, uuids = self._writer, []
+        writer, uuids = self._writer, list[str]()
         for payload, body_digest in payloads:
             uuid = self._find(payload, body_digest)
             if uuid is None:
