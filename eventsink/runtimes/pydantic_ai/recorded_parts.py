@@ -37,9 +37,7 @@ class RecordedParts:
                     self.unfinished[event.uuid] = replies[lane]
                 case ToolResult() if not event.is_error:
                     results[lane].append(event)
-                case Message(role="user", native={"envelope": envelope}) if not envelope and is_prompt_part(
-                    event.native
-                ):
+                case Message(native={"envelope": envelope} as native) if not envelope and is_prompt_part(native):
                     # Which call added it is not recorded. Handing them out in the calls' order gives the same request.
                     order = [call.id for call in replies[lane].tool_calls] if lane in replies else []
                     waiting = {each.tool_call_id: each for each in results[lane]}
