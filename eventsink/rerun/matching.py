@@ -234,6 +234,12 @@ class Rerun:
         made = self._undecided(call)
         return bool(made and made.decision)
 
+    def decision_on(self, call_id: str) -> Approval | None:
+        """Return the recorded decision that `decisions` has given to a call."""
+        given = (each for each in self._script.calls if each.decided_for == call_id and not each.served)
+        made = min(given, key=lambda each: each.turn != self._turn.number, default=None)
+        return made.decision if made else None
+
     def rejection_text(self, call_id: str) -> str | None:
         """Return what the recording told the model of a call that `decisions` has rejected."""
         for each in self._script.calls:
@@ -320,9 +326,13 @@ class Rerun:
         return self._find(call, lambda each: each.decided_for in (None, call.id) and not each.served)
 
     def _find(self, call: ToolCall, is_wanted: Callable[[ScriptedCall], bool]) -> ScriptedCall | None:
-        """Return a recorded call with this name and these arguments: of this turn if possible, and with the same id."""
+        """Return a recorded call like this one: if possible of this turn, and with its decision or else its id."""
         alike = filter(is_wanted, self._calls.get(self._key(call), ()))
-        return min(alike, key=lambda each: (each.turn != self._turn.number, each.call.id != call.id), default=None)
+        return min(
+            alike,
+            key=lambda each: (each.turn != self._turn.number, each.decided_for != call.id, each.call.id != call.id),
+            default=None,
+        )
 
     def _first_alike(self, waiting: list[ScriptedResponse], request: ModelRequest) -> int:
         """Return the position of the first response to a request like this one, or else 0."""

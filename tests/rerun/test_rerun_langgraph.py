@@ -19,7 +19,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from langgraph_parts import http_model
 from ledger_api import Reply
 from pydantic import BaseModel
@@ -27,6 +27,7 @@ from pydantic import BaseModel
 import eventsink as es
 from eventsink.runtimes import langgraph
 from eventsink.runtimes.langgraph import EventSinkCallbackHandler
+from eventsink.runtimes.langgraph.batch import ThreadWrite
 
 ONE, TWO = {"phone": "1"}, {"phone": "2"}
 CONFIG = {"configurable": {"thread_id": "s"}}
@@ -204,16 +205,73 @@ def test_a_subagent_is_served_if_its_tool_is_live(api, model, record, tools):
     assert (api.requests, refunded, bool(result.not_compared)) == ([], [], tools == "recorded")
 
 
-def test_a_tool_that_returns_a_command_must_be_live(model, record):
+def without(key, monkeypatch):
+    """Record as a version did that lacked this kind of record."""
+    save = ThreadWrite.save
+    monkeypatch.setattr(ThreadWrite, "save", lambda *given, **named: given[1] == key or save(*given, **named))
+
+
+def team(model, shape="whole"):
     @tool
     def transfer(phone: str, runtime: ToolRuntime) -> Command:
         """Hand over."""
-        return Command(update={"messages": [ToolMessage("over", tool_call_id=runtime.tool_call_id)]})
+        refunded.append(phone)
+        earlier, told = runtime.state["messages"], ToolMessage("over", tool_call_id=runtime.tool_call_id)
+        if shape == "dict":
+            told = {"role": "tool", "content": "over", "tool_call_id": runtime.tool_call_id}
+        update = {"messages": [*(earlier[-1:] if shape == "last" else earlier), told]}
+        return Command(
+            goto=Send("billing", update) if shape == "send" else "billing", update=update, graph="__parent__"
+        )
 
-    recording = record(create_agent(model, [transfer]), Reply(calls=(ONE,), tool="transfer"))
+    builder = StateGraph(MessagesState).add_node("desk", create_agent(model, [transfer])).add_edge(START, "desk")
+    return builder.add_node("billing", create_agent(model, [refund], system_prompt="Bill.")).compile()
 
-    assert "transfer returns a Command" in rerun(*recording).stopped
+
+@pytest.mark.parametrize("shape", ["whole", "last", "dict", "send"])
+def test_a_handoff_is_served_with_the_reruns_own_conversation(api, model, record, shape):
+    script = [Reply(calls=(ONE,), tool="transfer"), Reply(calls=(TWO,)), Reply(), Reply(calls=(TWO,), tool="transfer")]
+    recording = record(team(model, shape), *script)
+
+    rerun(*recording).assert_same()
+    api.script += script
+    rerun(*recording, model="live").assert_same()
+
+    saved = [each for each in recording[1].events() if getattr(each, "key", "") == "tool_command"]
+    assert (refunded, len(saved), "Refund me." in repr(saved)) == ([], 2, False)
+
+
+def test_a_recording_that_lacks_a_tools_command_says_so(model, record, monkeypatch):
+    without("tool_command", monkeypatch)
+    recording = record(team(model), Reply(calls=(ONE,), tool="transfer"))
+
+    assert ("transfer returns a Command, which this recording lacks" in rerun(*recording).stopped, refunded) == (
+        True,
+        [],
+    )
     rerun(*recording, tools=["transfer"]).assert_same()
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+@pytest.mark.parametrize(
+    "decision",
+    [{"type": "edit", "edited_action": {"name": "refund", "args": TWO}}, {"type": "respond", "message": "Paid."}],
+)
+def test_a_reviewers_edit_or_response_is_given_again(api, model, record, mode, decision):
+    agent = create_agent(model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode)])
+    answers = [
+        Command(resume={"decisions": [each]} if mode == "batched" else each) for each in (decision, {"type": "approve"})
+    ]
+    script = [Reply(calls=(ONE,)), Reply(calls=(ONE,))]
+    recording = record(agent, *script, inputs=["Refund me.", *answers])
+
+    rerun(*recording).assert_same()
+    api.script += script
+    rerun(*recording, model="live").assert_same()
+
+    assert refunded == []
+    if decision["type"] == "edit":
+        assert ("other arguments" in rerun(*recording, tools="live").stopped, refunded) == (True, [])
 
 
 def test_a_summary_is_served(api, model, record):
@@ -355,13 +413,47 @@ def test_async_nodes_get_their_inputs_config_and_context(api, model, record):
     assert (seen, api.requests) == ([("n", "u", {"shop": 1}), "refunded 1"], [])
 
 
-def test_a_tool_that_interrupts_is_resumed_if_it_is_live(model, record):
-    @tool("refund")
-    def careful(phone: str) -> str:
-        """Pay an order back."""
-        return refund.func(phone) if interrupt("Sure?") else "declined"
+@tool("refund")
+def careful(phone: str) -> str:
+    """Pay an order back."""
+    return refund.func(f"{phone} to {interrupt('Where?')}") if interrupt(f"Refund {phone}?") else "declined"
 
+
+@pytest.mark.parametrize("answers", [[], [False], [True], [True, {"card": 1}]])
+def test_a_tool_that_interrupts_pauses_again_without_running(model, record, answers):
+    inputs = ["Go.", *(Command(resume=each) for each in answers)]
+
+    rerun(*record(create_agent(model, [careful]), Reply(calls=(ONE,)), inputs=inputs)).assert_same()
+
+    assert refunded == []
+
+
+def test_parallel_tools_that_were_answered_one_by_one_pause_as_often(model, record):
+    agent, session = record(create_agent(model, [careful]), Reply(calls=(ONE, TWO)), inputs=["Go."])
+    for each in agent.get_state(CONFIG).interrupts:
+        agent.invoke(Command(resume={each.id: False}), CONFIG)
+
+    rerun(agent, session).assert_same()
+
+
+def test_a_tool_whose_subagent_waited_for_approval_pauses_again(model, record):
+    @tool
+    def delegate(phone: str) -> str:
+        """Ask a colleague."""
+        colleague = create_agent(model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+        return colleague.invoke({"messages": phone})["messages"][-1].text
+
+    script = Reply(calls=(ONE,), tool="delegate"), Reply(calls=(TWO,))
+    inputs = ["Go.", Command(resume={"decisions": [{"type": "approve"}]})]
+
+    rerun(*record(create_agent(model, [delegate]), *script, inputs=inputs)).assert_same()
+
+    assert refunded == []
+
+
+def test_a_recording_that_lacks_a_tools_question_says_so(model, record, monkeypatch):
+    without("tool_asked", monkeypatch)
     recording = record(create_agent(model, [careful]), Reply(calls=(ONE,)), inputs=["Go.", Command(resume=False)])
 
+    assert "refund called interrupt, and this recording lacks" in rerun(*recording).stopped
     rerun(*recording, tools="live").assert_same()
-    assert ({each.kind for each in rerun(*recording).differences}, refunded) == ({"approval", "pause"}, [])

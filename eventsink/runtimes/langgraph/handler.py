@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.constants import START
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from eventsink.errors import AlreadyResumedError, EventSinkError, MaskedArgumentsError
 from eventsink.events import SideEffect
@@ -270,7 +270,13 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         if run and run.call and run.tool and not isinstance(error, GraphBubbleUp):
             run.root.thread.failures[run.call] = run.tool.audit(error)
             run.failed_calls.append(run.call)
-        self._end(run_id, error)
+        try:
+            if run and run.call and isinstance(error, GraphInterrupt):
+                with self._write(run) as batch:
+                    asked = {"id": run.call[1], "interrupts": pauses.questions_in(error, batch.thread)}
+                    batch.save("tool_asked", asked, agent_id=run.call[0])
+        finally:
+            self._end(run_id, error)
 
     @blocking_callback
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
@@ -279,8 +285,10 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             run.root.is_paused = True
             with self._write(run) as batch:
                 if batch.thread.pauses.asked or not (event.interrupts and run.root.has_asked):  # else it has its answer
-                    reason = "interrupt" if event.interrupts else event.status
-                    pauses.pause(batch, event.checkpoint_id, pauses.questions_of(event.interrupts), reason)
+                    asked = pauses.questions_of(event.interrupts)
+                    pauses.pause(
+                        batch, event.checkpoint_id, asked, self._pause_reason(asked) if asked else event.status
+                    )
 
     @blocking_callback
     def on_resume(self, event: GraphResumeEvent) -> None:
@@ -292,6 +300,9 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
         if (run := self._runs.get(event.run_id)) and not event.checkpoint_ns:
             with self._write(run) as batch:
                 self._refuse_repeat(batch, run.root, {(c.agent_id, c.tool_call_id) for c in batch.thread.open_calls()})
+
+    def _pause_reason(self, questions: Json) -> str:
+        return "interrupt"
 
     def _is_set_aside(self) -> bool:
         """Return whether this run belongs to a rerun that another handler records."""

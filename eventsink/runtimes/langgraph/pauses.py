@@ -86,12 +86,16 @@ def question_ids(answer: Any) -> set[str]:
     return set(answer) if is_map else set()
 
 
+def answer_to(name: str, answer: Any) -> Any:
+    """Return the part of a resume value that answers the interrupt with this id."""
+    return answer.get(name) if question_ids(answer) else answer
+
+
 def approvals_in(answer: Any, paused: GraphPause, thread: GraphThread) -> Iterator[Approval]:
     """Yield the decisions that a resume value holds."""
-    lanes, named = {call.tool_call_id: call.agent_id for call in thread.open_calls()}, question_ids(answer)
+    lanes = {call.tool_call_id: call.agent_id for call in thread.open_calls()}
     for name, question in paused.questions.items():
-        value = answer.get(name) if named else answer
-        for call_id, decision in _decisions(question, value, paused.calls):
+        for call_id, decision in decisions_in(question, answer_to(name, answer), paused.calls):
             if isinstance(decision, dict) and (verdict := _DECISIONS.get(str(decision.get("type")))):
                 reason = EDITED if decision["type"] == "edit" else None
                 reason = str(decision.get("message") or "") or reason
@@ -106,7 +110,8 @@ def open_calls(thread: GraphThread) -> Iterator[ToolCall]:
         yield ToolCall(id=call.tool_call_id, name=call.tool_name, arguments=arguments, side_effect=call.side_effect)
 
 
-def _decisions(question: Any, answer: Any, pending: list[ToolCall]) -> Iterable[tuple[str, Any]]:
+def decisions_in(question: Any, answer: Any, pending: list[ToolCall]) -> Iterable[tuple[str, Any]]:
+    """Return the id of each call that an answer decides on, with that decision."""
     if asked := calls_asked_about(question, pending):
         answers = answer.get("decisions", [answer]) if isinstance(answer, dict) else []
         return zip(asked, answers, strict=True) if isinstance(answers, list) and len(answers) == len(asked) else ()

@@ -29,6 +29,8 @@ if TYPE_CHECKING:  # they load on first use, so that a program which only record
     from eventsink.rerun.matching import Mode, Rerun
     from eventsink.rerun.result import RerunResult
     from eventsink.rerun.script import ScriptedTurn
+    from eventsink.runtimes.langgraph.recorded import ToolQuestion
+    from eventsink.runtimes.langgraph.serving import ServingHandler
 
 _ADVICE = "Give rerun a resume= function that answers the interrupt."
 
@@ -99,7 +101,7 @@ async def rerun(
                 await graph.ainvoke(inputs(prompt) if inputs else {CHANNEL: [prompt]}, thread, context=context)
                 while pause := await in_thread(run.session.pending_interrupt):
                     questions = {each.id: each.value for each in (await graph.aget_state(thread)).interrupts}
-                    if (given := _answers(run, turn, pause, questions, resume)) is None:
+                    if (given := _answers(run, handler, turn, pause, questions, resume)) is None:
                         break
                     await graph.ainvoke(Command(resume=given) if given else None, thread, context=context)
     finally:
@@ -109,35 +111,55 @@ async def rerun(
 
 
 def _answers(
-    run: Rerun, turn: ScriptedTurn, pause: Interrupt, questions: Json, resume: Callable[[Any], Any] | None
+    run: Rerun,
+    handler: ServingHandler,
+    turn: ScriptedTurn,
+    pause: Interrupt,
+    questions: Json,
+    resume: Callable[[Any], Any] | None,
 ) -> Json | None:
     """Return the answer to each question, by id, or None if the recording left the graph waiting too."""
     pending = list(pause.pending_tool_calls)
     if not questions:  # it is a breakpoint
         goes_on = run.decisions(pending) is not None if pending else any(turn.responses.values())
         return {} if goes_on else None
+    of_tools, handler.tool_questions = handler.tool_questions, {}
     if resume:
         return {name: resume(question) for name, question in questions.items()}
-    given = {name: _recorded_answer(run, question, pending) for name, question in questions.items()}
+    given = {
+        name: _answer_to_tool(of_tools[name]) if name in of_tools else _recorded_answer(run, handler, question, pending)
+        for name, question in questions.items()
+    }
     return {name: answer for name, answer in given.items() if answer is not None} or None
 
 
-def _recorded_answer(run: Rerun, question: Any, pending: list[ToolCall]) -> Json | bool | None:
+def _answer_to_tool(question: ToolQuestion) -> Any:
+    """Return the recorded answer. If only other questions were answered, any will do, since the tool asks again."""
+    return "" if question.answer is None and question.is_resumed else question.answer
+
+
+def _recorded_answer(run: Rerun, handler: ServingHandler, question: Any, pending: list[ToolCall]) -> Json | bool | None:
     by_id = {call.id: call for call in pending}
     asked = [by_id[call_id] for call_id in calls_asked_about(question, pending)]
     if (decisions := run.decisions(asked or pending)) is None:
         return None
     if asked:
-        made = [_as_decision(run, each) for each in decisions]
+        made = [_as_decision(run, handler, each) for each in decisions]
         return made[0] if question.get("type") == "tool_approval" else {"decisions": made}
     if len(pending) != 1 or not run.was_decided(pending[0]):  # a node's own code acts on this, so it is never guessed
         run.stop(f"the graph asks {question!r:.200}, and the recording has no decision on that. {_ADVICE}")
     return decisions[0].decision == "approved"
 
 
-def _as_decision(run: Rerun, approval: Approval) -> Json:
-    if approval.decision != "approved":
+def _as_decision(run: Rerun, handler: ServingHandler, approval: Approval) -> Json:
+    """Return a reviewer's decision as it was given, with any edit or response."""
+    recorded = run.decision_on(approval.tool_call_id)
+    if not (decision := recorded and handler.recording.decisions.get(recorded.uuid)):
+        if approval.reason == EDITED:
+            run.stop(f"a reviewer edited a call, and the recording does not say how. {_ADVICE}")
+        if approval.decision == "approved":
+            return {"type": "approve"}
         return {"type": "reject"} | ({"message": approval.reason} if approval.reason else {})
-    if approval.reason == EDITED:
-        run.stop(f"a reviewer edited a call, and the decision does not say how. {_ADVICE}")
-    return {"type": "approve"}
+    if decision["type"] == "edit" and run.is_tool_live(name := decision["edited_action"]["name"]):
+        run.stop(f"{name} is live, and was approved with other arguments than the model gave.")
+    return decision

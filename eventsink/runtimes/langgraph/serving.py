@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,28 +17,36 @@ from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
 from langchain_core.tools import BaseTool
 from langgraph.cache.base import BaseCache
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.errors import GraphInterrupt
 from langgraph.store.base import BaseStore
+from langgraph.types import interrupt
 
 from eventsink.events import Message, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.rerun.hosted import hosted_tools
 from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.callers import blocking_callback
+from eventsink.runtimes.langgraph.commands import CommandCodec
 from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler
 from eventsink.runtimes.langgraph.messages import FORMAT, from_native
+from eventsink.runtimes.langgraph.pauses import questions_of
+from eventsink.runtimes.langgraph.recorded import GraphRecording, ToolQuestion
 from eventsink.runtimes.langgraph.runs import CallbackRun
+
+_TOO_OLD = "Record the session again with EventSinkCallbackHandler, or name the tool in tools=[...]."
 
 
 @dataclass(slots=True)
 class ExpectedStart:
     """This tells the handler that `left` more models or tools may start, since they have been intercepted.
 
-    The handler fills in a tool's `call`. `has_id` says whether the tool was given that call's id.
+    The handler fills in a tool's `call` and `run`. `has_id` says whether the tool was given that call's id.
     """
 
     kind: str
     left: int
     call: ToolCall | None = None
+    run: CallbackRun | None = None
     has_id: bool = False
 
 
@@ -60,6 +69,8 @@ class ServingHandler(EventSinkCallbackHandler):
         super().__init__(rerun.sink, session_id=rerun.session_id)
         self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
         self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
+        self.recording = GraphRecording(rerun.recorded_events)
+        self.tool_questions: dict[str, ToolQuestion] = {}  # those that stand-ins have asked, by the interrupt's id
 
     def in_place_of(self, part: object) -> object:
         """Return the rerun's own checkpointer or store for a graph's, and None for its cache."""
@@ -82,15 +93,12 @@ class ServingHandler(EventSinkCallbackHandler):
         """Return a live tool as it is, and for any other a copy that checks its arguments and has no body."""
         if self._rerun.is_tool_live(tool.name):
             return tool
-        body = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run  # noqa: SLF001
-        if "Command" in str(getattr(body, "__annotations__", {}).get("return")):
-            self._rerun.stop(f"{tool.name} returns a Command, which is not recorded. Name it in tools=[...].")
 
         def run(*_: Any, **__: Any) -> Any:
-            return self._result(start)
+            return self._result(tool, start)
 
         async def arun(*_: Any, **__: Any) -> Any:
-            return self._result(start)
+            return self._result(tool, start)
 
         stand_in = copy.copy(tool)
         vars(stand_in).update(_run=run, _arun=arun, response_format="content")
@@ -119,16 +127,24 @@ class ServingHandler(EventSinkCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         name, call_id = (serialized or {}).get("name") or "", kwargs.get("tool_call_id")
         start, arguments = self._admit("tool", name), input_str if kwargs.get("inputs") is None else kwargs["inputs"]
-        start.call = self._asked.pop(call_id, None) or ToolCall(id=call_id or "none", name=name, arguments=arguments)
+        start.call = self._asked.get(call_id) or ToolCall(id=call_id or "none", name=name, arguments=arguments)
         start.has_id = call_id is not None
         if self._rerun.is_tool_live(name):  # this stops at arguments that redaction has changed
+            self._asked.pop(call_id, None)
             self._rerun.answer(start.call.model_copy(update={"name": name}))
         super().on_tool_start(serialized, input_str, run_id=run_id, **kwargs)
+        start.run = self._runs[run_id]
 
     def _start(self, run_id: UUID, details: Json) -> CallbackRun:
         if (thread_id := (details.get("metadata") or {}).get("thread_id")) not in (None, self.session_id):
             self._rerun.stop(f"the agent starts a run in another thread, {thread_id!r}, which the recording lacks.")
         return super()._start(run_id, details)
+
+    def _pause_reason(self, questions: Json) -> str:
+        """Return the recorded reason for a stand-in's pause, which is an approval if its subagent waited for one."""
+        return next(
+            (self.tool_questions[each].reason for each in questions if each in self.tool_questions), "interrupt"
+        )
 
     def _admit(self, kind: str, name: object) -> ExpectedStart:
         if (start := _expected.get()) is None or start.kind != kind or not start.left:
@@ -136,17 +152,45 @@ class ServingHandler(EventSinkCallbackHandler):
         start.left -= 1
         return start
 
-    def _result(self, start: ExpectedStart) -> Any:
+    def _result(self, tool: BaseTool, start: ExpectedStart) -> Any:
         assert start.call
+        self._ask_again(start.call)
+        self._asked.pop(start.call.id, None)  # a retry is recorded as a call of its own
         if (stand_in := self._rerun.answer(start.call)) is None:
             self._rerun.stop(f"the call to {start.call.name}, which is live, was given to a tool that is not.")
         if error := stand_in.error:
             raise error
         if (result := stand_in.result) is None:
             return stand_in.value
+        if result.audit and (command := self.recording.commands.get(result.audit.step_id)):
+            assert start.run
+            assert start.run.call
+            with self._write(start.run) as batch:
+                return CommandCodec(batch, start.run.call, result.tool_call_id).decode(command)
+        if not result.is_error and self._lacks_command(tool):
+            self._rerun.stop(f"{tool.name} returns a Command, which this recording lacks. {_TOO_OLD}")
         if result.native_format != FORMAT:
             return result.content
         message = self.message(result)
         assert isinstance(message, ToolMessage)
         message.id, message.tool_call_id = None, start.call.id
         return message if start.has_id else message.content
+
+    def _ask_again(self, call: ToolCall) -> None:
+        """Pause wherever the recorded tool did. The answers play no part, since its result is on record."""
+        made = self._rerun.recorded_call(call)
+        if (questions := self.recording.questions(made.call) if made else []) is None:
+            self._rerun.stop(f"{call.name} called interrupt, and this recording lacks its question. {_TOO_OLD}")
+        for question in questions:
+            try:
+                interrupt(question.value)
+            except GraphInterrupt as error:
+                self.tool_questions |= dict.fromkeys(questions_of(error.args[0]), question)
+                raise
+
+    def _lacks_command(self, tool: BaseTool) -> bool:
+        """Return whether a tool's annotation says that a result with no recorded `Command` may have had one."""
+        body = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run  # noqa: SLF001
+        returns = str(getattr(body, "__annotations__", {}).get("return"))
+        has_choice = re.search(r"\||Union|Optional", returns) and self.recording.has_commands
+        return bool(re.search(r"\bCommand\b", returns)) and not has_choice
