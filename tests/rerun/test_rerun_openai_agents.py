@@ -1,5 +1,6 @@
 import asyncio
 import runpy
+import shutil
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ import agents
 import pytest
 from agents import Agent, ModelSettings, function_tool
 from agents.mcp import MCPServer
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.sandbox import SandboxAgent, SandboxRunConfig
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from helpers import PROJECT
 from ledger_api import TEXT, Reply
 from mcp import types as mcp
@@ -18,7 +20,6 @@ from pydantic import BaseModel
 from services.openai_agents import MODEL_CLASSES
 
 import eventsink as es
-from eventsink.formats.common.openai_responses import to_event
 from eventsink.runtimes import openai_agents
 from eventsink.runtimes.openai_agents import EventSinkSession, subagent_hooks
 
@@ -161,15 +162,18 @@ def test_live_tools_run_and_a_live_model_is_billed_but_runs_no_tool(api, record,
 
 def test_what_cannot_be_served_is_refused_by_name(api, record, model):
     session = record(agent := Agent("a", model=model(), tools=[agents.WebSearchTool()]))
-    started = []
 
     rerun(agent, session).assert_same()
     assert "web_search" in rerun(agent, session, model="live").stopped
-    computer = agents.ComputerTool(lambda run_context: started.append(1))
-    assert "computer_use_preview" in rerun(agent.clone(tools=[computer]), session).stopped
+    assert "would run prompt" in rerun(agent.clone(tools=[], prompt={"id": "pmpt_1"}), session, model="live").stopped
+    kept = agent.clone(tools=[], model_settings=ModelSettings(extra_body={"conversation": "conv_1"}))
+    assert "provider's conversation" in rerun(kept, session, model="live").stopped
+    assert "SandboxAgent" in rerun(SandboxAgent("a", model=model()), session).stopped
+    with pytest.raises(es.InvalidArgumentError, match="a sandbox"):
+        rerun(agent, session, run_config=agents.RunConfig(sandbox=SandboxRunConfig()))
     with pytest.raises(es.InvalidArgumentError, match="conversation_id"):
         rerun(agent, session, conversation_id="conv_1")
-    assert (api.requests, started) == ([], [])
+    assert api.requests == []
 
 
 @pytest.mark.parametrize("rejects", [False, True])
@@ -267,13 +271,13 @@ def test_the_tools_of_an_mcp_server_are_served(record, model, ran):
     assert ran == [ONE]
 
 
-def test_shell_and_custom_tools_are_served_and_a_patch_is_refused(record, ran):
+def test_shell_custom_and_patch_tools_are_served(record, ran):
     def run(*arguments):
         ran.append(arguments)
         return "done"
 
-    def call(kind, type, **fields):
-        return [kind(type=type, id=type, call_id=type, status="completed", **fields)]
+    def call(kind, type, suffix="", **fields):
+        return [kind(type=type, id=type + suffix, call_id=type + suffix, status="completed", **fields)]
 
     action = {"type": "exec", "command": ["ls"], "env": {}}
     script = [
@@ -282,14 +286,20 @@ def test_shell_and_custom_tools_are_served_and_a_patch_is_refused(record, ran):
         call(responses.ResponseCustomToolCall, "custom_tool_call", name="note", input="text"),
         DONE,
         call(responses.ResponseApplyPatchToolCall, "apply_patch_call", operation={"type": "delete_file", "path": "a"}),
+        call(
+            responses.ResponseApplyPatchToolCall,
+            "apply_patch_call",
+            "2",
+            operation={"type": "create_file", "path": "b", "diff": "+"},
+        ),
         DONE,
     ]
-    patch = agents.ApplyPatchTool(SimpleNamespace(delete_file=run))
+    patch = agents.ApplyPatchTool(SimpleNamespace(delete_file=run, create_file=lambda _: 1 / 0))
     tools = [agents.ShellTool(run), agents.LocalShellTool(run), agents.CustomTool("note", "Notes.", run), patch]
     session = record(agent := Agent("a", model=ScriptedModel(script), tools=tools))
 
-    result = rerun(agent, session)
-    assert ("apply_patch cannot be served" in result.stopped, ran) == (True, [])
+    (result := rerun(agent, session)).assert_same()
+    assert (result.comparison.after.failures, ran) == (1, [])
     rerun(agent, session, tools=["apply_patch"]).assert_same()
     assert len(ran) == 1
 
@@ -335,12 +345,151 @@ def test_a_compaction_is_served(api, record, model, ran):
     assert "compaction" in [each.kind for each in rerun(agent, session).differences]
 
 
-def test_a_session_without_requests_reruns_with_what_it_has(store, refund, ran):
-    output = {"type": "function_call_output", "call_id": "c1", "output": "refunded 1"}
-    items = [{"role": "user", "content": "Refund."}, CALL[0].model_dump(), output, DONE[0].model_dump()]
-    with es.SessionPersistenceSink(store) as sink:
-        for item in items:
-            sink.bus.emit("old", to_event(item, {}))
+def test_a_session_of_the_first_release_reruns_with_what_it_has(tmp_path):
+    @function_tool
+    def weather(day: int) -> str:
+        raise AssertionError
 
-    (result := rerun(Agent("a", model=ScriptedModel([]), tools=[refund()]), store.session("old"))).assert_same()
-    assert (len(result.not_compared), ran) == (1, [])
+    root = shutil.copytree(PROJECT / "tests" / "format-1-runtimes" / "root", tmp_path / "old")
+    agent = Agent("forecaster", model=ScriptedModel([]), tools=[weather])
+    with es.EventStore(root) as old:
+        result, changed = (rerun(each, old.session("openai-agents")) for each in (agent, agent.clone(tools=[])))
+
+    result.assert_same()
+    assert [each.text for each in result.session.context()[-2:]] == ["rain on day 2", "answer 2"]
+    assert ("holds no requests" in result.not_compared[0], "weather" in changed.stopped) == (True, True)
+
+
+@pytest.mark.parametrize("is_nested", [False, True], ids=["main", "subagent"])
+@pytest.mark.parametrize("decision", ["approve", "reject"])
+def test_a_standing_decision_holds_for_later_calls(store, refund, ran, decision, is_nested):
+    script = [CALL, [function_call("refund", TWO, call_id="c2")], DONE]
+    agent = Agent("clerk", model=ScriptedModel(script), tools=[refund(needs_approval=True)])
+    if is_nested:
+        ask = [function_call("ask", {"input": "Refund."}, call_id="c0")]
+        agent = Agent("a", model=ScriptedModel([ask, DONE]), tools=[agent.as_tool("ask", "Asks.")])
+    paused = asyncio.run(EventSinkSession("s", store).run(agent, "Refund."))
+    getattr(state := paused.to_state(), decision)(paused.interruptions[0], **{f"always_{decision}": True})
+    assert asyncio.run(EventSinkSession("s", store).run(agent, state)).final_output == "Done."
+    ran.clear()
+
+    rerun(agent, store.session("s")).assert_same()
+    assert ran == []
+
+
+def test_a_standing_approval_does_not_cover_the_new_calls_of_a_live_model(api, store, model, refund, ran):
+    agent = Agent("a", model=model(), tools=[refund(needs_approval=True)])
+    api.script += [Reply(calls=(ONE,)), Reply(), Reply(calls=(ONE,)), Reply(calls=(TWO,))]
+    paused = asyncio.run(EventSinkSession("s", store).run(agent, "Refund."))
+    (state := paused.to_state()).approve(paused.interruptions[0], always_approve=True)
+    asyncio.run(EventSinkSession("s", store).run(agent, state))
+
+    assert "waits for a decision" in rerun(agent, store.session("s"), model="live", tools="live").stopped
+    assert ran == ["1", "1"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("how", ["cancel", "raise", "task"])
+@pytest.mark.parametrize("where", ["text", "tool", "between"])
+def test_a_cancelled_run_is_cancelled_again(api, store, record, model, ran, where, how, stream):
+    reached = []
+
+    async def stall():
+        reached.append(where)
+        await asyncio.Event().wait()
+
+    @function_tool
+    async def refund(phone: str) -> str:
+        ran.append(phone)
+        return await stall() if (where, phone) == ("tool", "1") else "refunded"
+
+    async def instructions(context, agent):
+        return await stall() if where == "between" and ran and not reached else "Be brief."
+
+    async def cancelled():
+        async with (session := EventSinkSession("s", store)).run_streamed(agent, "Refund.") as result:
+            if where == "text":
+                async for event in result.stream_events():
+                    if hasattr(getattr(event, "data", None), "delta"):
+                        break
+            while where != "text" and not (reached and list(session.reader.events(types=es.ToolResult))):
+                await asyncio.sleep(0.005)
+            if how == "raise":
+                raise ConnectionResetError("the customer left")
+            (result if how == "cancel" else asyncio.current_task()).cancel()
+            await asyncio.sleep(0)
+
+    agent = Agent("a", instructions=instructions, model=model(), tools=[refund])
+    api.script.append(Reply(breaks="hang") if where == "text" else Reply(calls=(ONE, TWO)))
+    with suppress(ConnectionResetError, asyncio.CancelledError):
+        asyncio.run(cancelled())
+
+    result = rerun(agent, record(agent, prompts=["Again."]), stream=stream)
+
+    if (where, how) == ("between", "raise"):  # the recording reads like that of a hook which raised, and is now mended
+        assert "a request that the recording lacks" in result.stopped
+    else:
+        result.assert_same()
+    assert (ran, api.requests, result.comparison.after.failures > 0) == ([], [], True)
+
+
+@pytest.mark.parametrize("kind", ["failed", "incomplete", "error"])
+def test_a_stream_that_the_provider_gave_up_fails_again(record, kind):
+    details = {
+        "failed": {"error": responses.ResponseError(code="server_error", message="It broke.")},
+        "incomplete": {"incomplete_details": responses.response.IncompleteDetails(reason="max_output_tokens")},
+    }
+    last = responses.ResponseErrorEvent(type="error", code="busy", message="It broke.", sequence_number=1)
+    if kind in details:
+        response = responses.Response.model_construct(id="r", status=kind, output=[], **details[kind])
+        last = responses.ResponseFailedEvent.model_construct(type=f"response.{kind}", response=response)
+    text = responses.ResponseTextDeltaEvent.model_construct(type="response.output_text.delta", delta="Do")
+    agent = Agent("a", model=ScriptedModel([ModelStep.stream([text, last]), DONE, DONE]))
+
+    (result := rerun(agent, record(agent, prompts="abc", stream=True))).assert_same()
+    assert [each.finished.text for each in result.session.requests()] == ["Do", None, None]
+
+
+def test_input_that_is_no_user_message_is_given_again(record, refund, ran):
+    def said(role, text):
+        return {"role": role, "content": text}
+
+    earlier = [CALL[0].model_dump(), {"type": "function_call_output", "call_id": "c1", "output": "refunded 1"}]
+    first = [said("system", "Be kind."), said("user", "Hi."), *earlier, said("assistant", "Hi!"), said("user", "More.")]
+    second = [said("developer", "Be brief."), said("user", "Again."), said("assistant", "Well,")]
+    agent = Agent(
+        "a", model=ScriptedModel([[assistant_message(text, item_id=text)] for text in "xyz"]), tools=[refund()]
+    )
+    session = record(agent, prompts=[first, second, [said("developer", "Sum up.")]])
+
+    (result := rerun(agent, session)).assert_same()
+    assert [each.native for each in result.session.context()] == [each.native for each in session.context()]
+    assert (len(session.context()), ran) == (13, [])
+
+
+@pytest.mark.parametrize("is_factory", [False, True])
+def test_a_computer_is_served_and_never_started(record, ran, is_factory):
+    def act(*arguments):
+        ran.append(arguments[1:])
+        return f"screen{len(ran)}"
+
+    def start(run_context):
+        ran.append("start")
+        return computer
+
+    def call(call_id, **fields):
+        fields |= {"id": call_id, "call_id": call_id, "pending_safety_checks": [], "status": "completed"}
+        return responses.ResponseComputerToolCall(type="computer_call", **fields)
+
+    computer = type("Desk", (agents.Computer,), dict.fromkeys(agents.Computer.__abstractmethods__, act))()
+    look, write = {"type": "screenshot"}, {"type": "type", "text": "hello"}
+    script = [[call("c1", action=write), call("c2", actions=[look, write, look])], [call("c3", action=look)], DONE]
+    model = ScriptedModel([*script, [call("c4", actions=[write])]])
+    agent = Agent("a", model=model, tools=[agents.ComputerTool(start if is_factory else computer)])
+    session = record(agent, prompts=["Write."])
+
+    rerun(agent, session).assert_same()
+    assert "no call to computer" in rerun(agent, session, model="live").stopped
+    assert ran == []
+    rerun(agent, session, tools=["computer"]).assert_same()
+    assert ran.count(("hello",)) == 2

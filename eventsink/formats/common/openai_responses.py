@@ -61,6 +61,8 @@ def fingerprint(item: Json) -> str:
 def tool_call(item: Json, side_effects: Mapping[str, SideEffect]) -> ToolCall:
     kind = str(item.get("type"))
     name, arguments = item.get("name") or kind.removesuffix("_call"), item.get(_ARGUMENTS.get(kind, "arguments"))
+    if arguments is None and kind in ("computer_call", "apply_patch_call"):  # a batch
+        arguments = item.get(f"{_ARGUMENTS[kind]}s")
     if kind != "custom_tool_call":
         arguments = parsed_arguments(arguments)
     return ToolCall(

@@ -32,7 +32,7 @@ from eventsink.runtimes.openai_agents.run import AgentsRun, note_tool_error
 _ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 _SERVER_STATE = ("previous_response_id", "conversation_id", "prompt")
 _TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta", "response.function_call_arguments.delta")
-_FAILURES = ("response.failed", "response.incomplete", "response.error", "error")
+FAILURE_EVENTS = ("response.failed", "response.incomplete", "response.error", "error")
 
 
 @dataclass(slots=True)
@@ -155,12 +155,12 @@ class RecordingModel(Model):
             request.running.progress(event.delta)
         elif kind == "response.output_item.done":
             output.append(event.item)
-        elif kind == "response.completed" or kind in _FAILURES:
+        elif kind == "response.completed" or kind in FAILURE_EVENTS:
             response: Any = getattr(event, "response", None)
             usage = _response_usage_to_usage(response.usage) if response and response.usage else None
             if is_raw and response:
                 request.hear(billed_fields(response))
-            if kind in _FAILURES:
+            if kind in FAILURE_EVENTS:
                 reason = response.error or response.incomplete_details if response else getattr(event, "message", "")
                 await self._run.fail_request(request, f"{kind}: {reason}", usage)
             else:

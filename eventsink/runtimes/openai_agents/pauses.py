@@ -8,7 +8,7 @@ from typing import Any
 from agents import RunState, ToolApprovalItem
 
 from eventsink.errors import MaskedArgumentsError
-from eventsink.events import Audit, Interrupt, InterruptCleared, ToolCall, ToolResult, new_uuid
+from eventsink.events import Audit, Custom, Interrupt, InterruptCleared, ToolCall, ToolResult, new_uuid
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import answered_call, as_item, is_call, tool_call
 from eventsink.recording.pauses import already_resumed
@@ -19,6 +19,8 @@ from eventsink.runtimes.openai_agents.history import HistorySync
 from eventsink.runtimes.openai_agents.paused_run import Decision, PausedRun
 from eventsink.runtimes.openai_agents.unseen import UnseenSpend
 from eventsink.runtimes.openai_agents.usage import SdkTokenCounts
+
+STANDING_DECISION = "standing_decision"  # the custom event for `always_approve` and `always_reject`
 
 
 class AgentsPauses:
@@ -72,9 +74,12 @@ class AgentsPauses:
         """Claim a saved state's pause, with its decisions, before the SDK can run any tool."""
         if asked := [(tool_call(as_item(item.raw_item), {}), item) for item in state.get_interruptions()]:
             decisions = {call.id: decision for call, item in asked if (decision := _decision_on(state, item))}
-            await self.claim([call for call, _ in asked], decisions)
+            standing = [call.id for call, item in asked if _is_standing(state, item, decisions.get(call.id))]
+            await self.claim([call for call, _ in asked], decisions, standing)
 
-    async def claim(self, calls: Sequence[ToolCall], decisions: Mapping[str, Decision]) -> None:
+    async def claim(
+        self, calls: Sequence[ToolCall], decisions: Mapping[str, Decision], standing: Sequence[str] = ()
+    ) -> None:
         """Claim the pause that the calls wait in, and record the decisions on them. A refusal leaves the pause open."""
 
         def work(step: Step) -> None:
@@ -83,6 +88,7 @@ class AgentsPauses:
                     step.check_arguments(call)
             _claim(step, calls, repeat=self._repeat)
             step.add(*(self._resumed or self._take_over(step, calls)).decide(decisions))
+            step.add(*(Custom(name=STANDING_DECISION, data={"tool_call_id": call_id}) for call_id in standing))
 
         await self._recorder.step_async(work)
         real = {call.id: call for call in calls}  # the stored ones may be masked
@@ -157,3 +163,15 @@ def _decision_on(state: RunState[Any, Any], item: ToolApprovalItem) -> Decision 
     context = owner._context  # noqa: SLF001
     status = context and context.get_approval_status(item.tool_name or "", item.call_id or "", existing_pending=item)
     return None if status is None else "approved" if status else "rejected"
+
+
+def _is_standing(state: RunState[Any, Any], item: ToolApprovalItem, decision: Decision | None) -> bool:
+    """Return whether the decision on a call also holds for its tool's later calls."""
+    owner, item = state._find_nested_approval_state(item) or (state, item)  # noqa: SLF001
+    if not (decision and (context := owner._context)):  # noqa: SLF001
+        return False
+    return any(
+        record and record.default_decision is (decision == "approved")
+        for key in context._resolve_approval_keys(item)  # noqa: SLF001
+        for record in context._approval_records_for_key(key, item, call_id=item.call_id or "", approval_scope=None)  # noqa: SLF001
+    )

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agents import Agent, RunConfig, RunResult, RunResultStreaming, StreamEvent
+from agents import Agent, RunConfig, RunResult, RunResultStreaming, RunState, StreamEvent, ToolApprovalItem
+from agents.run_config import CallModelData, ModelInputData
 
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
-from eventsink.formats.common.openai_responses import NATIVE_FORMAT, as_item, to_items, tool_call
+from eventsink.formats.common.openai_responses import NATIVE_FORMAT, as_item, tool_call
+from eventsink.runtimes.openai_agents.context import copies
 from eventsink.runtimes.openai_agents.paused_run import PROGRAM
 from eventsink.runtimes.openai_agents.session import EventSinkSession
 from eventsink.session.reader import SessionReader
@@ -26,6 +28,7 @@ if TYPE_CHECKING:  # they load on first use, so that a program which only record
     from eventsink.rerun.matching import Mode, Rerun
     from eventsink.rerun.result import RerunResult
     from eventsink.rerun.script import ScriptedTurn
+    from eventsink.runtimes.openai_agents.recorded_runs import RecordedRun
 
 _RUN_OPTIONS = {"context", "max_turns", "hooks", "error_handlers"}
 
@@ -99,55 +102,87 @@ class AgentsDriver:
         compaction: Mapping[str, Any] | None,
         options: Json,
     ) -> None:
-        from eventsink.runtimes.openai_agents.served_model import KeylessProvider, serve_request
+        from eventsink.runtimes.openai_agents.served_model import KeylessProvider, ServedRequests
         from eventsink.runtimes.openai_agents.served_tools import ServedAgents
 
-        self._rerun, self._agent, self._stream = run, ServedAgents(run).copy_of(agent), stream
-        self._last_agent = self._agent
+        self._rerun, self._stream, self._requests = run, stream, ServedRequests(run)
+        self._agents = ServedAgents(run)
+        self._agent = self._last_agent = self._agents.copy_of(agent)
         self._session = EventSinkSession(run.session_id, run.sink, **session_options)
         runs = self._session._runs  # noqa: SLF001 - serving is no option of a session
-        runs.settings = replace(runs.settings, serve=partial(serve_request, run))
-        config = copy(config)
+        runs.settings = replace(runs.settings, serve=self._requests.serve)
+        self._own_filter, config = config.call_model_input_filter, copy(config)
         config.tracing_disabled, config.model_provider = True, KeylessProvider(run, config.model_provider)
+        config.call_model_input_filter = self._before_request
         self._options = options | {"run_config": config}
         if compaction is not None:
             self._options["session"] = self._session.with_compaction(**compaction)
 
     async def run_turns(self) -> None:
-        prompts: list[Json] = []
+        from eventsink.runtimes.openai_agents.recorded_runs import recorded_runs
+
+        runs = recorded_runs(self._rerun.recorded_events)
         for turn in self._rerun.turns():
-            prompts += deepcopy(to_items(turn.prompt, {}))
-            if turn.responses or turn.error:  # or else this prompt was sent together with the next
+            for recorded in runs.get(turn.number, ()):
+                self._requests.recorded = self._agents.recorded = recorded
                 with self._rerun.running():
-                    await self._run_turn(self._first_agent(turn), prompts)
-                prompts = []
-        if prompts:
-            await self._session.add_items(prompts)  # type: ignore[arg-type]
+                    if recorded.has_begun:
+                        await self._repeat(self._first_agent(turn), recorded)
+                    else:
+                        await self._session.add_items(copies(recorded.input))  # type: ignore[arg-type]
 
     def _first_agent(self, turn: ScriptedTurn) -> Agent[Any]:
         """Return the agent that the last turn ended with, if the recording goes on with it, or else the first."""
         names = (reply.agent for response in turn.responses.get(None, ()) for reply in response.replies)
         return self._last_agent if next(names, None) == self._last_agent.name else self._agent
 
-    async def _run_turn(self, agent: Agent[Any], prompts: list[Json]) -> None:
-        result = await self._run(agent, prompts)
-        while waiting := result.interruptions:
-            if (decisions := self._rerun.decisions(tool_call(as_item(each.raw_item), {}) for each in waiting)) is None:
+    async def _repeat(self, agent: Agent[Any], recorded: RecordedRun) -> None:
+        result = await self._run(agent, copies(recorded.input), recorded)
+        while result.interruptions:
+            if not await self._decide(state := result.to_state(), result.interruptions, recorded):
                 return
-            state = result.to_state()
-            for item, approval in zip(waiting, decisions, strict=True):
-                decide = self._session.approve if approval.decision == "approved" else self._session.reject
-                await decide(state, item, by=approval.by, reason=approval.reason)
-                if not approval.reason and (told := self._rerun.rejection_text(approval.tool_call_id)):
-                    state.reject(item, rejection_message=told)  # as given to `RunState.reject`, which no hook sees
-            result = await self._run(agent, state)
+            result = await self._run(agent, state, recorded)
         self._last_agent = result.last_agent
 
-    async def _run(self, agent: Agent[Any], input: Any) -> RunResult | RunResultStreaming:
-        if not self._stream:
+    async def _decide(self, state: RunState[Any, Any], waiting: list[ToolApprovalItem], recorded: RecordedRun) -> bool:
+        """Give the state the recorded decisions, and return whether the recording has any."""
+        run, calls = self._rerun, [tool_call(as_item(each.raw_item), {}) for each in waiting]
+        if (decisions := run.decisions(calls)) is None:
+            return False
+        for item, call, approval in zip(waiting, calls, decisions, strict=True):
+            always = bool(recorded.standing and (made := run.recorded_call(call)) and made.call.id in recorded.standing)
+            if approval.decision == "approved":
+                await self._session.approve(state, item, by=approval.by, reason=approval.reason)
+                if always and not (run.is_model_live() and run.is_tool_live(call.name)):  # nobody saw those calls
+                    state.approve(item, always_approve=True)
+            else:
+                await self._session.reject(state, item, by=approval.by, reason=approval.reason)
+                told = run.rejection_text(call.id) or approval.reason  # as given to `RunState.reject`
+                state.reject(item, always_reject=always, rejection_message=told)
+        return True
+
+    async def _run(self, agent: Agent[Any], input: Any, recorded: RecordedRun) -> RunResult | RunResultStreaming:
+        is_served = not self._rerun.is_model_live()
+        if not (self._stream or (is_served and (recorded.needs_stream or recorded.was_cancelled))):
             return await self._session.run(agent, input, **self._options)
         async with self._session.run_streamed(agent, input, **self._options) as result:
+            recorded.cancel = result.cancel
             async for event in result.stream_events():
                 if callable(self._stream):
                     self._stream(event)
+            if is_served and recorded.was_cancelled and not result.interruptions and (error := recorded.error):
+                raise error
         return result
+
+    async def _before_request(self, data: CallModelData[Any]) -> ModelInputData:
+        """Cancel the run if the recording was cancelled before this request, or else apply the caller's filter."""
+        recorded = self._requests.recorded
+        if (
+            not recorded.requests
+            and not recorded.was_cut
+            and recorded.was_cancelled
+            and not self._rerun.is_model_live()
+        ):
+            await recorded.cancel_here()
+        filtered = self._own_filter(data) if self._own_filter else data.model_data
+        return await filtered if inspect.isawaitable(filtered) else filtered

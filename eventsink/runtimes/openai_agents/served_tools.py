@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
+import time
 import weakref
 from collections.abc import Callable
 from copy import copy
 from functools import partial
 from types import CellType, FunctionType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 from agents import (
     Agent,
+    ApplyPatchResult,
     ApplyPatchTool,
     ComputerTool,
     CustomTool,
@@ -31,13 +34,15 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from eventsink.events import ToolResult
+from eventsink.events import ToolCall, ToolResult
 from eventsink.formats.common.openai_responses import as_item, tool_call
 from eventsink.rerun.errors import RecordedError
-from eventsink.rerun.matching import Rerun
-from eventsink.runtimes.openai_agents.calls import named_call
+from eventsink.rerun.matching import Rerun, StandIn
+from eventsink.runtimes.openai_agents.calls import AgentCall, named_call
+from eventsink.runtimes.openai_agents.recorded_runs import PATIENCE, RecordedRun
 from eventsink.runtimes.openai_agents.requests import subagent_of
-from eventsink.runtimes.openai_agents.run import note_tool_error
+from eventsink.runtimes.openai_agents.run import find_run, note_tool_error
+from eventsink.runtimes.openai_agents.served_computer import ServedComputer, is_computer_live
 
 _NEVER_HOSTED = (FunctionTool, CustomTool, LocalShellTool, ApplyPatchTool, ComputerTool, Handoff)
 _SERVED = "_eventsink_is_served"
@@ -50,14 +55,20 @@ def is_hosted(tool: object) -> bool:
 
 
 def is_served(tool: object) -> bool:
-    return hasattr(tool, _SERVED)
+    return hasattr(tool, _SERVED) or isinstance(getattr(tool, "computer", None), ServedComputer)
+
+
+def is_live(rerun: Rerun, tool: Any) -> bool:
+    return is_computer_live(rerun) if isinstance(tool, ComputerTool) else rerun.is_tool_live(tool.name)
 
 
 class ServedAgents:
     """These are the copies of an agent, and of every agent that it reaches by a handoff or a tool."""
 
     def __init__(self, rerun: Rerun) -> None:
-        self.rerun = rerun
+        self.rerun, self.recorded = rerun, RecordedRun()
+        self._patches: dict[AgentCall, bool] = {}  # whether each call that has begun is live
+        self._interrupted: set[str] = set()
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # the original is kept, so its id is not reused
 
     def copy_of(self, agent: Agent[Any]) -> Agent[Any]:
@@ -71,11 +82,27 @@ class ServedAgents:
 
     async def _all_tools(self, agent: Agent[Any], run_context: Any) -> list[Any]:
         """Return an agent's tools for one request. Those of MCP servers exist only from here on."""
-        tools = await type(agent).get_all_tools(agent, run_context)
-        for tool in tools:  # the SDK would start the computer before any call to it
-            if isinstance(tool, ComputerTool) and not self.rerun.is_tool_live(tool.name):
-                self._refuse(tool)
-        return list(map(self._tool, tools))
+        return [
+            ServedComputer(self.rerun, tool, agent.name, run_context).tool()
+            if isinstance(tool, ComputerTool) and not is_live(self.rerun, tool)
+            else self._tool(tool)
+            for tool in await type(agent).get_all_tools(agent, run_context)
+        ]
+
+    async def answer(self, call: ToolCall, context: Any) -> StandIn | None:
+        """Return what stands in for a tool, or cancel the run if the recording was cancelled while the tool ran."""
+        stand_in = self.rerun.answer(call)
+        audit = stand_in.result.audit if stand_in and stand_in.result else None
+        if audit and self.recorded.was_cancelled_in(audit) and not self.rerun.is_model_live():
+            self._interrupted.add(call.id)
+            deadline = time.monotonic() + PATIENCE
+            while time.monotonic() < deadline and not all(map(self._has_settled, _open_calls(context))):
+                await asyncio.sleep(0.001)  # the calls beside this one may have finished in the recording
+            await self.recorded.cancel_here()
+        return stand_in
+
+    def _has_settled(self, made: AgentCall) -> bool:
+        return bool(made.call.id in self._interrupted or made.subagent or made.audit)
 
     def _handoff(self, target: Any) -> Any:
         if not isinstance(target, Handoff):
@@ -108,20 +135,17 @@ class ServedAgents:
             served.executor = partial(self._run_shell, tool)
         return served
 
-    def _run_custom(self, tool: CustomTool, context: ToolContext[Any], text: str) -> Any:
-        call = tool_call(
-            {"type": "custom_tool_call", "call_id": context.tool_call_id, "name": tool.name, "input": text}, {}
-        )
-        if (stand_in := self.rerun.answer(call)) is None:
-            return tool.on_invoke_tool(context, text)
+    async def _run_custom(self, tool: CustomTool, context: ToolContext[Any], text: str) -> Any:
+        item = {"type": "custom_tool_call", "call_id": context.tool_call_id, "name": tool.name, "input": text}
+        if (stand_in := await self.answer(tool_call(item, {}), context)) is None:
+            return await _awaited(tool.on_invoke_tool(context, text))
         return stand_in.result.text if stand_in.result else stand_in.value
 
-    def _run_shell(self, tool: Any, request: Any) -> Any:
+    async def _run_shell(self, tool: Any, request: Any) -> Any:
         is_local = isinstance(tool, LocalShellTool)
-        if (
-            stand_in := self.rerun.answer(tool_call(as_item(request.data if is_local else request.data.raw), {}))
-        ) is None:
-            return tool.executor(request)
+        call = tool_call(as_item(request.data if is_local else request.data.raw), {})
+        if (stand_in := await self.answer(call, request.ctx_wrapper)) is None:
+            return await _awaited(tool.executor(request))
         if error := stand_in.error:
             raise error
         if (result := stand_in.result) is None:
@@ -138,18 +162,25 @@ class ServedAgents:
             ]
         )
 
-    def _edit(self, tool: ApplyPatchTool, method: str, operation: Any) -> Any:
-        return getattr(tool.editor, method)(operation) if self.rerun.is_tool_live(tool.name) else self._refuse(tool)
-
-    def _refuse(self, tool: Any) -> NoReturn:
-        self.rerun.stop(f"{tool.name} cannot be served from a recording. Name it in tools=[...] to run it for real.")
+    async def _edit(self, tool: ApplyPatchTool, method: str, operation: Any) -> Any:
+        """Serve one operation of a patch. The first gives the result of the whole call."""
+        context = operation.ctx_wrapper
+        made = next(each for each in _open_calls(context) if each.call.id == operation.call_id)
+        if made not in self._patches:
+            stand_in = await self.answer(made.call, context)
+            self._patches[made] = stand_in is None
+            if stand_in and (result := stand_in.result):
+                return ApplyPatchResult("failed" if result.is_error else "completed", result.text)
+            if stand_in:
+                return stand_in.value
+        return await _awaited(getattr(tool.editor, method)(operation)) if self._patches[made] else None
 
 
 class _ServedInvoker(_FailureHandlingFunctionToolInvoker):
     """This stands in for a function tool. The SDK checks arguments for an approval rule only with this base class."""
 
     def __init__(self, agents: ServedAgents, tool: FunctionTool) -> None:
-        self._rerun, self._tool = agents.rerun, copy(tool)
+        self._agents, self._tool = agents, copy(tool)
         own: Any = self._tool.on_invoke_tool
         self._invoke = getattr(own, "_invoke", own)  # where `watch_errors` looks
         self._invoke_tool_impl = getattr(own, "_invoke_tool_impl", own)
@@ -162,12 +193,12 @@ class _ServedInvoker(_FailureHandlingFunctionToolInvoker):
         return self
 
     async def __call__(self, ctx: ToolContext[Any], input: str) -> Any:
-        rerun, tool = self._rerun, self._tool
+        rerun, tool = self._agents.rerun, self._tool
         if (call := named_call(ctx, tool)) is None:
             rerun.stop(f"{tool.name} was called under another name, {ctx.tool_name}.")
         if self._is_entered and rerun.enters_subagent(call):
             return await tool.on_invoke_tool(ctx, input)
-        if (stand_in := rerun.answer(call)) is None:
+        if (stand_in := await self._agents.answer(call, ctx)) is None:
             if subagent_of(tool):
                 rerun.stop(
                     f"{tool.name} is live, and its agent cannot be served: it has its own run_config or session."
@@ -184,6 +215,14 @@ class _ServedInvoker(_FailureHandlingFunctionToolInvoker):
                 note_tool_error(ctx, error)
                 return told
         raise error
+
+
+def _open_calls(context: Any) -> list[AgentCall]:
+    return run.calls.open if (run := find_run(context.usage)) else []
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
 
 
 def _returned(result: ToolResult) -> Any:

@@ -1,0 +1,117 @@
+"""This module finds the calls of `Runner.run` in a recording, and cancels a rerun where its recording was cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from agents import AgentsException
+
+from eventsink.errors import EventSinkError
+from eventsink.events import Audit, Custom, Event, Message, ModelRequest, RequestFinished, SessionFinished, ToolResult
+from eventsink.events.values import Json
+from eventsink.formats.common.openai_responses import to_items
+from eventsink.rerun.errors import recorded_exception
+from eventsink.runtimes.openai_agents.model import FAILURE_EVENTS
+from eventsink.runtimes.openai_agents.pauses import STANDING_DECISION
+
+PATIENCE = 1.0  # seconds
+
+
+@dataclass(slots=True)
+class RecordedRun:
+    """A recorded run lasts from its input to its end, through any pauses.
+
+    Attributes:
+        requests: How many of the main lane's requests have yet to be made.
+        standing: The ids of the calls that were decided with `always_approve` or `always_reject`.
+        needs_stream: Whether a request failed in a way that only a stream can.
+        was_cut: Whether a request or a tool was interrupted.
+        lost_reply: Whether the SDK never saved the last reply.
+        cancel: Cancels the new run.
+    """
+
+    input: list[Json] = field(default_factory=list)
+    has_begun: bool = False
+    requests: int = 0
+    standing: set[str] = field(default_factory=set)
+    needs_stream: bool = False
+    was_cut: bool = False
+    tool_errors: set[str | None] = field(default_factory=set)
+    lost_reply: bool = False
+    ending: SessionFinished | None = None
+    cancel: Callable[[], object] = bool
+
+    @property
+    def error(self) -> Exception | None:
+        return recorded_exception(self.ending.error) if self.ending and self.ending.error else None
+
+    @property
+    def was_cancelled(self) -> bool:
+        """This is true if the caller ended the run. What a guardrail or a tool cuts short, it will cut short again."""
+        is_cut = self.ending and (self.ending.status == "interrupted" or self.was_cut)
+        return bool(is_cut) and not isinstance(self.error, AgentsException | EventSinkError)
+
+    async def cancel_here(self) -> NoReturn:
+        self.cancel()
+        await asyncio.sleep(PATIENCE)  # the cancellation arrives here, unless the SDK shields this task
+        raise asyncio.CancelledError
+
+    def was_cancelled_in(self, audit: Audit) -> bool:
+        """Return whether the caller ended the run during a tool. If the caller raised, that tool has the error."""
+        has_the_error = bool(self.ending and audit.error and audit.error == self.ending.error)
+        return self.was_cancelled and (audit.exit_status == "interrupted" or has_the_error)
+
+    def note(self, event: Event) -> None:
+        match event:
+            case ModelRequest(agent_id=None):
+                self.requests += 1
+            case RequestFinished():
+                self.was_cut |= event.status == "interrupted"
+                self.needs_stream |= bool(event.text) or (event.error or "").partition(": ")[0] in FAILURE_EVENTS
+            case ToolResult() if event.audit:
+                self.was_cut |= event.audit.exit_status == "interrupted"
+                self.tool_errors.add(event.audit.error)
+            case Custom(name="withheld_output"):
+                self.lost_reply = True
+            case Custom() if event.name == STANDING_DECISION:
+                self.standing.add(event.data["tool_call_id"])
+            case SessionFinished():
+                self.ending = event
+                self.was_cut |= bool(event.error) and event.error in self.tool_errors
+
+
+def recorded_runs(events: Iterable[Event]) -> dict[int, list[RecordedRun]]:
+    """Return the runs by the turn of their last prompt. The very last may hold only input that was never sent."""
+    runs: defaultdict[int, list[RecordedRun]] = defaultdict(list)
+    run, turn, has_requests = RecordedRun(), 0, False
+    for event in events:
+        has_requests |= isinstance(event, ModelRequest)
+        if _is_input(event, is_between_runs=bool(run.ending) or not run.has_begun):
+            assert isinstance(event, Message | ToolResult)
+            if run.has_begun:
+                run = RecordedRun()
+            turn += getattr(event, "role", None) == "user"
+            run.input += to_items(event, {})
+            continue
+        is_reply = isinstance(event, Message) and event.model and not has_requests
+        if not run.has_begun and (is_reply or isinstance(event, ModelRequest | SessionFinished)):
+            run.has_begun = True
+            runs[max(turn, 1)].append(run)
+        run.note(event)
+    if not run.has_begun:
+        runs[turn].append(run)
+    return runs
+
+
+def _is_input(event: Event, is_between_runs: bool) -> bool:
+    """Return whether the caller gave an item. What a model or a tool gave names that model or its agent."""
+    if not isinstance(event, Message | ToolResult) or event.agent_id or getattr(event, "inherited", None):
+        return False
+    if isinstance(event, ToolResult):
+        return is_between_runs and not (event.audit or event.agent)
+    is_prompt = event.role in ("user", "system", "developer")
+    return not event.synthetic and (is_prompt or (is_between_runs and not (event.model or event.agent)))
