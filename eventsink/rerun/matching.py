@@ -128,6 +128,11 @@ class Rerun:
                 return
             self._begin(self._turn.number + 1)
 
+    def serve_opening(self) -> None:
+        """Serve the requests that came before the first prompt, too. The driver makes them at the start of turn 1."""
+        for lane, responses in self._script.opening.responses.items():
+            self._script.turns[0].responses[lane][:0] = [each for each in responses if each.request]
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Run the agent in this block. No other sink may be written, and an error that is new stops the rerun."""

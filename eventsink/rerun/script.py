@@ -78,6 +78,7 @@ class Script:
 
     def __init__(self, session: StoredSession, program: str, native_formats: Collection[str]) -> None:
         self.turns: list[ScriptedTurn] = []
+        self.opening = ScriptedTurn(1, Message(role="user", content=""))  # what came before the first prompt
         self.calls: list[ScriptedCall] = []
         self._by_id: dict[str, ScriptedCall] = {}
         self._requests: dict[str, ScriptedResponse] = {}
@@ -104,8 +105,7 @@ class Script:
         for event, is_prompt in events:
             if is_prompt and isinstance(event, Message):
                 self.turns.append(ScriptedTurn(len(self.turns) + 1, event))
-            if self.turns:
-                self._apply(event, self.turns[-1])
+            self._apply(event, self.turns[-1] if self.turns else self.opening)
         if not self.turns:
             raise InvalidArgumentError(f"Session {session.id!r} holds no prompt, so there is nothing to rerun.")
 

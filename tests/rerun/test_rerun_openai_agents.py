@@ -493,3 +493,58 @@ def test_a_computer_is_served_and_never_started(record, ran, is_factory):
     assert ran == []
     rerun(agent, session, tools=["computer"]).assert_same()
     assert ran.count(("hello",)) == 2
+
+
+def test_a_run_before_the_first_prompt_is_served(record, model, refund, ran):
+    agent = Agent("a", model=model(), tools=[refund()])
+    session = record(agent, Reply(calls=(ONE,)), prompts=[[{"role": "developer", "content": "Greet."}], "Hello."])
+
+    rerun(agent, session).assert_same()
+    assert ran == []
+
+
+def test_a_failed_run_that_was_tried_again_without_input_is_tried_again(store, record, model):
+    record(agent := Agent("a", model=model()), Reply(), Reply(), Reply(status=400), prompts="abc")
+    asyncio.run(EventSinkSession("s", store).run(agent, []))
+
+    rerun(agent, store.session("s")).assert_same()
+
+
+def test_a_stream_whose_connection_dropped_drops_again(record, model):
+    agent = Agent("a", model=model())
+
+    (result := rerun(agent, record(agent, Reply(breaks="drop"), prompts="abc", stream=True))).assert_same()
+    assert [each.finished.text for each in result.session.requests()] == [TEXT[0], None, None]
+
+
+@pytest.mark.parametrize("mode", ["immediate", "after_turn"])
+@pytest.mark.parametrize("events", [1, 2, 4, 7, 8, 9, 10, 13, 17, 20])
+def test_a_stream_that_was_cancelled_at_any_event_is_the_same(store, refund, ran, events, mode):
+    async def cancelled():
+        async with EventSinkSession("s", store).run_streamed(agent, "Refund.") as result:
+            left = events
+            async for _ in result.stream_events():
+                if (left := left - 1) == 0:
+                    result.cancel(mode)
+
+    agent = Agent("a", model=ScriptedModel([DONE, CALL, DONE]), tools=[refund()])
+    asyncio.run(EventSinkSession("s", store).run(agent, "Hello."))
+    asyncio.run(cancelled())
+    ran.clear()
+
+    rerun(agent, store.session("s")).assert_same()
+    assert ran == []
+
+
+def test_a_live_computer_is_not_given_actions_that_redaction_changed(store, ran):
+    action = {"type": "type", "text": "sk-proj-" + "a1B2" * 12}
+    fields = {"id": "c1", "call_id": "c1", "pending_safety_checks": [], "status": "completed", "action": action}
+    methods = dict.fromkeys(agents.Computer.__abstractmethods__, lambda *given: ran.append(given) or "screen")
+    model = ScriptedModel([[responses.ResponseComputerToolCall(type="computer_call", **fields)], DONE])
+    agent = Agent("a", model=model, tools=[agents.ComputerTool(type("Desk", (agents.Computer,), methods)())])
+    with es.SessionPersistenceSink(store, redact=es.redact_secrets) as sink:
+        asyncio.run(EventSinkSession("s", sink).run(agent, "Log in."))
+    ran.clear()
+
+    assert "redaction has changed" in rerun(agent, store.session("s"), tools="live").stopped
+    assert ran == []

@@ -97,6 +97,8 @@ def recorded_runs(events: Iterable[Event]) -> dict[int, list[RecordedRun]]:
             turn += getattr(event, "role", None) == "user"
             run.input += to_items(event, {})
             continue
+        if run.ending and _begins_without_input(event):
+            run = RecordedRun()
         is_reply = isinstance(event, Message) and event.model and not has_requests
         if not run.has_begun and (is_reply or isinstance(event, ModelRequest | SessionFinished)):
             run.has_begun = True
@@ -107,11 +109,20 @@ def recorded_runs(events: Iterable[Event]) -> dict[int, list[RecordedRun]]:
     return runs
 
 
+def _begins_without_input(event: Event) -> bool:
+    """Return whether an event after a run's end is another's: one that retries it, or was cancelled as it started."""
+    if isinstance(event, ModelRequest):
+        return bool(event.agent)  # a compaction has none
+    return isinstance(event, SessionFinished) and event.status == "interrupted"
+
+
 def _is_input(event: Event, is_between_runs: bool) -> bool:
     """Return whether the caller gave an item. What a model or a tool gave names that model or its agent."""
-    if not isinstance(event, Message | ToolResult) or event.agent_id or getattr(event, "inherited", None):
+    if not isinstance(event, Message | ToolResult) or event.agent_id or getattr(event, "synthetic", None):
         return False
-    if isinstance(event, ToolResult):
-        return is_between_runs and not (event.audit or event.agent)
-    is_prompt = event.role in ("user", "system", "developer")
-    return not event.synthetic and (is_prompt or (is_between_runs and not (event.model or event.agent)))
+    if isinstance(event, Message) and event.role in ("user", "system", "developer"):
+        return True
+    made_by = event.model if isinstance(event, Message) else event.audit
+    return is_between_runs and not (
+        made_by or event.agent or event.inherited
+    )  # a compaction repeats calls as inherited

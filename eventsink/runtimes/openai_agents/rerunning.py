@@ -122,6 +122,7 @@ class AgentsDriver:
         from eventsink.runtimes.openai_agents.recorded_runs import recorded_runs
 
         runs = recorded_runs(self._rerun.recorded_events)
+        self._rerun.serve_opening()
         for turn in self._rerun.turns():
             for recorded in runs.get(turn.number, ()):
                 self._requests.recorded = self._agents.recorded = recorded
