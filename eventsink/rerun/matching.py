@@ -105,6 +105,7 @@ class Rerun:
         self._mutex, self._turn = threading.RLock(), self._script.turns[0]
         self._lanes: dict[str | None, str | None] = {None: None}  # the recorded lane of each new one, in this turn
         self._served_tools: set[str] = set()
+        self._recorded, self._unordered = recorded, set[int]()
         self._asked_about: set[str] = set()
         self._stopped: str | None = None
         self._is_cut_short = False
@@ -252,6 +253,10 @@ class Rerun:
                 return each.results[0].text
         return None
 
+    def ignore_order(self) -> None:
+        """Compare this turn whatever the order of its steps, since one conversation has had parallel branches."""
+        self._unordered.add(self._turn.number)
+
     def result(self) -> RerunResult:
         """End the rerun, and compare it with the recording."""
         self.sink.close()
@@ -340,16 +345,17 @@ class Rerun:
         )
 
     def _first_alike(self, waiting: list[ScriptedResponse], request: ModelRequest) -> int:
-        """Return the position of the first response to a request like this one, or else 0."""
+        """Return the position of the first response to a request from the same place in the agent, or like this one."""
         if len(waiting) == 1:
             return 0
-        wanted = self._request_key(request)
+        wanted, best = self._request_key(request), (False, False, 0)
         for at, each in enumerate(waiting):
-            if each.request and not each.key:
-                each.key = self._request_key(each.request)
-            if each.key == wanted:
-                return at
-        return 0
+            if each.request:
+                each.key = each.key or self._request_key(each.request)
+                best = max(best, (each.request.native == request.native, each.key == wanted, -at))
+            if best[0] and best[1]:
+                break
+        return -best[2]
 
     def _request_key(self, request: ModelRequest) -> str:
         """Return what tells apart the requests of one conversation: the model, and the text that only this one has."""

@@ -13,11 +13,13 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware, ToolRetryMiddleware
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
-from langchain_core.language_models import FakeListChatModel, FakeListLLM
+from langchain_core.language_models import BaseChatModel, FakeListChatModel, FakeListLLM
 from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.pregel import Pregel
+from langgraph.pregel.remote import RemoteGraph
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
 from langgraph_parts import http_model
@@ -26,7 +28,7 @@ from pydantic import BaseModel
 
 import eventsink as es
 from eventsink.runtimes import langgraph
-from eventsink.runtimes.langgraph import EventSinkCallbackHandler
+from eventsink.runtimes.langgraph import EventSinkCallbackHandler, interception
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 
 ONE, TWO = {"phone": "1"}, {"phone": "2"}
@@ -332,24 +334,91 @@ def test_what_is_not_a_graph_is_refused(model, record):
         rerun(model, record(create_agent(model))[1])
 
 
-def test_parallel_nodes_get_their_own_responses_in_any_order(model, record):
-    heard, late = {}, ["b"]
+def fan_out(model, shape, late, prompts="ab"):
+    """Return a graph of two parallel branches, of which one is `late`, and a node that reads what each has heard."""
 
-    def node(name):
+    def node(name, prompt):
         def ask(state):
-            time.sleep(0.1 * (name in late))
-            heard[name] = model.invoke([("system", name), *state["messages"]]).text
+            time.sleep(0.05 * (name == late))
+            if shape == "note" and name == "b":
+                return {"messages": AIMessage("Noted.", name=name)}
+            reply = model.invoke([("system", prompt), *state["messages"]])
+            return {"messages": reply.model_copy(update={"name": name})}
 
-        return ask
+        return graph_of(ask) if shape == "subgraph" else ask
 
-    builder = StateGraph(MessagesState).add_node("a", node("a")).add_node("b", node("b"))
-    graph = builder.add_edge(START, "a").add_edge(START, "b").compile()
-    recording = record(graph, Reply(opening=("A",)), Reply(opening=("B",)), inputs=["Go."])
-    recorded, late[:] = dict(heard), ["a"]
-    heard.clear()
+    def join(state):
+        return {"messages": ("ai", repr([(each.name, each.text) for each in state["messages"]]))}
 
-    assert rerun(*recording).stopped is None
-    assert (heard, len(set(heard.values()))) == (recorded, 2)
+    builder = StateGraph(MessagesState).add_node(join).add_edge(START, "a").add_edge(START, "b")
+    for name, prompt in zip("ab", prompts, strict=True):
+        builder.add_node(name, node(name, prompt))
+    return builder.add_edge(["a", "b"], "join").compile()
+
+
+@pytest.mark.parametrize(("shape", "prompts"), [("node", "ab"), ("node", "aa"), ("subgraph", "aa"), ("note", "ab")])
+def test_parallel_nodes_are_the_same_in_any_order_and_differ_if_one_changes(model, record, shape, prompts):
+    _, session = record(fan_out(model, shape, "b", prompts), *(Reply(opening=(each,)) for each in "ABCD"))
+
+    rerun(fan_out(model, shape, "a", prompts), session).assert_same()
+
+    changed = rerun(fan_out(model, shape, "a", "z" + prompts[1]), session).differences
+    assert [(each.kind, each.before, each.after) for each in changed] == [("instructions", "a", "z")]
+
+
+def test_nodes_that_run_in_turn_differ_in_another_order(model, record):
+    def a(state):
+        model.invoke([("system", "a"), *state["messages"][:1]])
+
+    def b(state):
+        model.invoke([("system", "b"), *state["messages"][:1]])
+
+    assert rerun(graph_of(b, a), record(graph_of(a, b), inputs=["Go."])[1]).differences
+
+
+def test_a_version_that_lacks_a_wrapped_method_is_refused_before_anything_is_wrapped(model, record, monkeypatch):
+    recording, generate = record(create_agent(model, [refund]), Reply(calls=(ONE,))), BaseChatModel.generate
+    monkeypatch.setattr(interception, "install", interception.install.__wrapped__)
+    monkeypatch.delattr(Pregel, "_defaults")
+
+    with pytest.raises(es.EventSinkError, match=r"langgraph \d.* lack Pregel._defaults"):
+        rerun(*recording)
+
+    assert (BaseChatModel.generate, refunded) == (generate, [])
+
+
+@pytest.mark.parametrize("method", ["invoke", "ainvoke", "run", "arun"])
+def test_a_tool_that_could_go_around_its_stand_in_is_refused_unless_it_is_live(model, record, method):
+    def own(self, *arguments, **options):
+        refunded.append("own")
+        return getattr(StructuredTool, method)(self, *arguments, **options)
+
+    direct = type("Direct", (StructuredTool,), {method: own, "__module__": __name__}).from_function(refund.func)
+    _, session = record(create_agent(model, [refund]), Reply(calls=(ONE,)))
+    graph = StateGraph(MessagesState).add_node("in", create_agent(model, [direct])).add_edge(START, "in").compile()
+
+    assert (f"refund has its own {method}" in rerun(graph, session).stopped, refunded) == (True, [])
+    assert "its own" in rerun(graph, session, tools="live", live_from_turn=2).stopped
+    rerun(graph, session, tools=["refund"]).assert_same()
+
+
+def test_a_remote_graph_is_refused(api, model, record):
+    remote = RemoteGraph("billing", url=api.url, api_key="none")
+    graph = StateGraph(MessagesState).add_node("billing", remote).add_edge(START, "billing").compile()
+
+    assert "billing is a remote graph" in rerun(graph, record(create_agent(model))[1]).stopped
+
+
+def test_an_update_to_another_graphs_state_does_not_reach_its_checkpointer(model, record):
+    other = create_agent(model, checkpointer=(saver := InMemorySaver()))
+
+    def note(state):
+        config = {"configurable": {"thread_id": "production", "checkpoint_ns": ""}}
+        other.update_state(config, {"messages": "hi"}, as_node="model")
+
+    rerun(graph_of(note), record(create_agent(model))[1])
+
+    assert list(saver.list(None)) == []
 
 
 def test_a_redacted_fixture_passes_and_its_masked_arguments_reach_no_live_tool(model, record, cli, tmp_path):

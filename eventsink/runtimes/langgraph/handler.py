@@ -181,7 +181,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             call, lane = model_call(serialized, messages[0], kwargs), batch.lane(run.namespace)
             sets_tools = lane is None and not run.root.has_set_tools and bool(call.parameters.get("tools"))
             model = ModelRun(call, lane, is_summarizing=run.is_summarizing)
-            model.start(batch, is_in_graph=bool(run.task), sets_tools=sets_tools)
+            model.start(batch, is_in_graph=bool(run.task), sets_tools=sets_tools, node=run.node)
             run.model, run.root.has_set_tools = model, run.root.has_set_tools or sets_tools
 
     @quick_callback

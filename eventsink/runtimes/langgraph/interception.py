@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from functools import cache, wraps
+from importlib.metadata import version
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -16,6 +17,8 @@ from langchain_core.tools import BaseTool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.pregel import Pregel
 
+from eventsink.errors import EventSinkError
+from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.serving import ServingHandler, expected
 from eventsink.threads import in_thread
 
@@ -24,26 +27,60 @@ current_handler: ContextVar[ServingHandler | None] = ContextVar("current_handler
 
 @cache
 def install() -> None:
-    """Wrap the base classes, once in a process."""
+    """Wrap the base classes, once in a process. If any method is missing, this raises and wraps none."""
+    wrappers: dict[tuple[type, str], Callable[..., Any]] = {
+        (BaseChatModel, "generate"): _generate,
+        (BaseChatModel, "agenerate"): _agenerate,
+        (BaseChatModel, "_generate_with_cache"): _respond,
+        (BaseChatModel, "_agenerate_with_cache"): _arespond,
+        (BaseChatModel, "stream"): _stream,
+        (BaseChatModel, "astream"): _astream,
+        (BaseTool, "run"): _run,
+        (BaseTool, "arun"): _arun,
+        (Pregel, "_defaults"): _own_storage,
+        (Pregel, "_resolve_checkpointer"): _own_saver,
+    }
+    needed = *wrappers, (BaseTool, "_run"), (BaseTool, "_arun")  # a stand-in replaces these two
+    if missing := [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]:
+        raise EventSinkError(
+            f"rerun cannot keep models, tools and checkpointers from being used for real, because langchain-core "
+            f"{version('langchain-core')} and langgraph {version('langgraph')} lack {', '.join(missing)}. "
+            "Nothing has run. Upgrade those packages and eventsink."
+        )
     register_configure_hook(current_handler, inheritable=True)
-    _wrap(BaseChatModel, generate=_generate, _generate_with_cache=_respond, stream=_stream)
-    _wrap(BaseChatModel, agenerate=_agenerate, _agenerate_with_cache=_arespond, astream=_astream)
-    _wrap(BaseTool, run=_run, arun=_arun)
-    _wrap(Pregel, _defaults=_set_aside)
+    for (owner, name), replacement in wrappers.items():
+        setattr(owner, name, _wrapped(getattr(owner, name), replacement))
 
 
-def _wrap(owner: type, **replacements: Callable[..., Any]) -> None:
-    def wrapper(original: Any, replacement: Callable[..., Any]) -> Any:
-        @wraps(original)
-        def method(*arguments: Any, **named: Any) -> Any:
-            if handler := current_handler.get():
-                return replacement(handler, original, *arguments, **named)
-            return original(*arguments, **named)
+def refuse_what_escapes(rerun: Rerun, graph: Pregel[Any, Any, Any, Any]) -> None:
+    """Stop a rerun if its graph has a node or a tool that could act without passing through the wrappers."""
+    for name, each in [("", graph), *graph.get_subgraphs(recurse=True)]:
+        if not isinstance(each, Pregel):
+            rerun.stop(f"the node {name} is a remote graph, whose models and tools would run for real.")
+        for node in each.nodes.values():
+            for tool in getattr(node.bound, "tools_by_name", {}).values():
+                if (method := _own_entry_point(tool)) and not rerun.is_tool_live(tool.name):
+                    rerun.stop(
+                        f"the tool {tool.name} has its own {method} method, which would run for real. "
+                        "Move that code to _run, or name the tool in tools=[...]."
+                    )
 
-        return method
 
-    for name, replacement in replacements.items():
-        setattr(owner, name, wrapper(getattr(owner, name), replacement))
+def _own_entry_point(tool: BaseTool) -> str | None:
+    for name in ("invoke", "ainvoke", "run", "arun"):
+        if not getattr(getattr(tool, name), "__module__", "").startswith("langchain_core."):
+            return name
+    return None
+
+
+def _wrapped(original: Any, replacement: Callable[..., Any]) -> Any:
+    @wraps(original)
+    def method(*arguments: Any, **named: Any) -> Any:
+        if handler := current_handler.get():
+            return replacement(handler, original, *arguments, **named)
+        return original(*arguments, **named)
+
+    return method
 
 
 def _requests_served(model: BaseChatModel, messages: list[Any]) -> int:
@@ -96,5 +133,9 @@ async def _arun(handler: ServingHandler, original: Any, tool: BaseTool, /, *argu
         return await original(handler.tool_for(tool, start), *arguments, **named)
 
 
-def _set_aside(handler: ServingHandler, original: Any, /, *arguments: Any, **named: Any) -> Any:
+def _own_saver(handler: ServingHandler, original: Any, /, *arguments: Any, **named: Any) -> Any:
+    return handler.in_place_of(original(*arguments, **named))
+
+
+def _own_storage(handler: ServingHandler, original: Any, /, *arguments: Any, **named: Any) -> Any:
     return tuple(map(handler.in_place_of, original(*arguments, **named)))

@@ -18,6 +18,7 @@ from eventsink.runtimes.langgraph import messages
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.thread import ThreadLane
 from eventsink.runtimes.langgraph.usage import ModelCall, usage_of
+from eventsink.runtimes.langgraph.values import RUNTIME
 from eventsink.runtimes.langgraph.versions import MessageVersion, entries_of
 
 _NOT_SETTINGS = ("_type", "model", "model_name", "stream", "streaming", "max_retries", "default_request_timeout")
@@ -51,8 +52,11 @@ class ModelRun:
         self._counts: Any = None
         self._has_running_totals = self._has_chunks = False
 
-    def start(self, batch: ThreadWrite, *, is_in_graph: bool, sets_tools: bool) -> None:
-        """Put the request on record. With `sets_tools`, its tools become those of the session."""
+    def start(self, batch: ThreadWrite, *, is_in_graph: bool, sets_tools: bool, node: str) -> None:
+        """Put the request on record. With `sets_tools`, its tools become those of the session.
+
+        The `node` that makes it is stored, so that a rerun can tell apart equal requests that ran side by side.
+        """
         call, prompt, lane = self._call, self._call.prompt, batch.thread.lanes[self.lane]
         instructions = None
         if self._is_summarizing or (is_in_graph and lane.has_state):
@@ -78,6 +82,8 @@ class ModelRun:
             sent=None if is_context and not lane.has_reworded else _sent(prompt, versions, lane),
             agent_id=self.lane,
             agent=batch.agent,
+            native={"node": node} if node else None,
+            native_format=RUNTIME if node else None,
         )
 
     def hear_chunk(self, text: str, message: BaseMessage | None) -> None:

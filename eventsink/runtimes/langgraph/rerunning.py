@@ -80,7 +80,7 @@ async def rerun(
     from langgraph.pregel import Pregel
 
     from eventsink.rerun.matching import Rerun
-    from eventsink.runtimes.langgraph.interception import current_handler, install
+    from eventsink.runtimes.langgraph.interception import current_handler, install, refuse_what_escapes
     from eventsink.runtimes.langgraph.serving import ServingHandler
 
     if not isinstance(agent, Pregel):
@@ -95,6 +95,8 @@ async def rerun(
     thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}
     token = current_handler.set(handler)
     try:
+        with run.running():
+            refuse_what_escapes(run, agent)
         for turn in run.turns():
             with run.running():
                 prompt = handler.message(turn.prompt)

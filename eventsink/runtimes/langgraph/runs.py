@@ -59,6 +59,7 @@ class CallbackRun:
     root: RootRun
     namespace: str = ""  # its graph's namespace, or the id of the tool call that it runs in
     task: str | None = None  # LangGraph's name for the node's run that it is part of
+    branch: tuple[tuple[int, str], ...] = ()  # the step and name of that node's run, after those of its parent graphs
     is_node: bool = False
     is_in_tool: bool = False
     metadata: Json = field(default_factory=dict)
@@ -73,6 +74,11 @@ class CallbackRun:
         return self.metadata.get("lc_agent_name")
 
     @property
+    def node(self) -> str:
+        """This names the node, alike in every run of the graph."""
+        return "/".join(name for _, name in self.branch)
+
+    @property
     def is_summarizing(self) -> bool:
         return self.metadata.get("lc_source") == "summarization"
 
@@ -81,7 +87,9 @@ class CallbackRun:
         task = metadata.get(_TASK)
         if task and task != self.task:
             namespace = task.rpartition("|")[0] or self.namespace
-            return CallbackRun(self.root, namespace, task, is_node=True, metadata=metadata)
+            name = ":".join(map(str, metadata.get("langgraph_path", ())[1:]))  # a `Send` is known by its position
+            branch = (*self.branch, (metadata.get("langgraph_step", 0), name))
+            return CallbackRun(self.root, namespace, task, branch, is_node=True, metadata=metadata)
         run = replace(self, is_node=False, call=None, tool=None, model=None, claim_mark=None, metadata=metadata)
         if self.call:
             run.namespace, run.is_in_tool, run.failed_calls = self.call[1], True, []

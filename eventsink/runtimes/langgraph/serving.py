@@ -28,7 +28,7 @@ from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.callers import blocking_callback
 from eventsink.runtimes.langgraph.commands import CommandCodec
 from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler
-from eventsink.runtimes.langgraph.messages import FORMAT, from_native
+from eventsink.runtimes.langgraph.messages import FORMAT, from_native, written_by
 from eventsink.runtimes.langgraph.pauses import questions_of
 from eventsink.runtimes.langgraph.recorded import GraphRecording, ToolQuestion
 from eventsink.runtimes.langgraph.runs import CallbackRun
@@ -69,6 +69,7 @@ class ServingHandler(EventSinkCallbackHandler):
         super().__init__(rerun.sink, session_id=rerun.session_id)
         self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
         self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
+        self._first_in_step: dict[object, str] = {}
         self.recording = GraphRecording(rerun.recorded_events)
         self.tool_questions: dict[str, ToolQuestion] = {}  # those that stand-ins have asked, by the interrupt's id
 
@@ -114,6 +115,14 @@ class ServingHandler(EventSinkCallbackHandler):
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
         self._admit("model", (kwargs.get("metadata") or {}).get("ls_model_name") or (serialized or {}).get("name"))
         super().on_chat_model_start(serialized, messages, run_id=run_id, **kwargs)
+        self._note_branch(self._runs[run_id])
+
+    @blocking_callback
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        run = self._runs.get(run_id)
+        super().on_chain_end(outputs, run_id=run_id, **kwargs)
+        if run and run.is_node and not all(isinstance(each, ToolMessage) for each in written_by(outputs)):
+            self._note_branch(run)
 
     @blocking_callback
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
@@ -139,6 +148,13 @@ class ServingHandler(EventSinkCallbackHandler):
         if (thread_id := (details.get("metadata") or {}).get("thread_id")) not in (None, self.session_id):
             self._rerun.stop(f"the agent starts a run in another thread, {thread_id!r}, which the recording lacks.")
         return super()._start(run_id, details)
+
+    def _note_branch(self, run: CallbackRun) -> None:
+        """Note that a node adds to its lane. If another of the same step does too, their order is chance."""
+        lane = run.root.thread.lane_of.get(run.namespace, run.namespace)
+        for depth, (step, name) in enumerate(run.branch):
+            if self._first_in_step.setdefault((lane, run.branch[:depth], step), name) != name:
+                self._rerun.ignore_order()
 
     def _pause_reason(self, questions: Json) -> str:
         """Return the recorded reason for a stand-in's pause, which is an approval if its subagent waited for one."""
