@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain, groupby
@@ -98,9 +98,13 @@ class Behaviour(NamedTuple):
     has_requests: bool
 
 
-def read_behaviour(session: StoredSession, redact: Redact | None = None) -> Behaviour:
-    """Read a session, with each record passed through `redact`. Raises if it is damaged or has only its usage."""
+def read_behaviour(session: StoredSession, redact: Redact | None = None, unordered: Collection[int] = ()) -> Behaviour:
+    """Read a session, with each record passed through `redact`. Raises if it is damaged or has only its usage.
+
+    Steps come sorted in the `unordered` turns, which are those that had parallel branches.
+    """
     model, reader = TranscriptModel(session.id), ExchangeReader()
+    branches: dict[str, str] = {}  # by a request's uuid, what its runtime says of the place that made it
     with session.read() as log:
 
         def lost() -> Iterator[Record]:
@@ -108,6 +112,8 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None) -> Beha
 
         for record in chain(log.forward(), lost()):
             model.apply(record._replace(fields=masked(record.fields, redact)) if redact else record)
+            if unordered and record.fields["type"] == "model_request":
+                branches[record.fields["uuid"]] = value_text(record.fields.get("native"))
             try:
                 reader.apply(model.load(record.offset).event, model.state)
             except KeyError:  # the model did not keep it
@@ -115,7 +121,7 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None) -> Beha
     meta = model.state.meta
     if has_only_usage(meta) or (meta.cost.requests and not meta.message_count):
         raise InvalidArgumentError(f"Session {session.id!r} holds only its usage, so there is no conversation in it.")
-    actions, turns = _ActionReader(reader.exchanges()), model.turns()
+    actions, turns = _ActionReader(reader.exchanges(), unordered, branches), model.turns()
     ends = [*(turn.prompt.seq if turn.prompt else 0 for turn in turns[1:]), meta.head.seq + 1]
     read = list(map(actions.of_turn, turns, ends))
     calls = [call for turn in turns for call in turn.calls]
@@ -129,19 +135,24 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None) -> Beha
 class _ActionReader:
     """This lists a turn's actions. A result comes with its call, so the order in which tools finish plays no part."""
 
-    def __init__(self, exchanges: Sequence[Exchange]) -> None:
+    def __init__(self, exchanges: Sequence[Exchange], unordered: Collection[int], branches: dict[str, str]) -> None:
+        self._unordered, self._branches = unordered, branches
         self._waiting: defaultdict[str | None, deque[Exchange]] = defaultdict(deque)
         for exchange in exchanges:
             self._waiting[exchange.request.agent_id].append(exchange)
         self._texts: dict[str | None, dict[tuple[Kind, str], str]] = {}  # of the requests' parts, by their uuids
 
     def of_turn(self, turn: TranscriptTurn, end: int) -> TurnActions:
-        self._end = end
+        self._end, self._is_unordered = end, turn.number in self._unordered
         prompt = content_text(turn.prompt.message) if turn.prompt else ""
         return TurnActions(turn.number, prompt, list(self._of_lane(turn.items, None, None)))
 
     def _of_lane(self, items: Sequence[TranscriptItem], agent_id: str | None, lane: str | None) -> Iterator[Action]:
         waiting, told = self._waiting[agent_id], dict[tuple[Kind, str], str]()
+
+        if self._is_unordered:
+            yield from self._sorted_steps(items, waiting, lane)
+            return
 
         def requests_before(seq: int) -> Iterator[Action]:
             """Yield all that the lane's first request of the turn says, and after that only what changes."""
@@ -160,6 +171,21 @@ class _ActionReader:
                 yield from requests_before(item.seq)
                 yield from self._of_item(item, lane)
         yield from requests_before(self._end)
+
+    def _sorted_steps(
+        self, items: Sequence[TranscriptItem], waiting: deque[Exchange], lane: str | None
+    ) -> Iterator[Action]:
+        """Yield each request in full, and then the items. What other branches had added by then plays no part."""
+        requests = []
+        while waiting and (at := waiting[0].request.seq or 0) < self._end:
+            told = self._request(exchange := waiting.popleft())
+            actions = [Action(kind, lane, name, text, at) for (kind, name), text in told.items() if text]
+            requests.append((self._branches.get(exchange.request.uuid, ""), actions))
+        for _, actions in sorted(requests, key=lambda request: request[0]):
+            yield from actions
+        steps = [list(self._of_item(item, lane)) for item in items]
+        yield from chain.from_iterable(sorted(steps, key=lambda step: [(each.name, each.text) for each in step]))
+        yield from self._of_subagents([item for item in items if isinstance(item, SubagentItem)], lane, None)
 
     def _of_item(self, item: TranscriptItem, lane: str | None) -> Iterator[Action]:
         if isinstance(item, MessageItem):
@@ -201,7 +227,10 @@ class _ActionReader:
                 self._texts[parts]["tool", _tool_name(tool)] = value_text(tool)
         own = (entry for entry in request.context or () if isinstance(entry, dict))
         lines = [f"with {entry.get('role', 'tool')}: {value_text(_without_call_ids(entry))}" for entry in own]
-        lines += [f"without {count} of the earlier messages"] if (count := left_out(exchange)) else []
+        if self._is_unordered:
+            lines.append(f"{len(exchange.messages)} message(s) in all")
+        elif count := left_out(exchange):
+            lines.append(f"without {count} of the earlier messages")
         return self._texts[parts] | {("context", ""): "\n".join(lines)}
 
 

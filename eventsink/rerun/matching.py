@@ -260,8 +260,10 @@ class Rerun:
     def result(self) -> RerunResult:
         """End the rerun, and compare it with the recording."""
         self.sink.close()
-        before, skipped = _without_subagents_of(self._before, self._served_tools)
-        comparison = compare_behaviour(before, read_behaviour(stored_session(self.session)), self._mask)
+        before = read_behaviour(self._recorded, self._redact, self._unordered) if self._unordered else self._before
+        before, skipped = _without_subagents_of(before, self._served_tools)
+        after = read_behaviour(stored_session(self.session), None, self._unordered)
+        comparison = compare_behaviour(before, after, self._mask)
         differences, turn = comparison.differences, self._turn.number
         stopped = None if self._is_cut_short else self._stopped
         differences = [each for each in differences if _CRASH not in (each.after or "")]

@@ -366,6 +366,20 @@ def test_parallel_nodes_are_the_same_in_any_order_and_differ_if_one_changes(mode
     assert [(each.kind, each.before, each.after) for each in changed] == [("instructions", "a", "z")]
 
 
+def test_sent_tasks_get_their_own_responses_in_any_order(model, record):
+    def spread(late):
+        def ask(state):
+            time.sleep(0.05 * (state["part"] == late))
+            return {"messages": ("ai", f"{state['part']}: {model.invoke('Guess.').text}")}
+
+        builder = StateGraph(MessagesState).add_node("plan", lambda state: None).add_node(ask).add_edge(START, "plan")
+        return builder.add_conditional_edges("plan", lambda _: [Send("ask", {"part": n}) for n in (0, 1)]).compile()
+
+    _, session = record(spread(0), Reply(opening=("A",)), Reply(opening=("B",)), inputs=["Go."])
+
+    rerun(spread(1), session).assert_same()
+
+
 def test_nodes_that_run_in_turn_differ_in_another_order(model, record):
     def a(state):
         model.invoke([("system", "a"), *state["messages"][:1]])
