@@ -246,8 +246,19 @@ def test_what_a_hook_adds_during_the_run_does_not_run(record, model, refund, ran
 
     result = rerun(make(), record(make(), *script, Reply(calls=(ONE,)), prompts=["Refund."]))
 
-    assert ran == []
-    assert result.differences == [] if added == "tools" else "refund of clerk cannot be served" in result.stopped
+    assert (result.differences, ran) == ([], [])
+
+
+def test_a_tool_that_gets_past_the_copies_stops_the_rerun(record, model, refund, ran):
+    class Swapping(agents.AgentHooks):
+        async def on_start(self, context, agent):
+            agent.get_all_tools = Agent("other", tools=[refund()]).get_all_tools
+
+    make = partial(Agent, "a", model=model(), hooks=Swapping())
+
+    result = rerun(make(), record(make(), Reply(calls=(ONE,)), prompts=["Refund."]))
+
+    assert ("refund of a cannot be served" in result.stopped, ran) == (True, [])
 
 
 def test_the_tools_of_an_mcp_server_are_served(record, model, ran):

@@ -116,7 +116,8 @@ class AgentsRun:
 
     async def finish_request(self, request: AgentsRequest, response: ModelResponse, is_accepted: bool = False) -> None:
         """Bill a response. The main agent's is held back until the SDK has accepted it, as it may still refuse it."""
-        usage, model = request.usage(response), request.priced_as or request.model
+        usage = served.usage if (served := request.running.internals.served) else request.usage(response)
+        model = request.priced_as or request.model
         replies = [self._event(as_item(item), request.lane, request.agent) for item in response.to_input_items()]
         replies = [event.replace(model=model) if isinstance(event, Message) else event for event in replies]
         request.has_ended = True

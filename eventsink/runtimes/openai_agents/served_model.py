@@ -52,9 +52,9 @@ class ServedRequests:
 
     def _check_request(self, request: AgentsRequest) -> None:
         rerun = self._rerun
-        for tool in request.tools:  # a hook may have added a handoff to an agent that has not been copied
+        for tool in request.tools:  # the last guard, should an agent be reached that has not been copied
             if not (is_served(tool) or is_hosted(tool) or isinstance(tool, Handoff) or is_live(rerun, tool)):
-                rerun.stop(f"{tool.name} of {request.agent} cannot be served, as that agent was added during the run.")
+                rerun.stop(f"{tool.name} of {request.agent} cannot be served, as it was added during the run.")
         if request.settings.get("conversation") and rerun.is_model_live():
             rerun.stop(
                 "the live model would add to the provider's conversation. Remove that from the model's settings."

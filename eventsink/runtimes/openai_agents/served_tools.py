@@ -82,6 +82,7 @@ class ServedAgents:
 
     async def _all_tools(self, agent: Agent[Any], run_context: Any) -> list[Any]:
         """Return an agent's tools for one request. Those of MCP servers exist only from here on."""
+        agent.handoffs = list(map(self._handoff, agent.handoffs))  # a hook may have added some
         return [
             ServedComputer(self.rerun, tool, agent.name, run_context).tool()
             if isinstance(tool, ComputerTool) and not is_live(self.rerun, tool)
@@ -107,12 +108,14 @@ class ServedAgents:
     def _handoff(self, target: Any) -> Any:
         if not isinstance(target, Handoff):
             return self.copy_of(target)
+        if is_served(target):
+            return target
 
         async def invoke(context: Any, arguments: str) -> Agent[Any]:
             return self.copy_of(await target.on_invoke_handoff(context, arguments))
 
         served = copy(target)
-        served.on_invoke_handoff = invoke
+        vars(served)[_SERVED], served.on_invoke_handoff = True, invoke
         if isinstance(agent := target._agent_ref and target._agent_ref(), Agent):  # noqa: SLF001 - a pause reads it
             served._agent_ref = weakref.ref(self.copy_of(agent))  # noqa: SLF001
         return served
