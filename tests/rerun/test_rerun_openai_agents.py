@@ -559,3 +559,15 @@ def test_a_live_computer_is_not_given_actions_that_redaction_changed(store, ran)
 
     assert "redaction has changed" in rerun(agent, store.session("s"), tools="live").stopped
     assert ran == []
+
+
+@pytest.mark.parametrize("rejects", [False, True])
+def test_a_hosted_approval_is_repeated_but_never_given_to_a_live_provider(record, rejects):
+    fields = {"id": "mcpr_1", "name": "refund", "server_label": "shop", "arguments": "{}"}
+    ask = [responses.response_output_item.McpApprovalRequest(type="mcp_approval_request", **fields)]
+    tool = agents.HostedMCPTool({"type": "mcp", "server_label": "shop", "require_approval": "always"})
+    agent = Agent("a", model=ScriptedModel([ask, DONE, DONE, ask]), tools=[tool])
+    session = record(agent, rejects=rejects)
+
+    rerun(agent, session).assert_same()
+    assert "nobody has given" in rerun(agent, session, model="live", tools=[tool.name], answers={"refund": ""}).stopped

@@ -38,6 +38,7 @@ class RecordedRun:
     has_begun: bool = False
     requests: int = 0
     standing: set[str] = field(default_factory=set)
+    hosted_decisions: dict[str, Json] = field(default_factory=dict)
     needs_stream: bool = False
     was_cut: bool = False
     tool_errors: set[str | None] = field(default_factory=set)
@@ -65,6 +66,13 @@ class RecordedRun:
         has_the_error = bool(self.ending and audit.error and audit.error == self.ending.error)
         return self.was_cancelled and (audit.exit_status == "interrupted" or has_the_error)
 
+    def note_hosted_decision(self, event: Event) -> bool:
+        """Keep an answer to a hosted MCP server's request for approval, and return whether the event is one."""
+        item: Json = (event.native if isinstance(event, Message) else None) or {}
+        if is_answer := item.get("type") == "mcp_approval_response":
+            self.hosted_decisions[item["approval_request_id"]] = item
+        return is_answer
+
     def note(self, event: Event) -> None:
         match event:
             case ModelRequest(agent_id=None):
@@ -90,11 +98,12 @@ def recorded_runs(events: Iterable[Event]) -> dict[int, list[RecordedRun]]:
     run, turn, has_requests = RecordedRun(), 0, False
     for event in events:
         has_requests |= isinstance(event, ModelRequest)
-        if _is_input(event, is_between_runs=bool(run.ending) or not run.has_begun):
+        is_answer = run.has_begun and not run.ending and run.note_hosted_decision(event)
+        turn += isinstance(event, Message) and event.role == "user" and not (event.synthetic or event.agent_id)
+        if not is_answer and _is_input(event, is_between_runs=bool(run.ending) or not run.has_begun):
             assert isinstance(event, Message | ToolResult)
             if run.has_begun:
                 run = RecordedRun()
-            turn += getattr(event, "role", None) == "user"
             run.input += to_items(event, {})
             continue
         if run.ending and _begins_without_input(event):

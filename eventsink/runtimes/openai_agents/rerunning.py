@@ -147,6 +147,16 @@ class AgentsDriver:
 
     async def _decide(self, state: RunState[Any, Any], waiting: list[ToolApprovalItem], recorded: RecordedRun) -> bool:
         """Give the state the recorded decisions, and return whether the recording has any."""
+        hosted = [each for each in waiting if as_item(each.raw_item).get("type") == "mcp_approval_request"]
+        for item in hosted:
+            if self._rerun.is_model_live():
+                self._rerun.stop(f"the provider would run {item.name} on an approval that nobody has given.")
+            if (answer := recorded.hosted_decisions.get(item.call_id or "")) is None:
+                return False
+            await (self._session.approve if answer["approve"] else self._session.reject)(
+                state, item, reason=answer.get("reason")
+            )
+        waiting = [each for each in waiting if each not in hosted]
         run, calls = self._rerun, [tool_call(as_item(each.raw_item), {}) for each in waiting]
         if (decisions := run.decisions(calls)) is None:
             return False
