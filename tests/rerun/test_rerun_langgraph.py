@@ -1,6 +1,7 @@
 import asyncio
 import runpy
 import shutil
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -178,6 +179,13 @@ def test_a_nodes_own_question_is_never_answered_by_a_guess(model, record, answer
     assert heard == [answer, answer]
 
 
+def test_a_rerun_that_is_given_a_store_is_kept_there(model, record, store):
+    result = rerun(*record(team(model), Reply(calls=(ONE,), tool="transfer")), store=store)
+
+    result.assert_same()
+    assert store.session(result.session.meta.id).meta.parent_session_id == "s"
+
+
 def test_a_breakpoint_is_passed_as_recorded(model, record):
     agent = create_agent(model, [refund], interrupt_before=["tools"])
 
@@ -241,6 +249,34 @@ def test_a_handoff_is_served_with_the_reruns_own_conversation(api, model, record
 
     saved = [each for each in recording[1].events() if getattr(each, "key", "") == "tool_command"]
     assert (refunded, len(saved), "Refund me." in repr(saved)) == ([], 2, False)
+
+
+def test_a_handoff_is_served_from_a_redacted_fixture(model, record, cli, tmp_path):
+    key = "sk-ant-api03-" + "A1b2" * 8
+    agent, _ = record(team(model, "send"), Reply(calls=({"phone": key},), tool="transfer"), inputs=[key])
+    cli("export", "s", "--format", "eventsink", "--redact", "-o", fixture := tmp_path / "case.jsonl")
+
+    rerun(agent, fixture).assert_same()
+
+    assert (key in fixture.read_text(), refunded) == (False, [])
+
+
+@pytest.mark.parametrize("kind", ["lock", "cycle", "deep", "large"])
+def test_a_command_that_cannot_be_stored_does_not_fail_the_recorded_run(store, kind):
+    update = {"held": threading.Lock(), "messages": [ToolMessage("held", tool_call_id="1")]}
+    update |= {"held": update} if kind == "cycle" else {}
+    for _ in range(150 * (kind == "deep")):
+        update["deep"] = [update.get("deep")]
+    update["file"] = "x" * (2**26 * (kind == "large"))
+    call = {"type": "tool_call", "id": "1", "name": "hold", "args": {}}
+
+    @tool
+    def hold() -> Command:
+        """Keep something in the state."""
+        return Command(update=update)
+
+    assert hold.invoke(call, {"callbacks": [EventSinkCallbackHandler(store, session_id="s")]}).update is update
+    assert store.session("s").meta.event_counts["tool_result"] == 1
 
 
 def test_a_recording_that_lacks_a_tools_command_says_so(model, record, monkeypatch):

@@ -73,6 +73,9 @@ def blocking_callback(method: F) -> F:
     """Mark a handler's method that may wait for a session, so that an async run calls it on one of our threads."""
 
     async def in_thread(handler: Any, *arguments: Any, **named: Any) -> None:
+        if not handler._may_wait:  # noqa: SLF001 - this decorates its own methods
+            method(handler, *arguments, **named)
+            return
         context = copy_context()
         work = executor().submit(context.run, method, handler, *arguments, **named)
         try:

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.types import Command
+from pydantic_core import to_json
 
+from eventsink.errors import RecordTooLargeError
+from eventsink.events.native import encode_native
+from eventsink.events.values import Converter
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import duplicate, is_message, is_same
 from eventsink.runtimes.langgraph.thread import LaneCallKey
 from eventsink.runtimes.langgraph.values import LenientValueCodec
+from eventsink.storage.chain import MAX_RECORD_BYTES
+
+_MAX_BYTES = MAX_RECORD_BYTES // 2  # which leaves room for the record's other fields, and for redaction's masks
 
 
-def has_command(output: Any) -> bool:
-    return any(isinstance(each, Command) for each in (output if isinstance(output, list) else [output]))
+def record_command(batch: ThreadWrite, call: LaneCallKey, step_id: str, output: Any) -> None:
+    """Record a tool's output if it has a `Command`. One too large or deep is left out, so that the run goes on."""
+    if any(isinstance(each, Command) for each in (output if isinstance(output, list) else [output])):
+        with suppress(RecursionError, RecordTooLargeError):
+            command = {"step_id": step_id, "output": CommandCodec(batch, call).encode(output)}
+            if len(to_json(encode_native(command, Converter()))) <= _MAX_BYTES:
+                batch.save("tool_command", command, agent_id=call[0])
 
 
 class CommandCodec(LenientValueCodec):

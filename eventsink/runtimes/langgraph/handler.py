@@ -50,6 +50,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
     """
 
     raise_error = True  # a tool must not run unrecorded; a lenient sink keeps its own failures from the run
+    _may_wait = True  # for a disk, a server or another process, so an async run must call it on a thread
 
     def __init__(
         self,

@@ -20,7 +20,6 @@ from langgraph.pregel import Pregel
 from eventsink.errors import EventSinkError
 from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.serving import ServingHandler, expected
-from eventsink.threads import in_thread
 
 current_handler: ContextVar[ServingHandler | None] = ContextVar("current_handler", default=None)
 
@@ -106,7 +105,7 @@ def _respond(handler: ServingHandler, original: Any, model: Any, /, *arguments: 
 
 
 async def _arespond(handler: ServingHandler, original: Any, model: Any, /, *arguments: Any, **named: Any) -> Any:
-    return await in_thread(handler.response, model, named) or await original(model, *arguments, **named)
+    return await handler.without_blocking(handler.response, model, named) or await original(model, *arguments, **named)
 
 
 def _stream(_: ServingHandler, __: Any, model: Any, /, *arguments: Any, **named: Any) -> Iterator[AIMessageChunk]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
@@ -89,10 +90,12 @@ async def rerun(
     choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
     run = await in_thread(Rerun, session, RUNTIME, [FORMAT], **choices, ignore=ignore, redact=redact, store=store)
     saver = InMemorySaver()
-    handler = ServingHandler(run, saver, graph_store or InMemoryStore())
+    handler = ServingHandler(run, saver, graph_store or InMemoryStore(), is_in_memory=store is None)
     graph = agent.copy({"checkpointer": saver, "store": graph_store or agent.store})
     graph = graph.with_config(config).with_config(callbacks=[handler])
     thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}
+    # Checkpoints in memory would not outlive a crash, so only the last of each run is made.
+    invoke = partial(graph.ainvoke, config=thread, context=context, durability="exit")
     token = current_handler.set(handler)
     try:
         with run.running():
@@ -100,12 +103,12 @@ async def rerun(
         for turn in run.turns():
             with run.running():
                 prompt = handler.message(turn.prompt)
-                await graph.ainvoke(inputs(prompt) if inputs else {CHANNEL: [prompt]}, thread, context=context)
-                while pause := await in_thread(run.session.pending_interrupt):
+                await invoke(inputs(prompt) if inputs else {CHANNEL: [prompt]})
+                while pause := await handler.without_blocking(handler.pause):
                     questions = {each.id: each.value for each in (await graph.aget_state(thread)).interrupts}
                     if (given := _answers(run, handler, turn, pause, questions, resume)) is None:
                         break
-                    await graph.ainvoke(Command(resume=given) if given else None, thread, context=context)
+                    await invoke(Command(resume=given) if given else None)
     finally:
         current_handler.reset(token)
         result = await in_thread(run.result)

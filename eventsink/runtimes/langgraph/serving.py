@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 from langchain_core.language_models import BaseChatModel
@@ -21,7 +21,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.store.base import BaseStore
 from langgraph.types import interrupt
 
-from eventsink.events import Message, ToolCall, ToolResult
+from eventsink.events import Interrupt, Message, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.rerun.hosted import hosted_tools
 from eventsink.rerun.matching import Rerun
@@ -32,6 +32,9 @@ from eventsink.runtimes.langgraph.messages import FORMAT, from_native, written_b
 from eventsink.runtimes.langgraph.pauses import questions_of
 from eventsink.runtimes.langgraph.recorded import GraphRecording, ToolQuestion
 from eventsink.runtimes.langgraph.runs import CallbackRun
+from eventsink.threads import in_thread
+
+T = TypeVar("T")
 
 _TOO_OLD = "Record the session again with EventSinkCallbackHandler, or name the tool in tools=[...]."
 
@@ -65,9 +68,12 @@ def expected(kind: str, count: int = 1) -> Iterator[ExpectedStart]:
 class ServingHandler(EventSinkCallbackHandler):
     """This handler records a rerun. It stops any model or tool that starts without having been intercepted."""
 
-    def __init__(self, rerun: Rerun, saver: BaseCheckpointSaver[Any], graph_store: BaseStore) -> None:
+    def __init__(
+        self, rerun: Rerun, saver: BaseCheckpointSaver[Any], graph_store: BaseStore, *, is_in_memory: bool
+    ) -> None:
         super().__init__(rerun.sink, session_id=rerun.session_id)
         self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
+        self._may_wait = not is_in_memory
         self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
         self._first_in_step: dict[object, str] = {}
         self.recording = GraphRecording(rerun.recorded_events)
@@ -89,6 +95,16 @@ class ServingHandler(EventSinkCallbackHandler):
         if error := response.error:
             raise error
         return ChatResult(generations=[ChatGeneration(message=self.message(each)) for each in response.replies])
+
+    async def without_blocking(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work that uses the new session, on a thread unless that is in memory."""
+        return await in_thread(work, *arguments) if self._may_wait else work(*arguments)
+
+    def pause(self) -> Interrupt | None:
+        """Return the interrupt at which the new session waits, if any."""
+        with self._threads.new_run(self.session_id).read() as thread:
+            is_open = thread.pauses.is_open
+        return self._rerun.session.pending_interrupt() if is_open else None
 
     def tool_for(self, tool: BaseTool, start: ExpectedStart) -> BaseTool:
         """Return a live tool as it is, and for any other a copy that checks its arguments and has no body."""

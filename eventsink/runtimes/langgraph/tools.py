@@ -13,7 +13,7 @@ from eventsink.events import Audit, Message, ToolCall, ToolResult, hash_argument
 from eventsink.recording.pauses import already_resumed, refuse_masked
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.langgraph.batch import ThreadWrite
-from eventsink.runtimes.langgraph.commands import CommandCodec, has_command
+from eventsink.runtimes.langgraph.commands import record_command
 from eventsink.runtimes.langgraph.messages import duplicate
 from eventsink.runtimes.langgraph.thread import GraphThread, LaneCallKey
 from eventsink.session.orphans import INTERRUPTED
@@ -74,9 +74,7 @@ def start(
 def finish(batch: ThreadWrite, key: LaneCallKey, audit: Audit, output: Any, written: list[BaseMessage]) -> None:
     """Record a tool's result: the message that it gave for this call, or else its bare output."""
     lane, call_id = key
-    if has_command(output):
-        command = {"step_id": audit.step_id, "output": CommandCodec(batch, key).encode(output)}
-        batch.save("tool_command", command, agent_id=lane)
+    record_command(batch, key, audit.step_id, output)
     answers = (each for each in (output, *written) if isinstance(each, ToolMessage) and each.tool_call_id == call_id)
     if answer := next(answers, None):
         failed = answer.status == "error"
