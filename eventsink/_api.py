@@ -5,6 +5,7 @@ It may hold only lines of the form `from module import name as name`. The `as` m
 
 from eventsink.billing.causes import UnpricedRequests as UnpricedRequests
 from eventsink.billing.explanation import CostExplanation as CostExplanation
+from eventsink.billing.lower_bounds import LowerBounds as LowerBounds
 from eventsink.billing.report import CacheUse as CacheUse
 from eventsink.billing.report import CostRow as CostRow
 from eventsink.billing.totals import CostTotals as CostTotals

@@ -13,6 +13,7 @@ from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import Gap
 from eventsink.events.codec import Redact
 from eventsink.index.listing import SessionFilter, SessionList
+from eventsink.index.scope import Days
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
 from eventsink.retention import (
@@ -104,6 +105,12 @@ class EventStore:
         workspace: PathLike | None = None,
         status: str | None = None,
         older_than: timedelta | None = None,
+        programs: Names = None,
+        projects: Names = None,
+        branches: Names = None,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        tz: str | tzinfo = "UTC",
         limit: int | None = None,
         progress: Progress | None = None,
     ) -> SessionList:
@@ -116,13 +123,20 @@ class EventStore:
             workspace: Only sessions that ran in this folder.
             status: Only sessions with this status, such as `"active"` or `"completed"`.
             older_than: Only sessions that were last active longer ago than this, and wait for no model or tool.
+            programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
+            projects: Only sessions whose workspace has one of these short names.
+            branches: Only sessions that were on one of these git branches at some time.
+            since: Only sessions that were last active on this day or later. It is written as for `costs`.
+            until: Only sessions that began on this day or earlier.
+            tz: The time zone in which days begin.
             limit: Return at most this many.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
-        wanted = SessionFilter(None, tags, workspace, None if status is None else [status], time_ago(older_than))
-        return list_sessions(self.internals, wanted, limit, progress)
+        statuses, days = None if status is None else [status], Days(since, until, tz)
+        wanted = SessionFilter(None, tags, workspace, statuses, time_ago(older_than), under_way=days)
+        return list_sessions(self.internals, wanted.where_run(programs, projects, branches), limit, progress)
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """Return the id of the session that a person means by a name.
@@ -158,29 +172,44 @@ class EventStore:
         sessions: Names = None,
         workspace: PathLike | None = None,
         models: Names = None,
+        programs: Names = None,
+        projects: Names = None,
+        branches: Names = None,
         progress: Progress | None = None,
     ) -> CostReport:
         """Add up cost and tokens in groups. Each response counts under its own time, model and tags.
 
         Args:
-            by: What to group by: any of `session`, `day`, `week`, `month`, `model`, `provider`, `workspace`, `agent`
-                and `tag:KEY`.
-            since: The first day to count, as a date or as text such as `"2026-12-25"`.
+            by: What to group by: any of `session`, `day`, `week`, `month`, `model`, `provider`, `workspace`, `agent`,
+                `program`, `project`, `branch` and `tag:KEY`.
+            since: The first day to count: a date, or text such as `2026-12-25`, `2026-12`, `7d` or `yesterday`.
             until: The last day to count.
-            tz: The time zone in which days begin, as an IANA name or a `tzinfo`.
+            tz: The time zone in which days begin: an IANA name, `local` or a `tzinfo`.
             tags: Only responses that have all of these tags, of their own or from their session.
             sessions: Only this session id, or these.
             workspace: Only sessions that ran in this folder.
             models: Only these models. A name may be a pattern such as `claude-*`, and its case is ignored.
+            programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
+            projects: Only sessions whose workspace has one of these short names.
+            branches: Only responses that came while their session was on one of these git branches.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
-        from eventsink.index.costs import CostQuery, parse_keys
-        from eventsink.index.scope import Days, Patterns
+        from eventsink.index.costs import cost_query
 
-        sessions = self._with_successors(sessions)
-        keys = None if sessions is None else {each.key for each in chosen_sessions(self._backend, sessions)}
-        chosen = SessionFilter(keys, workspace=workspace)
-        query = CostQuery(parse_keys(by), chosen, Days(since, until, tz), Patterns(models), tags or {})
+        query = cost_query(
+            self._backend,
+            by,
+            since=since,
+            until=until,
+            tz=tz,
+            tags=tags,
+            sessions=sessions,
+            workspace=workspace,
+            models=models,
+            programs=programs,
+            projects=projects,
+            branches=branches,
+        )
         return self.internals.catalog.costs(query, progress)
 
     def search(

@@ -154,6 +154,9 @@ class ToolAudit:
         since: Only calls that were made on this day or later.
         until: Only calls that were made on this day or earlier.
         tz: The time zone in which days are counted.
+        programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
+        projects: Only sessions whose workspace has one of these short names.
+        branches: Only calls that were made on one of these git branches.
 
     Attributes:
         skipped_sessions: The sessions that the last `report` or `calls` could not read.
@@ -171,10 +174,13 @@ class ToolAudit:
         since: date | str | None = None,
         until: date | str | None = None,
         tz: str | tzinfo = "UTC",
+        programs: Names = None,
+        projects: Names = None,
+        branches: Names = None,
     ) -> None:
         self._store, self._sessions = store, as_list(sessions)
         wanted = OUTCOMES if outcomes is None else as_list(outcomes) or ()
-        chosen = SessionFilter(tags=tags, workspace=workspace)
+        chosen = SessionFilter(tags=tags, workspace=workspace).where_run(programs, projects, branches)
         self._query = ToolQuery(chosen, Patterns(tools), wanted, Days(since, until, tz))
         if wrong := [outcome for outcome in wanted if outcome not in OUTCOMES]:
             raise InvalidArgumentError(f"{wrong[0]!r} is not an outcome. Use one of: {', '.join(OUTCOMES)}.")

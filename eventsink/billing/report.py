@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -65,6 +66,15 @@ class CostRow:
 def cost_row(keys: dict[str, str | None], amounts: Amounts) -> CostRow:
     cost = totals_of(amounts)
     return CostRow(keys, cost, CacheUse.of(cost, plain(amounts[SAVED]), amounts[WITHOUT_RATES]))
+
+
+def sum_of_rows(rows: Iterable[CostRow]) -> CostRow:
+    """Return one row without keys that holds what all these do."""
+    cost, saved, without_rates = CostTotals(), Decimal(0), 0
+    for row in rows:
+        cost.add(row.cost)
+        saved, without_rates = EXACT.add(saved, row.cache.saved_usd), without_rates + row.cache.requests_without_rates
+    return CostRow({}, cost, CacheUse.of(cost, saved, without_rates))
 
 
 def parse_dollars(amount: Decimal | int | str) -> Decimal:

@@ -10,8 +10,14 @@ import typer
 
 from eventsink.cli.common import (
     AsJson,
+    Branches,
+    Programs,
+    Projects,
+    Since,
     TagFilter,
+    Until,
     Workspace,
+    Zone,
     exit_if,
     found_nothing,
     note_stale_imports,
@@ -22,6 +28,7 @@ from eventsink.cli.common import (
     terminal_width,
 )
 from eventsink.errors import EventSinkError
+from eventsink.index.scope import parse_zone
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
 from eventsink.session.lost_requests import lost_records, with_lost_cost
@@ -33,29 +40,47 @@ def ls(
     context: typer.Context,
     tag: TagFilter = None,
     workspace: Workspace = None,
+    program: Programs = None,
+    project: Projects = None,
+    branch: Branches = None,
     status: Annotated[
         str | None,
         typer.Option("--status", metavar="STATUS", help="Only with this status, such as active or completed."),
     ] = None,
+    since: Since = None,
+    until: Until = None,
+    tz: Zone = "UTC",
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, metavar="N", help="Only the N newest.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first.
 
     \b
-    Example:
+    Examples:
+      eventsink ls --project shop-api --since 7d --tz local
       eventsink ls --tag customer=acme --status active -n 20
     """
     note_stale_imports(store := open_store(context))
     with progress("Reading sessions") as report:
         sessions = store.sessions(
-            tags=parse_tags(tag), workspace=workspace, status=status, limit=limit, progress=report
+            tags=parse_tags(tag),
+            workspace=workspace,
+            status=status,
+            since=since,
+            until=until,
+            tz=tz,
+            programs=program or None,
+            projects=project or None,
+            branches=branch or None,
+            limit=limit,
+            progress=report,
         )
     if as_json:
         print_lines(_json_lines(sessions))
     elif sessions or limit == 0:
         backend = store.internals.backend
-        print_lines(sessions_table([_with_lost_requests(backend, meta) for meta in sessions], terminal_width()))
+        shown = [_with_lost_requests(backend, meta) for meta in sessions]
+        print_lines(sessions_table(shown, terminal_width(), parse_zone(tz)))
     else:
         found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
     exit_if(sessions.skipped_sessions)

@@ -48,9 +48,28 @@ Models = Annotated[
     list[str] | None,
     typer.Option("--model", metavar="NAME", help="Only this model, or a pattern such as 'claude-*'. Repeatable."),
 ]
-Since = Annotated[str | None, typer.Option("--since", metavar="DATE", help="From this day on, such as 2026-12-25.")]
-Until = Annotated[str | None, typer.Option("--until", metavar="DATE", help="Up to and including this day.")]
-Zone = Annotated[str, typer.Option("--tz", metavar="ZONE", help="The time zone of days, such as Europe/Paris.")]
+Programs = Annotated[
+    list[str] | None,
+    typer.Option("--program", metavar="NAME", help="Only this program, such as claude-code, or a pattern. Repeatable."),
+]
+Projects = Annotated[
+    list[str] | None,
+    typer.Option("--project", metavar="NAME", help="Only workspaces with this short name, or a pattern. Repeatable."),
+]
+Branches = Annotated[
+    list[str] | None, typer.Option("--branch", metavar="NAME", help="Only this git branch, or a pattern. Repeatable.")
+]
+Since = Annotated[
+    str | None,
+    typer.Option("--since", metavar="DATE", help="From this day on: 2026-12-25, 2026-12, 7d, today or yesterday."),
+]
+Until = Annotated[str | None, typer.Option("--until", metavar="DATE", help="Up to and including this day or month.")]
+Zone = Annotated[
+    str,
+    typer.Option(
+        "--tz", metavar="ZONE", envvar="EVENTSINK_TZ", help="The time zone, such as Europe/Paris, or `local`."
+    ),
+]
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, fields
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,11 @@ from eventsink.billing.totals import CostTotals
 from eventsink.cli.common import (
     AsCsv,
     AsJson,
+    Branches,
     Force,
     Models,
+    Programs,
+    Projects,
     SessionNames,
     Since,
     TagFilter,
@@ -41,10 +44,12 @@ from eventsink.cli.common import (
     terminal_width,
 )
 from eventsink.errors import InvalidArgumentError
-from eventsink.events.values import format_decimal
-from eventsink.index.costs import GROUP_KEYS, CostReport
+from eventsink.events.values import Json, format_decimal
+from eventsink.index.costs import GROUP_KEYS, CostReport, Order
+from eventsink.projections.meta import SessionMeta
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
-from eventsink.render.text import cost_label, plural
+from eventsink.render.text import cost_label, details_of, plural
+from eventsink.store import EventStore
 
 
 def cost(
@@ -58,8 +63,17 @@ def cost(
     until: Until = None,
     tz: Zone = "UTC",
     workspace: Workspace = None,
+    program: Programs = None,
+    project: Projects = None,
+    branch: Branches = None,
     model: Models = None,
     tag: TagFilter = None,
+    sort: Annotated[
+        Order | None, typer.Option(metavar="FIGURE", help="Put the largest first, by cost, requests or tokens.")
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keep the N largest groups, and add up the rest as one.")
+    ] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="USD", help="Exit 1 if the total is over this, or might be.")
     ] = None,
@@ -78,6 +92,7 @@ def cost(
     \b
     Examples:
       eventsink cost --by day,model --since 2026-12-01 --tz Europe/Paris
+      eventsink cost --since 7d --project shop-api --top 10
       eventsink cost --by tag:customer --csv
       eventsink cost --since 2026-12-01 --budget 500
       eventsink cost --since 2026-12-01 --html december.html
@@ -86,10 +101,13 @@ def cost(
     store = open_store(context)
     if as_json + as_csv + (html is not None) > 1:
         raise InvalidArgumentError("Choose one of --json, --csv and --html.")
+    if html is not None and (sort or top):
+        raise InvalidArgumentError("A page sorts its own tables. Leave out --sort and --top.")
     if force and html is None:
         raise InvalidArgumentError("--force goes only with --html.")
     if explain:
-        if not sessions or any((sessions[1:], by, since, until, tz != "UTC", workspace, model, tag, budget, html)):
+        filters = since, until, workspace, program, project, branch, model, tag
+        if not sessions or any((sessions[1:], by, *filters, sort, top is not None, budget, html)):
             raise InvalidArgumentError("--explain takes one SESSION, and no other option than --json or --csv.")
         from eventsink.cli.explain import print_explanation
 
@@ -112,13 +130,18 @@ def cost(
             sessions=chosen,
             workspace=workspace,
             models=model or None,
+            programs=program or None,
+            projects=project or None,
+            branches=branch or None,
             progress=report_progress,
         )
+    if sort or top:
+        report = report.largest_first(sort or "cost", top)
     verdict = None if limit is None else report.against_budget(limit)
     stale = note_stale_imports(store)
     if as_json:
         outcome = {} if limit is None else {"budget": {"limit_usd": format_decimal(limit), "verdict": verdict}}
-        print_json(report.to_json() | outcome | ({"stale_imports": stale} if stale else {}))
+        print_json(_with_session_details(store, report) | outcome | ({"stale_imports": stale} if stale else {}))
     elif as_csv:
         _print_csv(report)
     elif html is not None:
@@ -128,23 +151,38 @@ def cost(
     else:
         if not report.rows:
             found_nothing(store, "No responses to add up. Record usage events, or use fewer filters.")
-        print_report(report)
+        print_report(report, _sessions_in(store, report))
     if limit is not None:
         (complain if as_json or as_csv else say_wrapped)(budget_line(report, limit))
     exit_if(report.skipped_sessions or report.uncounted or verdict in ("over", "undecided"))
 
 
-def print_report(report: CostReport) -> None:
+def print_report(report: CostReport, sessions: Mapping[str, SessionMeta] | None = None) -> None:
     if report.rows:
-        print_lines(cost_table(report, terminal_width(), blocks=sys.stdout.encoding.lower().startswith("utf")))
+        blocks = sys.stdout.encoding.lower().startswith("utf")
+        print_lines(cost_table(report, terminal_width(), blocks=blocks, sessions=sessions))
     for note in (*cache_summary(report), *cost_caveats(report)):
         say_wrapped(note)
+
+
+def _sessions_in(store: EventStore, report: CostReport) -> dict[str, SessionMeta]:
+    return store.internals.catalog.meta_of(filter(None, (row.keys.get("session") for row in report.rows)))
+
+
+def _with_session_details(store: EventStore, report: CostReport) -> Json:
+    """Return the report's JSON, with the name, the project and the program of each session in its rows."""
+    sessions = _sessions_in(store, report)
+    return report.to_json() | (
+        {"sessions": {name: details_of(meta) for name, meta in sessions.items()}} if sessions else {}
+    )
 
 
 def _print_csv(report: CostReport) -> None:
     """Print the rows without a total, so that a column can be summed. Caveats go to standard error."""
     figures = [field.name for field in fields(CostTotals)]
     print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], map(_csv_row, report.rows))
+    if rest := report.rest:
+        complain(f"--top leaves out {plural(report.rest_groups, 'group')}, which cost {cost_label(rest.cost)}.")
     for caveat in cost_caveats(report):
         complain(caveat)
 

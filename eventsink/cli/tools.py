@@ -14,6 +14,9 @@ import typer
 from eventsink.cli.common import (
     AsCsv,
     AsJson,
+    Branches,
+    Programs,
+    Projects,
     SessionNames,
     Since,
     TagFilter,
@@ -59,6 +62,9 @@ def tools(
     ] = None,
     tag: TagFilter = None,
     workspace: Workspace = None,
+    program: Programs = None,
+    project: Projects = None,
+    branch: Branches = None,
     since: Since = None,
     until: Until = None,
     tz: Zone = "UTC",
@@ -87,6 +93,9 @@ def tools(
         since=since,
         until=until,
         tz=tz,
+        programs=program or None,
+        projects=project or None,
+        branches=branch or None,
     )
     if calls:
         with progress("Reading") as report_progress:

@@ -10,10 +10,21 @@ from eventsink.events.provider_usage.common import UNREPORTED, disjoint, plain, 
 from eventsink.events.usage import COUNTS, Usage
 from eventsink.events.values import Json
 
-__all__ = ["AUDIO", "BROKE_OFF", "NOT_RECORDED", "NO_ANSWER", "UNREPORTED", "read_usage", "service_tier", "usage_from"]
+__all__ = [
+    "AUDIO",
+    "BROKE_OFF",
+    "EARLY_COUNT",
+    "NOT_RECORDED",
+    "NO_ANSWER",
+    "UNREPORTED",
+    "read_usage",
+    "service_tier",
+    "usage_from",
+]
 
 AUDIO: Json = {"lower_bound": True, "note": "audio is priced as text"}
 BROKE_OFF = "the response broke off"
+EARLY_COUNT = "the transcript lacks the final output count"
 NO_ANSWER = "the process ended before the response did"
 NOT_RECORDED = "does not record the usage of"  # a note has the program before these words, and the request after
 

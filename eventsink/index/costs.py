@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import date, tzinfo
 from decimal import Decimal
 from functools import reduce
+from typing import Literal
 
 from eventsink.billing.causes import UnpricedRequests
-from eventsink.billing.report import CacheUse, CostRow, Verdict, parse_dollars
+from eventsink.billing.lower_bounds import LowerBounds
+from eventsink.billing.report import CacheUse, CostRow, Verdict, parse_dollars, sum_of_rows
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend
+from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
-from eventsink.session.many import SkippedSession
+from eventsink.session.lineage import with_successors
+from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.uncounted import UncountedSpend
+from eventsink.storage.backend import Backend
 
-GROUP_KEYS = ("session", "day", "week", "month", "model", "provider", "workspace", "agent")
+PERIOD_KEYS = ("day", "week", "month")
+GROUP_KEYS = ("session", *PERIOD_KEYS, "model", "provider", "workspace", "agent", "program", "project", "branch")
+Order = Literal["cost", "requests", "tokens"]
+
+_FIGURES: dict[str, Callable[[CostTotals], Decimal | int]] = {
+    "cost": lambda cost: cost.cost_usd,
+    "requests": lambda cost: cost.requests,
+    "tokens": lambda cost: cost.prompt_tokens + cost.output_tokens,
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class CostReport:
 
     Attributes:
         by: The keys that the rows are grouped by.
-        rows: One row for each group, in the order of their keys. They add up to `total`.
+        rows: One row for each group, in the order of their keys. With any `rest`, they add up to `total`.
         total: The requests, tokens and dollars of all the rows.
         skipped_sessions: The sessions that could not be read, and so are left out.
         cache: The use of the prompt cache by all the rows.
@@ -55,6 +69,10 @@ class CostReport:
         inherited: The responses that forks copied and that no session is charged for. They are outside the total.
         unpriced: The same requests as in `unpriced_models`, by model and cause, each with what to do about it.
         uncounted: Why a collector's store may lack some spend, each with what to do about it.
+        lower_bounds: The requests that may have cost more than is recorded, by cause, each with what to do about it.
+        tz: The name of the time zone in which days were counted.
+        rest: The sum of the groups that `largest_first` has left out of `rows`, if it has left any out.
+        rest_groups: How many groups those are.
     """
 
     by: tuple[str, ...]
@@ -67,6 +85,10 @@ class CostReport:
     inherited: CostTotals
     unpriced: list[UnpricedRequests] = field(default_factory=list)
     uncounted: list[UncountedSpend] = field(default_factory=list)
+    lower_bounds: list[LowerBounds] = field(default_factory=list)
+    tz: str = "UTC"
+    rest: CostRow | None = None
+    rest_groups: int = 0
 
     @property
     def complete(self) -> bool:
@@ -87,6 +109,19 @@ class CostReport:
             return "over"
         return "within" if self.complete else "undecided"
 
+    def largest_first(self, figure: Order = "cost", limit: int | None = None) -> CostReport:
+        """Return the report with its rows sorted by a `figure`: `cost`, `requests` or `tokens`.
+
+        With a `limit`, only that many rows stay, and the others are added up in `rest`.
+        """
+        if figure not in _FIGURES or (limit is not None and limit < 0):
+            raise InvalidArgumentError(f"Sort by {', '.join(_FIGURES)}, and give a limit of 0 or more.")
+        rows = sorted(self.rows, key=lambda row: _FIGURES[figure](row.cost), reverse=True)
+        if not (cut := [] if limit is None else rows[limit:]):
+            return replace(self, rows=rows)
+        rest = sum_of_rows([*cut, *filter(None, [self.rest])])
+        return replace(self, rows=rows[:limit], rest=rest, rest_groups=self.rest_groups + len(cut))
+
     def to_json(self) -> Json:
         """Return the report as `eventsink cost --json` prints it."""
         return {
@@ -98,10 +133,34 @@ class CostReport:
             "cache": self.cache.to_json(),
             "unpriced_models": self.unpriced_models,
             "unpriced": list(map(asdict, self.unpriced)),
+            "lower_bounds": [each.to_json() for each in self.lower_bounds],
             "unitemised": [spend.to_json() for spend in self.unitemised],
             "unitemised_usd": format_decimal(self.unitemised_usd),
             "inherited": self.inherited.to_json(),
-        }
+            "tz": self.tz,
+        } | ({"rest": {"groups": self.rest_groups} | self.rest.cost.to_json()} if self.rest else {})
+
+
+def cost_query(
+    backend: Backend,
+    by: str | Sequence[str] = (),
+    *,
+    since: date | str | None = None,
+    until: date | str | None = None,
+    tz: str | tzinfo = "UTC",
+    tags: Mapping[str, str] | None = None,
+    sessions: Names = None,
+    workspace: PathLike | None = None,
+    models: Names = None,
+    programs: Names = None,
+    projects: Names = None,
+    branches: Names = None,
+) -> CostQuery:
+    """Return the query for the arguments of `EventStore.costs`. A session that is named must exist."""
+    named = None if sessions is None else with_successors(backend, as_list(sessions) or ())
+    keys = None if named is None else {each.key for each in chosen_sessions(backend, named)}
+    chosen = SessionFilter(keys, workspace=workspace).where_run(programs, projects, branches)
+    return CostQuery(parse_keys(by), chosen, Days(since, until, tz), Patterns(models), tags or {})
 
 
 def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect
+from calendar import monthrange
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -10,10 +12,12 @@ from itertools import pairwise
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from eventsink.errors import InvalidArgumentError
+from eventsink.events.base import now
 from eventsink.events.values import EPOCH
 from eventsink.session.many import Names, as_list
 
 _HOUR, _DAY = 3600, 86_400
+_AGES = {"today": "0d", "yesterday": "1d"}
 _FIRST, _LAST = ((day - EPOCH.date()).days * _DAY for day in (date.min, date.max))
 
 
@@ -21,7 +25,9 @@ class Days:
     """This is a range of whole days in one time zone. It includes both ends, and either may be left open."""
 
     def __init__(self, since: date | str | None, until: date | str | None, tz: str | tzinfo) -> None:
-        self.since, self.until, self.zone = _parse_day(since, date.min), _parse_day(until, date.max), parse_zone(tz)
+        self.zone = parse_zone(tz)
+        self.since = date.min if since is None else parse_days(since, self.zone)[0]
+        self.until = date.max if until is None else parse_days(until, self.zone)[1]
         if self.since > self.until:
             raise InvalidArgumentError(f"since ({self.since}) is after until ({self.until}). Swap them.")
 
@@ -81,19 +87,42 @@ class Patterns:
         return self.matches_all or any(name == each or fnmatchcase(name, each) for each in self._patterns)
 
 
+ANY_NAME = Patterns(None)
+
+
 def parse_zone(zone: str | tzinfo) -> tzinfo:
+    """Return the zone with an IANA name. `local` is this machine's."""
     if isinstance(zone, tzinfo):
         return zone
     try:
+        if zone.lower() == "local":
+            from tzlocal import get_localzone
+
+            return get_localzone()
         return UTC if zone.upper() == "UTC" else ZoneInfo(zone)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidArgumentError(f"Unknown time zone {zone!r}. Use an IANA name such as Europe/Paris.") from None
+        raise InvalidArgumentError(
+            f"Unknown time zone {zone!r}. Use an IANA name such as Europe/Paris, or `local`."
+        ) from None
 
 
-def _parse_day(day: str | date | None, default: date) -> date:
-    if isinstance(day, datetime):
+def parse_days(when: date | str, zone: tzinfo) -> tuple[date, date]:
+    """Return the first and the last day of a date, a month, `today`, `yesterday`, or an age such as `7d` or `2w`."""
+    if isinstance(when, datetime):
         raise InvalidArgumentError("since and until are whole days. Pass a date, not a datetime.")
+    if isinstance(when, date):
+        return when, when
+    text = str(when).strip()
     try:
-        return date.fromisoformat(day) if isinstance(day, str) else day or default
-    except ValueError:
-        raise InvalidArgumentError(f"{day!r} is not a date. Write it as 2026-12-25.") from None
+        if month := re.fullmatch(r"(\d{4})-(\d\d?)", text):
+            first = date(int(month[1]), int(month[2]), 1)
+            return first, first.replace(day=monthrange(first.year, first.month)[1])
+        if age := re.fullmatch(r"(\d+) ?([dw])", _AGES.get(text.lower(), text.lower())):
+            day = now().astimezone(zone).date() - timedelta(days=int(age[1]) * (7 if age[2] == "w" else 1))
+        else:
+            day = date.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise InvalidArgumentError(
+            f"{when!r} is not a date. Write it as 2026-12-25, 2026-12, 7d, 2w, today or yesterday."
+        ) from None
+    return day, day

@@ -5,7 +5,7 @@ The tables have the same columns as in SQLite. Their indexes differ, since an en
 
 from __future__ import annotations
 
-CATALOG_VERSION = 9  # the catalog's `SCHEMA_VERSION` that the migrations lead to
+CATALOG_VERSION = 10  # the catalog's `SCHEMA_VERSION` that the migrations lead to
 COARSE_MICROSECONDS = 10_000_000
 
 _TEXT = 'text COLLATE "C"'
@@ -82,7 +82,7 @@ CREATE TABLE sessions (
     number bigint PRIMARY KEY REFERENCES logs ON DELETE CASCADE, key {_TEXT} UNIQUE,
     version text, cursor text, tools_version text, tools_cursor text, updated bigint, active bigint, parent_key {_TEXT},
     is_fork boolean, began bigint, meta_digest bytea, later_meta bytea,
-    id {_TEXT}, status {_TEXT}, workspace {_TEXT}, program {_TEXT},
+    id {_TEXT}, status {_TEXT}, workspace {_TEXT}, program {_TEXT}, project {_TEXT},
     coarse_updated bigint GENERATED ALWAYS AS (updated / {COARSE_MICROSECONDS}) STORED,
     coarse_active bigint GENERATED ALWAYS AS (active / {COARSE_MICROSECONDS}) STORED
 ) WITH (fillfactor = 70);
@@ -90,6 +90,10 @@ CREATE INDEX sessions_by_time ON sessions (coarse_updated DESC NULLS LAST);
 CREATE INDEX sessions_by_activity ON sessions (coarse_active DESC NULLS LAST);
 CREATE INDEX sessions_by_workspace ON sessions USING spgist (workspace) WHERE workspace IS NOT NULL;
 CREATE INDEX sessions_by_id ON sessions USING hash (id);
+
+CREATE TABLE branches (
+    {_SESSION}, microseconds bigint, byte_offset bigint, name {_TEXT}, PRIMARY KEY (session, microseconds, byte_offset)
+);
 
 CREATE TABLE tags ({_SESSION}, name {_TEXT}, value {_TEXT});
 CREATE INDEX tags_by_session ON tags (session);
@@ -123,6 +127,11 @@ CREATE TABLE open_requests (
 
 CREATE TABLE unpriced (
     {_SESSION}, byte_offset bigint, time bigint, model {_TEXT}, tags {_TEXT}, cause {_TEXT}, example {_TEXT},
+    PRIMARY KEY (session, byte_offset)
+);
+
+CREATE TABLE lower_bounds (
+    {_SESSION}, byte_offset bigint, time bigint, model {_TEXT}, tags {_TEXT}, cause {_TEXT}, {_amounts("integer")},
     PRIMARY KEY (session, byte_offset)
 );
 

@@ -12,6 +12,7 @@ from pydantic import PlainSerializer, TypeAdapter
 from eventsink.billing.totals import UNKNOWN_MODEL, USAGE_TYPES, CostTotals, is_charged
 from eventsink.events.lifecycle import FORMAT
 from eventsink.events.values import Json, format_time
+from eventsink.projections.origin import program_of_format, project_of
 from eventsink.storage.chain import START, Position
 
 MESSAGE_TYPES = frozenset({"message", "tool_result"})
@@ -53,6 +54,7 @@ class SessionMeta:
         log_id: The hash of the first record. It tells logs apart when an id is deleted and used again.
         head: The `seq`, end offset and hash of the last record.
         program: What ran the session, such as `openai-agents`.
+        is_program_inferred: Whether the log names no program, so that `program` was told from its messages' format.
         default_tags: The tags that a response has unless it has its own. None means that they are the same as `tags`.
         active_at: The time of the last real activity. Unlike `updated_at`, it leaves out repairs, rewinds, corrected
             costs, tagging, and events whose UUIDv7 shows that they were dated in the future.
@@ -89,6 +91,12 @@ class SessionMeta:
     program: str | None = None
     default_tags: dict[str, str] | None = None
     active_at: Time | None = None
+    is_program_inferred: bool = False
+
+    @property
+    def project(self) -> str | None:
+        """The project is the workspace's short name, which is the last part of its path."""
+        return project_of(self.workspace)
 
     def to_json(self) -> Json:
         """Return the meta as `meta.json` holds it."""
@@ -103,6 +111,8 @@ class SessionMeta:
             self.updated_at = moment
         self.head = end
         self.event_counts[kind] = self.event_counts.get(kind, 0) + 1
+        if self.program is None and (program := program_of_format(record.get("native_format"))):
+            self.program, self.is_program_inferred = program, True
         if kind in MESSAGE_TYPES:
             self._add_message(record)
         elif is_charged(record):
@@ -145,6 +155,8 @@ class SessionMeta:
             self.id, self.text_deleted = record["session_id"], "replaces" in record
         if self.model and record.get("model", self.model) != self.model:
             self.provider = None
+        if "program" in record:
+            self.is_program_inferred = False
         if "tool_registry_hash" in record:
             self.tool_hashes = {}
         for name in _DETAILS:
@@ -162,6 +174,11 @@ class SessionMeta:
             self.status = "active"
         elif kind == "model_change":
             self.model, self.provider = record["to_model"], record.get("to_provider")
+
+
+def named_program(meta: SessionMeta) -> str | None:
+    """Return the program that the log itself names."""
+    return None if meta.is_program_inferred else meta.program
 
 
 def default_tags(meta: SessionMeta) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from eventsink.errors import SessionDeletedError, StorageUnavailableError
 from eventsink.events import Event, SessionUpdated, SideEffect, Usage
-from eventsink.projections.meta import SessionMeta
+from eventsink.projections.meta import SessionMeta, named_program
 from eventsink.recording.channel import Channel
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.tags import current_tags
@@ -88,7 +88,7 @@ class RunState:
         if tags == labelled_with:
             return []
         news = {name: value for name, value in tags.items() if not meta or meta.tags.get(name) != value}
-        program = None if meta and meta.program else self.program
+        program = None if meta and named_program(meta) else self.program
         if not (news or program):
             return []
         return [SessionUpdated(program=program, tags={**news} or None, from_now_on=bool(news) or None)]

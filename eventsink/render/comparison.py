@@ -10,7 +10,7 @@ from typing import Any
 from eventsink.comparison.behaviour import RunTotals
 from eventsink.comparison.sessions import AlignedTurn, Comparison
 from eventsink.render.columns import Column, table_lines
-from eventsink.render.text import cost_label, dollars, duration, one_line, plural, printable
+from eventsink.render.text import cost_label, decimal_places, dollars, duration, one_line, plural, printable
 
 _MAX_SAME_IN_A_ROW, _PROMPT_WIDTH = 3, 60
 
@@ -67,8 +67,9 @@ def _figure_columns(a: RunTotals, b: RunTotals) -> list[Column]:
             f"{'+' if change > 0 else '-'}{show(abs(change))}" if change else "",
         ]
 
-    cost = row("Cost", lambda each: each.cost.cost_usd, dollars)
-    cost[1:3] = cost_label(a.cost), cost_label(b.cost)
+    places = decimal_places([a.cost.cost_usd, b.cost.cost_usd])
+    cost = row("Cost", lambda each: each.cost.cost_usd, lambda amount: dollars(amount, places))
+    cost[1:3] = cost_label(a.cost, places), cost_label(b.cost, places)
     if a.cost.unpriced_requests or b.cost.unpriced_requests:
         cost[3] = "unknown"
     rows = [

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import UTC, tzinfo
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from eventsink.billing.causes import UnpricedRequests
 from eventsink.billing.report import CacheUse, CostRow
-from eventsink.index.costs import CostReport
+from eventsink.index.costs import PERIOD_KEYS, CostReport
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.columns import Column, table_lines
-from eventsink.render.text import cost_label, dollars, one_line, plural
+from eventsink.render.text import cost_column, cost_label, details_of, dollars, one_line, plural
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -43,42 +44,69 @@ def add_row(to: Table, *cells: str | None, style: str | None = None) -> None:
     to.add_row(*(Text(one_line(cell)) for cell in cells), style=style)
 
 
-def sessions_table(sessions: Sequence[SessionMeta], room: int | None) -> Iterator[str]:
-    updated = [f"{meta.updated_at:%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
+def sessions_table(sessions: Sequence[SessionMeta], room: int | None, zone: tzinfo = UTC) -> Iterator[str]:
+    updated = [f"{meta.updated_at.astimezone(zone):%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
     columns = [
         Column("session", [one_line(meta.id) for meta in sessions], "text", abridge=_short_id),
-        Column("updated (UTC)", updated, "label", 2),
-        Column("status", [one_line(meta.status, 16) for meta in sessions], "label", 3),
-        Column("name", [one_line(meta.name or meta.goal, 40) for meta in sessions], "note", 1),
-        Column("messages", [f"{meta.message_count:,}" for meta in sessions], expendable=4),
-        Column("cost", [cost_label(meta.cost) for meta in sessions]),
+        Column(f"updated ({zone})", updated, "label", 2),
+        Column("status", [one_line(meta.status, 16) for meta in sessions], "label", 5),
+        *_detail_columns(sessions, (1, 3, 4)),
+        Column("messages", [f"{meta.message_count:,}" for meta in sessions], expendable=6),
+        Column("cost", cost_column([meta.cost for meta in sessions])),
     ]
     return table_lines(columns, room)
 
 
-def cost_table(report: CostReport, room: int | None, *, blocks: bool) -> Iterator[str]:
-    """Return the lines of a cost report's table. `blocks` says whether the output can carry block characters."""
+def _detail_columns(
+    sessions: Sequence[SessionMeta | None], expendable: Sequence[int], without: Collection[str] = ()
+) -> list[Column]:
+    """Return the sessions' names, projects and programs. A column that would be empty is left out."""
+    details = [details_of(meta) if meta else {} for meta in sessions]
+    columns = [
+        Column(name, [one_line(each.get(name), width) for each in details], "note", rank)
+        for name, width, rank in zip(("name", "project", "program"), (40, 24, 24), expendable, strict=True)
+    ]
+    return [column for column in columns if any(column.cells) and column.title not in without]
+
+
+def cost_table(
+    report: CostReport, room: int | None, *, blocks: bool, sessions: Mapping[str, SessionMeta] | None = None
+) -> Iterator[str]:
+    """Return the lines of a cost report's table.
+
+    `blocks` says whether the output can carry block characters, and `sessions` has the meta of those in its rows.
+    """
     groups = report.rows if report.by else []
-    rows = [*groups, CostRow({}, report.total, report.cache)]
-    costs = [row.cost for row in rows]
+    sums = {f"{report.rest_groups:,} more": report.rest} if report.rest else {}
+    sums["total"] = CostRow({}, report.total, report.cache)
+    rows = [*groups, *sums.values()]
+    costs, blank = [row.cost for row in rows], [""] * len(sums)
     highest = max((row.cost.cost_usd for row in groups), default=Decimal(0))
     keys = [
-        Column(one_line(key), [one_line(row.keys.get(key) or "(none)") for row in groups] + [last], "text")
-        for key, last in zip(report.by or [""], ["total", *[""] * len(report.by)], strict=False)
+        Column(
+            one_line(f"{key} ({report.tz})" if key in PERIOD_KEYS else key),
+            [one_line(row.keys.get(key) or "(none)") for row in groups] + (blank if number else list(sums)),
+            "text",
+            abridge=_short_id if key == "session" else str,
+        )
+        for number, key in enumerate(report.by or [""])
     ]
-    if "session" in report.by:
-        keys[report.by.index("session")].abridge = _short_id
+    keys += _detail_columns([(sessions or {}).get(row.keys.get("session") or "") for row in rows], (1, 3, 4), report.by)
     figures = [
-        Column("requests", [f"{cost.requests:,}" for cost in costs], expendable=2),
-        Column("input", [f"{cost.input_tokens:,}" for cost in costs], expendable=5),
-        Column("cache read", [f"{cost.cache_read_tokens:,}" for cost in costs], expendable=6),
-        Column("cache write", [f"{c.cache_write_tokens + c.cache_write_1h_tokens:,}" for c in costs], expendable=7),
-        Column("output", [f"{cost.output_tokens:,}" for cost in costs], expendable=4),
-        Column("cached", [_percent(row.cache) for row in rows], expendable=3),
-        Column("cost", list(map(cost_label, costs))),
+        Column("requests", [f"{cost.requests:,}" for cost in costs], expendable=5),
+        Column("input", [f"{cost.input_tokens:,}" for cost in costs], expendable=9),
+        Column("cache read", [f"{cost.cache_read_tokens:,}" for cost in costs], expendable=10),
+        Column("cache write", [f"{c.cache_write_tokens + c.cache_write_1h_tokens:,}" for c in costs], expendable=11),
+        Column("output", [f"{cost.output_tokens:,}" for cost in costs], expendable=8),
+        Column("cached", [_percent(row.cache) for row in rows], expendable=7),
+        Column("cost", cost_column(costs)),
     ]
+    if report.total.lower_bound_requests:
+        marked = [f"{cost.lower_bound_requests:,}" if cost.lower_bound_requests else "" for cost in costs]
+        figures.insert(1, Column("marked +", marked, expendable=6))
     if len(groups) > 1 and highest > 0:
-        figures.append(Column("", [_bar(row.cost.cost_usd / highest, blocks) for row in groups] + [""], "label", 1))
+        bars = [_bar(row.cost.cost_usd / highest, blocks) for row in groups] + blank
+        figures.append(Column("", bars, "label", 6 if "session" in report.by else 1))
     return table_lines([*keys, *figures], room, has_total=True)
 
 
@@ -99,7 +127,11 @@ def cache_summary(report: CostReport) -> list[str]:
 def cost_caveats(report: CostReport) -> list[str]:
     total, caveats = report.total, []
     if total.lower_bound_requests:
-        caveats.append(f"{plural(total.lower_bound_requests, 'request')} may have cost more than is recorded.")
+        marked = plural(total.lower_bound_requests, "request")
+        caveats.append(f"{marked} may have cost more than is recorded, out of {total.requests:,}. A + marks them.")
+        for each in report.lower_bounds:
+            size = plural(each.requests, "request") + (f", {dollars(each.cost_usd)} recorded" if each.cost_usd else "")
+            caveats.append(f"{each.reason[0].upper()}{each.reason[1:]} ({size}). {each.advice}")
     if total.unpriced_requests:
         models = _some([f"{one_line(model)}: {count:,}" for model, count in report.unpriced_models.items()])
         count = plural(total.unpriced_requests, "request")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from decimal import Decimal
 
 from eventsink.billing.totals import CostTotals
+from eventsink.projections.meta import SessionMeta
 
 # Control codes, line separators, the marks that reverse text direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,18 +34,44 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def dollars(amount: Decimal) -> str:
-    """Format an amount, rounded for reading. `--json` has every digit."""
-    size = abs(amount)
-    places = 2 if size >= 100 or not size else 4 if size >= Decimal("0.001") else 6
-    return f"{'-' if amount < 0 else ''}${size:,.{places}f}"
+def title_of(meta: SessionMeta) -> str:
+    """Return what to call a session in a list. It is empty if the session has no words."""
+    return meta.name or meta.goal or ""
 
 
-def cost_label(cost: CostTotals) -> str:
+def details_of(meta: SessionMeta) -> dict[str, str | None]:
+    """Return what tells a person which session an id stands for."""
+    return {"name": title_of(meta) or None, "project": meta.project, "program": meta.program}
+
+
+def decimal_places(amounts: Iterable[Decimal]) -> int:
+    """Return the one precision in which to show amounts that stand together."""
+    size = max(map(abs, amounts), default=0)
+    return 2 if size >= 100 or not size else 4 if size >= Decimal("0.001") else 6
+
+
+def dollars(amount: Decimal, places: int | None = None) -> str:
+    """Format an amount, rounded for reading, but never to zero. `--json` has every digit."""
+    size, sign = abs(amount), "-" if amount < 0 else ""
+    if places is None:
+        return f"{sign}${size:,.{decimal_places([amount])}f}"
+    least = Decimal(1).scaleb(-places)
+    return f"{sign}<${least}" if 0 < 2 * size <= least else f"{sign}${size:,.{places}f}"
+
+
+def cost_label(cost: CostTotals, places: int | None = None) -> str:
     """Format a cost. An unknown price never reads as zero, and a sum that lacks something ends in a plus."""
     if cost.unpriced_requests and cost.unpriced_requests == cost.requests and not cost.cost_usd:
         return "unpriced"
-    return dollars(cost.cost_usd) + ("+" if cost.unpriced_requests or cost.lower_bound_requests else "")
+    return dollars(cost.cost_usd, places) + ("+" if cost.unpriced_requests or cost.lower_bound_requests else "")
+
+
+def cost_column(costs: Sequence[CostTotals]) -> list[str]:
+    """Format costs with one precision, so that their digits line up when they are set flush right."""
+    places = decimal_places(cost.cost_usd for cost in costs)
+    labels = [cost_label(cost, places) for cost in costs]
+    has_marks = any(label.endswith("+") for label in labels)
+    return [f"{label} " if has_marks and not label.endswith("+") else label for label in labels]
 
 
 def duration(span: timedelta) -> str:

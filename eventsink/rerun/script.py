@@ -20,7 +20,7 @@ from eventsink.events import (
     hash_arguments,
 )
 from eventsink.events.codec import from_record
-from eventsink.projections.meta import starts_turn
+from eventsink.projections.meta import named_program, starts_turn
 from eventsink.rerun.errors import recorded_exception
 from eventsink.session.exchanges import ExchangeReader
 from eventsink.session.state import empty_state, fold
@@ -91,7 +91,7 @@ class Script:
                 events.append((event, starts_turn(record.fields)))
                 formats.add(event.native_format if isinstance(event, Message) else None)
         self.events = [event for event, _ in events]
-        other = state.meta.program or min(filter(None, formats.difference(native_formats)), default=program)
+        other = named_program(state.meta) or min(filter(None, formats.difference(native_formats)), default=program)
         if other != program:
             raise InvalidArgumentError(
                 f"Session {session.id!r} was recorded by {other}, so it cannot be rerun on {program}. "

@@ -13,7 +13,7 @@ from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import Json, format_time
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.response_uuids import is_response_uuid
-from eventsink.projections.meta import MESSAGE_TYPES
+from eventsink.projections.meta import MESSAGE_TYPES, named_program
 from eventsink.session.engine import Engine
 
 _REASON = "a newer version of the importer counts it differently"
@@ -32,7 +32,7 @@ class Revision:
         self._engine, self._importer, self._prefix = engine, importer, f"importer:{importer.name}:"
         deleted = engine.session.deleted_at()
         self._deleted_at = format_time(deleted) if deleted else ""
-        self._version, self._is_live = 1, engine.state.meta.program not in (None, importer.name)
+        self._version, self._is_live = 1, named_program(engine.state.meta) not in (None, importer.name)
         self._unread_messages: set[str] = set()
         self._unsettled: list[Json] = []
         self._stored_total: Json | None = None

@@ -22,8 +22,8 @@ TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_writ
 UNREPORTED: Json = {"lower_bound": True, "note": "the model reported no usage"}
 MEDIA = "audio or generated images are priced as text"
 
-_NOT_INCLUDED = "is not included"
-_NOT_KNOWN = "the usage has fields that eventsink does not know"
+NOT_INCLUDED = "is not included"
+NOT_KNOWN = "the usage has fields that eventsink does not know"
 _STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand", "unspecified", "traffic_type_unspecified")
 _TIMING = re.compile(r"(^|_)(time|timings?|latency|ms|per_sec(ond)?)(_|$)")
 _TICKS_IN_A_DOLLAR = 10**10
@@ -133,7 +133,7 @@ def finished(fields: Json, usage: Json, understood: Known, doubts: Iterable[str]
 def not_understood(usage: Json, understood: Known) -> list[str]:
     """Return the reason to mark a usage that has unknown fields, if it has any."""
     unknown = ", ".join(sorted(set(unknown_fields(usage, understood)))[:5])[:200]
-    return [f"{_NOT_KNOWN}: {unknown}"] if unknown else []
+    return [f"{NOT_KNOWN}: {unknown}"] if unknown else []
 
 
 def marked(fields: Json, doubts: Iterable[str]) -> Json:
@@ -144,12 +144,12 @@ def marked(fields: Json, doubts: Iterable[str]) -> Json:
 
 
 def unpriced_fee(name: object) -> str:
-    return f"the fee for {str(name)[:60]} {_NOT_INCLUDED}"
+    return f"the fee for {str(name)[:60]} {NOT_INCLUDED}"
 
 
 def leaves_something_out(usage: Json) -> bool:
     """Return whether a usage is marked for a fee or a field, and not because its counts were still to come."""
-    return any(words in usage.get("note", "") for words in (_NOT_INCLUDED, _NOT_KNOWN))
+    return any(words in usage.get("note", "") for words in (NOT_INCLUDED, NOT_KNOWN))
 
 
 def unknown_fields(value: Any, understood: Known) -> Iterator[str]:

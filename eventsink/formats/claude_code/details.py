@@ -18,8 +18,7 @@ from eventsink.formats.common.fields import texts_of
 from eventsink.formats.common.importer import IDLE_AFTER
 from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import derived_uuid
-
-_NO_BRANCH = ("", "HEAD")
+from eventsink.projections.origin import NO_BRANCH
 
 
 class _NameRank(IntEnum):
@@ -66,7 +65,7 @@ class DetailFinder:
         elif (summary := summary_in(value)) and summary[0] in self._uuids:
             yield from self._rename(summary[1], _NameRank.SUMMARY, shared)
         branch = value.get("gitBranch")
-        if type(branch) is str and branch not in _NO_BRANCH and [branch] != self._branches[-1:]:
+        if type(branch) is str and branch not in NO_BRANCH and [branch] != self._branches[-1:]:
             self._branches.append(branch)
             yield _update(("branch", branch, len(self._branches)), shared, metadata={"branch": branch})
 

@@ -12,7 +12,7 @@ from eventsink.events import ModelTotal
 from eventsink.events.provider_usage import anthropic
 from eventsink.events.provider_usage.common import dollars, marked
 from eventsink.events.usage import COUNTS
-from eventsink.events.usage_reading import BROKE_OFF
+from eventsink.events.usage_reading import BROKE_OFF, EARLY_COUNT
 from eventsink.events.values import Converter, Json, format_decimal
 from eventsink.formats.common.fields import count_or_none, name_or_none
 from eventsink.formats.common.reading import MALFORMED
@@ -21,7 +21,6 @@ from eventsink.formats.common.response_uuids import response_uuid
 LOCAL_MODEL = "<synthetic>"
 
 _TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
-_UNFINISHED = "the transcript lacks the final output count"
 _MAX_OPENING_OUTPUT = 32  # the count that opens a stream is a few tokens
 _OF_THE_RESPONSE = ("model", "provider", "fallback_usd")
 _RUNNING_COUNTS = {
@@ -43,7 +42,7 @@ class _ReportedResponse:
     is_final: bool
     counts: list[Json]  # its own, then those of its advisors and declined attempts
     is_due: bool = True
-    doubt: str = _UNFINISHED  # why it is a lower bound, unless it is final
+    doubt: str = EARLY_COUNT  # why it is a lower bound, unless it is final
     follows: Literal["nothing", "tool result", "prompt"] = "nothing"  # what its lane has been given since
 
     def revise(self, message: Json, is_final: bool) -> None:

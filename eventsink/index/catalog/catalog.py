@@ -102,6 +102,11 @@ class Catalog(ABC):
         columns = f"id, {self._meta_columns}"
         return self._listed(*self._ask(lambda sql, _: _newest(sql, columns, wanted, limit), wanted.keys, progress))
 
+    def meta_of(self, session_ids: Iterable[str]) -> dict[str, SessionMeta]:
+        """Return the meta of each of these sessions that can be read, by id."""
+        keys = set(map(session_key, session_ids))
+        return {meta.id: meta for meta in self.sessions(SessionFilter(keys), None, None)} if keys else {}
+
     def last_active(self, progress: Progress | None) -> SessionList:
         """Return the meta of the session that was active last, and of any whose last activity is in the future."""
 
@@ -195,7 +200,7 @@ class Catalog(ABC):
         if query.sessions.keys is not None:
             keys = list(filter(set(keys).__contains__, query.sessions.keys))  # in the caller's order
         for session in map(self._backend.session_by_key, keys):
-            one = replace(query, sessions=SessionFilter([session.key]))
+            one = replace(query, sessions=SessionFilter([session.key], branches=query.sessions.branches))
             (cursor, runs), unreadable = self._ask_of_tools(runs_of, one, None)
             skipped += unreadable
             with skipping(session.id, skipped), session.read() as log:

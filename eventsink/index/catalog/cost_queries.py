@@ -11,12 +11,13 @@ from operator import itemgetter
 
 from eventsink.billing.advice import unpriced_requests
 from eventsink.billing.amounts import UNPRICED, add_up, fullest, totals_of
+from eventsink.billing.lower_bounds import NO_COUNTS, OTHER, LowerBounds, lower_bounds
 from eventsink.billing.price_book import PriceBook
 from eventsink.billing.report import cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
 from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts
-from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.sql import StatementBuilder, all_of, branch_at
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.session.many import SkippedSession
 
@@ -31,6 +32,7 @@ _COLUMNS = {
     "model": "r.model",
     "provider": "r.provider",
     "agent": "r.agent",
+    "branch": branch_at("r"),
     "session": "(SELECT id FROM sessions WHERE number = r.session)",
 } | {name: f"(SELECT {name} FROM sessions WHERE number = r.session)" for name in META_COLUMNS}
 
@@ -38,13 +40,15 @@ _COLUMNS = {
 def cost_report(
     sql: StatementBuilder, query: CostQuery, lost: list[int], skipped: list[SkippedSession], prices: PriceBook
 ) -> CostReport:
-    """Add up the quarter hours in `spend`. If midnight falls inside one, as in some old zones, add up `responses`.
+    """Add up the quarter hours in `spend`, or else `responses`, if a group can change inside a quarter hour.
 
+    A git branch can, and so can the day in some old zones.
     The rows of `open_requests` that have the ids in `lost` count too.
     """
     day_at, spans = query.days.day_at, query.days.spans if query.days.is_bounded else []
     edges = (edge for span in spans for edge in (span.start, span.stop))
-    is_split = any(edge % QUARTER_SECONDS for edge in edges)
+    is_by_branch = "branch" in query.by or not query.sessions.branches.matches_all
+    is_split = is_by_branch or any(edge % QUARTER_SECONDS for edge in edges)
 
     @cache
     def day_of_quarter(start: int) -> date:
@@ -62,7 +66,7 @@ def cost_report(
         if lost:
             source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
             source += f" WHERE {sql.among('rowid', lost)}"
-        chosen = f"FROM ({source}) r WHERE {_conditions(sql, query, f'({source})')}"
+        chosen = f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
         columns = [f"{_column(sql, key, find_day, chosen)} AS key{number}" for number, key in enumerate(query.by)]
         keys = [f"key{number}" for number in range(len(columns))]
         grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
@@ -91,7 +95,27 @@ def cost_report(
         unitemised=_unitemised_spend(sql, query),
         inherited=_uncharged_inheritance(sql, query),
         unpriced=unpriced_requests(_unpriced_groups(sql, query, lost), prices) if unpriced else [],
+        lower_bounds=_lower_bounds(sql, query, lost, whole.cost.lower_bound_requests),
+        tz=str(query.days.zone),
     )
+
+
+def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], marked: int) -> list[LowerBounds]:
+    """Return the report's `marked` requests by cause, with the most first."""
+    if marked <= 0:
+        return []
+    columns = f"session, time, model, tags, {AMOUNT_COLUMNS}"
+    source = f"""(SELECT cause, {columns} FROM lower_bounds UNION ALL
+        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END, {columns}
+        FROM open_requests WHERE {sql.among("rowid", lost)})"""
+    chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
+    found = {
+        row[0]: totals_of(decode_amounts(row)) for row in sql.run(f"SELECT cause, {sql.sums('r')} {chosen} GROUP BY 1")
+    }
+    if (unexplained := marked - sum(each.requests for each in found.values())) > 0:  # their usage is lost to damage
+        found.setdefault(OTHER, CostTotals()).requests += unexplained
+    causes = (lower_bounds(cause, each.requests, each.cost_usd) for cause, each in found.items())
+    return sorted(causes, key=lambda each: (-each.requests, each.cause))
 
 
 def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> list[tuple[str, str, int]]:
@@ -101,15 +125,16 @@ def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -
     source = f"({columns} unpriced UNION ALL {lost_unpriced})"
     # Every time becomes 13 digits, so the greatest text belongs to the latest response.
     latest = f"substr(max(CAST(time + {2 * 10**12} AS TEXT) || example), 14)"
-    chosen = f"FROM {source} r WHERE {_conditions(sql, query, source)}"
+    chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
     return list(sql.run(f"SELECT model, {latest}, count(*) {chosen} GROUP BY model, cause ORDER BY model, cause"))
 
 
-def _conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
+def response_conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
     """Return the query's filters on a `source` with the alias `r`, which has a session, a time, a model and tags."""
     conditions = [
         *sql.in_sessions("r.session", query.sessions),
         *sql.in_days("r.time", query.days),
+        *sql.on_branches("r", query.sessions.branches),
         *sql.narrowed_to_tags("r.session", query.tags),
     ]
     conditions += sql.matching("r.model", query.models, f"FROM {source} r WHERE {all_of(conditions)}")
@@ -135,7 +160,7 @@ def _unitemised_spend(sql: StatementBuilder, query: CostQuery) -> list[Unitemise
             SELECT by_model FROM running_totals WHERE session = parent.number AND microseconds < own.began
             ORDER BY byte_offset DESC LIMIT 1)
         FROM excess r CROSS JOIN sessions own LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
-        WHERE own.number = r.session AND {_conditions(sql, query, "excess")}
+        WHERE own.number = r.session AND {response_conditions(sql, query, "excess")}
         AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
     found = (
         unitemised(session_id, model, json.loads(figures), json.loads(start).get(model) if start else None)
@@ -149,7 +174,7 @@ def _uncharged_inheritance(sql: StatementBuilder, query: CostQuery) -> CostTotal
     same_response = f"responses c {sql.indexed_by('responses_by_uuid')}"
     is_same = "c.uuid_hash = r.uuid_hash AND c.uuid = r.uuid"
     is_copy = f"SELECT 1 FROM {same_response} WHERE {is_same} AND c.net_requests > 0"
-    conditions = _conditions(sql, query, "(SELECT * FROM responses WHERE inherited)")
+    conditions = response_conditions(sql, query, "(SELECT * FROM responses WHERE inherited)")
     rows = sql.run(f"""
         SELECT r.uuid, {sql.sums("c")} FROM responses r {sql.indexed_by("inherited_responses")}
         CROSS JOIN {same_response}

@@ -1,6 +1,7 @@
 """This module has the catalog's tables as SQLite has them, and says how exact amounts are stored in them.
 
-No table holds a prompt, a session's name, goal or metadata, a lookup key, or a tool's arguments or result.
+No table holds a prompt, a session's name or goal, any metadata but the git branch, a lookup key, or a tool's arguments
+or result.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 9  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 10  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 _SHIFT = QUARTER_SECONDS * 10**8  # this makes every time positive, since SQL's division rounds towards zero
 QUARTER = f"(time + {_SHIFT}) / {QUARTER_SECONDS} * {QUARTER_SECONDS} - {_SHIFT}"  # the start of that of `time`
 
 # These fields of a session's meta are columns of `sessions`. Add one here to filter or group by it.
-META_COLUMNS = ("id", "status", "workspace", "program")
+META_COLUMNS = ("id", "status", "workspace", "program", "project")
 
 # SQLite's sums are exact only within 64 bits. So each of these columns takes 32 bits of a response, and dollars are
 # split into millionths and a remainder in units of 1e-15. A response that does not fit has zeros there, and its
@@ -45,7 +46,7 @@ SESSION_TABLES = (
         "running_totals",
         "excess",
     ),
-    *("lookup_keys", "tool_calls", "approvals"),
+    *("branches", "lower_bounds", "lookup_keys", "tool_calls", "approvals"),
 )
 
 SCHEMA = f"""
@@ -62,6 +63,11 @@ CREATE TABLE sessions (
 CREATE INDEX sessions_by_time ON sessions (updated, id);
 CREATE INDEX sessions_by_activity ON sessions (active, id);
 CREATE INDEX sessions_by_workspace ON sessions (workspace, updated, id);
+
+-- The session is on the git branch `name` from this time on. A row may repeat the one before it.
+CREATE TABLE branches (
+    session INTEGER, microseconds, byte_offset, name, PRIMARY KEY (session, microseconds, byte_offset)
+) WITHOUT ROWID;
 
 -- These sessions exist but have no rows, so every query tries to read them.
 CREATE TABLE unread (key PRIMARY KEY) WITHOUT ROWID;
@@ -98,6 +104,11 @@ CREATE TABLE open_requests (
 -- These responses lack a price, or part of one, after their corrections. `example` has what decides a price, as JSON.
 CREATE TABLE unpriced (
     session INTEGER, byte_offset, time, model, tags, cause, example, PRIMARY KEY (session, byte_offset)
+) WITHOUT ROWID;
+
+-- These responses may have cost more than is recorded. The amounts are after their corrections.
+CREATE TABLE lower_bounds (
+    session INTEGER, byte_offset, time, model, tags, cause, {AMOUNT_COLUMNS}, PRIMARY KEY (session, byte_offset)
 ) WITHOUT ROWID;
 
 CREATE TABLE running_totals (session INTEGER, byte_offset, microseconds, by_model, PRIMARY KEY (session, byte_offset))

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from eventsink.billing.advice import cause_key, example_of
 from eventsink.billing.amounts import Amounts, correction_amounts, negated, usage_amounts
 from eventsink.billing.bill import Response
+from eventsink.billing.lower_bounds import lower_bound_cause
 from eventsink.billing.totals import BILL_TYPES, UNKNOWN_MODEL
 from eventsink.billing.unitemised import excess_over, running_figures
 from eventsink.errors import InvalidSessionIdError
@@ -32,6 +33,7 @@ from eventsink.index.catalog.schema import (
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.projections.meta import MESSAGE_TYPES, SessionMeta, default_tags, meta_adapter, tags_in
 from eventsink.projections.open_requests import REQUEST_TYPES
+from eventsink.projections.origin import branch_in
 from eventsink.projections.state import SessionState
 from eventsink.session.state import apply_each
 from eventsink.storage.chain import Record
@@ -44,6 +46,7 @@ Select = Callable[[Callable[[StatementBuilder], str]], Sequence[Any]]
 
 _SECOND = timedelta(seconds=1)
 _MAX_REQUESTS = _BEFORE_ALL_OTHERS = 2**62
+_NAMING_A_BRANCH = frozenset({"session_started", "session_updated", "message"})
 _TEXT_TYPES = {str, type(None)}
 _SESSION_COLUMNS = ("version", "cursor", "updated", "active", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
 
@@ -54,6 +57,7 @@ _UPDATE_SESSION = f"""
     UPDATE sessions SET {" = ?, ".join(_SESSION_COLUMNS)} = ?,
     is_fork = is_fork OR ? OR (? AND began IS NULL), began = coalesce(began, ?) WHERE number = ?"""
 _INSERT_RESPONSE = f"INSERT INTO responses VALUES ({'?, ' * (12 + len(INTEGER_COLUMNS))} ?)"
+_INSERT_LOWER_BOUND = f"INSERT INTO lower_bounds VALUES ({'?, ' * (6 + len(INTEGER_COLUMNS))} ?)"
 _INSERT_OPEN_REQUEST = f"INSERT INTO open_requests VALUES ({'?, ' * (9 + len(INTEGER_COLUMNS))} ?)"
 _ADDED_AMOUNTS = ", ".join(f"{name} = spend.{name} + excluded.{name}" for name in INTEGER_COLUMNS)
 
@@ -74,6 +78,8 @@ class SessionRows(Projection):
         self._corrections: list[Record] = []
         self._net_requests: dict[int, int] = {}  # of each corrected usage, by its offset
         self._unpriced: dict[int, tuple[Any, ...] | None] = {}  # by the usage's offset; None if it has a price now
+        self._lower_bounds: dict[int, tuple[Any, ...] | None] = {}  # likewise
+        self._branches: list[tuple[int, int, str]] = []
         self._running_totals: list[tuple[int, int, bytes]] = []
         self._lookup_keys: set[tuple[int, int]] = set()
         self._past_tags: set[tuple[str, str | None]] = set()
@@ -88,6 +94,8 @@ class SessionRows(Projection):
             self._lookup_keys.update((record.offset, short_hash(key)) for key in fields["lookup_keys"] or ())
         if "tags" in fields or "usage" in fields:
             self._past_tags.update(tags_in(fields))
+        if kind in _NAMING_A_BRANCH and (branch := branch_in(fields)):
+            self._branches.append((microseconds(datetime.fromisoformat(fields["ts"])), record.offset, branch))
         if kind in REQUEST_TYPES:
             self._changes_requests = True
         elif kind in ("session_started", "session_updated"):
@@ -107,7 +115,7 @@ class SessionRows(Projection):
         """If this is false, as for most messages, saving the `progress` is as good as `finish` and `save`."""
         is_billed = self._responses or self._corrections or self._running_totals
         is_other = self._changes_details or self._changes_requests or self._inherits_first or self._lookup_keys
-        return self._earlier is None or bool(is_billed or is_other)
+        return self._earlier is None or bool(is_billed or is_other or self._branches)
 
     def progress(self, meta: SessionMeta) -> tuple[int | None, int | None, str | None, int | None]:
         """Return the columns that any record may change: `updated`, `active`, `status`, and `began` if that is null."""
@@ -159,7 +167,10 @@ class SessionRows(Projection):
             (_INSERT_OPEN_REQUEST, self._open_requests),
             ("INSERT INTO lookup_keys VALUES (?, ?, ?)", self._lookup_keys),
             ("INSERT INTO running_totals VALUES (?, ?, ?, ?)", self._running_totals),
+            ("INSERT INTO branches VALUES (?, ?, ?, ?)", self._branches),
             (_INSERT_RESPONSE, self._responses),
+            ("DELETE FROM lower_bounds WHERE session = ? AND byte_offset = ?", [(at,) for at in self._net_requests]),
+            (_INSERT_LOWER_BOUND, list(filter(None, self._lower_bounds.values()))),
             ("DELETE FROM unpriced WHERE session = ? AND byte_offset = ?", [(at,) for at in self._net_requests]),
             ("INSERT INTO unpriced VALUES (?, ?, ?, ?, ?, ?, ?)", list(filter(None, self._unpriced.values()))),
         ):
@@ -181,6 +192,8 @@ class SessionRows(Projection):
             self._add_response(fields, offset, offset, fields["uuid"], usage_amounts(fields))
             if "cost_usd" not in fields:
                 self._unpriced[offset] = _unpriced_row(offset, fields)
+            if "lower_bound" in fields:
+                self._lower_bounds[offset] = _lower_bound_row(offset, Response(fields))
         elif kind == "usage_correction":
             short_hash(fields["usage_uuid"])  # one that names no usage is damage, and is reported at this line
             self._corrections.append(record)
@@ -222,8 +235,9 @@ class SessionRows(Projection):
                 earlier.append(offset)
                 requests = response.totals.requests + amounts[0]
                 self._net_requests[earlier[0]] = max(-_MAX_REQUESTS, min(requests, _MAX_REQUESTS))
-                now = Response(response.usage, [*response.corrections, fields]).corrected()
-                self._unpriced[earlier[0]] = _unpriced_row(earlier[0], now)
+                now = Response(response.usage, [*response.corrections, fields])
+                self._unpriced[earlier[0]] = _unpriced_row(earlier[0], now.corrected())
+                self._lower_bounds[earlier[0]] = _lower_bound_row(earlier[0], now)
 
         apply_each(log, self._corrections, add)
         self._corrections = self._corrections[:1]  # `save` only needs to know that there were some
@@ -264,6 +278,15 @@ def _unpriced_row(offset: int, usage: Json) -> tuple[Any, ...] | None:
         return None
     time, model, _, _, tags = _grouping(usage)
     return offset, time, model, tags, *_cause(usage)
+
+
+def _lower_bound_row(offset: int, response: Response) -> tuple[Any, ...] | None:
+    usage = response.corrected()
+    if not usage["lower_bound"] or usage.get("inherited"):
+        return None
+    time, model, _, _, tags = _grouping(usage)
+    known = usage | {"cost_usd": usage["known_usd"]} if "known_usd" in usage else usage
+    return offset, time, model, tags, lower_bound_cause(response), *encode_amounts(usage_amounts(known))
 
 
 def _cause(usage: Json) -> tuple[str | None, str | None]:

@@ -143,6 +143,14 @@ class StatementBuilder(ABC):
             conditions.append(f"s.workspace IN {self.texts(workspaces)}")
         if wanted.statuses is not None:
             conditions.append(f"s.status IN {self.texts(wanted.statuses)}")
+        for name, patterns in (("program", wanted.programs), ("project", wanted.projects)):
+            conditions += self.matching(f"coalesce(s.{name}, '')", patterns, "FROM sessions s")
+        for is_wanted in self.matching("name", wanted.branches, "FROM branches"):
+            conditions.append(f"s.number IN (SELECT session FROM branches WHERE {is_wanted})")
+        if wanted.under_way and wanted.under_way.is_bounded:
+            spans = wanted.under_way.spans or [range(0)]
+            start, stop = (self.value(second * 1_000_000) for second in (spans[0].start, spans[-1].stop))
+            conditions.append(f"s.active >= {start} AND coalesce(s.began, s.active) < {stop}")
         if wanted.idle_since is not None:
             conditions.append(
                 f"(s.active < {self.value(microseconds(wanted.idle_since))} OR s.active > {self.future()})"
@@ -156,6 +164,11 @@ class StatementBuilder(ABC):
     def in_sessions(self, column: str, wanted: SessionFilter) -> list[str]:
         conditions = self.sessions(wanted)
         return [f"{column} IN (SELECT number FROM sessions s WHERE {all_of(conditions)})"] if conditions else []
+
+    def on_branches(self, table: str, patterns: Patterns) -> list[str]:
+        """Return the conditions that a row's `session` was on one of these branches at the row's `time`."""
+        chosen = self.matching("name", patterns, "FROM branches")
+        return [f"{branch_at(table)} IN (SELECT name FROM branches WHERE {each})" for each in chosen]
 
     def in_days(self, column: str, days: Days) -> list[str]:
         """Return the conditions on a time in seconds. The first can use an index."""
@@ -175,6 +188,12 @@ class StatementBuilder(ABC):
         if patterns.matches_all:
             return []
         return [f"{self.mapped(lambda name: '' if name in patterns else None, column, rows)} IS NOT NULL"]
+
+
+def branch_at(table: str) -> str:
+    """Return the SQL for the git branch that the `session` of a table's row was on at the row's `time`."""
+    return f"""(SELECT name FROM branches b WHERE b.session = {table}.session
+        AND b.microseconds < ({table}.time + 1) * 1000000 ORDER BY b.microseconds DESC, b.byte_offset DESC LIMIT 1)"""
 
 
 def all_of(conditions: Iterable[str]) -> str:

@@ -71,6 +71,7 @@ def _calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) ->
         f"session NOT IN (SELECT number FROM sessions WHERE {sql.among('key', skipped)})",
         *sql.in_sessions("session", query.sessions),
         *sql.in_days("time", query.days),
+        *sql.on_branches("c", query.sessions.branches),
     ]
     calls = f"FROM tool_calls c WHERE {all_of(conditions)}"
     return all_of([calls, *sql.tools_matching("c.tool", query.tools, calls)])

@@ -41,6 +41,9 @@ def export_cost_page(
     sessions: Names = None,
     workspace: PathLike | None = None,
     models: Names = None,
+    programs: Names = None,
+    projects: Names = None,
+    branches: Names = None,
     budget: Decimal | int | str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -59,6 +62,9 @@ def export_cost_page(
         sessions: Count only these sessions.
         workspace: Count only sessions of this workspace.
         models: Count only these models, given as names or patterns.
+        programs: Count only sessions of these programs.
+        projects: Count only sessions whose workspace has one of these short names.
+        branches: Count only what was spent on these git branches.
         budget: A limit in dollars. The page says whether the total is within it.
         overwrite: Whether to replace a file that exists already. Otherwise it is an error.
         progress: A function that is told how many sessions have been read.
@@ -73,13 +79,16 @@ def export_cost_page(
         refuse_existing([target])  # before the sessions are read
     keys = parse_keys(by)
     extra_keys = [key for key in keys if key not in (*_ALWAYS_BY, *(period.name for period in PERIODS))]
-    sessions, models = (None if names is None else as_list(names) for names in (sessions, models))
+    sessions, models, programs, projects, branches = map(as_list, (sessions, models, programs, projects, branches))
     filters: dict[str, Sequence[object]] = {
         "since": [since] if since else [],
         "until": [until] if until else [],
         "workspace": [workspace] if workspace else [],
         "session": sessions or [],
         "model": models or [],
+        "program": programs or [],
+        "project": projects or [],
+        "branch": branches or [],
         "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
     }
     report = store.costs(
@@ -91,6 +100,9 @@ def export_cost_page(
         sessions=sessions,
         workspace=workspace,
         models=models,
+        programs=programs,
+        projects=projects,
+        branches=branches,
         progress=progress,
     )
     stale = [place.warning(each) for each, place in stale_places(store.internals.backend.documents).items()]
