@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import threading
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal, localcontext
@@ -86,8 +88,10 @@ def test_every_part_adds_up_to_the_total_of_the_json(emit, cli, tab, tmp_path, o
     tab.goto((tmp_path / "page.html").as_uri())
 
     assert amounts(tab, "#total") == [total] != [0]
-    parts = [f"#{name} tbody" for name in ("models", "sessions", "ranking-1", "ranking-2")]
-    parts += ["#time tbody td:nth-child(2)", "#time tbody td:nth-child(n+3)", "#time tfoot td:nth-child(n+3)"]
+    parts = [f"#by-{name} > table tbody" for name in ("model", "session", "workspace", "tag-1")]
+    parts += [f"#{name} .behind tbody" for name in ("time", "by-model", "by-workspace", "by-tag-1")]
+    parts += [".periods tbody td:nth-child(2)", ".periods tbody td:nth-child(n+3)", ".periods tfoot td:nth-child(n+3)"]
+    parts += ["#time > .legend", ".behind .legend"]
     with localcontext(prec=100):
         assert [sum(amounts(tab, part)) for part in parts] == [total] * len(parts)
 
@@ -100,9 +104,86 @@ def test_the_period_suits_the_span_and_is_that_of_the_table(store, emit, show, t
     show(by, tz="Asia/Tokyo")
 
     rows = store.costs(period, tz="Asia/Tokyo").rows
-    assert texts(tab, "#time h2") == [f"Spend by {period}"]
-    assert texts(tab, "#time tbody th") == [row.keys[period] for row in rows]
-    assert amounts(tab, "#time tbody td:nth-child(2)") == [row.cost.cost_usd for row in rows]
+    assert texts(tab, "#time h2") == [f"Spend by {period} (Asia/Tokyo) and model"]
+    assert texts(tab, ".periods thead th")[0] == f"{period} (Asia/Tokyo)"
+    assert texts(tab, ".periods tbody th") == [row.keys[period] for row in rows]
+    assert amounts(tab, ".periods tbody td:nth-child(2)") == [row.cost.cost_usd for row in rows]
+
+
+def test_a_bar_or_a_tag_leads_to_its_sessions_and_back(emit, show, tab):
+    emit("a", es.SessionUpdated(name="Fix the cart", workspace="/src/shop", metadata={"source": "codex"}))
+    emit("a", spend(200, tags={"who": "acme"}), spend("0.5", 1, tags={"who": "globex"}))
+    emit("b", spend("0.001", tags={"who": "acme"}), spend(3, 1))
+    show("tag:who", tz="Asia/Tokyo")
+    assert texts(tab, "#time > .legend li") == ["acme $200.00", "(none) $3.00", "globex $0.50"]
+    assert texts(tab, ".behind:visible") == []
+
+    tab.locator(".chart a").last.click()
+    assert texts(tab, ".behind:visible h3") == ["Sessions of 2026-12-27 (Asia/Tokyo)"]
+    assert texts(tab, ":target tbody th") == ["b", "Fix the cart shop codex a"]
+    assert texts(tab, ":target table data") == ["$3.0000", "$0.5000", "$3.5000"]
+
+    tab.locator("#by-tag-1").get_by_role("link", name="acme").click()
+    assert texts(tab, ".behind:visible h3") == ["Sessions of tag:who acme"]
+    assert texts(tab, ":target thead th")[0] == "session (days in Asia/Tokyo)"
+    assert texts(tab, ":target table data") == ["$200.00", "<$0.01", "$200.00"]
+
+    tab.go_back()
+    assert texts(tab, ".behind:visible h3") == ["Sessions of 2026-12-27 (Asia/Tokyo)"]
+    tab.get_by_role("link", name="Close").click()
+    assert texts(tab, ".behind:visible") == []
+
+
+@pytest.mark.parametrize("key", ["program", "project", "branch"])
+def test_the_first_key_splits_the_chart_and_has_the_first_table(store, emit, show, tab, key):
+    for i in range(17):
+        metadata = {"source": f"p{i}", "git_branch": f"b{i}"}
+        emit(f"s{i}", es.SessionUpdated(workspace=f"/src/w{i}", metadata=metadata, ts=spend(0, -1).ts), spend(i + 1))
+    show(["session", "week", key, "provider"])
+
+    names = [row.keys[key] for row in store.costs(key).largest_first().rows]
+    several = {"branch": "branches"}.get(key, f"{key}s")
+    assert texts(tab, "#time > .legend a") == names[:5]
+    assert texts(tab, "section h2")[1:3] == [f"Dearest {several}", "Dearest providers"]
+    assert texts(tab, f"#by-{key} > table tbody th") == [*names[:15], f"2 other {several}"]
+
+
+def test_the_command_under_a_list_gives_the_sessions_that_were_left_out(emit, show, cli, tab):
+    for i in range(24):
+        tags = {"who": "it's -me"} if i % 2 else {}
+        days = [spend(i + 1, day, "m[1]", tags=tags) for day in (0, 1, 2)]
+        emit(f"-s{i}", es.SessionUpdated(workspace="/my shop"), *days, spend(1000, 1, "other"))
+    chosen = [f"-s{i}" for i in range(24)]
+    emit("unchosen", spend(1000, 1, "m[1]"))
+    show("week,project,tag:who", since="2026-12-27", tz="Asia/Tokyo", models="m*", sessions=chosen)
+
+    lists = {"period-2026-W52": {}, "by-project-1": {}, "by-model-1": {}, "by-workspace-1": {}, "by-session": {}}
+    for anchor, keys in (lists | {"by-tag-2-1": {}, "by-tag-2-2": {"tag:who": None}}).items():
+        _, command, *arguments = shlex.split(tab.text_content(f"#{anchor} .command"))
+        rows = [row for row in json.loads(cli(command, "--json", *arguments).stdout)["rows"] if row | keys == row]
+        *named, rest = amounts(tab, f"#{anchor} tbody")
+        listed = [Decimal(row["cost_usd"]) for row in rows]
+        assert (listed[: len(named)], sum(listed[len(named) :])) == (named, rest), anchor
+
+
+def test_an_age_is_shown_as_the_date_that_it_meant(emit, show, tab):
+    show(since="7d", until="2999-02")
+    since, until = texts(tab, ".scope .badge")
+    assert re.fullmatch(r"since \d{4}-\d\d-\d\d", since) and until == "until 2999-02-28"
+
+
+def test_unpriced_requests_name_their_sessions(emit, show, tab):
+    emit("priced", spend(9))
+    emit("worst", es.SessionUpdated(name="Try ours"), spend(1), spend(None, 1, "mine"), spend(None, 2, "ours"))
+    for i in range(16):
+        emit(f"s{i}", spend(None, model="mine"))
+    show()
+
+    tab.click("#caveats a")
+    names = texts(tab, ":target tbody th")
+    assert (names[0], names[-1]) == ("Try ours 2026-12-26 to 2026-12-27 worst mine ours", "2 other sessions mine")
+    assert texts(tab, ":target td") == ["2", *["1"] * 14, "2", "18"]
+    assert texts(tab, ":target .command") == ["eventsink cost --by session,model --csv --tz UTC"]
 
 
 def test_bars_are_to_scale_with_gaps_and_a_negative_sum_hangs_below_the_axis(emit, show, tab):
@@ -130,9 +211,10 @@ def test_what_is_uncertain_or_outside_the_total_is_marked_as_in_the_table(store,
 
     caveats = cost_caveats(store.costs())
     assert len(caveats) == 6
-    assert texts(tab, "#caveats li") == caveats == done.stdout.splitlines()[1:7]
+    assert texts(tab, "#caveats li:not(:has(a))") == caveats == done.stdout.splitlines()[1:7]
+    assert [each.advice in caveats[1] for each in store.costs().lower_bounds] == [True]
     assert texts(tab, "#total") == ["$3.0000+"]
-    assert texts(tab, "#models tbody data") == ["$2.0000+", "$1.0000", "unpriced"]
+    assert texts(tab, "#by-model > table tbody data") == ["$2.0000+", "$1.0000", "unpriced"]
     assert tab.locator(".chart .more").count() == 2
     assert texts(tab, "#budget")[0].startswith("Budget undecided")
 
@@ -163,12 +245,14 @@ def test_little_or_nothing_still_reads_well(emit, show, tab):
     assert "No responses to add up under these filters." in tab.inner_text("main")
 
 
-def test_hundreds_of_models_make_a_small_page(emit, show, tab, tmp_path):
-    emit("s", *(spend(1 + i % 300, i % 92, f"model-{i % 300}") for i in range(3000)))
+def test_hundreds_of_models_and_many_sessions_a_day_make_a_small_page(emit, show, tab, tmp_path):
+    for session in range(31):
+        emit(f"s{session}", *(spend(1 + i % 300, i % 92, f"model-{i % 300}") for i in range(session, 3000, 31)))
     show()
 
-    assert texts(tab, ".legend li")[-1].startswith("295 other models")
-    assert (tmp_path / "cost.html").stat().st_size < 150_000
+    assert texts(tab, "#time > .legend li")[-1].startswith("295 other models")
+    assert texts(tab, "#period-2026-12-25 tbody th")[5:] == ["26 other sessions"]
+    assert (tmp_path / "cost.html").stat().st_size < 600_000
 
 
 def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(emit, show, tab):
@@ -181,7 +265,7 @@ def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(emit, show, tab):
     tab.keyboard.press("Tab")
     assert texts(tab, ".readout:visible") == ["2026-12-25: $123,456.00, 1 request"]
     tab.keyboard.press("Enter")
-    tab.locator("tr:target").wait_for(state="visible")
+    tab.locator(".behind:target").wait_for(state="visible")
     assert fits(tab)
     left, right = boxes(tab, ".date:visible text")[:2]
     assert left["x"] + left["width"] < right["x"]
@@ -217,8 +301,9 @@ def test_names_tags_workspaces_and_models_are_inert(store, emit, browser, listen
 
         assert tab.evaluate("window.ran") is None
         assert tab.locator("script, img, body link, [onerror], a:not([href^='#'])").count() == 0
-        for section in (".scope", ".legend", "#caveats", "#sessions", "#ranking-1", "#ranking-2", "#ranking-3"):
+        for section in (".scope", "#caveats", "#by-session", "#by-workspace", "#by-agent", "#by-tag-2", ":target"):
             assert all(text in tab.inner_text(section) for text in attacks), section
+        assert all(text[:50] in tab.inner_text("#time > .legend") for text in attacks)
         assert (requests, asked) == ([page.as_uri()], [])
     assert not {"\x1b", "\u202e"} & set(page.read_text())
 

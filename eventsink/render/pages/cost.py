@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, tzinfo
 from decimal import Decimal, localcontext
 from pathlib import Path
-from typing import Any
 
 from eventsink.billing.report import parse_dollars
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import EventSinkError, InvalidArgumentError
+from eventsink.errors import InvalidArgumentError
 from eventsink.events.base import now
 from eventsink.events.values import EXACT
 from eventsink.index.costs import CostReport, parse_keys
-from eventsink.index.scope import parse_zone
-from eventsink.render.pages.cost_chart import PERIODS, chart, day_of
-from eventsink.render.pages.cost_shares import ranked
+from eventsink.index.scope import Days
+from eventsink.render.pages.cost_commands import CostCommands
+from eventsink.render.pages.cost_sections import CostSections, ranked_keys
+from eventsink.render.pages.cost_shares import plural_of
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats
+from eventsink.render.text import decimal_places, details_of
 from eventsink.session.many import Names, as_list
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing, write_files
 from eventsink.transfer.staleness import stale_places
-
-_ALWAYS_BY = ("day", "model", "session", "workspace")
-_MAX_SERIES = 5  # and the rest: base.css has six colours
-_MAX_RANKED = 15
 
 
 def export_cost_page(
@@ -54,7 +51,7 @@ def export_cost_page(
         store: The store whose sessions to report on.
         path: The file to write.
         by: Keys as in `store.costs`. `day`, `week` or `month` sets the length of the chart's bars, and any other key
-            adds a table.
+            adds a table. The first of those, other than `session` and `window`, splits the bars.
         since: The first day to count.
         until: The last day to count.
         tz: The time zone in which days begin and end.
@@ -78,12 +75,12 @@ def export_cost_page(
     if not overwrite:
         refuse_existing([target])  # before the sessions are read
     keys = parse_keys(by)
-    extra_keys = [key for key in keys if key not in (*_ALWAYS_BY, *(period.name for period in PERIODS))]
     sessions, models, programs, projects, branches = map(as_list, (sessions, models, programs, projects, branches))
-    filters: dict[str, Sequence[object]] = {
-        "since": [since] if since else [],
-        "until": [until] if until else [],
-        "workspace": [workspace] if workspace else [],
+    days = Days(since, until, tz)  # as dates, so that `7d` means the same when the page is read next week
+    filters: dict[str, Sequence[str]] = {
+        "since": [] if since is None else [str(days.since)],
+        "until": [] if until is None else [str(days.until)],
+        "workspace": [str(workspace)] if workspace else [],
         "session": sessions or [],
         "model": models or [],
         "program": programs or [],
@@ -92,10 +89,10 @@ def export_cost_page(
         "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
     }
     report = store.costs(
-        [*_ALWAYS_BY, *extra_keys],
-        since=since,
-        until=until,
-        tz=tz,
+        ["day", *ranked_keys(keys)],
+        since=days.since,
+        until=days.until,
+        tz=days.zone,
         tags=tags,
         sessions=sessions,
         workspace=workspace,
@@ -107,52 +104,23 @@ def export_cost_page(
     )
     stale = [place.warning(each) for each, place in stale_places(store.internals.backend.documents).items()]
     with localcontext(EXACT):
+        sections = CostSections(report, keys) if report.rows else None
+        metas = store.internals.catalog.meta_of(sections.session_ids() if sections else ())
         pieces = render_page(
-            new_environment(),
+            new_environment(decimal_places=decimal_places, plural_of=plural_of),
             "cost.html",
             styles=["cost.css"],
             report=report,
-            zone=str(parse_zone(tz)),
-            made=now().astimezone(parse_zone(tz)),
-            filters=[(name, str(value)) for name, values in filters.items() for value in values],
+            sections=sections,
+            details={name: details_of(meta) for name, meta in metas.items()},
+            commands=CostCommands(report.tz, filters),
+            zone=report.tz,
+            made=now().astimezone(days.zone),
+            filters=[(name, value) for name, values in filters.items() for value in values],
             verdict=None if limit is None else (report.against_budget(limit), budget_line(report, limit)),
             caveats=[*cost_caveats(report), *stale],
-            **(_breakdowns(store, report, keys, extra_keys) if report.rows else {}),
+            cache_summary=cache_summary(report),
         )
         page = "".join(pieces)
     write_files({target: page.encode()}, overwrite)
     return report
-
-
-def _breakdowns(
-    store: EventStore, report: CostReport, keys: Sequence[str], extra_keys: Sequence[str]
-) -> dict[str, Any]:
-    rows = report.rows
-    first, last = day_of(rows[0]), day_of(rows[-1])
-    sessions = ranked(rows, "session", _MAX_RANKED, "session")
-    return {
-        "first": first,
-        "last": last,
-        "session_count": len({row.keys["session"] for row in rows}),
-        "chart": chart(ranked(rows, "model", _MAX_SERIES, "model"), first, last, keys),
-        "models": ranked(rows, "model", _MAX_RANKED, "model"),
-        "sessions": sessions,
-        "session_names": dict(_names(store, [share.name for share in sessions if share.name and not share.is_rest])),
-        "rankings": {key: ranked(rows, key, _MAX_RANKED, _noun(key)) for key in ("workspace", *extra_keys)},
-        "cache_summary": cache_summary(report),
-        "savings": ranked(rows, "model", _MAX_RANKED, "model", "cache.saved_usd"),
-    }
-
-
-def _noun(key: str) -> str:
-    return "value" if key.startswith("tag:") else key
-
-
-def _names(store: EventStore, session_ids: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield each session's id with the name that `ls` shows for it."""
-    for session_id in session_ids:
-        try:
-            meta = store.session(session_id).meta
-        except EventSinkError:
-            continue  # gone since it was counted, and its id will do
-        yield session_id, " ".join((meta.name or meta.goal or "").split())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from eventsink.billing.report import CostRow
 from eventsink.render.pages.cost_shares import Share, grouped
+from eventsink.render.text import decimal_places
 
 _MAX_BARS = 92
 _MIN_SLOTS = 7  # so that one day does not fill the chart
@@ -72,9 +73,13 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CostChart:
-    """A cost chart has a bar for each period with responses. Other periods only have a place on the axis."""
+    """A cost chart has a bar for each period with responses. Other periods only have a place on the axis.
+
+    Its `series` are the groups of one `key`.
+    """
 
     period: str
+    key: str
     series: Sequence[Share]
     bars: list[Bar]
     slot_width: float
@@ -83,12 +88,19 @@ class CostChart:
     levels: list[Mark]
     zero: float
 
+    @property
+    def places(self) -> int:
+        """This is the one precision of the chart's amounts and of their total."""
+        shares = [*self.series, *(part for bar in self.bars for part in (bar.total, *bar.parts) if part)]
+        total = sum((share.cost.cost_usd for share in self.series), Decimal(0))
+        return decimal_places([total, *(share.cost.cost_usd for share in shares)])
+
 
 def day_of(row: CostRow) -> date:
     return date.fromisoformat(row.keys["day"] or "")
 
 
-def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str]) -> CostChart:
+def chart(key: str, series: Sequence[Share], first: date, last: date, chosen: Sequence[str]) -> CostChart:
     """Lay out the chart, by the shortest period among `chosen`, or else the shortest that suits the dates."""
     suitable = [each for each in PERIODS if each.number(last) - each.number(first) < _MAX_BARS]
     period = next(each for each in [*(each for each in PERIODS if each.name in chosen), *suitable, PERIODS[-1]])
@@ -101,7 +113,7 @@ def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str
     columns = [grouped(share.rows, lambda row: period.number(day_of(row))) for share in series]
     stacks = {
         number: [
-            Share.of(share.name, column[number]) if number in column else None
+            Share.of(share.name, column[number], is_rest=share.is_rest) if number in column else None
             for share, column in zip(series, columns, strict=True)
         ]
         for number in sorted({number for column in columns for number in column})
@@ -110,7 +122,8 @@ def chart(series: Sequence[Share], first: date, last: date, chosen: Sequence[str
     bars = [_bar(period.label(number), parts, centre(number), scale) for number, parts in stacks.items()]
     stride = ceil(len(numbers) / _MAX_DATES)
     dates = [Mark(period.start(number), centre(number)) for number in numbers[(stride - 1) // 2 :: stride]]
-    return CostChart(period.name, series, bars, slot, slot * _BAR_WIDTH, dates, scale.levels(), scale.place(Decimal(0)))
+    zero = scale.place(Decimal(0))
+    return CostChart(period.name, key, series, bars, slot, slot * _BAR_WIDTH, dates, scale.levels(), zero)
 
 
 class _Scale:

@@ -11,7 +11,6 @@ from typing import TypeVar
 from eventsink.billing.amounts import add_up, plain, totals_of
 from eventsink.billing.report import CacheUse, CostRow
 from eventsink.billing.totals import CostTotals
-from eventsink.render.text import plural
 
 K = TypeVar("K")
 
@@ -39,6 +38,20 @@ class Share:
         cost = totals_of(amounts)
         return cls(name, rows, cost, CacheUse.of(cost, plain(saved), without_rates), is_rest)
 
+    @property
+    def days(self) -> tuple[str, str]:
+        """These are the first and the last day of the rows."""
+        days = self.values_of("day")
+        return days[0], days[-1]
+
+    def values_of(self, key: str) -> list[str]:
+        return sorted({value for row in self.rows if (value := row.keys.get(key))})
+
+
+def plural_of(key: str) -> str:
+    """Return what to call several groups of one key."""
+    return "values" if key.startswith("tag:") else "branches" if key == "branch" else f"{key}s"
+
 
 def grouped(rows: Iterable[CostRow], key: Callable[[CostRow], K]) -> dict[K, list[CostRow]]:
     groups = defaultdict(list)
@@ -47,7 +60,7 @@ def grouped(rows: Iterable[CostRow], key: Callable[[CostRow], K]) -> dict[K, lis
     return dict(groups)
 
 
-def ranked(rows: Iterable[CostRow], key: str, most: int, noun: str, figure: str = "cost.cost_usd") -> list[Share]:
+def ranked(rows: Iterable[CostRow], key: str, most: int, figure: str = "cost.cost_usd") -> list[Share]:
     """Return the `most` groups whose `figure` is largest, of either sign, and then one share for all the rest."""
     groups, amount = grouped(rows, lambda row: row.keys[key]), attrgetter(figure)
     sizes = {name: abs(sum(map(amount, group))) for name, group in groups.items()}
@@ -56,5 +69,5 @@ def ranked(rows: Iterable[CostRow], key: str, most: int, noun: str, figure: str 
         most += 1
     shares = [Share.of(name, groups[name]) for name in names[:most]]
     if rest := [row for name in names[most:] for row in groups[name]]:
-        shares.append(Share.of(plural(len(names) - most, f"other {noun}"), rest, is_rest=True))
+        shares.append(Share.of(f"{len(names) - most:,} other {plural_of(key)}", rest, is_rest=True))
     return shares
