@@ -111,7 +111,7 @@ def test_the_period_suits_the_span_and_is_that_of_the_table(store, emit, show, t
 
 
 def test_a_bar_or_a_tag_leads_to_its_sessions_and_back(emit, show, tab):
-    emit("a", es.SessionUpdated(name="Fix the cart", workspace="/src/shop", metadata={"source": "codex"}))
+    emit("a", es.SessionUpdated(name="Fix the cart", workspace="/src/shop", program="codex"))
     emit("a", spend(200, tags={"who": "acme"}), spend("0.5", 1, tags={"who": "globex"}))
     emit("b", spend("0.001", tags={"who": "acme"}), spend(3, 1))
     show("tag:who", tz="Asia/Tokyo")
@@ -137,8 +137,8 @@ def test_a_bar_or_a_tag_leads_to_its_sessions_and_back(emit, show, tab):
 @pytest.mark.parametrize("key", ["program", "project", "branch"])
 def test_the_first_key_splits_the_chart_and_has_the_first_table(store, emit, show, tab, key):
     for i in range(17):
-        metadata = {"source": f"p{i}", "git_branch": f"b{i}"}
-        emit(f"s{i}", es.SessionUpdated(workspace=f"/src/w{i}", metadata=metadata, ts=spend(0, -1).ts), spend(i + 1))
+        origin = {"workspace": f"/src/w{i}", "program": f"p{i}", "metadata": {"branch": f"b{i}"}}
+        emit(f"s{i}", es.SessionUpdated(**origin, ts=spend(0, -1).ts), spend(i + 1))
     show(["session", "week", key, "provider"])
 
     names = [row.keys[key] for row in store.costs(key).largest_first().rows]
@@ -169,7 +169,8 @@ def test_the_command_under_a_list_gives_the_sessions_that_were_left_out(emit, sh
 def test_an_age_is_shown_as_the_date_that_it_meant(emit, show, tab):
     show(since="7d", until="2999-02")
     since, until = texts(tab, ".scope .badge")
-    assert re.fullmatch(r"since \d{4}-\d\d-\d\d", since) and until == "until 2999-02-28"
+    assert re.fullmatch(r"since \d{4}-\d\d-\d\d", since)
+    assert until == "until 2999-02-28"
 
 
 def test_unpriced_requests_name_their_sessions(emit, show, tab):
@@ -210,8 +211,8 @@ def test_what_is_uncertain_or_outside_the_total_is_marked_as_in_the_table(store,
     tab.goto((tmp_path / "page.html").as_uri())
 
     caveats = cost_caveats(store.costs())
-    assert len(caveats) == 6
-    assert texts(tab, "#caveats li:not(:has(a))") == caveats == done.stdout.splitlines()[1:7]
+    assert len(caveats) == 7
+    assert texts(tab, "#caveats li:not(:has(a))") == caveats == done.stdout.splitlines()[1:8]
     assert [each.advice in caveats[1] for each in store.costs().lower_bounds] == [True]
     assert texts(tab, "#total") == ["$3.0000+"]
     assert texts(tab, "#by-model > table tbody data") == ["$2.0000+", "$1.0000", "unpriced"]
@@ -261,7 +262,7 @@ def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(emit, show, tab):
     tab.set_viewport_size({"width": 320, "height": 640})
     show()
 
-    tab.locator("nav a").last.focus()
+    tab.locator("#time > .legend a").last.focus()
     tab.keyboard.press("Tab")
     assert texts(tab, ".readout:visible") == ["2026-12-25: $123,456.00, 1 request"]
     tab.keyboard.press("Enter")

@@ -29,9 +29,11 @@ class CostCommands:
 
     def sessions_of(self, key: str, share: Share) -> str:
         """Return the command that lists the sessions of one period or group."""
-        if key in PERIOD_KEYS:
+        if key in (*PERIOD_KEYS, "window"):
             first, last = share.days
-            return self._with(since=[first], until=[last]).listing("session")
+            return self._with(since=[first], until=[last]).listing(
+                "session" if key in PERIOD_KEYS else "window,session"
+            )
         # Some groups have no filter, and a filter ignores case, so the key stays as a column.
         return self._narrowed_to(key, None if share.is_rest else share.name).listing(f"{key},session")
 

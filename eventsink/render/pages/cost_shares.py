@@ -11,6 +11,7 @@ from typing import TypeVar
 from eventsink.billing.amounts import add_up, plain, totals_of
 from eventsink.billing.report import CacheUse, CostRow
 from eventsink.billing.totals import CostTotals
+from eventsink.render.text import facts
 
 K = TypeVar("K")
 
@@ -60,9 +61,16 @@ def grouped(rows: Iterable[CostRow], key: Callable[[CostRow], K]) -> dict[K, lis
     return dict(groups)
 
 
+def _group_of(row: CostRow, key: str) -> str | None:
+    name = row.keys[key]
+    if key == "window" and name:  # each program has windows of its own, which can start at the same time
+        return facts(name[:16].replace("T", " "), row.keys["program"])
+    return name
+
+
 def ranked(rows: Iterable[CostRow], key: str, most: int, figure: str = "cost.cost_usd") -> list[Share]:
     """Return the `most` groups whose `figure` is largest, of either sign, and then one share for all the rest."""
-    groups, amount = grouped(rows, lambda row: row.keys[key]), attrgetter(figure)
+    groups, amount = grouped(rows, lambda row: _group_of(row, key)), attrgetter(figure)
     sizes = {name: abs(sum(map(amount, group))) for name, group in groups.items()}
     names = sorted(groups, key=lambda name: (-sizes[name], name or ""))
     if len(names) == most + 1:  # a lone one takes no more room under its own name
