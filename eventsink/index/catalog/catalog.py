@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from eventsink.billing.price_book import PriceBook
@@ -16,6 +17,7 @@ from eventsink.events.codec import from_record
 from eventsink.events.lifecycle import EMPTY
 from eventsink.index.catalog.cost_queries import cost_report
 from eventsink.index.catalog.refresh import Refresh
+from eventsink.index.catalog.response_queries import SessionResponses, keys_with_responses, responses_of
 from eventsink.index.catalog.schema import short_hash
 from eventsink.index.catalog.spend_queries import StoredSpend, spend_by_session
 from eventsink.index.catalog.sql import StatementBuilder, all_of
@@ -139,6 +141,33 @@ class Catalog(ABC):
         # What a fork inherited depends on the other sessions, so those must be current too.
         alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
         return replace(alone or self._ask(report, None, progress)[0], uncounted=uncounted)
+
+    def responses(
+        self, query: CostQuery, skipped: list[SkippedSession], progress: Progress | None = None
+    ) -> Iterator[SessionResponses]:
+        """Yield the responses that `costs` adds up, one session at a time, and note unreadable sessions in `skipped`.
+
+        No transaction is open while the caller has a session, and `progress` counts the sessions that it is done with.
+        """
+
+        def ask(find: Callable[[StatementBuilder, CostQuery, list[int]], T], asked: CostQuery) -> T:
+            wanted = asked.sessions
+
+            def answer(sql: StatementBuilder, failed: Skipped) -> tuple[T, list[SkippedSession]]:
+                unreadable = [each for key, each in failed.items() if wanted.keys is None or key in wanted.keys]
+                return find(sql, asked, self._lost_requests(sql, wanted, unreadable)), unreadable
+
+            found, unreadable = self._ask(answer, wanted.keys, progress if asked is query else None)[0]
+            skipped.extend(each for each in unreadable if each not in skipped)
+            return found
+
+        keys = ask(keys_with_responses, query)
+        for done, session in enumerate(map(self._backend.session_by_key, keys), 1):
+            one = replace(query, sessions=SessionFilter([session.key], branches=query.sessions.branches))
+            if found := ask(partial(responses_of, session=session), one):
+                yield found
+            if progress:
+                progress(done, len(keys))
 
     def spend(self, keep: Callable[[StoredSpend], T]) -> dict[str, T]:
         """Return what `keep` makes of each readable session's spend, by key. It is called inside a transaction."""
