@@ -103,6 +103,7 @@ from eventsink.events import parse_event as parse_event
 from eventsink.events import redact_secrets as redact_secrets
 from eventsink.index.catalog.catalog import Located as Located
 from eventsink.index.costs import CostReport as CostReport
+from eventsink.index.listing import FileEdit as FileEdit
 from eventsink.index.listing import SessionList as SessionList
 from eventsink.index.search.hits import SearchHit as SearchHit
 from eventsink.index.search.hits import SearchResults as SearchResults

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, timedelta, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +14,7 @@ from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import Gap
 from eventsink.events.codec import Redact
 from eventsink.index.listing import SessionFilter, SessionList
-from eventsink.index.scope import Days
+from eventsink.index.scope import Days, parse_zone
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import UNFINISHED
 from eventsink.retention import (
@@ -36,7 +37,7 @@ from eventsink.session.seals import Seal, seal
 from eventsink.session.state import fresh_snapshot, load_state
 from eventsink.session.verify import Verification, sessions_to_verify, verify
 from eventsink.storage.backend import Backend, existing, not_found
-from eventsink.storage.ids import new_session_id
+from eventsink.storage.ids import new_session_id, session_key
 from eventsink.storage.reader import warn_of_lost_tail
 
 if TYPE_CHECKING:  # each loads on first use, so that a program which only records starts quickly
@@ -111,6 +112,7 @@ class EventStore:
         since: date | str | None = None,
         until: date | str | None = None,
         tz: str | tzinfo = "UTC",
+        edited: PathLike | None = None,
         limit: int | None = None,
         progress: Progress | None = None,
     ) -> SessionList:
@@ -129,6 +131,9 @@ class EventStore:
             since: Only sessions that were last active on this day or later. It is written as for `costs`.
             until: Only sessions that began on this day or earlier.
             tz: The time zone in which days begin.
+            edited: Only sessions in which a tool wrote, edited or patched this file. It is a path, the tail of one such
+                as `src/cart.py`, or a pattern. The result's `edits` has the calls. Shell commands count only if they
+                carry a patch.
             limit: Return at most this many.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
@@ -136,7 +141,16 @@ class EventStore:
             raise InvalidArgumentError(f"limit must be a whole number, 0 or more, not {limit!r}.")
         statuses, days = None if status is None else [status], Days(since, until, tz)
         wanted = SessionFilter(None, tags, workspace, statuses, time_ago(older_than), under_way=days)
-        return list_sessions(self.internals, wanted.where_run(programs, projects, branches), limit, progress)
+        wanted = wanted.where_run(programs, projects, branches)
+        if edited is None:
+            return list_sessions(self.internals, wanted, limit, progress)
+        from eventsink.index.edits import sessions_that_edited
+        from eventsink.index.path_pattern import PathPattern
+
+        path = PathPattern(edited)
+        wanted = replace(wanted, keys=self.internals.searcher.keys_with(path.facets, progress))
+        candidates = list_sessions(self.internals, wanted, None, progress)
+        return sessions_that_edited(self.internals.catalog, candidates, path, limit, progress)
 
     def resolve(self, name: str, *, progress: Progress | None = None) -> str:
         """Return the id of the session that a person means by a name.
@@ -216,14 +230,19 @@ class EventStore:
         self,
         query: str,
         *,
+        prefix: bool = False,
         sessions: Names = None,
         types: Names = None,
         roles: Names = None,
         tools: Names = None,
         workspace: PathLike | None = None,
         tags: Mapping[str, str] | None = None,
+        programs: Names = None,
+        projects: Names = None,
+        branches: Names = None,
         since: Moment = None,
         until: Moment = None,
+        tz: str | tzinfo = "UTC",
         limit: int = 50,
         progress: Progress | None = None,
     ) -> SearchResults:
@@ -231,21 +250,35 @@ class EventStore:
 
         Args:
             query: The words to find. Words in double quotes must stand together as a phrase.
+            prefix: Let each word, and the last word of each phrase, be the beginning of a longer one.
             sessions: Only this session id, or these.
             types: Only records of these types, such as `"message"`.
             roles: Only messages with these roles.
-            tools: Only calls and results of these tools.
+            tools: Only calls and results of these tools. Each is a name or a pattern such as `mcp__*`, in any case.
             workspace: Only sessions that ran in this folder.
             tags: Only sessions that have all of these tags.
-            since: Only records from this date or time on. A date is a whole day in UTC.
-            until: Only records up to and including this date or time.
+            programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
+            projects: Only sessions whose workspace has one of these short names.
+            branches: Only sessions that were on one of these git branches at some time.
+            since: Only records from this time or day on. A day is written as for `costs`.
+            until: Only records up to and including this time, day or month.
+            tz: The time zone of days, and of times in text that names none.
             limit: Return at most this many hits.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         from eventsink.index.search.query import SearchQuery
 
-        parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit)
-        return self.internals.searcher.search(parsed, self._with_successors(sessions), progress)
+        zone = parse_zone(tz)
+        parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit, zone, prefix)
+        named = self._with_successors(sessions)
+        keys = None if named is None else {each.key for each in chosen_sessions(self._backend, named)}
+        if programs is None and projects is None and branches is None:
+            return self.internals.searcher.search(parsed, keys, progress)
+        wanted = SessionFilter(keys).where_run(programs, projects, branches)
+        chosen = self.internals.catalog.sessions(wanted, None, progress)
+        hits = self.internals.searcher.search(parsed, {session_key(meta.id) for meta in chosen}, progress)
+        hits.skipped_sessions = [*chosen.skipped_sessions, *hits.skipped_sessions]
+        return hits
 
     def locate(self, keys: Iterable[str]) -> Located:
         """Find every event, in any session, that has one of `keys` among its `lookup_keys`."""

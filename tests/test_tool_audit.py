@@ -179,7 +179,7 @@ def test_the_calls_as_text_json_and_csv(cli, odd_call):
     (call,) = json.loads(cli("tools", "--calls", "--json").stdout)
     (cells,) = csv.DictReader(cli("tools", "--calls", "--csv").stdout.splitlines())
 
-    assert "#2  2026-06-01 23:00:00Z  =cmd\\x1b[2J  ok  1.5 s  (approved by ann: fine)" in shown
+    assert "#2  2026-06-01 23:00:00 UTC  =cmd\\x1b[2J  ok  1.5 s  (approved by ann: fine)" in shown
     assert shown.endswith("x…\n")
     assert (call["decided_by"], call["result_seq"], len(call["arguments"]["text"])) == ("ann", 4, 302)
     assert (list(cells), json.loads(cells["arguments"])) == (list(call), call["arguments"])

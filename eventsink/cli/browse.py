@@ -23,6 +23,7 @@ from eventsink.cli.common import (
     note_stale_imports,
     open_store,
     parse_tags,
+    print_json,
     print_lines,
     progress,
     terminal_width,
@@ -31,6 +32,7 @@ from eventsink.errors import EventSinkError
 from eventsink.index.scope import parse_zone
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
+from eventsink.render.tools import edit_lines
 from eventsink.session.lost_requests import lost_records, with_lost_cost
 from eventsink.session.state import load_state
 from eventsink.storage.backend import Backend
@@ -47,6 +49,10 @@ def ls(
         str | None,
         typer.Option("--status", metavar="STATUS", help="Only with this status, such as active or completed."),
     ] = None,
+    edited: Annotated[
+        str | None,
+        typer.Option("--edited", metavar="PATH", help="Only sessions that edited this file: a path, tail or pattern."),
+    ] = None,
     since: Since = None,
     until: Until = None,
     tz: Zone = "UTC",
@@ -55,9 +61,13 @@ def ls(
 ) -> None:
     """List sessions, newest first.
 
+    --edited also lists the calls that wrote, edited or patched the file. It does not find a shell command that edits,
+    unless the command carries a patch.
+
     \b
     Examples:
       eventsink ls --project shop-api --since 7d --tz local
+      eventsink ls --edited src/cart.py
       eventsink ls --tag customer=acme --status active -n 20
     """
     note_stale_imports(store := open_store(context))
@@ -72,15 +82,24 @@ def ls(
             programs=program or None,
             projects=project or None,
             branches=branch or None,
+            edited=edited,
             limit=limit,
             progress=report,
         )
-    if as_json:
+    if as_json and sessions.edits:
+        print_json(
+            [meta.to_json() | {"edits": [each.to_json() for each in sessions.edits[meta.id]]} for meta in sessions]
+        )
+    elif as_json:
         print_lines(_json_lines(sessions))
     elif sessions or limit == 0:
         backend = store.internals.backend
         shown = [_with_lost_requests(backend, meta) for meta in sessions]
         print_lines(sessions_table(shown, terminal_width(), parse_zone(tz)))
+        if sessions.edits:
+            print_lines(["", *edit_lines(sessions.edits, parse_zone(tz))])
+    elif edited:
+        found_nothing(store, "No sessions match. Edits by shell commands are not found: try `eventsink search`.")
     else:
         found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
     exit_if(sessions.skipped_sessions)

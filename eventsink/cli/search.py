@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
-from datetime import date, datetime, time, tzinfo
+from datetime import tzinfo
 from typing import Annotated
 
 import typer
@@ -12,6 +11,9 @@ from rich.text import Text
 
 from eventsink.cli.common import (
     AsJson,
+    Branches,
+    Programs,
+    Projects,
     Since,
     TagFilter,
     Until,
@@ -31,14 +33,18 @@ from eventsink.cli.common import (
 )
 from eventsink.index.scope import parse_zone
 from eventsink.index.search.hits import SearchHit
-from eventsink.render.text import one_line, plural
+from eventsink.projections.meta import SessionMeta
+from eventsink.render.text import details_of, facts, one_line, plural
+from eventsink.render.times import zoned_time
 
 _WHITE_SPACE = re.compile(r"[ \t\r\n]+")
+_DETAIL_WIDTH = 40
 
 
 def search(
     context: typer.Context,
     query: Annotated[list[str], typer.Argument(metavar="QUERY", help="Words that must all be there.")],
+    prefix: Annotated[bool, typer.Option("--prefix", help="Match the beginnings of words too.")] = False,
     session: Annotated[
         list[str] | None, typer.Option("--session", metavar="SESSION", help="Only in this session. Repeatable.")
     ] = None,
@@ -50,9 +56,13 @@ def search(
         list[str] | None, typer.Option("--role", metavar="ROLE", help="Only this role's messages. Repeatable.")
     ] = None,
     tool: Annotated[
-        list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool, by its exact name. Repeatable.")
+        list[str] | None,
+        typer.Option("--tool", metavar="NAME", help="Only this tool, or a pattern such as 'mcp__*'. Repeatable."),
     ] = None,
     workspace: Workspace = None,
+    program: Programs = None,
+    project: Projects = None,
+    branch: Branches = None,
     tag: TagFilter = None,
     since: Since = None,
     until: Until = None,
@@ -68,6 +78,7 @@ def search(
     \b
     Examples:
       eventsink search '"connection refused"' --type tool_result
+      eventsink search --prefix migrat --project shop-api --since 7d
       eventsink search --tool bash -- rm -rf
       eventsink search -- --force
     """
@@ -76,45 +87,48 @@ def search(
     with progress("Searching") as report:
         hits = store.search(
             " ".join(query),
+            prefix=prefix,
             sessions=chosen,
             types=types or None,
             roles=role or None,
             tools=tool or None,
             workspace=workspace,
             tags=parse_tags(tag),
-            since=_in_zone(since, time.min, zone),
-            until=_in_zone(until, time.max, zone),
+            programs=program or None,
+            projects=project or None,
+            branches=branch or None,
+            since=since,
+            until=until,
+            tz=zone,
             limit=limit,
             progress=report,
         )
+    metas = store.internals.catalog.meta_of(hit.session_id for hit in hits)
+    details = {id_: details_of(metas.get(id_) or SessionMeta(id_)) for id_ in {hit.session_id for hit in hits}}
     if as_json:
-        print_json([hit.to_json() for hit in hits])
+        print_json([hit.to_json() | details[hit.session_id] for hit in hits])
     else:
         out = console()
         with out.capture() as drawn:  # left to write by itself, rich would make a closed pipe a failure
             for hit in hits:
-                out.print(_heading(hit), _snippet(hit), sep="\n", soft_wrap=True)
+                out.print(_heading(hit, details[hit.session_id], zone), _snippet(hit), sep="\n", soft_wrap=True)
         print_lines(drawn.get().split("\n")[:-1])
         if not hits:
-            found_nothing(store, "No hits. A record must hold every word whole, so try fewer words or filters.")
+            advice = "word, so try" if prefix else "word whole, so try --prefix, or"
+            found_nothing(store, f"No hits. A record must hold every {advice} fewer words or filters.")
         elif len(hits) == limit:
             complain(f"Showing the best {plural(limit, 'hit')}; there may be more, which a higher --limit shows.")
     exit_if(hits.skipped_sessions)
 
 
-def _in_zone(text: str | None, time_of_day: time, zone: tzinfo) -> datetime | str | None:
-    """Parse a day or a time, in `zone` unless it has its own. Return other text unchanged, for the search to refuse."""
-    with suppress(ValueError):
-        return datetime.combine(date.fromisoformat(text or ""), time_of_day, zone)
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(text or "")
-        return moment.replace(tzinfo=moment.tzinfo or zone)
-    return text
-
-
-def _heading(hit: SearchHit) -> Text:
-    details = f"#{hit.seq}", f"{hit.ts:%Y-%m-%d %H:%M}Z", hit.role or hit.type, hit.tool, hit.agent_id
-    return Text.assemble((one_line(hit.session_id), "bold"), ("".join(f"  {one_line(d)}" for d in details if d), "dim"))
+def _heading(hit: SearchHit, session: dict[str, str | None], zone: tzinfo) -> Text:
+    record = f"#{hit.seq}", zoned_time(hit.ts, zone), hit.role or hit.type, hit.tool, hit.agent_id
+    about = facts(*(one_line(each, _DETAIL_WIDTH) for each in session.values()))
+    return Text.assemble(
+        (one_line(hit.session_id), "bold"),
+        ("".join(f"  {one_line(each)}" for each in record if each), "dim"),
+        f"  {about}" if about else "",
+    )
 
 
 def _snippet(hit: SearchHit) -> Text:

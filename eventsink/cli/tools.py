@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import fields
+from datetime import tzinfo
 from itertools import chain
 from typing import Annotated
 
@@ -38,6 +39,7 @@ from eventsink.cli.common import (
     terminal_width,
 )
 from eventsink.errors import InvalidArgumentError
+from eventsink.index.scope import parse_zone
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
 from eventsink.store import EventStore
 from eventsink.tool_audit import OUTCOMES, AuditedCall, ToolAudit, ToolReport, ToolStats
@@ -100,7 +102,7 @@ def tools(
     if calls:
         with progress("Reading") as report_progress:
             listed = audit.calls(progress=None if sys.stdout.isatty() else report_progress)  # a bar would mix with rows
-            _print_calls(store, listed, full, as_json, as_csv)
+            _print_calls(store, listed, parse_zone(tz), full, as_json, as_csv)
     else:
         with progress("Reading") as report_progress:
             report = audit.report(progress=report_progress)
@@ -124,7 +126,9 @@ def _print_report(store: EventStore, report: ToolReport, as_json: bool, as_csv: 
 
 
 @ignoring_closed_pipe()
-def _print_calls(store: EventStore, calls: Iterator[AuditedCall], full: bool, as_json: bool, as_csv: bool) -> None:
+def _print_calls(
+    store: EventStore, calls: Iterator[AuditedCall], zone: tzinfo, full: bool, as_json: bool, as_csv: bool
+) -> None:
     if as_json:
         print("[", end="")
         for number, call in enumerate(calls):
@@ -134,7 +138,7 @@ def _print_calls(store: EventStore, calls: Iterator[AuditedCall], full: bool, as
         rows = ((call.to_json() | {"arguments": arguments_text(call)}).values() for call in calls)
         print_csv([field.name for field in fields(AuditedCall)], rows)
     else:
-        lines = call_lines(calls, full=full)
+        lines = call_lines(calls, zone, full=full)
         if (first := next(lines, None)) is None:
             found_nothing(store, _NOTHING)
         else:

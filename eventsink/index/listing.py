@@ -10,6 +10,8 @@ from pathlib import Path
 
 from eventsink.disk.filesystem import PathLike
 from eventsink.events.lifecycle import EMPTY
+from eventsink.events.report_json import report_json
+from eventsink.events.values import Json
 from eventsink.index.scope import ANY_NAME, Days, Patterns
 from eventsink.projections.meta import SessionMeta
 from eventsink.session.many import Names, SkippedSession
@@ -47,15 +49,49 @@ class SessionFilter:
         return {str(workspace), str(Path(workspace)), resolved}
 
 
+@dataclass(frozen=True, slots=True)
+class FileEdit:
+    """A file edit is a tool call that wrote, edited or patched a file.
+
+    Attributes:
+        path: The file, with forward slashes. A relative path is joined to the session's workspace, if it has one.
+        seq: The number of the record that made the call.
+        uuid: The uuid of that record.
+        ts: When the call was made.
+        tool: The name of the tool.
+        tool_call_id: The id that the model gave the call.
+        agent_id: The subagent that made the call, or None for the main agent.
+    """
+
+    path: str
+    seq: int
+    uuid: str
+    ts: datetime
+    tool: str
+    tool_call_id: str
+    agent_id: str | None
+
+    def to_json(self) -> Json:
+        """Return the fields as JSON values."""
+        return report_json(self)
+
+
 class SessionList(list[SessionMeta]):
     """A session list holds the meta of some `sessions`, with the most recently updated first and empty ones last.
 
-    Its `skipped_sessions` attribute holds those that were `skipped` because they could not be read.
+    Its `skipped_sessions` attribute holds those that were `skipped` because they could not be read. If the
+    sessions were chosen by an edited file, `edits` has the calls that edited it, by session id.
     """
 
-    def __init__(self, sessions: Iterable[SessionMeta], skipped: list[SkippedSession]) -> None:
+    def __init__(
+        self,
+        sessions: Iterable[SessionMeta],
+        skipped: list[SkippedSession],
+        edits: Mapping[str, list[FileEdit]] | None = None,
+    ) -> None:
         never = datetime.min.replace(tzinfo=UTC)
         super().__init__(
             sorted(sessions, key=lambda meta: (meta.status != EMPTY, meta.updated_at or never, meta.id), reverse=True)
         )
         self.skipped_sessions = skipped
+        self.edits = dict(edits or {})

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta, tzinfo
 
+from eventsink.index.listing import FileEdit
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import duration, one_line, plural
+from eventsink.render.times import zoned_time
 from eventsink.tool_audit import AuditedCall, ToolReport
 
 _ALWAYS = {"calls": "calls", "failures": "failed", "unanswered": "unanswered"}
@@ -38,7 +40,7 @@ def tools_caveats(report: ToolReport) -> Iterator[str]:
         yield f"Not counted: {plural(len(report.skipped_sessions), 'session')} that could not be read."
 
 
-def call_lines(calls: Iterable[AuditedCall], *, full: bool) -> Iterator[str]:
+def call_lines(calls: Iterable[AuditedCall], zone: tzinfo, *, full: bool) -> Iterator[str]:
     """Yield the lines for each call as it comes. A table would have to see every call before it printed one."""
     session_id = None
     for call in calls:
@@ -47,7 +49,7 @@ def call_lines(calls: Iterable[AuditedCall], *, full: bool) -> Iterator[str]:
             yield one_line(session_id)
         parts = (
             f"#{call.seq}",
-            f"{call.ts:%Y-%m-%d %H:%M:%S}Z",
+            zoned_time(call.ts, zone, seconds=True),
             call.tool + (f" [{call.agent or call.agent_id}]" if call.agent_id else ""),
             call.outcome.replace("_", " "),
             _time(call.duration_ms, call.duration_estimated),
@@ -56,6 +58,15 @@ def call_lines(calls: Iterable[AuditedCall], *, full: bool) -> Iterator[str]:
         yield "  " + one_line("  ".join(filter(None, parts)))
         if arguments := arguments_text(call):
             yield "      " + one_line(arguments, None if full else _ARGUMENTS_WIDTH)
+
+
+def edit_lines(edits: Mapping[str, Sequence[FileEdit]], zone: tzinfo) -> Iterator[str]:
+    """Yield each session's id, and a line for each of its edits."""
+    for session_id, own in edits.items():
+        yield one_line(session_id)
+        for edit in own:
+            tool = edit.tool + (f" [{edit.agent_id}]" if edit.agent_id else "")
+            yield one_line(f"  #{edit.seq}  {zoned_time(edit.ts, zone, seconds=True)}  {tool}  {edit.path}")
 
 
 def arguments_text(call: AuditedCall) -> str | None:

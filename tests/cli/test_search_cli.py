@@ -14,13 +14,14 @@ def test_search_prints_plain_text_or_json_and_takes_dashes(cli, emit):
     emit("other", es.SessionUpdated(tags={"k": "v"}, workspace="/w"), calling("force", name="bash"))
 
     assert cli("search", "--", "rm", "-rf", "--force").stdout == (
-        "chat-1  #2  2026-03-02 12:00Z  user\n  git push --force then rm -rf /tmp/x\n"
+        "chat-1  #2  2026-03-02 12:00 UTC  user  git push --force\\nthen rm -rf /tmp/x\n"
+        "  git push --force then rm -rf /tmp/x\n"
     )
     (hit,) = json.loads(cli("search", "rm -rf", "--json", "--session", "ch", "--until", "2026-03-02").stdout)
     assert (hit["session_id"], hit["seq"]) == ("chat-1", 2)
     filters = "--type message --role assistant --tool bash --tool ls --workspace /w --tag k=v --since 2026-03-03"
     done = cli("search", "force", "--limit", 1, *filters.split())
-    assert done.stdout.endswith("assistant  bash\n  bash q: force\n")
+    assert done.stdout.endswith("assistant  bash  w\n  bash q: force\n")
     assert "--limit" in done.stderr
     assert cli("search", "absent").stdout == ""
     assert "not a date" in cli("search", "x", "--since", "soon", status=2).stderr
@@ -64,3 +65,13 @@ def test_rebuild_remakes_the_index_and_rm_removes_it(cli, store, root, sink, emi
     cli("rm", "a", "b", "--keep-usage", "--yes")
     assert list(root.glob("cache/search/*")) == []
     assert store.search("needle") == []
+
+
+def test_a_hit_says_which_session_it_is_from_and_names_its_zone(cli, emit):
+    emit("s", es.SessionStarted(workspace="/w/shop", program="codex"), user("Migrate it", ts="2026-02-28T23:30:00Z"))
+    asked = "search", "migr", "--prefix", "--since", "2026-03", "--program", "CODEX", "--project", "shop"
+
+    shown = cli(*asked, env={"EVENTSINK_TZ": "Europe/Paris"}).stdout
+    assert shown == "s  #2  2026-03-01 00:30 CET  user  Migrate it · shop · codex\n  Migrate it\n"
+    (hit,) = json.loads(cli(*asked, "--tz", "Europe/Paris", "--json").stdout)
+    assert (hit["name"], hit["project"], hit["program"]) == ("Migrate it", "shop", "codex")

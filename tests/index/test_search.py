@@ -209,7 +209,7 @@ def test_times_are_inclusive(store, emit):
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"since": "yesterday"}, "not a date or a time"),
+        ({"since": "soon"}, "not a date or a time"),
         ({"since": NOON.replace(tzinfo=None)}, "no zone"),
         ({"since": "2026-03-03", "until": NOON}, "Swap them"),
         ({"limit": -1}, "0 or more"),

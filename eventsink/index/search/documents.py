@@ -9,11 +9,13 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from eventsink.events.values import Json
+from eventsink.index.path_pattern import edit_facets
 from eventsink.index.search.words import compose, spellings
+from eventsink.projections.file_edits import edited_paths
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
 
-VERSION = f"4, Unicode {unicodedata.unidata_version}"  # an index of any other version is not used
+VERSION = f"5, Unicode {unicodedata.unidata_version}"  # an index of any other version is not used
 
 # Stored indexes hold what these produce: raise `VERSION` when any of it changes.
 _RECORD_TEXT = {
@@ -73,10 +75,8 @@ class Document(NamedTuple):
     def tools(self) -> list[str]:
         fields = self.fields
         if fields["type"] == "tool_result":
-            return [fields["tool_name"]] if fields.get("tool_name") else []
-        if fields["type"] == "message" and _are_blocks(blocks := fields["content"], known_only=False):
-            return [block["name"] for block in blocks if block["type"] == "tool_call" and "name" in block]
-        return []
+            return [str(fields["tool_name"])] if fields.get("tool_name") else []
+        return [call["name"] for call in self._calls]
 
     @property
     def facets(self) -> set[str]:
@@ -86,8 +86,16 @@ class Document(NamedTuple):
         if role := self.role:
             facets.add(f"role:{role}")
         for tool in self.tools:
-            facets.add(f"tool:{tool}")
+            facets.add(f"tool:{tool.lower()}")
+        for call in self._calls:
+            facets.update(*map(edit_facets, edited_paths(call)))
         return facets
+
+    @property
+    def _calls(self) -> list[Json]:
+        if self.fields["type"] == "message" and _are_blocks(blocks := self.fields["content"], known_only=False):
+            return [block for block in blocks if block["type"] == "tool_call" and isinstance(block.get("name"), str)]
+        return []
 
 
 def read_document(log: LogReader, record: Record) -> Document | None:

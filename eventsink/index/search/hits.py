@@ -13,7 +13,7 @@ from eventsink.events.codec import from_record
 from eventsink.events.report_json import report_json
 from eventsink.events.values import Json
 from eventsink.index.search.documents import Document
-from eventsink.index.search.query import SearchQuery, satisfies
+from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.words import padded_words, unfold
 from eventsink.session.many import SkippedSession
 
@@ -54,7 +54,7 @@ class SearchHit:
         return from_record(self._fields)
 
     def to_json(self) -> Json:
-        """Return the hit as `eventsink search --json` prints it."""
+        """Return the hit as JSON. `eventsink search --json` adds its session's name, project and program."""
         return report_json(self)
 
 
@@ -67,9 +67,8 @@ class SearchResults(list[SearchHit]):
 
 
 def make_hit(session_id: str, document: Document, score: float, query: SearchQuery) -> SearchHit:
-    fields, tools = document.fields, document.tools
-    tool_filter = [choice for choice in query.of_record if any(facet.startswith("tool:") for facet in choice)]
-    tool = next((name for name in tools if satisfies({f"tool:{name}"}, tool_filter)), None)
+    fields = document.fields
+    tool = next((name for name in document.tools if name in query.tools), None)
     identity = session_id, fields["uuid"], fields["seq"], fields["type"], document.ts
     snippet, highlights = _excerpt(document.text, query)
     return SearchHit(*identity, document.role, tool, fields.get("agent_id"), score, snippet, highlights, fields)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from functools import cache
+from itertools import islice
 from typing import TypeVar
 
 from eventsink.diagnostics import Progress, warn
 from eventsink.errors import StorageError, storage_errors
 from eventsink.index.search.documents import Document
 from eventsink.index.search.folder import IndexFolder
-from eventsink.index.search.hits import SearchHit, SearchResults, make_hit
+from eventsink.index.search.hits import SearchResults, make_hit
 from eventsink.index.search.parts import IndexParts
 from eventsink.index.search.query import SearchQuery
+from eventsink.index.search.scan import as_results, match
 from eventsink.index.search.schema import RecordAddress
 from eventsink.index.search.update import IndexFailedError, IndexUpdate
 from eventsink.index.search.view import IndexView
@@ -45,6 +47,13 @@ class TantivyIndex:
     def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
         return self._rebuilding_on_failure(lambda: self._search(query, keys, progress))
 
+    def keys_with(self, facets: Collection[str], progress: Progress) -> set[str]:
+        def find() -> set[str]:
+            view, _ = self._current(None, set(), progress)
+            return view.keys_with(facets) | {key for key, version in view.versions.items() if version is None}
+
+        return self._rebuilding_on_failure(find)
+
     def _rebuilding_on_failure(self, work: Callable[[], T]) -> T:
         """Do `work`. If tantivy fails, remove the index and try once more."""
         for last_try in (False, True):
@@ -63,12 +72,24 @@ class TantivyIndex:
     def _search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
         mismatched: set[str] = set()
         session_of = cache(self._backend.session_by_key)
+
+        def read(address: RecordAddress) -> Iterator[tuple[str, Document]]:
+            if document := _read_document(session := session_of(address.key), address):
+                yield session.id, document
+            else:
+                mismatched.add(address.key)
+
         for _ in range(_ATTEMPTS):
             view, skipped = self._current(keys, mismatched, progress)
-            hits = [(at, _read_hit(session_of(at.key), at, score, query)) for score, at in view.find(query, keys)]
-            mismatched = {address.key for address, hit in hits if hit is None}
+            mismatched.clear()
+            if query.prefix:
+                matches = (match(*each, query) for address in view.newest(query, keys) for each in read(address))
+                results = as_results(islice(filter(None, matches), query.matches_needed), query, skipped)
+            else:
+                hits = (make_hit(*each, score, query) for score, at in view.find(query, keys) for each in read(at))
+                results = SearchResults(hits, skipped)
             if not mismatched:
-                return SearchResults((hit for _, hit in hits if hit), skipped)
+                return results
         raise StorageError(f"Logs in {self._backend.location} keep changing under the search index. Search again.")
 
     def _current(
@@ -101,12 +122,11 @@ class TantivyIndex:
         return self._backend.changes(None if mismatched else token, keys)
 
 
-def _read_hit(session: StoredSession, address: RecordAddress, score: float, query: SearchQuery) -> SearchHit | None:
-    """Read a hit from its log. Returns None if the record is no longer what was indexed."""
+def _read_document(session: StoredSession, address: RecordAddress) -> Document | None:
+    """Read a record from its log. Returns None if it is no longer what was indexed."""
     try:
         line = session.read_bytes(address.offset, address.length)
     except StorageError:
         return None
     fields = parse_line(line) if address.holds(line) else None
-    document = Document.of(fields) if fields else None
-    return make_hit(session.id, document, score, query) if document else None
+    return Document.of(fields) if fields else None

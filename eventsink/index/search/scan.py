@@ -66,8 +66,7 @@ def match(session_id: str, document: Document, query: SearchQuery) -> Match | No
         if not (count := len(pattern.findall(words))):
             return None
         score += 2.2 * count / (count + 0.3 + 0.9 * len(words) / USUAL_LENGTH)
-    passes = query.covers(document.ts) and satisfies(document.facets, query.of_record)
-    return Match(score, session_id, document) if passes else None
+    return Match(score, session_id, document) if query.admits(document) else None
 
 
 def best(matches: Iterable[Match], query: SearchQuery) -> list[Match]:

@@ -19,6 +19,7 @@ from eventsink.storage.chain import Cursor, Record
 from eventsink.storage.version import Version
 
 _LONGEST_TERM = 16_000  # characters; tantivy drops a term of more than 65,530 bytes
+KEPT_BEGINNING = 32  # characters of a longer term, so that a search by prefix finds it
 
 SCHEMA = (
     tantivy.SchemaBuilder()
@@ -81,11 +82,11 @@ def read_versions(searcher: tantivy.Searcher, among: tantivy.Query) -> dict[str,
 
 
 def term(text: str) -> str:
-    """Return text as an index term. What is too long for tantivy, or is not Unicode, becomes its hash."""
-    data = text.encode(errors="surrogatepass")
-    return (
-        text if len(text) <= _LONGEST_TERM and data == text.encode(errors="ignore") else f"#{blake3(data).hexdigest()}"
-    )
+    """Return text as an index term. What is too long for tantivy, or is not Unicode, ends in its hash."""
+    data, valid = text.encode(errors="surrogatepass"), text.encode(errors="ignore")
+    if len(text) <= _LONGEST_TERM and data == valid:
+        return text
+    return f"{valid.decode()[:KEPT_BEGINNING]}#{blake3(data).hexdigest()}"
 
 
 def _shorten_words(words: str) -> str:

@@ -14,7 +14,7 @@ from eventsink.index.search.hits import SearchResults
 from eventsink.index.search.parts import IndexParts
 from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.scan import scan
-from eventsink.session.many import Names, SkippedSession, chosen_sessions
+from eventsink.session.many import SkippedSession, chosen_sessions
 from eventsink.storage.backend import Backend
 
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -25,6 +25,9 @@ class SearchIndex(Protocol):
 
     def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
         """Search all that the sessions with these keys, or all sessions, hold now."""
+
+    def keys_with(self, facets: Collection[str], progress: Progress) -> set[str]:
+        """Return the keys of the sessions that may have one of these facets, such as those that it cannot read."""
 
     def catch_up(self, progress: Progress) -> list[SkippedSession]: ...
 
@@ -42,19 +45,26 @@ class Searcher:
         self._folder = IndexFolder(backend, root) if root and root.is_local else None
         self._open_index = index
 
-    def search(self, query: SearchQuery, session_ids: Names, progress: Progress | None) -> SearchResults:
-        chosen, report = (
-            None if session_ids is None else chosen_sessions(self._backend, session_ids),
-            progress or _ignore,
-        )
-        if not query.phrases or not query.limit:
+    def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress | None) -> SearchResults:
+        """Search the sessions with these keys, or all."""
+        if not query.phrases or not query.limit or (keys is not None and not keys):
             return SearchResults([], [])
-        if self._open_index or (self._folder and self._backend.keys()):  # an empty store is left as it is
+        if self._has_index:
             try:
-                return self._index.search(query, None if chosen is None else {each.key for each in chosen}, report)
+                return self._index.search(query, keys, progress or _ignore)
             except StorageError as error:
                 warn_unless_read_only(error)
-        return scan(chosen_sessions(self._backend) if chosen is None else chosen, query, report)
+        chosen = chosen_sessions(self._backend) if keys is None else [*map(self._backend.session_by_key, sorted(keys))]
+        return scan(chosen, query, progress or _ignore)
+
+    def keys_with(self, facets: Collection[str], progress: Progress | None) -> set[str] | None:
+        """Return the keys of the sessions that may have one of these facets. Without an index, None stands for all."""
+        if self._has_index:
+            try:
+                return self._index.keys_with(facets, progress or _ignore)
+            except StorageError as error:
+                warn_unless_read_only(error)
+        return None
 
     def catch_up(self, progress: Progress | None) -> list[SkippedSession]:
         return self._index.catch_up(progress or _ignore)
@@ -76,6 +86,10 @@ class Searcher:
                     if root.fs.stamp(folder.path):
                         root.fs.sync_dir(folder.path)
             yield
+
+    @property
+    def _has_index(self) -> bool:
+        return bool(self._open_index or (self._folder and self._backend.keys()))  # an empty store is left as it is
 
     @property
     def _index(self) -> SearchIndex:

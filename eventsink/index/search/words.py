@@ -62,6 +62,11 @@ def padded_words(text: str) -> str:
     return f" {fold(text)} "
 
 
+def can_be_longer(word: str) -> bool:
+    """Return whether a folded word can be the beginning of another. A character that is a word by itself cannot."""
+    return " " not in fold(word[-1])
+
+
 def unfold(text: str, offsets: Iterable[int]) -> Iterator[int]:
     """For ascending offsets into `fold(text)`, yield the offset of the character in `text` that each came from."""
     others = (at for run in _NON_ASCII.finditer("" if text.isascii() else text) for at in range(*run.span()))

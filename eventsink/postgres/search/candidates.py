@@ -1,4 +1,7 @@
-"""This module asks the index for the records that probably match a query, best first, and reads their lines."""
+"""This module asks the index for the records that probably match a query, and reads their lines.
+
+The best come first, or the newest in a search by prefix.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,15 @@ from eventsink.index.search.query import SearchQuery
 from eventsink.index.search.scan import USUAL_LENGTH
 from eventsink.postgres.database import Database
 from eventsink.postgres.search.tables import as_columns
-from eventsink.postgres.search.terms import LONGEST_IN_ORDER, as_array, facet_terms, session_digests, word_terms
+from eventsink.postgres.search.terms import (
+    LONGEST_IN_ORDER,
+    as_array,
+    beginning_facets,
+    facet_terms,
+    session_digests,
+    tool_facet,
+    word_terms,
+)
 
 _RANK_ALL_UP_TO = 5_000  # records that have the query's words
 _FEWEST_RANKED = 1_000
@@ -42,7 +53,8 @@ _RANK = f"""
                 WHERE terms[i : i + cardinality(words) - 1] = words
             ) END AS n FROM phrases OFFSET 0
         ) counts
-    ) s WHERE fewest > 0 ORDER BY score DESC, ts DESC, start DESC, log LIMIT %(most)s"""
+    ) s WHERE coalesce(fewest, 1) > 0 ORDER BY CASE WHEN %(by_score)s THEN score END DESC, ts DESC, start DESC, log
+    LIMIT %(most)s"""
 # Damage can put a record in the middle of a row.
 _LINES = """
     SELECT key, id, (
@@ -79,22 +91,25 @@ class Candidates:
         keys: Collection[str] | None,
         excluded: Collection[str],
     ) -> None:
-        self._database, self._limit = database, query.limit
-        words = sorted({word for phrase in query.phrases for word in phrase}, key=len, reverse=True)
-        facets = facet_terms(facet for choice in query.of_record if len(choice) == 1 for facet in choice)
+        self._database, self._limit = database, query.matches_needed
+        choices = query.of_record + ([] if query.tool_names is None else [set(map(tool_facet, query.tool_names))])
+        words = sorted({word for phrase in query.whole_phrases for word in phrase}, key=len, reverse=True)
+        facets = facet_terms(facet for choice in choices if len(choice) == 1 for facet in choice)
+        facets += facet_terms(beginning_facets(query.beginnings))
         # A new index is in no statistics, so without `+ 0` the planner would expect few rows and read them all.
         self._conditions = ["index + 0 = %(index)s", "terms @> %(terms)s::integer[]"]
         self._values: dict[str, Any] = {
             "index": index,
             "until": _LARGEST if query.until is None else query.until,
             "terms": as_array([*word_terms(" ".join(words[:_MOST_TERMS])), *facets[:_MOST_TERMS]]),
-            "phrases": [as_array(word_terms(" ".join(phrase))) for phrase in query.phrases],
+            "phrases": [as_array(word_terms(" ".join(phrase))) for phrase in query.whole_phrases],
+            "by_score": not query.prefix,
         }
         if query.since is not None:
             self._require("ts >= %({})s", query.since)
         if query.until is not None:
             self._require("ts <= %({})s", query.until)
-        for choice in query.of_record:
+        for choice in choices:
             if len(choice) != 1:
                 self._require("terms && %({})s::integer[]", as_array(facet_terms(choice)))
         for choice in query.of_session:
@@ -106,7 +121,7 @@ class Candidates:
             self._require(f"log NOT IN ({_LOGS_OF})", [*excluded])
 
     def __iter__(self) -> Iterator[CandidateRecord]:
-        """Yield them all. The first `limit` are read together, and more only if the caller goes on."""
+        """Yield them all. The first `matches_needed` are read together, and more only if the caller goes on."""
         seen: set[_IndexedLine] = set()
         for attempt in count():
             best = self._best(most := min(self._limit * 4**attempt, _LARGEST))

@@ -16,7 +16,7 @@ from eventsink.index.search.searcher import warn_unless_read_only
 from eventsink.postgres.backend import PostgresBackend
 from eventsink.postgres.search.candidates import Candidates
 from eventsink.postgres.search.tables import IndexedLog, IndexState, SearchTables
-from eventsink.postgres.search.terms import session_digests
+from eventsink.postgres.search.terms import as_array, facet_terms, session_digests
 from eventsink.postgres.search.update import IndexLag, PostgresIndexUpdate
 from eventsink.session.many import SkippedSession, from_each
 from eventsink.session.state import load_state
@@ -45,19 +45,12 @@ class PostgresSearchIndex:
     def search(self, query: SearchQuery, keys: Collection[str] | None, progress: Progress) -> SearchResults:
         mismatched: set[str] = set()
         for _ in range(_ATTEMPTS):
-            unindexed: dict[str, IndexedLog] = {}
-            try:
-                state, skipped = self._update(keys, progress)
-            except StorageError as error:
-                warn_unless_read_only(error)
-                state, skipped = self._tables.state(), []
-                unindexed = IndexLag.of(self._backend, self._tables, state, keys).stale
-                unindexed |= dict.fromkeys(mismatched, IndexedLog())
+            state, skipped, unindexed = self._update_if_allowed(keys, mismatched, progress)
             from_logs, excluded = self._scan(unindexed, query, skipped, progress)
             excluded.update(self._backend.session(each.session_id).key for each in skipped)
             candidates = Candidates(self._backend.database, state.number, query, keys, excluded)
             changed: set[str] = set()
-            from_index = list(islice(_matches(candidates, query, changed), min(query.limit, 2**62)))
+            from_index = best(islice(_matches(candidates, query, changed), query.matches_needed), query)
             # If rows were removed meanwhile, to be written again, the answer may lack them.
             if not changed and self._tables.state()[:2] == state[:2]:
                 # Another replica may have indexed what was read from the logs.
@@ -68,6 +61,26 @@ class PostgresSearchIndex:
                 for key in changed:
                     self._tables.forget(state.number, key)
         raise StorageError(f"Logs in {self._backend.location} keep changing under the search index. Search again.")
+
+    def keys_with(self, facets: Collection[str], progress: Progress) -> set[str]:
+        for _ in range(_ATTEMPTS):
+            state, skipped, unindexed = self._update_if_allowed(None, (), progress)
+            keys = self._tables.keys_with(state.number, as_array(facet_terms(facets)))
+            if self._tables.state()[:2] == state[:2]:
+                return keys.union(unindexed, (self._backend.session(each.session_id).key for each in skipped))
+        raise StorageError(f"Logs in {self._backend.location} keep changing under the search index.")
+
+    def _update_if_allowed(
+        self, keys: Collection[str] | None, mismatched: Collection[str], progress: Progress
+    ) -> tuple[IndexState, list[SkippedSession], dict[str, IndexedLog]]:
+        """Return the index's state, the skipped sessions, and those that the index lacks if it cannot be written."""
+        try:
+            return *self._update(keys, progress), {}
+        except StorageError as error:
+            warn_unless_read_only(error)
+        state = self._tables.state()
+        unindexed = IndexLag.of(self._backend, self._tables, state, keys).stale
+        return state, [], unindexed | dict.fromkeys(mismatched, IndexedLog())
 
     def _update(self, keys: Collection[str] | None, progress: Progress) -> tuple[IndexState, list[SkippedSession]]:
         while not (state := self._tables.state()).number:

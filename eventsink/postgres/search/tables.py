@@ -29,6 +29,9 @@ _ENTRY = "log, cursor, s.version, s.is_behind, first_head, facets"
 _ENTRIES = f"SELECT key, {_ENTRY} FROM {{schema}}.search_logs s JOIN {{schema}}.logs ON number = log"
 _CHOSEN_ENTRIES = f"{_ENTRIES} WHERE index = %(index)s AND key = ANY (%(keys)s::text[])"
 _ENTRIES_BEHIND = f"{_ENTRIES} WHERE index = %(index)s AND s.is_behind"
+_KEYS_WITH = """
+    SELECT key FROM logs WHERE number IN (
+        SELECT log FROM search_records WHERE index + 0 = %(index)s AND terms && %(terms)s::integer[])"""
 _ADD_ENTRY = f"""
     INSERT INTO {{schema}}.search_logs AS s (log, index, cursor)
     SELECT l.number, i.number, %(cursor)s FROM {{schema}}.logs l, {{schema}}.search_indexes i
@@ -109,6 +112,11 @@ class SearchTables:
 
     def keys_behind(self, index: int) -> list[str]:
         return [row[0] for row in self._database.run(_ENTRIES_BEHIND, {"index": index})]
+
+    def keys_with(self, index: int, terms: str) -> set[str]:
+        """Return the keys of the sessions in which a record has one of the terms in an array."""
+        with self._database.transaction():
+            return {row[0] for row in self._database.run(_KEYS_WITH, {"index": index, "terms": terms})}
 
     def add_log(self, index: int, key: str) -> IndexedLog | None:
         """Return a session's row, which is added if need be, or None if the session or the index has gone."""
