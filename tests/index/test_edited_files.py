@@ -108,9 +108,10 @@ def test_only_a_sessions_own_successful_edits_count(any_store):
     assert edits(store, "a.py") == {"none": ["8"], "old": ["1", "3"]}
 
 
-def test_only_the_logs_that_name_the_file_are_opened(store, emit, monkeypatch):
+def test_only_the_logs_that_name_the_file_are_opened(store, sink, emit, monkeypatch):
     emit("edits", *call("1"))
     emit("reads", *call("2", name="read"), *call("3", "b.py"))
+    sink.close()  # a snapshot that it wrote later would make the index look at the log again
     store.open_search_index()
     kind, opened = type(store.internals.backend.session("edits")), set()
     read = kind.read

@@ -121,6 +121,20 @@ def test_a_reader_gets_complete_answers_and_reads_only_what_is_not_indexed(store
         reader.open_search_index()
 
 
+def test_a_reader_finds_edits_and_prefixes_that_are_not_indexed_yet(store, reader, caplog):
+    def edit(session_id):
+        call = es.ToolCall(id="1", name="Write", arguments={"file_path": "/w/cart.py"})
+        write(store, session_id, es.Message(role="assistant", content=[call]), es.ToolResult(tool_call_id="1"))
+
+    edit("s")
+    store.open_search_index()
+    edit("t")
+
+    assert [meta.id for meta in reader.sessions(edited="cart.py")] == ["t", "s"]
+    assert sorted(hit.session_id for hit in reader.search("car", prefix=True, tools="w*")) == ["s", "t"]
+    assert caplog.records == []
+
+
 def test_a_record_that_is_indexed_while_a_reader_scans_is_found_once(store, reader):
     write(store, "s", "word 1")
     store.open_search_index()
