@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.explanation import exact_dollars
-from eventsink.render.text import dollars, one_line, plural
+from eventsink.render.text import decimal_places, dollars, one_line, plural
 from eventsink.repricing import PriceChange, RepriceReport
 
 
@@ -17,7 +17,10 @@ def changes_table(report: RepriceReport, room: int | None) -> Iterator[str]:
     for change in report.changes:
         by_model[one_line(change.model) + " (inherited)" * change.inherited].append(change)
     models = sorted(by_model)
-    figures = zip(*(_figures(by_model[model]) for model in models), strict=True)
+    places = decimal_places(
+        sum((max(each.before_usd, each.after_usd) for each in changes), Decimal(0)) for changes in by_model.values()
+    )
+    figures = zip(*(_figures(by_model[model], places) for model in models), strict=True)
     titles = "sessions", "responses", "newly priced", "before", "after"
     columns = (Column(title, list(cells)) for title, cells in zip(titles, figures, strict=True))
     return table_lines([Column("model", models, "text"), *columns], room)
@@ -44,7 +47,7 @@ def reprice_summary(report: RepriceReport) -> Iterator[str]:
         yield f"{plural(len(report.skipped_sessions), 'session')} could not be repriced. Run this again once fixed."
 
 
-def _figures(changes: list[PriceChange]) -> list[str]:
+def _figures(changes: list[PriceChange], places: int) -> list[str]:
     responses = sum(change.responses for change in changes)
     newly_priced = sum(change.newly_priced for change in changes)
     before = sum((change.before_usd for change in changes), Decimal(0))
@@ -53,7 +56,7 @@ def _figures(changes: list[PriceChange]) -> list[str]:
     was = (
         "unpriced"
         if newly_priced + unpriced == responses and not before
-        else dollars(before) + "+" * bool(newly_priced)
+        else dollars(before, places) + "+" * bool(newly_priced)
     )
-    now = "unpriced" if unpriced and not after else dollars(after) + "+" * bool(unpriced)
+    now = "unpriced" if unpriced and not after else dollars(after, places) + "+" * bool(unpriced)
     return [f"{len(changes):,}", f"{responses:,}", f"{newly_priced:,}", was, now]

@@ -86,6 +86,7 @@ def plain_scan(store, by, tz, since=date.min, until=date.max, tags=(), workspace
             day = datetime.fromisoformat(record["ts"]).astimezone(tz).date()
             values = {f"tag:{key}": value for key, value in (meta.tags | record.get("tags", {})).items()}
             values |= {"session": session_id, "workspace": meta.workspace, "model": record.get("model", "unknown")}
+            values["project"] = meta.workspace and meta.workspace[1:]
             values |= {"day": str(day), "week": f"{day:%G-W%V}", "month": f"{day:%Y-%m}"}
             if not since <= day <= until or workspace not in (None, meta.workspace):
                 continue
@@ -129,6 +130,7 @@ def test_any_report_equals_a_plain_scan_and_a_fresh_catalogs(tmp_path_factory, s
             total.update(expected[group])
         assert exact(report.total.to_json()) == total
         assert filters or total == whole
+        assert sum(each.requests for each in report.lower_bounds) == report.total.lower_bound_requests
         assert sum(Fraction(row.cache.saved_usd) for row in report.rows) == report.cache.saved_usd
     caught_up = store.costs(GROUP_KEYS)
     store.internals.catalog.rebuild()

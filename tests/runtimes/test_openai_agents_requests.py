@@ -221,3 +221,24 @@ def test_a_request_says_what_was_sent_where_that_is_not_the_whole_context(store,
         not options,
         {"seed": 7},
     )
+
+
+def test_a_tool_that_runs_when_the_streaming_block_raises_is_interrupted(store, api, client, play):
+    began = asyncio.Event()
+
+    @agents.function_tool
+    async def refund():
+        began.set()
+        await asyncio.Event().wait()
+
+    async def main():
+        agent = Agent(name="a", model=MODEL_CLASSES["openai-responses"]("gpt-4o", client), tools=[refund])
+        async with EventSinkSession("s", store).run_streamed(agent, "go"):
+            await asyncio.wait_for(began.wait(), 30)
+            raise KeyError("the caller's own")
+
+    api.script.append(Reply(calls=({},)))
+    with pytest.raises(KeyError):
+        play(main())
+
+    assert [call.outcome for call in es.ToolAudit(store).calls()] == ["interrupted"]

@@ -64,6 +64,7 @@ class AgentCalls:
 
     def __init__(self, side_effects: Mapping[str, SideEffect]) -> None:
         self.open: list[AgentCall] = []
+        self.were_cancelled = False  # by the caller, so that the run's error is not a tool's
         self.lanes: set[str | None] = set()
         self._side_effects = side_effects
 
@@ -123,7 +124,7 @@ class AgentCalls:
         If several tools were running, all count as interrupted, because nothing tells which of them raised.
         """
         cause = error.__cause__ if isinstance(error, UserError) and error.__cause__ else error
-        is_to_blame = sum(call.is_running for call in calls) == 1
+        is_to_blame = not self.were_cancelled and sum(call.is_running for call in calls) == 1
         results = []
         for call in calls:
             self.open.remove(call)

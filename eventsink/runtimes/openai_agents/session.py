@@ -127,6 +127,7 @@ class EventSinkSession:
                     pass
             finally:
                 if (task := result.run_loop_task) and not task.done():
+                    run.calls.were_cancelled = True
                     result.cancel()
                     await asyncio.wait([task])
             await run.end(result)
