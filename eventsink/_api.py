@@ -30,6 +30,10 @@ from eventsink.compat.transcripts import SessionMigrator as SessionMigrator
 from eventsink.compat.transcripts import SessionStore as SessionStore
 from eventsink.compat.transcripts import TranscriptMeta as TranscriptMeta
 from eventsink.disk.filesystem import FileSystem as FileSystem
+from eventsink.drivers.report import CostDriver as CostDriver
+from eventsink.drivers.report import DriverPlace as DriverPlace
+from eventsink.drivers.report import DriverReport as DriverReport
+from eventsink.drivers.report import cost_drivers as cost_drivers
 from eventsink.errors import AlreadyResumedError as AlreadyResumedError
 from eventsink.errors import BudgetExceededError as BudgetExceededError
 from eventsink.errors import DamagedLogError as DamagedLogError

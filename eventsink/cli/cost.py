@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import astuple, fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -78,6 +78,9 @@ def cost(
         str | None, typer.Option(metavar="USD", help="Exit 1 if the total is over this, or might be.")
     ] = None,
     explain: Annotated[bool, typer.Option("--explain", help="List one SESSION's responses and rates instead.")] = False,
+    drivers: Annotated[
+        bool, typer.Option("--drivers", help="Rank what the money went on instead, with the turns to look at.")
+    ] = False,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
     html: Annotated[
@@ -97,6 +100,7 @@ def cost(
       eventsink cost --since 2026-12-01 --budget 500
       eventsink cost --since 2026-12-01 --html december.html
       eventsink cost --explain last
+      eventsink cost --drivers --since 7d
     """
     store = open_store(context)
     if as_json + as_csv + (html is not None) > 1:
@@ -105,6 +109,8 @@ def cost(
         raise InvalidArgumentError("A page sorts its own tables. Leave out --sort and --top.")
     if force and html is None:
         raise InvalidArgumentError("--force goes only with --html.")
+    if drivers and any((by, sort, budget, html, explain)):
+        raise InvalidArgumentError("--drivers does not go with --by, --sort, --budget, --html or --explain.")
     if explain:
         filters = since, until, workspace, program, project, branch, model, tag
         if not sessions or any((sessions[1:], by, *filters, sort, top is not None, budget, html)):
@@ -113,7 +119,23 @@ def cost(
 
         print_explanation(store, resolve(store, sessions[0]), as_json=as_json, as_csv=as_csv)
         return
-    chosen = named_sessions(store, sessions)
+    chosen: dict[str, Any] = {
+        "since": since,
+        "until": until,
+        "tz": tz,
+        "tags": parse_tags(tag),
+        "sessions": named_sessions(store, sessions),
+        "workspace": workspace,
+        "models": model or None,
+        "programs": program or None,
+        "projects": project or None,
+        "branches": branch or None,
+    }
+    if drivers:
+        from eventsink.cli.drivers import print_drivers
+
+        print_drivers(store, chosen, top, as_json=as_json, as_csv=as_csv)
+        return
     limit = None if budget is None else parse_dollars(budget)
     add_up: Callable[..., CostReport] = store.costs
     if html is not None:
@@ -121,20 +143,7 @@ def cost(
 
         add_up = partial(export_cost_page, store, html, budget=limit, overwrite=force)
     with progress("Reading sessions") as report_progress:
-        report = add_up(
-            by or "session",
-            since=since,
-            until=until,
-            tz=tz,
-            tags=parse_tags(tag),
-            sessions=chosen,
-            workspace=workspace,
-            models=model or None,
-            programs=program or None,
-            projects=project or None,
-            branches=branch or None,
-            progress=report_progress,
-        )
+        report = add_up(by or "session", **chosen, progress=report_progress)
     if sort or top:
         report = report.largest_first(sort or "cost", top)
     verdict = None if limit is None else report.against_budget(limit)

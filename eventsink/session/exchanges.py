@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from eventsink.events import (
@@ -113,14 +115,33 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
 def left_out(exchange: Exchange) -> int:
     """Return how many of its lane's earlier messages a request was not sent, without going through them."""
     lane, ranges = exchange._lane, exchange._ranges  # noqa: SLF001 - this module's own
-
-    def up_to(seq: int) -> int:
-        return bisect_right(lane, seq, key=lambda event: event.seq or 0)
-
+    up_to = partial(_count_up_to, lane)
     context = range(sum(up_to(last) - up_to(first - 1) for first, last in ranges))
     entries = [[0, 0]] if exchange.request.context is None else exchange.request.context
     sent = sum(len(context[entry[0] : entry[1] or None]) for entry in entries if isinstance(entry, list) and entry)
     return up_to(max([exchange.request.seq or 0, *(last for _, last in ranges)])) - sent
+
+
+def sent_ranges(exchange: Exchange) -> tuple[list[Range], list[Json]]:
+    """Return the `seq` ranges of its lane that a request was sent, and the messages that only it had.
+
+    Unlike `Exchange.messages`, this does not go through the context.
+    """
+    lane, ranges, entries = exchange._lane, exchange._ranges, exchange.request.context  # noqa: SLF001 - this module's own
+    if entries is None:
+        return list(ranges), []
+    spans = [range(_count_up_to(lane, first - 1), _count_up_to(lane, last)) for first, last in ranges]
+    starts, found = [0, *accumulate(map(len, spans))], []
+    for entry in (entry for entry in entries if isinstance(entry, list) and entry):
+        wanted = range(starts[-1])[entry[0] : entry[1] or None]
+        for index in range(bisect_right(starts, wanted.start) - 1, bisect_left(starts, wanted.stop)):
+            if span := spans[index][max(wanted.start - starts[index], 0) : wanted.stop - starts[index]]:
+                found.append((lane[span[0]].seq or 0, lane[span[-1]].seq or 0))
+    return found, [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _count_up_to(lane: Sequence[ContextEvent], seq: int) -> int:
+    return bisect_right(lane, seq, key=lambda event: event.seq or 0)
 
 
 def _with_details(exchange: Exchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json) -> Exchange:
