@@ -36,7 +36,7 @@ def print_drivers(store: EventStore, filters: dict[str, Any], top: int | None, *
         print_csv(CSV_HEADER, csv_rows(report))
     elif report.drivers:
         room = terminal_width()
-        print_lines([*driver_table(report, room), "", *places_to_look(report, sessions, room), ""])
+        print_lines([*driver_table(report, room), "", *places_to_look(report, sessions, room, is_brief=not top), ""])
         caveats = [*driver_notes(report), *caveats]
     else:
         found_nothing(store, "No spend to explain. Record usage events, or use fewer filters.")

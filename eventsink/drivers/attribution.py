@@ -6,14 +6,16 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal, localcontext
 
+from eventsink.billing.price_book import PriceBook
 from eventsink.billing.rates import Rates, known_cost, rates_in
 from eventsink.billing.totals import CostTotals
 from eventsink.drivers import kinds
 from eventsink.drivers.conversation import BilledRequest, SessionConversation
 from eventsink.drivers.kinds import Purpose
-from eventsink.drivers.misses import CacheState, cached_tokens, lifetime_of, likely_cause, missed_tokens
+from eventsink.drivers.misses import CacheState, ReadRates, cached_tokens, lifetime_of, likely_cause, missed_tokens
 from eventsink.drivers.pieces import Piece, definition_of, pieces_of, size_of
 from eventsink.drivers.prompts import CarriedPrompt, InputPrice, Weights
 from eventsink.events.usage import COUNTS
@@ -49,11 +51,11 @@ class Attributed:
 Attribution = dict[tuple[Purpose, int | None], Attributed]  # by purpose and turn
 
 
-def attribute(conversation: SessionConversation, chosen: Sequence[ChosenResponse]) -> Attribution:
+def attribute(conversation: SessionConversation, chosen: Sequence[ChosenResponse], prices: PriceBook) -> Attribution:
     """Return what the `chosen` responses of a conversation went on. The others only move its prompt along."""
     costs: defaultdict[str, CostTotals] = defaultdict(CostTotals)
     requests = conversation.requests()
-    attributor = _Attributor(conversation, any(_uses_cache(each.usage) for each in requests.values()))
+    attributor = _Attributor(conversation, [each.usage for each in requests.values()], prices)
     with localcontext(EXACT):
         for response in chosen:
             if response.offset is None:
@@ -70,8 +72,9 @@ def attribute(conversation: SessionConversation, chosen: Sequence[ChosenResponse
 class _Attributor:
     """This takes a session's requests in order. Its arithmetic needs the `EXACT` context."""
 
-    def __init__(self, conversation: SessionConversation, uses_cache: bool) -> None:
-        self._conversation, self._uses_cache = conversation, uses_cache
+    def __init__(self, conversation: SessionConversation, usages: Sequence[Json], prices: PriceBook) -> None:
+        self._conversation, self._uses_cache = conversation, any(map(_uses_cache, usages))
+        self._read_rates = ReadRates(usages, prices)
         self._found: defaultdict[tuple[Purpose, int | None], Attributed] = defaultdict(Attributed)
         self._prompt, self._input_cost = CarriedPrompt(), Decimal(0)
         self._ranges: Sequence[Range] = ()
@@ -123,25 +126,28 @@ class _Attributor:
         tokens, read = sum(counts[name] for name in _INPUT_COUNTS), counts["cache_read_tokens"]
         if not tokens:
             return
-        new, is_rewritten = self._move_prompt(request)
+        new, dropped = self._move_prompt(request)
+        is_rewritten = bool(dropped - {kinds.SYSTEM_PROMPT})
         before, now = self._cache, _cache_state(request, tokens, self._cache)
         self._cache, missed = now, 0
-        read_rate = _cost({"cache_read_tokens": 1}, rates, "cache_read_tokens")
-        fresh_cost = _cost(counts, rates, *_INPUT_COUNTS) - read * read_rate
-        fresh_rate = fresh_cost / (tokens - read) if tokens > read else Decimal(0)
-        if before and self._uses_cache and "cache_read" in rates and fresh_rate > read_rate:
+        if before and rates and self._uses_cache:
             sent_again = min(round(self._prompt.kept_tokens), tokens) if is_rewritten else tokens
             missed = missed_tokens(before, sent_again, read)
+        read_rate = self._read_rates.of(request.usage) if rates and (read or missed) else None
+        fresh_cost = _cost(counts, rates, "input_tokens", "cache_write_tokens", "cache_write_1h_tokens")
+        fresh_rate = fresh_cost / (tokens - read) if tokens > read else Decimal(0)
+        if read_rate is None or read_rate >= fresh_rate:
+            missed, read_rate = 0, read_rate or Decimal(0)
         premium = (missed * (fresh_rate - read_rate)).quantize(_SMALLEST_SHARE)
         if before and premium:
             miss = Attributed(apportioned=premium) if is_rewritten else Attributed(premium)
-            self._found[likely_cause(before, now, is_rewritten=is_rewritten), request.turn].add(miss)
-        self._input_cost += fresh_cost + read * read_rate - premium
+            self._found[likely_cause(before, now, dropped), request.turn].add(miss)
+        self._input_cost += _cost(counts, rates, *_INPUT_COUNTS) - premium
         price = InputPrice(read + missed, float(read_rate), float(fresh_rate))
         self._prompt.send(new, tokens, price, request.turn, is_whole=request.exchange is not None)
 
-    def _move_prompt(self, request: BilledRequest) -> tuple[dict[object, list[Piece]], bool]:
-        """Drop what a request no longer carries. Return what is new in it, and whether any message has left."""
+    def _move_prompt(self, request: BilledRequest) -> tuple[dict[object, list[Piece]], set[Purpose]]:
+        """Drop what a request no longer carries. Return what is new in it, and the purposes of what has left."""
         ranges, added = request.reply.sent if request.reply else (), list[Json]()
         parts: list[str] = []
         new: dict[object, list[Piece]] = {}
@@ -154,12 +160,12 @@ class _Attributor:
             if sent.instructions_uuid and sent.instructions_uuid not in self._extras:
                 new[sent.instructions_uuid] = [Piece(kinds.SYSTEM_PROMPT, size_of(sent.instructions), request.turn)]
         messages = {hash_arguments(each): each for each in added}
-        left = list(self._seqs_in(without(self._ranges, ranges)))
-        self._prompt.drop([*left, *self._extras.difference(parts, messages)])
+        dropped = self._prompt.drop(self._seqs_in(without(self._ranges, ranges)))
+        dropped |= self._prompt.drop(sorted(self._extras.difference(parts, messages))) & {kinds.SYSTEM_PROMPT}
         new |= {seq: self._conversation.pieces[seq] for seq in self._seqs_in(without(ranges, self._ranges))}
         new |= {key: pieces_of(each, request.turn) for key, each in messages.items() if key not in self._extras}
         self._ranges, self._extras = ranges, {*parts, *messages}
-        return new, bool(left)
+        return new, dropped
 
     def _seqs_in(self, ranges: Sequence[Range]) -> Iterator[int]:
         seqs = self._conversation.main.seqs
@@ -222,7 +228,7 @@ def _cost(counts: Mapping[str, int], rates: Rates, *names: str) -> Decimal:
 
 def _cache_state(request: BilledRequest, tokens: int, earlier: CacheState | None) -> CacheState:
     usage, sent = request.usage, request.exchange.request if request.exchange else None
-    ts = sent.ts if sent else request.reply.ts  # type: ignore[union-attr]
+    ts = sent.ts if sent else request.reply.ts if request.reply else datetime.fromisoformat(usage["ts"])
     parts = (sent.instructions_uuid, sent.tools_uuid) if sent else (None, None)
     return CacheState(ts, usage.get("model"), *parts, cached_tokens(usage, tokens), lifetime_of(usage, earlier))
 

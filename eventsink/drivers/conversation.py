@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -15,8 +16,7 @@ from eventsink.drivers.kinds import Purpose
 from eventsink.drivers.pieces import Piece, pieces_of
 from eventsink.events import CompactionBoundary, Message, ToolResult, UnknownEvent
 from eventsink.events.values import Json, hash_arguments
-from eventsink.formats.codex.entries import dig
-from eventsink.projections.context import Range
+from eventsink.projections.context import Range, joined
 from eventsink.projections.tool_calls import calls_in
 from eventsink.projections.tool_runs import ToolRun
 from eventsink.session.exchanges import Exchange, ExchangeReader
@@ -98,6 +98,8 @@ class SessionConversation:
         self.turns: dict[int, TurnExtent] = {}
         self.request_turns: dict[str, int] = {}
         self._seqs: dict[str, int] = {}
+        self._uuids: dict[int, str] = {}
+        self._sources: set[str] = set()  # the requests and messages that a usage has named
         self._replies: dict[str, ModelReply] = {}
         self._usages: dict[str, _UsagePlace] = {}
         self._summaries: set[str] = set()
@@ -123,34 +125,58 @@ class SessionConversation:
             lane.compacted_at.add(lane.spoken)
             self._summaries.update(filter(None, [event.summary_uuid]))
         elif isinstance(event, Message | ToolResult):
-            self._add_message(entry, lane, dig(record.fields, "native", "message", "id"))
+            self._add_message(entry, lane, _native_id(record.fields))
         self.state.apply(record.fields, record.end)
         if not isinstance(event, UnknownEvent):
             self._exchanges.apply(event, self.state)
 
     def requests(self) -> dict[str, BilledRequest]:
         """Return the billed requests by the uuid of their usage, in the log's order. Call it once."""
-        for seq in (self._seqs[uuid] for uuid in self._summaries if uuid in self._seqs):
+        for seq in self.pieces.keys() & {self._seqs[uuid] for uuid in self._summaries if uuid in self._seqs}:
             self.pieces[seq] = [piece._replace(purpose=kinds.SUMMARY_SENT) for piece in self.pieces[seq]]
         exchanges = {each.request.uuid: each for each in self._exchanges.exchanges()}
         found = {}
         for uuid, place in self._usages.items():
             usage = self._bill.responses[uuid].corrected()
-            exchange = exchanges.pop(usage.get("request_uuid", ""), None)  # a second usage is another model's work
-            named = [usage.get("message_uuid"), *(each.uuid for each in (exchange.replies if exchange else ()))]
-            reply = _first_unbilled(map(self._replies.get, filter(None, named)))
-            request = found[uuid] = BilledRequest(usage, place.entry.charged_turn, None, reply, exchange)
-            request.purpose = kinds.COMPACTING if self._summaries.intersection(named) else None
+            exchange = exchanges.get(usage.get("request_uuid", ""))
+            found[uuid] = self._request(usage, place, exchange)
         for uuid, request in found.items():  # after the others, which have claimed the replies that they name
-            place, lane = self._usages[uuid], self._lanes[request.usage.get("agent_id")]
-            if not (request.reply or request.purpose or "message_uuid" in request.usage):
-                request.reply = _first_unbilled([place.last_reply])
-                if not request.reply and place.spoken in lane.compacted_at:
-                    request.purpose = kinds.COMPACTING
-                elif not request.reply:
-                    request.reply = _first_unbilled([lane.next_reply.get(place.spoken)])
-            request.purpose = self._subagent(request.usage) or _failure(request.exchange) or request.purpose
+            if not (request.reply or request.purpose):
+                self._find_reply(request, self._usages[uuid])
+            request.purpose = _failure(request.exchange) or request.purpose or self._subagent(request.usage)
         return found
+
+    def _request(self, usage: Json, place: _UsagePlace, exchange: Exchange | None) -> BilledRequest:
+        request = BilledRequest(usage, place.entry.charged_turn, None, None, exchange)
+        named = [usage.get("message_uuid"), *(each.uuid for each in (exchange.replies if exchange else ()))]
+        if self._summaries.intersection(named) or usage.get("agent") == "compact" or usage.get("note") == "compaction":
+            request.purpose = kinds.COMPACTING
+        elif source := usage.get("request_uuid") or usage.get("message_uuid"):
+            if source in self._sources:  # an advisor's work, or an attempt that another model declined
+                request.purpose = self._subagent(usage) or kinds.EXTRA_USAGE
+            elif message := next((each for each in named if each in self._replies), None):
+                request.reply = self._claim(message)
+            self._sources.add(source)
+        return request
+
+    def _claim(self, uuid: str) -> ModelReply:
+        """Return the reply that has this message. If that is billed already, the message began another response."""
+        reply, seq = self._replies[uuid], self._seqs[uuid]
+        if reply.is_billed and 0 < (cut := bisect_left(reply.seqs, seq)) < len(reply.seqs):
+            sent = joined([*reply.sent, (reply.seqs[0], seq - 1)])
+            reply.seqs, reply = reply.seqs[:cut], ModelReply(reply.ts, sent, None, reply.seqs[cut:])
+            self._replies.update((self._uuids[each], reply) for each in reply.seqs)
+        reply.is_billed = True
+        return reply
+
+    def _find_reply(self, request: BilledRequest, place: _UsagePlace) -> None:
+        """A usage that names no reply is for the one before it, or for a compaction beside it, or for the next."""
+        lane, is_free = self._lanes[request.usage.get("agent_id")], not request.exchange
+        request.reply = _if_unbilled(place.last_reply) if is_free else None
+        if not request.reply and place.spoken in lane.compacted_at:
+            request.purpose = kinds.COMPACTING
+        elif not request.reply and is_free:
+            request.reply = _if_unbilled(lane.next_reply.get(place.spoken))
 
     def _add_message(self, entry: TranscriptEntry, lane: LaneMessages, native_id: object) -> None:
         fields, seq = entry.fields, entry.fields["seq"]
@@ -158,11 +184,12 @@ class SessionConversation:
             return
         if fields.get("role") == "assistant" and not fields.get("synthetic"):
             self._replies[fields["uuid"]] = self._reply_of(entry, lane, native_id)
+        self._seqs[fields["uuid"]], self._uuids[seq] = seq, fields["uuid"]
         lane.seqs.append(seq)
         lane.spoken += not fields.get("synthetic")
         if lane is not self.main:  # a subagent's requests are counted whole
             return
-        self._seqs[fields["uuid"]], self.pieces[seq] = seq, pieces_of(fields, entry.turn)
+        self.pieces[seq] = pieces_of(fields, entry.turn)
         if fields["type"] == "message":
             for run, call in zip(entry.runs, calls_in(fields), strict=False):
                 self._arguments[run] = hash_arguments(call.get("arguments"))
@@ -196,18 +223,28 @@ class SessionConversation:
             calls[run.index] = calls[run.index]._replace(purpose=pieces[0].purpose)
 
     def _subagent(self, usage: Json) -> Purpose | None:
-        """A subagent has a lane, or a session of its own that names it. A fork only carries on its parent's agent."""
+        """A subagent has a lane, or a child session. One that inherits is a fork, unless it names a new agent."""
         if "agent_id" in usage:
             return Purpose("subagents", self.state.lane(usage["agent_id"]).agent or usage.get("agent") or "unnamed")
-        if self.state.meta.parent_session_id and usage.get("agent") and not any(self._inherited_agents):
-            return Purpose("subagents", usage["agent"])
+        is_fork = any(self._inherited_agents) if usage.get("agent") else self._inherited_agents
+        if self.state.meta.parent_session_id and not is_fork:
+            return Purpose("subagents", usage.get("agent") or "unnamed")
         return None
 
 
-def _first_unbilled(replies: Iterable[ModelReply | None]) -> ModelReply | None:
-    if reply := next((each for each in replies if each and not each.is_billed), None):
-        reply.is_billed = True
+def _if_unbilled(reply: ModelReply | None) -> ModelReply | None:
+    """Claim a reply for a usage, unless another has."""
+    if reply is None or reply.is_billed:
+        return None
+    reply.is_billed = True
     return reply
+
+
+def _native_id(record: Json) -> object:
+    match record:
+        case {"native": {"message": {"id": found}}}:
+            return found
+    return None
 
 
 def _failure(exchange: Exchange | None) -> Purpose | None:

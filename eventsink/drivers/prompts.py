@@ -53,13 +53,17 @@ class CarriedPrompt:
     def kept_tokens(self) -> float:
         return max(self._tokens - self._hidden, 0)
 
-    def drop(self, keys: Iterable[object]) -> None:
+    def drop(self, keys: Iterable[object]) -> set[Purpose]:
+        """Stop carrying what is held under these keys, and return its purposes."""
+        dropped = set()
         for key in keys:
             for held in self._held.pop(key, ()):
                 purpose, tokens, turn = held.piece
                 self.weights[purpose, turn] += tokens * (self._cost_per_token - held.since)
                 self._hidden *= 1 - tokens / self._tokens if self._tokens > tokens else 0
                 self._tokens -= tokens
+                dropped.add(purpose)
+        return dropped - {kinds.UNRECORDED_LATER}
 
     def send(
         self, new: Mapping[object, list[Piece]], tokens: int, price: InputPrice, turn: int, *, is_whole: bool
@@ -72,8 +76,10 @@ class CarriedPrompt:
         sized = _fitted(new, tokens - self.kept_tokens, tokens, may_grow=is_whole or not is_first)
         old = max(tokens - sum(piece.tokens for _, piece in sized), 0)
         if (unrecorded := old - self.kept_tokens) >= 1:
-            purpose = kinds.UNRECORDED_START if is_first else kinds.UNRECORDED_LATER
-            sized.insert(0, (_UNRECORDED, Piece(purpose, unrecorded, turn)))
+            if is_first:
+                sized.insert(0, (_UNRECORDED, Piece(kinds.UNRECORDED_START, unrecorded, turn)))
+            else:  # it stays for as long as the message that it came with
+                sized.append((next(reversed(list(new)), _UNRECORDED), Piece(kinds.UNRECORDED_LATER, unrecorded, turn)))
             old -= unrecorded
         if self._tokens >= 1:
             self._cost_per_token += price.of(0, old) / self._tokens

@@ -13,6 +13,7 @@ from functools import reduce
 from heapq import nlargest
 
 from eventsink.billing.amounts import plain
+from eventsink.billing.price_book import PriceBook
 from eventsink.billing.totals import CostTotals
 from eventsink.diagnostics import Progress
 from eventsink.disk.filesystem import PathLike
@@ -168,19 +169,19 @@ def cost_drivers(
     costs, total, ranking = store.internals.catalog.costs(query, progress), CostTotals(), _Ranking(top)
     skipped: list[SkippedSession] = list(costs.skipped_sessions)
     for chosen in store.internals.catalog.responses(query, skipped, progress):
-        ranking.add(chosen.session.id, *_attribute_session(chosen))
+        ranking.add(chosen.session.id, *_attribute_session(chosen, store.internals.prices))
         for response in chosen.responses:
             total.add(response.cost)
     # A session may have grown since the cost report was made.
     return DriverReport(ranking.drivers(), replace(costs, total=total, skipped_sessions=skipped))
 
 
-def _attribute_session(chosen: SessionResponses) -> tuple[Attribution, Mapping[int, TurnExtent]]:
+def _attribute_session(chosen: SessionResponses, prices: PriceBook) -> tuple[Attribution, Mapping[int, TurnExtent]]:
     """The catalog has counted the responses of a log that cannot be read now, so they stay in the total."""
     conversation = SessionConversation(chosen.session.id)
     with suppress(SessionNotFoundError, DamagedLogError), chosen.session.read(ignore_lost_tail) as log:
         apply_each(log, log.up_to(chosen.head.seq), conversation.apply)
-    return attribute(conversation, chosen.responses), conversation.turns
+    return attribute(conversation, chosen.responses, prices), conversation.turns
 
 
 _Key = tuple[str, str | None, str | None]  # a kind, an MCP server, and a part's name or None for the whole driver

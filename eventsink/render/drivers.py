@@ -29,6 +29,7 @@ _NOTES = {
     ),
 }
 _MAX_PARTS = 5
+_MINOR_SHARE = Decimal("0.1")
 
 
 def driver_table(report: DriverReport, room: int | None) -> Iterator[str]:
@@ -61,17 +62,25 @@ def driver_table(report: DriverReport, room: int | None) -> Iterator[str]:
     return table_lines(columns, room, has_total=True)
 
 
-def places_to_look(report: DriverReport, sessions: Mapping[str, SessionMeta], room: int | None) -> Iterator[str]:
-    """Yield each driver's dearest sessions and turns. A command is never cut, so that it can be copied."""
+def places_to_look(
+    report: DriverReport, sessions: Mapping[str, SessionMeta], room: int | None, *, is_brief: bool
+) -> Iterator[str]:
+    """Yield each driver's dearest sessions and turns. A command is never cut, so that it can be copied.
+
+    If the list `is_brief`, a minor driver has only one session.
+    """
     places = decimal_places([report.costs.total.cost_usd, *(driver.cost_usd for driver in report.drivers)])
+    yield "Where to look (each command shows the dearest turn)"
     for driver in report.drivers:
-        yield f"Where to look: {one_line(driver.name)}"
-        for session in driver.sessions:
+        yield one_line(driver.name)
+        is_minor = driver.cost_usd <= report.costs.total.cost_usd * _MINOR_SHARE
+        for session in driver.sessions[: 1 if is_brief and is_minor else None]:
             meta = sessions.get(session.session_id)
-            turns = ", ".join(f"{each.turn} ({dollars(each.cost_usd, places)})" for each in session.turns)
-            title = one_line((meta and title_of(meta)) or session.session_id, 24)
+            cost = dollars(session.cost_usd, places) if session.cost_usd or not driver.is_lower_bound else "unpriced"
+            turns = ", ".join(str(each.turn) for each in session.turns)
+            title = one_line((meta and title_of(meta)) or session.session_id, 40)
             where = turns and f"turn{'s' * (len(session.turns) > 1)} {turns}"
-            yield one_line(f"  {facts(dollars(session.cost_usd, places), title, where)}", room)
+            yield one_line(f"  {facts(cost, where, title)}", room)
             yield f"    {one_line((session.turns or [session])[0].command)}"
 
 
