@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal, localcontext
 
@@ -69,6 +69,17 @@ def attribute(conversation: SessionConversation, chosen: Sequence[ChosenResponse
         return attributor.finish()
 
 
+@dataclass(slots=True)
+class _RequestSeries:
+    """These requests build on each other. `ranges`, `extras` and `cache` describe the last one."""
+
+    prompt: CarriedPrompt = field(default_factory=CarriedPrompt)
+    input_cost: Decimal = Decimal(0)
+    ranges: Sequence[Range] = ()
+    extras: set[str] = field(default_factory=set)  # the keys of what it was sent besides the lane's messages
+    cache: CacheState | None = None
+
+
 class _Attributor:
     """This takes a session's requests in order. Its arithmetic needs the `EXACT` context."""
 
@@ -76,10 +87,7 @@ class _Attributor:
         self._conversation, self._uses_cache = conversation, any(map(_uses_cache, usages))
         self._read_rates = ReadRates(usages, prices)
         self._found: defaultdict[tuple[Purpose, int | None], Attributed] = defaultdict(Attributed)
-        self._prompt, self._input_cost = CarriedPrompt(), Decimal(0)
-        self._ranges: Sequence[Range] = ()
-        self._extras: set[str] = set()
-        self._cache: CacheState | None = None
+        self._main, self._aside = _RequestSeries(), _RequestSeries()
 
     def charge_whole(self, purpose: Purpose, turn: int | None, cost: CostTotals) -> None:
         self._found[purpose, turn].add(Attributed(cost.cost_usd, is_lower_bound=_may_be_higher(cost)))
@@ -101,7 +109,8 @@ class _Attributor:
             self._charge(kinds.COMPACTING, request.turn, cost.cost_usd - known_cost(counts, rates)[0])
 
     def finish(self) -> Attribution:
-        self._apportion(self._input_cost, self._prompt.finish())
+        for series in (self._main, self._aside):
+            self._apportion(series.input_cost, series.prompt.finish())
         return self._found
 
     def _charge(self, purpose: Purpose, turn: int, dollars: Decimal) -> None:
@@ -126,12 +135,16 @@ class _Attributor:
         tokens, read = sum(counts[name] for name in _INPUT_COUNTS), counts["cache_read_tokens"]
         if not tokens:
             return
-        new, dropped = self._move_prompt(request)
+        ranges, added = (
+            sent_ranges(request.exchange) if request.exchange else (request.reply.sent if request.reply else (), [])
+        )
+        series = self._aside if added and not ranges else self._main  # a request for a title is no step of the chat
+        new, dropped = self._move_prompt(series, request, ranges, added)
         is_rewritten = bool(dropped - {kinds.SYSTEM_PROMPT})
-        before, now = self._cache, _cache_state(request, tokens, self._cache)
-        self._cache, missed = now, 0
+        before, now = series.cache, _cache_state(request, tokens, series.cache)
+        series.cache, missed = now, 0
         if before and rates and self._uses_cache:
-            sent_again = min(round(self._prompt.kept_tokens), tokens) if is_rewritten else tokens
+            sent_again = min(round(series.prompt.kept_tokens), tokens) if is_rewritten else tokens
             missed = missed_tokens(before, sent_again, read)
         read_rate = self._read_rates.of(request.usage) if rates and (read or missed) else None
         fresh_cost = _cost(counts, rates, "input_tokens", "cache_write_tokens", "cache_write_1h_tokens")
@@ -142,29 +155,31 @@ class _Attributor:
         if before and premium:
             miss = Attributed(apportioned=premium) if is_rewritten else Attributed(premium)
             self._found[likely_cause(before, now, dropped), request.turn].add(miss)
-        self._input_cost += _cost(counts, rates, *_INPUT_COUNTS) - premium
+        series.input_cost += _cost(counts, rates, *_INPUT_COUNTS) - premium
         price = InputPrice(read + missed, float(read_rate), float(fresh_rate))
-        self._prompt.send(new, tokens, price, request.turn, is_whole=request.exchange is not None)
+        series.prompt.send(new, tokens, price, request.turn, is_whole=request.exchange is not None)
 
-    def _move_prompt(self, request: BilledRequest) -> tuple[dict[object, list[Piece]], set[Purpose]]:
+    def _move_prompt(
+        self, series: _RequestSeries, request: BilledRequest, ranges: Sequence[Range], added: list[Json]
+    ) -> tuple[dict[object, list[Piece]], set[Purpose]]:
         """Drop what a request no longer carries. Return what is new in it, and the purposes of what has left."""
-        ranges, added = request.reply.sent if request.reply else (), list[Json]()
         parts: list[str] = []
         new: dict[object, list[Piece]] = {}
         if request.exchange:
-            ranges, added = sent_ranges(request.exchange)
             sent = request.exchange.request
             parts = [uuid for uuid in (sent.tools_uuid, sent.instructions_uuid) if uuid]
-            if sent.tools_uuid and sent.tools_uuid not in self._extras:
+            if sent.tools_uuid and sent.tools_uuid not in series.extras:
                 new[sent.tools_uuid] = [definition_of(tool, request.turn) for tool in sent.tools or ()]
-            if sent.instructions_uuid and sent.instructions_uuid not in self._extras:
+            if sent.instructions_uuid and sent.instructions_uuid not in series.extras:
                 new[sent.instructions_uuid] = [Piece(kinds.SYSTEM_PROMPT, size_of(sent.instructions), request.turn)]
         messages = {hash_arguments(each): each for each in added}
-        dropped = self._prompt.drop(self._seqs_in(without(self._ranges, ranges)))
-        dropped |= self._prompt.drop(sorted(self._extras.difference(parts, messages))) & {kinds.SYSTEM_PROMPT}
-        new |= {seq: self._conversation.pieces[seq] for seq in self._seqs_in(without(ranges, self._ranges))}
-        new |= {key: pieces_of(each, request.turn) for key, each in messages.items() if key not in self._extras}
-        self._ranges, self._extras = ranges, {*parts, *messages}
+        dropped = series.prompt.drop(self._seqs_in(without(series.ranges, ranges)))
+        dropped |= series.prompt.drop(sorted(series.extras.difference(parts, messages))) & {kinds.SYSTEM_PROMPT}
+        new |= {seq: self._conversation.pieces[seq] for seq in self._seqs_in(without(ranges, series.ranges))}
+        new |= {key: pieces_of(each, request.turn) for key, each in messages.items() if key not in series.extras}
+        series.ranges, series.extras = ranges, {*parts, *messages}
+        if dropped and any(piece.purpose == kinds.SUMMARY_SENT for pieces in new.values() for piece in pieces):
+            dropped.add(kinds.SUMMARY_SENT)  # a compaction may keep all but the system message
         return new, dropped
 
     def _seqs_in(self, ranges: Sequence[Range]) -> Iterator[int]:

@@ -26,7 +26,7 @@ from eventsink.index.catalog.response_queries import SessionResponses
 from eventsink.index.costs import CostReport, cost_query
 from eventsink.session.many import Names, SkippedSession
 from eventsink.session.state import apply_each
-from eventsink.storage.reader import ignore_lost_tail
+from eventsink.storage.reader import INVALID_RECORD_ERRORS, ignore_lost_tail
 from eventsink.store import EventStore
 
 DEFAULT_TOP = 3
@@ -181,7 +181,10 @@ def _attribute_session(chosen: SessionResponses, prices: PriceBook) -> tuple[Att
     conversation = SessionConversation(chosen.session.id)
     with suppress(SessionNotFoundError, DamagedLogError), chosen.session.read(ignore_lost_tail) as log:
         apply_each(log, log.up_to(chosen.head.seq), conversation.apply)
-    return attribute(conversation, chosen.responses, prices), conversation.turns
+    try:
+        return attribute(conversation, chosen.responses, prices), conversation.turns
+    except INVALID_RECORD_ERRORS:  # a request's `context` may hold any value
+        return attribute(SessionConversation(chosen.session.id), chosen.responses, prices), {}
 
 
 _Key = tuple[str, str | None, str | None]  # a kind, an MCP server, and a part's name or None for the whole driver

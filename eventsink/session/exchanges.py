@@ -132,8 +132,8 @@ def sent_ranges(exchange: Exchange) -> tuple[list[Range], list[Json]]:
         return list(ranges), []
     spans = [range(_count_up_to(lane, first - 1), _count_up_to(lane, last)) for first, last in ranges]
     starts, found = [0, *accumulate(map(len, spans))], []
-    for entry in (entry for entry in entries if isinstance(entry, list) and entry):
-        wanted = range(starts[-1])[entry[0] : entry[1] or None]
+    for start, stop in (entry for entry in entries if isinstance(entry, list) and entry):
+        wanted = range(starts[-1])[start : stop or None]
         for index in range(bisect_right(starts, wanted.start) - 1, bisect_left(starts, wanted.stop)):
             if span := spans[index][max(wanted.start - starts[index], 0) : wanted.stop - starts[index]]:
                 found.append((lane[span[0]].seq or 0, lane[span[-1]].seq or 0))

@@ -215,6 +215,15 @@ def test_a_cache_that_was_written_for_an_hour_lasts_that_long(store, chat, minut
     assert parts(store, "cache_misses") == {cause: (2000 * 19, 0)}
 
 
+def test_a_request_aside_does_not_hide_the_cause_of_a_miss(store, chat):
+    chat.ask(100)
+    chat.reply(sent=SENT, cache_write_tokens=2000)
+    chat.reply(sent={"context": [{"type": "message", "role": "user", "content": "Title?"}]}, model="m2", input_tokens=2)
+    chat.now += timedelta(minutes=6)
+    chat.reply(sent=SENT, cache_write_tokens=2020)
+    assert parts(store, "cache_misses") == {"idle past the cache's lifetime": (22_000, 0)}
+
+
 def test_a_replaced_system_message_is_a_change_of_instructions(store, chat):
     chat.ask(1900, role="system")
     prompt = chat.ask(100)
@@ -235,6 +244,15 @@ def test_a_compaction_ends_the_cost_of_what_it_covers(store, chat):
     chat.reply(cache_write_tokens=2300)
     assert parts(store, "compaction") == {"writing summaries": (27_110, 0), "sending summaries": (0, 2400)}
     assert parts(store, "tool_results") == {"Read": (0, 60_000)}
+    assert parts(store, "cache_misses") == {"compacted or edited history": (0, 22_000)}
+
+
+def test_a_compaction_that_drops_only_the_system_message_is_still_the_cause(store, chat):
+    chat.ask(100, role="system")
+    prompt = chat.ask(2000)
+    chat.reply(cache_write_tokens=2100)
+    chat.add(CompactionBoundary, summary_uuid=chat.ask(50, synthetic=True).uuid, kept_uuids=[prompt.uuid])
+    chat.reply(cache_write_tokens=2050)
     assert parts(store, "cache_misses") == {"compacted or edited history": (0, 22_000)}
 
 
@@ -328,6 +346,11 @@ def test_one_response_that_is_stored_around_its_results_is_one_reply(store, chat
             chat.add(Usage, model="m1", message_uuid=message.uuid, input_tokens=100, output_tokens=20)
         chat.add(ToolResult, tool_call_id=block.id, content=words(100))
     assert parts(store, "tool_calls") == {"Read": (0, 1000), "Grep": (0, 1000)}
+
+
+def test_a_context_that_makes_no_sense_leaves_the_cost_in_the_total(store, chat):
+    chat.reply(sent={"context": [["a"]]}, input_tokens=100)
+    assert parts(store) == {("unexplained", "records that cannot be read"): (2000, 0)}
 
 
 def random_session(rng, chat):
