@@ -37,6 +37,7 @@ bench: .venv/dev .venv/peers/ready $(HISTORY)
 		$(BIN)/python benchmarks/$$name.py && echo || exit; \
 	done
 	$(BIN)/python benchmarks/importing.py $(HISTORY)
+	$(BIN)/python benchmarks/statusline.py $(firstword $(HISTORY))
 
 .venv/peers/ready: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers

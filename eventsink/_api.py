@@ -10,6 +10,7 @@ from eventsink.billing.report import CacheUse as CacheUse
 from eventsink.billing.report import CostRow as CostRow
 from eventsink.billing.totals import CostTotals as CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend as UnitemisedSpend
+from eventsink.billing.windows import CurrentWindow as CurrentWindow
 from eventsink.budgets.budget import Budget as Budget
 from eventsink.budgets.status import BudgetStatus as BudgetStatus
 from eventsink.bus import EventBus as EventBus
@@ -113,6 +114,7 @@ from eventsink.index.search.hits import SearchHit as SearchHit
 from eventsink.index.search.hits import SearchResults as SearchResults
 from eventsink.projections.meta import SessionMeta as SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall as OpenToolCall
+from eventsink.projections.usage_limits import UsageLimit as UsageLimit
 from eventsink.recording.abilities import Abilities as Abilities
 from eventsink.recording.items import Codec as Codec
 from eventsink.recording.recorder import RunRecorder as RunRecorder

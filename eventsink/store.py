@@ -195,7 +195,7 @@ class EventStore:
 
         Args:
             by: What to group by: any of `session`, `day`, `week`, `month`, `model`, `provider`, `workspace`, `agent`,
-                `program`, `project`, `branch` and `tag:KEY`.
+                `program`, `project`, `branch`, `tag:KEY` and `window`, which is five hours long and adds `program`.
             since: The first day to count: a date, or text such as `2026-12-25`, `2026-12`, `7d` or `yesterday`.
             until: The last day to count.
             tz: The time zone in which days begin: an IANA name, `local` or a `tzinfo`.

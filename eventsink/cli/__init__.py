@@ -44,6 +44,7 @@ COMMANDS = {
     "diff": Command("diff", "diff", "Show where two sessions part."),
     "search": Command("search", "search", "Find text in every session's history."),
     "cost": Command("cost", "cost", "Add up tokens and dollars."),
+    "statusline": Command("statusline", "statusline", "Print costs for Claude Code's status line."),
     "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
     "tools": Command("tools", "tools", "Count and time tool calls."),
     "import": Command("transfer", "import_", "Import other programs' transcripts."),

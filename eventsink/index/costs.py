@@ -14,18 +14,31 @@ from eventsink.billing.lower_bounds import LowerBounds
 from eventsink.billing.report import CacheUse, CostRow, Verdict, parse_dollars, sum_of_rows
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend
+from eventsink.billing.windows import CurrentWindow
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import Days, Patterns
+from eventsink.projections.usage_limits import UsageLimit
 from eventsink.session.lineage import with_successors
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.uncounted import UncountedSpend
 from eventsink.storage.backend import Backend
 
 PERIOD_KEYS = ("day", "week", "month")
-GROUP_KEYS = ("session", *PERIOD_KEYS, "model", "provider", "workspace", "agent", "program", "project", "branch")
+GROUP_KEYS = (
+    "session",
+    *PERIOD_KEYS,
+    "window",
+    "model",
+    "provider",
+    "workspace",
+    "agent",
+    "program",
+    "project",
+    "branch",
+)
 Order = Literal["cost", "requests", "tokens"]
 
 _FIGURES: dict[str, Callable[[CostTotals], Decimal | int]] = {
@@ -73,6 +86,8 @@ class CostReport:
         tz: The name of the time zone in which days were counted.
         rest: The sum of the groups that `largest_first` has left out of `rows`, if it has left any out.
         rest_groups: How many groups those are.
+        current_windows: In a report by `window`, each program's five-hour window that is open now.
+        limits: In a report by `window` that has rows of Codex, the usage limits that Codex last reported.
     """
 
     by: tuple[str, ...]
@@ -89,6 +104,8 @@ class CostReport:
     tz: str = "UTC"
     rest: CostRow | None = None
     rest_groups: int = 0
+    current_windows: list[CurrentWindow] = field(default_factory=list)
+    limits: list[UsageLimit] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -124,6 +141,10 @@ class CostReport:
 
     def to_json(self) -> Json:
         """Return the report as `eventsink cost --json` prints it."""
+        windows = {
+            "current_windows": [each.to_json() for each in self.current_windows],
+            "limits": [each.to_json() for each in self.limits],
+        }
         return {
             "rows": [row.keys | row.cost.to_json() for row in self.rows],
             "total": self.total.to_json(),
@@ -138,6 +159,7 @@ class CostReport:
             "unitemised_usd": format_decimal(self.unitemised_usd),
             "inherited": self.inherited.to_json(),
             "tz": self.tz,
+            **(windows if "window" in self.by else {}),
         } | ({"rest": {"groups": self.rest_groups} | self.rest.cost.to_json()} if self.rest else {})
 
 
@@ -160,7 +182,9 @@ def cost_query(
     named = None if sessions is None else with_successors(backend, as_list(sessions) or ())
     keys = None if named is None else {each.key for each in chosen_sessions(backend, named)}
     chosen = SessionFilter(keys, workspace=workspace).where_run(programs, projects, branches)
-    return CostQuery(parse_keys(by), chosen, Days(since, until, tz), Patterns(models), tags or {})
+    if "window" in (groups := parse_keys(by)):  # each program has windows of its own
+        groups = parse_keys([*groups, "program"])
+    return CostQuery(groups, chosen, Days(since, until, tz), Patterns(models), tags or {})
 
 
 def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from eventsink.index.costs import PERIOD_KEYS, CostReport
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import cost_column, cost_label, details_of, dollars, one_line, plural
+from eventsink.render.windows import window_notes
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -84,8 +85,8 @@ def cost_table(
     highest = max((row.cost.cost_usd for row in groups), default=Decimal(0))
     keys = [
         Column(
-            one_line(f"{key} ({report.tz})" if key in PERIOD_KEYS else key),
-            [one_line(row.keys.get(key) or "(none)") for row in groups] + (blank if number else list(sums)),
+            one_line(f"{key} ({report.tz})" if key in (*PERIOD_KEYS, "window") else key),
+            [_key_cell(key, row.keys.get(key)) for row in groups] + (blank if number else list(sums)),
             "text",
             abridge=_short_id if key == "session" else str,
         )
@@ -110,6 +111,12 @@ def cost_table(
     return table_lines([*keys, *figures], room, has_total=True)
 
 
+def _key_cell(key: str, value: str | None) -> str:
+    if key == "window" and value:
+        return value[:16].replace("T", " ")  # the column's title names the zone
+    return one_line(value or "(none)")
+
+
 def cache_summary(report: CostReport) -> list[str]:
     total, cache = report.total, report.cache
     if total.prompt_tokens == total.input_tokens:
@@ -125,7 +132,7 @@ def cache_summary(report: CostReport) -> list[str]:
 
 
 def cost_caveats(report: CostReport) -> list[str]:
-    total, caveats = report.total, []
+    total, caveats = report.total, window_notes(report)
     if total.lower_bound_requests:
         marked = plural(total.lower_bound_requests, "request")
         caveats.append(f"{marked} may have cost more than is recorded, out of {total.requests:,}. A + marks them.")

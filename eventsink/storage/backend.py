@@ -281,7 +281,8 @@ class Backend(Protocol):
         """Return the versions of the sessions with these `keys`, else of those that may have changed since `token`.
 
         Without either, it checks every session. It need not check the keys that are `leased`, which the caller is
-        writing and so knows about. A later call that does not name them makes up for that.
+        writing and so knows about. A later call that does not name them makes up for that. A backend that has a
+        `folder` also takes the `str` of a token, which another process may have stored.
         """
 
     def watch(self) -> Callable[[], bool]:

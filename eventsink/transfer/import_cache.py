@@ -28,15 +28,15 @@ class ImportCache:
     stopped before `assign_payers` had finished, so that the next import runs it.
     """
 
-    def __init__(self, backend: Backend, options: ImportOptions) -> None:
-        self._backend, self._options = backend, options
+    def __init__(self, backend: Backend, options: ImportOptions, document: str = _DOCUMENT) -> None:
+        self._backend, self._options, self._document = backend, options, document
         redaction = [getattr(options.redact, "__qualname__", "")] if options.redact else []
         self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only, *redaction)
         self._entries: dict[str, list[str | int]] = {}
         self._saved_at = time.monotonic()
         self.has_assigned_payers = False
         with suppress(OSError, ValueError, TypeError, KeyError):
-            saved = json.loads(backend.documents.read(_DOCUMENT) or b"{}")
+            saved = json.loads(backend.documents.read(self._document) or b"{}")
             self._entries, self.has_assigned_payers = dict(saved["files"]), saved["settled"] is True
 
     def measure(self, sources: Sequence[Source]) -> tuple[str, int, int]:
@@ -59,6 +59,10 @@ class ImportCache:
                 return self._log_size(sources[0]) >= size
         return False
 
+    def knows(self, sources: Sequence[Source]) -> bool:
+        """Return whether these sources were ever imported, however they have changed since."""
+        return _name_of(sources) in self._entries
+
     def add(self, sources: Sequence[Source], fingerprint: str) -> None:
         """Note that the sources have been imported, and save the cache every few seconds."""
         self._entries[_name_of(sources)] = [fingerprint, self._log_size(sources[0])]
@@ -69,7 +73,7 @@ class ImportCache:
         """Write the cache. A failure is ignored, since it only makes the next import slower."""
         with suppress(OSError):
             saved = {"settled": self.has_assigned_payers, "files": self._entries}
-            self._backend.documents.write(_DOCUMENT, json.dumps(saved).encode(), durable=False)
+            self._backend.documents.write(self._document, json.dumps(saved).encode(), durable=False)
         self._saved_at = time.monotonic()
 
     def _log_size(self, source: Source) -> int:

@@ -32,6 +32,7 @@ from eventsink.transfer.places import FoundSources, SearchPlace, places_to_searc
 from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.staleness import ImportedPlace, note_imported
 from eventsink.transfer.watching import ImportWatch
+from eventsink.transfer.withheld_text import note_withheld
 from eventsink.transfer.workers import ImportJob, Outcome, run_here, run_in_processes
 
 _BYTES_WORTH_A_PROCESS = 8 * 1024 * 1024
@@ -174,6 +175,8 @@ def import_sessions(
             report.unchanged.append(session_id)
         else:
             jobs.append(job)
+    of_claude_code = (id_ for id_, sources in to_merge.items() if any(each.format == "claude-code" for each in sources))
+    note_withheld(backend.documents, of_claude_code, is_withheld=bool(usage_only or redact))
     jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
     if jobs or moved.total() or ((report.unchanged or moved) and not cache.has_assigned_payers):
         cache.has_assigned_payers = False

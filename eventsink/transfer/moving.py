@@ -25,6 +25,7 @@ from eventsink.store import EventStore
 from eventsink.transfer.copying import whole_batches
 from eventsink.transfer.merge import add_tags, tags_not_dropped
 from eventsink.transfer.places import SearchPlace
+from eventsink.transfer.withheld_text import copy_notes
 
 if TYPE_CHECKING:
     from eventsink.postgres.backend import PostgresBackend
@@ -69,6 +70,7 @@ class StoreMove:
     def copy_documents(self) -> None:
         """Copy a collector's pending records, lineages and notes, and its position if every log was copied."""
         source, target = self.source, self._target
+        copy_notes(source.documents, self._store.backend.documents)
         if source.documents.version(PRICE_FILE) and not self._store.prices.path:
             path = str(source.documents.location(PRICE_FILE))
             warn("prices are not imported; name their file in $EVENTSINK_PRICES wherever you write", path=path)

@@ -118,7 +118,8 @@ def test_any_report_equals_a_plain_scan_and_a_fresh_catalogs(tmp_path_factory, s
         whole.update(exact(meta_file(store, session_id)["cost"]))
 
     for _ in range(4):
-        by, tz = rng.sample([*GROUP_KEYS, "tag:who", "tag:step"], rng.randint(0, 4)), rng.choice(ZONES)
+        keys = [key for key in GROUP_KEYS if key != "window"]  # test_windows.py has the scan for that
+        by, tz = rng.sample([*keys, "tag:who", "tag:step"], rng.randint(0, 4)), rng.choice(ZONES)
         options = {"since": date(2010, 11, 7), "until": date(2026, 12, 31), "tags": {"who": "x"}, "workspace": "/a"}
         filters = dict(rng.sample([*options.items(), ("models", "m*"), ("sessions", ["a", "c"])], rng.randint(0, 3)))
         with localcontext(prec=3):

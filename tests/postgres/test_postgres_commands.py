@@ -132,7 +132,7 @@ def test_every_command_names_an_unusable_server_in_one_line(run, root, postgres,
     }
     needs |= {"rewind": "s --turn 1", "fork": "s", "export": "s -o s.html", "rm": "s -y", "import": chat().write()}
     needs |= {name: f"{'s' * (name == 'pull')} --server {nats.url}" for name in ("ship", "collect", "pull")}
-    lines = [f"{name} {needs.get(name, '')}" for name in COMMANDS if name != "pack"]
+    lines = [f"{name} {needs.get(name, '')}" for name in COMMANDS if name not in ("pack", "statusline")]
     try:
         for line in *lines, "tail -f", f"import --watch {needs['import']}", f"ship -f --server {nats.url}":
             status, output = run(url, line)

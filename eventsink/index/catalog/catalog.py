@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -21,6 +22,7 @@ from eventsink.index.catalog.response_queries import SessionResponses, keys_with
 from eventsink.index.catalog.schema import short_hash
 from eventsink.index.catalog.spend_queries import StoredSpend, spend_by_session
 from eventsink.index.catalog.sql import StatementBuilder, all_of
+from eventsink.index.catalog.status_queries import RecentSpend, is_charged_twice, recent_spend
 from eventsink.index.catalog.tool_queries import (
     StoredRuns,
     ToolCounts,
@@ -29,9 +31,12 @@ from eventsink.index.catalog.tool_queries import (
     keys_with_calls,
     runs_of,
 )
+from eventsink.index.catalog.window_queries import latest_codex_sessions, latest_limits
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.index.listing import SessionFilter, SessionList
+from eventsink.index.scope import Days
 from eventsink.projections.meta import SessionMeta
+from eventsink.projections.usage_limits import CODEX
 from eventsink.session.engine import Engine
 from eventsink.session.many import SkippedSession, skipping
 from eventsink.session.state import load_state
@@ -138,6 +143,13 @@ class Catalog(ABC):
             forks = f"SELECT count(*) FROM sessions s WHERE is_fork AND {all_of(sql.sessions(query.sessions))}"
             return None if next(sql.run(forks))[0] else report(sql, skipped)
 
+        if "window" in query.by:  # any session can open a window, so all must be current
+            (found, of_codex), _ = self._ask(
+                lambda sql, skipped: (report(sql, skipped), latest_codex_sessions(sql)), None, progress
+            )
+            has_codex = any(row.keys["program"] == CODEX for row in found.rows)
+            limits = latest_limits(self._backend, of_codex, query.days.zone) if has_codex else []
+            return replace(found, uncounted=uncounted, limits=limits)
         # What a fork inherited depends on the other sessions, so those must be current too.
         alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
         return replace(alone or self._ask(report, None, progress)[0], uncounted=uncounted)
@@ -168,6 +180,27 @@ class Catalog(ABC):
                 yield found
             if progress:
                 progress(done, len(keys))
+
+    def recent_spend(self, program: str, today: Days, seconds: float) -> tuple[RecentSpend, int]:
+        """Return today's spend and the program's window, and how many sessions or causes leave a gap in them.
+
+        Raises `OutOfTimeError` if the rows are still behind after that many `seconds`.
+        """
+        uncounted, deadline = UncountedFinder(self._backend).find(), time.monotonic() + seconds
+
+        def answer(refresh: Refresh) -> tuple[RecentSpend, int]:
+            refresh.deadline = deadline
+            refresh.update_sessions(None)
+            with refresh.reading(None) as sql:
+                lost = self._lost_requests(sql, SessionFilter(), skipped := list(refresh.skipped.values()))
+                return recent_spend(sql, lost, program, today, self._prices), len(skipped) + len(uncounted)
+
+        return self._run(answer)
+
+    def is_charged_twice(self, session_id: str) -> bool:
+        """Return whether a session shares a charge with another, as far as the others' rows have got."""
+        key = session_key(session_id)
+        return self._ask(lambda sql, _: is_charged_twice(sql, key), [key])[0]
 
     def spend(self, keep: Callable[[StoredSpend], T]) -> dict[str, T]:
         """Return what `keep` makes of each readable session's spend, by key. It is called inside a transaction."""

@@ -16,8 +16,11 @@ from eventsink.billing.price_book import PriceBook
 from eventsink.billing.report import cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
+from eventsink.billing.windows import WINDOW_SECONDS, CurrentWindow, start_at
+from eventsink.events.base import now
 from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts
 from eventsink.index.catalog.sql import StatementBuilder, all_of, branch_at
+from eventsink.index.catalog.window_queries import PROGRAM, Starts, all_starts, moment, window_column
 from eventsink.index.costs import CostQuery, CostReport
 from eventsink.session.many import SkippedSession
 
@@ -49,6 +52,7 @@ def cost_report(
     edges = (edge for span in spans for edge in (span.start, span.stop))
     is_by_branch = "branch" in query.by or not query.sessions.branches.matches_all
     is_split = is_by_branch or any(edge % QUARTER_SECONDS for edge in edges)
+    starts = all_starts(sql, lost) if "window" in query.by else {}
 
     @cache
     def day_of_quarter(start: int) -> date:
@@ -67,7 +71,13 @@ def cost_report(
             source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
             source += f" WHERE {sql.among('rowid', lost)}"
         chosen = f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
-        columns = [f"{_column(sql, key, find_day, chosen)} AS key{number}" for number, key in enumerate(query.by)]
+        values = (
+            window_column(sql, starts, query.days.zone, chosen)
+            if key == "window"
+            else _column(sql, key, find_day, chosen)
+            for key in query.by
+        )
+        columns = [f"{value} AS key{number}" for number, value in enumerate(values)]
         keys = [f"key{number}" for number in range(len(columns))]
         grouping = f"GROUP BY {', '.join(keys)} ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}"
         columns += f"count(*) FILTER (WHERE {_MAY_BE_UNPRICED})", sql.sums("r")
@@ -97,7 +107,30 @@ def cost_report(
         unpriced=unpriced_requests(_unpriced_groups(sql, query, lost), prices) if unpriced else [],
         lower_bounds=_lower_bounds(sql, query, lost, whole.cost.lower_bound_requests),
         tz=str(query.days.zone),
+        current_windows=current_windows(sql, query, lost, starts),
     )
+
+
+def current_windows(sql: StatementBuilder, query: CostQuery, lost: list[int], starts: Starts) -> list[CurrentWindow]:
+    """Return the windows that are open now and have responses that pass the query's filters."""
+    windows, zone, second = [], query.days.zone, int(now().timestamp())
+    for program, own_starts in sorted(starts.items()):
+        if (start := start_at(own_starts, second)) is None:
+            continue
+        end = start + WINDOW_SECONDS
+        within, select = (
+            f"time >= {sql.value(start)} AND time < {sql.value(end)}",
+            f"SELECT session, time, {_SPEND_COLUMNS}",
+        )
+        source = f"""({select} FROM responses
+            WHERE NOT inherited AND {within} AND session IN (SELECT session FROM spend WHERE {within})
+            UNION ALL {select} FROM open_requests WHERE {within} AND {sql.among("rowid", lost)})"""
+        chosen = f"FROM {source} r WHERE {PROGRAM} = {sql.text(program)} AND {response_conditions(sql, query, source)}"
+        (row,) = sql.run(f"SELECT min(r.time), {sql.sums('r')} {chosen}")
+        if row[0] is not None and any(amounts := decode_amounts(row)):
+            began, ends, first, as_of = (moment(each, zone) for each in (start, end, row[0], second))
+            windows.append(CurrentWindow(program or None, began, ends, totals_of(amounts), first, as_of))
+    return windows
 
 
 def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], marked: int) -> list[LowerBounds]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,7 +19,9 @@ from eventsink.index.catalog.schema import UUID_INDEX
 from eventsink.index.catalog.session_rows import SessionRows, meta_digest, with_later_fields
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.sqlite_sql import SqliteBuilder
+from eventsink.index.catalog.status_queries import RecentSpend
 from eventsink.index.listing import SessionFilter
+from eventsink.index.scope import Days
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.session.engine import Engine
 from eventsink.session.many import SkippedSession, skipping
@@ -30,6 +33,7 @@ from eventsink.storage.version import Version
 T = TypeVar("T")
 
 _MAX_TRIES = 4
+_BOOKMARK = "cache/catalog-bookmark.json"
 
 
 class Bookmark(NamedTuple):
@@ -158,6 +162,19 @@ class LocalCatalog(Catalog):
         if time.monotonic() > self._save_imported_at:
             self._save_imported()
 
+    def recent_spend(self, program: str, today: Days, seconds: float) -> tuple[RecentSpend, int]:
+        """Carry on from the bookmark that the last such call stored, so that a new process need not check every log."""
+        documents, stored = self._backend.documents, None
+        self._bookmark = self._bookmark or Bookmark("", None)
+        with suppress(OSError, ValueError, TypeError):
+            self._bookmark = Bookmark(*json.loads(stored := documents.read(_BOOKMARK) or b""))
+        answer = super().recent_spend(program, today, seconds)
+        data = json.dumps([self._bookmark.catalog_id, str(self._bookmark.token)]).encode()
+        if data != stored and self._file and self._file.exists() and not self._memory:
+            with suppress(OSError):
+                documents.write(_BOOKMARK, data, durable=False)
+        return answer
+
     def rebuild(self, progress: Progress | None = None) -> list[SkippedSession]:
         self._memory, self._imported = None, []
         if self._file:
@@ -172,6 +189,8 @@ class LocalCatalog(Catalog):
             with database.transaction(write=True) as connection:
                 SqliteBuilder(connection).delete_rows(session.key, is_unread=session.exists())
 
+        with suppress(OSError):
+            self._backend.documents.remove(_BOOKMARK)  # it names the sessions that were being written
         with mutex:
             self._imported = [update for update in self._imported if update.key != session.key]
         if memory := self._memory:

@@ -30,6 +30,10 @@ class CatalogChangedError(Exception):
     """Another thread or process removed rows that a query relied on, so the query must start again."""
 
 
+class OutOfTimeError(Exception):
+    """A refresh has passed its deadline. It has saved what it read, so the next one carries on from there."""
+
+
 class RowState(NamedTuple):
     """This is a session's number, and the state of its log that its rows describe. All are None without rows."""
 
@@ -67,6 +71,7 @@ class Refresh(ABC):
 
     def __init__(self, backend: Backend, progress: Progress | None = None) -> None:
         self.skipped: dict[str, SkippedSession] = {}
+        self.deadline = float("inf")  # by `time.monotonic`
         self._backend, self._progress = backend, progress
         self._done = self._total = 0
 
@@ -152,6 +157,8 @@ class Refresh(ABC):
                 if time.monotonic() > save_at:
                     overtaken += self.save(unsaved, prefix)
                     unsaved, save_at = [], time.monotonic() + SAVE_SECONDS
+                    if time.monotonic() > self.deadline and key != keys[-1]:
+                        raise OutOfTimeError
             keys = overtaken + self.save(unsaved, prefix)
         if keys:
             raise CatalogChangedError

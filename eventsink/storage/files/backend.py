@@ -81,6 +81,8 @@ class FileBackend:
         root = self.folder
         if keys is not None:
             return Changes(root.versions(keys), keys, token)
+        if isinstance(token, str):
+            token = journal.JournalPosition.parse(token)
         with storage_errors("watch", root.path):
             found, is_all, position = journal.read_on(root, cast("journal.JournalPosition | None", token), leased)
         versions = root.versions(found)

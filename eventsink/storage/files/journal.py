@@ -8,6 +8,7 @@ adds `/+<now>` before it begins and `/-<the same>` at the end, since a reader ma
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
@@ -37,6 +38,19 @@ class JournalPosition(NamedTuple):
     held_keys: set[str]  # these can change without a new line, and include the folders that await a copied log
     probe_at: float
     copying_until: int = 0  # if set, a copied session may still be arriving, so the next look is at everything too
+
+    def __str__(self) -> str:
+        return json.dumps(
+            [self.opening.hex(), self.offset, self.folder_time, sorted(self.held_keys), self.copying_until]
+        )
+
+    @classmethod
+    def parse(cls, text: str) -> JournalPosition | None:
+        """Return the position that another process made `text` of, or None if it is garbled. It probes at once."""
+        with suppress(ValueError, TypeError):
+            opening, offset, folder_time, held, until = json.loads(text)
+            return cls(bytes.fromhex(opening), int(offset), int(folder_time), set(map(str, held)), 0, int(until))
+        return None
 
 
 def note_opened(folder: SessionFolder) -> None:

@@ -25,6 +25,7 @@ from eventsink.transfer.backups.documents import copy_lineages, copy_prices, cop
 from eventsink.transfer.backups.folder import BackupFolder, CopyFolder
 from eventsink.transfer.backups.logs import LogBackup
 from eventsink.transfer.backups.report import BackupProblem, BackupReport, NotCopiedError, ProblemKind
+from eventsink.transfer.withheld_text import copy_notes
 
 _TRIES = 5
 
@@ -88,6 +89,7 @@ class _BackupRun:
                 update(target.documents, name, data)
         with self._noting_failure(None):
             copy_prices(source.documents, target.documents)
+            copy_notes(source.documents, target.documents)
         return report
 
     def _replace_copy(self, key: str) -> bool:
