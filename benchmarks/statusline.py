@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 from common import heading, race, row, scratch
-from history import new_id, transcript_lines
+from history import RANDOM, new_id, transcript_lines
 
 
 def command(home: Path, *arguments: object, stdin: str = "", **more: str) -> Callable[[], str]:
@@ -58,6 +58,7 @@ def compare(home: Path, history: Path, megabytes: float) -> str:
 
 
 def main(history: Path) -> None:
+    RANDOM.seed(2)  # or the running session would have the ids of the history's first
     with scratch() as home:
         for arguments in ("import", history / "projects"), ("ls",):
             command(home, sys.executable, "-m", "eventsink", "--root", home / "root", *arguments)()

@@ -55,8 +55,8 @@ def statusline(
 def _read_input() -> Json:
     with suppress(ValueError, RecursionError):
         match None if sys.stdin.isatty() else json.loads(sys.stdin.buffer.read()):
-            case {"transcript_path": str()} as given:
-                return dict(given)
+            case dict(given) if isinstance(given.get("transcript_path"), str):
+                return given
     raise InvalidArgumentError("Standard input must be Claude Code's status-line JSON, with a transcript_path.")
 
 

@@ -53,6 +53,7 @@ def _limit(limits: Json, slot: str, reported_at: datetime, zone: tzinfo) -> Usag
     used, minutes = float(window["used_percent"]), window.get("window_minutes")
     if not 0 <= used < float("inf"):
         raise ValueError(used)
+    resets_at = None
     match window:
         case {"resets_at": str(text)}:
             resets_at = datetime.fromisoformat(text)
@@ -60,8 +61,6 @@ def _limit(limits: Json, slot: str, reported_at: datetime, zone: tzinfo) -> Usag
             resets_at = EPOCH + timedelta(seconds=second)
         case {"resets_in_seconds": int(seconds) | float(seconds)}:
             resets_at = reported_at + timedelta(seconds=seconds)
-        case _:
-            resets_at = None
     return UsageLimit(
         program=CODEX,
         name=str(limits.get("limit_name") or limits.get("limit_id") or CODEX),

@@ -70,7 +70,7 @@ class StoreMove:
     def copy_documents(self) -> None:
         """Copy a collector's pending records, lineages and notes, and its position if every log was copied."""
         source, target = self.source, self._target
-        copy_notes(source.documents, self._store.backend.documents)
+        copy_notes(source.documents, target.documents)
         if source.documents.version(PRICE_FILE) and not self._store.prices.path:
             path = str(source.documents.location(PRICE_FILE))
             warn("prices are not imported; name their file in $EVENTSINK_PRICES wherever you write", path=path)

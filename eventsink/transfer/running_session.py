@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from eventsink.formats.claude_code import IMPORTER
+from eventsink.formats.claude_code.files import recognise
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import Candidate
 from eventsink.session.state import load_state
@@ -20,7 +21,7 @@ _IMPORTERS = {IMPORTER.name: IMPORTER}  # finding it by name would load every ot
 
 def source_of(transcript: Path) -> Source | None:
     """Return the session that a transcript belongs to, or None if Claude Code has written nothing there yet."""
-    return IMPORTER.recognise(Candidate(transcript)) if transcript.is_file() else None
+    return recognise(Candidate(transcript)) if transcript.is_file() else None
 
 
 def import_running(store: EventStore, source: Source, *, usage_only: bool = False) -> list[str]:

@@ -143,10 +143,11 @@ def test_a_resumed_sessions_copy_is_not_charged_again(line):
 @pytest.mark.also_on_postgres
 def test_a_locked_session_shows_what_is_stored(store, line):
     line(main := turn(Transcript()))
-    with store.open(SESSION):
+    with store.internals.writers.borrow(SESSION):
         printed = line(turn(main))
     assert printed.startswith("session $0.30+ · today $0.30+ ")
     assert printed.endswith("not up to date: another process is writing the session")
+    store.close()
     assert line(main).startswith("session $0.60 · ")
 
 

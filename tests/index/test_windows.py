@@ -118,6 +118,8 @@ def test_codexs_latest_limits_are_shown_as_it_reported_them(store, cli, limits, 
         store, [rollout(1, (5, earlier), (10, limits)), rollout(2, (7, earlier), (20, {"primary": None}))]
     )
     record(store, "a", "claude-code", (DAY, 1))
+    for number in range(0 if resets_at else 21):
+        record(store, f"without-limits-{number}", "codex", (DAY + HOUR, 1))
 
     (limit,) = store.costs("window").limits
 

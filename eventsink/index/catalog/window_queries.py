@@ -27,6 +27,7 @@ Starts = Mapping[str, Sequence[int]]  # by program, which is empty for the sessi
 PROGRAM = "coalesce((SELECT program FROM sessions WHERE number = r.session), '')"
 _DAYS_BACK = (2, 30)
 _LATEST_SESSIONS, _LATEST_RECORDS = 20, 1000
+_MOST_SESSIONS, _MOST_RECORDS = 1000, 20_000  # Codex may never have reported a limit, so the search must end
 
 
 def all_starts(sql: StatementBuilder, lost: list[int]) -> Starts:
@@ -62,16 +63,20 @@ def moment(second: int, zone: tzinfo) -> datetime:
 
 
 def latest_codex_sessions(sql: StatementBuilder) -> list[str]:
-    order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT {_LATEST_SESSIONS}"
+    order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT {_MOST_SESSIONS}"
     return [row[0] for row in sql.run(f"SELECT id FROM sessions WHERE program = {sql.text(CODEX)} {order}")]
 
 
 def latest_limits(backend: Backend, session_ids: Sequence[str], zone: tzinfo) -> list[UsageLimit]:
     """Return the last report of each set of limits near the ends of these sessions' logs."""
     latest: dict[str, list[UsageLimit]] = {}
-    for session_id in session_ids:
+    records_read = 0
+    for number, session_id in enumerate(session_ids):
+        if number >= _LATEST_SESSIONS and (latest or records_read > _MOST_RECORDS):
+            break
         with suppress(EventSinkError), backend.session(session_id).read() as log:  # the report names a damaged log
             for record in _last_records(log):
+                records_read += 1
                 if found := list(limits_in(record.fields, zone)):
                     known = latest.setdefault(found[0].name, found)
                     if found[0].reported_at.timestamp() > known[0].reported_at.timestamp():
