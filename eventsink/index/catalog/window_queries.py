@@ -70,9 +70,10 @@ def latest_codex_sessions(sql: StatementBuilder) -> list[str]:
 def latest_limits(backend: Backend, session_ids: Sequence[str], zone: tzinfo) -> list[UsageLimit]:
     """Return the last report of each set of limits near the ends of these sessions' logs."""
     latest: dict[str, list[UsageLimit]] = {}
-    records_read = 0
-    for number, session_id in enumerate(session_ids):
-        if number >= _LATEST_SESSIONS and (latest or records_read > _MOST_RECORDS):
+    records_read = sessions_since_a_find = 0
+    for session_id in session_ids:
+        sessions_since_a_find += bool(latest)  # one that ended earlier can have a later report
+        if sessions_since_a_find > _LATEST_SESSIONS or records_read > _MOST_RECORDS:
             break
         with suppress(EventSinkError), backend.session(session_id).read() as log:  # the report names a damaged log
             for record in _last_records(log):
