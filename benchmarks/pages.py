@@ -22,7 +22,7 @@ from common import heading, make_messages, race, row, scratch, seconds, show_tim
 from importing import Command
 
 import eventsink as es
-from eventsink.render.pages.transcript import draw_items
+from eventsink.render.pages.turns import draw_turn
 from eventsink.transcript.reading import read_turns
 
 MESSAGES, SHORT, LONG = 5000, 2000, 200_000
@@ -143,7 +143,7 @@ def write_session(root: Path, records: int, *, one_turn: bool = False, approvals
 def draw_last_turns(root: Path) -> None:
     with es.EventStore(root).internals.backend.session("s").read() as log:
         turns = read_turns(log, -20)
-        assert len(["".join(draw_items(turn.items)) for turn in turns]) == 20
+        assert len(["".join(draw_turn(turn)) for turn in turns]) == 20
 
 
 def long_session() -> None:

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from datetime import UTC, tzinfo
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, SessionName, complain, ignoring_closed_pipe, open_store, print_records, resolve
+from eventsink.cli.common import (
+    AsJson,
+    SessionName,
+    Zone,
+    complain,
+    ignoring_closed_pipe,
+    open_store,
+    print_records,
+    resolve,
+)
 from eventsink.errors import InvalidArgumentError
+from eventsink.index.scope import parse_zone
 from eventsink.projections.state import SessionState
 from eventsink.render.terminal.lookahead import PlacedEntry, looking_ahead
 from eventsink.render.terminal.screen import Screen
@@ -22,6 +33,7 @@ from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import ignore_lost_tail
 from eventsink.transcript.excerpt import Excerpt, context_records, last_records
+from eventsink.transcript.turn_costs import turn_costs
 
 Full = Annotated[bool, typer.Option("--full", help="Fold nothing, and show bookkeeping records too.")]
 
@@ -40,6 +52,7 @@ def show(
         str | None, typer.Option("--lane", metavar="LANE", help="Only this subagent, by id or name, or `main`.")
     ] = None,
     at: Annotated[int | None, typer.Option(min=1, metavar="SEQ", help="As it stood after this record.")] = None,
+    tz: Zone = "UTC",
     as_json: AsJson = False,
 ) -> None:
     """Print a session's transcript. The numbers in the margin are each record's SEQ.
@@ -49,14 +62,16 @@ def show(
       eventsink show last --last 20
       eventsink show last --context --at 2
     """
-    store = open_store(context)
+    store, zone = open_store(context), parse_zone(tz)
     stored = store.internals.backend.session(resolve(store, session))
     last = last and min(last, sys.maxsize)
     with ignoring_closed_pipe():
         if as_json and not as_context and lane is None and at is None:
             print_records(SessionReader(stored).records(last))
         else:
-            print_session(stored, last=last, full=full, as_context=as_context, lane=lane, at=at, as_json=as_json)
+            print_session(
+                stored, last=last, full=full, as_context=as_context, lane=lane, at=at, zone=zone, as_json=as_json
+            )
 
 
 def print_session(
@@ -67,6 +82,7 @@ def print_session(
     as_context: bool = False,
     lane: str | None = None,
     at: int | None = None,
+    zone: tzinfo = UTC,
     as_json: bool = False,
 ) -> None:
     with stored.read(lambda loss: complain(f"records may be missing: {loss}")) as log:
@@ -96,7 +112,8 @@ def print_session(
     if scope := facts(part, lane and f"lane {agent_id or 'main'}", at and f"as of #{at}"):
         title.append(f"\n{one_line(scope)}", "magenta")
     screen.title(title)
-    printer, reader = TranscriptPrinter(view, None if as_context else excerpt), excerpt.entry_reader()
+    costs = None if as_context else turn_costs(read(), excerpt)
+    printer, reader = TranscriptPrinter(view, None if as_context else excerpt, zone, costs), excerpt.entry_reader()
     for placed in map(PlacedEntry, map(reader.read, read())) if as_context else looking_ahead(read(), reader):
         screen.write(printer.lines(placed))
 

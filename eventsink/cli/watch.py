@@ -22,6 +22,7 @@ from eventsink.cli.common import (
     AsJson,
     SessionName,
     SessionNames,
+    Zone,
     complain,
     exit_if,
     for_each,
@@ -35,6 +36,7 @@ from eventsink.cli.common import (
 )
 from eventsink.cli.show import Full
 from eventsink.errors import InvalidArgumentError
+from eventsink.index.scope import parse_zone
 from eventsink.render.terminal.feed import Feed, paced, written_at
 from eventsink.render.terminal.lookahead import PlacedEntry
 from eventsink.render.terminal.screen import Screen
@@ -44,6 +46,7 @@ from eventsink.storage.chain import Record
 from eventsink.storage.reader import warn_of_lost_tail
 from eventsink.store import EventStore
 from eventsink.transcript.excerpt import Excerpt
+from eventsink.transcript.turn_costs import turn_costs
 
 _MIN_SPEED, _MAX_PAUSE = 0.01, 86_400
 
@@ -56,6 +59,7 @@ def replay(
         float, typer.Option(metavar="SECONDS", help="Cut longer pauses to this, before --speed applies.")
     ] = 2,
     full: Full = False,
+    tz: Zone = "UTC",
     as_json: AsJson = False,
 ) -> None:
     """Play a session in its own rhythm. Nothing is run again.
@@ -68,10 +72,11 @@ def replay(
         raise InvalidArgumentError(f"--speed must be {_MIN_SPEED} or more, not {speed:g}.")
     if not 0 <= max_pause <= _MAX_PAUSE:
         raise InvalidArgumentError(f"--max-pause must be from 0 to {_MAX_PAUSE:,} seconds, not {max_pause:g}.")
-    store = open_store(context)
+    store, zone = open_store(context), parse_zone(tz)
     reader, view = store.session(resolve(store, session)), RecordFilter(full or as_json)
     meta = reader.meta
-    screen, printer, entries = Screen(meta.head.seq), TranscriptPrinter(view, Excerpt()), Excerpt().entry_reader()
+    printer = TranscriptPrinter(view, Excerpt(), zone, None if as_json else turn_costs(reader.records(), Excerpt()))
+    screen, entries = Screen(meta.head.seq), Excerpt().entry_reader()
     with ignoring_closed_pipe(), suppress(KeyboardInterrupt):
         if not as_json:
             screen.title(heading(meta))
@@ -90,6 +95,7 @@ def tail(
     last: Annotated[int, typer.Option("--last", "-n", min=0, metavar="N", help="Begin with the last N records.")] = 10,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new ones until Ctrl-C.")] = False,
     full: Full = False,
+    tz: Zone = "UTC",
     as_json: AsJson = False,
 ) -> None:
     """Print the latest records of some sessions or of all, and with -f, those that other processes then write.
@@ -101,7 +107,7 @@ def tail(
     """
     store, view = open_store(context), RecordFilter(full or as_json)
     chosen = named_sessions(store, sessions)
-    feed = Feed(store.internals.backend, view)
+    feed = Feed(store.internals.backend, view, parse_zone(tz))
     write = partial(_print_json, with_id=len(sessions or ()) != 1) if as_json else feed.show
     with ignoring_closed_pipe(), suppress(KeyboardInterrupt):
         updates = store.follow(chosen) if follow else None  # first, so that nothing falls between past and future

@@ -12,10 +12,19 @@ from eventsink import events as ev
 from eventsink.billing.totals import CostTotals
 from eventsink.render.markdown_text import code_span, escaped, fenced, joined, quoted, rewritten, table_row, verbatim
 from eventsink.render.notes import decided, describe_item
-from eventsink.render.text import cost_label, duration, facts, plural
+from eventsink.render.text import cost_label, duration, facts, heading_of, plural
 from eventsink.session.verify import Verification
-from eventsink.transcript.items import CallItem, MessageItem, SubagentItem, TranscriptItem, TranscriptTurn, busy_time
+from eventsink.transcript.items import (
+    CallItem,
+    MessageItem,
+    NoteItem,
+    SubagentItem,
+    TranscriptItem,
+    TranscriptTurn,
+    busy_time,
+)
 from eventsink.transcript.reading import VerifiedTranscript
+from eventsink.transcript.voices import voice_of
 
 _MAX_LABEL, _MAX_GIST = 120, 60
 _MAX_FINDINGS = 20
@@ -43,7 +52,7 @@ def _spaced(blocks: Blocks) -> Iterator[str]:
 
 def _header(transcript: VerifiedTranscript) -> Iterator[str]:
     meta, cost = transcript.meta, transcript.meta.cost
-    yield f"# {_gist(meta.name or meta.goal or meta.id, _MAX_LABEL) or 'Session'}"
+    yield f"# {_gist(heading_of(meta, transcript.prompts()), _MAX_LABEL) or 'Session'}"
     tokens = f"{cost.prompt_tokens:,} in ({cost.cache_read_tokens:,} cached), {cost.output_tokens:,} out"
     details = {
         "Session": code_span(meta.id),
@@ -112,7 +121,9 @@ def _items(items: Iterable[TranscriptItem]) -> Blocks:
         if passage and not (isinstance(item, MessageItem) and _continues(passage[-1], item)):
             yield from _passage(passage)
             passage = []
-        if isinstance(item, MessageItem):
+        if isinstance(item, MessageItem) and voice_of(item.message) == "noise":
+            yield _passage([item])  # Markdown cannot fold, so it is set aside as a quotation
+        elif isinstance(item, MessageItem):
             passage.append(item)
         elif isinstance(item, CallItem):
             yield from _call(item)
@@ -122,6 +133,8 @@ def _items(items: Iterable[TranscriptItem]) -> Blocks:
             wording = describe_item(item)
             yield f"#### {_NOTE_TITLES.get(wording.kind, '')}{escaped(wording.sentence)}"
             yield _value(wording.detail)
+            if isinstance(item, NoteItem) and item.summary:
+                yield _passage([item.summary], "Summary")
     if passage:
         yield from _passage(passage)
 
@@ -143,11 +156,11 @@ def _speaker(item: MessageItem) -> str:
     )
 
 
-def _passage(passage: list[MessageItem]) -> Blocks:
+def _passage(passage: list[MessageItem], title: str = "") -> Blocks:
     cost, message = CostTotals(), passage[0].message
     for item in passage:
         cost.add(item.cost or CostTotals())
-    yield f"### {facts(_speaker(passage[0]), _spent(cost))}"
+    yield f"### {facts(title or _speaker(passage[0]), _spent(cost))}"
     for part in (part for item in passage for part in item.parts):
         if isinstance(part, CallItem):
             yield from _call(part)
@@ -165,11 +178,12 @@ def _call(call: CallItem) -> Blocks:
     outcome = run.outcome.replace("_", " ")
     yield "#### " + facts(
         f"Tool {code_span(run.tool, _MAX_LABEL)}",
-        f"**{outcome}**" if call.failed else outcome,
+        f"**{outcome}**" if call.failed or run.outcome == "rejected" else outcome,
         took is not None and "about " * is_estimated + duration(took),
     )
     yield from _arguments(call.arguments)
-    if decision := run.decision:
+    yield from (escaped(describe_item(step).sentence) for step in call.steps)
+    if (decision := run.decision) and not any(step.tool for step in call.steps):
         yield f"Decision: {escaped(decided(decision.decision, decision.by, decision.reason))}"
     yield from map(_subagent, call.subagents)
     if result := call.result:

@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 from eventsink import events as ev
 from eventsink.render.text import as_json, facts, plural
+from eventsink.transcript.entries import asks_for_approval
 from eventsink.transcript.items import DamageItem, NoteItem
 
 NoteKind = Literal["compaction", "rewind", "interrupt", "approval", "damage", "change", "label", "data"]
 
 _MAX_RANGES = 6
+_PLAIN_REASONS = ("approval", "tool_approval")  # these add nothing to "approval asked"
 _REQUEST_ENDINGS = {"refused": "was refused", "error": "failed", "interrupted": "was cancelled", "lost": "was lost"}
 
 
@@ -35,28 +37,30 @@ class Wording(NamedTuple):
 
 def describe_item(item: NoteItem | DamageItem) -> Wording:
     if isinstance(item, NoteItem):
-        return describe(item.event, item.moved)
+        return describe(item.event, item.moved, item.tool)
     if item.lost:
         return Wording("damage", f"{plural(item.lost, 'record')} cannot be read here")
     return Wording("damage", "This record's fields do not fit its type")
 
 
-def describe(event: ev.Event, moved: tuple[int, int] = (0, 0)) -> Wording:
-    """Return the words for an event. `moved` counts the messages that left the context and those that came back."""
+def describe(event: ev.Event, moved: tuple[int, int] = (0, 0), tool: str | None = None) -> Wording:
+    """Return the words for an event. `moved` and `tool` are as a `NoteItem` has them."""
     match event:
         case ev.CompactionBoundary():
             return _compaction(event)
         case ev.ContextSet():
             return _context_change(event, moved)
-        case ev.Interrupt(reason=reason):
+        case ev.Interrupt(reason=reason) if asks_for_approval(event):
             tools = ", ".join(call.name for call in event.pending_tool_calls)
-            waiting = tools and f"waiting: {tools}"
-            line = facts(f"interrupt: {reason}", waiting)
-            return Wording("interrupt", f"Interrupted: {reason}{_bracketed(waiting)}", line, "yellow")
+            why = "" if reason in _PLAIN_REASONS else _bracketed(reason)
+            return _both("approval", f"approval asked for {tools}{why}", "yellow")
+        case ev.Interrupt(reason=reason):
+            return Wording("interrupt", f"Interrupted: {reason}", f"interrupt: {reason}", "yellow")
         case ev.InterruptCleared():
             return _both("change", decided("resumed", event.by), "yellow")
         case ev.Approval():
-            return Wording("approval", f"Call {event.tool_call_id} {decided(event.decision, event.by, event.reason)}")
+            call = f"Call to {tool}" if tool else f"Call {event.tool_call_id}"
+            return Wording("approval", f"{call} {decided(event.decision, event.by, event.reason)}")
         case ev.ToolResult():
             return Wording("data", f"An earlier result of {event.tool_name or event.tool_call_id}", detail=event.text)
         case ev.ModelChange():

@@ -9,7 +9,9 @@ from datetime import timedelta
 from decimal import Decimal
 
 from eventsink.billing.totals import CostTotals
+from eventsink.formats.common.naming import first_words
 from eventsink.projections.meta import SessionMeta
+from eventsink.transcript.voices import typed_words
 
 # Control codes, line separators, the marks that reverse text direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,8 +37,22 @@ def as_json(value: object) -> str:
 
 
 def title_of(meta: SessionMeta) -> str:
-    """Return what to call a session in a list. It is empty if the session has no words."""
-    return meta.name or meta.goal or ""
+    """Return what to call a session in a list. It is empty if the session has no words.
+
+    A session that nobody named is called by the start of its first prompt. Where that is a coding agent's markup, the
+    title is what the person typed in that prompt, or else in the last one.
+    """
+    name, first = meta.name or "", meta.first_prompt or ""
+    if first.startswith(name) and (words := typed_words(first)) != first:
+        return first_words(words or meta.goal or typed_words(meta.last_prompt or ""))
+    return name or meta.goal or ""
+
+
+def heading_of(meta: SessionMeta, prompts: Iterable[str]) -> str:
+    """Return a transcript's title. `prompts` are read only if the session has no name of its own."""
+    if meta.name and not (meta.first_prompt or "").startswith(meta.name):
+        return meta.name
+    return next(filter(str.strip, map(typed_words, prompts)), "") or title_of(meta) or meta.id
 
 
 def details_of(meta: SessionMeta) -> dict[str, str | None]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from eventsink.billing.totals import USAGE_TYPES
-from eventsink.events import Event, UnknownEvent
+from eventsink.events import CompactionBoundary, Event, Interrupt, Message, UnknownEvent
 from eventsink.events.codec import from_record
 from eventsink.events.flags import is_internal
 from eventsink.events.values import Json
@@ -23,6 +22,7 @@ _BOOKKEEPING_TYPES = frozenset(
     | {"model_request", "request_details", "request_part", "request_progress"}
 )
 _NOT_A_MESSAGE = -1
+_UNPARSED = UnknownEvent.model_construct(type="unparsed")
 
 
 def is_bookkeeping(record: Json) -> bool:
@@ -34,6 +34,18 @@ def is_bookkeeping(record: Json) -> bool:
     if record["type"] == "custom":
         return record.get("data") is None
     return record["type"] in _BOOKKEEPING_TYPES
+
+
+def asks_for_approval(event: Event) -> bool:
+    """Return whether an event is a pause for a decision on some calls. That is no failure, as other interrupts are."""
+    return isinstance(event, Interrupt) and bool(event.pending_tool_calls)
+
+
+def is_summary(message: Message, boundary: CompactionBoundary) -> bool:
+    """Return whether a message is a compaction's summary and nothing more, so that it is shown with the compaction."""
+    is_prompt = message.role == "user" and not message.synthetic and not message.agent_id
+    is_named = message.uuid == boundary.summary_uuid and message.agent_id == boundary.agent_id
+    return is_named and not is_prompt and not message.tool_calls
 
 
 def billed_uuid(record: Json) -> str | None:
@@ -110,7 +122,16 @@ class EntryReader:
         self._earlier: dict[str, list[str]] = {}
 
     def read(self, record: Record) -> TranscriptEntry:
-        fields, event = ParsedRecord.of(record.fields)
+        entry = self.skim(*ParsedRecord.of(record.fields))
+        if not isinstance(entry.event, UnknownEvent):
+            try:
+                entry.runs = self._runs.apply(entry.fields, record.offset)
+            except (ValueError, TypeError):  # a result whose times cannot be read answers no call
+                entry.runs = []
+        return entry
+
+    def skim(self, fields: Json, event: Event = _UNPARSED) -> TranscriptEntry:
+        """Work out only a record's turn and the turn that pays for it, which needs no parsing."""
         if starts_turn(fields):
             self._turn, self._early, self._earlier = self._turn + 1, {}, self._early
         entry, uuid = TranscriptEntry(fields, event, self._turn, [], self._turn_of), fields["uuid"]
@@ -122,10 +143,10 @@ class EntryReader:
                 self._turn_of[each] = self._turn
         elif fields["type"] != "tool_result":
             self._turn_of[uuid] = _NOT_A_MESSAGE
-        if not isinstance(event, UnknownEvent):
-            with suppress(ValueError, TypeError):  # a result whose times cannot be read answers no call
-                entry.runs = self._runs.apply(fields, record.offset)
         return entry
+
+    def turn_of(self, uuid: str) -> int:
+        return self._turn_of[uuid]
 
     def _charge(self, entry: TranscriptEntry) -> None:
         """Charge a response, with its corrections, to the turn of its message, however late it was stored.

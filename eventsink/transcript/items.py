@@ -37,7 +37,10 @@ class BilledResponse:
 
 @dataclass(slots=True, eq=False)
 class CallItem:
-    """A call item is a tool call. Its `run` has the tool's name, the outcome, the timing and the decision on it."""
+    """A call item is a tool call. Its `run` has the tool's name, the outcome, the timing and the decision on it.
+
+    `steps` are what came between the call and its result: the request for approval, the decision and the resumption.
+    """
 
     load: LoadRecord
     place: Place
@@ -45,6 +48,7 @@ class CallItem:
     result_offset: int | None = None
     finished_at: datetime | None = None
     subagents: tuple[SubagentItem, ...] = ()
+    steps: tuple[NoteItem, ...] = ()
 
     @property
     def seq(self) -> int:
@@ -63,7 +67,8 @@ class CallItem:
 
     @property
     def failed(self) -> bool:
-        return self.run.outcome not in ("ok", "awaiting_approval")
+        """A call has failed if it ended in an error or never ended. A rejection is a decision, not a failure."""
+        return self.run.outcome not in ("ok", "awaiting_approval", "rejected")
 
 
 @dataclass(slots=True, eq=False)
@@ -107,13 +112,18 @@ class MessageItem:
 class NoteItem:
     """A note item is any other record that a reader should see.
 
-    For a change of context, `moved` counts the messages that left the context and those that came back.
+    Attributes:
+        moved: For a change of context, how many messages left the context and how many came back.
+        tool: For an approval, the name of the tool.
+        summary: For a compaction, its summary, if that is stored in the same turn.
     """
 
     load: LoadRecord
     seq: int
     offset: int
     moved: tuple[int, int] = (0, 0)
+    tool: str | None = None
+    summary: MessageItem | None = None
 
     @property
     def event(self) -> ev.Event:
@@ -208,8 +218,10 @@ def walk(items: Iterable[TranscriptItem]) -> Iterator[TranscriptItem]:
         yield item
         if isinstance(item, MessageItem) and item.calls:
             yield from walk(item.calls)
-        elif isinstance(item, CallItem) and item.subagents:
-            yield from walk(item.subagents)
+        elif isinstance(item, CallItem) and (item.steps or item.subagents):
+            yield from walk((*item.steps, *item.subagents))
+        elif isinstance(item, NoteItem) and item.summary:
+            yield item.summary
         elif isinstance(item, SubagentItem):
             yield from walk(item.items)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from operator import attrgetter
@@ -24,6 +25,7 @@ from eventsink.transcript.entries import (
     TranscriptEntry,
     billed_uuid,
     is_bookkeeping,
+    is_summary,
     response_uuid,
 )
 from eventsink.transcript.items import (
@@ -35,6 +37,7 @@ from eventsink.transcript.items import (
     NoteItem,
     Place,
     SubagentItem,
+    TranscriptItem,
     TranscriptTurn,
     cost_of,
 )
@@ -109,6 +112,9 @@ class TranscriptModel(Projection):
         self._unnamed: set[str] = set()
         self._starters: defaultdict[int, deque[CallItem]] = defaultdict(lambda: deque(maxlen=_MAX_STARTERS))
         self._prompts: dict[CallItem, set[int]] = {}
+        self._turn_start = 0  # the `seq` of its prompt
+        self._paused: dict[str | None, ToolRun] = {}  # by lane, the last call that the open interrupt asks about
+        self._awaited_summaries: dict[str | None, tuple[NoteItem, ev.CompactionBoundary]] = {}
 
     def turns(self, first: int = 0, last: int | None = None) -> list[TranscriptTurn]:
         """Return the turns numbered `first` to `last`, both included. An empty turn 0 is left out."""
@@ -132,24 +138,26 @@ class TranscriptModel(Projection):
         if not self._given_load:
             self._kept[offset] = ParsedRecord(entry.fields, entry.event)
         if entry.turn != self._turn.number:
-            self._start_turn(entry.turn)
+            self._start_turn(entry.turn, seq)
         if self._first_turn:
             self._note_call_ids(entry)
         if amount:
             self._charge(entry, amount, offset)
         self._add(entry, NoteItem(self.load, seq, offset), context)
 
-    def _start_turn(self, number: int) -> None:
-        self._turn = TranscriptTurn(number)
+    def _start_turn(self, number: int, seq: int) -> None:
+        self._turn, self._turn_start = TranscriptTurn(number), seq
         self._turns.append(self._turn)
         for of_last_turn in (self._subagents, self._unnamed, self._starters, self._prompts):
             of_last_turn.clear()
+        self._paused, self._awaited_summaries = {}, {}
 
     def _add(self, entry: TranscriptEntry, note: NoteItem, context: list[Range]) -> None:
         """Add the items that an entry stands for. `note` is used if it has no better form."""
         event, is_wanted = entry.event, not is_bookkeeping(entry.fields)
         if isinstance(event, ev.ToolResult | ev.Approval | ev.InterruptCleared):
             self._lanes[event.agent_id].idle_since = event.ts
+        step_of = None
         match event:
             case ev.Message():
                 return self._add_message(event, entry, note.offset)
@@ -161,7 +169,16 @@ class TranscriptModel(Projection):
                 self._early_approvals[event.tool_call_id] = note, self._place(event)
             case ev.Approval() if not entry.runs[0].asked:
                 return None  # nobody was kept waiting, and the call shows the decision
+            case ev.Approval():
+                step_of, note.tool = entry.runs[0], entry.runs[0].tool
+            case ev.InterruptCleared():
+                step_of = self._paused.pop(event.agent_id, None)
+            case ev.CompactionBoundary():
+                self._find_summary(note, event)
             case ev.Interrupt():
+                self._paused.pop(event.agent_id, None)
+                if entry.runs:
+                    step_of, self._paused[event.agent_id] = entry.runs[0], entry.runs[-1]
                 for run in entry.runs:
                     if run not in self._calls:
                         self._place(event).items.append(self._new_call(run, self._place(event)))
@@ -170,10 +187,22 @@ class TranscriptModel(Projection):
                 is_wanted = any(note.moved)
             case ev.SessionFinished(status="completed"):  # the session's status says so
                 is_wanted = False
-        if is_wanted:
+        if step_of and step_of.key[0] >= self._turn_start and not step_of.answer:
+            self._calls[step_of].steps += (note,)
+        elif is_wanted:
             self._place(event).items.append(note)
         self.left_out += not is_wanted
         return None
+
+    def _find_summary(self, note: NoteItem, boundary: ev.CompactionBoundary) -> None:
+        """Move a compaction's summary to it, or wait for the summary if it is yet to come."""
+        item = self._messages.get(boundary.summary_uuid or "")
+        if item is None:
+            self._awaited_summaries[boundary.summary_uuid] = note, boundary
+        elif item.seq > self._turn_start and is_summary(item.message, boundary):
+            with suppress(StopIteration):  # an earlier compaction has taken it
+                _replace(item.place.items, item, ())
+                note.summary = item
 
     def _add_message(self, message: ev.Message, entry: TranscriptEntry, offset: int) -> None:
         place, lane = self._place(message), self._lanes[message.agent_id]
@@ -184,7 +213,11 @@ class TranscriptModel(Projection):
         lane.idle_since = message.ts
         if place is self._turn and self._turn.number and not place.items:
             self._turn.prompt = item
-        place.items.append(item)
+        awaited = self._awaited_summaries.pop(message.uuid, None)
+        if awaited and is_summary(message, awaited[1]):
+            awaited[0].summary = item
+        else:
+            place.items.append(item)
         lane.messages.append(item)
         for uuid in entry.claimed:
             response = self._responses[uuid]
@@ -194,15 +227,19 @@ class TranscriptModel(Projection):
             item.responses += (response,)
 
     def _new_call(self, run: ToolRun, place: Place) -> CallItem:
+        steps: tuple[NoteItem, ...] = ()
         if moved := self._calls.get(run):  # an interrupt told of the call first, and now its message has come
-            _replace(moved.place.items, moved, moved.subagents)
+            steps, stay = (moved.steps, ()) if run.key[0] >= self._turn_start else ((), moved.steps)
+            left: list[TranscriptItem] = [*stay, *moved.subagents]
+            _replace(moved.place.items, moved, left)
             if moved in (starters := self._starters[_depth(moved.place)]):
                 starters.remove(moved)
         if run.decision and run.id in self._early_approvals:
             note, its_place = self._early_approvals.pop(run.id)
+            note.tool = run.tool
             if not run.asked:  # the call shows the decision
                 _replace(its_place.items, note, ())
-        call = self._calls[run] = CallItem(self.load, place, run)
+        call = self._calls[run] = CallItem(self.load, place, run, steps=steps)
         if _depth(place) < _MAX_DEPTH:
             self._starters[_depth(place)].append(call)
         return call

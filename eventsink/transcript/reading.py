@@ -40,6 +40,9 @@ class VerifiedTranscript:
     verification: Verification
     left_out: int
 
+    def prompts(self) -> Iterator[str]:
+        return (turn.prompt.message.text for turn in self.turns if turn.prompt)
+
 
 @contextmanager
 def open_transcript(session: StoredSession) -> Iterator[VerifiedTranscript]:

@@ -69,7 +69,7 @@ def test_each_result_stands_beside_its_call(show, emit):
         "s",
         "active · mine · 1 turn · 4 messages · $0.2500",
         "",
-        "    ── turn 1 ──",
+        "    ── turn 1 · $0.2500 ──",
         "  2 user  2026-01-05 12:00:00 UTC",
         "    Look.",
         "",
@@ -92,7 +92,7 @@ def test_a_result_does_not_move_past_an_interrupt(show, emit):
     assert "awaiting approval" in show()
 
     emit("s", es.Approval(tool_call_id="a", decision="rejected", by="ops"), es.InterruptCleared(), result("a", "no"))
-    assert re.search(r"(?s)result at #6.*interrupt: approval.*rejected by ops.*resumed.*✗ rejected · search", show())
+    assert re.search(r"(?s)result at #6.*approval asked for search.*rejected by ops.*resumed.*✗ rejected · search", show())
 
 
 def test_subagents_are_indented_and_keep_their_own_results(show, emit):

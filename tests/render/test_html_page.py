@@ -71,7 +71,7 @@ def call(call_id, name, **arguments):
 @pytest.fixture
 def story(emit):
     filler = "\n\n".join(["Some words."] * 40)
-    emit("s", user("Fix the **total**"), assistant([es.Thinking(thinking="Floats, surely."), call("t", "test")]))
+    emit("s", user("Fix it"), assistant([es.Thinking(thinking="It is the **total**."), call("t", "test")]))
     emit("s", es.ToolResult(tool_call_id="t", content="line\n" * 300 + "needle: 0.30000004", is_error=True))
     emit("s", assistant([call("e", "edit", path="a.py", old="float(x)", new="Decimal(x)")]))
     emit("s", es.Interrupt(reason="approval", pending_tool_calls=[call("e", "edit")]))
@@ -175,7 +175,9 @@ def test_the_page_shows_what_happened_and_what_it_cost(story, open_page):
     expect(page.locator(".totals data")).to_have_text(["$0.1000", "$0.2000", "unpriced"])
     assert sum(Decimal(each.get_attribute("value")) for each in page.locator(".totals data").all()) == Decimal("0.3")
     expect(page.locator(".diff > *")).to_have_text(["float(x)", "Decimal(x)"])
-    expect(page.locator(".note > span")).to_contain_text(["Interrupted", "approved by user", "Resumed", "compacted"])
+    expect(page.locator(".note > span")).to_contain_text(
+        ["Approval asked for edit", "Call to edit approved by user", "Resumed", "compacted"]
+    )
     expect(page.locator(".charts figure")).to_have_count(3)
     page.locator("main img").scroll_into_view_if_needed()
     expect(page.locator("main img")).to_have_js_property("naturalWidth", 1)
@@ -227,7 +229,7 @@ def test_filters_keep_what_they_name(story, open_page):
     for label, names in [
         ("Failures", ["test", "grep"]),
         ("Edits", ["edit"]),
-        ("Subagents", ["grep"]),
+        ("Subagents", ["delegate", "grep"]),
         ("delegate (1)", ["delegate"]),
         ("Conversation", []),
     ]:

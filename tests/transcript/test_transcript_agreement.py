@@ -43,10 +43,10 @@ def plain(item):
     if isinstance(item, MessageItem):
         return item.message, item.cost, item.dropped, [plain(call) for call in item.calls]
     if isinstance(item, CallItem):
-        return astuple(item.run), item.arguments, item.result, [plain(each) for each in item.subagents]
+        return astuple(item.run), item.arguments, item.result, [plain(each) for each in item.steps + item.subagents]
     if isinstance(item, SubagentItem):
         return item.agent_id, item.name, item.cost, [plain(each) for each in item.items]
-    return item.seq, describe_item(item)
+    return item.seq, describe_item(item), getattr(item, "summary", None) and plain(item.summary)
 
 
 def plain_turns(turns):
@@ -144,11 +144,13 @@ def test_the_views_agree_on_each_turns_cost_and_each_calls_outcome(store, emit, 
     terminal, markdown, page = views()
 
     assert terminal_costs(terminal) == markdown_costs(markdown) == page_costs(page)
+    headed = {int(n): Decimal(cost) for n, cost in re.findall(r"── turn (\d+) · \$([\d.]+)", terminal)}
+    assert headed == {turn: cost for turn, cost in page_costs(page).items() if turn}
     assert sum(page_costs(page).values()) == store.session("s").meta.cost.cost_usd
     audited = {call.tool: call.outcome.replace("_", " ") for call in es.ToolAudit(store).calls()}
     made = {tool: outcome for tool, outcome in audited.items() if re.fullmatch(r"tool\d+", tool)}
     on_page = re.findall(
-        r'data-tool="(tool\d+)"[^>]*>\n<summary>.*?(?:label="(ok)">✓|>([a-z ]+))</span></span></s', page
+        r'data-tool="(tool\d+)"[^>]*><summary>.*?(?:label="(ok)">✓|>([a-z ]+))</span> ?</span></s', page
     )
     assert {tool: ok or other for tool, ok, other in on_page} == made
     assert dict(re.findall(r"#### Tool `(tool\d+)` · \**([a-z]+(?: approval)?)", markdown)) == made

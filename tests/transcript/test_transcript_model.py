@@ -15,6 +15,7 @@ from eventsink.billing.totals import CostTotals
 from eventsink.render.notes import describe_item
 from eventsink.render.pages import content
 from eventsink.render.pages.arguments import lay_out
+from eventsink.render.pages.markdown_parser import parsed_html
 from eventsink.transcript.items import CallItem, DamageItem, MessageItem, NoteItem, SubagentItem, busy_time, walk
 from eventsink.transcript.reading import open_transcript
 
@@ -234,7 +235,7 @@ def test_only_a_plain_edit_becomes_a_diff(arguments, diff, fields):
 
 @given(st.lists(st.sampled_from([*'ab é1\n\n\t*_`|-=#>[]()<&"\\~:!', "\n\nword", "\nword"])).map("".join))
 def test_the_quick_way_through_markdown_gives_what_the_parser_gives(text):
-    assert content.markdown("So" + text) == content._PARSER.render("So" + text)
+    assert content.markdown("So" + text) == parsed_html("So" + text)
 
 
 @pytest.mark.parametrize("opening", [">", "- ", "[", "**a "])

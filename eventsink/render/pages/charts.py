@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import NamedTuple
 
 from eventsink.render.text import cost_label, duration, plural
@@ -15,6 +15,7 @@ from eventsink.transcript.items import ACTIVITIES, Activity, TranscriptTurn, bus
 
 WIDTH, HEIGHT = 1000, 100
 _MIN_WIDTH = 1.5  # so that a quick call can still be seen
+_MAX_LABELS = 12  # of two digits, which fit on a phone
 _MIN_BARS = 8  # so that one turn does not fill the chart
 
 
@@ -76,19 +77,30 @@ def timeline(turns: Sequence[TurnFigures], rows: Sequence[str]) -> TurnChart:
 def cost_per_turn(turns: Sequence[TurnFigures]) -> TurnChart:
     """Chart a bar for each turn. It has another colour if any response in the turn has no price."""
 
-    def places() -> Iterator[tuple[TurnFigures, float, float]]:
-        return _columns(turns, lambda each: bool(each.turn.number or each.turn.cost.requests), _MIN_BARS)
-
     highest = max((each.turn.cost.cost_usd for each in turns), default=0)
     bars: dict[str, list[str]] = {"model": [], "unpriced": []}
-    for figures, x, width in places():
+    for figures, x, width in _bars(turns):
         cost = figures.turn.cost
         if cost.cost_usd > 0 or cost.unpriced_requests:
             height = max(float(cost.cost_usd / highest) * HEIGHT if highest > 0 else 0, 3)
             box = _box(x + 0.12 * width, HEIGHT - height, max(0.76 * width, _MIN_WIDTH), height)
             bars["unpriced" if cost.unpriced_requests else "model"].append(box)
-    columns = ((each.turn.number, x, width, cost_label(each.turn.cost)) for each, x, width in places())
+    columns = ((each.turn.number, x, width, cost_label(each.turn.cost)) for each, x, width in _bars(turns))
     return TurnChart("The cost of each turn", columns, {name: "".join(boxes) for name, boxes in bars.items()})
+
+
+def turn_labels(turns: Sequence[TurnFigures]) -> list[tuple[int, float]]:
+    """Return the turn numbers to write under the cost bars, each with its place as a percentage of the width."""
+    last = turns[-1].turn.number if turns else 0
+    most = _MAX_LABELS * 2 // max(len(str(last)), 2)
+    steps = (each * 10**power for power in count() for each in (1, 2, 5))
+    step = next(step for step in steps if len(turns) <= step * most)
+    places = ((each.turn.number, round(100 * (x + width / 2) / WIDTH, 1)) for each, x, width in _bars(turns))
+    return [place for place in places if place[0] % step == 0]
+
+
+def _bars(turns: Sequence[TurnFigures]) -> Iterator[tuple[TurnFigures, float, float]]:
+    return _columns(turns, lambda each: bool(each.turn.number or each.turn.cost.requests), _MIN_BARS)
 
 
 def context_size(turns: Sequence[TurnFigures]) -> TurnChart | None:

@@ -20,7 +20,7 @@ class Fold(NamedTuple):
     width: int
 
 
-SPEECH, OUTPUT, ASIDE = Fold(150, 30, 5000), Fold(6, 3, 240), Fold(4, 0, 320)
+SPEECH, SUMMARY, OUTPUT, ASIDE = Fold(150, 30, 5000), Fold(20, 5, 1000), Fold(6, 3, 240), Fold(4, 0, 320)
 
 
 def folded(text: str, fold: Fold | None, style: str = "") -> Text:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 
 from rich.text import Text
 
@@ -26,8 +26,8 @@ _MAX_SESSIONS, _MAX_UUIDS = 256, 2000  # how many sessions it remembers, and how
 class Feed:
     """A feed prints records, and names the session whenever that changes. Each has its own turns and running cost."""
 
-    def __init__(self, backend: Backend, view: RecordFilter) -> None:
-        self._backend, self._view, self._screen = backend, view, Screen()
+    def __init__(self, backend: Backend, view: RecordFilter, zone: tzinfo = UTC) -> None:
+        self._backend, self._view, self._zone, self._screen = backend, view, zone, Screen()
         self._sessions: BoundedDict[str, tuple[EntryReader, TranscriptPrinter]] = BoundedDict(_MAX_SESSIONS)
         self._current: str | None = None
 
@@ -56,7 +56,7 @@ class Feed:
             with self._backend.session(session_id).read(ignore_lost_tail) as log:  # the caller has reported it
                 meta = load_state(log).meta
                 excerpt = last_records(log, meta, 1, lambda record: record["seq"] <= seq, will_grow=True)
-        return excerpt.entry_reader(_MAX_UUIDS), TranscriptPrinter(self._view, excerpt)
+        return excerpt.entry_reader(_MAX_UUIDS), TranscriptPrinter(self._view, excerpt, self._zone)
 
 
 def written_at(record: Record) -> datetime:

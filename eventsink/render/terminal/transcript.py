@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import UTC, date, tzinfo
 
 from rich.text import Text
 
@@ -19,14 +19,15 @@ from eventsink.render.terminal import content
 from eventsink.render.terminal.lookahead import PlacedEntry
 from eventsink.render.terminal.screen import BLANK, Line
 from eventsink.render.text import as_json, cost_label, dollars, duration, facts, one_line, plural
-from eventsink.transcript.entries import TranscriptEntry, is_bookkeeping
+from eventsink.transcript.entries import TranscriptEntry, is_bookkeeping, is_summary
 from eventsink.transcript.excerpt import MAX_CALLS, Excerpt
+from eventsink.transcript.voices import topic_of, voice_of
 
 _ROLE_STYLES = {"user": "bold cyan", "assistant": "bold green"}
 _OUTCOMES = {"ok": ("✓", "green"), "error": ("✗", "red")}
 _NO_RESULT = {"unanswered": "no result", "awaiting_approval": "awaiting approval", "rejected": "rejected, no result"}
 _BAR = "  │ "
-_MAX_NOTE, _MAX_REMINDER = 200, 50
+_MAX_NOTE, _MAX_NOISE, _MAX_REMINDER = 200, 80, 50
 
 
 def heading(meta: SessionMeta) -> Text:
@@ -55,11 +56,24 @@ class RecordFilter:
 class TranscriptPrinter:
     """A printer turns the entries of an excerpt, given in order, into lines.
 
-    Without an `excerpt` it prints no turn numbers and no costs, which suits a context.
+    Args:
+        view: What to show.
+        excerpt: Where the entries begin. Without one it prints no turn numbers and no costs, which suits a context.
+        zone: The time zone of the times.
+        turn_costs: What each turn cost in the end. Without them, each usage says what its turn has cost so far.
     """
 
-    def __init__(self, view: RecordFilter, excerpt: Excerpt | None) -> None:
-        self._view, self._excerpt = view, excerpt
+    def __init__(
+        self,
+        view: RecordFilter,
+        excerpt: Excerpt | None,
+        zone: tzinfo = UTC,
+        turn_costs: Mapping[int, CostTotals] | None = None,
+    ) -> None:
+        self._view, self._excerpt, self._zone, self._turn_costs = view, excerpt, zone, turn_costs
+        self._turn_so_far: CostTotals | None = None  # known once the turn's prompt has been seen
+        self._compaction: ev.CompactionBoundary | None = None  # the latest, and below, the latest noise
+        self._noise: ev.Message | None = None
         self._total = replace(excerpt.cost) if excerpt else None
         self._speaker: object = None
         self._lane: str | None = None
@@ -74,7 +88,9 @@ class TranscriptPrinter:
     def lines(self, placed: PlacedEntry) -> Iterator[Line]:
         entry = placed.entry
         if self._total and is_charged(entry.fields):
-            self._total.add(CostTotals.of(entry.fields))
+            self._total.add(amount := CostTotals.of(entry.fields))
+            if self._turn_so_far and entry.charged_turn == entry.turn and not self._lacks_message_of(entry):
+                self._turn_so_far.add(amount)
         if placed.is_moved or not self._view.shows(entry.fields):
             return
         event = entry.event
@@ -87,8 +103,34 @@ class TranscriptPrinter:
                 yield Line(Text(one_line(name), "bold blue"), in_subagent=True)
             elif not isinstance(event, ev.Message):
                 yield BLANK
-        for line in self._message(event, placed) if isinstance(event, ev.Message) else self._describe(entry):
+        for line in self._lines_of(placed):
             yield line._replace(in_subagent=True) if event.agent_id else line
+
+    def _lines_of(self, placed: PlacedEntry) -> Iterator[Line]:
+        match event := placed.entry.event:
+            case ev.Message() if self._compaction and is_summary(event, self._compaction):
+                yield from self._summary(event)
+            case ev.Message() if self._excerpt and not self._view.full and voice_of(event) == "noise":
+                self._noise = event
+                words = facts("from the runtime" if event.role == "user" else event.role, topic_of(event))
+                yield Line(Text(f"{one_line(words, _MAX_NOISE)} (--full)", "dim"), event.seq)
+            case ev.Message():
+                yield from self._message(event, placed)
+            case ev.CompactionBoundary():
+                self._compaction = event
+                yield from self._describe(placed.entry)
+                if (summary := placed.summary or self._noise) and is_summary(summary, event):
+                    yield from self._summary(summary)
+            case _:
+                yield from self._describe(placed.entry)
+
+    def _summary(self, message: ev.Message) -> Iterator[Line]:
+        self._speaker = None
+        yield Line(Text("summary", "bold magenta"), message.seq)
+        yield Line(self._fold(message.text or "(not recorded)", content.SUMMARY), bar=_BAR)
+
+    def _lacks_message_of(self, entry: TranscriptEntry) -> bool:
+        return bool(self._excerpt and self._excerpt.lacks_message_of(entry))
 
     def _describe(self, entry: TranscriptEntry, is_beside_call: bool = False) -> Iterator[Line]:
         event = entry.event
@@ -122,10 +164,12 @@ class TranscriptPrinter:
             what = facts("correction", model, event.reason, change)
         if event.inherited:
             return facts(what, "inherited, not charged")
-        if self._excerpt and self._excerpt.lacks_message_of(entry):
+        if self._lacks_message_of(entry):
             what = facts(what, "charged to its message's turn")
         elif entry.charged_turn != entry.turn:
             what = facts(what, f"charged to turn {entry.charged_turn}")
+        elif self._turn_so_far:
+            what = facts(what, f"turn {cost_label(self._turn_so_far)}")
         return facts(what, f"total {cost_label(total)}")
 
     def _message(self, message: ev.Message, placed: PlacedEntry) -> Iterator[Line]:
@@ -133,7 +177,10 @@ class TranscriptPrinter:
         if self._total and starts_turn(entry.fields):
             self._speaker = None
             yield BLANK
-            yield Line(Text(facts(f"turn {entry.turn}", message.inherited and "inherited"), "bold"), is_rule=True)
+            self._turn_so_far = CostTotals() if self._turn_costs is None else None
+            cost = (self._turn_costs or {}).get(entry.turn)
+            words = facts(f"turn {entry.turn}", message.inherited and "inherited", cost and cost_label(cost))
+            yield Line(Text(words, "bold"), is_rule=True)
         elif self._speaker != _speaker_of(message) and not message.agent_id:
             yield BLANK
         seq = message.seq
@@ -148,8 +195,8 @@ class TranscriptPrinter:
             yield Line(Text("(empty)", "dim"), seq)
 
     def _byline(self, message: ev.Message) -> Text:
-        moment = message.ts
-        time = f"{moment:%H:%M:%S}" if moment.date() == self._day else f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+        moment = message.ts.astimezone(self._zone)
+        time = f"{moment:%H:%M:%S}" if moment.date() == self._day else f"{moment:%Y-%m-%d %H:%M:%S} {self._zone}"
         self._day = moment.date()
         style = "bold magenta" if message.synthetic else _ROLE_STYLES.get(message.role, "bold magenta")
         details = facts(not message.agent_id and message.agent, message.synthetic and "from the runtime", time)
@@ -163,7 +210,7 @@ class TranscriptPrinter:
                 case ev.Text(text=""):
                     pass
                 case ev.Text():
-                    yield Line(self._fold(block.text, fold), is_markdown=True)
+                    yield Line(self._fold(block.text, fold), is_markdown=voice_of(message) == "model")
                 case ev.Thinking():
                     thought = f"thinking: {block.thinking or '(not recorded)'}"
                     yield Line(self._fold(thought, content.ASIDE, "dim italic"))

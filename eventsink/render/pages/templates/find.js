@@ -1,5 +1,3 @@
-"use strict";
-
 /** Finds text under `root`, folded or not. It marks matches with highlights, and never changes the page's text. */
 class Finder {
   static MOST_HIGHLIGHTS = 1000;
@@ -9,6 +7,11 @@ class Finder {
     this.root = root;
     this.matches = [];
     this.position = -1;
+  }
+
+  /** Makes the next search read the text again. */
+  forgetText() {
+    this.nodes = null;
   }
 
   /** All the text as one string, so that a match can run across bold or code. */
@@ -40,15 +43,21 @@ class Finder {
     }
   }
 
-  /** Leaves only the matches whose element passes `test`. */
+  /** Leaves only the matches whose element passes `test`, and returns how many it took away. */
   narrow(test) {
+    const before = this.matches.length;
     this.matches = this.matches.filter((match) => test(this.element(match)));
+    return before - this.matches.length;
   }
 
   /** Moves on by `step` matches, round the ends, and returns the range that it comes to. */
   move(step) {
     const count = this.matches.length;
-    this.position = count ? (Math.max(this.position, step < 0 ? 0 : -1) + step + count) % count : -1;
+    return this.moveTo(count ? (Math.max(this.position, step < 0 ? 0 : -1) + step + count) % count : -1);
+  }
+
+  moveTo(position) {
+    this.position = position;
     const first = Math.max(0, this.position - Finder.MOST_HIGHLIGHTS / 2);
     const ranges = this.matches.slice(first, first + Finder.MOST_HIGHLIGHTS).map((match) => this.range(match));
     const current = ranges[this.position - first];

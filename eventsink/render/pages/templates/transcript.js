@@ -3,7 +3,8 @@ const byId = (id) => document.getElementById(id);
 const [main, findBox, filterBox] = ["transcript", "find", "filter"].map(byId);
 const all = (selector) => [...main.querySelectorAll(selector)];
 const finder = new Finder(main);
-const TOOLBAR_HEIGHT = 70;
+const toolbar = document.querySelector(".toolbar");
+const readingLine = () => toolbar.offsetHeight + 24;
 
 // Filter
 
@@ -15,12 +16,15 @@ const FILTERS = {
   failures: matching(".failed, .note.damage, .note.interrupt"),
   edits: matching(".edit"),
   thinking: matching(".thinking"),
-  subagents: matching(".subagent"),
+  subagents: matching(".starter, .subagent"),
   matches: () => finder.matches.map((match) => finder.element(match).closest(".unit")).filter(Boolean),
   tool: () => all(".call").filter((call) => call.dataset.tool === filterBox.selectedOptions[0].dataset.tool),
 };
 
 const isShown = (element) => !main.classList.contains("filtered") || element.closest(".kept") !== null;
+
+const isOnPage = (element) => isShown(element) || element.classList.contains("around-kept");
+const shownTurns = () => all(main.classList.contains("filtered") ? ":scope > .around-kept" : ":scope > .turn");
 
 function applyFilter() {
   for (const unit of all(".kept, .around-kept")) unit.classList.remove("kept", "around-kept");
@@ -37,26 +41,69 @@ function applyFilter() {
   byId("nothing").hidden = kept?.length !== 0;
 }
 
+/** What the reader was looking at when the filter changed. It is kept until they move, so that a change can be undone. */
+let place;
+
+function currentPlace() {
+  const turn = firstBelow(shownTurns(), readingLine());
+  if (!turn || main.getBoundingClientRect().top > readingLine()) return null;
+  const parts = [...turn.querySelectorAll(":scope > .unit")].filter(isOnPage);
+  const isAtStart = turn.getBoundingClientRect().top >= 0;
+  const element = (!isAtStart && firstBelow(parts, readingLine())) || turn;
+  return { element, top: element.getBoundingClientRect().top };
+}
+
+function nearestOnPage(element) {
+  const follows = (each) => element.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING;
+  const beside = [...element.closest(".turn").querySelectorAll(":scope > .unit")].filter(isOnPage);
+  const candidates = beside.length ? beside : shownTurns();
+  return candidates.find(follows) ?? candidates.at(-1);
+}
+
+function keepingPlace(change) {
+  if (hasReaderMoved || !place) place = currentPlace();
+  change();
+  if (!place) return;
+  const element = isOnPage(place.element) ? place.element : nearestOnPage(place.element);
+  const top = element === place.element ? place.top : readingLine();
+  keepAiming(() => element && scrollBy(0, element.getBoundingClientRect().top - top));
+}
+
 // Find
 
 let searched = "";
 
+/** Applies the find and the filter, and does not scroll. */
 function refresh() {
+  const [current] = (searched === findBox.value && finder.matches[finder.position]) || [];
   searched = findBox.value;
   finder.search(searched);
   applyFilter();
-  finder.narrow(isShown);
+  const hidden = finder.narrow(isShown);
+  byId("filtered-out").hidden = !hidden;
+  byId("filtered-out").textContent = `The filter hides ${hidden.toLocaleString()} match${hidden === 1 ? "" : "es"}. Show all`;
+  countMatches(finder.moveTo(finder.matches.findIndex(([start]) => start === current)));
+}
+
+function countMatches(current) {
+  const count = finder.matches.length;
+  const total = count.toLocaleString() + (count === Finder.MOST_MATCHES ? "+" : "");
+  const none = searched.trim() && (byId("filtered-out").hidden ? "No match" : "None shown");
+  byId("found").value = current ? `${(finder.position + 1).toLocaleString()} of ${total}` : count ? `${total} found` : none;
+}
+
+function find() {
+  if (!findBox.value.trim()) return keepingPlace(refresh);
+  refresh();
   showMatch(1);
 }
 
 function showMatch(step) {
   const range = finder.move(step);
-  const count = finder.matches.length;
-  const total = count.toLocaleString() + (count === Finder.MOST_MATCHES ? "+" : "");
-  byId("found").value = range ? `${(finder.position + 1).toLocaleString()} of ${total}` : searched && "No match";
+  countMatches(range);
   if (!range) return;
   const element = range.startContainer.parentElement;
-  reveal(element, () => {
+  goTo(element, () => {
     element.scrollIntoView({ block: "center" });
     // The match may lie deep in a long output that scrolls by itself.
     for (let box = element; box !== main; box = box.parentElement) {
@@ -74,17 +121,18 @@ function clear() {
 
 // Moving about
 
-let nextAim;
+/** The turn that the page last went to. The last turns cannot reach the top of the screen, and are marked all the same. */
+let aimedTurn;
 
-/** A long page guesses the size of what it has not drawn yet, so this aims again over the next few frames. */
-function reveal(element, aim = () => element.scrollIntoView()) {
-  for (let fold = element; (fold = fold.closest("details")); fold = fold.parentElement) fold.open = true;
-  const aimFor = (frames) => {
-    aim();
-    if (frames) nextAim = requestAnimationFrame(() => aimFor(frames - 1));
-  };
-  cancelAnimationFrame(nextAim);
-  aimFor(main.classList.contains("long") ? 6 : 0);
+function goTo(element, aim) {
+  [place, aimedTurn] = [null, element.closest(".turn")];
+  reveal(element, aim);
+  markCurrentTurn();
+}
+
+function goToEnd() {
+  place = aimedTurn = null;
+  keepAiming(() => scrollTo(0, document.documentElement.scrollHeight));
 }
 
 /** A record that is not shown, such as a usage, leads to the nearest earlier one that is. */
@@ -94,12 +142,15 @@ function recordAtOrBefore(seq) {
   return records.findLast((each) => number(each) <= seq) ?? records[0];
 }
 
-function followLink() {
-  const id = location.hash.slice(1);
+function followLink(hash = location.hash) {
+  const id = hash.slice(1);
   const target = byId(id) ?? (/^r\d+$/.test(id) ? recordAtOrBefore(Number(id.slice(1))) : null);
   if (!target || !main.contains(target)) return;
-  if (!isShown(target) && !target.classList.contains("around-kept")) clear();
-  reveal(target);
+  if (target !== main && !isOnPage(target)) {
+    filterBox.value = "all";
+    refresh();
+  }
+  goTo(target);
 }
 
 /** Goes on from the one that has the focus if that is on the screen, and otherwise from the top of the screen. */
@@ -109,29 +160,26 @@ function stepThrough(elements, step) {
   let index = focused + step;
   if (focused < 0 || box(elements[focused]).bottom < 0 || box(elements[focused]).top > innerHeight) {
     const top = (element) => Math.max(box(element).top, element.closest(".turn").getBoundingClientRect().top);
-    const next = elements.findIndex((each) => top(each) > TOOLBAR_HEIGHT);
+    const next = elements.findIndex((each) => top(each) > readingLine());
     index = (next < 0 ? elements.length : next) - (step < 0 ? 1 : 0);
   }
   const target = elements[index];
   if (!target) return;
-  reveal(target);
+  goTo(target);
   (target.querySelector(":scope > summary") ?? target).focus({ preventScroll: true });
 }
 
-const stepTurns = (step) => stepThrough(all(main.classList.contains("filtered") ? ".turn.around-kept" : ".turn"), step);
+const stepTurns = (step) => stepThrough(shownTurns(), step);
 const stepFailures = (step) => stepThrough(all(".failed").filter(isShown), step);
 
-const turnsInView = new Set();
-
-/** The entries give only what has changed, so a turn that stays in view while the next one leaves is not among them. */
-function markCurrentTurn(entries) {
-  for (const { target, isIntersecting } of entries) turnsInView[isIntersecting ? "add" : "delete"](target);
-  const turn = [...turnsInView].at(-1);
-  if (!turn) return;
+function markCurrentTurn() {
+  const turn = (!hasReaderMoved && !place && aimedTurn) || firstBelow(shownTurns(), readingLine());
   const list = document.querySelector("nav ol");
-  list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-  const link = list.querySelector(`[href="#${turn.id}"]`);
-  link.setAttribute("aria-current", "true");
+  const [marked, link] = ["[aria-current]", `[href="#${turn?.id}"]`].map((each) => list.querySelector(each));
+  if (link === marked) return;
+  marked?.removeAttribute("aria-current");
+  link?.setAttribute("aria-current", "true");
+  if (!link || list.matches(":hover")) return; // the list must not move under the pointer
   list.scrollTop += link.getBoundingClientRect().top - list.getBoundingClientRect().top - list.clientHeight / 2;
 }
 
@@ -141,12 +189,6 @@ function toggleFolds() {
   const open = byId("unfold").getAttribute("aria-pressed") !== "true";
   byId("unfold").setAttribute("aria-pressed", open);
   for (const fold of all("details")) fold.open = open;
-}
-
-function toggleTheme() {
-  const { dataset } = document.documentElement;
-  const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  dataset.theme = isDark ? "light" : "dark";
 }
 
 const KEYS = new Map(
@@ -161,38 +203,67 @@ const KEYS = new Map(
     F: () => stepFailures(-1),
     u: toggleFolds,
     t: toggleTheme,
+    End: goToEnd,
   }),
 );
 
+const scrollsByItself = (element) => main.contains(element) && getComputedStyle(element).overflowY === "auto";
+
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  if (event.key === "Escape" && !byId("keys").matches(":popover-open")) {
-    clear();
-    findBox.blur();
-  } else if (event.target === findBox) {
-    if (event.key !== "Enter") return;
-    if (findBox.value === searched) showMatch(event.shiftKey ? -1 : 1);
-    else refresh();
-  } else if (event.target !== filterBox && KEYS.has(event.key)) {
+  const { key, target } = event;
+  const isBox = target === findBox || target === filterBox;
+  if (!isBox && ((event.ctrlKey && key === "End") || (event.metaKey && key === "ArrowDown"))) {
     event.preventDefault();
-    KEYS.get(event.key)();
+    goToEnd();
   }
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+  if (key === "Escape" && !byId("keys").matches(":popover-open")) {
+    keepingPlace(clear);
+    if (isBox) target.blur();
+  } else if (key === "Enter" && (target === findBox || target === main)) {
+    if (findBox.value === searched) showMatch(event.shiftKey ? -1 : 1);
+    else find();
+    if (finder.matches.length) main.focus({ preventScroll: true }); // so that `n` is a key again, not a letter
+  } else if (!isBox && KEYS.has(key) && !(key === "End" && scrollsByItself(target))) {
+    event.preventDefault();
+    KEYS.get(key)();
+  }
+});
+
+// A link to the address that the page has already causes no `hashchange`.
+addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (link.dataset.filter) {
+    filterBox.value = link.dataset.filter;
+    refresh();
+  }
+  followLink(link.getAttribute("href"));
 });
 
 let typing;
 findBox.addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(() => findBox.value !== searched && refresh(), 200);
+  typing = setTimeout(() => findBox.value !== searched && find(), 200);
 });
-filterBox.addEventListener("change", refresh);
+filterBox.addEventListener("change", () => keepingPlace(refresh));
+byId("filtered-out").addEventListener("click", () => {
+  filterBox.value = "all";
+  find();
+});
 byId("next").addEventListener("click", () => showMatch(1));
 byId("previous").addEventListener("click", () => showMatch(-1));
 byId("unfold").addEventListener("click", toggleFolds);
 byId("theme").addEventListener("click", toggleTheme);
-addEventListener("hashchange", followLink);
+addEventListener("hashchange", () => followLink());
+addEventListener("scroll", markCurrentTurn);
 
-const turnWatcher = new IntersectionObserver(markCurrentTurn, { rootMargin: "-12% 0px -87% 0px" });
-for (const turn of all(".turn")) turnWatcher.observe(turn);
-document.querySelector(".toolbar").hidden = false;
+// Turns may be added or replaced while the page is open.
+new MutationObserver(() => {
+  finder.forgetText();
+  refresh();
+}).observe(main, { childList: true });
+
+toolbar.hidden = false;
 byId("outline").open = !matchMedia("(max-width: 56rem)").matches;
 followLink();
