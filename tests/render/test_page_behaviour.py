@@ -161,7 +161,8 @@ def test_a_turn_that_is_added_later_is_filtered_and_found(page):
 
     page.evaluate("""() => {
         const last = document.getElementById("turn-80");
-        last.insertAdjacentHTML("afterend", last.outerHTML.replaceAll("turn-80", "turn-81").replace(/[a-z-]*kept/g, ""));
+        const copy = last.outerHTML.replaceAll("turn-80", "turn-81").replace(/[a-z-]*kept/g, "");
+        last.insertAdjacentHTML("afterend", copy);
     }""")
 
     assert texts(page, "#found, #turn-81 .said") == ["1 of 2", "Prompt 80"]
