@@ -24,7 +24,7 @@ def voice_of(message: ev.Message) -> Voice:
     the rest of what it adds, such as a command's output or a request to carry on.
     """
     if message.role == "assistant":
-        return "model"
+        return "runtime" if message.synthetic and not message.tool_calls else "model"
     if message.role == "user" and not message.synthetic:
         return "person"
     text = message.text

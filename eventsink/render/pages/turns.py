@@ -133,7 +133,7 @@ def _message(item: MessageItem, before: MessageItem | None, zone: tzinfo) -> Ite
         name = message.agent if message.agent and not message.agent_id else "Assistant"
         yield f'<div class="who aside">{_safe(name)} <span>{_safe(message.model or "")}</span></div>'
     if is_folded := voice in ("runtime", "noise"):
-        label = "From the runtime" if message.role == "user" else message.role.capitalize()
+        label = "From the runtime" if message.role in ("user", "assistant") else message.role.capitalize()
         yield _fold("quiet unit", label, topic_of(message) if voice == "noise" else message.text)
     for part in item.parts:
         if isinstance(part, CallItem):
