@@ -166,6 +166,25 @@ def test_the_command_under_a_list_gives_the_sessions_that_were_left_out(emit, sh
         assert (listed[: len(named)], sum(listed[len(named) :])) == (named, rest), anchor
 
 
+def test_each_program_has_its_own_windows_which_lead_to_their_sessions(emit, show, cli, tab):
+    emit("a", es.SessionUpdated(program="claude-code"), spend(100), spend(3, 1))
+    for i in range(12):
+        emit(f"s{i}", es.SessionUpdated(program="codex"), spend(2))
+    show("window", tz="Asia/Tokyo")
+
+    assert texts(tab, "#time h2") == ["Spend by day (Asia/Tokyo) and model"]
+    assert texts(tab, "#by-window > table tr > :first-child")[:4] == [
+        "window (Asia/Tokyo)",
+        "2026-12-26 08:00 · claude-code",
+        "2026-12-26 08:00 · codex",
+        "2026-12-27 08:00 · claude-code",
+    ]
+    tab.get_by_role("link", name="08:00 · codex").click()
+    assert amounts(tab, ":target") == [*[2] * 10, 4, 24]
+    listed = cli(*shlex.split(tab.text_content(":target .command"))[1:], "--json")
+    assert len([row for row in json.loads(listed.stdout)["rows"] if row["program"] == "codex"]) == 12
+
+
 def test_an_age_is_shown_as_the_date_that_it_meant(emit, show, tab):
     show(since="7d", until="2999-02")
     since, until = texts(tab, ".scope .badge")
