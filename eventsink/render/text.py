@@ -15,10 +15,13 @@ from eventsink.transcript.voices import typed_words
 
 # Control codes, line separators, the marks that reverse text direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_BYTES = bytes(code for code in range(128) if _UNPRINTABLE.match(chr(code)))
 
 
 def printable(text: str) -> str:
     """Replace each character that a terminal would act on with a visible escape."""
+    if text.isascii() and len(text.encode().translate(None, _CONTROL_BYTES)) == len(text):  # many times as fast
+        return text
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 

@@ -143,7 +143,8 @@ class TranscriptModel(Projection):
             self._note_call_ids(entry)
         if amount:
             self._charge(entry, amount, offset)
-        self._add(entry, NoteItem(self.load, seq, offset), context)
+        if not amount or type(entry.event) is ev.UnknownEvent:
+            self._add(entry, NoteItem(self.load, seq, offset), context)
 
     def _start_turn(self, number: int, seq: int) -> None:
         self._turn, self._turn_start = TranscriptTurn(number), seq
@@ -163,8 +164,6 @@ class TranscriptModel(Projection):
                 return self._add_message(event, entry, note.offset)
             case ev.ToolResult() if entry.runs:
                 return self._add_result(event, entry.runs[0], note.offset)
-            case ev.Usage() | ev.UsageCorrection():
-                return None
             case ev.Approval() if not entry.runs:
                 self._early_approvals[event.tool_call_id] = note, self._place(event)
             case ev.Approval() if not entry.runs[0].asked:

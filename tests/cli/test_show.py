@@ -92,7 +92,9 @@ def test_a_result_does_not_move_past_an_interrupt(show, emit):
     assert "awaiting approval" in show()
 
     emit("s", es.Approval(tool_call_id="a", decision="rejected", by="ops"), es.InterruptCleared(), result("a", "no"))
-    assert re.search(r"(?s)result at #6.*approval asked for search.*rejected by ops.*resumed.*✗ rejected · search", show())
+    assert re.search(
+        r"(?s)result at #6.*approval asked for search.*rejected by ops.*resumed.*✗ rejected · search", show()
+    )
 
 
 def test_subagents_are_indented_and_keep_their_own_results(show, emit):

@@ -12,15 +12,16 @@ _WORDS = r"(?:[^\W\d_]|\*\*\w|`[^`\n])[^\n]*"
 _BLOCK = re.compile(
     rf"(?:(?P<hashes>#{{1,6}}) (?P<heading>(?=[^\n]*[^#\s] *$){_WORDS})"
     r"|```(?P<language>[a-z0-9]*)\n(?P<code>(?:(?! *```)[^\n]*\n)*)```"
-    rf"|(?P<bullets>- {_WORDS}(?:\n- {_WORDS})*)(?=\n*\Z|\n\n+[^-\n])"
-    rf"|(?P<numbers>1\. {_WORDS}(?:\n\d{{1,3}}\. {_WORDS})*)(?=\n*\Z|\n\n+[^\d\n])"
-    rf"|(?P<paragraph>{_WORDS}(?:\n{_WORDS})*)"
+    rf"|(?P<bullets>- {_WORDS}(?:\n- {_WORDS})*)(?=\n*\Z|\n\n+(?:[^-\n ]| [^- ]))"
+    rf"|(?P<numbers>1\. {_WORDS}(?:\n\d{{1,3}}\. {_WORDS})*)(?=\n*\Z|\n\n+(?:[^\d\n ]| [^\d ]))"
+    rf"|(?P<paragraph> {{0,3}}{_WORDS}(?:\n {{0,3}}{_WORDS})*)"
     r")(?:\n+|\Z)",
     re.MULTILINE,
 )
 _CODE = re.compile(r"(?<!`)`([^`\s](?:[^`]*[^`\s])?)`(?!`)")
 _BOLD = re.compile(r"(?<![^\s(])\*\*([^\W_](?:[^*]*[^*\s])?)\*\*(?=[\s:,.;)]|\Z)")
 _OTHER_MARKS = re.compile(r"[\\`*\[~]|&(?=\S)|<(?=\S)|_(?:(?![^\W_])|(?<![^\W_]_))")
+_ANY_MARK = re.compile(r"[\\`*\[~&<_]")
 _ODD_SPACE = re.compile(r"[^\S \n]")
 
 
@@ -61,7 +62,10 @@ def _block(block: re.Match[str]) -> str:
 def _inline(line: str) -> str:
     if "\t" in line:
         raise _NotPlainError
-    pieces = _CODE.split(line.rstrip(" ")) if "`" in line else [line.rstrip(" ")]
+    line = line.strip(" ")
+    if not _ANY_MARK.search(line):
+        return _escaped(line)
+    pieces = _CODE.split(line)
     # Bold is matched between code spans, so a mark that touches one has a neighbour that cannot be seen here.
     if len(pieces) > 1 and ("*`" in line or "`*" in line):
         raise _NotPlainError

@@ -27,12 +27,14 @@ def transcript_page(transcript: VerifiedTranscript, zone: tzinfo = UTC) -> Itera
     """Yield the page in pieces, none longer than one block of a message or one call. Its times are in `zone`."""
     turns = [charts.TurnFigures.of(turn) for turn in transcript.turns]
     for piece in _frame(transcript, turns, zone):
-        before, mark, after = piece.partition(_TURNS)
+        if _TURNS not in piece:
+            yield piece
+            continue
+        before, after = str(piece).split(_TURNS)
         yield before
-        if mark:
-            for figures in turns:
-                yield from draw_turn(figures.turn, zone, figures)
-            yield after
+        for figures in turns:
+            yield from draw_turn(figures.turn, zone, figures)
+        yield after
 
 
 def _frame(transcript: VerifiedTranscript, turns: list[charts.TurnFigures], zone: tzinfo) -> Iterator[str]:
