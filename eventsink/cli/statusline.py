@@ -22,8 +22,9 @@ from eventsink.index.catalog.refresh import OutOfTimeError
 from eventsink.index.scope import Days
 from eventsink.render.text import cost_label, one_line, plural
 from eventsink.render.windows import estimate, time_left
+from eventsink.retention import is_gone
 from eventsink.store import EventStore
-from eventsink.transfer.running_session import import_running, is_deleted, source_of
+from eventsink.transfer.running_session import import_running, source_of
 
 CATCH_UP_SECONDS = 2.0
 _CENTS = 2
@@ -63,7 +64,7 @@ def _read_input() -> Json:
 def _parts(store: EventStore, given: Json, today: Days, usage_only: bool) -> Iterator[str]:
     session_id, problems = _update(store, given, usage_only)
     catalog, is_behind = store.internals.catalog, bool(problems)
-    if session_id and is_deleted(store.internals.backend.session(session_id)):
+    if session_id and is_gone(store.internals.backend.session(session_id)):
         yield "session deleted"
     else:
         listed = catalog.meta_of([session_id] if session_id else [])

@@ -8,6 +8,7 @@ from eventsink.formats.claude_code import IMPORTER
 from eventsink.formats.claude_code.files import recognise
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import Candidate
+from eventsink.retention import is_gone
 from eventsink.session.state import load_state
 from eventsink.storage.backend import StoredSession
 from eventsink.store import EventStore
@@ -31,7 +32,7 @@ def import_running(store: EventStore, source: Source, *, usage_only: bool = Fals
     """
     backend, writers = store.internals.backend, store.internals.writers
     session = backend.session(source.session_id)
-    if is_deleted(session):
+    if is_gone(session):
         return []
     options, cache = _prepare(store, usage_only or is_noted_as_withheld(backend.documents, session.id))
     if not options.usage_only and _lacks_text(session, is_known=cache.knows([source])):
@@ -43,7 +44,7 @@ def import_running(store: EventStore, source: Source, *, usage_only: bool = Fals
 
     try:
         with writers.borrow(session.id, _LOCK_SECONDS) as engine, store.internals.catalog.keeping_up(engine):
-            if is_deleted(session):  # while this process waited for the lock
+            if is_gone(session):  # while this process waited for the lock
                 return []
             merged = merge(engine, source, options)
             engine.flush()
@@ -58,10 +59,6 @@ def import_running(store: EventStore, source: Source, *, usage_only: bool = Fals
         cache.add([source], fingerprint)
         cache.save()
     return errors
-
-
-def is_deleted(session: StoredSession) -> bool:
-    return not session.exists() and session.deleted_at() is not None
 
 
 def _prepare(store: EventStore, usage_only: bool) -> tuple[ImportOptions, ImportCache]:

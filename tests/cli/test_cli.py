@@ -41,6 +41,8 @@ def test_record_then_ls_show_cost_and_verify(cli, store):
         "cache": {"hit_rate": "0", "saved_usd": "0", "requests_without_rates": 0},
         "unpriced_models": {},
         "unpriced": [],
+        "lower_bounds": [],
+        "tz": "UTC",
         "unitemised": [],
         "unitemised_usd": "0",
         "inherited": es.CostTotals().to_json(),

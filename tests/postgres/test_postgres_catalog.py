@@ -405,6 +405,7 @@ def test_a_deletion_takes_every_row_in_its_own_transaction(store):
 
     total = es.RunningTotal(by_model={"m": es.ModelTotal(input_tokens=9)})
     write(store, "s", es.SessionStarted(tags={"a": "b"}), spend(None, lookup_keys=["k"]), total, decide("early"))
+    write(store, "s", es.SessionUpdated(metadata={"branch": "main"}), es.Usage(model="m", lower_bound=True))
     write(store, "s", calling("c"), es.ModelRequest(model="m"))
     store.close()
     assert filled() == {"sessions", *schema.SESSION_TABLES}
