@@ -44,8 +44,11 @@ def asks_for_approval(event: Event) -> bool:
 def is_summary(message: Message, boundary: CompactionBoundary) -> bool:
     """Return whether a message is a compaction's summary and nothing more, so that it is shown with the compaction."""
     is_prompt = message.role == "user" and not message.synthetic and not message.agent_id
-    is_named = message.uuid == boundary.summary_uuid and message.agent_id == boundary.agent_id
-    return is_named and not is_prompt and not message.tool_calls
+    if boundary.summary_uuid is None and boundary.native_format == "claude-code":  # older releases only link back
+        is_named = message.role == "user" and message.parent_uuid == boundary.uuid
+    else:
+        is_named = message.uuid == boundary.summary_uuid
+    return is_named and message.agent_id == boundary.agent_id and not is_prompt and not message.tool_calls
 
 
 def billed_uuid(record: Json) -> str | None:

@@ -114,7 +114,7 @@ class TranscriptModel(Projection):
         self._prompts: dict[CallItem, set[int]] = {}
         self._turn_start = 0  # the `seq` of its prompt
         self._paused: dict[str | None, ToolRun] = {}  # by lane, the last call that the open interrupt asks about
-        self._awaited_summaries: dict[str | None, tuple[NoteItem, ev.CompactionBoundary]] = {}
+        self._awaited_summaries: dict[str | None, tuple[NoteItem, ev.CompactionBoundary]] = {}  # by lane
 
     def turns(self, first: int = 0, last: int | None = None) -> list[TranscriptTurn]:
         """Return the turns numbered `first` to `last`, both included. An empty turn 0 is left out."""
@@ -197,7 +197,7 @@ class TranscriptModel(Projection):
         """Move a compaction's summary to it, or wait for the summary if it is yet to come."""
         item = self._messages.get(boundary.summary_uuid or "")
         if item is None:
-            self._awaited_summaries[boundary.summary_uuid] = note, boundary
+            self._awaited_summaries[boundary.agent_id] = note, boundary
         elif item.seq > self._turn_start and is_summary(item.message, boundary):
             with suppress(StopIteration):  # an earlier compaction has taken it
                 _replace(item.place.items, item, ())
@@ -212,9 +212,10 @@ class TranscriptModel(Projection):
         lane.idle_since = message.ts
         if place is self._turn and self._turn.number and not place.items:
             self._turn.prompt = item
-        awaited = self._awaited_summaries.pop(message.uuid, None)
+        awaited = self._awaited_summaries.get(message.agent_id)
         if awaited and is_summary(message, awaited[1]):
             awaited[0].summary = item
+            del self._awaited_summaries[message.agent_id]
         else:
             place.items.append(item)
         lane.messages.append(item)

@@ -96,6 +96,15 @@ def test_a_compaction_is_followed_by_its_summary_once(emit, views, cli, order, t
     assert cli("tail", "s").stdout.count("The gist") == 1
 
 
+def test_an_older_claude_codes_summary_is_known_by_its_link_to_the_compaction(emit, views):
+    emit("s", user(), es.CompactionBoundary(uuid="cut", native_format="claude-code"))
+    emit("s", user("The gist", synthetic=True, parent_uuid="cut"))
+
+    for view in views():
+        assert re.search("(?s)compact.*(?i:summary).*The gist", view)
+        assert "the runtime" not in view
+
+
 def test_the_terminal_gives_each_turns_cost_with_its_late_charges(emit, cli):
     emit("s", user(), first := assistant(), es.Usage(model="m", cost_usd="0.1", message_uuid=first.uuid))
     emit("s", user(), second := assistant(), es.Usage(model="m", cost_usd="0.4", message_uuid=second.uuid))

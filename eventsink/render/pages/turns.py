@@ -64,7 +64,7 @@ def minute(moment: datetime, zone: tzinfo) -> str:
 
 def gist(text: str, length: int = _GIST_LENGTH) -> str:
     line = " ".join(text[: 4 * length].split())
-    return line if len(line) <= length else line[: length - 1] + "…"
+    return line if len(line) <= length else line[: length - 1].rstrip() + "…"
 
 
 def anchor_of(call: CallItem) -> str:

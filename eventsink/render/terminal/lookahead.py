@@ -86,5 +86,5 @@ def _join_summary(compaction: PlacedEntry, other: PlacedEntry) -> None:
     boundary, message = compaction.entry.event, other.entry.event
     if not isinstance(boundary, ev.CompactionBoundary) or not isinstance(message, ev.Message):
         return
-    if other.entry.turn == compaction.entry.turn and is_summary(message, boundary):
+    if not compaction.summary and other.entry.turn == compaction.entry.turn and is_summary(message, boundary):
         compaction.summary, other.is_moved = message, True
