@@ -167,7 +167,7 @@ def test_the_demo_shows_all_five_kinds_in_a_scratch_root(tmp_path):
     (root,) = tmp_path.glob("eventsink-demo-*")
     (meta,) = es.EventStore(root).sessions()
     assert {"message", "tool_result", "usage", "compaction_boundary", "interrupt"} <= set(meta.event_counts)
-    assert all(part in output for part in (str(root), "$0.0155", "run_tests", "compaction", "interrupt"))
+    assert all(part in output for part in (str(root), "$0.0155", "run_tests", "compaction", "approval asked"))
     assert not (tmp_path / "precious").exists()
 
 
