@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, Force, busy, exit_if, open_store, print_json, progress, resolve, say
+from eventsink.cli.common import AsJson, Force, Zone, busy, exit_if, open_store, print_json, progress, resolve, say
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.events import redact_secrets
 from eventsink.garbage import collecting_seldom
@@ -39,6 +40,7 @@ def export(
             help="html, markdown, recursive, swink, clawft, parquet or eventsink. Default: by PATH's ending.",
         ),
     ] = None,
+    tz: Zone = "UTC",
     force: Force = False,
     as_json: AsJson = False,
     redact: Annotated[bool, typer.Option("--redact", help="With --format eventsink, mask keys and tokens.")] = False,
@@ -70,8 +72,9 @@ def export(
             Path(output).expanduser().mkdir(parents=True, exist_ok=True)
         with busy("Exporting"), collecting_seldom():
             report = export_session(
-                store, session_id, format, output, overwrite=force, redact=redact_secrets if redact else None
+                store, session_id, format, output, overwrite=force, redact=redact_secrets if redact else None, tz=tz
             )
+            gc.freeze()  # the process ends next, so it need not look through the transcript for garbage
         _print(report, as_json, [""] * len(report.files))
         if isinstance(report, TranscriptReport) and not report.verification:
             raise EventSinkError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import tzinfo
 from pathlib import Path
 from tempfile import mkstemp
 
@@ -12,6 +13,7 @@ from eventsink.disk.filesystem import LocalFileSystem, PathLike, make_dirs, rena
 from eventsink.errors import InvalidArgumentError, storage_errors
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
+from eventsink.index.scope import parse_zone
 from eventsink.session.verify import Verification
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
@@ -47,6 +49,7 @@ def export_session(
     *,
     overwrite: bool = False,
     redact: Redact | None = None,
+    tz: str | tzinfo = "UTC",
 ) -> ExportReport:
     """Export a session as a page, as Markdown, as Parquet tables, as a fixture or in another program's format.
 
@@ -58,6 +61,7 @@ def export_session(
         path: The file to write, or a folder. In a folder, files get the names that the format's program looks for.
         overwrite: Whether to replace files that exist already. Otherwise they are an error.
         redact: For `eventsink` only, a function that gets each event and returns the one to write.
+        tz: The time zone of the times on an `html` page.
 
     Returns:
         The files that were written. For `html` and `markdown` it is a `TranscriptReport`.
@@ -72,7 +76,7 @@ def export_session(
             target /= session_key(session_id) + _SUFFIXES[format]
         with open_transcript(store.internals.backend.session(session_id)) as transcript:
             refuse_existing([] if overwrite else [target])
-            _write_privately(target, _draw(transcript, format))
+            _write_privately(target, draw_transcript(transcript, format, parse_zone(tz)))
         return TranscriptReport([str(target)], {}, transcript.verification)
     if format == "parquet":
         return export_parquet(store, path, session_id, overwrite=overwrite)
@@ -82,7 +86,8 @@ def export_session(
     return export_for_program(store, session_id, format, path, overwrite=overwrite)
 
 
-def _draw(transcript: VerifiedTranscript, format: str) -> Iterator[str]:
+def draw_transcript(transcript: VerifiedTranscript, format: str, zone: tzinfo) -> Iterator[str]:
+    """Yield a transcript as `html` or `markdown`, in pieces. Markdown has its times in UTC."""
     # The imports are late, so that a program that only records never loads the template engine.
     if format == "markdown":
         from eventsink.render.markdown import transcript_markdown
@@ -90,7 +95,7 @@ def _draw(transcript: VerifiedTranscript, format: str) -> Iterator[str]:
         return transcript_markdown(transcript)
     from eventsink.render.pages.transcript import transcript_page
 
-    return transcript_page(transcript)
+    return transcript_page(transcript, zone)
 
 
 def _write_privately(target: Path, pieces: Iterable[str]) -> None:
