@@ -34,6 +34,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "demo": Command("demo", "demo", "Record a small scripted agent, and show it."),
+    "serve": Command("serve", "serve", "Browse, search, watch and audit in the browser."),
     "record": Command("record", "record", "Store events given as JSON lines."),
     "ls": Command("browse", "ls", "List sessions, newest first."),
     "show": Command("show", "show", "Print a session's transcript."),

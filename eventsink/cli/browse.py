@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -22,20 +21,16 @@ from eventsink.cli.common import (
     found_nothing,
     note_stale_imports,
     open_store,
-    parse_tags,
     print_json,
     print_lines,
     progress,
     terminal_width,
 )
-from eventsink.errors import EventSinkError
-from eventsink.index.scope import parse_zone
+from eventsink.index.scope import parse_tags, parse_zone
 from eventsink.projections.meta import SessionMeta, meta_adapter
 from eventsink.render.tables import sessions_table
 from eventsink.render.tools import edit_lines
-from eventsink.session.lost_requests import lost_records, with_lost_cost
-from eventsink.session.state import load_state
-from eventsink.storage.backend import Backend
+from eventsink.session.lost_requests import with_cost_of_lost_requests
 
 
 def ls(
@@ -94,7 +89,7 @@ def ls(
         print_lines(_json_lines(sessions))
     elif sessions or limit == 0:
         backend = store.internals.backend
-        shown = [_with_lost_requests(backend, meta) for meta in sessions]
+        shown = [with_cost_of_lost_requests(backend.session(meta.id), meta) for meta in sessions]
         print_lines(sessions_table(shown, terminal_width(), parse_zone(tz)))
         if sessions.edits:
             print_lines(["", *edit_lines(sessions.edits, parse_zone(tz))])
@@ -103,14 +98,6 @@ def ls(
     else:
         found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
     exit_if(sessions.skipped_sessions)
-
-
-def _with_lost_requests(backend: Backend, meta: SessionMeta) -> SessionMeta:
-    """Return the meta with the cost that reports give. It differs only if a process died during a request."""
-    if meta.event_counts.get("model_request", 0) > meta.event_counts.get("request_finished", 0):
-        with suppress(EventSinkError), backend.session(meta.id).read() as log:
-            return with_lost_cost(meta, lost_records(log, load_state(log)))
-    return meta
 
 
 def _json_lines(sessions: Sequence[SessionMeta]) -> Iterator[str]:

@@ -190,13 +190,6 @@ def ignoring_closed_pipe() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
 
 
-def parse_tags(pairs: list[str] | None) -> dict[str, str]:
-    for pair in pairs or ():
-        if "=" not in pair[1:]:
-            raise InvalidArgumentError(f"--tag takes KEY=VALUE, such as customer=acme, not {pair!r}.")
-    return dict(pair.split("=", 1) for pair in pairs or ())
-
-
 def parse_age(text: str) -> timedelta:
     match = re.fullmatch(r"(\d{1,6}) ?([hdw]?)", text.strip().lower())
     if match is None:

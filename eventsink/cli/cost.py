@@ -33,7 +33,6 @@ from eventsink.cli.common import (
     named_sessions,
     note_stale_imports,
     open_store,
-    parse_tags,
     print_csv,
     print_json,
     print_lines,
@@ -46,6 +45,7 @@ from eventsink.cli.common import (
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_decimal
 from eventsink.index.costs import GROUP_KEYS, CostReport, Order
+from eventsink.index.scope import parse_tags
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 from eventsink.render.text import cost_label, details_of, plural

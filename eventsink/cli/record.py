@@ -12,10 +12,11 @@ from typing import Annotated, BinaryIO, Literal
 
 import typer
 
-from eventsink.cli.common import AsJson, Redacting, complain, exit_if, open_store, parse_tags, print_json
+from eventsink.cli.common import AsJson, Redacting, complain, exit_if, open_store, print_json
 from eventsink.errors import EventSinkError, InvalidEventError, RecordTooLargeError
 from eventsink.events import Event, SessionStarted, SessionUpdated, parse_event, redact_secrets
 from eventsink.events.values import is_encodable, too_deep
+from eventsink.index.scope import parse_tags
 from eventsink.render.text import plural
 from eventsink.sink import SessionPersistenceSink
 from eventsink.storage.chain import MAX_RECORD_BYTES

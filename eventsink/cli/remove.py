@@ -21,13 +21,13 @@ from eventsink.cli.common import (
     named_sessions,
     open_store,
     parse_age,
-    parse_tags,
     print_json,
     progress,
     say,
 )
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.index.listing import SessionFilter
+from eventsink.index.scope import parse_tags
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta, tags_in
 from eventsink.render.text import one_line, plural

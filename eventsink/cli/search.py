@@ -26,12 +26,11 @@ from eventsink.cli.common import (
     named_sessions,
     note_stale_imports,
     open_store,
-    parse_tags,
     print_json,
     print_lines,
     progress,
 )
-from eventsink.index.scope import parse_zone
+from eventsink.index.scope import parse_tags, parse_zone
 from eventsink.index.search.hits import SearchHit
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.text import details_of, facts, one_line, plural

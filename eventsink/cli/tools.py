@@ -30,7 +30,6 @@ from eventsink.cli.common import (
     named_sessions,
     note_stale_imports,
     open_store,
-    parse_tags,
     print_csv,
     print_json,
     print_lines,
@@ -39,7 +38,7 @@ from eventsink.cli.common import (
     terminal_width,
 )
 from eventsink.errors import InvalidArgumentError
-from eventsink.index.scope import parse_zone
+from eventsink.index.scope import parse_tags, parse_zone
 from eventsink.render.tools import arguments_text, call_lines, tools_caveats, tools_table
 from eventsink.store import EventStore
 from eventsink.tool_audit import OUTCOMES, AuditedCall, ToolAudit, ToolReport, ToolStats

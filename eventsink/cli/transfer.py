@@ -20,7 +20,6 @@ from eventsink.cli.common import (
     complain,
     exit_if,
     open_store,
-    parse_tags,
     print_json,
     print_lines,
     progress,
@@ -28,6 +27,7 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import NothingToImportError, StorageUnavailableError
 from eventsink.events import redact_secrets
+from eventsink.index.scope import parse_tags
 from eventsink.render.text import one_line, plural
 from eventsink.transfer.importing import ImportReport, import_sessions
 from eventsink.transfer.watching import ImportWatch

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,6 +36,8 @@ class SessionFilter:
     projects: Patterns = ANY_NAME
     branches: Patterns = ANY_NAME
     under_way: Days | None = None
+    parent_key: str | None = None
+    outcomes: Sequence[Collection[str]] = ()  # for each of these, a call must have one of its outcomes
 
     def where_run(self, programs: Names, projects: Names, branches: Names) -> SessionFilter:
         """Return this filter with conditions on the program, the project and the git branch."""

@@ -1,4 +1,4 @@
-"""These are the rules for days, zones and name patterns that costs, repricing and the tool audit share."""
+"""These are the rules for days, zones, tags and name patterns that costs, repricing and the tool audit share."""
 
 from __future__ import annotations
 
@@ -88,6 +88,13 @@ class Patterns:
 
 
 ANY_NAME = Patterns(None)
+
+
+def parse_tags(pairs: list[str] | None) -> dict[str, str]:
+    for pair in pairs or ():
+        if "=" not in pair[1:]:
+            raise InvalidArgumentError(f"A tag is written KEY=VALUE, such as customer=acme, not {pair!r}.")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 def parse_zone(zone: str | tzinfo) -> tzinfo:

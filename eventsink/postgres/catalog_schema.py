@@ -5,7 +5,7 @@ The tables have the same columns as in SQLite. Their indexes differ, since an en
 
 from __future__ import annotations
 
-CATALOG_VERSION = 10  # the catalog's `SCHEMA_VERSION` that the migrations lead to
+CATALOG_VERSION = 11  # the catalog's `SCHEMA_VERSION` that the migrations lead to
 COARSE_MICROSECONDS = 10_000_000
 
 _TEXT = 'text COLLATE "C"'
@@ -81,7 +81,7 @@ RETURN replace(replace(replace(
 CREATE TABLE sessions (
     number bigint PRIMARY KEY REFERENCES logs ON DELETE CASCADE, key {_TEXT} UNIQUE,
     version text, cursor text, tools_version text, tools_cursor text, updated bigint, active bigint, parent_key {_TEXT},
-    is_fork boolean, began bigint, meta_digest bytea, later_meta bytea,
+    is_fork boolean, began bigint, meta_digest bytea, later_meta bytea, cost double precision,
     id {_TEXT}, status {_TEXT}, workspace {_TEXT}, program {_TEXT}, project {_TEXT},
     coarse_updated bigint GENERATED ALWAYS AS (updated / {COARSE_MICROSECONDS}) STORED,
     coarse_active bigint GENERATED ALWAYS AS (active / {COARSE_MICROSECONDS}) STORED
@@ -89,6 +89,7 @@ CREATE TABLE sessions (
 CREATE INDEX sessions_by_time ON sessions (coarse_updated DESC NULLS LAST);
 CREATE INDEX sessions_by_activity ON sessions (coarse_active DESC NULLS LAST);
 CREATE INDEX sessions_by_workspace ON sessions USING spgist (workspace) WHERE workspace IS NOT NULL;
+CREATE INDEX sessions_by_parent ON sessions (parent_key) WHERE parent_key IS NOT NULL;
 CREATE INDEX sessions_by_id ON sessions USING hash (id);
 
 CREATE TABLE branches (

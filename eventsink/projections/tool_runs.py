@@ -14,6 +14,7 @@ from eventsink.lru import BoundedDict
 from eventsink.projections.tool_calls import answered_call, calls_in
 
 Outcome = Literal["ok", "error", "rejected", "interrupted", "unanswered", "awaiting_approval"]
+FAILED_OUTCOMES: tuple[Outcome, ...] = ("error", "interrupted", "unanswered")  # a rejection is a decision
 UNKNOWN_TOOL = "unknown"
 
 _ASKING_TOOLS = ("AskUserQuestion", "ExitPlanMode")

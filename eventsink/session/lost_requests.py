@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import takewhile
 
+from eventsink.errors import EventSinkError
 from eventsink.events import Event, RequestFinished
 from eventsink.events.codec import from_record, to_draft
 from eventsink.events.usage_reading import NO_ANSWER
@@ -69,3 +71,11 @@ def _partial_text(log: LogReader, state: SessionState, uuid: str) -> str:
     began = state.open_requests.by_uuid[uuid].seq
     since = takewhile(lambda fields: fields["seq"] > began, (each.fields for each in log.backward(state.meta.head)))
     return "".join(reversed([fields.get("text", "") for fields in since if fields.get("request_uuid") == uuid]))
+
+
+def with_cost_of_lost_requests(session: StoredSession, meta: SessionMeta) -> SessionMeta:
+    """Return the meta with the cost that reports give. It differs only if a process died during a request."""
+    if meta.event_counts.get("model_request", 0) > meta.event_counts.get("request_finished", 0):
+        with suppress(EventSinkError), session.read() as log:
+            return with_lost_cost(meta, lost_records(log, load_state(log)))
+    return meta

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from eventsink import events as ev
 from eventsink.billing.totals import CostTotals, is_charged
-from eventsink.projections.tool_runs import ToolRun
+from eventsink.projections.tool_runs import FAILED_OUTCOMES, ToolRun
 from eventsink.transcript.entries import ParsedRecord
 
 Activity = Literal["model", "tool", "subagent"]
@@ -68,7 +68,7 @@ class CallItem:
     @property
     def failed(self) -> bool:
         """A call has failed if it ended in an error or never ended. A rejection is a decision, not a failure."""
-        return self.run.outcome not in ("ok", "awaiting_approval", "rejected")
+        return self.run.outcome in FAILED_OUTCOMES
 
 
 @dataclass(slots=True, eq=False)

@@ -288,6 +288,6 @@ def test_each_commands_examples_work(store, root, emit, name):
 
     assert examples
     for example in examples:
-        command = f"{example} --help" if re.search(r" (--server|-f)\b", example) else example
+        command = f"{example} --help" if re.search(r" (--server|-f|serve)\b", example) else example
         done = subprocess.run(command, shell=True, env=env, input=b"", capture_output=True)
         assert done.returncode == 0, (example, done.stderr)

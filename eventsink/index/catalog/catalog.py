@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,6 +17,7 @@ from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.events.lifecycle import EMPTY
 from eventsink.index.catalog.cost_queries import cost_report
+from eventsink.index.catalog.list_queries import listed_rows, outcomes_by_session, recent_names
 from eventsink.index.catalog.refresh import Refresh
 from eventsink.index.catalog.response_queries import SessionResponses, keys_with_responses, responses_of
 from eventsink.index.catalog.schema import short_hash
@@ -107,7 +108,27 @@ class Catalog(ABC):
     def sessions(self, wanted: SessionFilter, limit: int | None, progress: Progress | None) -> SessionList:
         """Return the meta of the `limit` most recently updated sessions that pass the filter."""
         columns = f"id, {self._meta_columns}"
-        return self._listed(*self._ask(lambda sql, _: _newest(sql, columns, wanted, limit), wanted.keys, progress))
+        return self._listed(*self._ask(lambda sql, _: listed_rows(sql, columns, wanted, limit), wanted.keys, progress))
+
+    def page_of_sessions(
+        self, wanted: SessionFilter, by_cost: bool, limit: int, offset: int
+    ) -> tuple[list[SessionMeta], list[SkippedSession]]:
+        """Return the meta of some sessions in order, newest or dearest first, and the sessions that were skipped."""
+        rows, skipped = self._ask(
+            lambda sql, _: listed_rows(sql, f"id, {self._meta_columns}", wanted, limit, offset, by_cost=by_cost),
+            wanted.keys,
+            tools_of=replace(wanted, outcomes=()) if wanted.outcomes else None,
+        )
+        return list(self._metas(rows, skipped)), skipped
+
+    def outcomes_of(self, session_ids: Iterable[str]) -> dict[str, Counter[str]]:
+        """Return how many of each session's own tool calls had each outcome, by id."""
+        wanted = SessionFilter(set(map(session_key, session_ids)))
+        return self._ask(lambda sql, _: outcomes_by_session(sql, wanted), wanted.keys, None, wanted)[0]
+
+    def recent_names(self) -> dict[str, list[str]]:
+        """Return some values of `project`, `program`, `branch` and `tag`, as of the last query."""
+        return self._ask(lambda sql, _: recent_names(sql), ())[0]
 
     def meta_of(self, session_ids: Iterable[str]) -> dict[str, SessionMeta]:
         """Return the meta of each of these sessions that can be read, by id."""
@@ -128,7 +149,7 @@ class Catalog(ABC):
 
     def session_ids(self, wanted: SessionFilter) -> list[str]:
         """Return the ids of the sessions that pass the filter, with the most recently updated first."""
-        return [row[0] for row in self._ask(lambda sql, _: _newest(sql, "id", wanted, None), wanted.keys)[0]]
+        return [row[0] for row in self._ask(lambda sql, _: listed_rows(sql, "id", wanted, None), wanted.keys)[0]]
 
     def costs(self, query: CostQuery, progress: Progress | None) -> CostReport:
         keys = query.sessions.keys
@@ -307,15 +328,12 @@ class Catalog(ABC):
         return self._run(ask, progress)
 
     def _listed(self, rows: Iterable[Any], skipped: list[SkippedSession]) -> SessionList:
-        metas = (self._stored_meta(*row) or self._folded_meta(row[0], skipped) for row in rows)
-        return SessionList(filter(None, metas), skipped)
+        return SessionList(self._metas(rows, skipped), skipped)
+
+    def _metas(self, rows: Iterable[Any], skipped: list[SkippedSession]) -> Iterator[SessionMeta]:
+        return filter(None, (self._stored_meta(*row) or self._folded_meta(row[0], skipped) for row in rows))
 
     def _folded_meta(self, session_id: str, skipped: list[SkippedSession]) -> SessionMeta | None:
         with skipping(session_id, skipped), self._backend.session(session_id).read() as log:
             return load_state(log).meta
         return None
-
-
-def _newest(sql: StatementBuilder, columns: str, wanted: SessionFilter, limit: int | None) -> list[Any]:
-    chosen = f"FROM sessions s WHERE {all_of(sql.sessions(wanted))} ORDER BY {sql.latest_first('updated')}, id DESC"
-    return list(sql.run(f"SELECT {columns} {chosen}" + ("" if limit is None else f" LIMIT {sql.value(limit)}")))

@@ -17,7 +17,7 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 10  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 11  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 _SHIFT = QUARTER_SECONDS * 10**8  # this makes every time positive, since SQL's division rounds towards zero
 QUARTER = f"(time + {_SHIFT}) / {QUARTER_SECONDS} * {QUARTER_SECONDS} - {_SHIFT}"  # the start of that of `time`
@@ -55,13 +55,16 @@ CREATE TABLE catalog (id);
 
 -- `version` and `cursor` say which state of the log the rows describe. Tool calls have their own.
 -- `began` is when the session first did something of its own. `meta_digest` tells whether meta.json is current.
--- `later_meta` has, as JSON, the fields that an older eventsink leaves out of meta.json.
+-- `later_meta` has, as JSON, the fields that an older eventsink leaves out of meta.json. `cost` only sorts.
 CREATE TABLE sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key UNIQUE, version, cursor, tools_version, tools_cursor,
-    updated, active, parent_key, is_fork, began, meta_digest, later_meta, {", ".join(META_COLUMNS)}
+    updated, active, parent_key, is_fork, began, meta_digest, later_meta, cost, {", ".join(META_COLUMNS)}
 );
 CREATE INDEX sessions_by_time ON sessions (updated, id);
 CREATE INDEX sessions_by_activity ON sessions (active, id);
+CREATE INDEX sessions_by_cost ON sessions (cost, id);
+CREATE INDEX sessions_by_status ON sessions (status, updated, id);
+CREATE INDEX sessions_by_parent ON sessions (parent_key) WHERE parent_key IS NOT NULL;
 CREATE INDEX sessions_by_workspace ON sessions (workspace, updated, id);
 
 -- The session is on the git branch `name` from this time on. A row may repeat the one before it.

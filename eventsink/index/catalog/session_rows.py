@@ -48,7 +48,17 @@ _SECOND = timedelta(seconds=1)
 _MAX_REQUESTS = _BEFORE_ALL_OTHERS = 2**62
 _NAMING_A_BRANCH = frozenset({"session_started", "session_updated", "message"})
 _TEXT_TYPES = {str, type(None)}
-_SESSION_COLUMNS = ("version", "cursor", "updated", "active", "parent_key", "meta_digest", "later_meta", *META_COLUMNS)
+_SESSION_COLUMNS = (
+    "version",
+    "cursor",
+    "updated",
+    "active",
+    "parent_key",
+    "meta_digest",
+    "later_meta",
+    "cost",
+    *META_COLUMNS,
+)
 
 _INSERT_SESSION = f"""
     INSERT INTO sessions ({", ".join(_SESSION_COLUMNS)}, is_fork, began, number, key)
@@ -140,7 +150,14 @@ class SessionRows(Projection):
         except INVALID_RECORD_ERRORS:
             raise log.invalid_record(0) from None
         details = (_text(getattr(meta, name)) for name in META_COLUMNS)
-        self._session = *times, _parent_key(meta), meta_digest(as_stored), _split(as_stored)[1], *details
+        self._session = (
+            *times,
+            _parent_key(meta),
+            meta_digest(as_stored),
+            _split(as_stored)[1],
+            float(meta.cost.cost_usd),
+            *details,
+        )
         self._default_tags, self._tags = (
             [(name, _text(value)) for name, value in tags.items() if self._changes_tags]
             for tags in (default_tags(meta), meta.tags)

@@ -151,6 +151,11 @@ class StatementBuilder(ABC):
             spans = wanted.under_way.spans or [range(0)]
             start, stop = (self.value(second * 1_000_000) for second in (spans[0].start, spans[-1].stop))
             conditions.append(f"s.active >= {start} AND coalesce(s.began, s.active) < {stop}")
+        if wanted.parent_key is not None:
+            conditions.append(f"s.parent_key = {self.text(wanted.parent_key)}")
+        for outcomes in wanted.outcomes:
+            calls = f"tool_calls c WHERE c.session = s.number AND is_own AND outcome IN {self.texts(outcomes)}"
+            conditions.append(f"EXISTS (SELECT 1 FROM {calls})")
         if wanted.idle_since is not None:
             conditions.append(
                 f"(s.active < {self.value(microseconds(wanted.idle_since))} OR s.active > {self.future()})"

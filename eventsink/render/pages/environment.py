@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from eventsink.render.text import cost_label, dollars, duration, one_line, plural, printable
 
-_TEMPLATES = Path(__file__).with_name("templates")
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render_page(
@@ -35,7 +35,7 @@ def render_page(
 def new_environment(**filters: Callable[..., Any]) -> Environment:
     """Return an environment for one kind of page, with its own `filters` beside those that all pages have."""
     templates = Environment(
-        loader=FileSystemLoader(_TEMPLATES),
+        loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
         finalize=_shown,
         undefined=StrictUndefined,
@@ -55,7 +55,7 @@ def _shown(value: object) -> object:
 
 
 def _joined(names: Iterable[str]) -> Markup:
-    return Markup("".join((_TEMPLATES / name).read_text("utf-8") for name in names))
+    return Markup("".join((TEMPLATES / name).read_text("utf-8") for name in names))
 
 
 def _allowing(source: str) -> str:

@@ -1,0 +1,7 @@
+"""This module is the search screen."""
+
+from __future__ import annotations
+
+from starlette.routing import Route
+
+routes: list[Route] = []
