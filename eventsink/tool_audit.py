@@ -15,7 +15,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_time
 from eventsink.index.catalog.tool_queries import StoredRuns, ToolCounts, ToolQuery
 from eventsink.index.listing import SessionFilter
-from eventsink.index.scope import Days, Patterns
+from eventsink.index.scope import Days, ExactNames, Patterns
 from eventsink.projections.tool_calls import calls_in
 from eventsink.projections.tool_runs import Outcome, ToolRun
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
@@ -157,9 +157,11 @@ class ToolAudit:
         programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
         projects: Only sessions whose workspace has one of these short names.
         branches: Only calls that were made on one of these git branches.
+        exact: Take each of `tools` as a whole name in its own case, and never as a pattern.
+        decided: Only calls that were approved or rejected.
 
     Attributes:
-        skipped_sessions: The sessions that the last `report` or `calls` could not read.
+        skipped_sessions: The sessions that the last `report`, `calls` or `page` could not read.
     """
 
     def __init__(
@@ -177,11 +179,14 @@ class ToolAudit:
         programs: Names = None,
         projects: Names = None,
         branches: Names = None,
+        exact: bool = False,
+        decided: bool = False,
     ) -> None:
         self._store, self._sessions = store, as_list(sessions)
         wanted = OUTCOMES if outcomes is None else as_list(outcomes) or ()
         chosen = SessionFilter(tags=tags, workspace=workspace).where_run(programs, projects, branches)
-        self._query = ToolQuery(chosen, Patterns(tools), wanted, Days(since, until, tz))
+        names = ExactNames(tools) if exact else Patterns(tools)
+        self._query = ToolQuery(chosen, names, wanted, Days(since, until, tz), decided)
         if wrong := [outcome for outcome in wanted if outcome not in OUTCOMES]:
             raise InvalidArgumentError(f"{wrong[0]!r} is not an outcome. Use one of: {', '.join(OUTCOMES)}.")
         self.skipped_sessions: list[SkippedSession] = []
@@ -200,6 +205,20 @@ class ToolAudit:
         """
         query, self.skipped_sessions = self._checked_query(), []
         return self._store.internals.catalog.tool_calls(query, _read_calls, self.skipped_sessions, progress)
+
+    def page(self, limit: int, offset: int = 0, *, slowest: bool = False) -> list[AuditedCall]:
+        """Return some of the calls, newest first. Only the logs that hold these calls are read.
+
+        Args:
+            limit: Return at most this many.
+            offset: Leave out this many from the start.
+            slowest: Put the slowest first, and those without a duration last.
+        """
+        if min(limit, offset) < 0:
+            raise InvalidArgumentError(f"limit and offset must be 0 or more, not {limit} and {offset}.")
+        catalog, query = self._store.internals.catalog, self._checked_query()
+        calls, self.skipped_sessions = catalog.page_of_tool_calls(query, _read_calls, slowest, limit, offset)
+        return calls
 
     def _checked_query(self) -> ToolQuery:
         """Return the query with the keys of the named sessions, which must exist now."""

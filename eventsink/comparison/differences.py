@@ -10,7 +10,7 @@ from eventsink.comparison.alignment import align
 from eventsink.comparison.behaviour import Kind
 
 _MAX_LINES, _WIDTH, _LEAD = 12, 160, 40
-_SUBJECTS: dict[Kind, str] = {
+SUBJECTS: dict[Kind, str] = {
     "turn": "the turn",
     "model": "the model",
     "settings": "the model's settings",
@@ -61,13 +61,13 @@ class Difference:
         change = "new" if self.before is None else "missing" if self.after is None else "changed"
         again = f", and so in {self.repeats} later request(s)" if self.repeats else ""
         place = f"Turn {self.turn}, {lane}" + (records and f", record{'s' * (change == 'changed')} {records}")
-        heading = f"{place}: {change}: {_SUBJECTS[self.kind].format(self.name)}{again}"
+        heading = f"{place}: {change}: {SUBJECTS[self.kind].format(self.name)}{again}"
         return "\n  ".join([heading, *_diff(self.before, self.after)])
 
 
 def _diff(before: str | None, after: str | None) -> list[str]:
     """Return the lines that differ, after the last one that does not."""
-    old, new = _lines(before), _lines(after)
+    old, new = lines_of(before), lines_of(after)
     if old == new and before and after:  # they differ only in how they are spelt
         old, new = [ascii(before)], [ascii(after)]
     lines: list[str] = []
@@ -76,18 +76,18 @@ def _diff(before: str | None, after: str | None) -> list[str]:
         if a == b:
             same = a
             continue
-        start = max(_shared_start(a or "", b or "") - _LEAD, 0) if max(len(a or ""), len(b or "")) > _WIDTH else 0
+        start = max(shared_start(a or "", b or "") - _LEAD, 0) if max(len(a or ""), len(b or "")) > _WIDTH else 0
         lines += [f"  {_cut(same, 0)}"] if same else []
         lines += [f"{sign} {_cut(line, start)}" for sign, line in (("-", a), ("+", b)) if line is not None]
         same = None
     return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], f"… and {len(lines) - _MAX_LINES:,} more lines"]
 
 
-def _shared_start(a: str, b: str) -> int:
+def shared_start(a: str, b: str) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _lines(text: str | None) -> list[str]:
+def lines_of(text: str | None) -> list[str]:
     if text and len(text) > _LEAD and text[0] in "[{":
         with suppress(ValueError, RecursionError):
             text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)

@@ -19,6 +19,8 @@ from eventsink.garbage import collecting_seldom
 from eventsink.session.masking import was_masked
 from eventsink.session.reader import SessionReader, stored_session
 
+PairedTurn = tuple[TurnActions | None, TurnActions | None, list[tuple[Action | None, Action | None]]]
+
 
 @dataclass(frozen=True, slots=True)
 class AlignedTurn:
@@ -78,14 +80,20 @@ def compare_sessions(
         InvalidArgumentError: A session holds only its usage.
         DamagedLogError: A session is damaged.
     """
-    mask, sessions = ignoring(ignore), [stored_session(before), stored_session(after)]
-    redact = redact or (redact_secrets if any(map(was_masked, sessions)) else None)
+    mask = ignoring(ignore)
     with collecting_seldom():
-        return compare_behaviour(read_behaviour(sessions[0], redact), read_behaviour(sessions[1], redact), mask)
+        return compare_behaviour(*read_both(before, after, redact), mask)
 
 
-def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str], str]) -> Comparison:
-    mask, turns, found = lru_cache(maxsize=256)(mask), [], list[Difference]()  # each turn repeats the instructions
+def read_both(before: SessionReader, after: SessionReader, redact: Redact | None = None) -> tuple[Behaviour, Behaviour]:
+    sessions = stored_session(before), stored_session(after)
+    redact = redact or (redact_secrets if any(map(was_masked, sessions)) else None)
+    return read_behaviour(sessions[0], redact), read_behaviour(sessions[1], redact)
+
+
+def paired_turns(before: Behaviour, after: Behaviour, mask: Callable[[str], str]) -> Iterator[PairedTurn]:
+    """Yield each turn beside its like, with their actions in pairs. A side that lacks one has None."""
+    mask = lru_cache(maxsize=256)(mask)  # each turn repeats the instructions
     has_requests = before.has_requests and after.has_requests
 
     def prepared(turn: TurnActions) -> TurnActions:
@@ -95,8 +103,12 @@ def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str],
 
     first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
     for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
-        aligned = align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject)
-        pairs = list(aligned)
+        yield a, b, list(align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject))
+
+
+def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str], str]) -> Comparison:
+    turns, found = [], list[Difference]()
+    for a, b, pairs in paired_turns(before, after, mask):
         calls = [(x and x.name, y and y.name) for x, y in pairs if (each := x or y) and each.kind == "call"]
         own = list(_differences(a, b, pairs))
         turns.append(

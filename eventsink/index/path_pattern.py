@@ -14,7 +14,14 @@ from eventsink.projections.file_edits import join_path
 WILDCARD = re.compile(r"[*?\[]")
 _EXTENSION = re.compile(r"\.\w+\Z")
 _FROM_HERE = re.compile(r"\.\.?(?:[/\\]|$)")
+_LOCAL_START = re.compile(r"^(?:~/|(?:\.\./)+)")
 _FOLDER = re.compile(r"(?:[/\\]|(?:^|[/\\])\.\.?)$")
+
+
+class RecordedPath(str):
+    """A recorded path is matched only against what logs say. This machine's folders, home and links play no part."""
+
+    __slots__ = ()
 
 
 class PathPattern:
@@ -24,10 +31,13 @@ class PathPattern:
         if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)) or "\0" in text:
             raise InvalidArgumentError(f"edited takes a file's path or a pattern, such as src/cart.py, not {path!r}.")
         text += "/**/*" if _FOLDER.search(text) else ""
-        local = os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
-        forms = {join_path(str(Path(local).absolute())), join_path(os.path.realpath(local))}
-        if not _FROM_HERE.match(text):
-            forms.add(join_path("**", text))
+        if isinstance(path, RecordedPath):
+            forms = {join_path("**", _LOCAL_START.sub("", join_path(text)))}
+        else:
+            local = os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
+            forms = {join_path(str(Path(local).absolute())), join_path(os.path.realpath(local))}
+            if not _FROM_HERE.match(text):
+                forms.add(join_path("**", text))
         self._forms = [form.split("/") for form in forms]
 
     def __contains__(self, path: str) -> bool:

@@ -87,6 +87,16 @@ class Patterns:
         return self.matches_all or any(name == each or fnmatchcase(name, each) for each in self._patterns)
 
 
+class ExactNames(Patterns):
+    """These patterns match only themselves, in their own case."""
+
+    def __init__(self, names: Names) -> None:
+        self.matches_all, self._patterns = names is None, as_list(names) or []
+
+    def __contains__(self, name: str) -> bool:
+        return self.matches_all or name in self._patterns
+
+
 ANY_NAME = Patterns(None)
 
 

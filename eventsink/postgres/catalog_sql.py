@@ -97,6 +97,9 @@ class PostgresBuilder(StatementBuilder):
             return "FALSE"
         return f"{column} = ANY ({self.value(listed)})"
 
+    def joined(self, column: str) -> str:
+        return f"string_agg({column}::text, ',')"
+
     def mapped(self, function: Callable[[Any], str | None], column: str, rows: str) -> str:
         results = ((value, function(value)) for (value,) in self.run(f"SELECT DISTINCT {column} {rows}"))
         lookup = to_json({escaped(str(value)): escaped(result) for value, result in results if result is not None})

@@ -57,7 +57,9 @@ def _turn_columns(turns: list[AlignedTurn]) -> list[Column]:
     ]
 
 
-def _figure_columns(a: RunTotals, b: RunTotals) -> list[Column]:
+def figure_rows(a: RunTotals, b: RunTotals) -> list[list[str]]:
+    """Return each figure's title, its value in both sessions and the change."""
+
     def row(title: str, read: Callable[[RunTotals], Any], show: Callable[[Any], str] = "{:,}".format) -> list[str]:
         change = read(b) - read(a)
         return [
@@ -72,7 +74,7 @@ def _figure_columns(a: RunTotals, b: RunTotals) -> list[Column]:
     cost[1:3] = cost_label(a.cost, places), cost_label(b.cost, places)
     if a.cost.unpriced_requests or b.cost.unpriced_requests:
         cost[3] = "unknown"
-    rows = [
+    return [
         cost,
         row("Requests", lambda each: each.cost.requests),
         row("Tokens in", lambda each: each.cost.prompt_tokens),
@@ -81,5 +83,8 @@ def _figure_columns(a: RunTotals, b: RunTotals) -> list[Column]:
         row("Tool calls", lambda each: each.calls),
         row("Failures", lambda each: each.failures),
     ]
-    titles, before, after, changes = map(list, zip(*rows, strict=True))
+
+
+def _figure_columns(a: RunTotals, b: RunTotals) -> list[Column]:
+    titles, before, after, changes = map(list, zip(*figure_rows(a, b), strict=True))
     return [Column("", titles, "label"), Column("A", before), Column("B", after), Column("Change", changes)]

@@ -25,7 +25,7 @@ def tools_table(report: ToolReport, room: int | None) -> Iterator[str]:
         if name in _ALWAYS or getattr(report.total, name):
             columns.append(Column(title, [f"{getattr(stats, name):,}" for stats in rows]))
     for title, expendable in _TIMES.items():
-        times = [_time(getattr(stats, f"{title}_ms"), bool(stats.estimated)) for stats in rows]
+        times = [time_label(getattr(stats, f"{title}_ms"), bool(stats.estimated)) for stats in rows]
         columns.append(Column(title, times, expendable=expendable))
     return table_lines(columns, room, has_total=True)
 
@@ -52,7 +52,7 @@ def call_lines(calls: Iterable[AuditedCall], zone: tzinfo, *, full: bool) -> Ite
             zoned_time(call.ts, zone, seconds=True),
             call.tool + (f" [{call.agent or call.agent_id}]" if call.agent_id else ""),
             call.outcome.replace("_", " "),
-            _time(call.duration_ms, call.duration_estimated),
+            time_label(call.duration_ms, call.duration_estimated),
             _decision(call),
         )
         yield "  " + one_line("  ".join(filter(None, parts)))
@@ -80,5 +80,5 @@ def _decision(call: AuditedCall) -> str:
     return f"({call.decision}{f' by {by}' if by else ''}{f': {reason}' if reason else ''})"
 
 
-def _time(milliseconds: float | None, estimated: bool) -> str:
+def time_label(milliseconds: float | None, estimated: bool) -> str:
     return "" if milliseconds is None else "~" * estimated + duration(timedelta(milliseconds=milliseconds))

@@ -59,3 +59,8 @@ class Jobs:
         """Do the work, or raise `StillWorkingError` if it is not done soon. `label` says what it is, to a person."""
         if not (job := self.start(label, work)).done.wait(PATIENCE_SECONDS):
             raise StillWorkingError(label, job.share)
+
+    def wait_for(self, label: str) -> None:
+        """Do as `finish` if the job is running, but never start it."""
+        if (job := self._jobs.get(label)) and not job.done.wait(PATIENCE_SECONDS):
+            raise StillWorkingError(label, job.share)

@@ -8,6 +8,7 @@ from eventsink.tool_audit import ToolAudit
 from eventsink.web.jobs import Jobs
 from eventsink.web.live import ChangeFeed
 
+INDEXING = "Indexing for search"
 _SESSIONS, _TOOLS = "Reading sessions", "Reading tool calls"
 
 
@@ -32,7 +33,7 @@ class Site:
         self.jobs.finish(_TOOLS, lambda progress: ToolAudit(self.store, outcomes=[]).report(progress=progress))
 
     def read_text(self) -> None:
-        self.jobs.finish("Indexing for search", lambda progress: self.store.open_search_index(progress=progress))
+        self.jobs.finish(INDEXING, lambda progress: self.store.open_search_index(progress=progress))
 
     def _catch_up(self, progress: Progress) -> None:
         self.catalog.catch_up(progress=progress)

@@ -30,6 +30,7 @@ from eventsink.index.catalog.tool_queries import (
     ToolQuery,
     count_by_tool,
     keys_with_calls,
+    page_of_runs,
     runs_of,
 )
 from eventsink.index.catalog.window_queries import latest_codex_sessions, latest_limits
@@ -289,6 +290,29 @@ class Catalog(ABC):
             with skipping(session.id, skipped), session.read() as log:
                 if log.contains(cursor.position):  # else it was deleted just now
                     yield from read(log, runs)
+
+    def page_of_tool_calls(
+        self,
+        query: ToolQuery,
+        read: Callable[[LogReader, StoredRuns], Iterable[T]],
+        by_duration: bool,
+        limit: int,
+        offset: int,
+    ) -> tuple[list[T], list[SkippedSession]]:
+        """Return what `read` makes of each of some runs, newest or slowest first, and the skipped sessions."""
+        find = partial(page_of_runs, by_duration=by_duration, limit=limit, offset=offset)
+        runs, skipped = self._ask_of_tools(find, query, None)
+        places: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+        for place, each in enumerate(runs):
+            places[each.key, each.cursor].append(place)
+        found: dict[int, T] = {}
+        for (key, cursor), own in places.items():
+            session = self._backend.session_by_key(key)
+            with skipping(session.id, skipped), session.read() as log:
+                if log.contains(Cursor.parse(cursor).position):  # else it was deleted just now
+                    stored = [(runs[place].run, runs[place].approval_offset) for place in own]
+                    found.update(zip(own, read(log, stored), strict=True))
+        return [found[place] for place in sorted(found)], skipped
 
     @abstractmethod
     def _run(self, work: Callable[[Refresh], T], progress: Progress | None = None) -> T:

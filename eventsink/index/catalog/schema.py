@@ -131,7 +131,7 @@ CREATE TABLE tool_calls (
     approval_offset, run, PRIMARY KEY (session, seq, position)
 ) WITHOUT ROWID;
 CREATE INDEX tool_calls_by_id ON tool_calls (session, id_hash);
-CREATE INDEX tool_calls_by_tool ON tool_calls (tool);
+CREATE INDEX tool_calls_by_tool ON tool_calls (tool, outcome, duration, is_estimated, is_own, time, approval_offset);
 CREATE INDEX waiting_tool_calls ON tool_calls (session) WHERE is_waiting;
 
 -- Each name is kept once, so that a deletion can write this small table afresh and leave no trace of a name.

@@ -62,6 +62,10 @@ class StatementBuilder(ABC):
         """Return the SQL that adds up `AMOUNT_COLUMNS` of the table with this alias."""
 
     @abstractmethod
+    def joined(self, column: str) -> str:
+        """Return the SQL that joins a group's integers with commas. It is null if they all are."""
+
+    @abstractmethod
     def mapped(self, function: Callable[[Any], str | None], column: str, rows: str) -> str:
         """Return the SQL for a pure Python function of a column that is never null.
 

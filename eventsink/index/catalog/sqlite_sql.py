@@ -52,6 +52,9 @@ class SqliteBuilder(StatementBuilder):
         integers = (f"sum({table}.{name})" for name in INTEGER_COLUMNS)
         return ", ".join((*integers, f"group_concat({table}.outsized, '')"))
 
+    def joined(self, column: str) -> str:
+        return f"group_concat({column})"
+
     def mapped(self, function: Callable[[Any], str | None], column: str, rows: str = "") -> str:
         @lru_cache(maxsize=1 << 16)
         def call(value: object) -> str | None:

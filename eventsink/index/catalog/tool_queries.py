@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from eventsink.index.catalog.sql import StatementBuilder, all_of
 from eventsink.index.catalog.tool_rows import run_columns, stored_run
@@ -25,6 +27,16 @@ class ToolQuery:
     tools: Patterns
     outcomes: Collection[str]
     days: Days
+    only_decided: bool = False
+
+
+class PlacedRun(NamedTuple):
+    """This is a stored run, with the key of its session and the cursor up to which that session's calls were read."""
+
+    key: str
+    cursor: str
+    run: ToolRun
+    approval_offset: int | None
 
 
 @dataclass(slots=True)
@@ -37,16 +49,33 @@ class ToolCounts:
 
 
 def count_by_tool(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> dict[str, ToolCounts]:
-    calls, by_tool, names = _calls(sql, query, skipped), defaultdict[object, ToolCounts](ToolCounts), {}
-    for tool, outcome, name, count, estimated in sql.run(f"""
-        SELECT {sql.unindexed("tool")}, outcome, {sql.tool_name("c.tool")},
-        count(*), count(*) FILTER (WHERE is_estimated) {calls} GROUP BY 1, 2"""):
-        names[tool] = name
-        by_tool[tool].outcomes[outcome] = count
-        by_tool[tool].estimated += estimated
-    for tool, duration in sql.run(f"SELECT tool, duration {calls} AND duration IS NOT NULL"):
-        by_tool[tool].milliseconds.append(duration / 1000)
-    return {names[tool]: counts for tool, counts in by_tool.items()}
+    if not query.outcomes:
+        return {}
+    # The index by tool holds every column in this order, but the calls of a few sessions are found sooner by session.
+    tool = "tool" if query.sessions.keys is None else sql.unindexed("tool")
+    by_tool = defaultdict[str, ToolCounts](ToolCounts)
+    for _, outcome, name, count, estimated, durations in sql.run(f"""
+        SELECT {tool}, outcome, {sql.tool_name("c.tool")}, count(*), count(*) FILTER (WHERE is_estimated),
+        {sql.joined("duration")} {_calls(sql, query, skipped)} GROUP BY 1, 2"""):
+        counts = by_tool[name]
+        counts.outcomes[outcome] = count
+        counts.estimated += estimated
+        counts.milliseconds.fromlist([duration / 1000 for duration in json.loads(f"[{durations or ''}]")])
+    return dict(by_tool)
+
+
+def page_of_runs(
+    sql: StatementBuilder, query: ToolQuery, skipped: Collection[str], *, by_duration: bool, limit: int, offset: int
+) -> list[PlacedRun]:
+    """Return some runs in order, with the newest or else the slowest first."""
+    order = f"{'c.duration DESC NULLS LAST, ' * by_duration}c.time DESC, c.session DESC, c.seq DESC, c.position DESC"
+    page = f"""SELECT session, seq, position {_calls(sql, query, skipped)}
+        ORDER BY {order} LIMIT {sql.value(limit)} OFFSET {sql.value(offset)}"""
+    rows = sql.run(f"""
+        SELECT s.key, s.tools_cursor, {run_columns(sql)} FROM ({page}) p CROSS JOIN tool_calls c CROSS JOIN sessions s
+        WHERE (c.session, c.seq, c.position) = (p.session, p.seq, p.position) AND s.number = c.session
+        ORDER BY {order}""")
+    return [PlacedRun(key, cursor, stored_run(row), row[-1]) for key, cursor, *row in rows]
 
 
 def keys_with_calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) -> list[str]:
@@ -67,6 +96,7 @@ def _calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) ->
     """Return the `FROM` and `WHERE` clauses."""
     conditions = [
         "is_own",
+        *(["approval_offset IS NOT NULL"] if query.only_decided else []),
         f"outcome IN {sql.texts(query.outcomes)}",
         f"session NOT IN (SELECT number FROM sessions WHERE {sql.among('key', skipped)})",
         *sql.in_sessions("session", query.sessions),
