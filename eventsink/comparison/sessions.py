@@ -103,7 +103,8 @@ def paired_turns(before: Behaviour, after: Behaviour, mask: Callable[[str], str]
 
     first, second = ([turn for turn in map(prepared, side.turns) if turn.actions] for side in (before, after))
     for a, b in align(first, second, lambda turn: turn.prompt, lambda turn: bool(turn.number)):
-        yield a, b, list(align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject))
+        aligned = align(a.actions if a else [], b.actions if b else [], _with_its_text, _subject)
+        yield a, b, list(aligned)
 
 
 def compare_behaviour(before: Behaviour, after: Behaviour, mask: Callable[[str], str]) -> Comparison:

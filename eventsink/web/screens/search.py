@@ -14,6 +14,7 @@ from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.path_pattern import RecordedPath
 from eventsink.index.search.hits import SearchHit, SearchResults
+from eventsink.store import EventStore
 from eventsink.web.site import INDEXING, Site
 from eventsink.web.visit import Visit, screen
 
@@ -44,8 +45,10 @@ def show_search(visit: Visit) -> Response:
 
 
 def _hits(visit: Visit, query: str, page: int) -> dict[str, object]:
+    store: EventStore = visit.store
+
     def best(limit: int, progress: Progress | None = None) -> SearchResults:
-        return visit.store.search(
+        return store.search(
             query,
             prefix=visit.choice("prefix", ("", "1")) == "1",
             sessions=visit.all("session") or None,
