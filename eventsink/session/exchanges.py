@@ -23,6 +23,7 @@ from eventsink.events import (
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.context import Range, select_backward
+from eventsink.projections.meta import MESSAGE_TYPES
 from eventsink.projections.open_requests import lost_usage_uuid
 from eventsink.projections.state import SessionState
 from eventsink.session.history import ContextEvent, without_synthetic_calls
@@ -110,6 +111,21 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
     for record in log.forward():
         reader.apply(from_record(record.fields), fold(log, state, [record]))
     return reader.exchanges()
+
+
+def read_exchange(log: LogReader, request: Json) -> Exchange:
+    """Return the exchange of one request's record. It keeps only that lane, and reads no further than its end."""
+    state, reader = empty_state(log.session.id), ExchangeReader()
+    for record in log.forward():
+        fields = record.fields
+        fold(log, state, [record])
+        is_its_own = request["uuid"] in (fields["uuid"], fields.get("request_uuid"))
+        is_in_lane = fields["type"] in MESSAGE_TYPES and fields.get("agent_id") == request.get("agent_id")
+        if is_its_own or is_in_lane or fields["type"] == "request_part":
+            reader.apply(from_record({name: value for name, value in fields.items() if name != "native"}), state)
+        if is_its_own and fields["type"] == "request_finished" and fields.get("status") != "lost":
+            break
+    return reader.exchanges()[0]
 
 
 def left_out(exchange: Exchange) -> int:

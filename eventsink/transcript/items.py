@@ -176,6 +176,7 @@ class TranscriptTurn:
         prompt: The prompt, which is also the first of `items`.
         cost: What is charged to the turn, subagents included. The turns' costs add up to `meta.cost`.
         responses: The responses that are charged to the turn and to none of its subagents.
+        changed_at: The `seq` of the last record that may have changed the turn.
     """
 
     number: int
@@ -183,6 +184,7 @@ class TranscriptTurn:
     items: list[TranscriptItem] = field(default_factory=list)
     cost: CostTotals = field(default_factory=CostTotals)
     responses: list[BilledResponse] = field(default_factory=list)
+    changed_at: int = 0
 
     @property
     def inherited(self) -> bool:

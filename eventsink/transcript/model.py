@@ -97,7 +97,8 @@ class TranscriptModel(Projection):
     def reset(self) -> None:
         self.state, self.left_out, self.loose_ends = empty_state(self._session_id), 0, LooseEnds()
         self._turn = TranscriptTurn(max(self._first_turn - 1, 0))
-        self._turns = [self._turn]
+        self._turns, self._turn_starts = [self._turn], [0]
+        self._waiting: set[ToolRun] = set()
         self._entries = EntryReader(self._turn.number)
         self._last_seq: int | None = None if self._first_turn else 0
         self._kept: dict[int, ParsedRecord] = {}
@@ -122,8 +123,23 @@ class TranscriptModel(Projection):
         chosen = self._turns[max(first - base, 0) : None if last is None else max(last + 1 - base, 0)]
         return [turn for turn in chosen if turn.items or turn.cost != CostTotals()]
 
+    @property
+    def kept_turns(self) -> list[TranscriptTurn]:
+        """These are all the turns, empty ones included. The list is the model's own."""
+        return self._turns
+
+    @property
+    def is_waiting(self) -> bool:
+        """This is true if a call waits for an approval."""
+        return any(run.outcome == "awaiting_approval" for run in self._waiting)
+
+    def turn_at(self, seq: int) -> TranscriptTurn:
+        """Return the turn that a record is stored in."""
+        return self._turns[bisect_right(self._turn_starts, seq) - 1]
+
     def apply(self, record: Record) -> None:
         fields, seq = record.fields, record.fields["seq"]
+        self._turn.changed_at = seq
         if self._last_seq is not None and (lost := seq - self._last_seq - 1) > 0:
             self._turn.items.append(DamageItem(seq - 1, lost))
         self._last_seq = seq
@@ -139,6 +155,8 @@ class TranscriptModel(Projection):
             self._kept[offset] = ParsedRecord(entry.fields, entry.event)
         if entry.turn != self._turn.number:
             self._start_turn(entry.turn, seq)
+        if entry.runs or self._waiting:
+            self._touch_calls(entry.runs)
         if self._first_turn:
             self._note_call_ids(entry)
         if amount:
@@ -147,11 +165,22 @@ class TranscriptModel(Projection):
             self._add(entry, NoteItem(self.load, seq, offset), context)
 
     def _start_turn(self, number: int, seq: int) -> None:
-        self._turn, self._turn_start = TranscriptTurn(number), seq
+        self._turn, self._turn_start = TranscriptTurn(number, changed_at=seq), seq
         self._turns.append(self._turn)
+        self._turn_starts.append(seq)
         for of_last_turn in (self._subagents, self._unnamed, self._starters, self._prompts):
             of_last_turn.clear()
         self._paused, self._awaited_summaries = {}, {}
+
+    def _touch(self, turn: TranscriptTurn) -> None:
+        turn.changed_at = self._turn.changed_at
+
+    def _touch_calls(self, runs: list[ToolRun]) -> None:
+        """Mark the turns of the calls that a record names, and of those whose wait it has ended."""
+        for run in (*runs, *(each for each in self._waiting if not each.waiting)):
+            self._touch(self.turn_at(run.key[0]))
+            self._touch(self.turn_at(run.seq))
+            self._waiting.add(run) if run.waiting else self._waiting.discard(run)
 
     def _add(self, entry: TranscriptEntry, note: NoteItem, context: list[Range]) -> None:
         """Add the items that an entry stands for. `note` is used if it has no better form."""
@@ -237,6 +266,7 @@ class TranscriptModel(Projection):
         if run.decision and run.id in self._early_approvals:
             note, its_place = self._early_approvals.pop(run.id)
             note.tool = run.tool
+            self._touch(self.turn_at(note.seq))
             if not run.asked:  # the call shows the decision
                 _replace(its_place.items, note, ())
         call = self._calls[run] = CallItem(self.load, place, run, steps=steps)
@@ -256,6 +286,7 @@ class TranscriptModel(Projection):
     def _charge(self, entry: TranscriptEntry, amount: CostTotals, offset: int) -> None:
         fields, named, uuid = entry.fields, billed_uuid(entry.fields), response_uuid(entry.fields)
         turn = self._turns[entry.charged_turn - self._turns[0].number]
+        self._touch(turn)
         if entry.names_unseen:
             self.loose_ends.turns[entry.turn].add(named)
         response = self._responses.get(uuid)
@@ -280,6 +311,7 @@ class TranscriptModel(Projection):
             response.prompt_tokens += amount.prompt_tokens - sum(compacted)  # a compaction's prompt is not the context
 
     def _move(self, response: BilledResponse, turn: TranscriptTurn, place: Place) -> None:
+        self._touch(response.turn)
         if turn is not response.turn and (amount := cost_of([response])):
             response.turn.cost.add(negated_totals(amount))
             turn.cost.add(amount)
@@ -296,6 +328,7 @@ class TranscriptModel(Projection):
         returned = [item for item in lane.within(without(after, before)) if item.dropped]
         for item in (*left, *returned):
             item.dropped = not item.dropped
+            self._touch(self.turn_at(item.seq))
         return len(left), len(returned)
 
     def _note_call_ids(self, entry: TranscriptEntry) -> None:

@@ -15,6 +15,7 @@ from eventsink.formats import formats
 from eventsink.formats.common.importer import Importer
 from eventsink.formats.common.reading import MALFORMED, describe
 from eventsink.formats.common.restoring import KeptEntry, RestorePlan, SessionToRestore
+from eventsink.projections.meta import SessionMeta
 from eventsink.store import EventStore
 from eventsink.transfer.missing_entries import in_source_order
 from eventsink.transfer.restored_files import Outcome, put_files
@@ -80,6 +81,20 @@ def restore_session(store: EventStore, session_id: str) -> RestoreReport:
     paths = put_files(_folder(importer), plan.files)
     written, unchanged, kept = (paths[each] for each in Outcome)
     return RestoreReport(session_id, importer.name, command, written, unchanged, kept, plan.warnings)
+
+
+def restore_command(store: EventStore, meta: SessionMeta) -> str | None:
+    """Return the shell command that restores a session, or None if its program or its lack of text rules that out."""
+    importer = formats().get(meta.program or "")
+    if not (importer and importer.restore and meta.event_counts.get("message")):
+        return None
+    dashes = "-- " * meta.id.startswith("-")
+    return f"eventsink --root {_quoted(str(store.internals.backend.location))} restore {dashes}{_quoted(meta.id)}"
+
+
+def resume_code(meta: SessionMeta) -> str | None:
+    """Return the Python that resumes a session, unless it was imported or has no messages."""
+    return f"store.resume({meta.id!r})" if meta.program not in formats() and meta.event_counts.get("message") else None
 
 
 def _quoted(text: str) -> str:

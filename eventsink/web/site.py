@@ -5,6 +5,7 @@ from __future__ import annotations
 from eventsink.diagnostics import Progress
 from eventsink.store import EventStore
 from eventsink.tool_audit import ToolAudit
+from eventsink.transcript.current import TranscriptCache
 from eventsink.web.jobs import Jobs
 from eventsink.web.live import ChangeFeed
 
@@ -21,6 +22,7 @@ class Site:
     def __init__(self, store: EventStore) -> None:
         self.store, self.backend, self.catalog = store, store.internals.backend, store.internals.catalog
         self.feed, self.jobs = ChangeFeed(self.backend), Jobs()
+        self.transcripts = TranscriptCache()
 
     def warm_up(self) -> None:
         self.jobs.start(_SESSIONS, self._catch_up)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, timedelta, tzinfo
 from functools import cache
 from pathlib import PurePath
+from typing import Any
 
 from jinja2 import Environment
 from markupsafe import Markup
@@ -21,6 +22,14 @@ from eventsink.transcript.voices import typed_words
 
 _TURNS = "<!--turns-->"  # recorded text cannot spell this, since it is escaped
 _TITLE_LENGTH = 90
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "file_name": lambda path: PurePath(path).name,  # the page is for sharing, and the reader's folders are not
+    "gist": gist,
+    "minute": minute,
+    "cost_data": lambda cost: Markup(money(cost)),
+    "typed_words": typed_words,
+}
 
 
 def transcript_page(transcript: VerifiedTranscript, zone: tzinfo = UTC) -> Iterator[str]:
@@ -37,40 +46,45 @@ def transcript_page(transcript: VerifiedTranscript, zone: tzinfo = UTC) -> Itera
         yield after
 
 
-def _frame(transcript: VerifiedTranscript, turns: list[charts.TurnFigures], zone: tzinfo) -> Iterator[str]:
-    calls = [call for turn in transcript.turns for call in turn.calls]
+def overview(
+    transcript: VerifiedTranscript, turns: Sequence[charts.TurnFigures], tools: Counter[str]
+) -> dict[str, Any]:
+    """Return what the overview's template needs. The charts have a column for each of `turns`."""
     times = {activity: sum((each.time_of(activity) for each in turns), timedelta()) for activity in ACTIVITIES}
     times = {activity: time for activity, time in times.items() if time or activity != "subagent"}
+    return {
+        "transcript": transcript,
+        "meta": transcript.meta,
+        "title": gist(heading_of(transcript.meta, transcript.prompts()), _TITLE_LENGTH),
+        "tools": tools,
+        "failures": sum(each.failures for each in turns),
+        "times": times,
+        "working_time": sum((each.time for each in turns), timedelta()),
+        "largest_context": max((size for each in turns for size in each.turn.context_sizes), default=0),
+        "largest_cost": max((each.turn.cost for each in turns), key=lambda cost: cost.cost_usd, default=None),
+        "timeline": charts.timeline(turns, list(times)),
+        "cost_chart": charts.cost_per_turn(turns),
+        "cost_labels": charts.turn_labels(turns),
+        "context_chart": charts.context_size(turns),
+        "view_box": f"0 0 {charts.WIDTH} {charts.HEIGHT}",
+    }
+
+
+def _frame(transcript: VerifiedTranscript, turns: list[charts.TurnFigures], zone: tzinfo) -> Iterator[str]:
+    calls = [call for turn in transcript.turns for call in turn.calls]
     return render_page(
         _environment(),
         "transcript.html",
         styles=["transcript.css"],
         scripts=["theme.js", "find.js", "scrolling.js", "transcript.js"],
-        transcript=transcript,
         turns=turns,
+        turns_per_column=1,
         zone=zone,
-        meta=transcript.meta,
-        title=gist(heading_of(transcript.meta, transcript.prompts()), _TITLE_LENGTH),
-        tools=Counter(call.run.tool for call in calls),
-        failures=sum(each.failures for each in turns),
         first_failure=next((anchor_of(call) for call in calls if call.failed), None),
-        times=times,
-        working_time=sum((each.time for each in turns), timedelta()),
-        largest_context=max((size for turn in transcript.turns for size in turn.context_sizes), default=0),
-        timeline=charts.timeline(turns, list(times)),
-        cost_chart=charts.cost_per_turn(turns),
-        cost_labels=charts.turn_labels(turns),
-        context_chart=charts.context_size(turns),
-        view_box=f"0 0 {charts.WIDTH} {charts.HEIGHT}",
+        **overview(transcript, turns, Counter(call.run.tool for call in calls)),
     )
 
 
 @cache
 def _environment() -> Environment:
-    return new_environment(
-        file_name=lambda path: PurePath(path).name,  # the page is for sharing, and the reader's folders are not
-        gist=gist,
-        minute=minute,
-        money=lambda cost: Markup(money(cost)),
-        typed_words=typed_words,
-    )
+    return new_environment(**FILTERS)

@@ -47,10 +47,23 @@ def draw_turn(turn: TranscriptTurn, zone: tzinfo = UTC, figures: TurnFigures | N
         zone: The time zone of the times.
         figures: The turn's figures, if they have been worked out already.
     """
-    yield f'<section class="turn unit" id="turn-{turn.number}" tabindex="-1">\n'
-    yield _header(figures or TurnFigures.of(turn), zone)
-    yield from _items(turn.items, zone)
+    return draw_section(str(turn.number), turn_header(figures or TurnFigures.of(turn), zone), turn.items, zone)
+
+
+def draw_section(key: str, header: str, items: Iterable[TranscriptItem], zone: tzinfo) -> Iterator[str]:
+    """Yield a turn, or a part of one, under a `header` that is HTML already."""
+    yield f'<section class="turn unit" id="turn-{key}" tabindex="-1">\n'
+    yield header
+    yield from _items(items, zone)
     yield "</section>\n"
+
+
+def draw_sent(event: ev.Message | ev.ToolResult) -> str:
+    """Return a message or a result as a model was sent it, with no Markdown drawn."""
+    if isinstance(event, ev.ToolResult):
+        return _result(event.replace(audit=None))
+    blocks = [ev.Text(text=event.content)] if isinstance(event.content, str) else event.content
+    return "".join(_image(each) if isinstance(each, ev.Image) else _output(_substance(each)) for each in blocks)
 
 
 def money(cost: CostTotals) -> str:
@@ -77,7 +90,8 @@ def _safe(text: str) -> str:
     return escape(printable(text))
 
 
-def _header(figures: TurnFigures, zone: tzinfo) -> str:
+def turn_header(figures: TurnFigures, zone: tzinfo, links: str = "") -> str:
+    """Return a turn's heading and totals. `links` is HTML that goes between them."""
     turn = figures.turn
     name = f"Turn {turn.number}" if turn.number else "Before the first prompt"
     began = f"<span>{minute(turn.prompt.ts, zone)}</span>" if turn.prompt else ""
@@ -89,7 +103,8 @@ def _header(figures: TurnFigures, zone: tzinfo) -> str:
         totals.append(f"<b>{money(turn.cost)}</b>")
     return (
         f'<header class="aside"><h2><a href="#turn-{turn.number}">{name}</a></h2> {began} '
-        f'{_badge("inherited") if turn.inherited else ""}<span class="totals">{" ".join(totals)}</span></header>\n'
+        f"{_badge('inherited') if turn.inherited else ''}{links}"
+        f'<span class="totals">{" ".join(totals)}</span></header>\n'
     )
 
 

@@ -33,7 +33,7 @@ class Finder {
   }
 
   search(query) {
-    this.matches = [];
+    this.matches = this.everyMatch = []; // `narrow` leaves the second as it is
     this.position = -1;
     if (!query.trim()) return;
     if (!this.nodes) this.index();

@@ -6,6 +6,18 @@ const finder = new Finder(main);
 const toolbar = document.querySelector(".toolbar");
 const readingLine = () => toolbar.offsetHeight + 24;
 
+/** These actions reach over the whole session. A page that holds only a part of it replaces them. */
+const reach = {
+  find,
+  showMatch,
+  countMatches,
+  followLink,
+  goToEnd,
+  changeView: (change) => keepingPlace(change),
+  stepTurns: (step) => stepThrough(shownTurns(), step),
+  stepFailures: (step) => stepThrough(all(".failed").filter(isShown), step),
+};
+
 // Filter
 
 const matching = (selector) => () => all(selector);
@@ -82,7 +94,7 @@ function refresh() {
   const hidden = finder.narrow(isShown);
   byId("filtered-out").hidden = !hidden;
   byId("filtered-out").textContent = `The filter hides ${hidden.toLocaleString()} match${hidden === 1 ? "" : "es"}. Show all`;
-  countMatches(finder.moveTo(finder.matches.findIndex(([start]) => start === current)));
+  reach.countMatches(finder.moveTo(finder.matches.findIndex(([start]) => start === current)));
 }
 
 function countMatches(current) {
@@ -100,7 +112,7 @@ function find() {
 
 function showMatch(step) {
   const range = finder.move(step);
-  countMatches(range);
+  reach.countMatches(range);
   if (!range) return;
   const element = range.startContainer.parentElement;
   goTo(element, () => {
@@ -164,18 +176,19 @@ function stepThrough(elements, step) {
     index = (next < 0 ? elements.length : next) - (step < 0 ? 1 : 0);
   }
   const target = elements[index];
-  if (!target) return;
+  if (target) goToAndFocus(target);
+  return target;
+}
+
+function goToAndFocus(target) {
   goTo(target);
   (target.querySelector(":scope > summary") ?? target).focus({ preventScroll: true });
 }
 
-const stepTurns = (step) => stepThrough(shownTurns(), step);
-const stepFailures = (step) => stepThrough(all(".failed").filter(isShown), step);
-
 function markCurrentTurn() {
   const turn = (!hasReaderMoved && !place && aimedTurn) || firstBelow(shownTurns(), readingLine());
   const list = document.querySelector("nav ol");
-  const [marked, link] = ["[aria-current]", `[href="#${turn?.id}"]`].map((each) => list.querySelector(each));
+  const [marked, link] = ["[aria-current]", `[href="#${turn?.id.split(".")[0]}"]`].map((each) => list.querySelector(each));
   if (link === marked) return;
   marked?.removeAttribute("aria-current");
   link?.setAttribute("aria-current", "true");
@@ -195,15 +208,15 @@ const KEYS = new Map(
   Object.entries({
     "/": () => (findBox.focus(), findBox.select()),
     "?": () => byId("keys").togglePopover(),
-    n: () => showMatch(1),
-    N: () => showMatch(-1),
-    j: () => stepTurns(1),
-    k: () => stepTurns(-1),
-    f: () => stepFailures(1),
-    F: () => stepFailures(-1),
+    n: () => reach.showMatch(1),
+    N: () => reach.showMatch(-1),
+    j: () => reach.stepTurns(1),
+    k: () => reach.stepTurns(-1),
+    f: () => reach.stepFailures(1),
+    F: () => reach.stepFailures(-1),
     u: toggleFolds,
     t: toggleTheme,
-    End: goToEnd,
+    End: () => reach.goToEnd(),
   }),
 );
 
@@ -214,15 +227,15 @@ addEventListener("keydown", (event) => {
   const isBox = target === findBox || target === filterBox;
   if (!isBox && ((event.ctrlKey && key === "End") || (event.metaKey && key === "ArrowDown"))) {
     event.preventDefault();
-    goToEnd();
+    reach.goToEnd();
   }
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (key === "Escape" && !byId("keys").matches(":popover-open")) {
-    keepingPlace(clear);
+    reach.changeView(clear);
     if (isBox) target.blur();
   } else if (key === "Enter" && (target === findBox || target === main)) {
-    if (findBox.value === searched) showMatch(event.shiftKey ? -1 : 1);
-    else find();
+    if (findBox.value === searched) reach.showMatch(event.shiftKey ? -1 : 1);
+    else reach.find();
     if (finder.matches.length) main.focus({ preventScroll: true }); // so that `n` is a key again, not a letter
   } else if (!isBox && KEYS.has(key) && !(key === "End" && scrollsByItself(target))) {
     event.preventDefault();
@@ -238,24 +251,24 @@ addEventListener("click", (event) => {
     filterBox.value = link.dataset.filter;
     refresh();
   }
-  followLink(link.getAttribute("href"));
+  reach.followLink(link.getAttribute("href"));
 });
 
 let typing;
 findBox.addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(() => findBox.value !== searched && find(), 200);
+  typing = setTimeout(() => findBox.value !== searched && reach.find(), 200);
 });
-filterBox.addEventListener("change", () => keepingPlace(refresh));
+filterBox.addEventListener("change", () => reach.changeView(refresh));
 byId("filtered-out").addEventListener("click", () => {
   filterBox.value = "all";
-  find();
+  reach.find();
 });
-byId("next").addEventListener("click", () => showMatch(1));
-byId("previous").addEventListener("click", () => showMatch(-1));
+byId("next").addEventListener("click", () => reach.showMatch(1));
+byId("previous").addEventListener("click", () => reach.showMatch(-1));
 byId("unfold").addEventListener("click", toggleFolds);
 byId("theme").addEventListener("click", toggleTheme);
-addEventListener("hashchange", () => followLink());
+addEventListener("hashchange", () => reach.followLink());
 addEventListener("scroll", markCurrentTurn);
 
 // Turns may be added or replaced while the page is open.
