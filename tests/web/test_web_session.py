@@ -149,4 +149,4 @@ def test_a_running_session_grows_without_moving_the_reader(long, store, emit, ta
     store.close()
     store.delete("s")
     expect(tab.locator("#gone")).to_contain_text("was deleted")
-    assert "Prompt" not in tab.content()
+    assert "The newest." not in tab.content()

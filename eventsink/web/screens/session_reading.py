@@ -33,4 +33,4 @@ def open_current(visit: Visit) -> AbstractContextManager[CurrentTranscript]:
 
 
 def address_under(visit: Visit, under: str, **parameters: object) -> str:
-    return session_address(visit.session_id, under=under, tz=visit.text("tz"), **parameters)
+    return session_address(visit.session_id, None, under=under, tz=visit.text("tz"), **parameters)
