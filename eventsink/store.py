@@ -189,6 +189,7 @@ class EventStore:
         programs: Names = None,
         projects: Names = None,
         branches: Names = None,
+        within: Mapping[str, str | None] | None = None,
         progress: Progress | None = None,
     ) -> CostReport:
         """Add up cost and tokens in groups. Each response counts under its own time, model and tags.
@@ -206,6 +207,7 @@ class EventStore:
             programs: Only sessions of these programs, such as `claude-code`. Each name may be a pattern, in any case.
             projects: Only sessions whose workspace has one of these short names.
             branches: Only responses that came while their session was on one of these git branches.
+            within: Only the responses of one row of a cost report, given as its `keys`. Each value must match exactly.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         from eventsink.index.costs import cost_query
@@ -223,6 +225,7 @@ class EventStore:
             programs=programs,
             projects=projects,
             branches=branches,
+            within=within,
         )
         return self.internals.catalog.costs(query, progress)
 

@@ -44,9 +44,10 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json, format_decimal
-from eventsink.index.costs import GROUP_KEYS, CostReport, Order
+from eventsink.index.costs import GROUP_KEYS, CostReport, Order, parse_groups
 from eventsink.index.scope import parse_tags
 from eventsink.projections.meta import SessionMeta
+from eventsink.render.cost_csv import cost_csv
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 from eventsink.render.text import cost_label, details_of, plural
 from eventsink.store import EventStore
@@ -68,6 +69,10 @@ def cost(
     branch: Branches = None,
     model: Models = None,
     tag: TagFilter = None,
+    within: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY[=VALUE]", help="Only this exact group of --by, or that with no value. Repeatable."),
+    ] = None,
     sort: Annotated[
         Order | None, typer.Option(metavar="FIGURE", help="Put the largest first, by cost, requests or tokens.")
     ] = None,
@@ -107,12 +112,14 @@ def cost(
         raise InvalidArgumentError("Choose one of --json, --csv and --html.")
     if html is not None and (sort or top):
         raise InvalidArgumentError("A page sorts its own tables. Leave out --sort and --top.")
+    if html is not None and within:
+        raise InvalidArgumentError("--within does not go with --html. Use --model, --project or another filter.")
     if force and html is None:
         raise InvalidArgumentError("--force goes only with --html.")
     if drivers and any((by, sort, budget, html, explain)):
         raise InvalidArgumentError("--drivers does not go with --by, --sort, --budget, --html or --explain.")
     if explain:
-        filters = since, until, workspace, program, project, branch, model, tag
+        filters = since, until, workspace, program, project, branch, model, tag, within
         if not sessions or any((sessions[1:], by, *filters, sort, top is not None, budget, html)):
             raise InvalidArgumentError("--explain takes one SESSION, and no other option than --json or --csv.")
         from eventsink.cli.explain import print_explanation
@@ -130,7 +137,7 @@ def cost(
         "programs": program or None,
         "projects": project or None,
         "branches": branch or None,
-    }
+    } | ({"within": parse_groups(within)} if within else {})
     if drivers:
         from eventsink.cli.drivers import print_drivers
 
@@ -188,22 +195,8 @@ def _with_session_details(store: EventStore, report: CostReport) -> Json:
 
 def _print_csv(report: CostReport) -> None:
     """Print the rows without a total, so that a column can be summed. Caveats go to standard error."""
-    figures = [field.name for field in fields(CostTotals)]
-    print_csv([*report.by, *figures, "cache_hit_rate", "cache_saved_usd"], map(_csv_row, report.rows))
+    print_csv(*cost_csv(report))
     if rest := report.rest:
         complain(f"--top leaves out {plural(report.rest_groups, 'group')}, which cost {cost_label(rest.cost)}.")
     for caveat in cost_caveats(report):
         complain(caveat)
-
-
-def _csv_row(row: CostRow) -> list[object]:
-    """Return a row's cells. An amount that is wholly unknown is an empty cell, not a zero."""
-    *counts, spent = astuple(row.cost)
-    saved = row.cache.saved_usd
-    return [
-        *row.keys.values(),
-        *counts,
-        None if row.cost.unpriced_requests and not spent else spent,
-        row.cache.hit_rate,
-        None if row.cache.requests_without_rates and not saved else saved,
-    ]

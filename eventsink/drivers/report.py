@@ -129,6 +129,7 @@ def cost_drivers(
     programs: Names = None,
     projects: Names = None,
     branches: Names = None,
+    within: Mapping[str, str | None] | None = None,
     top: int = DEFAULT_TOP,
     progress: Progress | None = None,
 ) -> DriverReport:
@@ -148,6 +149,7 @@ def cost_drivers(
         programs: Only sessions of these programs.
         projects: Only sessions of these projects.
         branches: Only responses on these git branches.
+        within: Only the responses of one row of a cost report, given as its `keys`. Each value must match exactly.
         top: How many sessions each driver lists, and how many turns of each.
         progress: A function that is called with how much is done and the total.
     """
@@ -165,6 +167,7 @@ def cost_drivers(
         programs=programs,
         projects=projects,
         branches=branches,
+        within=within,
     )
     costs, total, ranking = store.internals.catalog.costs(query, progress), CostTotals(), _Ranking(top)
     skipped: list[SkippedSession] = list(costs.skipped_sessions)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from datetime import date, tzinfo
+from datetime import date, datetime, tzinfo
 from decimal import Decimal
 from functools import reduce
 from typing import Literal
+from urllib.parse import unquote
 
 from eventsink.billing.causes import UnpricedRequests
 from eventsink.billing.lower_bounds import LowerBounds
@@ -19,12 +21,13 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
-from eventsink.index.scope import Days, Patterns
+from eventsink.index.scope import Days, Patterns, parse_period
 from eventsink.projections.usage_limits import UsageLimit
 from eventsink.session.lineage import with_successors
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
 from eventsink.session.uncounted import UncountedSpend
 from eventsink.storage.backend import Backend
+from eventsink.storage.ids import session_key
 
 PERIOD_KEYS = ("day", "week", "month")
 GROUP_KEYS = (
@@ -39,6 +42,7 @@ GROUP_KEYS = (
     "project",
     "branch",
 )
+Groups = Mapping[str, str | None]  # a value, or the lack of one, for each of some keys
 Order = Literal["cost", "requests", "tokens"]
 
 _FIGURES: dict[str, Callable[[CostTotals], Decimal | int]] = {
@@ -52,7 +56,8 @@ _FIGURES: dict[str, Callable[[CostTotals], Decimal | int]] = {
 class CostQuery:
     """A cost query filters and groups each response by its own time, model and tags.
 
-    A response's tags are its session's, overridden by its own.
+    A response's tags are its session's, overridden by its own. It must be in each group of `within`, which has no
+    period and no session, since `days` and `sessions` stand for those.
     """
 
     by: tuple[str, ...]
@@ -60,9 +65,10 @@ class CostQuery:
     days: Days
     models: Patterns
     tags: Mapping[str, str]
+    within: Groups = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for key in self.by:
+        for key in (*self.by, *self.within):
             if key not in GROUP_KEYS and not (key.startswith("tag:") and len(key) > 4):
                 raise InvalidArgumentError(f"Cannot group by {key!r}. Use {', '.join(GROUP_KEYS)} or tag:KEY.")
 
@@ -177,14 +183,44 @@ def cost_query(
     programs: Names = None,
     projects: Names = None,
     branches: Names = None,
+    within: Groups | None = None,
 ) -> CostQuery:
     """Return the query for the arguments of `EventStore.costs`. A session that is named must exist."""
     named = None if sessions is None else with_successors(backend, as_list(sessions) or ())
     keys = None if named is None else {each.key for each in chosen_sessions(backend, named)}
+    days, exact = Days(since, until, tz), dict(within or {})
+    if "session" in exact:
+        key = session_key(exact.pop("session") or "")
+        keys = {key} if keys is None else keys & {key}
+    for period in filter(exact.__contains__, PERIOD_KEYS):
+        days = days.narrowed_to(*parse_period(period, exact.pop(period) or ""))
     chosen = SessionFilter(keys, workspace=workspace).where_run(programs, projects, branches)
     if "window" in (groups := parse_keys(by)):  # each program has windows of its own
         groups = parse_keys([*groups, "program"])
-    return CostQuery(groups, chosen, Days(since, until, tz), Patterns(models), tags or {})
+    return CostQuery(groups, chosen, days, Patterns(models), tags or {}, exact)
+
+
+def parse_groups(texts: Sequence[str] | None) -> dict[str, str | None]:
+    """Read groups as `group_text` writes them."""
+    groups: dict[str, str | None] = {}
+    for key, has_value, text in (each.partition("=") for each in texts or ()):
+        value = text if has_value else None
+        if groups.setdefault(unquote(key), value) != value:
+            raise InvalidArgumentError(f"A response is in only one group of {key!r}. Name one.")
+    return groups
+
+
+def group_text(key: str, value: str | None) -> str:
+    """Write a group as `KEY=VALUE`, or as `KEY` if it has no value. A tag's `=` and `%` are escaped as in a URL."""
+    return key.replace("%", "%25").replace("=", "%3D") + ("" if value is None else f"={value}")
+
+
+def window_start(label: str | None) -> int:
+    """Return the second at which a window starts, given its value in a report."""
+    with suppress(ValueError):
+        if (start := datetime.fromisoformat(label or "")).tzinfo:
+            return int(start.timestamp())
+    raise InvalidArgumentError(f"{label!r} is not a window. Write its start, such as 2026-12-25T09:00+01:00.")
 
 
 def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:

@@ -38,6 +38,32 @@ class Days:
     def is_bounded(self) -> bool:
         return (self.since, self.until) != (date.min, date.max)
 
+    def narrowed_to(self, first: date, last: date) -> Days:
+        if first > self.until or last < self.since:
+            raise InvalidArgumentError(f"The days from {first} to {last} lie outside the other dates. Widen those.")
+        return Days(max(first, self.since), min(last, self.until), self.zone)
+
+    def period_before(self) -> Days | None:
+        """Return the days to compare these with, or None if these have no start. An open end counts as today.
+
+        Whole months follow as many whole months, and this month so far follows the same days of the last.
+        Any other range follows one of its own length.
+        """
+        today = now().astimezone(self.zone).date()
+        first, last = self.since, today if self.until == date.max else self.until
+        if first == date.min or last < first:
+            return None
+        end, length = first - timedelta(days=1), last - first
+        try:
+            if first.day == 1 and last.day == monthrange(last.year, last.month)[1]:
+                year, month = divmod(2 * (first.year * 12 + first.month) - (last.year * 12 + last.month) - 2, 12)
+                return Days(date(year, month + 1, 1), end, self.zone)
+            if self.until == date.max and first == today.replace(day=1):
+                return Days(end.replace(day=1), min(end, end.replace(day=1) + length), self.zone)
+            return Days(end - length, end, self.zone)
+        except (ValueError, OverflowError):  # it would begin before the year 1
+            return None
+
     def day_of(self, moment: datetime) -> date:
         return moment.astimezone(self.zone).date()
 
@@ -121,6 +147,16 @@ def parse_zone(zone: str | tzinfo) -> tzinfo:
         raise InvalidArgumentError(
             f"Unknown time zone {zone!r}. Use an IANA name such as Europe/Paris, or `local`."
         ) from None
+
+
+def parse_period(kind: str, label: str) -> tuple[date, date]:
+    """Return the first and the last day of a `day`, `week` or `month`, given its value in a report."""
+    if kind != "week":
+        return parse_days(label, UTC)
+    try:
+        return date.fromisoformat(f"{label}-1"), date.fromisoformat(f"{label}-7")
+    except ValueError:
+        raise InvalidArgumentError(f"{label!r} is not a week. Write it as 2026-W52.") from None
 
 
 def parse_days(when: date | str, zone: tzinfo) -> tuple[date, date]:

@@ -44,7 +44,7 @@ def explanation_lines(explanation: CostExplanation) -> Iterator[str]:
     """Yield the bill as text. Amounts keep every digit, so that the lines can be added up by hand."""
     for response in explanation.responses:
         yield one_line(_heading(response))
-        yield from (f"    {one_line(line)}" for line in _details(response))
+        yield from (f"    {one_line(line)}" for line in response_details(response))
     if explanation.responses:
         yield ""
         yield "Rates are dollars per million tokens, or per thousand searches or requests."
@@ -68,7 +68,7 @@ def _heading(response: ExplainedResponse) -> str:
     return "  ".join(filter(None, (f"#{response.seq}", f"{response.ts:%Y-%m-%d %H:%M:%S}Z", model, agent, price)))
 
 
-def _details(response: ExplainedResponse) -> Iterator[str]:
+def response_details(response: ExplainedResponse) -> Iterator[str]:
     if "voided" not in response.marks:
         yield _counts(response.cost, response.rates) or "no tokens"
     yield f"record {response.uuid}" + (f", request {response.request_id}" if response.request_id else "")

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from eventsink.diagnostics import Progress
 from eventsink.events import Event
 from eventsink.events.codec import from_record
 from eventsink.events.lifecycle import EMPTY
+from eventsink.index.catalog.breakdown_queries import CostBreakdown, breakdown, last_day_of_spend
 from eventsink.index.catalog.cost_queries import cost_report
 from eventsink.index.catalog.list_queries import listed_rows, outcomes_by_session, recent_names
 from eventsink.index.catalog.refresh import Refresh
@@ -175,6 +177,24 @@ class Catalog(ABC):
         # What a fork inherited depends on the other sessions, so those must be current too.
         alone = None if keys is None else self._ask(report_unless_forked, keys, progress)[0]
         return replace(alone or self._ask(report, None, progress)[0], uncounted=uncounted)
+
+    def cost_breakdown(self, query: CostQuery, limit: int, offset: int) -> CostBreakdown:
+        """Return a page of a query's groups, their days and the period before, all as of one moment."""
+        keys, uncounted = query.sessions.keys, UncountedFinder(self._backend).find(query.sessions.keys)
+
+        def answer(sql: StatementBuilder, skipped: Skipped) -> tuple[CostBreakdown, list[str]]:
+            lost = self._lost_requests(sql, SessionFilter(), unreadable := list(skipped.values()))
+            unreadable = [each for each in unreadable if keys is None or session_key(each.session_id) in keys]
+            found = breakdown(sql, query, lost, unreadable, self._prices, limit, offset)
+            return found, latest_codex_sessions(sql) if "window" in query.by else []
+
+        found, of_codex = self._ask(answer)[0]
+        limits = latest_limits(self._backend, of_codex, query.days.zone)
+        return found._replace(report=replace(found.report, uncounted=uncounted, limits=limits))
+
+    def last_day_of_spend(self, query: CostQuery) -> date | None:
+        """Return the last day, up to today, on which a stored response passes the query's filters."""
+        return self._ask(lambda sql, _: last_day_of_spend(sql, query), query.sessions.keys)[0]
 
     def responses(
         self, query: CostQuery, skipped: list[SkippedSession], progress: Progress | None = None

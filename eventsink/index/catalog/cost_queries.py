@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 from eventsink.billing.advice import unpriced_requests
 from eventsink.billing.amounts import UNPRICED, add_up, fullest, totals_of
 from eventsink.billing.lower_bounds import NO_COUNTS, OTHER, LowerBounds, lower_bounds
 from eventsink.billing.price_book import PriceBook
-from eventsink.billing.report import cost_row
+from eventsink.billing.report import CostRow, cost_row
 from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
 from eventsink.billing.windows import WINDOW_SECONDS, CurrentWindow, start_at
@@ -21,8 +23,11 @@ from eventsink.events.base import now
 from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts
 from eventsink.index.catalog.sql import StatementBuilder, all_of, branch_at
 from eventsink.index.catalog.window_queries import PROGRAM, Starts, all_starts, moment, window_column
-from eventsink.index.costs import CostQuery, CostReport
+from eventsink.index.costs import CostQuery, CostReport, window_start
 from eventsink.session.many import SkippedSession
+
+Kept = Mapping[str, Sequence[str | None]]  # for some keys, the only values that get a group of their own
+OTHERS = os.urandom(16).hex()  # the value of the group of all that are not kept, which no record can foresee
 
 _PERIODS: dict[str, Callable[[date], str]] = {
     "day": date.isoformat,
@@ -30,6 +35,11 @@ _PERIODS: dict[str, Callable[[date], str]] = {
     "month": lambda day: day.isoformat()[:7],
 }
 _SPEND_COLUMNS = f"model, provider, agent, tags, {AMOUNT_COLUMNS}"
+_WHOSE = ", ".join(  # for a row `own` of a table that lacks these columns
+    f"(SELECT {name} FROM responses WHERE session = own.session AND byte_offset = own.byte_offset) AS {name}"
+    for name in ("provider", "agent")
+)
+_EXCESS = "(SELECT *, CAST(NULL AS TEXT) AS provider, CAST(NULL AS TEXT) AS agent FROM excess)"
 _MAY_BE_UNPRICED = "(unpriced_requests != 0 OR outsized != '')"
 _COLUMNS = {
     "model": "r.model",
@@ -40,19 +50,38 @@ _COLUMNS = {
 } | {name: f"(SELECT {name} FROM sessions WHERE number = r.session)" for name in META_COLUMNS}
 
 
-def cost_report(
-    sql: StatementBuilder, query: CostQuery, lost: list[int], skipped: list[SkippedSession], prices: PriceBook
-) -> CostReport:
-    """Add up the quarter hours in `spend`, or else `responses`, if a group can change inside a quarter hour.
+class GroupSums(NamedTuple):
+    """These are a query's groups and their total. `chosen` has the `FROM` and `WHERE` clauses of their rows."""
 
-    A git branch can, and so can the day in some old zones.
+    rows: list[CostRow]
+    whole: CostRow
+    chosen: str
+    may_be_unpriced: bool
+
+
+def chosen_rows(sql: StatementBuilder, query: CostQuery, lost: list[int], *, by_quarter: bool) -> str:
+    """Return the `FROM` and `WHERE` clauses of a query's rows `r`, from `spend` or else from `responses`."""
+    table, time = ("spend", QUARTER) if by_quarter else ("responses WHERE NOT inherited", "time")
+    source = f"SELECT session, time, {_SPEND_COLUMNS} FROM {table}"
+    if lost:
+        source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
+        source += f" WHERE {sql.among('rowid', lost)}"
+    return f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
+
+
+def splits_quarters(query: CostQuery) -> bool:
+    """Return whether a group or a filter can change inside a quarter hour, as a git branch can."""
+    edges = (edge for span in (query.days.spans if query.days.is_bounded else []) for edge in (span.start, span.stop))
+    is_by_branch = "branch" in (*query.by, *query.within) or not query.sessions.branches.matches_all
+    return is_by_branch or any(edge % QUARTER_SECONDS for edge in edges)
+
+
+def group_sums(sql: StatementBuilder, query: CostQuery, lost: list[int], starts: Starts, kept: Kept) -> GroupSums:
+    """Add up the quarter hours in `spend`, or else `responses`, as when a day begins inside one in some old zones.
+
     The rows of `open_requests` that have the ids in `lost` count too.
     """
-    day_at, spans = query.days.day_at, query.days.spans if query.days.is_bounded else []
-    edges = (edge for span in spans for edge in (span.start, span.stop))
-    is_by_branch = "branch" in query.by or not query.sessions.branches.matches_all
-    is_split = is_by_branch or any(edge % QUARTER_SECONDS for edge in edges)
-    starts = all_starts(sql, lost) if "window" in query.by else {}
+    day_at, is_split = query.days.day_at, splits_quarters(query)
 
     @cache
     def day_of_quarter(start: int) -> date:
@@ -61,20 +90,14 @@ def cost_report(
         is_split = is_split or day != day_at(start + QUARTER_SECONDS - 1)
         return day
 
-    sources: list[tuple[str, str, Callable[[int], date]]] = [
-        ("spend", QUARTER, day_of_quarter),
-        ("responses WHERE NOT inherited", "time", day_at),
-    ]
-    for table, time, find_day in sources[1:] if is_split else sources:
-        source = f"SELECT session, time, {_SPEND_COLUMNS} FROM {table}"
-        if lost:
-            source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
-            source += f" WHERE {sql.among('rowid', lost)}"
-        chosen = f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
+    for by_quarter in (False,) if is_split else (True, False):
+        chosen = chosen_rows(sql, query, lost, by_quarter=by_quarter)
         values = (
             window_column(sql, starts, query.days.zone, chosen)
             if key == "window"
-            else _column(sql, key, find_day, chosen)
+            else _period_column(sql, key, day_of_quarter if by_quarter else day_at, chosen)
+            if key in _PERIODS
+            else _kept_or_others(sql, key_column(sql, key), kept.get(key))
             for key in query.by
         )
         columns = [f"{value} AS key{number}" for number, value in enumerate(values)]
@@ -91,10 +114,23 @@ def cost_report(
                     total = [add_up(total)]
         if not is_split:
             break
+    return GroupSums(rows, cost_row({}, add_up(total)), chosen, bool(may_be_unpriced))
+
+
+def cost_report(
+    sql: StatementBuilder,
+    query: CostQuery,
+    lost: list[int],
+    skipped: list[SkippedSession],
+    prices: PriceBook,
+    kept: Kept | None = None,
+) -> CostReport:
+    """Return a query's `group_sums`, with all that their total lacks."""
+    starts = all_starts(sql, lost) if "window" in query.by else {}
+    rows, whole, chosen, may_be_unpriced = group_sums(sql, query, lost, starts, kept or {})
     unpriced_sums = f"SELECT model, {sql.sums('r')} {chosen} AND {_MAY_BE_UNPRICED} GROUP BY 1 ORDER BY 1"
     by_model = sql.run(unpriced_sums) if may_be_unpriced else ()
     unpriced = {row[0]: count for row in by_model if (count := decode_amounts(row)[UNPRICED])}
-    whole = cost_row({}, add_up(total))
     return CostReport(
         by=query.by,
         rows=rows,
@@ -138,9 +174,9 @@ def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], mark
     if marked <= 0:
         return []
     columns = f"session, time, model, tags, {AMOUNT_COLUMNS}"
-    source = f"""(SELECT cause, {columns} FROM lower_bounds UNION ALL
-        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END, {columns}
-        FROM open_requests WHERE {sql.among("rowid", lost)})"""
+    source = f"""(SELECT cause, {columns}, {_WHOSE} FROM lower_bounds own UNION ALL
+        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END, {columns},
+        provider, agent FROM open_requests WHERE {sql.among("rowid", lost)})"""
     chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
     found = {
         row[0]: totals_of(decode_amounts(row)) for row in sql.run(f"SELECT cause, {sql.sums('r')} {chosen} GROUP BY 1")
@@ -153,9 +189,9 @@ def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], mark
 
 def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> list[tuple[str, str, int]]:
     """Return the model, the latest response and the size of each group that has one cause."""
-    columns = "SELECT session, time, model, tags, cause, example FROM"
-    lost_unpriced = f"{columns} open_requests WHERE cause IS NOT NULL AND {sql.among('rowid', lost)}"
-    source = f"({columns} unpriced UNION ALL {lost_unpriced})"
+    columns = "SELECT session, time, model, tags, cause, example"
+    source = f"""({columns}, {_WHOSE} FROM unpriced own UNION ALL
+        {columns}, provider, agent FROM open_requests WHERE cause IS NOT NULL AND {sql.among("rowid", lost)})"""
     # Every time becomes 13 digits, so the greatest text belongs to the latest response.
     latest = f"substr(max(CAST(time + {2 * 10**12} AS TEXT) || example), 14)"
     chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
@@ -163,20 +199,39 @@ def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -
 
 
 def response_conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
-    """Return the query's filters on a `source` with the alias `r`, which has a session, a time, a model and tags."""
+    """Return the query's filters on a `source` with the alias `r`, which has the columns that `spend` is keyed by."""
     conditions = [
         *sql.in_sessions("r.session", query.sessions),
         *sql.in_days("r.time", query.days),
         *sql.on_branches("r", query.sessions.branches),
         *sql.narrowed_to_tags("r.session", query.tags),
+        *(_in_group(sql, key, value) for key, value in query.within.items()),
     ]
     conditions += sql.matching("r.model", query.models, f"FROM {source} r WHERE {all_of(conditions)}")
     return all_of([*conditions, *(f"{_tag(sql, name)} = {sql.text(value)}" for name, value in query.tags.items())])
 
 
-def _column(sql: StatementBuilder, key: str, day_at: Callable[[int], date], rows: str) -> str:
-    if key in _PERIODS:
-        return sql.mapped(lambda time: _PERIODS[key](day_at(time)), "r.time", rows)
+def _in_group(sql: StatementBuilder, key: str, value: str | None) -> str:
+    if key == "window":
+        start = window_start(value)
+        return f"r.time >= {sql.value(start)} AND r.time < {sql.value(start + WINDOW_SECONDS)}"
+    return f"{key_column(sql, key)} {'IS NULL' if value is None else f'= {sql.text(value)}'}"
+
+
+def _kept_or_others(sql: StatementBuilder, column: str, kept: Sequence[str | None] | None) -> str:
+    if kept is None:
+        return column
+    others = sql.text(OTHERS)  # it also stands in for null, which no WHEN can match
+    cases = (f"WHEN {others} THEN NULL" if each is None else "WHEN {0} THEN {0}".format(sql.text(each)) for each in kept)
+    return f"CASE coalesce({column}, {others}) {' '.join(cases)} ELSE {others} END" if kept else others
+
+
+def _period_column(sql: StatementBuilder, key: str, day_at: Callable[[int], date], rows: str) -> str:
+    return sql.mapped(lambda time: _PERIODS[key](day_at(time)), "r.time", rows)
+
+
+def key_column(sql: StatementBuilder, key: str) -> str:
+    """Return the SQL for the value of a row `r` under a key that is neither a period nor `window`."""
     return _tag(sql, key.removeprefix("tag:")) if key.startswith("tag:") else _COLUMNS[key]
 
 
@@ -192,8 +247,8 @@ def _unitemised_spend(sql: StatementBuilder, query: CostQuery) -> list[Unitemise
         SELECT own.id, r.model, r.figures, (
             SELECT by_model FROM running_totals WHERE session = parent.number AND microseconds < own.began
             ORDER BY byte_offset DESC LIMIT 1)
-        FROM excess r CROSS JOIN sessions own LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
-        WHERE own.number = r.session AND {response_conditions(sql, query, "excess")}
+        FROM {_EXCESS} r CROSS JOIN sessions own LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
+        WHERE own.number = r.session AND {response_conditions(sql, query, _EXCESS)}
         AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
     found = (
         unitemised(session_id, model, json.loads(figures), json.loads(start).get(model) if start else None)

@@ -56,7 +56,7 @@ def responses_of(
 
 
 def _chosen(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> str:
-    columns = f"session, uuid, time, model, tags, {AMOUNT_COLUMNS}"
+    columns = f"session, uuid, time, model, provider, agent, tags, {AMOUNT_COLUMNS}"
     source = f"SELECT usage_offset, {columns} FROM responses WHERE NOT inherited"
     if lost:
         source += f" UNION ALL SELECT NULL, {columns} FROM open_requests WHERE {sql.among('rowid', lost)}"
