@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import logging
@@ -16,14 +15,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from eventsink.errors import EventSinkError, InvalidArgumentError, StorageUnavailableError
-from eventsink.events.values import format_decimal
-from eventsink.render.text import one_line, printable
+from eventsink.render.spreadsheet import write_csv
+from eventsink.render.text import printable
 from eventsink.session import many
 from eventsink.storage.chain import Record
 from eventsink.store import EventStore
@@ -76,7 +74,6 @@ T = TypeVar("T")
 _AGE_UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 _UNWRAPPED_WIDTH = 100_000
 _SECONDS_WITHOUT_A_BAR = 0.5
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # some spreadsheets take the full-width signs too
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
 
@@ -233,19 +230,10 @@ def print_json(value: Any) -> None:
 
 @ignoring_closed_pipe()
 def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """Print rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, so pass numbers as such."""
+    """Print rows as `write_csv` writes them."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # as with JSON, a file's bytes do not depend on the locale
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_csv_cell, header))
-    writer.writerows(map(_csv_cell, row) for row in rows)
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, str):
-        text = one_line(value)
-        return f"'{text}" if _FORMULA.match(text) else text
-    return format_decimal(value) if isinstance(value, Decimal) else value
+    write_csv(sys.stdout, header, rows)
 
 
 def print_records(records: Iterable[Record]) -> None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from eventsink.billing.report import CostRow, parse_dollars
-from eventsink.billing.totals import CostTotals
+from eventsink.billing.report import parse_dollars
 from eventsink.cli.common import (
     AsCsv,
     AsJson,

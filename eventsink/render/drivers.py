@@ -40,7 +40,7 @@ def driver_table(report: DriverReport, room: int | None) -> Iterator[str]:
         if driver.kind == "prompts":  # its one part says nothing more
             parts = []
         shown = parts if len(parts) <= _MAX_PARTS + 1 else parts[:_MAX_PARTS]
-        rows += [(driver.name, [driver]), *((f"  {_part_name(part)}", [part]) for part in shown)]
+        rows += [(driver.name, [driver]), *((f"  {part_name(part)}", [part]) for part in shown)]
         if rest := parts[len(shown) :]:
             rows.append((f"  {len(rest):,} more", rest))
     total = report.costs.total
@@ -98,7 +98,7 @@ def csv_rows(report: DriverReport) -> Iterator[list[object]]:
         yield [part.kind, part.mcp_server, part.name, *amounts, str(part.is_lower_bound).lower(), *where]
 
 
-def _part_name(part: CostDriver) -> str:
+def part_name(part: CostDriver) -> str:
     return part.name.removeprefix(f"mcp__{part.mcp_server}__") if part.mcp_server else part.name
 
 

@@ -14,8 +14,8 @@ from eventsink.render.text import cost_label, decimal_places, dollars, one_line,
 def window_notes(report: CostReport) -> list[str]:
     """Return a sentence for each current window and each limit of a report."""
     return [
-        *(_window_note(window, report.tz) for window in report.current_windows),
-        *(_limit_note(limit, report.tz) for limit in report.limits),
+        *(window_note(window, report.tz) for window in report.current_windows),
+        *(limit_note(limit, report.tz) for limit in report.limits),
     ]
 
 
@@ -29,7 +29,7 @@ def estimate(window: CurrentWindow, usd: Decimal, places: int) -> str:
     return dollars(usd, places) + "+" * cost_label(window.cost).endswith("+")
 
 
-def _window_note(window: CurrentWindow, zone: str) -> str:
+def window_note(window: CurrentWindow, zone: str) -> str:
     whose = f" of {one_line(window.program)}" if window.program else ""
     rate, projected = window.burn_rate_usd_per_hour, window.projected_usd
     places = decimal_places([window.cost.cost_usd])
@@ -40,7 +40,7 @@ def _window_note(window: CurrentWindow, zone: str) -> str:
     return f"{note} At {estimate(window, rate, places)} an hour, it will end at {estimate(window, projected, places)}."
 
 
-def _limit_note(limit: UsageLimit, zone: str) -> str:
+def limit_note(limit: UsageLimit, zone: str) -> str:
     whose = limit.program + (f" ({one_line(limit.name)})" if limit.name != limit.program else "")
     period = f" for {_period(limit.window_minutes)}" if limit.window_minutes else ""
     note = f"Limit of {whose}{period}: {limit.used_percent:g}% used, "

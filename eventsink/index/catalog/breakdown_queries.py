@@ -21,7 +21,7 @@ from eventsink.index.catalog.cost_queries import (
     key_column,
     splits_quarters,
 )
-from eventsink.index.catalog.schema import decode_amounts
+from eventsink.index.catalog.schema import INTEGER_COLUMNS, decode_amounts
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.catalog.window_queries import PROGRAM, latest_starts
 from eventsink.index.costs import PERIOD_KEYS, CostQuery, CostReport
@@ -104,7 +104,7 @@ def last_day_of_spend(sql: StatementBuilder, query: CostQuery) -> date | None:
 def _dearest(sql: StatementBuilder, query: CostQuery, lost: list[int], key: str, most: int) -> list[str | None]:
     """Return a key's dearest values. SQL cannot rank a group that has outsized amounts, so all of those are read."""
     chosen = chosen_rows(sql, query, lost, by_quarter=not splits_quarters(query))
-    has_content = " OR ".join(f"sum(r.{name}) != 0" for name in ("requests", "cost_high", "cost_low", "output_tokens"))
+    has_content = " OR ".join(f"sum(r.{name}) != 0" for name in INTEGER_COLUMNS)
     groups = sql.run(f"""SELECT {key_column(sql, key)} AS name, {sql.sums("r")} {chosen} GROUP BY 1
         HAVING {has_content} OR max(r.outsized) != ''
         ORDER BY max(r.outsized) = '', sum(r.cost_high) + sum(r.cost_low) / 1e9 DESC, name NULLS LAST""")
@@ -117,7 +117,10 @@ def _dearest(sql: StatementBuilder, query: CostQuery, lost: list[int], key: str,
 
 
 def _open_windows(sql: StatementBuilder, days: Days, lost: list[int]) -> list[CurrentWindow]:
-    second, everything = int(now().timestamp()), CostQuery((), SessionFilter(), Days(None, None, days.zone), ANY_NAME, {})
+    second, everything = (
+        int(now().timestamp()),
+        CostQuery((), SessionFilter(), Days(None, None, days.zone), ANY_NAME, {}),
+    )
     recent = f"{chosen_rows(sql, everything, lost, by_quarter=True)} AND r.time > {sql.value(second - WINDOW_SECONDS)}"
     programs = sorted(program for (program,) in sql.run(f"SELECT DISTINCT {PROGRAM} {recent}"))
     starts = (latest_starts(sql, lost, program, second) for program in programs)

@@ -175,8 +175,8 @@ def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], mark
         return []
     columns = f"session, time, model, tags, {AMOUNT_COLUMNS}"
     source = f"""(SELECT cause, {columns}, {_WHOSE} FROM lower_bounds own UNION ALL
-        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END, {columns},
-        provider, agent FROM open_requests WHERE {sql.among("rowid", lost)})"""
+        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END,
+        {columns}, provider, agent FROM open_requests WHERE {sql.among("rowid", lost)})"""
     chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
     found = {
         row[0]: totals_of(decode_amounts(row)) for row in sql.run(f"SELECT cause, {sql.sums('r')} {chosen} GROUP BY 1")
@@ -222,7 +222,9 @@ def _kept_or_others(sql: StatementBuilder, column: str, kept: Sequence[str | Non
     if kept is None:
         return column
     others = sql.text(OTHERS)  # it also stands in for null, which no WHEN can match
-    cases = (f"WHEN {others} THEN NULL" if each is None else "WHEN {0} THEN {0}".format(sql.text(each)) for each in kept)
+    cases = (
+        f"WHEN {others} THEN NULL" if each is None else "WHEN {0} THEN {0}".format(sql.text(each)) for each in kept
+    )
     return f"CASE coalesce({column}, {others}) {' '.join(cases)} ELSE {others} END" if kept else others
 
 
