@@ -12,10 +12,10 @@ from eventsink.billing.explanation import ExplainedResponse
 from eventsink.billing.totals import CostTotals
 from eventsink.errors import DamagedLogError
 from eventsink.events.codec import from_record
-from eventsink.index.catalog.response_queries import SessionResponses
 from eventsink.projections.meta import starts_turn
 from eventsink.session.lost_requests import lost_records
 from eventsink.session.state import load_state
+from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import INVALID_RECORD_ERRORS, ignore_lost_tail
 from eventsink.transcript.entries import EntryReader
@@ -24,7 +24,7 @@ from eventsink.transcript.voices import typed_words
 _PROMPT_LENGTH = 200
 
 
-class BilledResponse(NamedTuple):
+class TurnResponse(NamedTuple):
     """`cost` is the part of a response that the query chose. `explained` is None if its record cannot be read now."""
 
     uuid: str
@@ -39,11 +39,14 @@ class TurnBill:
 
     prompt: str
     cost: CostTotals = field(default_factory=CostTotals)
-    responses: list[BilledResponse] = field(default_factory=list)
+    responses: list[TurnResponse] = field(default_factory=list)
 
 
-def turn_bills(chosen: SessionResponses) -> dict[int, TurnBill]:
-    """Return the turns that have a chosen response, in order. One that cannot be read now counts in turn 0."""
+def turn_bills(session: StoredSession, chosen: Iterable[tuple[str, int | None, CostTotals]]) -> dict[int, TurnBill]:
+    """Return the turns that have a chosen response, in order. One that cannot be read now counts in turn 0.
+
+    Each is given as the uuid and the offset of its usage, and its cost. A lost request has its own uuid and no offset.
+    """
     reader, projection, prompts = EntryReader(), BillProjection(), {}
     of_requests: dict[str, str] = {}
 
@@ -57,19 +60,19 @@ def turn_bills(chosen: SessionResponses) -> dict[int, TurnBill]:
                 of_requests[fields["request_uuid"]] = fields["uuid"]
             projection.apply(record)
 
-    with suppress(DamagedLogError), chosen.session.read(ignore_lost_tail) as log:
+    with suppress(DamagedLogError), session.read(ignore_lost_tail) as log:
         state = load_state(log)
         read(log.up_to(state.meta.head.seq))
         read(lost_records(log, state))
     bills: dict[int, TurnBill] = {}
-    for uuid, offset, cost in chosen.responses:
+    for uuid, offset, cost in chosen:
         usage_uuid = of_requests.get(uuid, uuid) if offset is None else uuid
         response = projection.bill.responses.get(usage_uuid)
         turn = reader.turn_of(usage_uuid) if response else 0
         bill = bills.setdefault(turn, TurnBill(prompts.get(turn, "")))
         bill.cost.add(cost)
         bill.responses.append(
-            BilledResponse(uuid, cost, response and ExplainedResponse.of(response), offset is not None)
+            TurnResponse(uuid, cost, ExplainedResponse.of(response) if response else None, offset is not None)
         )
     return dict(sorted(bills.items()))
 

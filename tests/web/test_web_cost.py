@@ -7,12 +7,12 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
-from eventsink.cli import app
 from helpers import log_path, user
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 import eventsink as es
+from eventsink.cli import app
 from eventsink.index.scope import Days
 from eventsink.web import jobs
 from eventsink.web.screens import cost, cost_drivers, cost_turns

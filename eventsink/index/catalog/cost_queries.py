@@ -249,7 +249,8 @@ def _unitemised_spend(sql: StatementBuilder, query: CostQuery) -> list[Unitemise
         SELECT own.id, r.model, r.figures, (
             SELECT by_model FROM running_totals WHERE session = parent.number AND microseconds < own.began
             ORDER BY byte_offset DESC LIMIT 1)
-        FROM {_EXCESS} r CROSS JOIN sessions own LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
+        FROM {_EXCESS} r CROSS JOIN sessions own
+        LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
         WHERE own.number = r.session AND {response_conditions(sql, query, _EXCESS)}
         AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
     found = (

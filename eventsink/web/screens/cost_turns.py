@@ -26,7 +26,7 @@ def show_turns(visit: Visit, scope: CostScope, page: int) -> Response:
     session_id = scope.within.get("session") or visit.text("session") or ""
     visit.store.session(session_id)  # this explains one that does not exist
     report = catalog.costs(scope.query, None)
-    bills = next(map(turn_bills, catalog.responses(scope.query, [])), {})
+    bills = next((turn_bills(each.session, each.responses) for each in catalog.responses(scope.query, [])), {})
     draw = partial(
         visit.page,
         scope=scope,
