@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 import webbrowser
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import complain, open_store, say
-from eventsink.errors import EventSinkError
+from eventsink.cli.common import Redacting, complain, open_store, say
+from eventsink.cli.import_process import importing
+from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.store import EventStore
 from eventsink.web.server import WebServer
 
@@ -37,6 +38,11 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Answer under this name too, as for a proxy. Repeatable.")
     ] = None,
+    import_: Annotated[
+        bool, typer.Option("--import", help="Import the coding agents' sessions, and keep them current.")
+    ] = False,
+    usage_only: Annotated[bool, typer.Option("--usage-only", help="With --import, leave the text behind.")] = False,
+    redact: Redacting = False,
 ) -> None:
     """Browse, search, watch and audit in the browser, until Ctrl-C.
 
@@ -45,8 +51,11 @@ def serve(
     \b
     Examples:
       eventsink serve
+      eventsink serve --import
       eventsink serve --port 8000 --no-open
     """
+    if (usage_only or redact) and not import_:
+        raise InvalidArgumentError("--usage-only and --redact say how to import. Pass --import as well.")
     store = open_store(context)
     store.internals.backend.changes(keys=["-"])  # a store that cannot be reached ends the command, as it does any other
     server = _listen(store, host, port, allow_host or [])
@@ -57,7 +66,9 @@ def serve(
     if not no_open:
         launch = f"{server.origin}/?token={server.access.launch_token}"
         threading.Thread(target=webbrowser.open, args=[launch], daemon=True).start()
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if import_:
+            stack.enter_context(importing(context.obj, server.site.show_import, usage_only=usage_only, redact=redact))
         server.run()
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -27,15 +27,17 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import NothingToImportError, StorageUnavailableError
 from eventsink.events import redact_secrets
+from eventsink.formats import format_named
 from eventsink.index.scope import parse_tags
 from eventsink.render.text import one_line, plural
+from eventsink.store import EventStore
 from eventsink.transfer.importing import ImportReport, import_sessions
+from eventsink.transfer.places import places_to_search
 from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.workers import collect_garbage_rarely
 
 _MAX_LINES_SHOWN = 20
 _MAX_PROCESSES = 8
-_WATCH_SECONDS = 1
 _IDLE_WHILE_WATCHING = timedelta(hours=1)  # or each new line would unpack and pack its whole session
 
 
@@ -95,28 +97,44 @@ def import_(
                 mask_stored=mask_stored,
                 pack=_IDLE_WHILE_WATCHING if pack and watch else pack,
                 tz=tz,
-                processes=processes or min(os.cpu_count() or 1, _MAX_PROCESSES),
+                processes=processes or default_processes(),
                 progress=report_progress,
                 watch=open_readings,
             )
 
-    if watch:
-        _watch(import_once, as_json)
+    if open_readings:
+        print_round = _print_as_line if as_json else print_import
+        keep_importing(store, open_readings, import_once, print_round, paths or (), format or ())
         return
     report = import_once()
     if as_json:
         print_json(report.to_json())
     else:
-        _print_import(report, by_format=not paths or len(report.by_format) > 1)
+        print_import(report, by_format=not paths or len(report.by_format) > 1)
     exit_if(not report.ok)
 
 
-def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
-    """Import repeatedly until Ctrl-C, and report each problem once. The pause is longer after a longer import."""
-    reported: set[object] = set()
+def default_processes() -> int:
+    return min(os.cpu_count() or 1, _MAX_PROCESSES)
+
+
+def keep_importing(
+    store: EventStore,
+    watch: ImportWatch,
+    import_once: Callable[[], ImportReport],
+    print_round: Callable[[ImportReport], None],
+    paths: Sequence[str] = (),
+    formats: Sequence[str] = (),
+) -> None:
+    """Import whenever files change, until Ctrl-C. Print the first round and each with news, and each problem once."""
+    from eventsink.transfer.file_changes import FileChanges  # a single import need not load the file watcher
+
+    backend, reported = store.internals.backend, set[object]()
+    find_places = partial(places_to_search, paths, [format_named(each) for each in formats], backend)
+    changes = FileChanges(find_places, backend.folder.path if backend.folder else None)
     with suppress(KeyboardInterrupt):
-        while True:
-            started = time.monotonic()
+        for changed in changes:
+            watch.changed = changed
             try:
                 report = import_once()
             except StorageUnavailableError as error:
@@ -125,6 +143,7 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
                 if str(error) not in reported:
                     complain(f"{error} Waiting for it.")
                 reported.add(str(error))
+                changes.search_soon()
             except NothingToImportError as error:
                 if str(error) not in reported:
                     complain(f"{error} Waiting for some.")
@@ -134,12 +153,17 @@ def _watch(import_once: Callable[[], ImportReport], as_json: bool) -> None:
                 report = replace(report, bad_lines=bad_lines, failed=[f for f in report.failed if f not in reported])
                 report.empty_paths = [] if reported else report.empty_paths
                 if report.events or not report.ok or not reported:
-                    print_lines([json.dumps(report.to_json())]) if as_json else _print_import(report)
+                    print_round(report)
+                if report.failed:  # the cause may pass, as another process's lock does
+                    changes.search_soon()
                 reported.update(bad_lines, report.failed, ["the first round"])
-            time.sleep(max(_WATCH_SECONDS, min(time.monotonic() - started, 10 * _WATCH_SECONDS)))
 
 
-def _print_import(report: ImportReport, *, by_format: bool = False) -> None:
+def _print_as_line(report: ImportReport) -> None:
+    print_lines([json.dumps(report.to_json())])
+
+
+def print_import(report: ImportReport, *, by_format: bool = False) -> None:
     for path in report.empty_paths:
         complain(f"{path}: nothing there can be imported.")
     width = max(map(len, report.by_format), default=0)

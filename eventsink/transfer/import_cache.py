@@ -30,8 +30,6 @@ class ImportCache:
 
     def __init__(self, backend: Backend, options: ImportOptions, document: str = _DOCUMENT) -> None:
         self._backend, self._options, self._document = backend, options, document
-        redaction = [getattr(options.redact, "__qualname__", "")] if options.redact else []
-        self._settings = (_VERSION, sorted(options.tags.items()), options.usage_only, *redaction)
         self._entries: dict[str, list[str | int]] = {}
         self._saved_at = time.monotonic()
         self.has_assigned_payers = False
@@ -39,7 +37,7 @@ class ImportCache:
             saved = json.loads(backend.documents.read(self._document) or b"{}")
             self._entries, self.has_assigned_payers = dict(saved["files"]), saved["settled"] is True
 
-    def measure(self, sources: Sequence[Source]) -> tuple[str, int, int]:
+    def measure(self, sources: Sequence[Source], options: ImportOptions | None = None) -> tuple[str, int, int]:
         """Return a fingerprint of a session's files and of the import's options, their total size and latest time."""
         stamps = [self._options.fs.stamp(file) for source in sources for file in source.files + source.depends_on]
         versions = [(self._options.importer_of(source).version, source.revision) for source in sources]
@@ -48,7 +46,7 @@ class ImportCache:
             stamps = []
         # A file is read once more when it has become idle, since only its age shows that a killed run is over.
         is_idle = bool(stamps) and time.time() - modified_ns / 1e9 > IDLE_AFTER.total_seconds()
-        state = repr((self._settings, sources[0].session_id, versions, stamps, is_idle))
+        state = repr((_settings(options or self._options), sources[0].session_id, versions, stamps, is_idle))
         size = sum(stamp[0] for stamp in stamps if stamp) or _SIZE_OF_A_PART
         return blake3(state.encode()).hexdigest(16), size, modified_ns
 
@@ -78,6 +76,11 @@ class ImportCache:
 
     def _log_size(self, source: Source) -> int:
         return (self._backend.session(source.session_id).version() or Version()).size
+
+
+def _settings(options: ImportOptions) -> tuple[object, ...]:
+    redaction = [getattr(options.redact, "__qualname__", "")] if options.redact else []
+    return _VERSION, sorted(options.tags.items()), options.usage_only, *redaction
 
 
 def _name_of(sources: Sequence[Source]) -> str:

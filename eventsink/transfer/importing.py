@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta, tzinfo
 from pathlib import Path
 
@@ -28,9 +28,10 @@ from eventsink.store import EventStore
 from eventsink.transfer.import_cache import ImportCache
 from eventsink.transfer.moving import StoreMove, moves_into
 from eventsink.transfer.options import ImportOptions, MergeResult
-from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search, search_places
+from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search
 from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.staleness import ImportedPlace, note_imported
+from eventsink.transfer.unattended import sort_jobs
 from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.withheld_text import note_withheld
 from eventsink.transfer.workers import ImportJob, Outcome, run_here, run_in_processes
@@ -156,13 +157,11 @@ def import_sessions(
     report, cache = ImportReport(), ImportCache(backend, options)
     places = places_to_search(paths, chosen, backend)
     moves = moves_into(store, places)
-    found = search_places(
+    found, due = (watch or ImportWatch()).search(
         places, sessions_folder(backend), may_be_empty=any(each.has_tombstones for each in moves.values())
     )
     moved, done = _move({} if redact or usage_only else moves, found, options.tags, progress)
-    to_merge = {
-        id_: rest for id_, sources in found.by_session.items() if (rest := [s for s in sources if s not in done])
-    }
+    to_merge = {id_: rest for id_ in due if (rest := [s for s in found.by_session.get(id_, ()) if s not in done])}
     report.failed += [
         FailedImport(str(each.filename), f"It cannot be read: {each.strerror}.") for each in found.failures
     ]
@@ -175,14 +174,23 @@ def import_sessions(
             report.unchanged.append(session_id)
         else:
             jobs.append(job)
-    of_claude_code = (id_ for id_, sources in to_merge.items() if any(each.format == "claude-code" for each in sources))
-    note_withheld(backend.documents, of_claude_code, is_withheld=bool(usage_only or redact))
+    is_unattended = bool(watch and watch.unattended)
+    of_programs = [id_ for id_, sources in to_merge.items() if not options.importer_of(sources[0]).open_log]
+    note_withheld(
+        backend.documents, of_programs, usage_only=usage_only, is_masked=bool(redact), may_clear=not is_unattended
+    )
     jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
-    if jobs or moved.total() or ((report.unchanged or moved) and not cache.has_assigned_payers):
+    usage_jobs: list[ImportJob] = []
+    if watch and is_unattended:
+        jobs, usage_jobs, unchanged, report.withheld = sort_jobs(backend, jobs, options, cache, watch)
+        report.unchanged += unchanged
+    if jobs or usage_jobs or moved.total() or ((report.unchanged or moved) and not cache.has_assigned_payers):
         cache.has_assigned_payers = False
         try:
-            total = sum(job.size for job in jobs)
-            _collect(_outcomes(store, jobs, options, processes, watch), total, report, cache, progress)
+            total = sum(job.size for job in jobs + usage_jobs)
+            groups = (jobs, options), (usage_jobs, replace(options, usage_only=True))
+            outcomes = (each for group in groups for each in _outcomes(store, *group, processes, watch))
+            _collect(outcomes, total, report, cache, progress)
             failures = list(assign_payers(store))
             report.failed += [FailedImport(str(backend.session(each).log_location), str(e)) for each, e in failures]
             cache.has_assigned_payers = not failures

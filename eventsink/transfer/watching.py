@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from eventsink.disk.filesystem import FileSystem
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader
 from eventsink.session.engine import Engine
+from eventsink.transfer.changed_sources import search_changed
 from eventsink.transfer.deduplication import Deduplicator
+from eventsink.transfer.places import FoundSources, SearchPlace, search_places
 
 _MAX_SESSIONS = 16
 _RUNNING_FOR_SECONDS = 3600
@@ -43,15 +45,44 @@ class ImportWatch:
     """A watch remembers how far the sessions that are probably running have been read.
 
     Give the same watch to each call of `import_sessions`, with the same store and options.
+
+    Args:
+        unattended: Whether deleted sessions stay deleted even if they go on, and sessions whose text was withheld
+            earlier gain only usage.
+
+    Attributes:
+        changed: The only files that have changed since the last call, if that is known. The next looks at no others.
+        without_text: The ids of the sessions that an unattended import has kept text from.
+        with_text: The ids of the sessions whose logs it has searched, and found no sign of withheld text in.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, unattended: bool = False) -> None:
+        self.unattended = unattended
+        self.changed: set[Path] | None = None
+        self.without_text: set[str] = set()
+        self.with_text: set[str] = set()
         self._readings: dict[str, OpenReading | None] = {}
+        self._modified_ns: dict[str, int] = {}
+        self._found = FoundSources()
+
+    def search(
+        self, places: Sequence[SearchPlace], leave_out: Path | None, *, may_be_empty: bool
+    ) -> tuple[FoundSources, Collection[str]]:
+        """Return the sources in the `places`, and the ids of the sessions that may have changed.
+
+        The folder `leave_out` is not searched. Finding nothing is an error unless the places `may_be_empty`.
+        """
+        changed, self.changed = self.changed, None
+        if changed is not None and self._found.by_place.keys() == {each.path for each in places}:
+            return self._found, search_changed(self._found, places, changed, leave_out)
+        self._found = search_places(places, leave_out, may_be_empty=may_be_empty)
+        return self._found, self._found.by_session
 
     def choose(self, modified_ns: dict[str, int]) -> set[str]:
         """Watch the sessions whose `modified_ns` are the latest, and return those that were not watched before."""
         since = time.time_ns() - _RUNNING_FOR_SECONDS * 10**9
-        recent = sorted((each for each in modified_ns if modified_ns[each] > since), key=modified_ns.__getitem__)
+        self._modified_ns = {each: ns for each, ns in (self._modified_ns | modified_ns).items() if ns > since}
+        recent = sorted(self._modified_ns, key=self._modified_ns.__getitem__)
         before, self._readings = self._readings, {each: self._readings.get(each) for each in recent[-_MAX_SESSIONS:]}
         return self._readings.keys() - before.keys()
 

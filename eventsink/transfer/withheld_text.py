@@ -5,21 +5,27 @@ An import that nobody gave options to, as the status line's, must not add what t
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from blake3 import blake3
 
 from eventsink.events.redaction import MASK
 from eventsink.projections.meta import SessionMeta
 from eventsink.storage.backend import Documents
+from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
 
 _DOCUMENT = "withheld-text.txt"
+_ALL_TEXT = "\0usage-only"  # after an id, it makes a second note, that the text was left out and not only masked
 
 
-def note_withheld(documents: Documents, session_ids: Iterable[str], *, is_withheld: bool) -> None:
+def note_withheld(
+    documents: Documents, session_ids: Collection[str], *, usage_only: bool, is_masked: bool, may_clear: bool
+) -> None:
     """Note whether an import leaves out text of these sessions. Masking may leave no other sign."""
-    _change(documents, set(map(_digest, session_ids)), is_withheld=is_withheld)
+    for ending, is_withheld in ("", usage_only or is_masked), (_ALL_TEXT, usage_only):
+        if is_withheld or may_clear:
+            _change(documents, {_digest(each + ending) for each in session_ids}, is_withheld=is_withheld)
 
 
 def copy_notes(originals: Documents, copies: Documents) -> None:
@@ -31,6 +37,12 @@ def is_noted_as_withheld(documents: Documents, session_id: str) -> bool:
     return _digest(session_id) in _noted(documents)
 
 
+def noted_among(documents: Documents, session_ids: Iterable[str], *, only_usage: bool) -> set[str]:
+    """Return the sessions whose text was withheld, or with `only_usage`, those for which that was more than masking."""
+    noted = _noted(documents)
+    return {each for each in session_ids if _digest(each + _ALL_TEXT * only_usage) in noted}
+
+
 def was_stripped(log: LogReader, meta: SessionMeta) -> bool:
     """Return whether a log has lost its text or its secrets since it was stored, or never had any text."""
     has_text = meta.message_count or meta.event_counts.get("custom")
@@ -39,7 +51,26 @@ def was_stripped(log: LogReader, meta: SessionMeta) -> bool:
 
 def shows_withholding(log: LogReader) -> bool:
     """Return whether a log has a mask, or the sign of a usage-only import. The first release made no note of either."""
-    return any(MASK.encode() in each.line or each.fields["uuid"].endswith(":usage") for each in log.forward())
+    return any(MASK.encode() in each.line or _is_without_text(each) for each in log.forward())
+
+
+def shows_usage_only(log: LogReader) -> bool:
+    """Return whether a usage-only import has left its sign since the last message, and no full import followed it."""
+    bare: set[str] = set()
+    whole: set[str] = set()
+    for record in log.forward():
+        if record.fields["type"] == "message":
+            bare.clear()
+        (bare if _is_without_text(record) else whole).add(record.fields["uuid"].removesuffix(":usage"))
+    return bool(bare - whole)
+
+
+def shows_mask(log: LogReader) -> bool:
+    return any(MASK.encode() in each.line for each in log.forward())
+
+
+def _is_without_text(record: Record) -> bool:
+    return bool(record.fields["uuid"].endswith(":usage"))
 
 
 def _change(documents: Documents, digests: set[bytes], *, is_withheld: bool) -> None:

@@ -6,6 +6,7 @@ from eventsink.diagnostics import Progress
 from eventsink.store import EventStore
 from eventsink.tool_audit import ToolAudit
 from eventsink.transcript.current import TranscriptCache
+from eventsink.web.import_status import ImportStatus
 from eventsink.web.jobs import Jobs
 from eventsink.web.live import ChangeFeed
 
@@ -23,6 +24,11 @@ class Site:
         self.store, self.backend, self.catalog = store, store.internals.backend, store.internals.catalog
         self.feed, self.jobs = ChangeFeed(self.backend), Jobs()
         self.transcripts = TranscriptCache()
+        self.import_status: ImportStatus | None = None
+
+    def show_import(self, status: ImportStatus) -> None:
+        self.import_status = status
+        self.feed.set_notice("import", status.notice)
 
     def warm_up(self) -> None:
         self.jobs.start(_SESSIONS, self._catch_up)
