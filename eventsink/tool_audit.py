@@ -158,7 +158,7 @@ class ToolAudit:
         projects: Only sessions whose workspace has one of these short names.
         branches: Only calls that were made on one of these git branches.
         exact: Take each of `tools` as a whole name in its own case, and never as a pattern.
-        decided: Only calls that were approved or rejected.
+        decided: Only calls that a person approved or rejected, and not a coding agent's own rule, hook or reviewer.
 
     Attributes:
         skipped_sessions: The sessions that the last `report`, `calls` or `page` could not read.

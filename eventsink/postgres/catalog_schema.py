@@ -5,7 +5,7 @@ The tables have the same columns as in SQLite. Their indexes differ, since an en
 
 from __future__ import annotations
 
-CATALOG_VERSION = 11  # the catalog's `SCHEMA_VERSION` that the migrations lead to
+CATALOG_VERSION = 12  # the catalog's `SCHEMA_VERSION` that the migrations lead to
 COARSE_MICROSECONDS = 10_000_000
 
 _TEXT = 'text COLLATE "C"'
@@ -152,8 +152,8 @@ CREATE INDEX lookup_keys_by_hash ON lookup_keys (key_hash);
 -- `tool` is the name itself, so that sessions share no row.
 CREATE TABLE tool_calls (
     {_SESSION}, seq bigint, position bigint, id_hash bigint, tool {_TEXT}, time bigint, is_own boolean,
-    is_waiting boolean, outcome {_TEXT}, duration bigint, is_estimated boolean, approval_offset bigint, run bytea,
-    PRIMARY KEY (session, seq, position)
+    is_waiting boolean, outcome {_TEXT}, duration bigint, is_estimated boolean, is_decided_by_person boolean,
+    approval_offset bigint, run bytea, PRIMARY KEY (session, seq, position)
 ) WITH (fillfactor = 85);
 CREATE INDEX tool_calls_by_id ON tool_calls (session, id_hash);
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ FAILED_OUTCOMES: tuple[Outcome, ...] = ("error", "interrupted", "unanswered")  #
 UNKNOWN_TOOL = "unknown"
 
 _ASKING_TOOLS = ("AskUserQuestion", "ExitPlanMode")
+_AUTOMATIC = re.compile("config|hook|guardian|permission-rule|automode.*")  # how coding agents name their own rules
 _TOO_SHORT_FOR_A_WAIT = timedelta(seconds=10)
 
 _ENDINGS: dict[object, Outcome] = {"ok": "ok", "error": "error", "rejected": "rejected", "interrupted": "interrupted"}
@@ -65,6 +67,7 @@ class Decision:
     by: str | None
     reason: str | None
     is_by_user: bool = False  # the catalog keeps this, but not `by`
+    is_automatic: bool = False  # and this
 
 
 @dataclass(slots=True, eq=False)
@@ -249,7 +252,8 @@ class ToolRuns:
             self.early_approvals[call_id] = approval
             return []
         ts, by = datetime.fromisoformat(approval["ts"]), get("by")
-        run.decision = Decision(ts, approval["decision"], by, get("reason"), str(by).startswith("user"))
+        is_by_user, is_automatic = str(by).startswith("user"), bool(_AUTOMATIC.fullmatch(str(by)))
+        run.decision = Decision(ts, approval["decision"], by, get("reason"), is_by_user, is_automatic)
         return [run if get("deferred") else self._release(run)]
 
     def _ask(self, interrupt: Json, offset: int) -> list[ToolRun]:

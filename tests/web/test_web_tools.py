@@ -21,7 +21,7 @@ def history(store, emit):
         emit(session, calling(call_id, name=tool, ts=at), *between, answer)
 
     call("a", 1, "read", 9)
-    call("b", 2, "Read", 1, is_error=True)
+    call("b", 2, "Read", 1, es.Approval(tool_call_id="c2", decision="approved", by="config"), is_error=True)
     call("a", 3, "re*", 5)
     call("b", 4, "<i>[r]", 2, es.Approval(tool_call_id="c4", decision="rejected", by="<ops>", reason="Too risky"))
     call("a", 5, "read", 3)

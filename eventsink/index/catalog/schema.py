@@ -17,7 +17,7 @@ from typing import Any
 from eventsink.billing.amounts import COST, COUNT_NAMES, SAVED, Amounts, add_up
 from eventsink.events.values import EXACT
 
-SCHEMA_VERSION = 11  # raise it when a table or a projection changes: a catalog of any other version is made again
+SCHEMA_VERSION = 12  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
 _SHIFT = QUARTER_SECONDS * 10**8  # this makes every time positive, since SQL's division rounds towards zero
 QUARTER = f"(time + {_SHIFT}) / {QUARTER_SECONDS} * {QUARTER_SECONDS} - {_SHIFT}"  # the start of that of `time`
@@ -128,10 +128,11 @@ CREATE INDEX lookup_keys_by_hash ON lookup_keys (key_hash);
 -- `run` is the `ToolRun` as JSON, without the tool's name and the words of the decision. `duration` is in microseconds.
 CREATE TABLE tool_calls (
     session INTEGER, seq, position, id_hash, tool, time, is_own, is_waiting, outcome, duration, is_estimated,
-    approval_offset, run, PRIMARY KEY (session, seq, position)
+    is_decided_by_person, approval_offset, run, PRIMARY KEY (session, seq, position)
 ) WITHOUT ROWID;
 CREATE INDEX tool_calls_by_id ON tool_calls (session, id_hash);
-CREATE INDEX tool_calls_by_tool ON tool_calls (tool, outcome, duration, is_estimated, is_own, time, approval_offset);
+CREATE INDEX tool_calls_by_tool  -- it holds all that a report reads, in the order of its groups
+    ON tool_calls (tool, outcome, duration, is_estimated, is_own, time, is_decided_by_person);
 CREATE INDEX waiting_tool_calls ON tool_calls (session) WHERE is_waiting;
 
 -- Each name is kept once, so that a deletion can write this small table afresh and leave no trace of a name.

@@ -96,7 +96,7 @@ def _calls(sql: StatementBuilder, query: ToolQuery, skipped: Collection[str]) ->
     """Return the `FROM` and `WHERE` clauses."""
     conditions = [
         "is_own",
-        *(["approval_offset IS NOT NULL"] if query.only_decided else []),
+        *(["is_decided_by_person"] if query.only_decided else []),
         f"outcome IN {sql.texts(query.outcomes)}",
         f"session NOT IN (SELECT number FROM sessions WHERE {sql.among('key', skipped)})",
         *sql.in_sessions("session", query.sessions),

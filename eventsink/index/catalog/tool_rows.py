@@ -24,10 +24,13 @@ from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
 from eventsink.storage.tracker import Projection
 
-_CHANGING_COLUMNS = "time", "is_own", "is_waiting", "outcome", "duration", "is_estimated", "approval_offset", "run"
+_CHANGING_COLUMNS = (
+    *("time", "is_own", "is_waiting", "outcome", "duration", "is_estimated"),
+    *("is_decided_by_person", "approval_offset", "run"),
+)
 _SAVE_CALL = f"""
     INSERT INTO tool_calls (session, tool, seq, position, id_hash, {", ".join(_CHANGING_COLUMNS)})
-    VALUES (?{", ?" * 12}) ON CONFLICT (session, seq, position) DO UPDATE SET
+    VALUES (?{", ?" * 13}) ON CONFLICT (session, seq, position) DO UPDATE SET
     {", ".join(f"{name} = excluded.{name}" for name in _CHANGING_COLUMNS)}"""
 
 
@@ -170,6 +173,7 @@ def _row(run: ToolRun, approval_offset: int | None) -> tuple[object, ...]:
         run.outcome,
         None if duration is None else duration // timedelta.resolution,
         is_estimated,
+        bool(run.decision and not run.decision.is_automatic),
         approval_offset,
         _run_adapter().dump_json(without_text, exclude_defaults=True, warnings="error"),
     )
