@@ -228,3 +228,19 @@ def test_a_person_clicks_from_a_month_to_a_response_while_an_agent_writes(histor
     expect(tab.locator("#total")).to_have_text(re.compile(r"^\$4\.0+$"))
     tab.go_back()
     expect(tab.locator("#total")).to_have_text(re.compile(r"^\$6\.0+$"))
+
+
+def test_the_limits_that_codex_reported_are_shown_with_the_windows(store, web, tmp_path):
+    usage = {"total_token_usage": {"input_tokens": 10, "output_tokens": 1, "total_tokens": 11}}
+    limits = {"primary": {"used_percent": 42.5, "window_minutes": 300}}
+    lines = {
+        "session_meta": {"id": "thread", "cwd": "/src/shop"},
+        "turn_context": {"model": "gpt-5"},
+        "event_msg": {"type": "token_count", "info": usage, "rate_limits": limits},
+    }
+    entries = ({"timestamp": "2026-03-01T00:00:00.000Z", "type": kind, "payload": each} for kind, each in lines.items())
+    (path := tmp_path / "rollout-2026-03-01T00-00-00-thread.jsonl").write_text(
+        "".join(json.dumps(each) + "\n" for each in entries)
+    )
+    CliRunner().invoke(app, ["--root", str(store.root), "import", str(path)])
+    assert "Limit of codex for 5 hours: 42.5% used" in web.get("/cost?by=window").text

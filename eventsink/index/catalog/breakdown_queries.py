@@ -17,11 +17,11 @@ from eventsink.index.catalog.cost_queries import (
     chosen_rows,
     cost_report,
     current_windows,
+    grains,
     group_sums,
     key_column,
-    splits_quarters,
 )
-from eventsink.index.catalog.schema import INTEGER_COLUMNS, decode_amounts
+from eventsink.index.catalog.schema import INTEGER_COLUMNS, QUARTER_SECONDS, decode_amounts
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.catalog.window_queries import PROGRAM, latest_starts
 from eventsink.index.costs import PERIOD_KEYS, CostQuery, CostReport
@@ -96,14 +96,14 @@ def breakdown(
 
 
 def last_day_of_spend(sql: StatementBuilder, query: CostQuery) -> date | None:
-    chosen = chosen_rows(sql, query, [], by_quarter=not splits_quarters(query))
+    chosen = chosen_rows(sql, query, [], min(QUARTER_SECONDS, grains(sql, query)[0]))
     latest = f"SELECT r.time {chosen} AND r.time <= {sql.value(int(now().timestamp()))} ORDER BY 1 DESC LIMIT 1"
     return next((query.days.day_at(time) for (time,) in list(sql.run(latest))), None)
 
 
 def _dearest(sql: StatementBuilder, query: CostQuery, lost: list[int], key: str, most: int) -> list[str | None]:
     """Return a key's dearest values. SQL cannot rank a group that has outsized amounts, so all of those are read."""
-    chosen = chosen_rows(sql, query, lost, by_quarter=not splits_quarters(query))
+    chosen = chosen_rows(sql, query, lost, grains(sql, replace(query, by=(key,)))[0])
     has_content = " OR ".join(f"sum(r.{name}) != 0" for name in INTEGER_COLUMNS)
     groups = sql.run(f"""SELECT {key_column(sql, key)} AS name, {sql.sums("r")} {chosen} GROUP BY 1
         HAVING {has_content} OR max(r.outsized) != ''
@@ -121,7 +121,7 @@ def _open_windows(sql: StatementBuilder, days: Days, lost: list[int]) -> list[Cu
         int(now().timestamp()),
         CostQuery((), SessionFilter(), Days(None, None, days.zone), ANY_NAME, {}),
     )
-    recent = f"{chosen_rows(sql, everything, lost, by_quarter=True)} AND r.time > {sql.value(second - WINDOW_SECONDS)}"
+    recent = f"{chosen_rows(sql, everything, lost, QUARTER_SECONDS)} AND r.time > {sql.value(second - WINDOW_SECONDS)}"
     programs = sorted(program for (program,) in sql.run(f"SELECT DISTINCT {PROGRAM} {recent}"))
     starts = (latest_starts(sql, lost, program, second) for program in programs)
     return [window for each in starts for window in current_windows(sql, everything, lost, each)]

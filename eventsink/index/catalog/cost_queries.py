@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from functools import cache
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -20,7 +20,15 @@ from eventsink.billing.totals import CostTotals
 from eventsink.billing.unitemised import UnitemisedSpend, unitemised
 from eventsink.billing.windows import WINDOW_SECONDS, CurrentWindow, start_at
 from eventsink.events.base import now
-from eventsink.index.catalog.schema import AMOUNT_COLUMNS, META_COLUMNS, QUARTER, QUARTER_SECONDS, decode_amounts
+from eventsink.index.catalog.schema import (
+    AMOUNT_COLUMNS,
+    HOUR_SECONDS,
+    INTEGER_COLUMNS,
+    META_COLUMNS,
+    QUARTER,
+    QUARTER_SECONDS,
+    decode_amounts,
+)
 from eventsink.index.catalog.sql import StatementBuilder, all_of, branch_at
 from eventsink.index.catalog.window_queries import PROGRAM, Starts, all_starts, moment, window_column
 from eventsink.index.costs import CostQuery, CostReport, window_start
@@ -35,6 +43,12 @@ _PERIODS: dict[str, Callable[[date], str]] = {
     "month": lambda day: day.isoformat()[:7],
 }
 _SPEND_COLUMNS = f"model, provider, agent, tags, {AMOUNT_COLUMNS}"
+_SOURCES = {  # by the seconds that a row spans
+    HOUR_SECONDS: f"""SELECT session, time, {_SPEND_COLUMNS} FROM spend WHERE outsized != '' UNION ALL
+        SELECT NULL, time, model, NULL, NULL, NULL, {", ".join(INTEGER_COLUMNS)}, '' FROM hourly_spend""",
+    QUARTER_SECONDS: f"SELECT session, time, {_SPEND_COLUMNS} FROM spend",
+    1: f"SELECT session, time, {_SPEND_COLUMNS} FROM responses WHERE NOT inherited",
+}
 _WHOSE = ", ".join(  # for a row `own` of a table that lacks these columns
     f"(SELECT {name} FROM responses WHERE session = own.session AND byte_offset = own.byte_offset) AS {name}"
     for name in ("provider", "agent")
@@ -59,43 +73,50 @@ class GroupSums(NamedTuple):
     may_be_unpriced: bool
 
 
-def chosen_rows(sql: StatementBuilder, query: CostQuery, lost: list[int], *, by_quarter: bool) -> str:
-    """Return the `FROM` and `WHERE` clauses of a query's rows `r`, from `spend` or else from `responses`."""
-    table, time = ("spend", QUARTER) if by_quarter else ("responses WHERE NOT inherited", "time")
-    source = f"SELECT session, time, {_SPEND_COLUMNS} FROM {table}"
+def chosen_rows(sql: StatementBuilder, query: CostQuery, lost: list[int], grain: int) -> str:
+    """Return the `FROM` and `WHERE` clauses of a query's rows `r`, each of which lies within `grain` seconds."""
+    source = _SOURCES[grain]
     if lost:
-        source += f" UNION ALL SELECT session, {time}, {_SPEND_COLUMNS} FROM open_requests"
+        source += f" UNION ALL SELECT session, {'time' if grain == 1 else QUARTER}, {_SPEND_COLUMNS} FROM open_requests"
         source += f" WHERE {sql.among('rowid', lost)}"
     return f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
 
 
-def splits_quarters(query: CostQuery) -> bool:
-    """Return whether a group or a filter can change inside a quarter hour, as a git branch can."""
-    edges = (edge for span in (query.days.spans if query.days.is_bounded else []) for edge in (span.start, span.stop))
-    is_by_branch = "branch" in (*query.by, *query.within) or not query.sessions.branches.matches_all
-    return is_by_branch or any(edge % QUARTER_SECONDS for edge in edges)
+def grains(sql: StatementBuilder, query: CostQuery) -> list[int]:
+    """Return the lengths in seconds of the rows that can answer a query, longest first.
+
+    A git branch can change at any second, and an hour's row knows only its model.
+    """
+    keys = {*query.by, *query.within}
+    if "branch" in keys or not query.sessions.branches.matches_all:
+        return [1]
+    edges = [edge for span in (query.days.spans if query.days.is_bounded else []) for edge in (span.start, span.stop)]
+    is_plain = (
+        sql.has_hourly_spend and keys <= {"model", *_PERIODS} and not (query.tags or sql.sessions(query.sessions))
+    )
+    lengths = [HOUR_SECONDS] * is_plain + [QUARTER_SECONDS, 1]
+    return [length for length in lengths if not any(edge % length for edge in edges)]
 
 
 def group_sums(sql: StatementBuilder, query: CostQuery, lost: list[int], starts: Starts, kept: Kept) -> GroupSums:
-    """Add up the quarter hours in `spend`, or else `responses`, as when a day begins inside one in some old zones.
+    """Add up the longest rows inside which neither the day nor the zone's offset changes.
 
     The rows of `open_requests` that have the ids in `lost` count too.
     """
-    day_at, is_split = query.days.day_at, splits_quarters(query)
+    zone, split_grains = query.days.zone, set()
 
-    @cache
-    def day_of_quarter(start: int) -> date:
-        nonlocal is_split
-        day = day_at(start)
-        is_split = is_split or day != day_at(start + QUARTER_SECONDS - 1)
-        return day
+    def day_of_row(grain: int, start: int) -> date:
+        first, last = moment(start, zone), moment(start - start % grain + grain - 1, zone)
+        if first.date() != last.date() or first.utcoffset() != last.utcoffset():  # clocks can go back over midnight
+            split_grains.add(grain)
+        return first.date()
 
-    for by_quarter in (False,) if is_split else (True, False):
-        chosen = chosen_rows(sql, query, lost, by_quarter=by_quarter)
+    for grain in grains(sql, query):
+        chosen = chosen_rows(sql, query, lost, grain)
         values = (
             window_column(sql, starts, query.days.zone, chosen)
             if key == "window"
-            else _period_column(sql, key, day_of_quarter if by_quarter else day_at, chosen)
+            else _period_column(sql, key, partial(day_of_row, grain), chosen)
             if key in _PERIODS
             else _kept_or_others(sql, key_column(sql, key), kept.get(key))
             for key in query.by
@@ -112,7 +133,7 @@ def group_sums(sql: StatementBuilder, query: CostQuery, lost: list[int], starts:
                 total.append(amounts)
                 if len(total) > 1000:
                     total = [add_up(total)]
-        if not is_split:
+        if grain not in split_grains:
             break
     return GroupSums(rows, cost_row({}, add_up(total)), chosen, bool(may_be_unpriced))
 

@@ -19,7 +19,7 @@ from eventsink.diagnostics import warn
 from eventsink.disk.filesystem import Folder, make_dirs, read_file, replace_file
 from eventsink.errors import storage_errors
 from eventsink.index.catalog.refresh import CatalogChangedError
-from eventsink.index.catalog.schema import SCHEMA, SCHEMA_VERSION
+from eventsink.index.catalog.schema import SCHEMA, SCHEMA_VERSION, TRIGGERS
 
 TIMEOUT_SECONDS = 5.0
 
@@ -155,7 +155,7 @@ def catalog_id(connection: sqlite3.Connection) -> str:
 
 
 def _create_tables(connection: sqlite3.Connection) -> None:
-    for statement in SCHEMA.split(";"):  # `executescript` would end the transaction
+    for statement in *SCHEMA.split(";"), *TRIGGERS:  # `executescript` would end the transaction
         connection.execute(statement)
     connection.execute("INSERT INTO catalog VALUES (?)", [os.urandom(8).hex()])
     connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")  # an older eventsink then removes the file

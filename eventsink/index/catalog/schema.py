@@ -19,6 +19,7 @@ from eventsink.events.values import EXACT
 
 SCHEMA_VERSION = 12  # raise it when a table or a projection changes: a catalog of any other version is made again
 QUARTER_SECONDS = 900  # every zone in use is a whole number of quarter hours from UTC
+HOUR_SECONDS = 3600
 _SHIFT = QUARTER_SECONDS * 10**8  # this makes every time positive, since SQL's division rounds towards zero
 QUARTER = f"(time + {_SHIFT}) / {QUARTER_SECONDS} * {QUARTER_SECONDS} - {_SHIFT}"  # the start of that of `time`
 
@@ -97,6 +98,11 @@ CREATE INDEX voided_responses ON responses (session) WHERE net_requests = 0;
 CREATE TABLE spend (session INTEGER, time, model, provider, agent, tags, {AMOUNT_COLUMNS});
 CREATE UNIQUE INDEX spend_by_session ON spend ({SPEND_KEY});
 CREATE INDEX spend_by_time ON spend (time);
+CREATE INDEX outsized_spend ON spend (time) WHERE outsized != '';
+
+-- These are the sums of the rows of `spend` that are not outsized, by the hour and over all sessions.
+-- `parts` counts those rows. `TRIGGERS` keep it current. PostgreSQL has no such table, as all writers would wait on it.
+CREATE TABLE hourly_spend (time, model, parts, {", ".join(INTEGER_COLUMNS)}, PRIMARY KEY (time, model)) WITHOUT ROWID;
 
 -- These requests have no answer. Each counts as a response while its process is not waiting for one.
 CREATE TABLE open_requests (
@@ -141,6 +147,22 @@ CREATE TABLE tools (tool INTEGER PRIMARY KEY, name);
 -- These approvals came before their calls.
 CREATE TABLE approvals (session INTEGER, byte_offset, PRIMARY KEY (session, byte_offset)) WITHOUT ROWID;
 """
+
+
+def _add_to_hour(row: str, sign: str) -> str:
+    hour = f"({row}.time + {_SHIFT}) / {HOUR_SECONDS} * {HOUR_SECONDS} - {_SHIFT}"
+    amounts = ", ".join(f"{sign}{row}.{name}" for name in INTEGER_COLUMNS)
+    added = ", ".join(f"{name} = {name} + excluded.{name}" for name in ("parts", *INTEGER_COLUMNS))
+    return f"""INSERT INTO hourly_spend SELECT {hour}, {row}.model, {sign}1, {amounts} WHERE {row}.outsized = ''
+        ON CONFLICT (time, model) DO UPDATE SET {added};
+        DELETE FROM hourly_spend WHERE time = {hour} AND model = {row}.model AND parts = 0;"""
+
+
+_ADD, _SUBTRACT = _add_to_hour("new", "+"), _add_to_hour("old", "-")
+TRIGGERS = [
+    f"CREATE TRIGGER spend_{change} AFTER {change} ON spend BEGIN {steps} END"
+    for change, steps in {"insert": _ADD, "update": _ADD + _SUBTRACT, "delete": _SUBTRACT}.items()
+]
 
 # The first query adds this index. Its entries come in random order, which would double the cost of an import's rows.
 UUID_INDEX = "CREATE INDEX IF NOT EXISTS responses_by_uuid ON responses (uuid_hash)"

@@ -33,6 +33,7 @@ class StatementBuilder(ABC):
     placeholder: str  # how a statement refers to the parameter whose name fills the braces
     log_version: str  # the version of the log that the row `sessions s` describes
     spend_key: str  # the unique key of `spend`
+    has_hourly_spend = False
 
     def __init__(self) -> None:
         self._parameters: dict[str, object] = {}

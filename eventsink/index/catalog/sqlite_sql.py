@@ -19,6 +19,7 @@ class SqliteBuilder(StatementBuilder):
     """This builder calls Python functions from inside a statement, and tells the planner which indexes to use."""
 
     placeholder, log_version, spend_key = ":{}", "s.version", SPEND_KEY
+    has_hourly_spend = True
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         super().__init__()

@@ -99,7 +99,13 @@ class CostScope:
         return [
             (
                 words,
-                self.link(since=since, until=until, range=None if since else "all", **self._undated()),
+                self.link(
+                    self._visit.request.url.path,
+                    since=since,
+                    until=until,
+                    range=None if since else "all",
+                    **self._undated(),
+                ),
                 given == (since, until),
             )
             for words, (since, until) in choices.items()
