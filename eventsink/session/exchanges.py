@@ -113,19 +113,32 @@ def read_exchanges(log: LogReader) -> list[Exchange]:
     return reader.exchanges()
 
 
-def read_exchange(log: LogReader, request: Json) -> Exchange:
-    """Return the exchange of one request's record. It keeps only that lane, and reads no further than its end."""
-    state, reader = empty_state(log.session.id), ExchangeReader()
+def read_exchange(log: LogReader, request: Json) -> tuple[Exchange, int]:
+    """Return the exchange of one request's record, and its `left_out`. It keeps no message from outside its context."""
+    state, reader, unlisted = empty_state(log.session.id), ExchangeReader(), set[str]()
+    offsets: dict[int, int] = {}
     for record in log.forward():
         fields = record.fields
         fold(log, state, [record])
         is_its_own = request["uuid"] in (fields["uuid"], fields.get("request_uuid"))
-        is_in_lane = fields["type"] in MESSAGE_TYPES and fields.get("agent_id") == request.get("agent_id")
-        if is_its_own or is_in_lane or fields["type"] == "request_part":
-            reader.apply(from_record({name: value for name, value in fields.items() if name != "native"}), state)
+        if fields["type"] in MESSAGE_TYPES and fields.get("agent_id") == request.get("agent_id"):
+            may_be_unlisted = fields.get("synthetic") or fields.get("call_message_uuid") in unlisted
+            if not may_be_unlisted or list(without_synthetic_calls([from_record(fields)], unlisted)):
+                offsets[fields["seq"]] = record.offset
+        elif is_its_own or fields["type"] == "request_part":
+            reader.apply(from_record(fields), state)
         if is_its_own and fields["type"] == "request_finished" and fields.get("status") != "lost":
             break
-    return reader.exchanges()[0]
+    ranges = reader.exchanges()[0]._ranges  # noqa: SLF001 - this module's own
+    finished, skipped = reader.exchanges()[0].finished, 0
+    end = max([request["seq"], *(last for _, last in ranges)])
+    for seq, offset in offsets.items():
+        if any(first <= seq <= last for first, last in ranges) or (finished and seq > end):
+            reader.apply(from_record(log.record_at(offset)), state)
+        else:
+            skipped += seq <= end
+    exchange = reader.exchanges()[0]
+    return exchange, left_out(exchange) + skipped
 
 
 def left_out(exchange: Exchange) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from array import array
 from bisect import bisect_right
@@ -11,7 +12,7 @@ from typing import Any
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import DamagedLogError, SessionNotFoundError
-from eventsink.session.lost_requests import lost_records
+from eventsink.session.lost_requests import lost_records, lost_usage
 from eventsink.session.verify import Verification, verify
 from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
@@ -75,7 +76,8 @@ class CurrentTranscript:
     def edition(self) -> str:
         """The edition changes whenever the transcript does so other than by growing."""
         meta = self.model.state.meta
-        return f"{meta.log_id[:16]}-{meta.event_counts.get('repair', 0)}-{len(self._lost)}-{self._is_damaged:d}"
+        troubles = sum(finding.severity != "note" for finding in self.verification.findings)
+        return f"{meta.log_id[:16]}-{meta.event_counts.get('repair', 0)}-{len(self._lost)}-{troubles}"
 
     def whole(self) -> VerifiedTranscript:
         turns = self.model.kept_turns
@@ -93,7 +95,8 @@ class CurrentTranscript:
 
     def catch_up(self, progress: Progress | None) -> None:
         log, model = self.log, self.model
-        if log.version is None or log.version != self._version:
+        has_lost_more = self._lost and lost_usage(self.session, model.state)
+        if log.version is None or log.version != self._version or has_lost_more:
             before, state, self._version = self._version, model.state, None
             self._read_on(progress)
             has_only_grown = before and log.version and log.version.extends(before) and model.state is state
@@ -101,8 +104,10 @@ class CurrentTranscript:
                 self.verification = verify(self.session)
             self.verification.records, self._version = len(model), log.version
             self.has_read = True
-        if not self._lost and not self._is_damaged:  # a process can die without writing anything
-            self._lost, head = lost_records(log, model.state), model.state.meta.head
+        if not self._lost:  # a process can die without writing anything
+            with suppress(DamagedLogError):
+                self._lost = lost_records(log, model.state)
+            head = model.state.meta.head
             for record in self._lost:
                 model.apply(record)
             model.state.meta.head = head
@@ -149,6 +154,8 @@ class TranscriptCache:
                 is_long = not len(current.model) and log.size > _LONG_LOG_BYTES
                 with self._long_reading if is_long else nullcontext():  # one at a time, for the sake of memory
                     self._make_room(current, log.synced.seq)
+                    if is_long:
+                        gc.collect()  # the turns that were just dropped refer to one another
                     current.catch_up(progress)
                     self._make_room(current, len(current.model))
                 yield current

@@ -32,6 +32,12 @@ def count_sections(turn: TranscriptTurn) -> int:
     return -(-len(turn.items) // ITEMS_PER_SECTION) or int(bool(turn.cost.requests))
 
 
+def section_counts(model: IndexedModel) -> dict[int, int]:
+    """Return how many sections each turn has, leaving out the usual turns that have one."""
+    unusual = (turn for turn in model.kept_turns if not 0 < len(turn.items) <= ITEMS_PER_SECTION)
+    return {turn.number: count_sections(turn) for turn in unusual}
+
+
 def sections_from(model: IndexedModel, key: str, changed_after: int = -1) -> Iterator[TurnSection]:
     """Yield the sections from `key` on, of the turns that a record later than `changed_after` has changed."""
     if not (match := re.fullmatch(r"([0-9]{1,15})(?:\.([0-9]{1,15}))?", key)):

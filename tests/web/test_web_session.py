@@ -150,3 +150,19 @@ def test_a_running_session_grows_without_moving_the_reader(long, store, emit, ta
     store.delete("s")
     expect(tab.locator("#gone")).to_contain_text("was deleted")
     assert "The newest." not in tab.content()
+
+
+def test_scrolling_loads_turns_and_back_returns_to_the_place(long, tab):
+    tab.goto("/sessions/s")
+    tab.wait_for_function("() => (scrollBy(0, 600), document.getElementById('turn-60'))")
+    expect(tab.locator("#turn-1")).not_to_be_attached()
+    tab.click("nav a.range >> text=to 300")
+    expect(tab.locator("nav [aria-current]")).to_contain_text("Prompt 2")
+    tab.click("nav >> text=Prompt 210")
+    tab.wait_for_function("() => history.state?.key === '210'")
+    tab.goto("/")
+    tab.go_back()
+    expect(tab.locator("#turn-210")).to_be_in_viewport()
+    tab.click("#to-start")
+    tab.click(".figures >> text=3 failed")
+    expect(tab.locator(".failed:visible")).to_have_count(3)

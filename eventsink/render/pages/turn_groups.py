@@ -13,20 +13,15 @@ from math import ceil
 from eventsink.render.pages.charts import TurnFigures
 from eventsink.transcript.current import IndexedModel
 from eventsink.transcript.items import ACTIVITIES, BusySpan, TranscriptTurn, busy_periods
-from eventsink.transcript.sections import count_sections
 
 MAX_COLUMNS, _MAX_STEPS = 128, 1024
 
 
 @dataclass(slots=True, eq=False)
 class TurnGroup(TranscriptTurn):
-    """A turn group stands for some turns in a chart. Its totals are exact, and its spans and sizes are thinned out.
-
-    `section_counts` has the number of sections in each turn that does not have exactly one.
-    """
+    """A turn group stands for some turns in a chart. Its totals are exact, and its spans and sizes are thinned out."""
 
     tools: Counter[str] = field(default_factory=Counter)
-    section_counts: dict[int, int] = field(default_factory=dict)
     thinned_spans: list[BusySpan] = field(default_factory=list)
     thinned_sizes: list[int] = field(default_factory=list)
 
@@ -67,7 +62,6 @@ def _group(members: Sequence[TurnFigures], steps: int) -> tuple[TurnGroup, TurnF
     for turn in turns:
         group.cost.add(turn.cost)
         group.tools.update(call.run.tool for call in turn.calls)
-    group.section_counts = {turn.number: count for turn in turns if (count := count_sections(turn)) != 1}
     sizes = [size for turn in turns for size in turn.context_sizes]
     width = ceil(len(sizes) / steps) or 1
     group.thinned_sizes = [max(sizes[first : first + width]) for first in range(0, len(sizes), width)]

@@ -18,13 +18,15 @@ from eventsink.render.pages import transcript
 from eventsink.render.pages.finding import SHOWN_BY, count_matches, passes
 from eventsink.render.pages.turn_groups import figures_of, grouped_turns
 from eventsink.render.pages.turns import anchor_of, draw_section, turn_header
+from eventsink.render.text import plural
 from eventsink.transcript.current import CurrentTranscript, IndexedModel
 from eventsink.transcript.items import CallItem
-from eventsink.transcript.sections import TurnSection, locate, sections_from
+from eventsink.transcript.sections import TurnSection, locate, section_counts, sections_from
 from eventsink.transfer.restoring import restore_command, resume_code
+from eventsink.web.addresses import address, session_address
 from eventsink.web.drawing import templates
 from eventsink.web.screens.session_files import download
-from eventsink.web.screens.session_reading import address_under, open_current
+from eventsink.web.screens.session_reading import open_current
 from eventsink.web.screens.session_requests import requests_in, show_requests
 from eventsink.web.visit import Visit, screen
 
@@ -96,8 +98,11 @@ def _wanted_place(visit: Visit, model: IndexedModel) -> tuple[str, str]:
 
 
 def _position(current: CurrentTranscript, key: str, target: str) -> dict[str, Any]:
-    head = current.model.state.meta.head.seq
-    return {"position": {"edition": current.edition, "since": head, "key": key, "target": target}}
+    """Return what the page's script must know: what was drawn, which sections there are, and where to go."""
+    model = current.model
+    drawn = {"edition": current.edition, "since": model.state.meta.head.seq}
+    layout = {"turns": len(model.kept_turns), "sections": section_counts(model)}
+    return {"position": drawn | layout | {"key": key, "target": target}}
 
 
 def _overview(visit: Visit, current: CurrentTranscript) -> dict[str, Any]:
@@ -112,10 +117,6 @@ def _overview(visit: Visit, current: CurrentTranscript) -> dict[str, Any]:
         "turns_per_column": size,
         "first_failure": "first-failure",
         "state": state,
-        "layout": {
-            "turns": len(model.kept_turns),
-            "sections": {turn: count for group, _ in columns for turn, count in group.section_counts.items()},
-        },
         "request_count": len(model.requests),
         "restore_command": restore_command(visit.store, whole.meta),
         "resume_code": resume_code(whole.meta),
@@ -154,9 +155,13 @@ def _header(visit: Visit, model: IndexedModel, section: TurnSection) -> str:
     turn = section.turn
     if section.part:
         return f'<header class="aside continued"><h2>Turn {turn.number}, continued</h2></header>'
-    address = escape(address_under(visit, "/requests", turn=turn.number))
-    link = f'<a href="{address}">What was sent</a>' if requests_in(model, turn.number) else ""
-    return turn_header(figures_of(model, turn), visit.zone, link)
+    links, asked = {}, {"turn": turn.number, "tz": visit.text("tz")}
+    if turn.cost.requests:
+        links[plural(turn.cost.requests, "response")] = address("/cost", session=visit.session_id, **asked)
+    if requests_in(model, turn.number):
+        links["What was sent"] = session_address(visit.session_id, None, under="/requests", **asked)
+    html = " ".join(f'<a href="{escape(target)}">{words}</a>' for words, target in links.items())
+    return turn_header(figures_of(model, turn), visit.zone, html)
 
 
 routes = [

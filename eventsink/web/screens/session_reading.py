@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import SessionNotFoundError
+from eventsink.render.pages.turn_groups import grouped_turns
 from eventsink.render.pages.turns import minute
 from eventsink.render.text import one_line
 from eventsink.transcript.current import CurrentTranscript
-from eventsink.web.addresses import session_address
 from eventsink.web.visit import Visit
 
 
@@ -24,13 +24,9 @@ def open_current(visit: Visit) -> AbstractContextManager[CurrentTranscript]:
         raise SessionNotFoundError(f"The session {one_line(session.id, 200)} {fate}.")
 
     def read(progress: Progress) -> None:
-        with site.transcripts.open(session, progress):
-            pass
+        with site.transcripts.open(session, progress) as current:
+            grouped_turns(current.model)
 
     if not site.transcripts.has_read(session):
         site.jobs.finish(f"Reading the session {session.id}", read)
     return site.transcripts.open(session)
-
-
-def address_under(visit: Visit, under: str, **parameters: object) -> str:
-    return session_address(visit.session_id, None, under=under, tz=visit.text("tz"), **parameters)

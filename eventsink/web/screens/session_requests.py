@@ -12,7 +12,7 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import ModelRequest
 from eventsink.render.pages.arguments import readable
 from eventsink.render.pages.turns import draw_sent
-from eventsink.session.exchanges import left_out, read_exchange
+from eventsink.session.exchanges import read_exchange
 from eventsink.transcript.current import CurrentTranscript, IndexedModel
 from eventsink.web.screens.session_reading import open_current
 from eventsink.web.visit import Visit
@@ -56,7 +56,7 @@ def _show_request(visit: Visit, current: CurrentTranscript, page: int) -> Respon
     record = model.load(model.offset_of(seq := model.requests[number - 1]))
     if not isinstance(record.event, ModelRequest):
         raise current.log.invalid_record(model.offset_of(seq))
-    exchange = read_exchange(current.log, record.fields)
+    exchange, left_out = read_exchange(current.log, record.fields)
     messages, skipped = exchange.messages, (page - 1) * PAGE_SIZE
     return visit.page(
         "session_request.html",
@@ -67,7 +67,7 @@ def _show_request(visit: Visit, current: CurrentTranscript, page: int) -> Respon
         turn=model.turn_at(seq).number,
         messages=[(each, Markup(draw_sent(each))) for each in messages[skipped : skipped + PAGE_SIZE]],
         message_count=len(messages),
-        left_out=left_out(exchange),
+        left_out=left_out,
         readable=readable,
         page=page,
         has_more=len(messages) > page * PAGE_SIZE,

@@ -16,7 +16,9 @@ function fillSoon() {
   inOrder(async () => {
     isFillDue = false;
     if (!main.isConnected) return;
+    const before = loaded().map(keyOf).join();
     await fill();
+    if (loaded().map(keyOf).join() !== before) fillSoon(); // behind whatever the reader has asked for meanwhile
     await keepOutlineNear();
   }).catch(() => {});
 }
@@ -40,7 +42,7 @@ async function keepOutlineNear() {
 
 function scanFor(old, parameters, onStep) {
   if (JSON.stringify(old?.parameters ?? null) === JSON.stringify(parameters)) return old;
-  if (old && (old !== findScan || !parameters?.show)) old.isStopped = true;
+  if (old) old.isStopped = true;
   return parameters && new Scan(parameters, onStep);
 }
 
@@ -109,6 +111,7 @@ async function findAnywhere() {
   isEnterPending = false;
 }
 
+/** After Enter, the focus leaves the box once there is a match, so that `n` is a key again. */
 let isEnterPending = false;
 findBox.addEventListener("keydown", ({ key }) => (isEnterPending = key === "Enter"));
 
@@ -134,6 +137,7 @@ function goToAndMark(id) {
   main.querySelector(".marked")?.classList.remove("marked");
   if (!target) return;
   if (!target.matches(".turn")) target.classList.add("marked");
+  for (const call of target.querySelectorAll(".marked > .parts > details")) call.open = true;
   followLink(`#${id}`);
 }
 
@@ -141,7 +145,7 @@ async function followAnyLink(hash = location.hash) {
   if (hash === "#first-failure") {
     await changeView(refresh);
     await jumpTo("0");
-    return all(".failed")[0] && goTo(all(".failed")[0]);
+    return goTo(all(".failed")[0] ?? main);
   }
   const [, kind, number] = hash.match(/^#(turn-|r)(\d{1,15})$/) ?? [];
   if (!kind) return hash ? followLink(hash) : goToStart();
@@ -183,9 +187,7 @@ byId("to-end").addEventListener("click", reach.goToEnd);
 
 // Staying current
 
-const isAtEnd = () =>
-  byId("later").hidden && scrollY + innerHeight >= document.documentElement.scrollHeight - 40 && (scrollY > 0 || !isScrollable());
-const isScrollable = () => document.documentElement.scrollHeight > innerHeight;
+const isAtEnd = () => byId("later").hidden && scrollY + innerHeight >= document.documentElement.scrollHeight - 40;
 
 function placeTools(page) {
   const [old, fresh] = [filterBox, page.getElementById("filter")].map((box) => box.querySelector("optgroup"));
@@ -196,21 +198,15 @@ function placeTools(page) {
   if (tool !== undefined) ([...filterBox.options].find((each) => each.dataset.tool === tool) ?? filterBox[0]).selected = true;
 }
 
-async function updatePage() {
+async function updateSections() {
   const keys = loaded().map(keyOf);
   const { edition, since } = drawn;
-  const page = await fetchParts({ keys: keys.join(" "), edition, since, overview: 1, outline: parseInt(currentKey()) });
+  const page = await fetchParts({ keys: keys.join(" "), edition, since });
   if (!main.isConnected) return location.reload(); // the id of a deleted session is in use again
   const isFollowing = isAtEnd();
   drawn = positionIn(page);
-  holdingStill(() => {
-    for (const id of ["summary", "colophon"]) replacePart(byId(id), page.getElementById(id));
-    everyKey = keysOfSession();
-    placeSections(keys.filter((key) => everyKey.includes(key)), page);
-    placeTools(page);
-  });
-  document.title = `${byId("summary").querySelector("h1").textContent} · eventsink`;
-  placeOutline(page);
+  everyKey = keysOfSession();
+  holdingStill(() => placeSections(keys.filter((key) => everyKey.includes(key)), page));
   for (const scan of new Set([findScan, filterScan, failureScan])) scan?.update();
   if (!isFollowing) return;
   await filterScan?.done;
@@ -219,6 +215,19 @@ async function updatePage() {
   const near = loaded().filter((each) => each.getBoundingClientRect().bottom > -DROP_BEYOND);
   await loadSections([...near.map(keyOf), ...added].slice(-MOST_SECTIONS));
   goToEnd();
+}
+
+/** This comes after the sections, since the totals of a very long turn take a while. */
+async function updateOverview() {
+  const page = await fetchParts({ overview: 1, outline: parseInt(currentKey()) });
+  const isFollowing = isAtEnd();
+  holdingStill(() => {
+    for (const id of ["summary", "colophon"]) replacePart(byId(id), page.getElementById(id));
+    placeTools(page);
+    placeOutline(page);
+  });
+  document.title = `${byId("summary").querySelector("h1").textContent} · eventsink`;
+  if (isFollowing) goToEnd();
 }
 
 /** Nothing of a deleted session stays on the screen. */
@@ -231,8 +240,14 @@ function showDeletion(error) {
 }
 
 live.update = async () => {
-  await inOrder(() => updatePage().catch((error) => (error.status === 404 ? showDeletion(error) : Promise.reject(error))));
-  fillSoon();
+  try {
+    await inOrder(updateSections);
+    fillSoon();
+    if (main.isConnected) await updateOverview();
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    showDeletion(error);
+  }
 };
 
 async function showChildren() {

@@ -12,12 +12,12 @@ const loaded = () => all(":scope > .turn");
 const keyOf = (element) => element.closest(".turn").id.slice("turn-".length);
 const rank = (key) => parseInt(key) + (key.split(".")[1] ?? 0) / 1e7;
 
-/** What the page has drawn: the log's edition, and its last record. */
+/** What the page has drawn: the log's edition, its last record, and how many turns and sections it has. */
 let drawn = positionIn(document);
 let everyKey = keysOfSession();
 
 function keysOfSession() {
-  const { turns, sections } = JSON.parse(byId("summary").dataset.layout);
+  const { turns, sections } = drawn;
   const keys = [];
   for (let turn = 0; turn < turns; turn++) {
     for (let part = 0; part < (sections[turn] ?? 1); part++) keys.push(part ? `${turn}.${part}` : `${turn}`);
@@ -55,7 +55,7 @@ function inOrder(task) {
 
 function report(error) {
   if (error.status) showNotice(error.message);
-  else console.error(error); // live.js says so if the server has gone
+  else reportError(error); // live.js tells the reader if the server has gone
 }
 
 /** A scan finds the sections that hold a text, or that a filter keeps, in steps that each take the server a moment. */
@@ -209,25 +209,20 @@ function jumpTo(key, keys = shownKeys()) {
   return loadSections(keys.slice(Math.max(index - 1, 0), index + SECTIONS_AT_ONCE));
 }
 
-/** Loads sections until they reach well past the screen, and drops those that are far from it. */
+/** Loads more sections if an edge is near the screen, and drops those that are far from it. */
 async function fill() {
-  for (let count = 0; count < MOST_SECTIONS; count++) {
-    showEdges();
-    const [before, after] = unloadedKeys();
-    const { top, bottom } = main.getBoundingClientRect();
-    if (before.length && top > readingLine() && hasReaderMoved) {
-      await jumpTo("0"); // the reader has dragged the page up to the overview
-      continue;
-    }
-    const boxes = loaded().map((each) => [keyOf(each), each.getBoundingClientRect()]);
-    if (after.length && bottom < innerHeight + LOAD_WITHIN) {
-      const first = boxes.findIndex(([, box]) => box.height && box.bottom > -DROP_BEYOND);
-      const kept = boxes.slice(Math.max(first, 0)).map(([key]) => key);
-      await loadSections([...kept, ...after.slice(0, SECTIONS_AT_ONCE)].slice(-MOST_SECTIONS));
-    } else if (before.length && top > -LOAD_WITHIN) {
-      const kept = boxes.filter((_, index) => !index || boxes[index - 1][1].bottom < innerHeight + DROP_BEYOND);
-      await loadSections([...before.slice(-SECTIONS_AT_ONCE), ...kept.map(([key]) => key)].slice(0, MOST_SECTIONS));
-    } else return;
+  showEdges();
+  const [before, after] = unloadedKeys();
+  const { top, bottom } = main.getBoundingClientRect();
+  const keysWhere = (test) => loaded().filter((each) => test(each.getBoundingClientRect())).map(keyOf);
+  if (before.length && top > readingLine() && hasReaderMoved) {
+    await jumpTo("0"); // the reader has dragged the page up to the overview
+  } else if (after.length && bottom < innerHeight + LOAD_WITHIN) {
+    const kept = keysWhere((box) => !box.height || box.bottom > -DROP_BEYOND);
+    await loadSections([...kept, ...after.slice(0, SECTIONS_AT_ONCE)].slice(-MOST_SECTIONS));
+  } else if (before.length && top > -LOAD_WITHIN) {
+    const kept = keysWhere((box) => box.top < innerHeight + DROP_BEYOND);
+    await loadSections([...before.slice(-SECTIONS_AT_ONCE), ...kept].slice(0, MOST_SECTIONS));
   }
 }
 
