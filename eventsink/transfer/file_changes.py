@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -56,6 +57,7 @@ class FileChanges:
         databases = [each.path for each in places if not each.path.is_dir()]
         folders = [each.path for each in places if each.path not in databases]
         stamps = {path: _database_stamp(path) for path in databases}
+        suffixes = tuple({suffix for place in places for each in place.importers for suffix in each.suffixes})
         ticks = watchfiles.watch(
             *folders,
             watch_filter=None,
@@ -68,8 +70,9 @@ class FileChanges:
         with closing(ticks):
             for events in ticks:
                 before, stamps = stamps, {path: _database_stamp(path) for path in databases}
-                changed = {Path(name) for _, name in events} | {p for p in databases if stamps[p] != before[p]}
-                changed = {path for path in changed if not (self._own_root and path.is_relative_to(self._own_root))}
+                named = {Path(name.removesuffix("-wal")) for _, name in events}  # SQLite writes there first
+                changed = {path for path in named if self._matters(path, suffixes)}
+                changed |= {path for path in databases if stamps[path] != before[path]}
                 if (began := time.monotonic()) >= self._search_at:
                     self._search_at = 0
                     yield None
@@ -81,6 +84,11 @@ class FileChanges:
                     checked_at = began
                     if _identities(self._places()) != identities:
                         return
+
+    def _matters(self, path: Path, suffixes: tuple[str, ...]) -> bool:
+        """Programs keep logs and caches beside their sessions, and write them all the time."""
+        is_own = self._own_root and path.is_relative_to(self._own_root)
+        return not is_own and (path.name.lower().endswith(suffixes) or os.path.isdir(path))  # noqa: PTH112
 
     def _places(self) -> Sequence[SearchPlace]:
         try:

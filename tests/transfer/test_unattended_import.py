@@ -10,6 +10,7 @@ from helpers import SAMPLES, needs_samples
 
 from eventsink import import_sessions, redact_secrets
 from eventsink.events.redaction import MASK
+from eventsink.formats import format_named
 from eventsink.importers import ImportWatch
 from eventsink.transfer.file_changes import FileChanges
 from eventsink.transfer.places import SearchPlace, places_to_search
@@ -108,12 +109,13 @@ def test_changed_files_give_the_sources_that_a_whole_search_does(store, program)
 def test_changes_to_a_folder_and_a_database_are_reported_but_not_the_stores_own(tmp_path):
     (own := tmp_path / "agent" / "root").mkdir(parents=True)
     (database := tmp_path / "state.db").touch()
-    rounds = iter(FileChanges(lambda: [SearchPlace(each, [], True) for each in (own.parent, database)], own))
+    places = [SearchPlace(each, [format_named("openclaw")], True) for each in (own.parent, database)]
+    rounds = iter(FileChanges(lambda: places, own))
     assert next(rounds) is None
 
-    for path in own / "log", own.parent / "a.jsonl":
+    for path in own / "events.jsonl", own.parent / "debug.log", own.parent / "a.sqlite-wal":
         path.write_text("{}")
-    assert next(rounds) == {own.parent / "a.jsonl"}
+    assert next(rounds) == {own.parent / "a.sqlite"}
     Path(f"{database}-wal").write_text("more")
     assert next(rounds) == {database}
     rounds.close()
