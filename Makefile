@@ -28,7 +28,7 @@ format: .venv/dev
 schemas: .venv/core
 	$(BIN)/python -m eventsink.schemas schemas
 
-# It also needs rg, nats-server and npm. HISTORY names Claude Code folders to import in place of the synthetic ones.
+# It also needs rg, nats-server, chromium and npm. HISTORY names Claude Code folders to import in place of the synthetic ones.
 HISTORY ?= .venv/history-4000 .venv/history-400
 bench: export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv/peers/bin:$(CURDIR)/.venv/peers/node_modules/.bin
 bench: .venv/dev .venv/peers/ready $(HISTORY)
@@ -38,6 +38,7 @@ bench: .venv/dev .venv/peers/ready $(HISTORY)
 	done
 	$(BIN)/python benchmarks/importing.py $(HISTORY)
 	$(BIN)/python benchmarks/statusline.py $(firstword $(HISTORY))
+	$(BIN)/python benchmarks/serve.py --history $(firstword $(HISTORY)) --keep .venv/serve-stores
 
 .venv/peers/ready: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
