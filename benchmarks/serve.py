@@ -52,14 +52,22 @@ def shown_at(page: Page, selector: str, text: str = ANY_TEXT) -> float:
     return moment
 
 
+@contextmanager
+def tab_of(site: BrowserContext) -> Iterator[Page]:
+    """Yield the site's one tab, and then clear it. A new tab would add its start to every time, and hide a ratio."""
+    page = site.pages[0] if site.pages else site.new_page()
+    yield page
+    page.goto("about:blank")
+
+
 def opening(site: BrowserContext, path: str, selector: str, text: str = ANY_TEXT) -> Callable[[], float]:
     """Visit a screen once, which builds whatever it needs, and return a function that times another visit."""
-    with site.new_page() as page:
+    with tab_of(site) as page:
         page.goto(path)
         page.wait_for_selector(selector)
 
     def visit() -> float:
-        with site.new_page() as page:
+        with tab_of(site) as page:
             page.goto(path, wait_until="commit")
             return shown_at(page, selector, text)
 
@@ -126,7 +134,7 @@ def agentsview_site(browser: Browser, home: Path, history: Path) -> Iterator[Bro
 
 def agentsview_search(site: BrowserContext, word: str) -> float:
     """Its search is a dialog with no address, so it is timed from the typing, on a page that has loaded already."""
-    with site.new_page() as page:
+    with tab_of(site) as page:
         page.goto("/usage")
         shown_at(page, ".usage-page .card-value")
         page.keyboard.press("Control+k")
