@@ -40,6 +40,7 @@ def test_a_page_holds_a_few_turns_and_exact_totals_and_a_late_record_changes_its
     assert sections(page) == ["1", "2", "3", "4"]
     assert HOSTILE not in page.text
     assert all(words in page.text for words in ("$300.00", "3 failed", "Cost per 5 turns", "Turns 101 to 200"))
+    assert re.findall(r">(\d+)</text>", page.text) == ["1", "51", "101", "151", "201", "251"]
     assert sections(web.get("/sessions/s?turn=999")) == ["300"]
     found = web.get("/session-scan/s?find=NEEDLE&from=290").json()["counts"]
     assert found["290"] == 1

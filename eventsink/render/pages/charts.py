@@ -89,14 +89,15 @@ def cost_per_turn(turns: Sequence[TurnFigures]) -> TurnChart:
     return TurnChart("The cost of each turn", columns, {name: "".join(boxes) for name, boxes in bars.items()})
 
 
-def turn_labels(turns: Sequence[TurnFigures]) -> list[tuple[int, float]]:
+def turn_labels(turns: Sequence[TurnFigures], turns_per_column: int = 1) -> list[tuple[int, float]]:
     """Return the turn numbers to write under the cost bars, each with its place as a percentage of the width."""
     last = turns[-1].turn.number if turns else 0
     most = _MAX_LABELS * 2 // max(len(str(last)), 2)
     steps = (each * 10**power for power in count() for each in (1, 2, 5))
     step = next(step for step in steps if len(turns) <= step * most)
     places = ((each.turn.number, round(100 * (x + width / 2) / WIDTH, 1)) for each, x, width in _bars(turns))
-    return [place for place in places if place[0] % step == 0]
+    remainder = int(turns_per_column > 1)  # a column of several turns has the number of its first
+    return [place for place in places if place[0] % (step * turns_per_column) == remainder]
 
 
 def _bars(turns: Sequence[TurnFigures]) -> Iterator[tuple[TurnFigures, float, float]]:

@@ -47,7 +47,7 @@ def transcript_page(transcript: VerifiedTranscript, zone: tzinfo = UTC) -> Itera
 
 
 def overview(
-    transcript: VerifiedTranscript, turns: Sequence[charts.TurnFigures], tools: Counter[str]
+    transcript: VerifiedTranscript, turns: Sequence[charts.TurnFigures], tools: Counter[str], turns_per_column: int = 1
 ) -> dict[str, Any]:
     """Return what the overview's template needs. The charts have a column for each of `turns`."""
     times = {activity: sum((each.time_of(activity) for each in turns), timedelta()) for activity in ACTIVITIES}
@@ -64,7 +64,8 @@ def overview(
         "largest_cost": max((each.turn.cost for each in turns), key=lambda cost: cost.cost_usd, default=None),
         "timeline": charts.timeline(turns, list(times)),
         "cost_chart": charts.cost_per_turn(turns),
-        "cost_labels": charts.turn_labels(turns),
+        "cost_labels": charts.turn_labels(turns, turns_per_column),
+        "turns_per_column": turns_per_column,
         "context_chart": charts.context_size(turns),
         "view_box": f"0 0 {charts.WIDTH} {charts.HEIGHT}",
     }
@@ -78,7 +79,6 @@ def _frame(transcript: VerifiedTranscript, turns: list[charts.TurnFigures], zone
         styles=["transcript.css"],
         scripts=["theme.js", "find.js", "scrolling.js", "transcript.js"],
         turns=turns,
-        turns_per_column=1,
         zone=zone,
         first_failure=next((anchor_of(call) for call in calls if call.failed), None),
         **overview(transcript, turns, Counter(call.run.tool for call in calls)),

@@ -112,9 +112,8 @@ def _overview(visit: Visit, current: CurrentTranscript) -> dict[str, Any]:
     for group, _ in columns:
         tools.update(group.tools)
     state = "waiting" if model.is_waiting else state_of(session, whole.meta)
-    return transcript.overview(whole, [figures for _, figures in columns], tools) | {
+    return transcript.overview(whole, [figures for _, figures in columns], tools, size) | {
         "zone": visit.zone,
-        "turns_per_column": size,
         "first_failure": "first-failure",
         "state": state,
         "request_count": len(model.requests),

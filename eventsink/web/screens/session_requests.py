@@ -69,6 +69,7 @@ def _show_request(visit: Visit, current: CurrentTranscript, page: int) -> Respon
         message_count=len(messages),
         left_out=left_out,
         readable=readable,
+        watched=visit.session_id,
         page=page,
         has_more=len(messages) > page * PAGE_SIZE,
     )
