@@ -244,3 +244,8 @@ def test_the_limits_that_codex_reported_are_shown_with_the_windows(store, web, t
     )
     CliRunner().invoke(app, ["--root", str(store.root), "import", str(path)])
     assert "Limit of codex for 5 hours: 42.5% used" in web.get("/cost?by=window").text
+
+
+def test_a_program_that_never_pauses_has_its_current_window_among_the_windows(web, emit):
+    emit("busy", *(es.Usage(model="m", ts=datetime.now(UTC) - timedelta(hours=hours)) for hours in range(60, -1, -2)))
+    assert ["Current window" in web.get(href).text for href in ("/cost", "/cost?by=window")] == [False, True]

@@ -77,7 +77,7 @@ def breakdown(
     else:
         rows = report.rows[::-1] if key in _OF_TIME else report.largest_first().rows
         page, rest, has_more = rows[offset:end], rows[:offset] + rows[end:], len(rows) > end
-    windows = _open_windows(sql, query.days, lost)
+    windows = _open_windows(sql, query.days, lost, is_quick="window" not in query.by)
     report = replace(report, rows=page, rest=sum_of_rows(rest) if rest else None, current_windows=windows)
 
     is_lasting = is_ranked and key != "session"  # few sessions last from one period to the next
@@ -116,12 +116,12 @@ def _dearest(sql: StatementBuilder, query: CostQuery, lost: list[int], key: str,
     return [name for name, _ in sorted(found, key=lambda each: each[1], reverse=True)[:most]]
 
 
-def _open_windows(sql: StatementBuilder, days: Days, lost: list[int]) -> list[CurrentWindow]:
+def _open_windows(sql: StatementBuilder, days: Days, lost: list[int], *, is_quick: bool) -> list[CurrentWindow]:
     second, everything = (
         int(now().timestamp()),
         CostQuery((), SessionFilter(), Days(None, None, days.zone), ANY_NAME, {}),
     )
     recent = f"{chosen_rows(sql, everything, lost, QUARTER_SECONDS)} AND r.time > {sql.value(second - WINDOW_SECONDS)}"
     programs = sorted(program for (program,) in sql.run(f"SELECT DISTINCT {PROGRAM} {recent}"))
-    starts = (latest_starts(sql, lost, program, second) for program in programs)
+    starts = (latest_starts(sql, lost, program, second, is_quick=is_quick) for program in programs)
     return [window for each in starts for window in current_windows(sql, everything, lost, each)]

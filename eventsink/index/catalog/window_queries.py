@@ -35,14 +35,17 @@ def all_starts(sql: StatementBuilder, lost: list[int]) -> Starts:
     return {program: window_starts(times) for program, times in _quarters(sql, lost, "TRUE").items()}
 
 
-def latest_starts(sql: StatementBuilder, lost: list[int], program: str, time: int) -> Starts:
-    """Return the starts of a program's windows since its last pause before `time`, after which one must have opened."""
+def latest_starts(sql: StatementBuilder, lost: list[int], program: str, time: int, *, is_quick: bool = False) -> Starts:
+    """Return the starts of a program's windows since its last pause before `time`, after which one must have opened.
+
+    A search that `is_quick` finds none if the program has not paused in the last two days.
+    """
     for since in (time - days * 86_400 for days in _DAYS_BACK):
         times = _quarters(sql, lost, f"time >= {sql.value(since)}")[program]
         pauses = (after for before, after in pairwise([since, *times]) if after - before >= WINDOW_SECONDS)
         if (first := next(pauses, None)) is not None and first <= time:
             return {program: window_starts(each for each in times if each >= first)}
-        if not any(time - WINDOW_SECONDS < each for each in times):
+        if is_quick or not any(time - WINDOW_SECONDS < each for each in times):
             return {}
     return {program: all_starts(sql, lost)[program]}
 
