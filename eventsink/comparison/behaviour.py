@@ -196,6 +196,8 @@ class _ActionReader:
         elif isinstance(item, CallItem):
             run = item.run
             yield Action("call", lane, run.tool, arguments_text(item.arguments), item.seq)
+            for step in item.steps:
+                yield from self._of_item(step, lane)
             if run.decision:
                 yield Action("approval", lane, run.tool, run.decision.decision, item.seq)
             yield from self._of_subagents(item.subagents, lane, run.tool)
@@ -204,6 +206,8 @@ class _ActionReader:
                 yield Action("result", lane, run.tool, text, result.seq or 0)
         elif isinstance(item, NoteItem) and (note := _note(item.event)):
             yield Action(note[0], lane, "", note[1], item.seq)
+            if item.summary:
+                yield from self._of_item(item.summary, lane)
 
     def _of_subagents(self, subagents: Sequence[SubagentItem], lane: str | None, tool: str | None) -> Iterator[Action]:
         """Name each lane by what started it, since its id differs from run to run. Parallel ones come sorted."""

@@ -48,7 +48,8 @@ def title_of(meta: SessionMeta) -> str:
     name, first = meta.name or "", meta.first_prompt or ""
     if first.startswith(name) and (words := typed_words(first)) != first:
         return first_words(words or meta.goal or typed_words(meta.last_prompt or ""))
-    return name or meta.goal or ""
+    is_cut = name and name != first and first.startswith(name)
+    return f"{name.rstrip()}…" if is_cut else name or meta.goal or ""
 
 
 def heading_of(meta: SessionMeta, prompts: Iterable[str]) -> str:

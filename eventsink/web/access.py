@@ -29,8 +29,8 @@ _OPEN_PATH = "/static/"  # it has only eventsink's own styles and scripts, which
 Refuse = Callable[[int, str, str], Response]  # takes a status, a heading and a sentence
 
 
-class Access:
-    """Access holds a server's tokens, and the names under which it may be asked for.
+class WebAccess:
+    """This holds a server's tokens, and the names under which it may be asked for.
 
     Attributes:
         token: The secret in the printed address, which then becomes a cookie.
@@ -65,7 +65,7 @@ class Access:
 class AccessGuard:
     """This middleware lets a request through only if its host, its origin and its token are right."""
 
-    def __init__(self, app: ASGIApp, access: Access, refuse: Refuse) -> None:
+    def __init__(self, app: ASGIApp, access: WebAccess, refuse: Refuse) -> None:
         self._app, self._access, self._refuse = app, access, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

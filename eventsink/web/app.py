@@ -8,7 +8,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from eventsink.errors import EventSinkError
-from eventsink.web.access import Access, AccessGuard
+from eventsink.web.access import WebAccess, AccessGuard
 from eventsink.web.drawing import static_file
 from eventsink.web.jobs import StillWorkingError
 from eventsink.web.problems import explain, problem_page
@@ -16,7 +16,7 @@ from eventsink.web.screens import compare, cost, search, session, sessions, tool
 from eventsink.web.site import Site
 
 
-def new_app(site: Site, access: Access) -> ASGIApp:
+def new_app(site: Site, access: WebAccess) -> ASGIApp:
     routes = [route for screen in (sessions, session, compare, search, cost, tools) for route in screen.routes]
     app = Starlette(
         routes=[*routes, Route("/static/{name}", static_file), WebSocketRoute("/live", site.feed.serve)],

@@ -12,7 +12,7 @@ from anyio.to_thread import current_default_thread_limiter
 
 from eventsink.errors import EventSinkError
 from eventsink.store import EventStore
-from eventsink.web.access import Access
+from eventsink.web.access import WebAccess
 from eventsink.web.app import new_app
 from eventsink.web.site import Site
 
@@ -30,7 +30,7 @@ class WebServer:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         shown = "127.0.0.1" if bound == "0.0.0.0" else "::1" if bound == "::" else bound
         self.origin = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
-        self.site, self.access = Site(store), Access(port, [host, *allowed_hosts])
+        self.site, self.access = Site(store), WebAccess(port, [host, *allowed_hosts])
         config = uvicorn.Config(
             new_app(self.site, self.access),
             ws="websockets-sansio",

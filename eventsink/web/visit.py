@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, tzinfo
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -50,7 +50,7 @@ class Visit:
         known = list(choices)
         if (text := self.text(name) or known[0]) not in known:
             raise InvalidArgumentError(f"{name} must be one of {', '.join(filter(None, known))}, not {text!r}.")
-        return cast("Choice", text)
+        return text
 
     @property
     def session_id(self) -> str:

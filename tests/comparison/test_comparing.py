@@ -237,3 +237,18 @@ def test_a_redacted_fixture_is_compared_after_the_same_redaction(fixture, run, c
     cli("diff", path, session.session_id)
     assert KEY not in cli("diff", path, run(found=f"no key is {KEY}").session_id, status=1).stdout
     assert "cannot" in cli("export", session.session_id, "-o", "page.html", "--redact", status=2).stderr
+
+
+def test_a_compactions_summary_and_a_calls_pause_are_compared(store, emit):
+    call = es.ToolCall(id="c", name="refund")
+    for name, text, pause in (
+        ("a", "It was short.", [es.Interrupt(reason="approval", pending_tool_calls=[call])]),
+        ("b", "It was long.", []),
+    ):
+        summary = es.Message(role="user", content=text, synthetic=True)
+        emit(name, user(), es.Message(role="assistant", content=[call]), *pause, es.ToolResult(tool_call_id="c"))
+        emit(name, es.CompactionBoundary(summary_uuid=summary.uuid), summary)
+
+    differences = es.compare_sessions(store.session("a"), store.session("b")).differences
+
+    assert [(each.kind, each.after) for each in differences] == [("pause", None), ("message", "It was long.")]
