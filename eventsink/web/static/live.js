@@ -7,7 +7,7 @@
 const live = { update: replaceLiveParts };
 
 const RETRY_MS = 1000;
-const AGEING_MS = 15000; // a session can stop running without writing anything
+const AGEING_MS = 60000; // a session can stop running without writing anything
 
 function showNotice(text) {
   const notice = document.getElementById("site-notice");
