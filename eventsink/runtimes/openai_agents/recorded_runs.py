@@ -62,9 +62,8 @@ class RecordedRun:
         raise asyncio.CancelledError
 
     def was_cancelled_in(self, audit: Audit) -> bool:
-        """Return whether the caller ended the run during a tool. If the caller raised, that tool has the error."""
-        has_the_error = bool(self.ending and audit.error and audit.error == self.ending.error)
-        return self.was_cancelled and (audit.exit_status == "interrupted" or has_the_error)
+        """Return whether the caller ended the run during a tool."""
+        return self.was_cancelled and audit.exit_status == "interrupted"
 
     def note_hosted_decision(self, event: Event) -> bool:
         """Keep an answer to a hosted MCP server's request for approval, and return whether the event is one."""

@@ -127,9 +127,9 @@ class EventSinkSession:
                     pass
             finally:
                 if (task := result.run_loop_task) and not task.done():
-                    run.calls.were_cancelled = True
                     result.cancel()
                     await asyncio.wait([task])
+                run.calls.were_cancelled = not task or task.cancelled() or not task.exception()
             await run.end(result)
 
     @asynccontextmanager
