@@ -99,3 +99,7 @@ def test_a_new_failure_appears_and_leads_to_its_call(emit, tab):
     tab.locator(".by-tool .badge.bad").click()
     expect(tab.locator("[data-row]")).to_have_text("search c2")
     assert tab.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_clearing_the_filters_of_the_slowest_calls_still_lists_calls(history, web):
+    assert minutes(web.get("/tools?sort=slowest")) == minutes(web.get("/tools?view=calls&sort=slowest")) != []

@@ -14,6 +14,7 @@ from eventsink.web.drawing import templates
 from eventsink.web.visit import Visit, screen
 
 PAGE_SIZE = 50
+_CALL_ORDERS = ("newest", "slowest")
 _CALL_FILTERS = ("name", "outcome", "decided")  # an address with one of these is about calls
 
 
@@ -36,8 +37,9 @@ _FIGURES: dict[str, Callable[[ToolStats], float | None]] = {
 
 def show_tools(visit: Visit) -> Response:
     audit, page, catalog = _audit(visit), max(visit.number("page", 1), 1), visit.site.catalog
-    view = visit.choice("view", ("calls", "tools") if any(map(visit.text, _CALL_FILTERS)) else ("tools", "calls"))
-    order = visit.choice("sort", ("newest", "slowest") if view == "calls" else (*_FIGURES, "name"))
+    asks_for_calls = any(map(visit.text, _CALL_FILTERS)) or visit.text("sort") in _CALL_ORDERS
+    view = visit.choice("view", ("calls", "tools") if asks_for_calls else ("tools", "calls"))
+    order = visit.choice("sort", _CALL_ORDERS if view == "calls" else (*_FIGURES, "name"))
     if not visit.all("session"):
         visit.site.read_tool_calls()
     report, start = audit.report(), (page - 1) * PAGE_SIZE
