@@ -18,7 +18,7 @@ from eventsink.storage.backend import Backend
 from eventsink.storage.ids import session_key
 from eventsink.storage.version import Version
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 
 
 class ChangeFeed:
