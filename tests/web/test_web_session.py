@@ -167,3 +167,23 @@ def test_scrolling_loads_turns_and_back_returns_to_the_place(long, tab):
     tab.click("#to-start")
     tab.click(".figures >> text=3 failed")
     expect(tab.locator(".failed:visible")).to_have_count(3)
+
+
+def test_what_is_typed_before_the_last_script_arrives_is_found(long, web, tab):
+    web.get("/sessions/s")
+    held = []
+    tab.route("**/static/session.js*", lambda route: held.append(route))
+    tab.goto("/sessions/s", wait_until="commit")
+    tab.fill("#find", "needle")
+    held[0].continue_()
+
+    expect(tab.locator("#found")).to_have_text("1 of 2")
+
+
+def test_what_is_typed_while_more_turns_load_is_found(long, tab):
+    tab.goto("/sessions/s")
+    expect(tab.locator("html[data-connected] #turn-1")).to_be_attached()
+
+    tab.evaluate("findBox.value = 'needle'; findBox.dispatchEvent(new Event('input')); holdingStill(() => {})")
+
+    expect(tab.locator("#found")).to_have_text("1 of 2")

@@ -271,7 +271,7 @@ action(async () => {
   const [asked, left] = [new URLSearchParams(location.search), history.state];
   const option = [...filterBox.options].find((each) => each.value === asked.get("show") && each.dataset.tool == asked.get("tool"));
   (option ?? filterBox[0]).selected = true;
-  findBox.value = asked.get("find") ?? "";
+  findBox.value ||= asked.get("find") ?? ""; // the reader may have typed before this script arrived
   showEdges();
   if (option || findBox.value) await changeView(refresh);
   if (left) {

@@ -234,8 +234,8 @@ addEventListener("keydown", (event) => {
     reach.changeView(clear);
     if (isBox) target.blur();
   } else if (key === "Enter" && (target === findBox || target === main)) {
-    if (findBox.value === searched) reach.showMatch(event.shiftKey ? -1 : 1);
-    else reach.find();
+    if (typing === null) reach.showMatch(event.shiftKey ? -1 : 1);
+    else findTyped();
     if (finder.matches.length) main.focus({ preventScroll: true }); // so that `n` is a key again, not a letter
   } else if (!isBox && KEYS.has(key) && !(key === "End" && scrollsByItself(target))) {
     event.preventDefault();
@@ -254,10 +254,18 @@ addEventListener("click", (event) => {
   reach.followLink(link.getAttribute("href"));
 });
 
-let typing;
+/** This timer runs while the box holds text that has not been found yet. `searched` cannot tell, as any refresh sets it. */
+let typing = null;
+
+function findTyped() {
+  clearTimeout(typing);
+  typing = null;
+  reach.find();
+}
+
 findBox.addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(() => findBox.value !== searched && reach.find(), 200);
+  typing = setTimeout(findTyped, 200);
 });
 filterBox.addEventListener("change", () => reach.changeView(refresh));
 byId("filtered-out").addEventListener("click", () => {
