@@ -8,7 +8,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from eventsink.errors import EventSinkError
-from eventsink.web.access import WebAccess, AccessGuard
+from eventsink.web.access import AccessGuard, WebAccess
 from eventsink.web.drawing import static_file
 from eventsink.web.jobs import StillWorkingError
 from eventsink.web.problems import explain, problem_page
