@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 from eventsink.errors import EventSinkError
 
@@ -10,9 +11,46 @@ class MissingExtraError(EventSinkError, ImportError):
     """A feature needs a package that is not installed."""
 
 
+class UnsupportedVersionError(EventSinkError, ImportError):
+    """The installed version of a package lacks something that eventsink uses."""
+
+
 def require(module: str, extra: str) -> None:
     """Raise an error that says how to install `extra`, unless `module` can be imported."""
     if find_spec(module) is None:
         raise MissingExtraError(
             f"This needs the {extra} extra. Run: {sys.executable} -m pip install 'eventsink[{extra}]'"
         )
+
+
+def require_names(package: str, *names: str) -> None:
+    """Raise an error that names the installed version of `package`, unless it has all of `names`.
+
+    A runtime may drop a private name in any release, so an adapter lists those that it uses when it is imported.
+
+    Args:
+        package: The name that pip knows, such as `openai-agents`.
+        names: Each is `module:name` or `module:Class.name`. A class also has its fields, and what `__init__` sets.
+    """
+    if missing := [name for name in names if not _exists(name)]:
+        from importlib.metadata import version  # slow to import
+
+        raise UnsupportedVersionError(
+            f"eventsink cannot work with {package} {version(package)}, which lacks {', '.join(missing)}. "
+            f"Upgrade eventsink, or install another version of {package}."
+        )
+
+
+def _exists(name: str) -> bool:
+    module, _, path = name.partition(":")
+    owners, _, attribute = path.rpartition(".")
+    try:
+        owner = resolve_name(f"{module}:{owners}")
+    except (ImportError, AttributeError):
+        return False
+    return hasattr(owner, attribute) or any(attribute in _instance_names(cls) for cls in getattr(owner, "__mro__", ()))
+
+
+def _instance_names(cls: type) -> set[str]:
+    code = getattr(vars(cls).get("__init__"), "__code__", None)
+    return {*getattr(cls, "__annotations__", ()), *(code.co_names if code else ())}
