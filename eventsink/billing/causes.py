@@ -18,6 +18,7 @@ UNLISTED_MODEL = "the model is in neither prices.toml nor genai-prices"
 UNLISTED_PROVIDER = "the provider is in neither prices.toml nor genai-prices"
 NO_PROVIDER = "the price depends on who serves the model, and that is not known"
 NOT_FROM_PROVIDER = "genai-prices has the model, but not from this provider"
+UNREADABLE_TABLE = "eventsink cannot read the prices in this version of genai-prices"
 NO_TIER_PRICE = "there is no price for this tier on this date"
 NO_REGION_PRICE = "there is no price for this region"
 BAD_PRICE_FILE = "prices.toml could not be used"
@@ -47,6 +48,7 @@ _ADVICE = {
     ),
     NOT_FROM_PROVIDER: ("not_from_provider", _UPGRADE + _REPRICE),
     NO_TIER_PRICE: ("tier", _UPGRADE + _REPRICE),
+    UNREADABLE_TABLE: ("price_table", "Upgrade eventsink or install an earlier genai-prices, " + _REPRICE),
     NO_REGION_PRICE: ("region", "Add its rates to {file} under {table}, " + _REPRICE),
     BAD_PRICE_FILE: ("price_file", "Run `eventsink reprice`, which says what is wrong with the file."),
     NO_USAGE: ("no_usage", "From now on, set include_usage on streams (in LangChain, stream_usage). " + _NO_CURE),
