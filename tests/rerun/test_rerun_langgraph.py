@@ -431,7 +431,7 @@ def test_a_version_that_lacks_a_wrapped_method_is_refused_before_anything_is_wra
     monkeypatch.setattr(interception, "install", interception.install.__wrapped__)
     monkeypatch.delattr(Pregel, "_defaults")
 
-    with pytest.raises(es.EventSinkError, match=r"langgraph \d.* lack Pregel._defaults"):
+    with pytest.raises(es.EventSinkError, match=r"langgraph \d.* lacks .*Pregel._defaults"):
         rerun(*recording)
 
     assert (BaseChatModel.generate, refunded) == (generate, [])

@@ -10,6 +10,7 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import PULL
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.constants import START
@@ -102,7 +103,7 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
             if not run.task:
                 self._start_outside_graph(run, run_id, inputs, kwargs.get("name") or "")
             elif run.is_node and run.metadata.get("langgraph_node") != START and nodes.has_messages(inputs):
-                is_state = "__pregel_pull" in run.metadata.get("langgraph_path", ())  # a `Send` is not the state
+                is_state = PULL in run.metadata.get("langgraph_path", ())  # a `Send` is not the state
                 with self._write(run) as batch:
                     nodes.start(batch, run.namespace, inputs, is_state=is_state, mend=self._mend)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from functools import cache, wraps
-from importlib.metadata import version
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -17,7 +16,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.pregel import Pregel
 
-from eventsink.errors import EventSinkError
+from eventsink.extras import require_names
 from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.serving import ServingHandler, expected
 
@@ -39,12 +38,9 @@ def install() -> None:
         (Pregel, "_defaults"): _own_storage,
         (Pregel, "_resolve_checkpointer"): _own_saver,
     }
-    needed = *wrappers, (BaseTool, "_run"), (BaseTool, "_arun")  # a stand-in replaces these two
-    if missing := [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]:
-        raise EventSinkError(
-            f"rerun cannot keep models, tools and checkpointers from being used for real, because langchain-core "
-            f"{version('langchain-core')} and langgraph {version('langgraph')} lack {', '.join(missing)}. "
-            "Nothing has run. Upgrade those packages and eventsink."
+    for owner, name in (*wrappers, (BaseTool, "_run"), (BaseTool, "_arun")):  # a stand-in replaces these two
+        require_names(
+            "langgraph" if owner is Pregel else "langchain-core", f"{owner.__module__}:{owner.__name__}.{name}"
         )
     register_configure_hook(current_handler, inheritable=True)
     for (owner, name), replacement in wrappers.items():

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_DURABILITY, CONFIG_KEY_RESUMING, CONFIG_KEY_RUNTIME
 from langgraph.checkpoint.base import (
     ChannelVersions,
     Checkpoint,
@@ -65,7 +66,7 @@ class SaverRun:
         call, namespace = calling_graph() if reads else None, chosen.get("checkpoint_ns") or ""
         run: SaverRun | None = chosen.get(_RUN_KEY)
         if not (run and run.serves(options, thread_id)) or (call and not namespace):
-            is_graph = bool(call) or (reads and "__pregel_runtime" in chosen)
+            is_graph = bool(call) or (reads and CONFIG_KEY_RUNTIME in chosen)
             run = cls(options, thread_id, is_graph=is_graph)
             if is_graph:
                 chosen[_RUN_KEY] = run
@@ -86,7 +87,7 @@ class SaverRun:
             self._has_handler = bool(handled)
             if handled:  # the handler began first, and both must take a deletion since then to be of their run
                 self._run.recorder.internals.log_id = handled[-1].internals.log_id
-            self._saves_at_exit = call.config["configurable"].get("__pregel_durability") == "exit"
+            self._saves_at_exit = call.config["configurable"].get(CONFIG_KEY_DURABILITY) == "exit"
 
     def get(self, values: ValueCodec, namespace: str, config: RunnableConfig) -> CheckpointTuple | None:
         """Return a checkpoint. For a graph that begins, this claims its pause or mends its history."""
@@ -220,4 +221,4 @@ def _brings_new_input(call: GraphCall, saved: CheckpointTuple) -> bool:
     run_id = call.config.get("metadata", {}).get("run_id")
     is_root = not saved.config["configurable"]["checkpoint_ns"]
     comes_back = is_root and run_id is not None and run_id == saved.metadata.get("run_id")
-    return not call.config["configurable"].get("__pregel_resuming", claims.resumes(call.input) or comes_back)
+    return not call.config["configurable"].get(CONFIG_KEY_RESUMING, claims.resumes(call.input) or comes_back)

@@ -15,6 +15,7 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
+from eventsink.extras import require_names
 from eventsink.formats.common.openai_responses import NATIVE_FORMAT, as_item, tool_call
 from eventsink.runtimes.openai_agents.context import copies
 from eventsink.runtimes.openai_agents.paused_run import PROGRAM
@@ -77,6 +78,15 @@ async def rerun(
     """
     from eventsink.rerun.matching import Rerun
 
+    require_names("openai", "openai._models:construct_type")
+    require_names(
+        "openai-agents",
+        "agents:Handoff._agent_ref",
+        "agents.run_internal.guardrails:agent_tool_input_guardrails",
+        "agents.tool:_FailureHandlingFunctionToolInvoker.__agents_bind_function_tool__",
+        "agents.tool:_FailureHandlingFunctionToolInvoker._invoke_tool_impl",
+        "agents.tool:_get_function_tool_invoke_context",
+    )
     if refused := sorted(options.keys() - _RUN_OPTIONS) + ["a sandbox"] * bool(run_config and run_config.sandbox):
         raise InvalidArgumentError(f"A rerun cannot be given {', '.join(refused)}.")
     choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers, "ignore": ignore}

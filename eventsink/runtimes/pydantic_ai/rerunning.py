@@ -14,6 +14,7 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import Message
 from eventsink.events.codec import Redact
+from eventsink.extras import require_names
 from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability, stand_in_for
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.recorded_parts import RecordedParts, user_content
@@ -72,6 +73,11 @@ async def rerun(
     from eventsink.rerun.matching import Rerun
     from eventsink.runtimes.pydantic_ai.serving import KeylessModels, ServingCapability
 
+    require_names(
+        "pydantic-ai-slim",
+        "pydantic_ai:RunContext._compaction_requests",
+        "pydantic_ai._compaction_requests:CompactionRequests.requested",
+    )
     if history_turns is not None and history_turns < 0:
         raise InvalidArgumentError(f"history_turns must be 0 or more, not {history_turns}.")
     choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
