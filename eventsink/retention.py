@@ -26,6 +26,7 @@ from eventsink.session.deletion import delete_text
 from eventsink.session.lineage import Lineage, read_lineage, save_lineage, with_successors
 from eventsink.session.many import skipping
 from eventsink.session.masking import mask_log
+from eventsink.session.spool import SpanSpool
 from eventsink.session.state import load_state
 from eventsink.session.uncounted import note_spend_to_be_erased
 from eventsink.session.unstored_logs import deletion_marks, erase_pending_of_successor, has_other_pending_logs
@@ -111,8 +112,8 @@ def is_gone(session: StoredSession) -> bool:
 
 
 def is_removable_without_log(session: StoredSession, removal: Removal) -> bool:
-    """Return whether a removal has work to do under an id that has no session: pending records, or an id to hide."""
-    return not session.exists() and bool(session.pending.names() or (removal.hide_id and is_gone(session)))
+    """Return whether a removal has work to do under an id that has no session: data that waits, or an id to hide."""
+    return not session.exists() and (_has_waiting_data(session, removal) or (removal.hide_id and is_gone(session)))
 
 
 def named_for_removal(backend: Backend, session_ids: Sequence[str], removal: Removal) -> list[str]:
@@ -128,6 +129,7 @@ def finish_earlier_removal(store: StoreInternals, session_ids: Sequence[str], re
     for session in done:
         store.catalog.forget(session.id)
     if done:
+        _erase_spans(store, [each.id for each in done if not each.exists()], removal)
         _clear_traces(store, removal, None)
 
 
@@ -161,6 +163,7 @@ def remove_sessions(
                 except EventSinkError as error:
                     if wanted is None or not isinstance(error, SessionNotFoundError):  # else another deletion was first
                         report.failed[session_id] = error
+    _erase_spans(store, report.deleted, removal)
     if report.deleted or wanted:  # a filter no longer finds what a killed run of it has deleted
         _clear_traces(store, removal, wanted)
     return report
@@ -172,6 +175,15 @@ def _all_holders(backend: Backend, session_ids: Sequence[str]) -> list[StoredSes
     return list(
         dict.fromkeys([*firsts, *(log.session(each) for each in firsts for log in read_lineage(each).values())])
     )
+
+
+def _has_waiting_data(session: StoredSession, removal: Removal) -> bool:
+    return bool(session.pending.names()) or (not removal.keep_usage and SpanSpool(session.backend).holds(session.id))
+
+
+def _erase_spans(store: StoreInternals, session_ids: Sequence[str], removal: Removal) -> None:
+    if not removal.mask:
+        SpanSpool(store.backend).erase(session_ids, keep_usage=removal.keep_usage)
 
 
 def _clear_traces(store: StoreInternals, removal: Removal, wanted: SessionFilter | None) -> None:
@@ -210,7 +222,7 @@ def _remove(
 
     if removal.mask:
         mask_log(session, removal.mask)
-    elif with_pending and not session.exists() and session.pending.names():
+    elif with_pending and not session.exists() and _has_waiting_data(session, removal):
         _remove_pending(store, session, check)
         if session.exists():  # a collector has stored some of them meanwhile
             _remove(store, session, removal, wanted, is_meant, with_pending)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import webbrowser
@@ -43,6 +44,9 @@ def serve(
     ] = False,
     usage_only: Annotated[bool, typer.Option("--usage-only", help="With --import, leave the text behind.")] = False,
     redact: Redacting = False,
+    otlp: Annotated[
+        bool, typer.Option("--otlp", help="Take spans at /v1/traces, from whoever has $EVENTSINK_OTLP_TOKEN.")
+    ] = False,
 ) -> None:
     """Browse, search, watch and audit in the browser, until Ctrl-C.
 
@@ -56,11 +60,18 @@ def serve(
     """
     if (usage_only or redact) and not import_:
         raise InvalidArgumentError("--usage-only and --redact say how to import. Pass --import as well.")
+    otlp_token = os.environ.get("EVENTSINK_OTLP_TOKEN", "").strip() if otlp else ""
+    if otlp and not (otlp_token and otlp_token.isascii()):
+        raise InvalidArgumentError("--otlp needs a secret in $EVENTSINK_OTLP_TOKEN, in ASCII, for exporters to send.")
+    if otlp and port is None:
+        port = DEFAULT_PORT  # exporters would not find any other
     store = open_store(context)
     store.internals.backend.changes(keys=["-"])  # a store that cannot be reached ends the command, as it does any other
-    server = _listen(store, host, port, allow_host or [])
+    server = _listen(store, host, port, allow_host or [], otlp_token)
     say(server.address)
     sys.stdout.flush()
+    if otlp:
+        complain(f"Taking spans at {server.origin}/v1/traces")
     if not server.is_loopback:
         complain(_WARNING)
     if not no_open:
@@ -72,8 +83,8 @@ def serve(
         server.run()
 
 
-def _listen(store: EventStore, host: str, port: int | None, allowed_hosts: list[str]) -> WebServer:
+def _listen(store: EventStore, host: str, port: int | None, allowed_hosts: list[str], otlp_token: str) -> WebServer:
     if port is None:
         with suppress(EventSinkError):
             return WebServer(store, host, DEFAULT_PORT, allowed_hosts)
-    return WebServer(store, host, port or 0, allowed_hosts)
+    return WebServer(store, host, port or 0, allowed_hosts, otlp_token)

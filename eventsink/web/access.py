@@ -53,13 +53,13 @@ class WebAccess:
 
     def redeem(self, token: str) -> bool:
         """Return whether a token from an address is good. The launch token is then used up."""
-        if self.launch_token and _equal(token, self.launch_token):
+        if self.launch_token and is_secret(token, self.launch_token):
             self.launch_token = None
             return True
-        return _equal(token, self.token)
+        return is_secret(token, self.token)
 
     def has_cookie(self, connection: HTTPConnection) -> bool:
-        return _equal(connection.cookies.get(self.cookie, ""), self.token)
+        return is_secret(connection.cookies.get(self.cookie, ""), self.token)
 
 
 class AccessGuard:
@@ -114,5 +114,5 @@ def _is_from_another_site(connection: HTTPConnection) -> bool:
     )
 
 
-def _equal(given: str, secret: str) -> bool:
+def is_secret(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), secret.encode())

@@ -6,6 +6,7 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 from anyio.to_thread import current_default_thread_limiter
@@ -22,17 +23,30 @@ _MAX_CONNECTIONS = 500
 
 
 class WebServer:
-    """A web server takes its port at once, so that its address works as soon as it is printed. Port 0 is any."""
+    """A web server takes its port at once, so that its address works as soon as it is printed. Port 0 is any.
 
-    def __init__(self, store: EventStore, host: str, port: int, allowed_hosts: Collection[str] = ()) -> None:
+    With an `otlp_token`, it also takes spans from whoever has that.
+    """
+
+    def __init__(
+        self, store: EventStore, host: str, port: int, allowed_hosts: Collection[str] = (), otlp_token: str = ""
+    ) -> None:
         self._socket = _listen(host, port)
         bound, port = self._socket.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         shown = "127.0.0.1" if bound == "0.0.0.0" else "::1" if bound == "::" else bound
         self.origin = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
         self.site, self.access = Site(store), WebAccess(port, [host, *allowed_hosts])
+        app = new_app(self.site, self.access)
+        self._filing: AbstractContextManager[None] = nullcontext()
+        if otlp_token:  # this needs an extra
+            from eventsink.web.otlp.endpoint import OtlpEndpoint
+            from eventsink.web.otlp.filing import TraceFiler
+
+            filer = TraceFiler(store)
+            app, self._filing = OtlpEndpoint(app, filer, otlp_token), filer.running()
         config = uvicorn.Config(
-            new_app(self.site, self.access),
+            app,
             ws="websockets-sansio",
             ws_max_size=1024,
             ws_per_message_deflate=False,
@@ -52,7 +66,7 @@ class WebServer:
 
     def run(self) -> None:
         """Serve until `stop` is called, or on the main thread until a signal comes."""
-        with self._socket, self.site.feed.running():
+        with self._socket, self.site.feed.running(), self._filing:
             self.site.warm_up()
             asyncio.run(self._serve())
 

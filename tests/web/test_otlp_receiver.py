@@ -1,0 +1,297 @@
+"""`serve --otlp`: the protocol against a real server, and the filing of spans in any order."""
+
+import gzip
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from helpers import eventually
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from roots import all_bytes, root_of
+
+from eventsink import EventStore
+from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
+from eventsink.session.spool import FILED, WAITING, SpanSpool
+from eventsink.web.otlp import endpoint, filing
+from eventsink.web.otlp.decoding import read_request
+from eventsink.web.otlp.filing import TraceFiler
+from eventsink.web.server import WebServer
+
+TOKEN = "a-lasting-secret"
+BEARER = {"authorization": f"Bearer {TOKEN}"}
+PROTOBUF = BEARER | {"content-type": "application/x-protobuf"}
+CHAT = {"request.model": "gpt-4o", "provider.name": "openai", "usage.input_tokens": 1000, "usage.output_tokens": 50}
+
+
+def emitted(*conversations, processor=None):
+    """Return the spans of one turn for each id, as they ended: chat, a subagent's chat and agent, tool, chat, agent."""
+    provider, exporter, histories = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter(), {}
+    for each in filter(None, (SimpleSpanProcessor(exporter), processor)):
+        provider.add_span_processor(each)
+
+    def span(operation, attributes):
+        named = {f"gen_ai.{key}": value for key, value in ({"operation.name": operation} | attributes).items()}
+        return provider.get_tracer("test").start_as_current_span(operation, attributes=named)
+
+    def ask(history, said, replied):
+        history += [{"role": "user", "parts": [said]}, {"role": "assistant", "parts": [replied]}]
+        texts = {"input.messages": json.dumps(history[:-1]), "output.messages": json.dumps(history[-1:])}
+        with span("chat", CHAT | texts | {"response.finish_reasons": ["stop"]}):
+            pass
+
+    for number, name in enumerate(conversations):
+        history, call = histories.setdefault(name, []), f"call_{number}"
+        text = {"type": "text", "content": f"words of {name} {number}"}
+        with span("invoke_agent", {"conversation.id": name}):
+            ask(history, text, {"type": "tool_call", "id": call, "name": "weather"})
+            tool = {"tool.name": "weather", "tool.call.id": call, "tool.call.result": "rain"}
+            with span("execute_tool", tool), span("invoke_agent", {"agent.name": "helper"}):
+                ask([], text, text)
+            ask(history, {"type": "tool_call_response", "id": call, "result": "rain"}, text)
+    return list(exporter.get_finished_spans())
+
+
+def body_of(spans):
+    return encode_spans(spans).SerializeToString()
+
+
+def send(filer, spans):
+    filer.take(read_request(body_of(spans), is_json=False)[0])
+
+
+def file_after(filer, seconds=filing.SETTLE_SECONDS):
+    while filer.file_due(time.time() + seconds):
+        pass
+
+
+def ids(store):
+    return sorted(meta.id for meta in store.sessions())
+
+
+def records(store, session_id):
+    with store.internals.backend.session(session_id).read() as log:
+        return [each.fields for each in log.forward()]
+
+
+def story(store, session_id="chat"):
+    keys = ("type", "agent_id", "role", "content", "input_tokens", "output_tokens", "cost", "status")
+    kept = (each for each in records(store, session_id) if each.get("name") != "otlp_spans")
+    return [[each.get(key) for key in keys] for each in kept]
+
+
+def billed(store, session_id="chat"):
+    return [each["input_tokens"] for each in records(store, session_id) if each["type"] == "usage"]
+
+
+def waiting(store):
+    return SpanSpool(store.internals.backend).names(WAITING)
+
+
+@contextmanager
+def serving(store):
+    server = WebServer(store, "127.0.0.1", 0, otlp_token=TOKEN)
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        with httpx.Client(base_url=server.origin, trust_env=False, verify=False) as client:
+            yield server, client
+    finally:
+        server.stop()
+        thread.join()
+
+
+def export(origin, spans):
+    exporter = OTLPSpanExporter(f"{origin}/v1/traces", headers=BEARER, compression=Compression.Gzip)
+    assert exporter.export(spans) is SpanExportResult.SUCCESS
+    exporter.shutdown()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_delivery_gives_what_the_span_processor_records(store, tmp_path, seed):
+    rng, direct, filer = random.Random(seed), EventStore(tmp_path / "direct"), TraceFiler(store)
+    spans = emitted("chat", "other", "chat", "chat", processor=EventSinkSpanProcessor(direct))
+    left = spans + rng.choices(spans, k=10)
+    rng.shuffle(left)
+    while left:
+        size = rng.randint(1, 7)
+        send(filer, left[:size])
+        left, filer = left[size:], TraceFiler(store) if rng.random() < 0.2 else filer
+        file_after(filer, -60)
+    file_after(filer)
+    send(filer, rng.sample(spans, 9))
+    file_after(filer)
+    assert ids(store) == ["chat", "other"]
+    assert billed(store) == [1000] * 9
+    assert [story(store, name) for name in ids(store)] == [story(direct, name) for name in ids(direct)]
+    assert not waiting(store)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_spans_that_come_after_their_trace_was_filed_are_billed_once_in_its_session(store, seed):
+    rng, filer, spans = random.Random(seed), TraceFiler(store), emitted("chat", "chat")
+    for span in rng.sample(spans * 2, 24):
+        send(filer, [span])
+        file_after(filer)
+    assert (ids(store), billed(store), waiting(store)) == (["chat"], [1000] * 6, [])
+
+
+@pytest.mark.also_on_postgres
+def test_spans_without_their_root_wait_and_then_go_under_the_trace_id(store):
+    filer, spans = TraceFiler(store), emitted("chat")
+    trace_id = f"{spans[0].context.trace_id:032x}"
+    send(filer, spans[:-1])
+    file_after(filer, filing.WAIT_SECONDS - 60)
+    assert ids(store) == []
+    file_after(filer, filing.WAIT_SECONDS)
+    send(filer, spans)
+    file_after(filer)
+    assert (billed(store, trace_id), billed(store), waiting(store)) == ([1000] * 3, [], [])
+    file_after(filer, filing.REMEMBERED_SECONDS + 1)
+    assert not SpanSpool(store.internals.backend).names(FILED)
+
+
+@pytest.mark.also_on_postgres
+def test_a_kill_between_the_session_and_the_spool_repeats_nothing(store, spawn):
+    spans = emitted("chat")
+    send(TraceFiler(store), spans[:4] + spans[5:])
+    child = spawn("""
+        from contextlib import nullcontext
+        from eventsink.web.otlp import filing, replay
+        replay.TraceReplay.sync = lambda _: (store.close(), os.kill(os.getpid(), 9))
+        filing.SpanSpool.locked = lambda _: nullcontext()  # or the test would wait for a lease to expire
+        filing.TraceFiler(store).file_due(time.time() + 60)
+    """)
+    assert child.wait() == -9
+    assert (len(billed(store)), len(waiting(store))) == (2, 1)
+    send(filer := TraceFiler(store), spans)
+    file_after(filer)
+    assert (billed(store), waiting(store)) == ([1000] * 3, [])
+
+
+@pytest.mark.also_on_postgres
+def test_what_the_real_exporter_was_told_is_stored_survives_a_kill(store):
+    command = [sys.executable, "-m", "eventsink", "--root", root_of(store), "serve", "--otlp", "--no-open", "--port=0"]
+    with subprocess.Popen(command, env=os.environ | {"EVENTSINK_OTLP_TOKEN": TOKEN}, stdout=subprocess.PIPE) as child:
+        try:
+            export(child.stdout.readline().decode().partition("/?")[0], emitted("chat"))
+        finally:
+            child.kill()
+    file_after(TraceFiler(store))
+    assert billed(store) == [1000] * 3
+
+
+def test_a_session_that_is_locked_keeps_its_spans_in_the_spool(store, monkeypatch):
+    monkeypatch.setattr("eventsink.web.otlp.batches._LOCK_SECONDS", 0.01)
+    send(filer := TraceFiler(store), emitted("chat", "other", "chat"))
+    lease = store.internals.backend.session("chat").lease("exclusive")
+    file_after(filer)
+    lease.release(clean=True)
+    assert ids(store) == ["other"]
+    file_after(filer, 60)
+    assert (billed(store), waiting(store)) == ([1000] * 6, [])
+
+
+@pytest.mark.also_on_postgres
+@pytest.mark.parametrize("has_session", [False, True])
+def test_rm_erases_spooled_spans_and_they_do_not_come_back(store, cli, has_session):
+    filer, spans = TraceFiler(store), emitted("gone", "gone", "kept")
+    if has_session:
+        send(filer, spans[1:6])
+        file_after(filer)
+    send(filer, spans[:9])
+    send(filer, spans[9:])
+    store.close()
+    assert b"words of gone" in all_bytes(store)
+    cli("rm", "gone", "--yes")
+    assert b"words of gone" not in all_bytes(store)
+    send(filer, spans)
+    file_after(filer, filing.WAIT_SECONDS)
+    assert (ids(store), billed(store, "kept"), waiting(store)) == (["kept"], [1000] * 3, [])
+    assert b"words of gone" not in all_bytes(store)
+
+
+def test_deleting_the_text_keeps_the_bill_of_spooled_spans(store):
+    filer, spans = TraceFiler(store), emitted("chat", "chat")
+    send(filer, spans[:6])
+    file_after(filer)
+    send(filer, spans[6:])
+    store.delete("chat", keep_usage=True)
+    assert b"words of" not in all_bytes(store)
+    file_after(filer, filing.REMEMBERED_SECONDS + 1)
+    send(filer, spans)
+    file_after(filer)
+    assert billed(store) == [1000] * 6
+    assert b"words of" not in all_bytes(store)
+
+
+def json_span(span_id, **more):
+    values = {"operation.name": {"stringValue": "chat"}, "usage.input_tokens": {"intValue": "7"}}
+    values["input.messages"] = {"stringValue": '[{"role":"user","parts":[{"type":"text","content":"cut \ud83d"}]}]'}
+    attributes = [{"key": f"gen_ai.{key}", "value": value} for key, value in values.items()]
+    times = {"startTimeUnixNano": "1700000000000000000", "endTimeUnixNano": 1700000001000000000}
+    return {"traceId": "AB" * 16, "spanId": span_id, "kind": 3, "attributes": attributes, "new": 1, **times, **more}
+
+
+def test_the_server_files_protobuf_and_json_and_counts_the_spans_that_it_rejects(store, monkeypatch):
+    monkeypatch.setattr(filing, "SETTLE_SECONDS", 0)
+    spans = [json_span("01" * 8), json_span("02" * 8, parentSpanId="02" * 8), json_span("00" * 8), json_span("xyz")]
+    monkeypatch.setattr(filing, "WAIT_SECONDS", 0)
+    with serving(store) as (server, client):
+        export(server.origin, emitted("chat"))
+        body = json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})
+        answer = client.post("/v1/traces", content=body, headers=BEARER | {"content-type": "application/json"})
+        assert (answer.status_code, answer.json()["partialSuccess"]["rejectedSpans"]) == (200, "2")
+        assert client.post("/v1/traces", json={}, headers=BEARER).json() == {}
+        eventually(lambda: not waiting(store))
+    assert (billed(store), billed(store, "ab" * 16)) == ([1000] * 3, [7, 7])
+
+
+def test_refusals_say_why_and_whether_to_try_again(store, monkeypatch):
+    body, too_large = body_of(emitted("chat")), endpoint.MAX_BODY_BYTES + 1
+    zipped, as_json = PROTOBUF | {"content-encoding": "gzip"}, BEARER | {"content-type": "application/json"}
+    with serving(store) as (server, client):
+
+        def post(content, headers=PROTOBUF):
+            return client.post("/v1/traces", content=content, headers=headers)
+
+        assert client.get("/", headers=BEARER).status_code == client.get(f"/?token={TOKEN}").status_code == 401
+        assert client.get(server.address, follow_redirects=True).status_code == 200
+        assert post(body, {"content-type": PROTOBUF["content-type"]}).status_code == 401  # with the browser's cookie
+        assert post(body, PROTOBUF | {"authorization": f"Bearer {server.access.token}"}).status_code == 401
+        assert client.get("/v1/traces", headers=BEARER).status_code == 405
+        assert client.post("/v1/logs", headers=PROTOBUF).status_code == 404
+        assert post(body, BEARER | {"content-type": "text/plain"}).status_code == 415
+        for content, headers in [(body[:-3], PROTOBUF), (gzip.compress(body)[:-9], zipped), (b"[]", as_json)]:
+            assert post(content, headers).status_code == 400
+        assert "not an OTLP request" in post(b'{"resourceSpans": 3}', as_json).json()["message"]
+        assert post(gzip.compress(bytes(too_large), 1), zipped).status_code == 413
+        assert post(iter([bytes(too_large)])).status_code == 413
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as unsent:
+            lines = "".join(f"{key}: {value}\r\n" for key, value in (PROTOBUF | {"content-length": too_large}).items())
+            unsent.sendall(f"POST /v1/traces HTTP/1.1\r\nhost: localhost\r\n{lines}\r\n".encode())
+            assert b" 413 " in unsent.recv(100)
+        assert not waiting(store)
+        store.root.mkdir(exist_ok=True)
+        (store.root / "otlp").touch()  # no folder can be made there
+        assert (post(body).status_code, post(body).headers["retry-after"]) == (503, "2")
+        (store.root / "otlp").unlink()
+        monkeypatch.setattr(filing, "MAX_WAITING_SPANS", 6)
+        assert post(body).status_code == 200
+        eventually(lambda: post(body).status_code == 503)
+
+
+def test_the_command_needs_a_token(cli):
+    assert "EVENTSINK_OTLP_TOKEN" in cli("serve", "--otlp", status=2, env={"EVENTSINK_OTLP_TOKEN": ""}).stderr
