@@ -12,7 +12,7 @@ from eventsink.formats.common.chat_names import base64_stem, percent_stem, under
 from eventsink.session.uncounted import SET_ASIDE
 from eventsink.storage.backend import StoredSession
 
-SHIPPED = "cache/shipped"  # a database keeps what it has shipped in the documents `<stream>/<key>` under this
+SHIPPED = "cache/shipped"  # the documents `<place>/<key>` under this say what was exported, or shipped from a database
 _OLD_IMPORT_CACHE = "cache/imports.json"  # it has the paths of imported files, where today's has their digests
 
 
@@ -23,9 +23,8 @@ def hide_id(session: StoredSession) -> None:
     if root := session.backend.folder:
         _refuse_old_file(root, session.id)
         _forget_shipping(root, session.key)
-    else:
-        for folder in documents.names(SHIPPED):
-            documents.remove(f"{SHIPPED}/{folder}/{session.key}")
+    for folder in documents.names(SHIPPED):
+        documents.remove(f"{SHIPPED}/{folder}/{session.key}")
     _remove_set_aside_messages(session)
     session.hide_id()
 
