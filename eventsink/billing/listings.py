@@ -56,7 +56,7 @@ def find_listing(model: str, provider: str | None) -> Listing | str:
     if listing := _look_up(model, provider):
         return listing._replace(is_respelt=False)
     host = None
-    if provider and not _is_framework(provider) and (host := _provider_id(provider)) is None:
+    if provider and not is_framework(provider) and (host := _provider_id(provider)) is None:
         return causes.UNLISTED_PROVIDER
     if len(model) > _MAX_NAME:
         return causes.UNLISTED_MODEL
@@ -84,7 +84,7 @@ def _search(name: str, host: str | None) -> Listing | str:
                 return causes.NO_REGION_PRICE
         elif is_open and _BEDROCK_ID.fullmatch(name) and _look_up(name, "aws"):
             host = "aws"
-        elif rest and (_is_framework(prefix) or _ROUTE.fullmatch(prefix)):
+        elif rest and (is_framework(prefix) or _ROUTE.fullmatch(prefix)):
             name = rest
         elif rest and (named := _provider_id(prefix)):
             host, name = named if is_open else host, rest  # at another host, the prefix is the model's maker
@@ -153,7 +153,7 @@ def _provider_id(name: str) -> str | None:
     return provider.id if provider else None
 
 
-def _is_framework(name: str) -> bool:
+def is_framework(name: str) -> bool:
     return bool(_FRAMEWORK.fullmatch(_letters(name)))
 
 

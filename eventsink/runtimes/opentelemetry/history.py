@@ -9,6 +9,7 @@ from typing import Any
 from opentelemetry.sdk.trace import ReadableSpan
 
 from eventsink.events import Event, hash_arguments
+from eventsink.events.base import derived_uuid
 from eventsink.events.values import Json
 from eventsink.recording.channel import Channel
 from eventsink.recording.conversation import Conversation
@@ -43,6 +44,7 @@ class SpanHistory:
             item = first[at] if at < len(first) else self._items[at - len(first)]
             return messages.to_event(item, ts=spans.to_datetime(span.start_time), **fields, **step.internals.lane)
 
+        self._add_missing_results(step)
         events_for = _truncated_request_events if is_cut else _request_events
         step.add(*events_for(step.internals.conversation, [*map(self.identity, first), *self._identities], make))
         return [name for name, cut in (("input", is_cut), ("instructions", instructions_are_cut)) if cut]
@@ -55,6 +57,18 @@ class SpanHistory:
         for redact in redactions:
             stored = redact(stored)
         return messages.identity_of(stored)
+
+    def _add_missing_results(self, step: Step) -> None:
+        """Give the latest results their content, where the tools' spans had none and the request shows it."""
+        conversation = step.internals.conversation
+        for item in self._items[_up_to_last_reply(self._items) :]:
+            call_id = answered_call(item) or ""
+            known = conversation.results.get((conversation.caller_of(call_id), call_id))
+            if known and known.event.content is None and item["content"] is not None:
+                uuid = derived_uuid(known.event.uuid, "content")
+                whole: Any = known.event.replace(uuid=uuid, content=item["content"], inherited=True)
+                added, replaced = conversation.add_result(whole, messages.identity(item))
+                step.add(added, replaced.replace(reason="replaced"))
 
     def _read(self, attribute: Any) -> bool:
         """Take a span's input messages, and return whether they were truncated."""

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from eventsink.events import Custom, Message, new_uuid
 from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import Json
+from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.recording.items import ItemEntry
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
@@ -17,6 +18,7 @@ from eventsink.runtimes.opentelemetry.history import SpanHistory
 
 _SETTING = "gen_ai.request."
 _SENT = ("gen_ai.input.messages", "gen_ai.system_instructions", "gen_ai.tool.definitions", "gen_ai.provider.name")
+_SIGNS_OF_A_STREAM = ("request.stream", "response.time_to_first_chunk", "is_streaming")
 
 
 class SpanRequest:
@@ -58,10 +60,11 @@ class SpanRequest:
         if reason == "error" or (reason is None and outcome.status != "ok" and not _was_rejected(span)):
             self._fail(step, span, running, outcome, items)
             return []
-        may_be_partial = reason is None and spans.attribute(span, "request.stream", "response.time_to_first_chunk")
+        may_be_partial = reason is None and spans.attribute(span, *_SIGNS_OF_A_STREAM)
         used = usage.read(span, *["the span does not say that the stream ended"] * bool(may_be_partial))
         entries = self._add_reply(step, span, items, reason)
-        step.finish_request(running, [used.replace(uuid=self._uuids[1])], [entry.event.uuid for entry in entries])
+        billed = [] if (span.attributes or {}).get(spans.IS_FREE) else [used.replace(uuid=self._uuids[1])]
+        step.finish_request(running, billed, [entry.event.uuid for entry in entries])
         return entries
 
     def _describe(self, step: Step, span: ReadableSpan, with_content: bool) -> tuple[bool, Json]:
@@ -107,6 +110,8 @@ def _what_was_sent(span: ReadableSpan) -> Json:
 
 def _finish_reason(span: ReadableSpan, replies: list[Json]) -> str | None:
     reasons = spans.attribute(span, "response.finish_reasons")
+    if isinstance(reasons, str) and reasons.startswith("["):  # LiteLLM gives the list as JSON
+        reasons = parsed_arguments(reasons)
     first = reasons[0] if isinstance(reasons, list | tuple) and reasons else reasons
     reason = (replies and replies[0].get("finish_reason")) or first
     return reason if reason and isinstance(reason, str) else None

@@ -8,12 +8,15 @@ from eventsink.events import Message, SessionFinished, ToolCall
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.recording.audit import SESSION_STATUS
+from eventsink.recording.conversation import Conversation
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.history import SpanHistory
 from eventsink.runtimes.opentelemetry.request import SpanRequest
+
+_MADE_UP_BY_ADK = "adk-"  # its messages have other ids for the same calls
 
 
 class SpanLane:
@@ -32,6 +35,7 @@ class SpanRun:
     def __init__(self, lane: SpanLane, recorder: RunRecorder) -> None:
         self.lane, self.recorder = lane, recorder
         self._open: dict[str, RunningTool] = {}
+        self._matched: dict[str, str] = {}  # the model's id for each call whose span has another
 
     def request_end(
         self, step: Step, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome, with_content: bool
@@ -43,9 +47,10 @@ class SpanRun:
 
     def tool_start(self, step: Step, span: ReadableSpan, call_id: str) -> None:
         """Record a synthetic call for a tool span, unless its call was already written with the model's reply."""
+        conversation = step.internals.conversation
+        call_id = self._model_call_id(conversation, span, call_id)
         if call_id in self._open:
             return
-        conversation = step.internals.conversation
         if (entry := conversation.callers.get(call_id)) and (entry.event.uuid, call_id) not in conversation.results:
             made = next(call for call in entry.calls if call.id == call_id)  # an earlier run paused before it
             self._open[call_id] = RunningTool(made, entry.event.uuid, True)
@@ -60,6 +65,7 @@ class SpanRun:
     def tool_end(self, step: Step, span: ReadableSpan, call_id: str, outcome: spans.SpanOutcome) -> None:
         """Record a tool span that has ended: its approvals, and its result unless it was deferred."""
         self.tool_start(step, span, call_id)
+        call_id = self._matched.pop(call_id, call_id)
         step.add(*spans.approvals(span, step.internals.lane))
         if "pydantic_ai.tool.deferral.name" not in (span.attributes or {}):
             content, ts = spans.attribute(span, "tool.call.result"), spans.to_datetime(span.end_time)
@@ -80,6 +86,25 @@ class SpanRun:
             step.internals.lane["agent_id"] is None
         ):  # `step.finish` would fail the requests whose spans outlive this one
             step.add(SessionFinished(status=status, error=outcome.error))
+
+    def _model_call_id(self, conversation: Conversation, span: ReadableSpan, call_id: str) -> str:
+        """Return the id that the model gave a call. A span that lacks it is matched with a waiting call by name."""
+        given = spans.name_in(span, "tool.call.id")
+        is_known = call_id in self._matched or call_id in self._open or call_id in conversation.callers
+        if not is_known and (given is None or given.startswith(_MADE_UP_BY_ADK)):
+            reply = next((entry for entry in reversed(conversation.entries) if entry.calls), None)
+            name, taken = spans.name_in(span, "tool.name") or span.name, self._matched.values()
+            arguments = parsed_arguments(spans.attribute(span, "tool.call.arguments"))
+            waiting = [
+                call
+                for call in (reply.calls if reply else ())
+                if call.name == name
+                and call.id not in taken
+                and (conversation.caller_of(call.id), call.id) not in conversation.results
+            ]
+            if waiting:
+                self._matched[call_id] = next((call for call in waiting if call.arguments == arguments), waiting[0]).id
+        return self._matched.get(call_id, call_id)
 
     def _add_last_results(self, step: Step, reported: list[Json]) -> None:
         """Record the results that no span or later request shows, such as the one that accepts a structured output."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
+from eventsink.billing.listings import is_framework
 from eventsink.events import Approval, Audit
 from eventsink.events.values import EPOCH, Json
 from eventsink.formats.common.fields import name_or_none
@@ -19,6 +20,9 @@ from eventsink.recording.failures import is_refusal
 AGENT, TOOL, EMBEDDINGS = "invoke_agent", "execute_tool", "embeddings"
 CHATS = ("chat", "generate_content", "text_completion")
 ATTEMPT = "attempt"  # Pydantic AI gives a span of its own, with no operation, to each attempt that it moved on from
+REQUESTS = (*CHATS, EMBEDDINGS, ATTEMPT)
+# A reader sets these attributes: why a request may have cost more, and whether a local cache answered it.
+DOUBT, IS_FREE = "eventsink.reader.doubt", "eventsink.reader.is_free"
 
 _INTERRUPTIONS = ("CancelledError", "KeyboardInterrupt", "SystemExit", "GeneratorExit")
 # This is how Pydantic AI, the OpenAI and Anthropic clients, and Google's client begin the message of an HTTP error.
@@ -55,12 +59,21 @@ def name_in(span: ReadableSpan, *names: str) -> str | None:
 
 
 def operation(span: ReadableSpan) -> Any:
-    is_attempt = "pydantic_ai.model_request.attempt" in (span.attributes or {})
-    return ATTEMPT if is_attempt else attribute(span, "operation.name")
+    return attribute(span, "operation.name")
+
+
+def scope_name(span: ReadableSpan) -> str | None:
+    return span.instrumentation_scope.name if span.instrumentation_scope else None
+
+
+def stated_provider(span: ReadableSpan) -> str | None:
+    """Return the provider as the span names it, or None if a framework has put its own name there."""
+    name = name_in(span, "provider.name", "system")
+    return name.lower() if name and not is_framework(name) else None
 
 
 def provider(span: ReadableSpan) -> str | None:
-    name = name_in(span, "provider.name", "system")
+    name = stated_provider(span)
     return _PROVIDERS.get(name or "", name)
 
 

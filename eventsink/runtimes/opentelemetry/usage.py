@@ -16,14 +16,22 @@ from eventsink.runtimes.opentelemetry.messages import NATIVE_FORMAT
 
 _SHORTEST_CACHED_PROMPT = 1024  # in tokens; OpenAI and Gemini cache such a prompt without being asked
 _LEAVES_OUT_ZEROS = "pydantic-ai"  # this emitter gives cache counts whenever there are any
+_WRITTEN = (
+    "cache_creation.input_tokens",
+    "cache_write.input_tokens",
+    "cache_creation_input_tokens",
+    "cache_write_input_tokens",
+)
 _VERTEX = ("gcp.vertex_ai", "vertex_ai")
 
 
 def read(span: ReadableSpan, *doubts: str) -> Usage:
     """Return the usage of a request span. `doubts` are the caller's own reasons why it may have cost more."""
-    sent, output = _count(span, "input_tokens", "prompt_tokens"), _count(span, "output_tokens", "completion_tokens")
+    sent, output = counts(span)
     cached = _count(span, "cache_read.input_tokens", "cache_read_input_tokens")
-    written = _count(span, "cache_creation.input_tokens", "cache_write.input_tokens", "cache_creation_input_tokens")
+    written = _count(span, *_WRITTEN)
+    if _count(span, "total_tokens") == sent + cached + written + output:  # the input count leaves the cache out
+        sent += cached + written
     usage = usage_from(
         ts=spans.to_datetime(span.end_time),
         model=spans.name_in(span, "response.model", "request.model"),
@@ -37,7 +45,7 @@ def read(span: ReadableSpan, *doubts: str) -> Usage:
         written_1h=_count(span, "details.ephemeral_1h_input_tokens")
         + _count(span, "details.compaction_ephemeral_1h_input_tokens"),
         output=output,
-        reasoning=_count(span, "reasoning.output_tokens", "details.reasoning_tokens"),
+        reasoning=_count(span, "reasoning.output_tokens", "details.reasoning_tokens", "reasoning_tokens"),
         web_searches=_count(span, "details.web_search_requests"),
         native={key: value for key, value in (span.attributes or {}).items() if key.startswith("gen_ai.usage.")},
         native_format=NATIVE_FORMAT,
@@ -48,15 +56,27 @@ def read(span: ReadableSpan, *doubts: str) -> Usage:
     return usage.replace(**marked({"note": usage.note}, reasons))
 
 
+def counts(span: ReadableSpan) -> tuple[int, int]:
+    """Return a span's input and output counts."""
+    return _count(span, "input_tokens", "prompt_tokens"), _count(span, "output_tokens", "completion_tokens")
+
+
+def has_cache_counts(span: ReadableSpan) -> bool:
+    return any(name.startswith("gen_ai.usage.") and "cache" in name for name in span.attributes or ())
+
+
 def _doubts(span: ReadableSpan, usage: Usage) -> Iterator[str]:
+    if doubt := name_or_none((span.attributes or {}).get(spans.DOUBT)):
+        yield doubt
+    if _count(span, "total_tokens") > usage.prompt_tokens + usage.output_tokens:
+        yield "the span's total has tokens that its other counts leave out"
     if _count(span, "details.input_audio_tokens") or _count(span, "details.output_audio_tokens"):
         yield AUDIO["note"]
     if _count(span, "details.advisor_iterations"):
         yield "the span does not say which model advised, so the advisor is not included"
     if usage.tier and not _tier(span, "response"):
         yield "the span gives the service tier that was asked for, and not the one that served"
-    scope = span.instrumentation_scope
-    gives_cache_counts = any("cache" in key for key in usage.native) or (scope and scope.name == _LEAVES_OUT_ZEROS)
+    gives_cache_counts = has_cache_counts(span) or spans.scope_name(span) == _LEAVES_OUT_ZEROS
     is_cacheable = usage.prompt_tokens >= _SHORTEST_CACHED_PROMPT and spans.operation(span) != spans.EMBEDDINGS
     if is_cacheable and not gives_cache_counts:
         yield "the span gives no cache counts, so the true cost may be lower or higher"
