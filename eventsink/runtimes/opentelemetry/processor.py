@@ -246,7 +246,7 @@ class EventSinkSpanProcessor(SpanProcessor):
 
     def _warn_of_unread(self, opened: OpenSpan, span: ReadableSpan) -> None:
         """Warn once for each emitter of model spans that cannot be read, unless the span around them is a request."""
-        around = opened.parent and opened.parent.live()
+        around = opened.parent.live() if opened.parent else None
         is_billed = any(each.kind in REQUESTS for each in opened.ancestors()) or (
             span.name == litellm.RAW_SPAN and (around is None or litellm.is_own_span(around))
         )
