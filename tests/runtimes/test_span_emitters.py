@@ -151,6 +151,22 @@ def test_several_requests_inside_one_are_all_billed(store, span, outer):
     assert (store.costs().total.input_tokens, store.costs().total.output_tokens) == (300, 20)
 
 
+def test_counts_that_disagree_with_the_spans_inside_are_marked(store, span):
+    with span(used(250), "framework"):
+        for sent in (100, 200):
+            with span(used(sent), "client"):
+                pass
+
+    assert store.costs().total.lower_bound_requests == 1
+
+
+def test_an_agent_with_tokens_and_no_request_gives_a_warning(span, caplog):
+    with span(used(100) | {"gen_ai.operation.name": "invoke_agent"}, "hosted"):
+        pass
+
+    assert ["hosted" in warning for warning in warnings(caplog)] == [True]
+
+
 def test_one_emitter_may_repeat_a_response_id(store, span):
     with span():
         for _ in range(2):

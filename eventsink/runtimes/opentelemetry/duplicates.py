@@ -24,6 +24,8 @@ def merged(outer: ReadableSpan, inner: Sequence[ReadableSpan]) -> tuple[Readable
     unused = first if knows_more and any(counts[-1]) else second  # emitters count differently, so counts are not mixed
     for name in [name for name in unused if name.startswith(_USAGE)]:
         del unused[name]
+    if sum(map(any, counts)) > 1 and any(own) and own != counts[-1]:
+        first[spans.DOUBT] = "the spans inside this one give other counts, so the true cost may be lower or higher"
     if provider := spans.stated_provider(outer) or spans.stated_provider(inner[-1]):
         first["gen_ai.provider.name"] = provider
     if "gen_ai.input.messages" in first:  # the two may keep the instructions in different places

@@ -21,7 +21,7 @@ from eventsink.recording.items import Codec
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tags import checked_tags, tagged_only
-from eventsink.runtimes.opentelemetry import duplicates, emitters, messages, spans
+from eventsink.runtimes.opentelemetry import duplicates, emitters, messages, spans, usage
 from eventsink.runtimes.opentelemetry.emitters import ai_sdk, litellm
 from eventsink.runtimes.opentelemetry.request import SpanRequest
 from eventsink.runtimes.opentelemetry.run import SpanLane, SpanRun
@@ -99,7 +99,7 @@ class EventSinkSpanProcessor(SpanProcessor):
                     self._summaries[threading.get_ident()] = opened, ended
                 else:
                     self._end(opened, ended)
-            elif not opened.session_inside and emitters.describes_a_model(span):
+            elif not opened.has_requests and emitters.describes_a_model(span):
                 self._warn_of_unread(opened, span)
         if summary:
             with _logging_errors(_NO_END):
@@ -190,7 +190,10 @@ class EventSinkSpanProcessor(SpanProcessor):
             run = self._run_at_end(opened, span)
             for each in opened.ancestors():
                 each.session_inside = run.recorder.session_id
+                each.has_requests |= operation in REQUESTS
             if operation == AGENT:
+                if not opened.has_requests and any(usage.counts(span)):
+                    self._warn_of_unread(opened, span)
                 self._store(run, _NO_END, _in_step, run.end, *ended)
             elif operation != TOOL:
                 self._end_of_request(opened, run, ended)

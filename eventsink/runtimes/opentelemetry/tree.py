@@ -38,6 +38,7 @@ class OpenSpan:
         request: Its request, once that is on record.
         named: The conversation id that it had when last seen.
         session_inside: The session of what has been recorded inside it.
+        has_requests: Whether a request has ended anywhere inside it.
         covers_a_request: Whether a request inside it was dealt with before it turned out to be one itself.
         repeats: The spans inside a request that report it again. They are recorded at its end.
         tools: The tool spans that ended inside a request, and so before the reply that called them.
@@ -54,6 +55,7 @@ class OpenSpan:
     named: str | None = None
     session_inside: str | None = None
     covers_a_request: bool = False
+    has_requests: bool = False
     has_ended: bool = False
     repeats: list[EndedSpan] = field(default_factory=list)
     tools: list[EndedSpan] = field(default_factory=list)
