@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import threading
 import time
 from datetime import UTC, datetime, timedelta
@@ -9,13 +10,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
+from helpers import eventually
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
-from roots import all_bytes, edit_log
+from roots import all_bytes, edit_log, set_prices
 
+from eventsink import EventStore, SessionPersistenceSink
 from eventsink import events as ev
 from eventsink.errors import EventSinkError
 from eventsink.transfer.otlp import endpoint as endpoints
 from eventsink.transfer.otlp import exporting
+from eventsink.web.otlp import filing
+from eventsink.web.otlp.decoding import read_request
+from eventsink.web.otlp.filing import WAIT_SECONDS, TraceFiler
+from eventsink.web.server import WebServer
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
 MODEL = {"model": "claude-sonnet-4-5", "provider": "anthropic"}
@@ -265,19 +272,98 @@ def test_there_is_no_default_endpoint(emit, cli, collector):
 
 
 def test_following_sends_new_sessions_until_it_is_stopped(emit, cli, spawn, collector):
-    def wait_for(count):
-        deadline = time.monotonic() + 60
-        while len(collector.spans) < count and time.monotonic() < deadline:
-            time.sleep(0.02)
-        assert len(collector.spans) == count
-
     chat(emit, "a")
     command = "export", "--format", "otlp", "--endpoint", collector.url
     code = "from eventsink.cli import main; sys.argv[1:1] = ['--root', root]; main()"
     follower = spawn(code, *command, "--follow")
-    wait_for(6)
+    eventually(lambda: len(collector.spans) == 6)
     chat(emit, "b")
-    wait_for(12)
+    eventually(lambda: len(collector.spans) == 12)
     assert "Another export" in cli(*command, status=1).stderr
     follower.terminate()
     assert follower.wait() == 0
+
+
+@pytest.mark.parametrize("usage_comes_first", [True, False])
+def test_a_usage_that_names_no_message_shares_a_span_with_the_reply_beside_it(emit, send, usage_comes_first):
+    emit("s", ev.Message(role="user", content="go"))
+    for n in (1, 2):
+        reply = ev.Message(role="assistant", content=[ev.ToolCall(id=f"c{n}", name="look")])
+        pair = [reply, ev.Usage(output_tokens=n, **MODEL)]
+        emit("s", *pair[:: -1 if usage_comes_first else 1], ev.ToolResult(tool_call_id=f"c{n}"))
+    emit("s", ev.SessionFinished())
+    chats = [span for span in send(text=True) if span.name.startswith("chat")]
+    calls = [json.loads(values(span)["gen_ai.output.messages"])[0]["parts"][0]["id"] for span in chats]
+    assert (calls, [total([span]) for span in chats]) == (["c1", "c2"], [1, 2])
+
+
+def take_in(store, *bodies):
+    """Files requests as `serve --otlp` does, without the wait."""
+    filer = TraceFiler(store)
+    for body in bodies:
+        filer.take(read_request(body, is_json=False)[0])
+        while filer.file_due(time.time() + WAIT_SECONDS + 1):
+            pass
+    filer._replay.close()
+
+
+def bills(store):
+    return {str(row.keys): row.cost for row in store.costs(by=("session", "model", "provider", "day", "tag:team")).rows}
+
+
+@pytest.mark.also_on_postgres
+@pytest.mark.parametrize("text", [False, True])
+def test_taking_an_export_in_again_gives_the_same_totals_in_any_order(
+    store, sink, emit, send, collector, new_root, monkeypatch, text
+):
+    monkeypatch.setattr(exporting, "MAX_BATCH_SPANS", 1)
+    chat(emit)
+    emit("s", ev.Usage(uuid="exact", cost_usd="0.1234567890123456789012345", ts=at(7), **MODEL))
+    emit("s", ev.Usage(model="gpt-3.5-turbo", provider="openai", input_tokens=9, web_searches=1, ts=at(7)))
+    emit("s", ev.Usage(model="private", input_tokens=9, ts=at(7)), ev.ModelRequest(uuid="lost", ts=at(8), **MODEL))
+    send(text=text)
+    emit("s", ev.Usage(request_uuid="lost", output_tokens=4, ts=at(9), **MODEL))
+    emit("s", ev.UsageCorrection(usage_uuid="u", output_tokens=-2), ev.UsageCorrection(usage_uuid="exact", cost_usd="-0.1"))
+    store.fork("s", new_id="branch")
+    emit("branch", ev.Usage(output_tokens=100, ts=at(10), **MODEL), ev.SessionFinished())
+    send(text=text)
+    bodies = [body for _, _, body in collector.requests]
+    for order in (bodies, random.Random(20).sample(bodies * 2, 2 * len(bodies))):
+        with EventStore(new_root()) as copy:
+            set_prices(copy, "[models.private]\ninput = 5\noutput = 5\n")  # its own prices change nothing
+            take_in(copy, *order)
+            assert bills(copy) == bills(store)
+            meta = copy.session("s").meta
+            assert (meta.program, meta.tags, meta.turn_count) == ("loop", {"team": "red"}, 1)
+            assert (b"SECRET result" in all_bytes(copy)) == text
+
+
+def test_an_export_changes_neither_its_own_store_nor_a_copy_that_was_deleted(store, emit, send, collector, new_root):
+    chat(emit)
+    send(text=True)
+    head, [(_, _, body)] = store.session("s").meta.head, collector.requests
+    take_in(store, body)
+    assert store.session("s").meta.head == head
+    for keep_usage in (True, False):
+        with EventStore(new_root()) as copy:
+            with SessionPersistenceSink(copy) as sink:
+                sink.bus.emit("s", ev.Message(role="user", content="earlier"))
+            copy.delete("s", keep_usage=keep_usage)
+            take_in(copy, body)
+            assert b"SECRET" not in all_bytes(copy)
+            assert [meta.cost for meta in copy.sessions()] == [store.session("s").meta.cost] * keep_usage
+
+
+def test_serve_takes_an_export_over_http(store, emit, cli, new_root, monkeypatch):
+    monkeypatch.setattr(filing, "SETTLE_SECONDS", 0)
+    chat(emit)
+    with EventStore(new_root()) as copy:
+        server = WebServer(copy, "127.0.0.1", 0, otlp_token="a-lasting-secret")
+        (thread := threading.Thread(target=server.run)).start()
+        try:
+            env = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer%20a-lasting-secret"}
+            cli("export", "--format", "otlp", "--endpoint", server.origin, env=env)
+            eventually(lambda: "s" in copy and copy.session("s").meta.cost == store.session("s").meta.cost)
+        finally:
+            server.stop()
+            thread.join()

@@ -6,7 +6,7 @@ Each span is read alone and gives events with stable uuids, so the totals do not
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -14,39 +14,45 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from eventsink import events as ev
 from eventsink.billing.totals import USAGE_TYPES
-from eventsink.errors import InvalidEventError
+from eventsink.diagnostics import warn
+from eventsink.events.codec import to_draft
 from eventsink.events.values import Json, hash_arguments
 from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.recording.channel import Channel
 from eventsink.runtimes.opentelemetry import messages, spans
-from eventsink.session.deletion import without_text
+from eventsink.session.deletion import spend_only
 from eventsink.sink import SessionPersistenceSink
 from eventsink.transfer.otlp import attributes as names
 
 _ANSWERED = ("ok", "error", "rejected", "interrupted")
 
 
-def is_exported(span: ReadableSpan) -> bool:
-    return names.LOG_ID in (span.attributes or {})
+def is_exported(attributes: Mapping[str, Any]) -> bool:
+    return names.LOG_ID in attributes
 
 
-def record_exported(sink: SessionPersistenceSink, session_id: str, span: ReadableSpan) -> None:
-    """Store what an exported span adds to a session. Raises `InvalidEventError` if it cannot be read."""
-    given: Mapping[str, Any] = span.attributes or {}
-    try:
-        events = [*_details(span, given), *_conversation(span, given), *_bill(given)]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise InvalidEventError("A span has eventsink attributes that are not as an export writes them.") from None
-    channel = Channel(session_id, sink)
+def record_exported(sink: SessionPersistenceSink, exported: Iterable[ReadableSpan]) -> None:
+    """Store what exported spans add to their sessions. One that cannot be read gives a warning."""
+    for span in sorted(exported, key=lambda span: (span.start_time, bool(span.parent))):
+        try:
+            _record(sink, span, span.attributes or {})
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            warn("a span's eventsink attributes are not as an export writes them", error=type(error).__name__)
+
+
+def _record(sink: SessionPersistenceSink, span: ReadableSpan, given: Mapping[str, Any]) -> None:
+    events = [*_details(span, given), *_conversation(span, given), *_bill(given)]
+    channel = Channel(given["gen_ai.conversation.id"], sink)
     with channel.hold(strict=True) as held:
         assert held
         meta, deleted_at = held.engine.state.meta, channel.stored.deleted_at()
         if meta.log_id == given[names.LOG_ID]:  # a store that exports to itself would otherwise grow without end
             return
-        if deleted_at and spans.to_datetime(span.end_time) <= deleted_at:
-            billed = (event for event in events if event.type in USAGE_TYPES and meta.text_deleted)
-            events = [type(event)(**without_text(event.model_dump())) for event in billed]
-        channel.write(held, [event for event in events if not held.engine.find(event.uuid)], strict=True)
+        new = [event for event in events if not held.engine.find(event.uuid)]
+        if not deleted_at or spans.to_datetime(span.start_time) > deleted_at:
+            channel.write(held, new, strict=True)
+        elif meta.text_deleted:
+            held.write_drafts(spend_only((to_draft(it) for it in new if it.type in USAGE_TYPES), channel.stored), False)
 
 
 def _details(span: ReadableSpan, given: Mapping[str, Any]) -> Iterator[ev.Event]:

@@ -5,6 +5,7 @@ A backend cannot change a span. So each is made only once what it describes is o
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -24,6 +25,7 @@ from eventsink.transfer.otlp import attributes as names
 from eventsink.transfer.otlp.content import as_messages, as_text
 
 _LOCAL_FIELDS = ("parent_uuid", "request_uuid", "message_uuid", "agent")
+_NOT_LOOSE = ("message_uuid", "is_sum")
 _WORDS = ("agent", "note", "reason")
 _REMEMBERED = ("type", "uuid", "ts", "model", "provider", "lower_bound", "cost_usd", "price_note", *COUNTS)
 # These providers have another name in the conventions than in the price list.
@@ -53,6 +55,12 @@ class _Round:
 
     sent: list[MessageItem | CallItem] = field(default_factory=list)
     replies: list[MessageItem] = field(default_factory=list)
+
+    @property
+    def sent_seqs(self) -> list[int]:
+        return [
+            each.run.answer.seq if isinstance(each, CallItem) and each.run.answer else each.seq for each in self.sent
+        ]
 
     def is_continued_by(self, reply: MessageItem) -> bool:
         """Return whether a message is one more part of the same response. Coding agents store each block apart."""
@@ -127,7 +135,11 @@ class SessionTraces:
 
         def describe() -> Json:
             last_reply = [reply for each in rounds for reply in each.replies][-1:]
-            text = self._text(_Round([each for each in messages[:1] if each.message.role == "user"], last_reply))
+            asked = [each for each in messages[:1] if each.message.role == "user"]
+            text = self._text(_Round([*asked], last_reply))
+            if self.with_text:  # Phoenix lists a trace by these two
+                for key, items in (("input.value", asked), ("output.value", last_reply)):
+                    text[key] = as_text(items[0].message.text) if items else None
             return {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent} | lane | text
 
         name = f"invoke_agent {agent or ''}".strip()
@@ -165,10 +177,10 @@ class SessionTraces:
 
     def _requests(self, place: Place, rounds: list[_Round], parent_id: str, is_over: bool) -> Iterator[DrawnSpan]:
         round_of: dict[BilledResponse, _Round] = {}
-        for each in rounds:
-            if responses := [response for reply in each.replies for response in reply.responses]:
-                round_of[responses[0]] = each
-            elif each.replies and not each.replies[0].message.inherited:
+        for each, paid in _with_responses(rounds, place.responses):
+            if paid:
+                round_of[paid] = each
+            elif not each.replies[0].message.inherited:
                 yield self._unbilled(each, parent_id, is_over)
         for response in place.responses:
             records = [response.load(offset).fields for offset in response.offsets]
@@ -176,7 +188,7 @@ class SessionTraces:
             request = usage and self._request(usage, round_of.get(response, _Round()), parent_id)
             if request and usage and is_charged(usage):
                 # Its message may be stored after it.
-                request.is_final = is_over or response in round_of or "message_uuid" not in usage
+                request.is_final = is_over or response in round_of or response is not place.responses[-1]
                 yield request
             for record in records:
                 if record is not usage and is_charged(record):
@@ -252,6 +264,22 @@ def _rounds(place: Place) -> list[_Round]:
         elif message.role != "assistant":
             rounds[-1].sent.append(item)
     return rounds
+
+
+def _with_responses(
+    rounds: list[_Round], responses: list[BilledResponse]
+) -> Iterator[tuple[_Round, BilledResponse | None]]:
+    """Pair each round that has a reply with the response that names it, or else with one that is stored beside it."""
+    firsts = ((response.load(response.offsets[0]).fields, response) for response in responses)
+    loose = {it["seq"]: each for it, each in firsts if it["type"] == "usage" and it.keys().isdisjoint(_NOT_LOOSE)}
+    seqs = sorted(loose)
+    for each, following in zip(rounds, [*rounds[1:], _Round()], strict=True):
+        if not each.replies:
+            continue
+        named = next((response for reply in each.replies for response in reply.responses), None)
+        at = bisect_right(seqs, max(each.sent_seqs, default=each.replies[0].seq))
+        is_beside = at < len(seqs) and all(seqs[at] < seq for seq in following.sent_seqs)
+        yield each, named or (loose.pop(seqs[at], None) if is_beside else None)
 
 
 def _amounts(record: Json) -> Json:

@@ -13,6 +13,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
+from eventsink.runtimes.opentelemetry.exported import is_exported, record_exported
 from eventsink.runtimes.opentelemetry.spans import CHATS, operation
 from eventsink.session.spool import ancestry, erased, outline, spans_of
 from eventsink.sink import SessionPersistenceSink
@@ -27,6 +28,7 @@ class TraceReplay:
     """A trace replay records whole traces in a store. Only one thread may use it."""
 
     def __init__(self, store: EventStore) -> None:
+        self._exports = SessionPersistenceSink(store, strict=True)  # an export's records keep their own uuids
         self._sink = SessionPersistenceSink(store, strict=True)
         self._sink.internals = self._batches = RunBatches(store.internals)
         self._processor = EventSinkSpanProcessor(self._sink)
@@ -38,6 +40,9 @@ class TraceReplay:
             gone = [id_ for id_ in spans if any("erased" in each for each in ancestry(id_, spans))]
             spans |= {id_: erased(spans[id_]) for id_ in gone}
         kept = {id_: span for id_, span in spans.items() if "erased" not in span}
+        exported = {id_ for id_ in kept.keys() - done if is_exported(kept[id_]["attributes"])}
+        record_exported(self._exports, [_readable(trace_id, kept[id_]) for id_ in sorted(exported)])
+        done |= exported
         while True:
             try:
                 self._replay(trace_id, kept, done)
@@ -48,9 +53,11 @@ class TraceReplay:
         return [erased(spans[id_]) if id_ in refused or id_ not in kept else outline(spans[id_]) for id_ in new]
 
     def sync(self) -> None:
+        self._exports.flush()
         self._sink.flush()
 
     def close(self) -> None:
+        self._exports.close()
         self._sink.close()
 
     def _replay(self, trace_id: str, spans: Mapping[str, Json], done: set[str]) -> None:
