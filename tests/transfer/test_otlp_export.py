@@ -323,7 +323,11 @@ def test_taking_an_export_in_again_gives_the_same_totals_in_any_order(
     emit("s", ev.Usage(model="private", input_tokens=9, ts=at(7)), ev.ModelRequest(uuid="lost", ts=at(8), **MODEL))
     send(text=text)
     emit("s", ev.Usage(request_uuid="lost", output_tokens=4, ts=at(9), **MODEL))
-    emit("s", ev.UsageCorrection(usage_uuid="u", output_tokens=-2), ev.UsageCorrection(usage_uuid="exact", cost_usd="-0.1"))
+    emit(
+        "s",
+        ev.UsageCorrection(usage_uuid="u", output_tokens=-2),
+        ev.UsageCorrection(usage_uuid="exact", cost_usd="-0.1"),
+    )
     store.fork("s", new_id="branch")
     emit("branch", ev.Usage(output_tokens=100, ts=at(10), **MODEL), ev.SessionFinished())
     send(text=text)
@@ -350,7 +354,7 @@ def test_an_export_changes_neither_its_own_store_nor_a_copy_that_was_deleted(sto
                 sink.bus.emit("s", ev.Message(role="user", content="earlier"))
             copy.delete("s", keep_usage=keep_usage)
             take_in(copy, body)
-            assert b"SECRET" not in all_bytes(copy)
+            assert all_bytes(copy).count(b"SECRET") == keep_usage  # a usage keeps its agent's name
             assert [meta.cost for meta in copy.sessions()] == [store.session("s").meta.cost] * keep_usage
 
 

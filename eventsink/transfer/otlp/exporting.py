@@ -151,13 +151,14 @@ class OtlpExport:
                 with open_transcript(session) as transcript:
                     self._send_transcript(session, version, transcript, sent)
             except SessionNotFoundError:
-                if not session.exists():
-                    return None
                 self.report.running.add(session.id)
             except StorageUnavailableError:
                 raise
             except (StorageError, DamagedLogError) as error:
                 self.report.skipped_sessions.add(skip(session.id, error).session_id)
+            if not session.exists():
+                self.report.running.discard(session.id)
+                return None
         return version
 
     def _send_transcript(
@@ -172,7 +173,8 @@ class OtlpExport:
                 is_last = turn is transcript.turns[-1]
                 drawn = traces.of_turn(turn, not (is_last and is_running), is_last)
                 sent.lost |= traces.lost
-                if turn.prompt or not meta.text_deleted or any(span.id not in sent.ids for span in drawn[1:]):
+                # A deletion of text moves the responses that were sent into turn 0, which then has nothing to say.
+                if turn.prompt or not meta.text_deleted or any(it.parent_id and it.id not in sent.ids for it in drawn):
                     yield from drawn
             if transcript.verification and not is_running:
                 yield from (traces.withdrawal(it) for uuid, it in sent.lost.items() if uuid not in traces.billed)

@@ -43,6 +43,7 @@ class TraceReplay:
         exported = {id_ for id_ in kept.keys() - done if is_exported(kept[id_]["attributes"])}
         record_exported(self._exports, [_readable(trace_id, kept[id_]) for id_ in sorted(exported)])
         done |= exported
+        spans |= {id_: spans[id_] | {"name": "", "attributes": {}} for id_ in exported}  # no later span needs them
         while True:
             try:
                 self._replay(trace_id, kept, done)
