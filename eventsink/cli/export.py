@@ -115,10 +115,10 @@ def _send(
 ) -> None:
     for module in ("opentelemetry", "opentelemetry.proto"):
         require(module, extra="opentelemetry")
-    from eventsink.transfer.otlp.endpoint import OtlpEndpoint
+    from eventsink.transfer.otlp.endpoint import ExportEndpoint
     from eventsink.transfer.otlp.exporting import OtlpExport
 
-    endpoint, chosen = OtlpEndpoint(url), None if session is None else [resolve(store, session)]
+    endpoint, chosen = ExportEndpoint(url), None if session is None else [resolve(store, session)]
     sending = OtlpExport(store.internals.backend, endpoint, chosen, with_text=with_text)
     with closing(sending.lock):
         if not sending.lock.take():

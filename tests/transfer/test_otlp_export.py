@@ -62,7 +62,7 @@ def send(store, collector):
     """Exports, and returns the spans that the endpoint newly took."""
 
     def run(*sessions, text=False, path=""):
-        known, endpoint = len(collector.spans), endpoints.OtlpEndpoint(collector.url + path)
+        known, endpoint = len(collector.spans), endpoints.ExportEndpoint(collector.url + path)
         export = exporting.OtlpExport(store.internals.backend, endpoint, sessions or None, with_text=text)
         try:
             export.send_changes()

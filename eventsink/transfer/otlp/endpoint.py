@@ -56,7 +56,7 @@ class _EveryAnswer(urllib.request.HTTPErrorProcessor):
     https_response = http_response
 
 
-class OtlpEndpoint:
+class ExportEndpoint:
     """An endpoint takes spans at `url`. Its `name` and `id` leave out the query, which may hold a credential."""
 
     def __init__(self, url: str) -> None:

@@ -30,7 +30,7 @@ from eventsink.storage.ids import session_key
 from eventsink.storage.reader import ignore_lost_tail
 from eventsink.storage.version import Version
 from eventsink.transcript.reading import VerifiedTranscript, open_transcript
-from eventsink.transfer.otlp.endpoint import EndpointUnavailableError, OtlpEndpoint, SpansRefusedError, encode_span
+from eventsink.transfer.otlp.endpoint import EndpointUnavailableError, ExportEndpoint, SpansRefusedError, encode_span
 from eventsink.transfer.otlp.traces import DrawnSpan, SessionTraces
 
 QUIET_TIME = timedelta(minutes=5)  # a last turn that nothing has ended is over after this
@@ -91,7 +91,7 @@ class OtlpExport:
     """An export sends the sessions with these ids, or else all. The caller holds `lock`."""
 
     def __init__(
-        self, backend: Backend, endpoint: OtlpEndpoint, session_ids: Sequence[str] | None, *, with_text: bool
+        self, backend: Backend, endpoint: ExportEndpoint, session_ids: Sequence[str] | None, *, with_text: bool
     ) -> None:
         self._backend, self._endpoint, self._with_text = backend, endpoint, with_text
         self._keys = None if session_ids is None else [session_key(each) for each in session_ids]
