@@ -47,6 +47,7 @@ def isolated_home(tmp_path, monkeypatch):
     monkeypatch.setenv("CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK", "1")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # or boto3 would look for a cloud's credentials
     monkeypatch.chdir(tmp_path)
 
 

@@ -11,6 +11,7 @@ from eventsink.recording.audit import exit_status
 _UNCERTAIN_STATUSES = frozenset({408, 499, 502, 504, 520, 524})
 # These are matched by name, since each HTTP client has its own classes.
 _NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError"})
+_NEVER_SENT |= {"ConnectTimeoutError", "EndpointConnectionError", "NoCredentialsError"}  # botocore's
 _MAX_CAUSES = 10
 
 
@@ -33,6 +34,8 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def _was_refused(error: BaseException) -> bool:
     sources = (error, "status_code"), (getattr(error, "response", None), "status_code"), (error, "code")
     status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
+    if status is None and isinstance(response := getattr(error, "response", None), dict):  # as botocore has it
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return is_refusal(status, type(error).__name__)
 
 

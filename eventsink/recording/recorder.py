@@ -21,6 +21,7 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState
 from eventsink.recording.step import Step, StepInternals
 from eventsink.recording.tags import checked_tags, tagged
+from eventsink.recording.tools import RunningTool
 from eventsink.session.context import context_backward
 from eventsink.session.deletion import spend_only
 from eventsink.session.history import last_turns, sendable, without_surrogates, without_synthetic_calls
@@ -168,6 +169,11 @@ class RunRecorder:
         except asyncio.CancelledError:
             stored.add_done_callback(lambda _: self._abandon(*stored_steps) if stored_steps else None)
             raise
+
+    def release_tool(self, tool: RunningTool) -> None:
+        """Say that `tool` has stopped without a result, as one does that pauses, so that its call may be run again."""
+        if self._conversation:
+            self._conversation.running.discard((tool.message_uuid, tool.call.id))
 
     def _open_lane(self, agent_id: str | None, agent: str | None) -> None:
         self._lane, self._mutex = {"agent_id": agent_id, "agent": agent}, threading.RLock()

@@ -3,9 +3,9 @@
 import asyncio
 import json
 
+import chats
 import pytest
 from chats import (
-    RESUMABLE,
     ClaudeAgentSDK,
     KeyedChats,
     LangGraph,
@@ -13,6 +13,7 @@ from chats import (
     OpenTelemetry,
     OwnLoop,
     PydanticAI,
+    Strands,
     pydantic_texts,
     said,
 )
@@ -22,6 +23,7 @@ from eventsink import Budget, EventStore, Message, SessionPersistenceSink, State
 from eventsink.errors import DamagedLogError, EventSinkError
 from eventsink.testing import MemoryFileSystem
 
+RESUMABLE = [*chats.RESUMABLE, Strands]
 ALL = [*RESUMABLE, OpenTelemetry]
 
 
@@ -176,7 +178,7 @@ def test_a_rewind_reaches_the_adapters_that_resume_from_the_context(store, api):
     store.rewind(chat.id, turn=1)
     chat.turn(3)
 
-    assert chat.history() == (said(1, 3) if api in (OpenAIAgents, OwnLoop) else said(1, 2, 3))
+    assert chat.history() == (said(1, 3) if api in (OpenAIAgents, OwnLoop, Strands) else said(1, 2, 3))
     assert context(store, chat) == (said(1, 3) if api is ClaudeAgentSDK else chat.history())
     assert (store.session(chat.id).meta.message_count, store.costs().total.requests) == (12, 6)
 
@@ -209,7 +211,7 @@ def test_a_live_budget_forgets_the_usage_that_a_repair_lost(store, sink, api):
         assert live.status(chat.id).cost.requests == 3
 
 
-@pytest.mark.parametrize("api", [PydanticAI, LangGraph, ClaudeAgentSDK])
+@pytest.mark.parametrize("api", [PydanticAI, LangGraph, ClaudeAgentSDK, Strands])
 def test_an_adapter_marks_its_saved_state_as_its_own(store, api):
     saved = store.session(after_two_turns(api, store).id).events(types=(StateSaved, StateDeleted))
 

@@ -241,4 +241,29 @@ class KeyedChats:
         return [message["content"] for message in self.session().get_history(50)]
 
 
+class Strands:
+    """Strands is imported on first use, so that other tests do not pay for it."""
+
+    id = "strands"
+
+    def __init__(self, store):
+        from strands import Agent, tool
+        from strands_script import ScriptedStrandsModel
+
+        from eventsink.runtimes.strands import EventSinkSessionManager
+
+        self.manager = EventSinkSessionManager(self.id, store)
+        options = {"tools": [tool(weather)], "session_manager": self.manager, "callback_handler": None}
+        self.agent = Agent(ScriptedStrandsModel(), **options)
+
+    def turn(self, n):
+        self.agent.model.replies = [(f"call_{n}", "weather", {"day": n}), f"answer {n}"]
+        self.agent(f"question {n}")
+
+    def history(self):
+        blocks = (block for message in self.manager.messages() for block in message["content"])
+        texts = (block["toolResult"]["content"][0] if "toolResult" in block else block for block in blocks)
+        return [each["text"] for each in texts if "text" in each]
+
+
 RESUMABLE = [OpenAIAgents, PydanticAI, LangGraph, ClaudeAgentSDK, OwnLoop]

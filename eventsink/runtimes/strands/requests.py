@@ -1,0 +1,142 @@
+"""This module records each request of an agent's models, and answers it from the recording during a rerun."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any
+
+from strands.middleware import InvokeModelContext, ModelStopReason
+from strands.models import Model
+
+from eventsink.errors import EventSinkError
+from eventsink.events import new_uuid
+from eventsink.events.values import Json
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
+from eventsink.runtimes.strands.lane import AgentLane
+from eventsink.runtimes.strands.messages import split, to_event, to_item
+from eventsink.runtimes.strands.usage import ResponseMeter
+
+Stream = AsyncGenerator[Any, None]
+
+
+async def record_request(lane: AgentLane, context: InvokeModelContext, send: Callable[..., Stream]) -> Stream:
+    """Record a request of the agent's loop. This is a middleware of the model's stage."""
+    call, tools = StreamedRequest(lane, lane.run, context.model), _definitions(context.tool_specs)
+
+    def start(step: Step) -> None:
+        items, sent = lane.save(step), split(context.messages)
+        parts = [range(at, at + 1) if items[at : at + 1] == [each] else to_event(each) for at, each in enumerate(sent)]
+        if lane.id is None:
+            step.set_tools(tools)
+        call.start(step, None if sent == items else parts, tools, context.system_prompt)
+
+    await lane.step(start)
+    async for event in send(context.replace(model=_overriding(context.model, stream=call.stream))):
+        if isinstance(event, ModelStopReason):
+            message: Any = event.message
+            message |= call.served  # Strands adds the next two later, which would look like an edit
+            message |= {"tracking_id": new_uuid(), "metadata": {"usage": event.usage, "metrics": event.metrics}}
+            await lane.step(partial(call.finish, reply=message, stop_reason=event.stop_reason))
+        yield event
+
+
+def auxiliary_model(lane: AgentLane, model: Model) -> Model:
+    """Return `model` such that each request, as for a summary, is recorded in a lane of its own."""
+
+    async def stream(messages: Any, tool_specs: Any = None, system_prompt: Any = None, **options: Any) -> Stream:
+        call = StreamedRequest(lane, run := lane.run.subagent(new_uuid(), "auxiliary"), model)
+        sent = [*map(to_event, split(messages))]
+        if lane.is_running:
+            await lane.step(lane.save)  # the summary is about to replace these messages
+        await run.step_async(lambda step: call.start(step, sent, _definitions(tool_specs), system_prompt))
+        async with aclosing(call.stream(messages, tool_specs, system_prompt, **options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        reply = {"role": "assistant", "content": [{"text": "".join(call.request.internals.texts)}]}
+        await run.step_async(lambda step: call.finish(step, reply, None))
+
+    return _overriding(model, stream=stream)
+
+
+class StreamedRequest:
+    """A streamed request is one call of a model's `stream`. `served` is the reply that a rerun gave it."""
+
+    def __init__(self, lane: AgentLane, run: RunRecorder, model: Model) -> None:
+        self._rerun, self._run, self._model, self._meter = lane.rerun, run, model, ResponseMeter(model)
+        self.served: Json = {}
+        self._was_sent = False
+
+    def start(self, step: Step, sent: Any, tools: list[Json], instructions: Any) -> None:
+        if isinstance(instructions, list) and [*map(list, instructions)] == [["text"]]:
+            instructions = instructions[0]["text"]
+        meter, fields = self._meter, {"provider": self._meter.provider, "instructions": instructions}
+        self.request = step.start_request(meter.model, settings=meter.settings, tools=tools, sent=sent, **fields)
+
+    def finish(self, step: Step, reply: Json, stop_reason: str | None) -> None:
+        if stop_reason == "cancelled":
+            step.fail_request(self.request, "cancelled", status="interrupted" if self._was_sent else "refused")
+        else:
+            message = step.add_message(split([reply])[0], model=self._meter.model, stop_reason=stop_reason)
+            step.finish_request(self.request, self._meter.usage(), [message.uuid])
+
+    async def stream(self, *arguments: Any, **options: Any) -> Stream:
+        self._was_sent = True
+        try:
+            async with aclosing(self._served() or self._sent(*arguments, **options)) as chunks:
+                async for chunk in chunks:
+                    self._meter.see(chunk)
+                    usage = self._meter.usage() if "metadata" in chunk or "messageStart" in chunk else None
+                    text = chunk.get("contentBlockDelta", {}).get("delta", {}).get("text", "")
+                    self.request.progress(text, usage[0] if usage else None)
+                    yield chunk
+        except Exception as error:
+            with suppress(EventSinkError):  # the model's own error matters more
+                await self._run.step_async(partial(Step.fail_request, request=self.request, error=error))
+            raise
+
+    async def _sent(self, *arguments: Any, **options: Any) -> Stream:
+        def tapped(convert: Callable[..., Any]) -> Callable[..., Any]:
+            def tap(event: Any, **options: Any) -> Any:
+                self._meter.see_raw(event)
+                return convert(event, **options)
+
+            return tap
+
+        names = [name for name in ("format_chunk", "_format_chunk") if hasattr(self._model, name)]
+        model = _overriding(self._model, **{name: tapped(getattr(self._model, name)) for name in names})
+        async for chunk in model.stream(*arguments, **options):
+            yield chunk
+
+    def _served(self) -> Stream | None:
+        if not (self._rerun and (response := self._rerun.response(self.request, self._meter.hosted_tools))):
+            return None
+        if error := response.error:
+            raise error
+        self.served = {"content": split([to_item(reply := response.replies[-1])])[0]["content"]}
+
+        async def chunks() -> Stream:
+            yield {"messageStart": {"role": "assistant"}}
+            if reply.text:
+                yield {"contentBlockDelta": {"delta": {"text": reply.text}}}
+                yield {"contentBlockStop": {}}
+            yield {"messageStop": {"stopReason": reply.stop_reason or "end_turn"}}
+
+        return chunks()
+
+
+def _definitions(specs: Any) -> list[Json]:
+    return [
+        {"name": each["name"], "description": each["description"], "parameters": each["inputSchema"].get("json")}
+        for each in specs or ()
+    ]
+
+
+def _overriding(model: Model, **methods: Callable[..., Any]) -> Model:
+    """Return a model that shares the class and attributes of `model`, except `methods`. Other agents keep theirs."""
+    own = {name: staticmethod(method) for name, method in methods.items()}
+    twin: Model = object.__new__(type(type(model).__name__, (type(model),), own))
+    twin.__dict__ = model.__dict__
+    return twin

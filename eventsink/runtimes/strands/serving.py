@@ -1,0 +1,38 @@
+"""This module answers a tool's call from the recording during a rerun."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from strands import Agent
+from strands.middleware import ExecuteToolContext, ToolResultEvent
+
+from eventsink.events import ToolCall
+from eventsink.runtimes.strands.lane import AgentLane
+from eventsink.runtimes.strands.messages import calls_of, split, to_item
+
+_RAISED_BY_HOOKS = ("v1:before_", "v1:middleware_")
+
+
+def stand_in(lane: AgentLane, context: ExecuteToolContext, call: ToolCall) -> ToolResultEvent | None:
+    """Return what takes the place of a tool, or None if it is to run. The tool for structured output always does."""
+    if (rerun := lane.rerun) is None or context.tool is None or context.tool.tool_type == "structured_output":
+        return None
+    made = (each for message in lane.agent.messages[-1:] for each in calls_of(message))
+    call = next((each for each in made if each.id == call.id), call)  # a hook may have changed the arguments
+    if isinstance(getattr(context.tool, "agent", None), Agent) and rerun.enters_subagent(call):
+        return None
+    if (recorded := rerun.recorded_call(call)) and recorded.decision and not rerun.is_tool_live(call.name):
+        for answer in recorded.decision.native or ():
+            if not answer["id"].startswith(_RAISED_BY_HOOKS):
+                context.interrupt(answer["name"], reason=answer["reason"])  # as the tool itself did
+    if (served := rerun.answer(call)) is None:
+        return None
+    result: Any = {
+        "status": "success",
+        "content": [{"text" if isinstance(served.value, str) else "json": served.value}],
+    }
+    if served.result:
+        result = split([to_item(served.result)])[0]["content"][0]["toolResult"]
+    result["toolUseId"] = call.id
+    return ToolResultEvent(result, served.error)

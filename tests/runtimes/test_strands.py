@@ -1,0 +1,327 @@
+"""These tests cover what is particular to Strands, which each imports for itself so that collection stays quick."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from ledger_api import TEXT, Reply
+from roots import all_bytes
+from services import PHONE, REFUND, assert_exact, failure_of, turn
+from services.strands import StrandsService, answers, http_model
+
+from eventsink import AlreadyResumedError, Approval, ContextSet, Message, ToolAudit, Usage
+from eventsink.errors import InvalidArgumentError
+
+pytestmark = pytest.mark.filterwarnings("ignore:The conversation_manager parameter")
+
+ASK_CLERK = Reply(tool="clerk", calls=({"input": "Refund them."},))
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def service(store, api, ran):
+    return StrandsService(store, api.url, "anthropic", tool=lambda phone: ran.append(phone) or "done")
+
+
+def outcomes(store):
+    return sorted(call.outcome for call in ToolAudit(store).calls())
+
+
+def rerun(agent, store, **options):
+    from eventsink.runtimes import strands
+
+    return asyncio.run(strands.rerun(agent, store.session("ticket"), **options))
+
+
+def manager_of_clerk(service):
+    clerk = service.agent(name="clerk", session_manager=None)
+    return replace(service, needs_approval=False).agent(tools=[clerk])
+
+
+def test_the_service_declares_what_the_adapter_does():
+    from eventsink.runtimes.strands import ABILITIES
+
+    assert ABILITIES == StrandsService.ABILITIES
+
+
+def test_a_new_agent_gets_the_messages_and_state_and_nothing_is_stored_twice(store, api, service):
+    from strands.agent.conversation_manager import SlidingWindowConversationManager as Window
+
+    api.script = [Reply(calls=({"phone": PHONE}, {"phone": "555-0100"}))]
+    first = service.agent(state={"plan": "gold"}, conversation_manager=Window(4))
+    first("Refund both.")
+    first.state.set("visits", 2)
+    first([{"text": "See this."}, {"image": {"format": "png", "source": {"bytes": b"\x89PNG"}}}])
+
+    second = service.agent(conversation_manager=Window(4))
+
+    assert (second.messages, second.state.get()) == (first.messages, {"plan": "gold", "visits": 2})
+    assert second.conversation_manager.removed_message_count == first.conversation_manager.removed_message_count > 0
+    second("Thanks.")
+    assert (store.session("ticket").meta.message_count, outcomes(store)) == (9, ["ok", "ok"])
+    assert api.invalid_histories == []
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"document": {"format": "pdf", "name": "bill", "source": {"bytes": b"%PDF\xff"}}},
+        {"reasoningContent": {"redactedContent": b"\x00\x01"}},
+        {"reasoningContent": {"reasoningText": {"text": "Hm."}}},
+        {"cachePoint": {"type": "default"}},
+        {"toolResult": {"toolUseId": "a", "status": "error", "content": [{"json": {"n": 1}}, {"text": "no"}]}},
+        {"toolResult": {"toolUseId": "a", "status": "success", "content": []}},
+    ],
+    ids=lambda block: next(iter(block)),
+)
+def test_a_block_comes_back_as_it_was(store, emit, block):
+    from eventsink.runtimes.strands.messages import to_event, to_item
+
+    item = {"role": "user", "content": [block], "metadata": {"custom": {"pinned": True}}}
+    emit("blocks", to_event(item))
+
+    assert to_item(store.session("blocks").events()[-1]) == item
+
+
+def test_a_live_agent_follows_other_writers_and_a_deletion(store, api, service):
+    agent = service.agent()
+    agent("I am Quillfeather.")
+    turn(service, "From another worker.")
+    agent("Still there?")
+    assert (len(api.requests[-1]["messages"]), store.session("ticket").events(types=ContextSet)) == (5, [])
+    agent.state.set("name", "Quillfeather")
+
+    store.delete("ticket")
+    agent("Hello.")
+
+    assert (len(agent.messages), b"Quillfeather" in all_bytes(store)) == (2, False)
+
+
+def test_a_manager_takes_one_agent(service):
+    service.agent(session_manager=(manager := service.manager()))
+
+    with pytest.raises(InvalidArgumentError, match="one for each agent"):
+        service.agent(session_manager=manager)
+
+
+def test_a_summary_is_billed_and_is_no_turn_and_can_be_rerun(store, api, service):
+    from strands.agent.conversation_manager import SummarizingConversationManager
+    from strands.hooks import BeforeModelCallEvent
+
+    def build():
+        def summarize(event):
+            if len(event.agent.messages) == 5:
+                event.agent.conversation_manager.reduce_context(event.agent)
+
+        agent = service.agent(conversation_manager=SummarizingConversationManager(0.5, preserve_recent_messages=1))
+        agent.hooks.add_callback(BeforeModelCallEvent, summarize)
+        return agent
+
+    for prompt in ("One.", "Two.", "Three."):
+        (agent := build())(prompt)
+
+    assert (len(api.ledger), store.session("ticket").meta.turn_count, build().messages) == (4, 3, agent.messages)
+    assert_exact(store, api)
+    rerun(build(), store).assert_same()
+    assert len(api.ledger) == 4
+
+
+def test_a_rejection_is_audited_and_repeated_by_a_rerun(store, api, service, ran):
+    api.script, service.needs_approval = [REFUND], True
+    agent = service.agent()
+
+    agent(answers(agent("Refund me.").interrupts, "no"))
+
+    (decision,) = store.session("ticket").events(types=Approval)
+    assert (decision.decision, outcomes(store)) == ("rejected", ["rejected"])
+    rerun(agent, store, tools="live").assert_same()
+    assert (ran, len(api.requests), len(agent.messages)) == ([], 2, 4)
+
+
+def test_a_tool_that_pauses_itself_resumes_beside_one_that_has_finished(store, api, service, ran):
+    from strands import tool
+
+    def build():
+        @tool(context=True)
+        def pay(amount: int, tool_context):
+            """Pay."""
+            if amount > 10:
+                tool_context.interrupt("large")
+            ran.append(amount)
+            return "paid"
+
+        return service.agent(tools=[pay])
+
+    api.script = [Reply(tool="pay", calls=({"amount": 50}, {"amount": 5}))]
+    responses = answers((loser := build())("Pay both.").interrupts)
+    assert len(store.session("ticket").calls_awaiting_approval()) == 1
+
+    build()(responses)
+
+    assert AlreadyResumedError in failure_of(loser.invoke_async(responses))
+    rerun(build(), store).assert_same()
+    loser("Thanks.")
+    assert (ran, outcomes(store), api.invalid_histories) == ([5, 50], ["ok", "ok"], [])
+
+
+def test_a_subagent_has_a_lane_and_its_approval_survives_a_restart(store, api, service, ran):
+    api.script, service.needs_approval = [ASK_CLERK, REFUND], True
+    manager_of_clerk(service)("Refund me.")
+    assert (ran, store.session("ticket").orphaned_tool_calls()) == ([], [])
+
+    manager_of_clerk(service)(answers(service.manager().pending_interrupts()))
+
+    assert (ran, outcomes(store), len(store.session("ticket").lanes())) == ([PHONE], ["ok", "ok"], 2)
+    assert_exact(store, api)
+    rerun(manager_of_clerk(service), store).assert_same()
+    assert (ran, len(api.requests)) == ([PHONE], 4)
+
+
+def test_an_agent_inside_a_tool_is_recorded_with_the_hook(store, api, service):
+    from strands import tool
+
+    from eventsink.runtimes.strands import EventSinkSubagent
+
+    @tool
+    def clerk(input: str):
+        """Ask two clerks."""
+        return [str(service.agent(session_manager=None, hooks=[EventSinkSubagent()])(input)) for _ in range(2)]
+
+    api.script = [ASK_CLERK]
+    service.agent(tools=[clerk])("Refund me.")
+
+    assert (len(api.ledger), len(store.session("ticket").lanes())) == (4, 3)
+    assert_exact(store, api)
+    rerun(service.agent(tools=[clerk]), store, tools=["clerk"]).assert_same()
+    assert len(api.ledger) == 4
+
+
+def test_a_call_that_a_hook_edits_is_audited_once(store, api, service, ran):
+    from strands.hooks import BeforeToolCallEvent
+
+    api.script, agent = [REFUND], service.agent()
+    agent.hooks.add_callback(BeforeToolCallEvent, lambda event: event.tool_use["input"].update(phone="555-0100"))
+
+    agent("Refund me.")
+
+    rerun(agent, store).assert_same()
+    assert (ran, outcomes(store), service.agent().messages[1]) == (["555-0100"], ["ok"], agent.messages[1])
+
+
+def test_structured_output_and_a_context_manager_work_in_a_run_and_its_rerun(store, api, service):
+    from pydantic import BaseModel
+
+    class Verdict(BaseModel):
+        is_late: bool
+
+    api.script = [Reply(tool="Verdict", calls=({"is_late": True},))]
+    agent = service.agent(structured_output_model=Verdict, context_manager="auto")
+
+    assert agent("Is it late?").structured_output.is_late
+
+    rerun(agent, store).assert_same()
+    assert_exact(store, api)
+
+
+def test_a_direct_call_is_audited_once(store, service):
+    (agent := service.agent())("Hello.")
+
+    agent.tool.refund(phone=PHONE)
+
+    assert (outcomes(store), len(service.agent().messages)) == (["ok"], 6)
+
+
+def test_a_cancelled_agent_leaves_a_lower_bound(store, api, service):
+    api.script, agent = [Reply(breaks="pause")], service.agent()
+    agent.callback_handler = lambda data=None, **_: data and (agent.cancel(), api.release.set())
+
+    assert agent("Hello?").stop_reason == "cancelled"
+
+    (exchange,) = store.session("ticket").requests()
+    assert (exchange.finished.status, exchange.usage[0].lower_bound) == ("interrupted", True)
+    assert exchange.usage[0].cache_read_tokens == api.ledger[0].cached
+
+
+def test_a_rerun_finds_a_change_and_runs_only_live_tools(store, api, service, ran):
+    api.script = [REFUND]
+    turn(service, "Refund me.")
+    turn(service, "Thanks.")
+    before = store.session("ticket").meta.head
+
+    rerun(service.agent(), store).assert_same()
+    assert "Be rude." in str(rerun(service.agent(system_prompt="Be rude."), store).differences[0])
+    api.script = [Reply(calls=({"phone": "555-0100"},))]
+    assert "no call to refund" in rerun(service.agent(), store, model="live").stopped
+    assert (ran, len(api.requests)) == ([PHONE], 4)
+    result = rerun(service.agent(), store, tools="live")
+
+    assert (ran, result.differences, store.session("ticket").meta.head) == ([PHONE] * 2, [], before)
+    assert result.session.events(types=Message)[-1].text == "".join(TEXT)
+
+
+def test_a_rerun_repeats_failures(store, api, service):
+    service.tool, api.script = lambda phone: 1 / 0, [REFUND, Reply(status=403)]
+    assert failure_of(service.turn("Refund me."))
+    turn(service, "Well?")
+
+    rerun(service.agent(), store).assert_same()
+
+
+def test_a_hosted_tool_marks_the_cost_and_stops_a_live_rerun(store, api, service):
+    agent = service.agent()
+    agent.model = http_model("anthropic", api.url, anthropic_tools=[{"type": "web_search_20250305", "name": "search"}])
+    agent("Look it up.")
+
+    assert store.costs().total.lower_bound_requests == 1
+    assert ("would run search" in rerun(agent, store, model="live").stopped, len(api.requests)) == (True, 1)
+
+
+@pytest.mark.parametrize(("sent", "total"), [(1100, 1150), (100, 1150)], ids=["cache inside", "cache beside"])
+def test_any_other_models_total_shows_how_it_counts_the_cache(sent, total):
+    from eventsink.runtimes.strands.usage import ResponseMeter
+
+    meter = ResponseMeter(type("Own", (), {"get_config": lambda _: {"model_id": "own"}})())
+    cache = {"cacheReadInputTokens": 600, "cacheWriteInputTokens": 400}
+    meter.see({"metadata": {"usage": {"inputTokens": sent, "outputTokens": 50, "totalTokens": total} | cache}})
+
+    (usage,) = meter.usage()
+    assert (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens) == (100, 600, 400)
+
+
+def test_a_subclass_with_usage_of_its_own_form_is_counted_as_strands_reports_it(api):
+    from eventsink.runtimes.strands.usage import ResponseMeter
+
+    meter = ResponseMeter(http_model("openai", api.url))
+    meter.see_raw({"chunk_type": "metadata", "data": {"tokens_in": 10}})
+    meter.see({"metadata": {"usage": {"inputTokens": 10, "outputTokens": 5, "totalTokens": 15}}})
+
+    assert [(usage.input_tokens, usage.output_tokens) for usage in meter.usage()] == [(10, 5)]
+
+
+def test_bedrocks_refusal_is_free_and_its_long_cache_writes_are_counted_apart(store, api, service):
+    import boto3
+    from strands.models import BedrockModel
+
+    class Client:
+        def converse_stream(self, **_):
+            counts = {"inputTokens": 100, "outputTokens": 50, "totalTokens": 1150, "cacheReadInputTokens": 600}
+            counts |= {"cacheWriteInputTokens": 400, "cacheDetails": [{"ttl": "1h", "inputTokens": 400}]}
+            text = {"contentBlockDelta": {"delta": {"text": "Hi."}}}
+            ending = [{"contentBlockStop": {}}, {"messageStop": {"stopReason": "end_turn"}}]
+            return {"stream": [{"messageStart": {"role": "assistant"}}, text, *ending, {"metadata": {"usage": counts}}]}
+
+    agent, session = service.agent(), boto3.Session("none", "none", region_name="us-east-1")
+    name = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
+    agent.model = BedrockModel(boto_session=session, endpoint_url=api.url, model_id=name)
+    assert failure_of(agent.invoke_async("Hello?"))  # the mock has no such route, and a refusal costs nothing
+    agent.model.client.converse_stream = Client().converse_stream
+
+    agent("Hello.")
+
+    (usage,) = store.session("ticket").events(types=Usage)
+    assert (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_1h_tokens) == (100, 600, 400)
+    assert usage.cost_usd
