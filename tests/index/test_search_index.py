@@ -313,6 +313,7 @@ def test_a_full_disk_falls_back_to_the_scan(store, spawn):
     write(store, "s", *(f"word {n}" for n in range(300)))
     child = spawn("""
         import resource
+        import sys; sys.dont_write_bytecode = True  # the limit would cut a .pyc short, and break later imports
         resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
         print(len(store.search("word", limit=999)))
     """)

@@ -151,6 +151,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(spawn, sessions):
     child = spawn("""
         import resource, signal
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        import sys; sys.dont_write_bytecode = True  # the limit would cut a .pyc short, and break later imports
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
         try:
             export_parquet(store, "tables")

@@ -159,6 +159,7 @@ def test_short_writes_are_continued_and_a_full_disk_is_cut_back():
 def test_a_real_short_write_leaves_nothing_behind_even_at_close(store, spawn):
     child = spawn("""
         import resource
+        import sys; sys.dont_write_bytecode = True  # the limit would cut a .pyc short, and break later imports
         with SessionWriter.create(".", "g", "m", "p", root=root, session_id="s") as writer:
             writer.append(Message(role="user", content="a" * 5000))
             size = (writer.session_dir / "events.jsonl").stat().st_size
