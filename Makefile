@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 PIP := $(INSTALL) --quiet --constraint constraints.txt
 
-.PHONY: demo test test-long lint format schemas bench constraints
+.PHONY: demo test test-long test-floors check-beside lint format schemas bench constraints
 
 demo: .venv/core
 	$(BIN)/eventsink demo
@@ -14,6 +14,24 @@ test: .venv/dev
 test-long: .venv/dev
 	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto --dist worksteal
 	EVENTSINK_LONG_TESTS=1 $(BIN)/pytest -n auto --dist worksteal --postgres tests/runtimes tests/recording tests/budgets
+
+# These two need uv. The tests' own packages come second, so that they raise no floor.
+test-floors:
+	uv venv --quiet --clear --python $(PYTHON) .venv/floors
+	uv pip install --quiet --python .venv/floors --resolution lowest-direct --editable '.[nats,postgres]'
+	uv pip install --quiet --python .venv/floors --constraint constraints.txt httpx hypothesis jsonschema playwright pytest
+	.venv/floors/bin/pytest -p no:cacheprovider $$(grep -v '^#' tests/floors.txt)
+
+# Each framework is held at the release that it gets alone, or else the resolver would settle for an old one.
+BESIDE ?= google-adk strands-agents litellm crewai fastapi
+RESOLVE := uv pip compile --quiet --python $(PYTHON) -
+check-beside:
+	@for name in $(BESIDE); do \
+		newest=$$(echo $$name | $(RESOLVE) | grep "^$$name==") || exit; \
+		for ours in . '.[opentelemetry]'; do \
+			printf '%s\n' "$$newest" "$$ours" | $(RESOLVE) > /dev/null && echo "$$ours resolves beside $$newest" || exit; \
+		done; \
+	done
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -311,3 +311,9 @@ def test_exclusive_keeps_other_writers_out_between_a_read_and_a_write(store, sin
         list(threads.map(count, range(4)))
 
     assert [message.text for message in store.session("s").context()] == list(map(str, range(101)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="each system has its own folder")
+def test_the_default_root_is_in_the_users_data_folder(tmp_path):
+    with es.EventStore() as store:
+        assert store.root == tmp_path / "home/.local/share/eventsink"

@@ -28,7 +28,9 @@ def contents(root):
 
 def listen(server, query="", **headers):
     headers = {"Cookie": f"{server.access.cookie}={server.access.token}"} | headers
-    return connect(f"{server.origin.replace('http', 'ws')}/live?{query}", additional_headers=headers, proxy=None)
+    direct = socket.create_connection(("127.0.0.1", httpx.URL(server.origin).port))  # past any proxy
+    address = f"{server.origin.replace('http', 'ws')}/live?{query}"
+    return connect(address, additional_headers=headers, sock=direct, close_timeout=0.3)  # old clients wait it out
 
 
 def test_nothing_is_shown_without_the_token(stranger, server, emit):
