@@ -35,7 +35,7 @@ from eventsink.session.ordered_work import OrderedWork
 from eventsink.session.pool import PoolUser
 from eventsink.session.reentry import is_catching_up, one_at_a_time
 from eventsink.session.writer import AttachedWriter
-from eventsink.storage.backend import Backend, StoredSession
+from eventsink.storage.backend import Backend, Lock, StoredSession
 
 ErrorCallback = Callable[[str, Exception], object]
 
@@ -131,6 +131,9 @@ class Delivery:
             self._attached[session_id] = writer
         writer.engine.on_sync_failure = partial(self._pool_user.sync_failed, session_id)
         self.drain(session_id, timeout=0)
+
+    def mark_request_running(self, request_uuid: str) -> Lock | None:
+        return self._backend.mark_request_running(request_uuid)
 
     def redactions(self, session_id: str) -> list[Redact]:
         writer = self._writer(session_id)

@@ -167,7 +167,7 @@ class Step:
         event = ModelRequest(model=model, **parts)
         mark = None
         with suppress(StorageError):  # without its mark, a report takes the request for lost until it is answered
-            mark = self._run.channel.stored.backend.mark_request_running(event.uuid)
+            mark = self._run.channel.delivery.mark_request_running(event.uuid)
         self.add(event)
         self.internals.started.append(request := RunningRequest(event, mark, self.internals.save_progress))
         return request

@@ -2,17 +2,17 @@
 
 A document has a line for each trace: a summary, a tab and the spans, both in JSON. Documents under `WAITING` hold spans
 that are in no session yet. Those under `FILED` hold the outlines of spans that are, which place a late span.
+
+`web/otlp/spans.py` makes the spans, and says what their fields are.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 from pydantic_core import from_json, to_json
@@ -23,13 +23,6 @@ from eventsink.storage.backend import Backend
 
 WAITING, FILED = "otlp/waiting", "otlp/filed"
 
-_CONVERSATION = "gen_ai.conversation.id"
-_SESSION_KEY = re.compile(r"(conversation|session|thread)[._]?id\Z", re.IGNORECASE)
-_OUTLINE_KEY = re.compile(
-    r"(operation\.?(name|id)|span\.kind|(request|error)\.type|(agent|tool|provider)\.name|(call|response)\.id"
-    r"|model(_name|\.id)?|provider|gen_ai\.system|llm\.system|tier|finish_?reasons?)\Z",
-    re.IGNORECASE,
-)
 _LOCK_SECONDS, _LOCK_PROBE_SECONDS = 60.0, 0.005
 
 
@@ -49,7 +42,7 @@ class TracePart(NamedTuple):
 
     @classmethod
     def of(cls, trace_id: str, spans: Collection[Json]) -> Self:
-        sessions = sorted({name for span in spans for name in _session_names(span).values()})
+        sessions = sorted({span["session"] for span in spans} - {None})
         parents = {span["id"]: span["parent"] for span in spans}
         return cls(trace_id, sessions, min(span["start"] for span in spans), parents, to_json(list(spans)))
 
@@ -147,13 +140,12 @@ def outline(span: Json) -> Json:
     """Return a span without its text. It keeps its place in the tree, its kind and its counts."""
     if "erased" in span:
         return span
-    kept = {key: value for key, value in span["attributes"].items() if isinstance(value, int | float) or _is_name(key)}
-    return span | {"attributes": kept, "events": [], "resource": {}, "message": ""}
+    return span | {"attributes": span["outline"], "events": [], "resource": {}, "message": ""}
 
 
 def erased(span: Json) -> Json:
     """Return only a span's place in the tree, which keeps it and its children from coming back."""
-    return {"id": span["id"], "parent": span["parent"], "start": span["start"], "attributes": {}, "erased": True}
+    return {"id": span["id"], "parent": span["parent"], "start": span["start"], "session": None, "erased": True}
 
 
 def ancestry(span_id: str, spans: Mapping[str, Json]) -> list[Json]:
@@ -167,12 +159,12 @@ def ancestry(span_id: str, spans: Mapping[str, Json]) -> list[Json]:
 
 def spans_of(sessions: Collection[str], trace_id: str, spans: Mapping[str, Json]) -> set[str]:
     """Return the ids of a trace's spans that belong to these sessions. One that names none goes with its trace."""
-    names = {span_id: _session_names(span) for span_id, span in spans.items()}
 
     def owner(span_id: str) -> str | None:
-        chain = [names[each["id"]] for each in ancestry(span_id, spans)]
-        conversations = (each[_CONVERSATION] for each in chain if _CONVERSATION in each)
-        return next(conversations, None) or next((name for each in chain for name in each.values()), None)
+        """The outermost GenAI span decides. Without an id, it takes that of the nearest span around it, or inside."""
+        chain = ancestry(span_id, spans)
+        end = next((at + 1 for at, each in enumerate(chain) if each.get("operation")), len(chain))
+        return next(filter(None, (each["session"] for each in [*reversed(chain[:end]), *chain[end:]])), None)
 
     owners = {span_id: owner(span_id) for span_id in spans}
     named = set(filter(None, owners.values()))
@@ -182,17 +174,3 @@ def spans_of(sessions: Collection[str], trace_id: str, spans: Mapping[str, Json]
 
 def _concerns(part: TracePart, sessions: set[str]) -> bool:
     return part.trace_id in sessions or not sessions.isdisjoint(part.sessions)
-
-
-def _session_names(span: Json) -> dict[str, str]:
-    return {key: str(value) for key, value in span["attributes"].items() if value and _names_a_session(key)}
-
-
-@lru_cache(4096)
-def _names_a_session(key: str) -> bool:
-    return bool(_SESSION_KEY.search(key))
-
-
-@lru_cache(4096)
-def _is_name(key: str) -> bool:
-    return _names_a_session(key) or bool(_OUTLINE_KEY.search(key))

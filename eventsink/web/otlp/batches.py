@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -51,14 +52,14 @@ class RunBatches(Delivery):
         self.span: Json | None = None
         self.has_ended_run = self.has_discarded = False
         self.deleted: set[str] = set()
-        self._trace_id = ""
+        self._trace_id, self._usages = "", defaultdict[str, Iterator[int]](count)
         self._locks, self._batches = ExitStack(), dict[str, _RunBatch]()
         self._failure: Exception | None = None
 
     @contextmanager
     def trace(self, trace_id: str) -> Iterator[None]:
         """Store the block's events as those of this trace. If it raises, what it has not committed is dropped."""
-        self._trace_id, self._failure, self.deleted = trace_id, None, set()
+        self._trace_id, self._failure, self._usages = trace_id, None, defaultdict(count)
         try:
             with self._locks:
                 yield
@@ -86,12 +87,24 @@ class RunBatches(Delivery):
         batch, drafts = self._batches[held.engine.session.id], [to_draft(event) for event in events]
         # A usage outlasts the deletion of its session's text, so its uuid must tell a repeat by itself.
         usages = (draft.fields["uuid"] for draft in drafts if draft.fields["type"] == "usage")
-        uuids = {uuid: f"otlp:{self._trace_id}:{self.span['id']}:{at}" for at, uuid in enumerate(usages)}
+        span_id = self.span["id"]
+        uuids = {uuid: f"otlp:{self._trace_id}:{span_id}:{next(self._usages[span_id])}" for uuid in usages}
         for fields, _ in drafts if uuids else ():
             fields |= {key: uuids[fields[key]] for key in ("uuid", "usage_uuid") if fields.get(key) in uuids}
         batch.drafts += drafts
-        batch.spans[self.span["id"]] = self.span
+        batch.spans[span_id] = self.span
         self.has_ended_run |= any(event.type == "session_finished" for event in events)
+
+    def mark_request_running(self, request_uuid: str) -> None:
+        """Make no mark, since a request is stored together with its end."""
+
+    def flush(self, *, release: bool = False) -> None:
+        """Do nothing unless it is to `release` the sessions. The processor flushes often, so use `sync`."""
+        if release:
+            super().flush(release=True)
+
+    def sync(self) -> None:
+        super().flush()
 
     def commit(self) -> None:
         if self._failure:

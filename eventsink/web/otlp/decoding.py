@@ -17,6 +17,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import Json
 from eventsink.session.spool import TracePart
+from eventsink.web.otlp.spans import described
 
 
 def read_request(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
@@ -32,7 +33,7 @@ def read_request(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
             shared = {"resource": resource, "scope": [by_scope.scope.name, by_scope.scope.version]}
             for span in by_scope.spans:
                 if _has_valid_ids(span):
-                    traces[span.trace_id.hex()].append(_fields(span) | shared)
+                    traces[trace_id := span.trace_id.hex()].append(described(trace_id, _fields(span) | shared))
                 else:
                     rejected += 1
     return [TracePart.of(trace_id, spans) for trace_id, spans in traces.items()], rejected

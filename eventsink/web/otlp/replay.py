@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
-
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.runtimes.opentelemetry.exported import is_exported, record_exported
-from eventsink.runtimes.opentelemetry.spans import CHATS, operation
+from eventsink.runtimes.opentelemetry.spans import AGENT, REQUESTS, TOOL
 from eventsink.session.spool import ancestry, erased, outline, spans_of
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 from eventsink.web.otlp.batches import AlreadyFiledError, RunBatches
-
-_KINDS = {2: SpanKind.SERVER, 3: SpanKind.CLIENT, 4: SpanKind.PRODUCER, 5: SpanKind.CONSUMER}
-_STATUSES = {1: StatusCode.OK, 2: StatusCode.ERROR}
+from eventsink.web.otlp.spans import blank, readable
 
 
 class TraceReplay:
@@ -35,16 +29,17 @@ class TraceReplay:
 
     def record(self, trace_id: str, new: Mapping[str, Json], filed: Mapping[str, Json]) -> list[Json]:
         """Record the `new` spans of a trace, and return their outlines. `filed` has those of its earlier spans."""
+        self._batches.deleted.clear()
         spans, done = {**new, **filed}, set(filed)
         if any("erased" in span for span in spans.values()):
             gone = [id_ for id_ in spans if any("erased" in each for each in ancestry(id_, spans))]
             spans |= {id_: erased(spans[id_]) for id_ in gone}
         kept = {id_: span for id_, span in spans.items() if "erased" not in span}
         exported = {id_ for id_ in kept.keys() - done if is_exported(kept[id_]["attributes"])}
-        record_exported(self._exports, [_readable(trace_id, kept[id_]) for id_ in sorted(exported)])
+        record_exported(self._exports, [readable(trace_id, kept[id_]) for id_ in sorted(exported)])
         done |= exported
-        spans |= {id_: spans[id_] | {"name": "", "attributes": {}} for id_ in exported}  # no later span needs them
-        while True:
+        spans |= {id_: spans[id_] | {"name": "", "outline": {}} for id_ in exported}  # no later span needs them
+        while not done.issuperset(kept):
             try:
                 self._replay(trace_id, kept, done)
                 break
@@ -55,43 +50,59 @@ class TraceReplay:
 
     def sync(self) -> None:
         self._exports.flush()
-        self._sink.flush()
+        self._batches.sync()
 
     def close(self) -> None:
         self._exports.close()
         self._sink.close()
 
     def _replay(self, trace_id: str, spans: Mapping[str, Json], done: set[str]) -> None:
-        """Record the spans that are not `done`. Of the others, only their ancestors are replayed, to no effect."""
+        """Record the spans that are not `done`. The others are replayed to no effect, for the new ones to find."""
         batches = self._batches
         if batches.has_discarded:
             self._processor, batches.has_discarded = EventSinkSpanProcessor(self._sink), False
         if done:
-            done = done | _outer_requests(trace_id, spans, done)
-            needed = (each for id_ in spans.keys() - done for each in ancestry(id_, spans))
-            spans = {each["id"]: outline(each) if each["id"] in done else each for each in needed}
-        started: dict[str, Any] = {}
+            done = done | _requests_around(done, spans)
+            spans = {id_: outline(span) if id_ in done else _placed(span, spans, done) for id_, span in spans.items()}
+        parents, started = {span["parent"] for span in spans.values()}, dict[str, Any]()
         with batches.trace(trace_id):
-            for span in _starts_and_ends(spans):
-                batches.span = None if span["id"] in done else span
-                if span["id"] not in started:
-                    started[span["id"]] = _readable(trace_id, span)
-                    self._processor.on_start(started[span["id"]])
-                else:
-                    self._processor.on_end(started.pop(span["id"]))
-                    if batches.has_ended_run:  # the next run may resume this one, and reads the log for that
-                        batches.commit()
+            for span in _starts_and_ends(spans, done):
+                id_ = span["id"]
+                batches.span = None if id_ in done else span
+                if id_ not in started:
+                    # A request or a tool with nothing inside it is recorded in one step, at its end.
+                    is_leaf = id_ not in parents and span["operation"] != AGENT
+                    started[id_] = (blank if is_leaf else readable)(trace_id, span)
+                    self._processor.on_start(started[id_])
+                    continue
+                self._processor.on_end(readable(trace_id, span))
+                self._processor.force_flush()  # it may hold the span back, for a child that it has had already
+                del started[id_]
+                if batches.has_ended_run:  # the next run may resume this one, and reads the log for that
+                    batches.commit()
 
 
-def _outer_requests(trace_id: str, spans: Mapping[str, Json], done: set[str]) -> set[str]:
-    """Return the ids of the spans whose request has been billed already, from a span directly inside them."""
-    chats = {id_ for id_, span in spans.items() if operation(_readable(trace_id, span)) in CHATS}
-    return {spans[id_]["parent"] for id_ in chats & done} & chats
+def _requests_around(done: set[str], spans: Mapping[str, Json]) -> set[str]:
+    """Return the ids of the spans whose request has been billed already, from a span inside them."""
+    found = set()
+    for id_ in done & spans.keys():
+        if spans[id_]["operation"] in REQUESTS:
+            around = (each for each in reversed(ancestry(id_, spans)) if each["operation"])
+            found |= {each["id"] for each in takewhile(lambda each: each["operation"] in REQUESTS, around)}
+    return found
 
 
-def _starts_and_ends(spans: Mapping[str, Json]) -> Iterator[Json]:
-    """Yield each span before its children and again after them. Siblings come in the order in which they started."""
-    ordered = sorted(spans.values(), key=lambda span: (span["start"], span["end"], span["id"]))
+def _placed(span: Json, spans: Mapping[str, Json], done: set[str]) -> Json:
+    """Move a late tool out of a request that is done, with which the processor would have stored it."""
+    parent = spans.get(span["parent"])
+    if span["operation"] == TOOL and parent and parent["id"] in done and parent["operation"] in REQUESTS:
+        return span | {"parent": parent["parent"]}
+    return span
+
+
+def _starts_and_ends(spans: Mapping[str, Json], first: set[str]) -> Iterator[Json]:
+    """Yield each span before its children and again after them. Siblings go by their start, after those in `first`."""
+    ordered = sorted(spans.values(), key=lambda span: (span["id"] not in first, span["start"], span["end"], span["id"]))
     children, seen = defaultdict[str, list[Json]](list), set[str]()
     for span in ordered:
         children[span["parent"]].append(span)
@@ -105,23 +116,3 @@ def _starts_and_ends(spans: Mapping[str, Json]) -> Iterator[Json]:
             else:
                 seen.add(span["id"])
                 stack += (child for child in reversed(children[span["id"]]) if child["id"] not in seen)
-
-
-def _readable(trace_id: str, span: Json) -> ReadableSpan:
-    def context(span_id: str) -> SpanContext:
-        return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=False)
-
-    status = _STATUSES.get(span["status"], StatusCode.UNSET)
-    return ReadableSpan(
-        span["name"],
-        context(span["id"]),
-        context(span["parent"]) if span["parent"] else None,
-        Resource(span["resource"]),
-        span["attributes"],
-        [Event(*event) for event in span["events"]],
-        kind=_KINDS.get(span["kind"], SpanKind.INTERNAL),
-        status=Status(status, span["message"] or None if status is StatusCode.ERROR else None),
-        start_time=span["start"],
-        end_time=span["end"],
-        instrumentation_scope=InstrumentationScope(*span["scope"]),
-    )

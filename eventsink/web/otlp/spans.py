@@ -1,0 +1,66 @@
+"""This module converts the spans of the spool to those of the OpenTelemetry SDK, and notes what a deletion must know.
+
+A span in the spool is a JSON object with the fields that `decoding.py` reads. `described` adds three: the `session`
+that it names, its GenAI `operation`, and an `outline` of its attributes, without text but enough to bill it.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
+
+from eventsink.events.values import Json
+from eventsink.runtimes.opentelemetry import emitters, spans
+
+_KINDS = {2: SpanKind.SERVER, 3: SpanKind.CLIENT, 4: SpanKind.PRODUCER, 5: SpanKind.CONSUMER}
+_STATUSES = {1: StatusCode.OK, 2: StatusCode.ERROR}
+_NAMES = re.compile(
+    r"gen_ai\.((operation|agent|tool|provider)\.name|(tool\.call|response)\.id|system|\w+\.(model|finish_reasons))"
+    r"|.*\.service_tier|error\.type|litellm\.call_id|eventsink\.reader\..*"
+)
+
+
+def described(trace_id: str, span: Json) -> Json:
+    given = readable(trace_id, span)
+    normal, session = emitters.normal_form(given), emitters.conversation_id(given)
+    attributes = (normal and normal.attributes) or {}
+    outline = {key: value for key, value in attributes.items() if isinstance(value, int | float) or _is_name(key)}
+    outline |= {"gen_ai.conversation.id": session} if session else {}
+    return span | {"session": session, "operation": normal and spans.operation(normal), "outline": outline}
+
+
+def readable(trace_id: str, span: Json) -> ReadableSpan:
+    status = _STATUSES.get(span["status"], StatusCode.UNSET)
+    return ReadableSpan(
+        span["name"],
+        *_contexts(trace_id, span),
+        Resource(span["resource"]) if span["resource"] else Resource.get_empty(),
+        span["attributes"],
+        [Event(*event) for event in span["events"]],
+        kind=_KINDS.get(span["kind"], SpanKind.INTERNAL),
+        status=Status(status, span["message"] or None if status is StatusCode.ERROR else None),
+        start_time=span["start"],
+        end_time=span["end"],
+        instrumentation_scope=InstrumentationScope(*span["scope"]),
+    )
+
+
+def blank(trace_id: str, span: Json) -> ReadableSpan:
+    """Return a span that says nothing but its place in the tree."""
+    return ReadableSpan("", *_contexts(trace_id, span), Resource.get_empty(), {})
+
+
+def _contexts(trace_id: str, span: Json) -> tuple[SpanContext, SpanContext | None]:
+    trace = int(trace_id, 16)
+    parent = SpanContext(trace, int(span["parent"], 16), is_remote=False) if span["parent"] else None
+    return SpanContext(trace, int(span["id"], 16), is_remote=False), parent
+
+
+@lru_cache(4096)
+def _is_name(key: str) -> bool:
+    return bool(_NAMES.fullmatch(key))
