@@ -10,29 +10,35 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 from helpers import eventually
+from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk._logs import LoggerProvider
+from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import Status, StatusCode, set_span_in_context
 from roots import all_bytes, root_of
 
 from eventsink import EventStore
-from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
+from eventsink.runtimes.opentelemetry import EventSinkLogProcessor, EventSinkSpanProcessor
 from eventsink.session.spool import FILED, WAITING, SpanSpool
 from eventsink.web.otlp import endpoint, filing
-from eventsink.web.otlp.decoding import read_request
+from eventsink.web.otlp.decoding import read_logs, read_spans
 from eventsink.web.otlp.filing import TraceFiler
 from eventsink.web.server import WebServer
 
 TOKEN = "a-lasting-secret"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
 PROTOBUF = BEARER | {"content-type": "application/x-protobuf"}
+CAPTURES = sorted((Path(__file__).parents[1] / "runtimes/emitters").glob("*.json"))
 CHAT = {"request.model": "gpt-4o", "provider.name": "openai", "usage.input_tokens": 1000, "usage.output_tokens": 50}
 
 
@@ -64,12 +70,38 @@ def emitted(*conversations, processor=None):
     return list(exporter.get_finished_spans())
 
 
+def captured(path, direct):
+    """Emit again what a real emitter sent, into the store `direct`, and return the spans and the log records."""
+    provider, logs = TracerProvider(shutdown_on_exit=False), LoggerProvider(shutdown_on_exit=False)
+    spans, lines, started = InMemorySpanExporter(), InMemoryLogRecordExporter(), {}
+    provider.add_span_processor(processor := EventSinkSpanProcessor(direct))
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    logs.add_log_record_processor(EventSinkLogProcessor(processor))
+    logs.add_log_record_processor(SimpleLogRecordProcessor(lines))
+    for step in json.loads(path.read_text())["steps"]:
+        known = started.get(step.get("parent") or step["span"])
+        given = {"attributes": step["attributes"], "context": known and set_span_in_context(known)}
+        if step["step"] == "start":
+            tracer = provider.get_tracer(step["scope"])
+            started[step["span"]] = tracer.start_span(step["name"], start_time=int(step["time"]), **given)
+        elif step["step"] == "log":
+            logs.get_logger("test").emit(event_name=step["name"], body=step["body"], **given)
+        else:
+            known.set_attributes(step["attributes"])
+            for event in step["events"]:
+                known.add_event(**event)
+            known.set_status(Status(StatusCode[step["status"]]))
+            known.end(int(step["time"]))
+    processor.force_flush()
+    return list(spans.get_finished_spans()), lines.get_finished_logs()
+
+
 def body_of(spans):
     return encode_spans(spans).SerializeToString()
 
 
 def send(filer, spans):
-    filer.take(read_request(body_of(spans), is_json=False)[0])
+    filer.take(read_spans(body_of(spans), is_json=False)[0])
 
 
 def file_after(filer, seconds=filing.SETTLE_SECONDS):
@@ -146,6 +178,24 @@ def test_spans_that_come_after_their_trace_was_filed_are_billed_once_in_its_sess
         send(filer, [span])
         file_after(filer)
     assert (ids(store), billed(store), waiting(store)) == (["chat"], [1000] * 6, [])
+
+
+@pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.stem)
+def test_real_emitters_are_read_as_the_processors_read_them(store, tmp_path, path):
+    direct, late = EventStore(tmp_path / "direct"), EventStore(tmp_path / "late")
+    (spans, logs), filer, rng = captured(path, direct), TraceFiler(store), random.Random(path.stem)
+    for _ in range(2):
+        filer.take(read_logs(encode_logs(logs).SerializeToString(), is_json=False)[0])
+        send(filer, rng.sample(spans, len(spans)))
+    file_after(filer)
+    said = [[(event.type, event.text) for event in each.session("chat").context()] for each in (store, direct)]
+    assert (ids(store), store.costs().total, said[0]) == (["chat"], direct.costs().total, said[1])
+    filer, outermost_first = TraceFiler(late), sorted(spans, key=lambda span: -span.end_time)
+    for span in outermost_first:
+        send(filer, [span])
+        file_after(filer)
+    assert (ids(late), late.costs().total.requests, waiting(late)) == (["chat"], 2, [])
+    assert late.costs().total == direct.costs().total or late.costs().total.lower_bound_requests
 
 
 @pytest.mark.also_on_postgres
@@ -255,6 +305,11 @@ def test_the_server_files_protobuf_and_json_and_counts_the_spans_that_it_rejects
         answer = client.post("/v1/traces", content=body, headers=BEARER | {"content-type": "application/json"})
         assert (answer.status_code, answer.json()["partialSuccess"]["rejectedSpans"]) == (200, "2")
         assert client.post("/v1/traces", json={}, headers=BEARER).json() == {}
+        lines = [{"eventName": "gen_ai.choice", "traceId": "ab" * 16}, {"body": {"stringValue": "not GenAI"}}]
+        answer = client.post(
+            "/v1/logs", json={"resourceLogs": [{"scopeLogs": [{"logRecords": lines}]}]}, headers=BEARER
+        )
+        assert answer.json()["partialSuccess"]["rejectedLogRecords"] == "1"
         eventually(lambda: not waiting(store))
     assert (billed(store), billed(store, "ab" * 16)) == ([1000] * 3, [7, 7])
 
@@ -272,7 +327,7 @@ def test_refusals_say_why_and_whether_to_try_again(store, monkeypatch):
         assert post(body, {"content-type": PROTOBUF["content-type"]}).status_code == 401  # with the browser's cookie
         assert post(body, PROTOBUF | {"authorization": f"Bearer {server.access.token}"}).status_code == 401
         assert client.get("/v1/traces", headers=BEARER).status_code == 405
-        assert client.post("/v1/logs", headers=PROTOBUF).status_code == 404
+        assert client.post("/v1/metrics", headers=PROTOBUF).status_code == 404
         assert post(body, BEARER | {"content-type": "text/plain"}).status_code == 415
         for content, headers in [(body[:-3], PROTOBUF), (gzip.compress(body)[:-9], zipped), (b"[]", as_json)]:
             assert post(content, headers).status_code == 400

@@ -43,6 +43,7 @@ class RunBatches(Delivery):
         has_ended_run: Whether a run has ended since the last commit.
         has_discarded: Whether any event was not stored, so that the processor's memory differs from the log.
         deleted: The sessions that refused this trace, since they were deleted after it began.
+        billed: The spans that gave a usage.
     """
 
     def __init__(self, store: StoreInternals) -> None:
@@ -51,7 +52,7 @@ class RunBatches(Delivery):
         )
         self.span: Json | None = None
         self.has_ended_run = self.has_discarded = False
-        self.deleted: set[str] = set()
+        self.deleted, self.billed = set[str](), set[str]()
         self._trace_id, self._usages = "", defaultdict[str, Iterator[int]](count)
         self._locks, self._batches = ExitStack(), dict[str, _RunBatch]()
         self._failure: Exception | None = None
@@ -91,6 +92,7 @@ class RunBatches(Delivery):
         uuids = {uuid: f"otlp:{self._trace_id}:{span_id}:{next(self._usages[span_id])}" for uuid in usages}
         for fields, _ in drafts if uuids else ():
             fields |= {key: uuids[fields[key]] for key in ("uuid", "usage_uuid") if fields.get(key) in uuids}
+        self.billed.update([span_id] if uuids else ())
         batch.drafts += drafts
         batch.spans[span_id] = self.span
         self.has_ended_run |= any(event.type == "session_finished" for event in events)

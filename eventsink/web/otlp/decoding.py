@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 from base64 import b64encode
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from blake3 import blake3
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from eventsink.errors import InvalidArgumentError
@@ -19,37 +22,67 @@ from eventsink.events.values import Json
 from eventsink.session.spool import TracePart
 from eventsink.web.otlp.spans import described
 
+_NESTING = {
+    ExportTraceServiceRequest: ("resourceSpans", "scopeSpans", "spans"),
+    ExportLogsServiceRequest: ("resourceLogs", "scopeLogs", "logRecords"),
+}
 
-def read_request(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
+
+def read_spans(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
     """Return a request's spans by trace, and the number that were left out because their ids are not valid."""
-    try:
-        request = _from_json(body) if is_json else ExportTraceServiceRequest.FromString(body)
-    except (DecodeError, ParseError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidArgumentError(f"The body is not an OTLP request for traces: {str(error)[:200]}") from None
     traces, rejected = defaultdict[str, list[Json]](list), 0
-    for by_resource in request.resource_spans:
+    for by_resource in _parsed(ExportTraceServiceRequest, body, is_json).resource_spans:
         resource = _attributes(by_resource.resource.attributes)
         for by_scope in by_resource.scope_spans:
             shared = {"resource": resource, "scope": [by_scope.scope.name, by_scope.scope.version]}
             for span in by_scope.spans:
-                if _has_valid_ids(span):
+                if _has_valid_ids(span) and len(span.parent_span_id) in (0, 8):
                     traces[trace_id := span.trace_id.hex()].append(described(trace_id, _fields(span) | shared))
                 else:
                     rejected += 1
     return [TracePart.of(trace_id, spans) for trace_id, spans in traces.items()], rejected
 
 
-def _from_json(body: bytes) -> ExportTraceServiceRequest:
+def read_logs(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
+    """Return a request's GenAI log records by trace, and the number of them that name no span. Others are ignored."""
+    traces, rejected, repeats = defaultdict[str, list[Json]](list), 0, Counter[bytes]()
+    scopes = (
+        scope for each in _parsed(ExportLogsServiceRequest, body, is_json).resource_logs for scope in each.scope_logs
+    )
+    for at, record in enumerate(record for scope in scopes for record in scope.log_records):
+        content = _value(record.body)
+        fields = _attributes(record.attributes) | (content if isinstance(content, dict) else {})
+        if not (name := str(record.event_name or fields.get("event.name"))).startswith("gen_ai."):
+            continue
+        if not _has_valid_ids(record):
+            rejected += 1
+            continue
+        repeats[data := record.SerializeToString()] += 1
+        time = record.time_unix_nano or record.observed_time_unix_nano
+        place = {"id": blake3(b"%d %b" % (repeats[data], data)).hexdigest(8), "parent": record.span_id.hex()}
+        own = {"start": time, "position": at, "events": [[name, fields, time]], "session": None, "outline": {}}
+        traces[record.trace_id.hex()].append(place | own)
+    return [TracePart.of(trace_id, records) for trace_id, records in traces.items()], rejected
+
+
+def _parsed(kind: Any, body: bytes, is_json: bool) -> Any:
+    try:
+        return _from_json(kind, body) if is_json else kind.FromString(body)
+    except (DecodeError, ParseError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InvalidArgumentError(f"The body is not an OTLP request: {str(error)[:200]}") from None
+
+
+def _from_json(kind: Any, body: bytes) -> Any:
     """Parse OTLP's JSON, whose ids are in hex where protobuf's own JSON has base64."""
     # JavaScript's length limit can cut a surrogate pair in two, and protobuf would refuse the whole request for it.
     request = json.loads(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
-    for by_resource in request.get("resourceSpans") or ():
-        for by_scope in by_resource.get("scopeSpans") or ():
-            for span in by_scope.get("spans") or ():
-                span.pop("links", None)
-                span |= {key: _as_base64(span[key]) for key in ("traceId", "spanId", "parentSpanId") if span.get(key)}
-    parsed: ExportTraceServiceRequest = ParseDict(request, ExportTraceServiceRequest(), ignore_unknown_fields=True)
-    return parsed
+    items = [request]
+    for name in _NESTING[kind]:
+        items = [inner for each in items for inner in each.get(name) or ()]
+    for item in items:
+        item.pop("links", None)
+        item |= {key: _as_base64(item[key]) for key in ("traceId", "spanId", "parentSpanId") if item.get(key)}
+    return ParseDict(request, kind(), ignore_unknown_fields=True)
 
 
 def _as_base64(digits: Any) -> str:
@@ -59,9 +92,8 @@ def _as_base64(digits: Any) -> str:
         return "AA=="  # no valid id has one byte, so this span alone is rejected
 
 
-def _has_valid_ids(span: Span) -> bool:
-    sizes = len(span.trace_id), len(span.span_id), len(span.parent_span_id) or 8
-    return sizes == (16, 8, 8) and any(span.trace_id) and any(span.span_id)
+def _has_valid_ids(item: Span | LogRecord) -> bool:
+    return (len(item.trace_id), len(item.span_id)) == (16, 8) and any(item.trace_id) and any(item.span_id)
 
 
 def _fields(span: Span) -> Json:

@@ -1,4 +1,4 @@
-"""This module answers `POST /v1/traces` as the OTLP specification says."""
+"""This module answers `POST /v1/traces` and `/v1/logs` as the OTLP specification says."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import asyncio
 import gzip
 import io
 import zlib
+from typing import Any
 
 from google.protobuf.json_format import MessageToJson
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTracePartialSuccess,
     ExportTraceServiceResponse,
@@ -21,16 +23,16 @@ from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.threads import in_thread
 from eventsink.web.access import is_secret
-from eventsink.web.otlp.decoding import read_request
+from eventsink.web.otlp.decoding import read_logs, read_spans
 from eventsink.web.otlp.filing import TraceFiler
 
-PATH = "/v1/traces"
+TRACES, LOGS = "/v1/traces", "/v1/logs"
 MAX_BODY_BYTES = 32 * 1024 * 1024
 
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"
 _BODIES_AT_ONCE, _BODY_SECONDS = 4, 30
 _RETRY = {"retry-after": "2"}
-_BAD_IDS = "A span needs a trace id of 16 bytes and a span id of 8, neither all zeros. JSON has them in hex."
+_BAD_IDS = "Each needs a trace id of 16 bytes and a span id of 8, neither all zeros. JSON has them in hex."
 
 
 class OtlpEndpoint:
@@ -46,7 +48,7 @@ class OtlpEndpoint:
         request = Request(scope, receive)
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         try:
-            answer = _success(await self._take(request, media_type), media_type)
+            answer = _success(await self._take(request, media_type), scope["path"], media_type)
         except HTTPException as refusal:
             answer = _failure(refusal, media_type)
         return await answer(scope, receive, send)
@@ -58,8 +60,8 @@ class OtlpEndpoint:
         if scheme.lower() != "bearer" or not is_secret(token.strip(), self._token):
             advice = "Send the server's $EVENTSINK_OTLP_TOKEN in the header `Authorization: Bearer TOKEN`."
             raise HTTPException(401, advice, {"www-authenticate": "Bearer"})
-        if request.scope["path"] != PATH:
-            raise HTTPException(404, f"Only traces are taken, at {PATH}.")
+        if (path := request.scope["path"]) not in (TRACES, LOGS):
+            raise HTTPException(404, f"Only {TRACES} and {LOGS} are taken.")
         if request.method != "POST":
             raise HTTPException(405, "Send spans with POST.", {"allow": "POST"})
         encoding = headers.get("content-encoding", "identity").lower()
@@ -69,11 +71,12 @@ class OtlpEndpoint:
         if self._filer.is_full:
             raise HTTPException(503, "Too many spans are waiting to be filed.", _RETRY)
         async with self._bodies:
-            return await in_thread(self._spool, await _body_of(request), encoding == "gzip", media_type == _JSON)
+            return await in_thread(self._spool, path, await _body_of(request), encoding == "gzip", media_type == _JSON)
 
-    def _spool(self, body: bytes, is_compressed: bool, is_json: bool) -> int:
+    def _spool(self, path: str, body: bytes, is_compressed: bool, is_json: bool) -> int:
         try:
-            parts, rejected = read_request(_decompressed(body) if is_compressed else body, is_json=is_json)
+            read = read_logs if path == LOGS else read_spans
+            parts, rejected = read(_decompressed(body) if is_compressed else body, is_json=is_json)
         except InvalidArgumentError as error:
             raise HTTPException(400, str(error)) from None
         try:
@@ -110,9 +113,11 @@ def _check_size(size: int) -> None:
         raise HTTPException(413, f"A body may have {MAX_BODY_BYTES >> 20} MiB, uncompressed. Send smaller batches.")
 
 
-def _success(rejected: int, media_type: str) -> Response:
-    partial = ExportTracePartialSuccess(rejected_spans=rejected, error_message=_BAD_IDS) if rejected else None
-    answer = ExportTraceServiceResponse(partial_success=partial)
+def _success(rejected: int, path: str, media_type: str) -> Response:
+    answer: Any = ExportLogsServiceResponse() if path == LOGS else ExportTraceServiceResponse()
+    if rejected:
+        setattr(answer.partial_success, "rejected_log_records" if path == LOGS else "rejected_spans", rejected)
+        answer.partial_success.error_message = _BAD_IDS
     return Response(MessageToJson(answer) if media_type == _JSON else answer.SerializeToString(), media_type=media_type)
 
 

@@ -12,6 +12,7 @@ from functools import lru_cache
 from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, StorageError, StorageUnavailableError
 from eventsink.events.values import Json
+from eventsink.garbage import collecting_seldom
 from eventsink.session.spool import FILED, WAITING, SpanSpool, TracePart, written_at
 from eventsink.store import EventStore
 from eventsink.web.otlp.replay import TraceReplay
@@ -92,7 +93,7 @@ class TraceFiler:
         self._look()
         if not (self._due(now) or self._expired(now)):
             return False
-        with self._spool.locked():
+        with self._spool.locked(), collecting_seldom():
             self._look()
             self._file(due := self._due(now), now)
             while name := self._expired(now):

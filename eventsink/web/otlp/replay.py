@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from eventsink.diagnostics import warn
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.runtimes.opentelemetry.exported import is_exported, record_exported
@@ -15,7 +16,7 @@ from eventsink.session.spool import ancestry, erased, outline, spans_of
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 from eventsink.web.otlp.batches import AlreadyFiledError, RunBatches
-from eventsink.web.otlp.spans import blank, readable
+from eventsink.web.otlp.spans import blank, readable, with_logs
 
 
 class TraceReplay:
@@ -30,11 +31,12 @@ class TraceReplay:
     def record(self, trace_id: str, new: Mapping[str, Json], filed: Mapping[str, Json]) -> list[Json]:
         """Record the `new` spans of a trace, and return their outlines. `filed` has those of its earlier spans."""
         self._batches.deleted.clear()
+        self._batches.billed.clear()
         spans, done = {**new, **filed}, set(filed)
         if any("erased" in span for span in spans.values()):
             gone = [id_ for id_ in spans if any("erased" in each for each in ancestry(id_, spans))]
             spans |= {id_: erased(spans[id_]) for id_ in gone}
-        kept = {id_: span for id_, span in spans.items() if "erased" not in span}
+        kept = with_logs({id_: span for id_, span in spans.items() if "erased" not in span})
         exported = {id_ for id_ in kept.keys() - done if is_exported(kept[id_]["attributes"])}
         record_exported(self._exports, [readable(trace_id, kept[id_]) for id_ in sorted(exported)])
         done |= exported
@@ -45,8 +47,13 @@ class TraceReplay:
                 break
             except AlreadyFiledError as repeat:
                 done |= repeat.span_ids
+        if any("position" in each and each["parent"] in filed for each in map(spans.__getitem__, new)):
+            warn("log records came after their spans were filed, so their content is missing", trace=trace_id)
         refused = spans_of(self._batches.deleted, trace_id, kept) if self._batches.deleted else ()
-        return [erased(spans[id_]) if id_ in refused or id_ not in kept else outline(spans[id_]) for id_ in new]
+        billed = self._batches.billed
+        return [
+            erased(spans[id_]) if id_ in refused else outline(spans[id_]) | {"is_billed": id_ in billed} for id_ in new
+        ]
 
     def sync(self) -> None:
         self._exports.flush()
@@ -62,7 +69,7 @@ class TraceReplay:
         if batches.has_discarded:
             self._processor, batches.has_discarded = EventSinkSpanProcessor(self._sink), False
         if done:
-            done = done | _requests_around(done, spans)
+            done = done | _billed_already(done, spans)
             spans = {id_: outline(span) if id_ in done else _placed(span, spans, done) for id_, span in spans.items()}
         parents, started = {span["parent"] for span in spans.values()}, dict[str, Any]()
         with batches.trace(trace_id):
@@ -82,13 +89,18 @@ class TraceReplay:
                     batches.commit()
 
 
-def _requests_around(done: set[str], spans: Mapping[str, Json]) -> set[str]:
-    """Return the ids of the spans whose request has been billed already, from a span inside them."""
-    found = set()
-    for id_ in done & spans.keys():
-        if spans[id_]["operation"] in REQUESTS:
-            around = (each for each in reversed(ancestry(id_, spans)) if each["operation"])
-            found |= {each["id"] for each in takewhile(lambda each: each["operation"] in REQUESTS, around)}
+def _billed_already(done: set[str], spans: Mapping[str, Json]) -> set[str]:
+    """Return the ids of the spans whose request has been billed from another span, inside them or around them."""
+    around: dict[str, list[Json]] = {}
+    for id_ in (id_ for id_, span in spans.items() if span["operation"] in REQUESTS):
+        outer = (each for each in reversed(ancestry(id_, spans)[:-1]) if each["operation"])
+        around[id_] = [*takewhile(lambda each: each["operation"] in REQUESTS, outer)]
+    found = {each["id"] for id_ in done & around.keys() for each in around[id_]}
+    for id_ in sorted(around.keys() - done, key=lambda id_: (-spans[id_]["start"], id_)):
+        for outer_span in (each for each in around[id_] if each["id"] in done and each.get("is_billed", True)):
+            ours, theirs = (each["outline"].get("gen_ai.response.id") for each in (spans[id_], outer_span))
+            if ours == theirs if ours and theirs else outer_span["id"] not in found:  # it stands for one request only
+                found |= {id_, outer_span["id"]}
     return found
 
 

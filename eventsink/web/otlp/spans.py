@@ -2,12 +2,16 @@
 
 A span in the spool is a JSON object with the fields that `decoding.py` reads. `described` adds three: the `session`
 that it names, its GenAI `operation`, and an `outline` of its attributes, without text but enough to bill it.
+
+A log record waits in the spool as a child of its span, with one event and its `position` in its request.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from operator import itemgetter
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -32,6 +36,16 @@ def described(trace_id: str, span: Json) -> Json:
     outline = {key: value for key, value in attributes.items() if isinstance(value, int | float) or _is_name(key)}
     outline |= {"gen_ai.conversation.id": session} if session else {}
     return span | {"session": session, "operation": normal and spans.operation(normal), "outline": outline}
+
+
+def with_logs(entries: Mapping[str, Json]) -> dict[str, Json]:
+    """Return the spans among a trace's entries, with its log records as their events."""
+    found = {id_: each for id_, each in entries.items() if "position" not in each}
+    records = (each for each in entries.values() if "position" in each and each["parent"] in found)
+    for record in sorted(records, key=itemgetter("start", "position")):
+        span = found[record["parent"]]
+        found[span["id"]] = span | {"events": span["events"] + record["events"]}
+    return found
 
 
 def readable(trace_id: str, span: Json) -> ReadableSpan:
