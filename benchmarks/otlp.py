@@ -89,11 +89,13 @@ def serving(command: list[str], port: int, home: Path, settings: dict[str, str])
 
     pinned = ["taskset", "-c", str(max(os.sched_getaffinity(0))), *command]
     env = {"HOME": str(home), "PATH": os.environ["PATH"], **settings}
-    with subprocess.Popen(pinned, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with (home / "log").open("w") as log, subprocess.Popen(pinned, env=env, stdout=log, stderr=log) as server:
         try:
             wait_until(is_listening, server)
             yield server
         finally:
+            if server.poll() is not None:
+                print((home / "log").read_text()[-2000:], file=sys.stderr)
             server.kill()
 
 

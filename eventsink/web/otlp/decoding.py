@@ -60,7 +60,7 @@ def read_logs(body: bytes, *, is_json: bool) -> tuple[list[TracePart], int]:
         repeats[data := record.SerializeToString()] += 1
         time = record.time_unix_nano or record.observed_time_unix_nano
         place = {"id": blake3(b"%d %b" % (repeats[data], data)).hexdigest(8), "parent": record.span_id.hex()}
-        own = {"start": time, "position": at, "events": [[name, fields, time]], "session": None, "outline": {}}
+        own: Json = {"start": time, "position": at, "events": [[name, fields, time]], "session": None, "outline": {}}
         traces[record.trace_id.hex()].append(place | own)
     return [TracePart.of(trace_id, records) for trace_id, records in traces.items()], rejected
 
