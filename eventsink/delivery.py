@@ -28,6 +28,7 @@ from eventsink.events.base import now
 from eventsink.events.codec import Draft, Redact, to_draft
 from eventsink.internals import StoreInternals
 from eventsink.projections.meta import SessionMeta
+from eventsink.projections.state import SessionState
 from eventsink.session import background
 from eventsink.session.deletion import spend_only
 from eventsink.session.engine import Engine
@@ -83,10 +84,14 @@ class StepEvents(NamedTuple):
 
 
 class HeldSession(NamedTuple):
-    """A held session is locked against all other writers. Read its `engine`, and write it only through this."""
+    """A held session is locked against all other writers. Read its `engine`, and write it only through this.
+
+    A delivery that puts off its writes gives `after_write`, and calls each function in it once they are stored.
+    """
 
     engine: Engine
     write_drafts: Callable[[Sequence[Draft], bool], None]
+    after_write: set[Callable[[SessionState], None]] | None = None
 
 
 class Delivery:

@@ -229,6 +229,8 @@ class RunRecorder:
         run.log_id = state.meta.log_id if state else run.log_id
         if self._conversation:
             self._conversation.note_written(state)
+            if held and held.after_write is not None:
+                held.after_write.add(self._conversation.note_written)
         return None
 
     def _spend_in(self, events: Sequence[Event], held: HeldSession | None, *, will_send: bool) -> list[Event]:

@@ -20,7 +20,7 @@ from eventsink.errors import EventSinkError
 from eventsink.transfer.otlp import endpoint as endpoints
 from eventsink.transfer.otlp import exporting
 from eventsink.web.otlp import filing
-from eventsink.web.otlp.decoding import read_request
+from eventsink.web.otlp.decoding import read_spans
 from eventsink.web.otlp.filing import WAIT_SECONDS, TraceFiler
 from eventsink.web.server import WebServer
 
@@ -301,7 +301,7 @@ def take_in(store, *bodies):
     """Files requests as `serve --otlp` does, without the wait."""
     filer = TraceFiler(store)
     for body in bodies:
-        filer.take(read_request(body, is_json=False)[0])
+        filer.take(read_spans(body, is_json=False)[0])
         while filer.file_due(time.time() + WAIT_SECONDS + 1):
             pass
     filer._replay.close()

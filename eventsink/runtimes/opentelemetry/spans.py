@@ -51,7 +51,10 @@ class SpanOutcome(NamedTuple):
 def attribute(span: ReadableSpan, *names: str) -> Any:
     """Return the value of the first of these `gen_ai.` attributes that the span has."""
     attributes = span.attributes or {}
-    return next((value for name in names if (value := attributes.get(f"gen_ai.{name}")) is not None), None)
+    for name in names:  # a generator is slower, and this is called most often of all
+        if (value := attributes.get(f"gen_ai.{name}")) is not None:
+            return value
+    return None
 
 
 def name_in(span: ReadableSpan, *names: str) -> str | None:

@@ -75,11 +75,16 @@ class RunBatches(Delivery):
             raise self._failure
         if session_id not in self._batches:
             try:
-                self._batches[session_id] = _RunBatch(self._locks.enter_context(super().hold(session_id, timeout)))
+                held = self._locks.enter_context(super().hold(session_id, timeout))
+                self._batches[session_id] = _RunBatch(held._replace(after_write=set()))
             except Exception as error:  # the processor only logs it
                 self._failure = error
                 raise
-        yield self._batches[session_id].held
+        try:
+            yield self._batches[session_id].held
+        except Exception:
+            self.has_discarded = True
+            raise
 
     def write_held(self, held: HeldSession, events: Sequence[Event], *, sync: bool = False) -> None:
         if self.span is None:
@@ -140,3 +145,6 @@ class RunBatches(Delivery):
         data, end = {"trace": self._trace_id, "spans": [*batch.spans]}, max(span["end"] for span in spans)
         note = Custom(uuid=uuid, name="otlp_spans", data=data, ts=to_datetime(end))
         batch.held.write_drafts([*batch.drafts, to_draft(note)], False)
+        if not self.has_discarded:
+            for tell in batch.held.after_write or ():  # this spares the next run from reading its context again
+                tell(engine.state)
