@@ -12,6 +12,7 @@ pytestmark = pytest.mark.on_postgres
 # A turn has one request, and begins with the session closed. The Claude CLI's number of appends varies.
 MOST = {
     "claude-agent-sdk": 35,
+    "google-adk": 22,
     "langgraph": 22,
     "loop": 14,
     "openai-agents": 17,

@@ -1,0 +1,99 @@
+"""This module records one request to a model, after ADK's callbacks have had their say on it."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from functools import partial
+
+from google.adk.agents import InvocationContext
+from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+
+from eventsink.events import Usage, hash_arguments, new_uuid
+from eventsink.events.usage_reading import BROKE_OFF
+from eventsink.events.values import Json
+from eventsink.recording.request_fields import Sent
+from eventsink.recording.requests import RunningRequest
+from eventsink.recording.step import Step
+from eventsink.runtimes.google_adk.history import CODEC, pieces_of
+from eventsink.runtimes.google_adk.run import AdkRun
+from eventsink.runtimes.google_adk.usage import provider_of, usage_of
+from eventsink.runtimes.loop.parameters import request_fields
+
+
+async def recorded_responses(
+    run: AdkRun, context: InvocationContext, model: BaseLlm, llm_request: LlmRequest, stream: bool = False
+) -> AsyncGenerator[LlmResponse, None]:
+    """Yield a stream's pieces as they come, and the whole responses once they are stored, since their tools then run."""
+    agent, name = getattr(context.agent, "name", None), llm_request.model or model.model
+    fields = request_fields({"config": llm_request.config.model_copy(update={"http_options": None})})
+    fields |= {"provider": provider_of(model, name), "agent": agent, "native": context.branch and {"agent": agent}}
+    whole: list[LlmResponse] = []
+    usage: list[Usage] = []
+
+    def start(step: Step) -> RunningRequest:
+        return step.start_request(name, sent=_sent(llm_request, step.internals.conversation.items), **fields)
+
+    def fail(error: BaseException, step: Step) -> None:
+        step.fail_request(request, error)
+        if not isinstance(error, Exception) and not context.branch:  # ADK tells no plugin of a cancelled run
+            run.finish(step, error)
+
+    def finish(step: Step) -> None:
+        replies = run.early[agent, context.branch] = []
+        for response in whole:
+            for call in response.get_function_calls():
+                call.id = call.id or f"adk-{new_uuid()}"  # with this prefix, ADK keeps the id from the model
+            own = {"agent": agent, "model": response.model_version or name}
+            own["stop_reason"] = response.finish_reason and response.finish_reason.value
+            replies += [step.add_message(item, **own) for item, is_item in pieces_of(response.content) if is_item]
+        is_cut = stream and not any(each.finish_reason for each in whole)
+        counted = [each.replace(lower_bound=True, note=BROKE_OFF) for each in usage] if is_cut else usage
+        step.finish_request(request, counted or None, [each.uuid for each in replies])
+
+    request, run.has_ended = await run.recorder.step_async(start), False
+    try:
+        served = run.serving and run.serving.responses(request, fields["tools"], bool(context.branch))
+        async with aclosing(served or model.generate_content_async(llm_request, stream=stream)) as responses:
+            async for response in responses:
+                usage = usage_of(response, model) or usage
+                parts = response.content.parts or () if response.content and response.partial else ()
+                request.progress(
+                    "".join(each.text or "" for each in parts if not each.thought), next(iter(usage), None)
+                )
+                if response.partial:
+                    yield response
+                else:
+                    whole.append(response)
+    except BaseException as error:
+        await run.recorder.step_async(partial(fail, error))
+        raise
+    await run.recorder.step_async(finish)
+    for response in whole:
+        yield response
+
+
+def _sent(llm_request: LlmRequest, stored: list[Json]) -> Iterator[Sent]:
+    """Yield the place in the context of each item that is sent, or the item itself if ADK has reworded or added it."""
+    places: defaultdict[str, deque[int]] = defaultdict(deque)
+    for at, item in enumerate(stored):
+        places[_digest(item)].append(at)
+    for item, is_item in (piece for content in llm_request.contents for piece in pieces_of(content)):
+        if found := places[_digest(item)]:
+            yield range(at := found.popleft(), at + 1)
+        elif is_item:
+            yield CODEC.to_event(item)
+
+
+def _digest(item: Json) -> str:
+    """Return what identifies an item without its calls' ids, which ADK takes out of a request."""
+    parts = [
+        {
+            key: value | {"id": None} if key.startswith("function_") else value
+            for key, value in part.items()
+            if key[0] != "$"
+        }
+        for part in item.get("parts", [item])
+    ]
+    return hash_arguments([item.get("role"), parts])

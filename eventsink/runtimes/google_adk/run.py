@@ -1,0 +1,117 @@
+"""`AdkRun` stores the events, tools and pauses of one invocation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from google.adk.events import Event as AdkEvent
+from google.adk.sessions import Session
+from google.adk.tools.tool_confirmation import ToolConfirmation
+
+from eventsink.events import Approval, Message, ToolCall, ToolResult
+from eventsink.events.values import Json
+from eventsink.recording.pauses import open_interrupts
+from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.step import Step
+from eventsink.recording.tools import RunningTool
+from eventsink.runtimes.google_adk.history import CODEC, CONFIRMATION, pieces_of, requested_calls, saved
+from eventsink.runtimes.google_adk.usage import usage_of
+
+if TYPE_CHECKING:
+    from eventsink.runtimes.google_adk.serving import AdkRerun
+
+
+@dataclass(eq=False)
+class AdkRun:
+    """A run belongs to the `Session` object that ADK has loaded for it.
+
+    Attributes:
+        early: The replies and results that are stored, and that ADK has yet to make events of, by agent or call id.
+        subagents: The runs inside this one's tools, by the ids of their own ADK sessions.
+        sees_requests: Whether the plugin records the requests. If not, usage is taken from the events.
+        summarizer: The model that compacts the history, if that is known.
+    """
+
+    recorder: RunRecorder
+    repeat_approved: bool = False
+    serving: AdkRerun | None = None
+    lane: str | None = None
+    has_begun: bool = False
+    has_ended: bool = False
+    sees_requests: bool = False
+    summarizer: Any = None
+    tools: dict[str, RunningTool] = field(default_factory=dict)
+    early: dict[tuple[str | None, ...], list[Message | ToolResult]] = field(default_factory=dict)
+    subagents: dict[str, AdkRun] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of the session belongs to the same run
+
+    def store_event(self, step: Step, event: AdkEvent, session: Session) -> None:
+        is_prompt = event.author == "user" and not self.has_begun
+        if not self.lane:
+            self._resume(step, event, session, is_prompt)
+        waiting = {*event.actions.requested_tool_confirmations, *event.actions.requested_auth_configs}
+        pieces = pieces_of(event.content, waiting)
+        parts = [self._store_item(step, piece, event, is_prompt) if is_item else piece for piece, is_item in pieces]
+        if event.usage_metadata and (event.actions.compaction or not self.sees_requests):
+            step.add(*usage_of(event, self.summarizer if event.actions.compaction else None, **step.internals.lane))
+        if not self.lane:
+            envelope = event.model_dump(mode="json", exclude_defaults=True, exclude_none=True, exclude={"content"})
+            step.add(saved("event", envelope | {"role": event.content and event.content.role, "parts": parts}))
+            if calls := requested_calls([event]):
+                step.pause([*_waiting_calls(step), *calls.values()], agent=event.author)
+
+    def finish(self, step: Step, error: BaseException | None = None) -> None:
+        if error or not (self.has_ended or _waiting_calls(step)):
+            step.finish(error)
+        self.has_ended = True
+
+    def _store_item(self, step: Step, item: Json, event: AdkEvent, is_prompt: bool) -> str:
+        """Return the uuid of an item's record. If a callback has changed the item, it replaces the early record."""
+        call_id, conversation = CODEC.answered_call(item), step.internals.conversation
+        fields: Json = {} if event.author == "user" else {"agent": event.author}
+        if item.get("role") == "user" and not is_prompt:
+            fields["synthetic"] = True
+        elif early := self.early.get((call_id,) if call_id else (event.author, event.branch)):
+            uuid, entries = early.pop(0).uuid, conversation.entries
+            at = next((at for at in reversed(range(len(entries))) if entries[at].event.uuid == uuid), None)
+            if at is not None:
+                if entries[at].item != item:
+                    step.set_messages([*conversation.items[:at], item, *conversation.items[at + 1 :]], **fields)
+                return conversation.entries[at].event.uuid
+        if call_id and (tool := self.tools.pop(call_id, None)):  # another plugin has kept its end from ours
+            fields["audit"] = tool.audit()
+        return step.add_message(item, **fields).uuid
+
+    def _resume(self, step: Step, event: AdkEvent, session: Session, is_prompt: bool) -> None:
+        """Claim the calls that an event confirms or rejects. A new prompt abandons the pause."""
+        responses = event.get_function_responses()
+        if is_prompt and event.content and not responses:
+            step.resume()
+        answers = {each.id: each.response for each in responses if each.name == CONFIRMATION and each.response}
+        decisions = []
+        for request_id, call in requested_calls(session.events if answers else ()).items():
+            if request_id in answers:
+                answer = ToolConfirmation.from_response_dict(answers[request_id])
+                if answer.confirmed:
+                    step.check_arguments(call)
+                decision: Any = "approved" if answer.confirmed else "rejected"
+                decisions.append(Approval(tool_call_id=call.id, decision=decision, native=answer.payload))
+        if not decisions:
+            return
+        decided, waiting = {each.tool_call_id for each in decisions}, _waiting_calls(step)
+        step.resume(decided, decisions, repeat=self.repeat_approved)
+        if undecided := [call for call in waiting if call.id not in decided]:
+            step.pause(undecided)
+        for at, earlier in enumerate(session.events):
+            if any(each.id in answers for each in earlier.get_function_responses()):
+                del session.events[at:]  # ADK repeats a call only if it has not seen it answered
+                break
+
+
+def _waiting_calls(step: Step) -> list[ToolCall]:
+    engine = step.internals.engine
+    pauses = open_interrupts(engine.log, engine.state, [None]) if engine else []
+    return [ToolCall(**call) for pause in pauses for call in pause.get("pending_tool_calls", ())]

@@ -1,0 +1,105 @@
+"""`AdkRerun` stands in for the models and tools of an agent that is rerun."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from google.adk.agents import InvocationContext
+from google.adk.agents.context import Context
+from google.adk.events import EventActions
+from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
+from google.adk.models import LlmResponse
+from google.adk.tools import AgentTool, BaseTool, TransferToAgentTool
+from google.adk.tools.set_model_response_tool import SetModelResponseTool
+from google.genai.types import Content, FinishReason
+
+from eventsink.events import ToolCall
+from eventsink.events.values import Json
+from eventsink.recording.requests import RunningRequest
+from eventsink.rerun.hosted import hosted_tools
+from eventsink.rerun.matching import Rerun
+from eventsink.rerun.script import ScriptedResponse
+from eventsink.runtimes.google_adk.history import parts_of, saved_values
+
+
+class AdkRerun:
+    """Each method returns None where the real model or tool is to be used."""
+
+    def __init__(self, rerun: Rerun) -> None:
+        self._rerun = rerun
+        self._outcomes = {each["result"]: each for each in saved_values(rerun.recorded_events, "outcome")}
+        self._questions = {each["call"]: each for each in saved_values(rerun.recorded_events, "question")}
+
+    def check_agent(self, agent: object) -> None:
+        if getattr(agent, "code_executor", None) and not self._rerun.is_tool_live("code_executor"):
+            self._rerun.stop("the code_executor would run code for real. Remove it, or name it in tools=[...].")
+
+    def responses(
+        self, request: RunningRequest, tools: list[Json], is_branch: bool
+    ) -> AsyncGenerator[LlmResponse, None] | None:
+        if is_branch:
+            self._rerun.ignore_order()
+        response = self._rerun.response(request, hosted_tools({"tools": tools}), is_parallel=is_branch)
+        return _as_responses(response) if response else None
+
+    async def result(self, tool: BaseTool, call: ToolCall, tool_context: Context, context: InvocationContext) -> Any:
+        rerun = self._rerun
+        if isinstance(tool, TransferToAgentTool | SetModelResponseTool):  # these only steer the run
+            return None
+        if isinstance(tool, AgentTool) and tool.include_plugins:
+            shares_the_session = (
+                getattr(tool.agent, "mode", None) in ("single_turn", "task") and tool.agent.parent_agent
+            )
+            if shares_the_session or rerun.enters_subagent(call):
+                return None
+        if tool_context.tool_confirmation is None and (asked := await self._ask(tool, call, tool_context)) is not None:
+            return asked
+        if (stand_in := rerun.answer(call)) is None:
+            return None
+        if stand_in.result is None:
+            return {"result": None} if stand_in.value is None else stand_in.value  # None would let the tool run
+        outcome = self._outcomes.get(stand_in.result.uuid, {})
+        _repeat_actions(outcome.get("actions", {}), tool_context)
+        if (error := stand_in.error) is None:
+            response = parts_of(stand_in.result)[0]["function_response"]["response"]
+            is_wrapped = list(response) == ["result"] and response["result"] is not None and not outcome.get("is_dict")
+            return response["result"] if is_wrapped else response
+        given: Json = {"agent": context.agent, "tool": tool, "tool_args": call.arguments, "tool_context": tool_context}
+        if (handled := await run_on_tool_error_callbacks(invocation_context=context, error=error, **given)) is None:
+            raise error
+        return handled
+
+    async def _ask(self, tool: BaseTool, call: ToolCall, tool_context: Context) -> Json | None:
+        """Ask for a confirmation if the tool would, and return what it says meanwhile."""
+        if await tool.check_require_confirmation(call.arguments, tool_context):
+            tool_context.request_confirmation(hint=f"Approve or reject the call to {tool.name}.")
+            tool_context.actions.skip_summarization = True
+            return {"error": "This tool call requires confirmation, please approve or reject."}
+        if self._rerun.is_tool_live(call.name) or (made := self._rerun.recorded_call(call)) is None:
+            return None
+        if question := self._questions.get(made.call.id):
+            _repeat_actions(question["actions"], tool_context)
+            return dict(question["response"])
+        if made.decision:
+            self._rerun.stop(f"{call.name} needed approval in the recording, and is now called without.")
+        return None
+
+
+def _repeat_actions(recorded: Json, tool_context: Context) -> None:
+    actions = EventActions.model_validate(recorded)
+    tool_context.state.update(actions.state_delta)
+    for asked in actions.requested_tool_confirmations.values():
+        tool_context.request_confirmation(hint=asked.hint, payload=asked.payload)
+    for name in actions.model_fields_set - {"state_delta", "requested_tool_confirmations"}:
+        setattr(tool_context.actions, name, getattr(actions, name))
+
+
+async def _as_responses(response: ScriptedResponse) -> AsyncGenerator[LlmResponse, None]:
+    if error := response.error:
+        raise error
+    for reply in response.replies:
+        content = Content.model_validate({"role": "model", "parts": parts_of(reply)})
+        yield LlmResponse(
+            content=content, model_version=reply.model, finish_reason=FinishReason(reply.stop_reason or "STOP")
+        )

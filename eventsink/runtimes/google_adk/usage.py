@@ -1,0 +1,38 @@
+"""This module reads what a response used. ADK gives every provider's counts in Gemini's form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from google.adk.models import BaseLlm, Gemini, LlmResponse
+
+from eventsink.events import Usage
+from eventsink.events.usage_reading import read_usage, usage_from
+
+_PROVIDERS = {"AnthropicLlm": "anthropic", "OpenAILlm": "openai", "OpenAIResponsesLlm": "openai"}
+
+
+def provider_of(model: BaseLlm | None, name: str | None) -> str | None:
+    prefix, slash, _ = (name or "").partition("/")  # as LiteLLM names its models
+    if isinstance(model, Gemini) or prefix.startswith("gemini"):
+        return "google"
+    known = (_PROVIDERS[each.__name__] for each in type(model).__mro__ if each.__name__ in _PROVIDERS)
+    return next(known, prefix if slash else None)
+
+
+def usage_of(response: LlmResponse, model: BaseLlm | None, **fields: Any) -> list[Usage]:
+    if (counts := response.usage_metadata) is None:
+        return []
+    name = response.model_version or (model and model.model)
+    fields |= {"model": name, "provider": provider_of(model, model.model if model else name)}
+    if isinstance(model, Gemini):
+        candidate = response.model_dump(include={"content", "grounding_metadata"}, exclude_none=True)  # for searches
+        body = {"model_version": name, "usage_metadata": counts.model_dump(mode="json", exclude_none=True)}
+        return read_usage("gemini", body | {"candidates": [candidate]}, **fields)
+    # Some of ADK's models count the thoughts among the candidates' tokens and some beside them, so the total decides.
+    sent, thoughts = counts.prompt_token_count or 0, counts.thoughts_token_count or 0
+    sent += counts.tool_use_prompt_token_count or 0
+    total = counts.total_token_count or sent + (counts.candidates_token_count or 0) + thoughts
+    written = response.cache_creation_token_count or getattr(counts, "cache_creation_input_tokens", None) or 0
+    read, output = counts.cached_content_token_count or 0, max(total - sent, 0)
+    return [usage_from(sent=sent, read=read, written=written, output=output, reasoning=thoughts, **fields)]
