@@ -11,7 +11,16 @@ from pydantic import BaseModel
 from eventsink.cli import COMMANDS, app
 
 PINNED = Path(__file__).with_suffix(".txt")
-RUNTIMES = "claude_agent_sdk", "langgraph", "loop", "openai_agents", "opentelemetry", "pydantic_ai", "strands"
+RUNTIMES = (
+    "claude_agent_sdk",
+    "google_adk",
+    "langgraph",
+    "loop",
+    "openai_agents",
+    "opentelemetry",
+    "pydantic_ai",
+    "strands",
+)
 MODULES = [
     "eventsink",
     "eventsink.importers",

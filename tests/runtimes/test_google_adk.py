@@ -114,7 +114,7 @@ def test_a_rewind_takes_back_events_and_their_state(service, store):
     assert (len(loaded(service).events), loaded(service).state) == (2, {"number": 1})
 
 
-def test_calls_are_decided_one_by_one(adk, service, store, api, ran):
+def test_calls_are_decided_one_by_one_and_rerun(adk, service, store, api, ran):
     api.script, service.needs_approval = [TWO_REFUNDS], True
     turn(service, "Refund us.")
     first, second = adk.pending_confirmations(loaded(service))
@@ -128,6 +128,8 @@ def test_calls_are_decided_one_by_one(adk, service, store, api, ran):
     say(service, service.agent(), adk.confirmation({second: False}))
 
     assert (ran, outcomes(store), api.invalid_histories) == ([PHONE], ["ok", "rejected"], [])
+    rerun(adk, service).assert_same()
+    assert ran == [PHONE]
 
 
 def test_a_new_prompt_abandons_a_pause(adk, service, api, ran):
@@ -253,6 +255,35 @@ def test_a_workflows_agent_and_tool_are_recorded_and_the_tool_is_not_rerun(adk, 
     assert (outcomes(store), store.session(ID).meta.turn_count) == (["ok"], 1)
     rerun(adk, service, flow).assert_same()
     assert ran == [PHONE]
+    assert_exact(store, api)
+
+
+def test_a_workflows_tool_is_approved_once(adk, service, store, ran):
+    from google.adk.tools import FunctionTool
+    from google.adk.workflow import Workflow
+
+    def choose():
+        return {"phone": PHONE}
+
+    def pay(phone: str):
+        return service.tool(phone)
+
+    flow = Workflow(name="flow", edges=[("START", choose, FunctionTool(pay, require_confirmation=True))])
+    say(service, flow, "Refund me.")
+    answer = adk.confirmation(dict.fromkeys(adk.pending_confirmations(loaded(service)), True))
+    say(service, flow, answer)
+
+    assert AlreadyResumedError in failure_of(send(runner_of(flow, service.sessions()), answer))
+    assert (ran, outcomes(store)) == ([PHONE], ["ok"])
+
+
+def test_a_single_turn_subagent_shares_the_main_lane_and_is_rerun(adk, service, store, api, ran):
+    desk = service.agent("desk", tools=[], sub_agents=[service.agent("refunds", mode="single_turn")])
+    api.script = [Reply(tool="refunds", calls=({"request": "Pay Ada."},)), REFUND]
+    say(service, desk, "Refund me.")
+
+    rerun(adk, service, desk).assert_same()
+    assert (ran, store.session(ID).meta.turn_count, outcomes(store)) == ([PHONE], 1, ["ok", "ok"])
     assert_exact(store, api)
 
 

@@ -39,7 +39,7 @@ def lasting(state: Mapping[str, Any]) -> Json:
 
 
 def pieces_of(content: Content | None, waiting: Collection[str] = ()) -> Iterator[tuple[Json, bool]]:
-    """Yield a content's items with True, and with False the parts that no model sees. `waiting` calls have no result."""
+    """Yield a content's items with True, and ADK's own parts and `waiting` calls' results with False."""
 
     def kind(part: Part) -> str:
         named, response = part.function_call or part.function_response, part.function_response
@@ -50,7 +50,7 @@ def pieces_of(content: Content | None, waiting: Collection[str] = ()) -> Iterato
     for found, group in groupby(content.parts or () if content else (), kind):
         parts = [part.model_dump(exclude_none=True) for part in group]
         if found == "message":
-            yield {"role": content and content.role or "user", "parts": parts}, True
+            yield {"role": (content and content.role) or "user", "parts": parts}, True
         elif found == "result":
             yield from ((item, True) for item in gemini.split_contents([{"role": "user", "parts": parts}]))
         else:
@@ -65,6 +65,7 @@ def stored_events(records: Sequence[Event], context: Collection[str]) -> list[Js
     """Return the ADK events in a main lane's records. What has left the `context`, as in a rewind, is left out."""
     present = {each.uuid: each for each in records if isinstance(each, Message | ToolResult) and each.uuid in context}
     listed = {part for each in saved_values(records, "event") for part in each["parts"] if isinstance(part, str)}
+    unlisted = present.keys() - listed
     events: list[Json] = []
     unanswered: dict[str, tuple[Json, str]] = {}  # by a call's id, the event that made it and its tool's name
     results: dict[str, list[Json]] = {}  # by an event's id, the results of its calls that ADK has never had
@@ -86,9 +87,9 @@ def stored_events(records: Sequence[Event], context: Collection[str]) -> list[Js
                 parts = [part for piece in pieces for part in _restored(piece, present)]
                 events.append(event | {"content": {"role": role, "parts": parts}} if parts else event)
                 _note_calls(event, parts, unanswered, asked)
-        elif isinstance(record, ToolResult) and record.uuid not in listed and record.tool_call_id in unanswered:
-            if record.uuid in present:  # its tool raised, or its run ended before the other tools did
-                answer(record.tool_call_id, parts_of(record)[0]["function_response"]["response"])
+        elif isinstance(record, ToolResult) and record.uuid in unlisted and record.tool_call_id in unanswered:
+            # Its tool raised, or its run ended before the other tools did.
+            answer(record.tool_call_id, parts_of(record)[0]["function_response"]["response"])
     for call_id in list(unanswered):
         answer(call_id, {"error": INTERRUPTED})
     return [each for event in events for each in _with_results(event, results.get(event["id"]))]

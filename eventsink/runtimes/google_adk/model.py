@@ -8,7 +8,9 @@ from contextlib import aclosing
 from functools import partial
 
 from google.adk.agents import InvocationContext
-from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+from google.adk.models import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
 
 from eventsink.events import Usage, hash_arguments, new_uuid
 from eventsink.events.usage_reading import BROKE_OFF
@@ -25,7 +27,7 @@ from eventsink.runtimes.loop.parameters import request_fields
 async def recorded_responses(
     run: AdkRun, context: InvocationContext, model: BaseLlm, llm_request: LlmRequest, stream: bool = False
 ) -> AsyncGenerator[LlmResponse, None]:
-    """Yield a stream's pieces as they come, and the whole responses once they are stored, since their tools then run."""
+    """Yield a stream's pieces as they come, and whole responses only once they are stored, since tools then run."""
     agent, name = getattr(context.agent, "name", None), llm_request.model or model.model
     fields = request_fields({"config": llm_request.config.model_copy(update={"http_options": None})})
     fields |= {"provider": provider_of(model, name), "agent": agent, "native": context.branch and {"agent": agent}}

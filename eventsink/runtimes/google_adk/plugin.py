@@ -9,14 +9,15 @@ from typing import Any
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.agents.context import Context
 from google.adk.events import Event as AdkEvent
-from google.adk.models import BaseLlm
+from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
-from google.adk.tools import BaseTool
+from google.adk.tools.base_tool import BaseTool
 from google.genai.types import Content, FunctionResponse
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.events import ToolCall
 from eventsink.events.values import Json
+from eventsink.extras import UnsupportedVersionError
 from eventsink.recording.step import Step
 from eventsink.runtimes.google_adk.history import lasting, saved
 from eventsink.runtimes.google_adk.model import recorded_responses
@@ -76,7 +77,7 @@ class EventSinkPlugin(BasePlugin):
         if not isinstance(agent, LlmAgent) or _is_recorded(agent):
             return
 
-        async def recorded_model(readonly_context: Any) -> BaseLlm:
+        async def recorded_model(readonly_context: Any) -> Any:
             model = await agent.canonical_model_async(readonly_context)
             asking = _invocation(readonly_context)
             return _copy_with(model, generate_content_async=partial(recorded_responses, _run(asking), asking, model))
@@ -84,8 +85,13 @@ class EventSinkPlugin(BasePlugin):
         callbacks = [*agent.canonical_before_tool_callbacks, _start_tool]
         context.agent = _copy_with(agent, canonical_model_async=recorded_model, before_tool_callback=callbacks)
 
+    async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
+        """Refuse `llm_request` if ADK has not kept the copy of the agent in `callback_context`."""
+        if not _is_recorded(_invocation(callback_context).agent):
+            raise UnsupportedVersionError("eventsink cannot record the requests of this version of google-adk.")
+
     async def before_tool_callback(self, *, tool: BaseTool, tool_args: Json, tool_context: Context) -> Json | None:
-        """Record that `tool` starts with `tool_args`, if `tool_context` is a workflow's and so has no agent to do it."""
+        """Record that `tool` starts with `tool_args`, if `tool_context` is that of a workflow's node."""
         is_agents = _is_recorded(_invocation(tool_context).agent)
         return None if is_agents else await _start_tool(tool, tool_args, tool_context)
 
@@ -114,8 +120,8 @@ async def _start_tool(tool: BaseTool, args: Json, tool_context: Context) -> Json
     context, answer = _invocation(tool_context), tool_context.tool_confirmation
     run, call = _run(context), ToolCall(id=str(tool_context.function_call_id), name=tool.name, arguments=args)
     _caller.set((run, context.session.id, call.id))
-    if not (answer and not answer.confirmed and await tool.check_require_confirmation(args, tool_context)):
-        own: Json = {"is_listed": bool(answer), "agent": tool_context.agent_name}
+    if (answer and answer.confirmed) or await tool.check_require_confirmation(args, tool_context) is not True:
+        own: Json = {"is_listed": bool(answer) and _is_recorded(context.agent), "agent": tool_context.agent_name}
         running = run.tools[call.id] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
         running.restart_timer()
     return await run.serving.result(tool, call, tool_context, context) if run.serving else None

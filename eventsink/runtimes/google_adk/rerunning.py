@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from google.adk.agents import BaseAgent
@@ -84,7 +85,7 @@ async def rerun(
         owners = (
             each.metadata.get("adk_user") for each in records if isinstance(each, SessionUpdated) and each.metadata
         )
-        ids = {"user_id": next(filter(None, owners), "user"), "session_id": run.session_id}
+        ids: dict[str, Any] = {"user_id": next(filter(None, owners), "user"), "session_id": run.session_id}
         first = next(iter(saved_values(records, "state")), {}) | dict(state or {})
         events = (each for each in saved_values(records, "event") if each["parts"])
         deltas = {str(each["parts"][0]): each.get("actions", {}).get("state_delta") for each in events}
@@ -97,17 +98,20 @@ async def rerun(
                     async for _ in runner.run_async(new_message=message, state_delta=delta, **ids, **options):
                         pass
                     ended = await service.get_session(app_name=app.name, config=None, **ids)
-                    message, delta = ended and _recorded_answer(run, ended), None
+                    message, delta = _recorded_answer(run, ended) if ended else None, None
     finally:
         result = await in_thread(run.result)
     return result
 
 
 def _recorded_answer(run: Rerun, session: Session) -> Content | None:
-    """Return the recorded decisions on the calls that wait, or None if the recording left all of them waiting too."""
-    decisions, payloads = {}, {}
-    for key, call in pending_confirmations(session).items():
-        for each in run.decisions([call]) or ():
-            decisions[key] = each.decision == "approved"
-            payloads[key] = getattr(run.decision_on(call.id), "native", None)
-    return confirmation(decisions, payloads) if decisions else None
+    """Return the next recorded answer to the calls that wait, or None if the recording left them waiting too."""
+    waiting = pending_confirmations(session)
+    decided = {key: run.decision_on(call.id) for key, call in waiting.items() if run.decisions([call])}
+    recorded = {key: each for key, each in decided.items() if each}
+    for _, together in groupby(run.recorded_events, type):  # the decisions of one answer stand side by side
+        uuids = {each.uuid for each in together}
+        if given := {key: each for key, each in recorded.items() if each.uuid in uuids}:
+            approved = {key: each.decision == "approved" for key, each in given.items()}
+            return confirmation(approved, {key: each.native for key, each in given.items()})
+    return confirmation(dict.fromkeys(decided, True)) if decided else None  # `decisions` has seen that no tool runs

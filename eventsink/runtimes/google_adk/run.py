@@ -11,7 +11,7 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 
 from eventsink.events import Approval, Message, ToolCall, ToolResult
 from eventsink.events.values import Json
-from eventsink.recording.pauses import open_interrupts
+from eventsink.recording.pauses import already_resumed, open_interrupts
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
@@ -101,14 +101,19 @@ class AdkRun:
                 decisions.append(Approval(tool_call_id=call.id, decision=decision, native=answer.payload))
         if not decisions:
             return
+        places = (
+            at
+            for at, each in enumerate(session.events)
+            if answers.keys() & {r.id for r in each.get_function_responses()}
+        )
+        if (answered_at := next(places, None)) is not None:
+            if not self.repeat_approved:  # even if the same call waits again, that is for another answer
+                raise already_resumed(session.id)
+            del session.events[answered_at:]  # ADK repeats a call only if it has not seen it answered
         decided, waiting = {each.tool_call_id for each in decisions}, _waiting_calls(step)
         step.resume(decided, decisions, repeat=self.repeat_approved)
         if undecided := [call for call in waiting if call.id not in decided]:
             step.pause(undecided)
-        for at, earlier in enumerate(session.events):
-            if any(each.id in answers for each in earlier.get_function_responses()):
-                del session.events[at:]  # ADK repeats a call only if it has not seen it answered
-                break
 
 
 def _waiting_calls(step: Step) -> list[ToolCall]:

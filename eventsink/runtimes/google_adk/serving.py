@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from google.adk.agents import InvocationContext
+from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.agents.context import Context
 from google.adk.events import EventActions
 from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
-from google.adk.models import LlmResponse
-from google.adk.tools import AgentTool, BaseTool, TransferToAgentTool
+from google.adk.models.llm_response import LlmResponse
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
+from google.adk.tools.transfer_to_agent_tool import TransferToAgentTool
 from google.genai.types import Content, FinishReason
 
 from eventsink.events import ToolCall
@@ -47,12 +49,8 @@ class AdkRerun:
         rerun = self._rerun
         if isinstance(tool, TransferToAgentTool | SetModelResponseTool):  # these only steer the run
             return None
-        if isinstance(tool, AgentTool) and tool.include_plugins:
-            shares_the_session = (
-                getattr(tool.agent, "mode", None) in ("single_turn", "task") and tool.agent.parent_agent
-            )
-            if shares_the_session or rerun.enters_subagent(call):
-                return None
+        if isinstance(tool, AgentTool) and self._enters(tool, call):
+            return None
         if tool_context.tool_confirmation is None and (asked := await self._ask(tool, call, tool_context)) is not None:
             return asked
         if (stand_in := rerun.answer(call)) is None:
@@ -65,10 +63,19 @@ class AdkRerun:
             response = parts_of(stand_in.result)[0]["function_response"]["response"]
             is_wrapped = list(response) == ["result"] and response["result"] is not None and not outcome.get("is_dict")
             return response["result"] if is_wrapped else response
+        if not isinstance(context.agent, LlmAgent):
+            raise error
         given: Json = {"agent": context.agent, "tool": tool, "tool_args": call.arguments, "tool_context": tool_context}
         if (handled := await run_on_tool_error_callbacks(invocation_context=context, error=error, **given)) is None:
             raise error
         return handled
+
+    def _enters(self, tool: AgentTool, call: ToolCall) -> bool:
+        """Return whether to run a tool's agent. One that is not an `LlmAgent` may be remote, and so act for real."""
+        if not isinstance(tool.agent, LlmAgent):
+            return bool(tool.include_plugins and self._rerun.recorded_call(call)) and self._rerun.enters_subagent(call)
+        shares_the_session = bool(tool.agent.parent_agent) and tool.agent.mode in ("single_turn", "task")
+        return tool.include_plugins and (shares_the_session or self._rerun.enters_subagent(call))
 
     async def _ask(self, tool: BaseTool, call: ToolCall, tool_context: Context) -> Json | None:
         """Ask for a confirmation if the tool would, and return what it says meanwhile."""

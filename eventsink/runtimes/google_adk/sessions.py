@@ -152,11 +152,10 @@ class EventSinkSessionService(BaseSessionService):
             context = {record["uuid"] for record in context_backward(log, state, None)}
             records = [from_record(each.fields) for each in log.forward() if each.fields["type"] in _TYPES_READ]
         run.log_id, run.has_read = meta.log_id, True
-        events, values = stored_events(records, context), {}
-        for change in (
-            *saved_values(records, "state"),
-            *(each.get("actions", {}).get("state_delta") for each in events),
-        ):
+        events = stored_events(records, context)
+        values: Json = {}
+        deltas = (each.get("actions", {}).get("state_delta") for each in events)
+        for change in (*saved_values(records, "state"), *deltas):
             values.update(change or {})
         session.events = [
             AdkEvent.model_validate(without_surrogates(each) if self._cleans else each) for each in events

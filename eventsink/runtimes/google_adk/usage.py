@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.adk.models import BaseLlm, Gemini, LlmResponse
+from google.adk.models import BaseLlm, Gemini
+from google.adk.models.llm_response import LlmResponse
 
 from eventsink.events import Usage
 from eventsink.events.usage_reading import read_usage, usage_from
@@ -23,8 +24,8 @@ def provider_of(model: BaseLlm | None, name: str | None) -> str | None:
 def usage_of(response: LlmResponse, model: BaseLlm | None, **fields: Any) -> list[Usage]:
     if (counts := response.usage_metadata) is None:
         return []
-    name = response.model_version or (model and model.model)
-    fields |= {"model": name, "provider": provider_of(model, model.model if model else name)}
+    name = response.model_version or (model.model if model else None)
+    fields |= {"model": name, "provider": provider_of(model, model.model if model and "/" in model.model else name)}
     if isinstance(model, Gemini):
         candidate = response.model_dump(include={"content", "grounding_metadata"}, exclude_none=True)  # for searches
         body = {"model_version": name, "usage_metadata": counts.model_dump(mode="json", exclude_none=True)}

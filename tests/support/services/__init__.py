@@ -40,6 +40,7 @@ class Service:
     SESSION_ID: ClassVar[str] = "ticket"
     ALWAYS_STREAMS: ClassVar[bool] = False
     STARTS_A_PROCESS: ClassVar[bool] = False
+    IS_SLOW: ClassVar[bool] = False  # CI then leaves out its second runs
 
     store: Any
     url: str
@@ -77,7 +78,10 @@ def each(*, api=False, can=None):
     """Run a test for each adapter that `can` do something: with its first API, or with every one."""
     able = [service for service in all_services() if can is None or getattr(service.ABILITIES, can)]
     pairs = [
-        pytest.param((service, name), marks=[pytest.mark.folder_in_ci] if at or service.STARTS_A_PROCESS else [])
+        pytest.param(
+            (service, name),
+            marks=[pytest.mark.folder_in_ci] if at or service.STARTS_A_PROCESS or service.IS_SLOW else [],
+        )
         for service in able
         for at, name in enumerate(service.APIS[: None if api else 1])
     ]
