@@ -8,7 +8,16 @@ from ledger_api import TEXT, Reply
 from services import PHONE, REFUND, assert_exact, failure_of, turn
 from services.google_adk import OWNER, GoogleAdkService, runner_of, send
 
-from eventsink import AlreadyResumedError, InvalidArgumentError, Message, ToolAudit, ToolResult
+from eventsink import (
+    AlreadyResumedError,
+    InvalidArgumentError,
+    MaskedArgumentsError,
+    Message,
+    SessionPersistenceSink,
+    ToolAudit,
+    ToolResult,
+    map_text,
+)
 
 ID, ANSWER = GoogleAdkService.SESSION_ID, "".join(TEXT)
 TWO_REFUNDS = Reply(calls=({"phone": PHONE}, {"phone": "555-0100"}))
@@ -269,12 +278,18 @@ def test_a_workflows_tool_is_approved_once(adk, service, store, ran):
         return service.tool(phone)
 
     flow = Workflow(name="flow", edges=[("START", choose, FunctionTool(pay, require_confirmation=True))])
-    say(service, flow, "Refund me.")
-    answer = adk.confirmation(dict.fromkeys(adk.pending_confirmations(loaded(service)), True))
-    say(service, flow, answer)
+    for is_approved in (True, False, True):  # each run asks under the same id
+        say(service, flow, "Refund me.")
+        (request,) = adk.pending_confirmations(loaded(service))
+        say(service, flow, answer := adk.confirmation({request: is_approved}))
+        assert AlreadyResumedError in failure_of(send(runner_of(flow, service.sessions()), answer))
 
-    assert AlreadyResumedError in failure_of(send(runner_of(flow, service.sessions()), answer))
-    assert (ran, outcomes(store)) == ([PHONE], ["ok"])
+    rerun(adk, service, flow).assert_same()
+    assert (ran, outcomes(store)) == ([PHONE] * 2, ["ok", "ok", "rejected"])
+    with SessionPersistenceSink(store, redact=lambda e: map_text(e, lambda text: text.replace(PHONE, "***"))) as sink:
+        service.store = sink
+        say(service, flow, "Refund me.")
+        assert MaskedArgumentsError in failure_of(send(runner_of(flow, service.sessions()), answer))
 
 
 def test_a_single_turn_subagent_shares_the_main_lane_and_is_rerun(adk, service, store, api, ran):

@@ -10,6 +10,7 @@ require_names(
     "google.adk.agents.llm_agent:LlmAgent.canonical_model_async",
     "google.adk.apps.llm_event_summarizer:LlmEventSummarizer._llm",
     "google.adk.flows.llm_flows.tools._error_handler:run_on_tool_error_callbacks",
+    "google.adk.workflow.utils._workflow_hitl_utils:confirmation_interrupt_id",
     "google.adk.tools.base_tool:BaseTool._defers_response",
 )
 

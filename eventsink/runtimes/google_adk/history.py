@@ -12,6 +12,7 @@ from typing import Any
 
 from google.adk.events import Event as AdkEvent
 from google.adk.sessions import Session
+from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrupt_id
 from google.genai.types import Content, FunctionResponse, Part
 
 from eventsink.events import Event, Message, StateSaved, ToolCall, ToolResult
@@ -22,8 +23,9 @@ from eventsink.session.orphans import INTERRUPTED
 
 PROGRAM = "google-adk"
 CODEC = Codec(gemini.from_item, gemini.to_item, gemini.answered_call)
-CONFIRMATION = "adk_request_confirmation"
-_OWN_REQUESTS = (CONFIRMATION, "adk_request_credential", "adk_request_input")
+OF_A_NODE = confirmation_interrupt_id("")  # a workflow's node asks for confirmation as for input, under such an id
+_CONFIRMATION, _INPUT = "adk_request_confirmation", "adk_request_input"
+_OWN_REQUESTS = (_CONFIRMATION, _INPUT, "adk_request_credential")
 
 
 def saved(key: str, value: Json) -> StateSaved:
@@ -97,9 +99,15 @@ def stored_events(records: Sequence[Event], context: Collection[str]) -> list[Js
 
 def requested_calls(events: Iterable[AdkEvent]) -> dict[str, ToolCall]:
     """Return the calls that these events ask to have confirmed, by the id of each request."""
-    asked = (call for event in events for call in event.get_function_calls() if call.name == CONFIRMATION)
-    calls = {str(each.id): (each.args or {})["originalFunctionCall"] for each in asked}
-    return {key: ToolCall(id=each["id"], name=each["name"], arguments=each.get("args")) for key, each in calls.items()}
+    calls = {}
+    for asked in (call for event in events for call in event.get_function_calls()):
+        key, given = str(asked.id), asked.args or {}
+        if asked.name == _CONFIRMATION:
+            call = given["originalFunctionCall"]
+            calls[key] = ToolCall(id=call["id"], name=call["name"], arguments=call.get("args"))
+        elif asked.name == _INPUT and key.startswith(OF_A_NODE):
+            calls[key] = ToolCall(id=key, name=given["payload"]["tool_name"], arguments=given["payload"]["args"])
+    return calls
 
 
 def pending_confirmations(session: Session) -> dict[str, ToolCall]:
@@ -121,7 +129,8 @@ def confirmation(decisions: Mapping[str, bool], payloads: Mapping[str, Any] | No
         payloads: By the same ids, any data for tools that read `tool_confirmation.payload`.
     """
     answers = {key: {"confirmed": each, "payload": (payloads or {}).get(key)} for key, each in decisions.items()}
-    responses = (FunctionResponse(id=key, name=CONFIRMATION, response=each) for key, each in answers.items())
+    names = {key: _INPUT if key.startswith(OF_A_NODE) else _CONFIRMATION for key in decisions}
+    responses = (FunctionResponse(id=key, name=names[key], response=each) for key, each in answers.items())
     return Content(role="user", parts=[Part(function_response=each) for each in responses])
 
 
@@ -136,7 +145,7 @@ def _restored(piece: Json | str, present: Mapping[str, Message | ToolResult]) ->
 def _note_calls(event: Json, parts: list[Json], unanswered: dict[str, tuple[Json, str]], asked: Json) -> None:
     for part in parts:
         call, answered = part.get("function_call", {}), part.get("function_response", {}).get("id")
-        if call.get("name") == CONFIRMATION:
+        if call.get("name") == _CONFIRMATION:
             asked[call["id"]] = event, call["args"]["originalFunctionCall"]
         elif call.get("id") not in (None, *event.get("long_running_tool_ids", ())):
             unanswered[call["id"]] = event, call["name"]

@@ -19,7 +19,7 @@ from eventsink.events import ToolCall
 from eventsink.events.values import Json
 from eventsink.extras import UnsupportedVersionError
 from eventsink.recording.step import Step
-from eventsink.runtimes.google_adk.history import lasting, saved
+from eventsink.runtimes.google_adk.history import OF_A_NODE, lasting, saved
 from eventsink.runtimes.google_adk.model import recorded_responses
 from eventsink.runtimes.google_adk.run import AdkRun
 from eventsink.runtimes.google_adk.sessions import run_of
@@ -118,11 +118,15 @@ class EventSinkPlugin(BasePlugin):
 
 async def _start_tool(tool: BaseTool, args: Json, tool_context: Context) -> Json | None:
     context, answer = _invocation(tool_context), tool_context.tool_confirmation
-    run, call = _run(context), ToolCall(id=str(tool_context.function_call_id), name=tool.name, arguments=args)
+    run, key = _run(context), str(tool_context.function_call_id)
+    is_resumed_node = answer and not _is_recorded(context.agent)
+    call = ToolCall(
+        id=f"{OF_A_NODE}{tool_context.node_path}" if is_resumed_node else key, name=tool.name, arguments=args
+    )
     _caller.set((run, context.session.id, call.id))
     if (answer and answer.confirmed) or await tool.check_require_confirmation(args, tool_context) is not True:
-        own: Json = {"is_listed": bool(answer) and _is_recorded(context.agent), "agent": tool_context.agent_name}
-        running = run.tools[call.id] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
+        own: Json = {"is_listed": bool(answer), "agent": tool_context.agent_name}
+        running = run.tools[key] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
         running.restart_timer()
     return await run.serving.result(tool, call, tool_context, context) if run.serving else None
 

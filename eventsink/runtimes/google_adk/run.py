@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,7 +16,7 @@ from eventsink.recording.pauses import already_resumed, open_interrupts
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
-from eventsink.runtimes.google_adk.history import CODEC, CONFIRMATION, pieces_of, requested_calls, saved
+from eventsink.runtimes.google_adk.history import CODEC, OF_A_NODE, pieces_of, requested_calls, saved
 from eventsink.runtimes.google_adk.usage import usage_of
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ class AdkRun:
             envelope = event.model_dump(mode="json", exclude_defaults=True, exclude_none=True, exclude={"content"})
             step.add(saved("event", envelope | {"role": event.content and event.content.role, "parts": parts}))
             if calls := requested_calls([event]):
+                for call in (call for key, call in calls.items() if key.startswith(OF_A_NODE)):  # no model made it
+                    step.add_message(CODEC.to_item(Message(role="assistant", content=[call])), agent=event.author)
                 step.pause([*_waiting_calls(step), *calls.values()], agent=event.author)
 
     def finish(self, step: Step, error: BaseException | None = None) -> None:
@@ -90,7 +93,7 @@ class AdkRun:
         responses = event.get_function_responses()
         if is_prompt and event.content and not responses:
             step.resume()
-        answers = {each.id: each.response for each in responses if each.name == CONFIRMATION and each.response}
+        answers = {each.id: each.response for each in responses if each.response}
         decisions = []
         for request_id, call in requested_calls(session.events if answers else ()).items():
             if request_id in answers:
@@ -101,12 +104,7 @@ class AdkRun:
                 decisions.append(Approval(tool_call_id=call.id, decision=decision, native=answer.payload))
         if not decisions:
             return
-        places = (
-            at
-            for at, each in enumerate(session.events)
-            if answers.keys() & {r.id for r in each.get_function_responses()}
-        )
-        if (answered_at := next(places, None)) is not None:
+        if (answered_at := _earlier_answer(session, answers)) is not None:
             if not self.repeat_approved:  # even if the same call waits again, that is for another answer
                 raise already_resumed(session.id)
             del session.events[answered_at:]  # ADK repeats a call only if it has not seen it answered
@@ -114,6 +112,17 @@ class AdkRun:
         step.resume(decided, decisions, repeat=self.repeat_approved)
         if undecided := [call for call in waiting if call.id not in decided]:
             step.pause(undecided)
+
+
+def _earlier_answer(session: Session, request_ids: Collection[str | None]) -> int | None:
+    """Return the position of the first event that has answered any of these requests since it was last made."""
+    places: dict[str | None, int] = {}
+    for at, event in enumerate(session.events):
+        for call in event.get_function_calls():
+            places.pop(call.id, None)
+        for response in event.get_function_responses():
+            places.setdefault(response.id, at)
+    return min((places[key] for key in request_ids if key in places), default=None)
 
 
 def _waiting_calls(step: Step) -> list[ToolCall]:

@@ -51,8 +51,8 @@ class AdkRerun:
             return None
         if isinstance(tool, AgentTool) and self._enters(tool, call):
             return None
-        if tool_context.tool_confirmation is None and (asked := await self._ask(tool, call, tool_context)) is not None:
-            return asked
+        if (said := await self._confirm(tool, call, tool_context)) is not None:
+            return said
         if (stand_in := rerun.answer(call)) is None:
             return None
         if stand_in.result is None:
@@ -77,9 +77,12 @@ class AdkRerun:
         shares_the_session = bool(tool.agent.parent_agent) and tool.agent.mode in ("single_turn", "task")
         return tool.include_plugins and (shares_the_session or self._rerun.enters_subagent(call))
 
-    async def _ask(self, tool: BaseTool, call: ToolCall, tool_context: Context) -> Json | None:
-        """Ask for a confirmation if the tool would, and return what it says meanwhile."""
-        if await tool.check_require_confirmation(call.arguments, tool_context):
+    async def _confirm(self, tool: BaseTool, call: ToolCall, tool_context: Context) -> Json | None:
+        """Ask for a confirmation if the tool would. Return what the model is told of a call that may not go on."""
+        is_required = await tool.check_require_confirmation(call.arguments, tool_context)
+        if answer := tool_context.tool_confirmation:
+            return {"error": "This tool call is rejected."} if is_required and not answer.confirmed else None
+        if is_required:
             tool_context.request_confirmation(hint=f"Approve or reject the call to {tool.name}.")
             tool_context.actions.skip_summarization = True
             return {"error": "This tool call requires confirmation, please approve or reject."}
