@@ -18,7 +18,7 @@ test-long: .venv/dev
 # These two need uv. The tests' own packages come second, so that they raise no floor.
 test-floors:
 	uv venv --quiet --clear --python $(PYTHON) .venv/floors
-	uv pip install --quiet --python .venv/floors --resolution lowest-direct --editable '.[nats,postgres]'
+	uv pip install --quiet --python .venv/floors --resolution lowest-direct --editable '.[nats,opentelemetry,postgres]'
 	uv pip install --quiet --python .venv/floors --constraint constraints.txt httpx hypothesis jsonschema playwright pytest
 	.venv/floors/bin/pytest -p no:cacheprovider $$(grep -v '^#' tests/floors.txt)
 
