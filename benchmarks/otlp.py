@@ -158,11 +158,11 @@ def phoenix(command: str, count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=80, help="of 512 spans. Phoenix gets a twentieth as many.")
+    parser.add_argument("--batches", type=int, default=120, help="of 512 spans. Phoenix gets a thirtieth as many.")
     count = parser.parse_args().batches * BATCH
-    ours(max(count // 4 // BATCH, 1) * BATCH)  # its peak shows whether memory grows with the work
+    ours(max(count // 6 // BATCH, 1) * BATCH)  # its peak shows whether memory grows with the work
     seconds = ours(count)
-    theirs = phoenix(command, max(count // 20 // BATCH, 1) * BATCH) if (command := shutil.which("phoenix")) else None
+    theirs = phoenix(command, max(count // 30 // BATCH, 1) * BATCH) if (command := shutil.which("phoenix")) else None
     print()
     heading()
     row("Store 1,000 spans of 2 KB", seconds, "One second", 1.0, 1)

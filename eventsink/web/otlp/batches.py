@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -17,6 +18,7 @@ from eventsink.runtimes.opentelemetry.spans import to_datetime
 from eventsink.session.deletion import spend_only
 
 _LOCK_SECONDS = 1.0  # other traces wait meanwhile, and this one is tried again
+_SYNCS_AT_ONCE = 8  # they mostly wait for the disk
 
 
 class AlreadyFiledError(Exception):
@@ -55,6 +57,7 @@ class RunBatches(Delivery):
         self.deleted, self.billed = set[str](), set[str]()
         self._trace_id, self._usages = "", defaultdict[str, Iterator[int]](count)
         self._locks, self._batches = ExitStack(), dict[str, _RunBatch]()
+        self._written: set[str] = set()
         self._failure: Exception | None = None
 
     @contextmanager
@@ -111,6 +114,10 @@ class RunBatches(Delivery):
             super().flush(release=True)
 
     def sync(self) -> None:
+        """Sync and release the sessions that were written, or raise."""
+        written, self._written = self._written, set()
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+            list(threads.map(self._writers.release, written))
         super().flush()
 
     def commit(self) -> None:
@@ -119,6 +126,7 @@ class RunBatches(Delivery):
         for batch in self._batches.values():
             if batch.drafts:
                 self._store(batch)
+        self._written.update(self._batches)
         self._batches.clear()
         self._locks.close()
         self.has_ended_run = False

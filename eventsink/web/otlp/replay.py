@@ -82,7 +82,7 @@ class TraceReplay:
                     started[id_] = (blank if is_leaf else readable)(trace_id, span)
                     self._processor.on_start(started[id_])
                     continue
-                self._processor.on_end(readable(trace_id, span))
+                self._processor.on_end(started[id_] if started[id_].attributes else readable(trace_id, span))
                 self._processor.force_flush()  # it may hold the span back, for a child that it has had already
                 del started[id_]
                 if batches.has_ended_run:  # the next run may resume this one, and reads the log for that
