@@ -51,7 +51,7 @@ HISTORY ?= .venv/history-4000 .venv/history-400
 bench: export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv/peers/bin:$(CURDIR)/.venv/peers/node_modules/.bin
 bench: .venv/dev .venv/peers/ready $(HISTORY)
 	$(INSTALL) --quiet --constraint constraints.txt --editable '.[bench]'
-	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages diff rerun relay search catalog postgres postgres_catalog budget; do \
+	for name in startup core turns openai_session pydantic_ai_store langgraph_saver following pages diff rerun relay search catalog postgres postgres_catalog budget tools otlp; do \
 		$(BIN)/python benchmarks/$$name.py && echo || exit; \
 	done
 	$(BIN)/python benchmarks/importing.py $(HISTORY)
@@ -60,7 +60,7 @@ bench: .venv/dev .venv/peers/ready $(HISTORY)
 
 .venv/peers/ready: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
-	.venv/peers/bin/pip install --quiet claude-code-log==1.7.0 agentsview==0.46.1
+	.venv/peers/bin/pip install --quiet claude-code-log==1.7.0 agentsview==0.46.1 arize-phoenix==20.26.1 'opentelemetry-sdk<1.46'
 	npm install --silent --prefix .venv/peers ccusage@20.0.24
 	touch $@
 

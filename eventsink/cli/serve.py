@@ -72,6 +72,8 @@ def serve(
     sys.stdout.flush()
     if otlp:
         complain(f"Taking spans at {server.origin}/v1/traces")
+    if otlp and (usage_only or redact):
+        complain("--usage-only and --redact apply to imports. Spans are stored as they come, with their text.")
     if not server.is_loopback:
         complain(_WARNING)
     if not no_open:

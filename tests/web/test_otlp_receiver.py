@@ -198,6 +198,16 @@ def test_real_emitters_are_read_as_the_processors_read_them(store, tmp_path, pat
     assert late.costs().total == direct.costs().total or late.costs().total.lower_bound_requests
 
 
+@pytest.mark.parametrize("rootless", [0, 1], ids=["the first", "the repeat"])
+def test_a_repeat_is_billed_once_after_the_spool_has_forgotten_its_trace(store, rootless):
+    filer, spans = TraceFiler(store), emitted("chat")
+    for delivery in range(2):
+        send(filer, spans[:-1] if delivery == rootless else spans)
+        file_after(filer, filing.WAIT_SECONDS)
+        file_after(filer, filing.REMEMBERED_SECONDS + 1)
+    assert (store.costs().total.requests, waiting(store)) == (3, [])
+
+
 @pytest.mark.also_on_postgres
 def test_spans_without_their_root_wait_and_then_go_under_the_trace_id(store):
     filer, spans = TraceFiler(store), emitted("chat")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from eventsink.events.values import Json
 from eventsink.internals import StoreInternals
 from eventsink.runtimes.opentelemetry.spans import to_datetime
 from eventsink.session.deletion import spend_only
+from eventsink.store import EventStore
 
 _LOCK_SECONDS = 1.0  # other traces wait meanwhile, and this one is tried again
 _SYNCS_AT_ONCE = 8  # they mostly wait for the disk
@@ -26,6 +27,19 @@ class AlreadyFiledError(Exception):
 
     def __init__(self, span_ids: set[str]) -> None:
         self.span_ids = span_ids
+
+
+def spans_in_logs(store: EventStore, trace_ids: Collection[str]) -> dict[str, set[str]]:
+    """Return the ids of the spans that any session has of these traces, by trace id."""
+    found = defaultdict[str, set[str]](set)
+    for events in store.locate(map(_key, trace_ids)).events.values() if trace_ids else ():
+        for data in (event.data for event in events if isinstance(event, Custom) and isinstance(event.data, dict)):
+            found[data["trace"]].update(data["spans"])
+    return found
+
+
+def _key(trace_id: str) -> str:
+    return f"otlp:{trace_id}"
 
 
 @dataclass
@@ -151,7 +165,7 @@ class RunBatches(Delivery):
         if not filed.isdisjoint(batch.spans):
             raise AlreadyFiledError(filed)
         data, end = {"trace": self._trace_id, "spans": [*batch.spans]}, max(span["end"] for span in spans)
-        note = Custom(uuid=uuid, name="otlp_spans", data=data, ts=to_datetime(end))
+        note = Custom(uuid=uuid, name="otlp_spans", data=data, ts=to_datetime(end), lookup_keys=[_key(self._trace_id)])
         batch.held.write_drafts([*batch.drafts, to_draft(note)], False)
         if not self.has_discarded:
             for tell in batch.held.after_write or ():  # this spares the next run from reading its context again

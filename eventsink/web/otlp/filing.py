@@ -13,8 +13,9 @@ from eventsink.diagnostics import warn
 from eventsink.errors import EventSinkError, StorageError, StorageUnavailableError
 from eventsink.events.values import Json
 from eventsink.garbage import collecting_seldom
-from eventsink.session.spool import FILED, WAITING, SpanSpool, TracePart, written_at
+from eventsink.session.spool import FILED, WAITING, SpanSpool, TracePart, outline, written_at
 from eventsink.store import EventStore
+from eventsink.web.otlp.batches import spans_in_logs
 from eventsink.web.otlp.replay import TraceReplay
 
 SETTLE_SECONDS = 6.0  # the SDKs send a batch every five seconds
@@ -60,6 +61,7 @@ class TraceFiler:
 
     def __init__(self, store: EventStore) -> None:
         self._spool, self._replay = SpanSpool(store.internals.backend), TraceReplay(store)
+        self._store = store
         self._seen: set[str] = set()
         self._waiting: dict[str, _WaitingTrace] = {}
         self._filed: dict[str, tuple[str, ...]] = {}  # the documents that have each trace's outlines
@@ -151,6 +153,8 @@ class TraceFiler:
     def _file(self, due: Sequence[str], now: float) -> None:
         """Record traces, and take them out of the spool once their sessions are synced."""
         read, done, outlines, held = self._reader(), set[str](), list[TracePart](), set[str]()
+        # Without its root, a trace goes to another session than with it, where a repeat would not be known.
+        in_logs = spans_in_logs(self._store, [id_ for id_ in due if self._waiting[id_].missing or id_ in self._store])
         for trace_id in due:
             trace = self._waiting[trace_id]
             if not held.isdisjoint(trace.sessions):
@@ -158,6 +162,7 @@ class TraceFiler:
             try:
                 filed = _spans_in(self._filed.get(trace_id, ()), trace_id, read)
                 spans = _spans_in(trace.documents, trace_id, read)
+                filed = {id_: outline(spans[id_]) for id_ in spans.keys() & in_logs.get(trace_id, ())} | filed
                 if new := {id_: span for id_, span in spans.items() if id_ not in filed}:
                     outlines.append(TracePart.of(trace_id, self._replay.record(trace_id, new, filed)))
                 done.add(trace_id)
