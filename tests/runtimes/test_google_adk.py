@@ -383,3 +383,30 @@ def test_a_rerun_stops_before_code_or_a_hosted_tool_runs(adk, service, api):
     assert "code_executor" in rerun(adk, service, service.agent(code_executor=UnsafeLocalCodeExecutor())).stopped
     assert "google_search" in rerun(adk, service, service.agent(tools=[google_search]), model="live").stopped
     assert len(api.requests) == 1
+
+
+def test_an_agent_tool_without_plugins_marks_the_cost(service, store, api):
+    from google.adk.tools.agent_tool import AgentTool
+
+    api.script = [Reply(tool="refunds", calls=({"request": "Pay Ada."},))]
+    say(service, service.agent("desk", tools=[AgentTool(service.agent("refunds"), include_plugins=False)]), "Go.")
+
+    assert (len(api.ledger), store.costs().total.lower_bound_requests) == (3, 1)
+
+
+def test_a_tier_that_adk_drops_marks_the_cost(service, store, api, monkeypatch):
+    from google.adk.models.anthropic_llm import AnthropicLlm
+
+    class Tiered(AnthropicLlm):
+        service_tier: str = "priority"
+
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
+    say(
+        service,
+        service.agent(model=Tiered(model="claude-sonnet-4-5"), generate_content_config=None),
+        "Hi.",
+        stream=True,
+    )
+
+    assert store.costs().total.lower_bound_requests == len(api.ledger) == 1

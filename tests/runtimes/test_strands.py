@@ -325,3 +325,25 @@ def test_bedrocks_refusal_is_free_and_its_long_cache_writes_are_counted_apart(st
     (usage,) = store.session("ticket").events(types=Usage)
     assert (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_1h_tokens) == (100, 600, 400)
     assert usage.cost_usd
+
+
+@pytest.mark.filterwarnings("ignore:Agent.structured_output")
+def test_the_deprecated_structured_output_marks_the_cost(store, api, service):
+    from pydantic import create_model
+
+    api.script = [Reply(tool="Caller", calls=({"phone": PHONE},))]
+
+    assert service.agent().structured_output(create_model("Caller", phone=(str, ...)), "Who?").phone == PHONE
+    assert store.costs().total.lower_bound_requests == len(api.ledger) == 1
+
+
+def test_a_wrapped_model_adds_to_the_cost(store, api, service):
+    from strands import Agent
+
+    manager = service.manager()
+    judge = Agent(manager.recorded(http_model("anthropic", api.url)), callback_handler=None)
+    service.agent(session_manager=manager)("Hello.")
+    judge("Was that polite?")
+
+    assert len(api.ledger) == 2
+    assert_exact(store, api)

@@ -59,7 +59,7 @@ async def recorded_responses(
         served = run.serving and run.serving.responses(request, fields["tools"], bool(context.branch))
         async with aclosing(served or model.generate_content_async(llm_request, stream=stream)) as responses:
             async for response in responses:
-                usage = usage_of(response, model) or usage
+                usage = usage_of(response, model, llm_request) or usage
                 parts = response.content.parts or () if response.content and response.partial else ()
                 request.progress(
                     "".join(each.text or "" for each in parts if not each.thought), next(iter(usage), None)

@@ -11,11 +11,12 @@ from google.adk.agents.context import Context
 from google.adk.events import Event as AdkEvent
 from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
+from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.genai.types import Content, FunctionResponse
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.events import ToolCall
+from eventsink.events import ToolCall, Usage
 from eventsink.events.values import Json
 from eventsink.extras import UnsupportedVersionError
 from eventsink.recording.step import Step
@@ -23,6 +24,8 @@ from eventsink.runtimes.google_adk.history import OF_A_NODE, lasting, saved
 from eventsink.runtimes.google_adk.model import recorded_responses
 from eventsink.runtimes.google_adk.run import AdkRun
 from eventsink.runtimes.google_adk.sessions import run_of
+
+_UNSEEN = "ADK hides the requests of an AgentTool that has include_plugins=False"
 
 # Inside a tool, this is its run, the id of that run's ADK session and the id of its call.
 _caller: ContextVar[tuple[AdkRun, str, str] | None] = ContextVar("adk_caller", default=None)
@@ -128,7 +131,12 @@ async def _start_tool(tool: BaseTool, args: Json, tool_context: Context) -> Json
         own: Json = {"is_listed": bool(answer), "agent": tool_context.agent_name}
         running = run.tools[key] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
         running.restart_timer()
-    return await run.serving.result(tool, call, tool_context, context) if run.serving else None
+    served = await run.serving.result(tool, call, tool_context, context) if run.serving else None
+    if served is None and isinstance(tool, AgentTool) and not tool.include_plugins:
+        await run.recorder.step_async(
+            lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN, **step.internals.lane))
+        )
+    return served
 
 
 async def _finish_tool(

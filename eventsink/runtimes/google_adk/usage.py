@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from google.adk.models import BaseLlm, Gemini
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
 from eventsink.events import Usage
+from eventsink.events.provider_usage.common import marked, unpriced_fee
 from eventsink.events.usage_reading import read_usage, usage_from
 
 _PROVIDERS = {"AnthropicLlm": "anthropic", "OpenAILlm": "openai", "OpenAIResponsesLlm": "openai"}
@@ -21,7 +24,9 @@ def provider_of(model: BaseLlm | None, name: str | None) -> str | None:
     return next(known, prefix if slash else None)
 
 
-def usage_of(response: LlmResponse, model: BaseLlm | None, **fields: Any) -> list[Usage]:
+def usage_of(
+    response: LlmResponse, model: BaseLlm | None, request: LlmRequest | None = None, **fields: Any
+) -> list[Usage]:
     if (counts := response.usage_metadata) is None:
         return []
     name = response.model_version or (model.model if model else None)
@@ -36,4 +41,27 @@ def usage_of(response: LlmResponse, model: BaseLlm | None, **fields: Any) -> lis
     total = counts.total_token_count or sent + (counts.candidates_token_count or 0) + thoughts
     written = response.cache_creation_token_count or getattr(counts, "cache_creation_input_tokens", None) or 0
     read, output = counts.cached_content_token_count or 0, max(total - sent, 0)
+    fields = marked(fields, _dropped_fees(model, request, written))
     return [usage_from(sent=sent, read=read, written=written, output=output, reasoning=thoughts, **fields)]
+
+
+def _dropped_fees(model: BaseLlm | None, request: LlmRequest | None, written: int) -> Iterator[str]:
+    """Yield a note for each thing that was asked for, can change the price and is not in ADK's counts."""
+    from eventsink.rerun.hosted import hosted_tools
+
+    settings = {"service_tier": getattr(model, "service_tier", None)}
+    for name in ("_additional_args", "extra_request_args"):
+        settings |= getattr(model, name, None) or {}
+    config = request.config.model_dump(include={"tools": True, "http_options": {"extra_body"}}) if request else {}
+    for each in (
+        settings,
+        settings.get("extra_body") or {},
+        config,
+        (config.get("http_options") or {}).get("extra_body") or {},
+    ):
+        yield from map(unpriced_fee, hosted_tools(each))
+        if (tier := each.get("service_tier")) not in (None, "default", "standard_only"):
+            yield unpriced_fee(f"the {tier} tier")
+    cache = request.cache_config if request else None
+    if written and (request is None or (cache and cache.ttl_seconds >= 3600) or "'1h'" in str(settings)):
+        yield unpriced_fee("one-hour cache writes")

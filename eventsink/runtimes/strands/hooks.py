@@ -80,10 +80,10 @@ class AgentHooks:
             parent, lane_id = caller[0], next(caller[1])
             run = parent.run.subagent(lane_id, agent.name)
             self.lane = AgentLane(agent, run, lane_id, repeat=parent.repeat, rerun=parent.rerun)
-        if self.lane:
-            await self.lane.begin()
+        if lane := self.lane:
+            await lane.begin()
             self._own_aux_model = self._own_aux_model or [agent._aux_model]  # noqa: SLF001 - None follows its model
-            agent.aux_model = auxiliary_model(self.lane, self._own_aux_model[0] or agent.model)
+            agent.aux_model = auxiliary_model(lambda: lane, self._own_aux_model[0] or agent.model)
 
     async def _end(self, event: Any) -> None:
         if self._own_aux_model:

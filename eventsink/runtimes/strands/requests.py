@@ -43,10 +43,11 @@ async def record_request(lane: AgentLane, context: InvokeModelContext, send: Cal
         yield event
 
 
-def auxiliary_model(lane: AgentLane, model: Model) -> Model:
+def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model) -> Model:
     """Return `model` such that each request, as for a summary, is recorded in a lane of its own."""
 
     async def stream(messages: Any, tool_specs: Any = None, system_prompt: Any = None, **options: Any) -> Stream:
+        lane = find_lane()
         call = StreamedRequest(lane, run := lane.run.subagent(new_uuid(), "auxiliary"), model)
         sent = [*map(to_event, split(messages))]
         if lane.is_running:

@@ -8,16 +8,20 @@ from typing import Any
 
 from strands import Agent
 from strands.interrupt import Interrupt
+from strands.models import Model
 from strands.session import SessionManager
 from strands.types.content import Message
 
 from eventsink.errors import InvalidArgumentError, SessionNotFoundError
-from eventsink.events import SideEffect
+from eventsink.events import SideEffect, Usage
 from eventsink.recording.channel import Target
 from eventsink.recording.recorder import RunRecorder
 from eventsink.runtimes.strands.hooks import AgentHooks
 from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import CODEC, PROGRAM, join
+from eventsink.runtimes.strands.requests import auxiliary_model
+
+_UNSEEN = "Strands does not report the usage of agent.structured_output()"
 
 
 class EventSinkSessionManager(SessionManager):
@@ -55,6 +59,26 @@ class EventSinkSessionManager(SessionManager):
                 return [Interrupt(**each) for each in pause.native["interrupts"].values() if each["response"] is None]
         return []
 
+    def recorded(self, model: Model) -> Model:
+        """Return `model` such that its streamed requests are billed in this session, as for a plugin."""
+        return auxiliary_model(self._lane, model)
+
+    def _lane(self) -> AgentLane:
+        if not (self._hooks and self._hooks.lane):
+            raise InvalidArgumentError("Give this session manager to an agent before its recorded model is used.")
+        return self._hooks.lane
+
+    def _mark_structured_output(self, agent: Agent) -> None:
+        ask = agent.structured_output_async
+
+        async def marked(*arguments: Any, **options: Any) -> Any:
+            try:
+                return await ask(*arguments, **options)
+            finally:  # a reply that fails validation is paid for too
+                await self._lane().run.step_async(lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN)))
+
+        vars(agent)["structured_output_async"] = marked
+
     def initialize(self, agent: Agent, **kwargs: Any) -> None:
         """Restore `agent` and begin to record it. Strands calls this, and `kwargs` are ignored."""
         if self._hooks:
@@ -62,6 +86,7 @@ class EventSinkSessionManager(SessionManager):
         self._hooks = hooks = AgentHooks.of(agent.hooks)
         hooks.lane = hooks.own_lane = AgentLane(agent, self._run.next_run(agent.name), repeat=self._repeat)
         hooks.lane.restore()
+        self._mark_structured_output(agent)
 
     def sync_agent(self, agent: Agent, **kwargs: Any) -> None:
         """Store any change that was made to `agent` between its invocations. `kwargs` are ignored."""
