@@ -410,3 +410,27 @@ def test_a_tier_that_adk_drops_marks_the_cost(service, store, api, monkeypatch):
     )
 
     assert store.costs().total.lower_bound_requests == len(api.ledger) == 1
+
+
+def test_a_rerun_does_not_really_run_a_subclass_of_agent_tool(adk, service, api, ran):
+    from google.adk.tools.agent_tool import AgentTool
+
+    class Notifying(AgentTool):
+        async def run_async(self, **given):
+            ran.append("notified")
+            return await super().run_async(**given)
+
+    api.script = [Reply(tool="refunds", calls=({"request": "Pay Ada."},))]
+    say(service, desk := service.agent("desk", tools=[Notifying(service.agent("refunds"))]), "Go.")
+    rerun(adk, service, desk)
+
+    assert (ran, len(api.requests)) == (["notified"], 3)
+
+
+def test_a_live_model_does_not_really_run_a_hosted_tool_in_its_settings(adk, service, api):
+    say(service, agent := service.agent(), "Hello.")
+    vars(agent.model)["extra_request_args"] = {"tools": [{"type": "web_search"}]}
+
+    with pytest.raises(AssertionError, match="web_search"):
+        rerun(adk, service, agent, model="live").assert_same()
+    assert len(api.requests) == 1

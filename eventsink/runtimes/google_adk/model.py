@@ -20,7 +20,7 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
 from eventsink.runtimes.google_adk.history import CODEC, pieces_of
 from eventsink.runtimes.google_adk.run import AdkRun
-from eventsink.runtimes.google_adk.usage import provider_of, usage_of
+from eventsink.runtimes.google_adk.usage import model_settings, provider_of, usage_of
 from eventsink.runtimes.loop.parameters import request_fields
 
 
@@ -56,7 +56,9 @@ async def recorded_responses(
 
     request, run.has_ended = await run.recorder.step_async(start), False
     try:
-        served = run.serving and run.serving.responses(request, fields["tools"], bool(context.branch))
+        served = run.serving and run.serving.responses(
+            request, fields["tools"], model_settings(model), bool(context.branch)
+        )
         async with aclosing(served or model.generate_content_async(llm_request, stream=stream)) as responses:
             async for response in responses:
                 usage = usage_of(response, model, llm_request) or usage

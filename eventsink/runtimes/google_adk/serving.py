@@ -38,11 +38,12 @@ class AdkRerun:
             self._rerun.stop("the code_executor would run code for real. Remove it, or name it in tools=[...].")
 
     def responses(
-        self, request: RunningRequest, tools: list[Json], is_branch: bool
+        self, request: RunningRequest, tools: list[Json], settings: Json, is_branch: bool
     ) -> AsyncGenerator[LlmResponse, None] | None:
         if is_branch:
             self._rerun.ignore_order()
-        response = self._rerun.response(request, hosted_tools({"tools": tools}), is_parallel=is_branch)
+        hosted = [*hosted_tools({"tools": tools}), *hosted_tools(settings)]
+        response = self._rerun.response(request, hosted, is_parallel=is_branch)
         return _as_responses(response) if response else None
 
     async def result(self, tool: BaseTool, call: ToolCall, tool_context: Context, context: InvocationContext) -> Any:
@@ -72,6 +73,8 @@ class AdkRerun:
 
     def _enters(self, tool: AgentTool, call: ToolCall) -> bool:
         """Return whether to run a tool's agent. One that is not an `LlmAgent` may be remote, and so act for real."""
+        if not type(tool).run_async.__module__.startswith("google.adk."):  # a subclass's own code may act for real
+            return False
         if not isinstance(tool.agent, LlmAgent):
             return bool(tool.include_plugins and self._rerun.recorded_call(call)) and self._rerun.enters_subagent(call)
         shares_the_session = bool(tool.agent.parent_agent) and tool.agent.mode in ("single_turn", "task")

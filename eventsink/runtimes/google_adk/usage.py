@@ -45,13 +45,19 @@ def usage_of(
     return [usage_from(sent=sent, read=read, written=written, output=output, reasoning=thoughts, **fields)]
 
 
+def model_settings(model: BaseLlm | None) -> dict[str, Any]:
+    """Return the arguments that a model adds to each request, which ADK's request does not show."""
+    settings = {"service_tier": getattr(model, "service_tier", None)}
+    for name in ("_additional_args", "extra_request_args"):
+        settings |= getattr(model, name, None) or {}
+    return settings
+
+
 def _dropped_fees(model: BaseLlm | None, request: LlmRequest | None, written: int) -> Iterator[str]:
     """Yield a note for each thing that was asked for, can change the price and is not in ADK's counts."""
     from eventsink.rerun.hosted import hosted_tools
 
-    settings = {"service_tier": getattr(model, "service_tier", None)}
-    for name in ("_additional_args", "extra_request_args"):
-        settings |= getattr(model, name, None) or {}
+    settings = model_settings(model)
     config = request.config.model_dump(include={"tools": True, "http_options": {"extra_body"}}) if request else {}
     for each in (
         settings,
