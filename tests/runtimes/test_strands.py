@@ -347,3 +347,22 @@ def test_a_wrapped_model_adds_to_the_cost(store, api, service):
 
     assert len(api.ledger) == 2
     assert_exact(store, api)
+
+
+def test_structured_output_of_the_aux_model_is_marked_and_stops_a_rerun(store, api, service):
+    from pydantic import create_model
+    from strands.hooks import BeforeModelCallEvent
+
+    async def classify(event):
+        prompt = [{"role": "user", "content": [{"text": "Who?"}]}]
+        async for _ in event.agent.aux_model.structured_output(create_model("Caller", phone=(str, ...)), prompt):
+            pass
+
+    api.script, agent = [Reply(tool="Caller", calls=({"phone": PHONE},))], service.agent()
+    agent.hooks.add_callback(BeforeModelCallEvent, classify)
+    agent("Hello.")
+
+    assert (len(api.ledger), store.costs().total.lower_bound_requests) == (2, 1)
+    with pytest.raises(AssertionError, match="structured_output"):
+        rerun(agent, store).assert_same()
+    assert len(api.requests) == 2

@@ -11,7 +11,7 @@ from strands.middleware import InvokeModelContext, ModelStopReason
 from strands.models import Model
 
 from eventsink.errors import EventSinkError
-from eventsink.events import new_uuid
+from eventsink.events import Usage, new_uuid
 from eventsink.events.values import Json
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
@@ -20,6 +20,8 @@ from eventsink.runtimes.strands.messages import split, to_event, to_item
 from eventsink.runtimes.strands.usage import ResponseMeter
 
 Stream = AsyncGenerator[Any, None]
+
+_UNSEEN = "Strands does not report the usage of structured_output()"
 
 
 async def record_request(lane: AgentLane, context: InvokeModelContext, send: Callable[..., Stream]) -> Stream:
@@ -59,7 +61,19 @@ def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model) -> Model:
         reply = {"role": "assistant", "content": [{"text": "".join(call.request.internals.texts)}]}
         await run.step_async(lambda step: call.finish(step, reply, None))
 
-    return _overriding(model, stream=stream)
+    async def structured_output(*arguments: Any, **options: Any) -> Stream:
+        await mark_structured_output(find_lane())
+        async for event in model.structured_output(*arguments, **options):
+            yield event
+
+    return _overriding(model, stream=stream, structured_output=structured_output)
+
+
+async def mark_structured_output(lane: AgentLane) -> None:
+    """Mark the cost as a lower bound before a `structured_output` request. A rerun stops, as it has no reply for it."""
+    if lane.rerun:
+        lane.rerun.stop("structured_output() would ask the real model. Use structured_output_model=.")
+    await lane.run.step_async(lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN, **step.internals.lane)))
 
 
 class StreamedRequest:

@@ -13,15 +13,13 @@ from strands.session import SessionManager
 from strands.types.content import Message
 
 from eventsink.errors import InvalidArgumentError, SessionNotFoundError
-from eventsink.events import SideEffect, Usage
+from eventsink.events import SideEffect
 from eventsink.recording.channel import Target
 from eventsink.recording.recorder import RunRecorder
 from eventsink.runtimes.strands.hooks import AgentHooks
 from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import CODEC, PROGRAM, join
-from eventsink.runtimes.strands.requests import auxiliary_model
-
-_UNSEEN = "Strands does not report the usage of agent.structured_output()"
+from eventsink.runtimes.strands.requests import auxiliary_model, mark_structured_output
 
 
 class EventSinkSessionManager(SessionManager):
@@ -72,10 +70,8 @@ class EventSinkSessionManager(SessionManager):
         ask = agent.structured_output_async
 
         async def marked(*arguments: Any, **options: Any) -> Any:
-            try:
-                return await ask(*arguments, **options)
-            finally:  # a reply that fails validation is paid for too
-                await self._lane().run.step_async(lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN)))
+            await mark_structured_output(self._lane())
+            return await ask(*arguments, **options)
 
         vars(agent)["structured_output_async"] = marked
 
