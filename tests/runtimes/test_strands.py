@@ -130,6 +130,42 @@ def test_a_summary_is_billed_and_is_no_turn_and_can_be_rerun(store, api, service
     assert len(api.ledger) == 4
 
 
+def summarizing(service):
+    from strands.context_manager import ContextManager, Offload
+
+    strategy = Offload.summarize("*").when(context_utilization="0.001%", preserve_recent=1)
+    return service.agent(context_manager=ContextManager(strategies=[strategy], archive=False))
+
+
+def test_a_context_managers_summary_is_billed_and_can_be_rerun(store, api, service):
+    model = (agent := summarizing(service)).model
+    for prompt in ("One.", "Two."):
+        agent(prompt)
+    requests = len(api.ledger)
+
+    assert (requests > 2, agent.model is model) == (True, True)
+    assert_exact(store, api)
+    rerun(summarizing(service), store).assert_same()
+    assert len(api.ledger) == requests
+
+
+def test_a_summary_by_the_provider_marks_the_cost_and_stops_a_rerun(store, api, service):
+    from strands.models import ModelCapabilities, ModelInfo
+
+    def build():
+        agent = summarizing(service)
+        agent.model.update_config(model_info=ModelInfo(capabilities=ModelCapabilities(server_side_summary=True)))
+        return agent
+
+    agent = build()
+    for prompt in ("One.", "Two."):
+        agent(prompt)
+    requests = len(api.requests)
+
+    assert store.costs().total.lower_bound_requests
+    assert ("would ask the real model" in rerun(build(), store).stopped, len(api.requests)) == (True, requests)
+
+
 def test_a_rejection_is_audited_and_repeated_by_a_rerun(store, api, service, ran):
     api.script, service.needs_approval = [REFUND], True
     agent = service.agent()

@@ -18,13 +18,14 @@ from strands.hooks import (
     HookRegistry,
 )
 from strands.middleware import ExecuteToolContext, ExecuteToolStage, InvokeModelStage, ToolResultEvent
+from strands.models import Model
 
 from eventsink.events import Audit, ToolCall
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import calls_of, split, to_event
-from eventsink.runtimes.strands.requests import Stream, auxiliary_model, record_request
+from eventsink.runtimes.strands.requests import Stream, auxiliary_model, record_request, with_recorded_summaries
 from eventsink.runtimes.strands.serving import stand_in
 
 _FIRST, _LAST = -1000, 1000  # the orders of hooks that run before and after everyone else's
@@ -52,6 +53,7 @@ class AgentHooks:
         self.lane: AgentLane | None = None
         self._has_middleware = False
         self._own_aux_model: list[Any] = []
+        self._models: tuple[Model, Model] | None = None  # the agent's own, and what stands in for it
         self._tools: dict[str, RunningTool] = {}
         self._refusals: dict[str, Exception] = {}
         registry.add_callback(BeforeInvocationEvent, self._begin, order=_FIRST)
@@ -84,10 +86,16 @@ class AgentHooks:
             await lane.begin()
             self._own_aux_model = self._own_aux_model or [agent._aux_model]  # noqa: SLF001 - None follows its model
             agent.aux_model = auxiliary_model(lambda: lane, self._own_aux_model[0] or agent.model)
+            if agent.context_manager and not self._models:
+                self._models = agent.model, with_recorded_summaries(lambda: lane, agent.model)
+                agent.model = self._models[1]
 
     async def _end(self, event: Any) -> None:
         if self._own_aux_model:
             event.agent.aux_model = self._own_aux_model.pop()
+        if self._models and event.agent.model is self._models[1]:
+            event.agent.model = self._models[0]
+        self._models = None
         try:
             if self.lane:  # Strands calls this hook in a `finally`, and does not pass on the error
                 await self.lane.end(None if event.result else sys.exception())

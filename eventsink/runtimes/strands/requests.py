@@ -12,6 +12,7 @@ from strands.models import Model
 
 from eventsink.errors import EventSinkError
 from eventsink.events import Usage, new_uuid
+from eventsink.events.usage_reading import NOT_RECORDED
 from eventsink.events.values import Json
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
@@ -20,8 +21,6 @@ from eventsink.runtimes.strands.messages import split, to_event, to_item
 from eventsink.runtimes.strands.usage import ResponseMeter
 
 Stream = AsyncGenerator[Any, None]
-
-_UNSEEN = "Strands does not report the usage of structured_output()"
 
 
 async def record_request(lane: AgentLane, context: InvokeModelContext, send: Callable[..., Stream]) -> Stream:
@@ -62,18 +61,29 @@ def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model) -> Model:
         await run.step_async(lambda step: call.finish(step, reply, None))
 
     async def structured_output(*arguments: Any, **options: Any) -> Stream:
-        await mark_structured_output(find_lane())
+        await mark_unseen(find_lane(), "structured_output()")
         async for event in model.structured_output(*arguments, **options):
             yield event
 
-    return _overriding(model, stream=stream, structured_output=structured_output)
+    async def summarize(*arguments: Any, **options: Any) -> Any:
+        if model.model_info.capabilities.server_side_summary:  # this request does not go through `stream`
+            await mark_unseen(find_lane(), "a summary by the provider")
+        return await _overriding(model, stream=stream).summarize(*arguments, **options)
+
+    return _overriding(model, stream=stream, structured_output=structured_output, summarize=summarize)
 
 
-async def mark_structured_output(lane: AgentLane) -> None:
-    """Mark the cost as a lower bound before a `structured_output` request. A rerun stops, as it has no reply for it."""
+def with_recorded_summaries(find_lane: Callable[[], AgentLane], model: Model) -> Model:
+    """Return an agent's `model` such that the summaries which a context manager asks of it are auxiliary requests."""
+    return _overriding(model, summarize=auxiliary_model(find_lane, model).summarize)
+
+
+async def mark_unseen(lane: AgentLane, request: str) -> None:
+    """Mark the cost as a lower bound before a request that cannot be recorded. A rerun stops, as it has no reply."""
     if lane.rerun:
-        lane.rerun.stop("structured_output() would ask the real model. Use structured_output_model=.")
-    await lane.run.step_async(lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN, **step.internals.lane)))
+        lane.rerun.stop(f"{request} would ask the real model.")
+    usage = Usage(lower_bound=True, note=f"Strands' adapter {NOT_RECORDED} {request}")
+    await lane.run.step_async(lambda step: step.add(usage.replace(**step.internals.lane)))
 
 
 class StreamedRequest:
@@ -138,6 +148,10 @@ class StreamedRequest:
                 yield {"contentBlockDelta": {"delta": {"text": reply.text}}}
                 yield {"contentBlockStop": {}}
             yield {"messageStop": {"stopReason": reply.stop_reason or "end_turn"}}
+            for usage in response.usage[:1]:  # a context manager acts on these counts
+                sent, written = usage.prompt_tokens, usage.output_tokens
+                counts = {"inputTokens": sent, "outputTokens": written, "totalTokens": sent + written}
+                yield {"metadata": {"usage": counts, "metrics": {"latencyMs": 0}}}
 
         return chunks()
 

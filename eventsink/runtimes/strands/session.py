@@ -19,7 +19,7 @@ from eventsink.recording.recorder import RunRecorder
 from eventsink.runtimes.strands.hooks import AgentHooks
 from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import CODEC, PROGRAM, join
-from eventsink.runtimes.strands.requests import auxiliary_model, mark_structured_output
+from eventsink.runtimes.strands.requests import auxiliary_model, mark_unseen
 
 
 class EventSinkSessionManager(SessionManager):
@@ -70,7 +70,7 @@ class EventSinkSessionManager(SessionManager):
         ask = agent.structured_output_async
 
         async def marked(*arguments: Any, **options: Any) -> Any:
-            await mark_structured_output(self._lane())
+            await mark_unseen(self._lane(), "structured_output()")
             return await ask(*arguments, **options)
 
         vars(agent)["structured_output_async"] = marked

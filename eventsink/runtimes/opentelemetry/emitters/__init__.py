@@ -57,6 +57,8 @@ def with_attributes(span: ReadableSpan, attributes: Json) -> ReadableSpan:
         span.resource,
         attributes,
         span.events,
+        links=span.links,
+        kind=span.kind,
         status=span.status,
         start_time=span.start_time,
         end_time=span.end_time,
