@@ -189,7 +189,7 @@ def import_sessions(
         try:
             total = sum(job.size for job in jobs + usage_jobs)
             groups = (jobs, options), (usage_jobs, replace(options, usage_only=True))
-            outcomes = (each for group in groups for each in _outcomes(store, *group, processes, watch))
+            outcomes = (each for group in groups if group[0] for each in _outcomes(store, *group, processes, watch))
             _collect(outcomes, total, report, cache, progress)
             failures = list(assign_payers(store))
             report.failed += [FailedImport(str(backend.session(each).log_location), str(e)) for each, e in failures]

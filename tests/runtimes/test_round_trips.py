@@ -18,6 +18,7 @@ MOST = {
     "openai-agents": 17,
     "opentelemetry": 12,
     "pydantic-ai": 16,
+    "strands": 26,
 }
 
 
