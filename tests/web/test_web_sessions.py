@@ -61,6 +61,12 @@ def test_the_list_is_filtered_sorted_and_paged(history, web, monkeypatch):
     assert listed(second) == ["Refund it"]
 
 
+def test_a_run_that_ended_as_paused_is_waiting_too(history, web, emit):
+    emit("Refund it", es.SessionFinished(status="paused"))
+
+    assert listed(web.get("/?status=waiting")) == ["Refund it"]
+
+
 @pytest.mark.parametrize("query", ["since=soon", "tz=Mars", "page=-1", "sort=name", "tag=acme"])
 def test_a_bad_filter_is_explained(web, query):
     answer = web.get(f"/?{query}")

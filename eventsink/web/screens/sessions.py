@@ -21,7 +21,10 @@ _STATUSES = ("active", _WAITING, "completed", "interrupted", "failed", "crashed"
 def show_sessions(visit: Visit) -> Response:
     site, wanted, page = visit.site, _wanted(visit), max(visit.number("page", 1), 1)
     order = visit.choice("sort", ORDERS)
-    site.read_tool_calls() if visit.text("failures") else site.read_sessions()
+    if visit.text("failures"):
+        site.read_tool_calls()
+    else:
+        site.read_sessions()
     found = overviews(site.backend, site.catalog, wanted, order, PAGE_SIZE + 1, (page - 1) * PAGE_SIZE)
     is_plain = not visit.request.query_params.keys() - {"tz"}
     if is_plain and not found.sessions and not found.skipped_sessions:
@@ -54,7 +57,7 @@ def _wanted(visit: Visit) -> SessionFilter:
 
 
 def _only_waiting(wanted: SessionFilter) -> SessionFilter:
-    return replace(wanted, statuses=["interrupted"], outcomes=[*wanted.outcomes, ["awaiting_approval"]])
+    return replace(wanted, statuses=["interrupted", "paused"], outcomes=[*wanted.outcomes, ["awaiting_approval"]])
 
 
 routes = [screen("/", show_sessions)]
