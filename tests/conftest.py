@@ -18,6 +18,13 @@ pytest_plugins = ["event_loops", "roots"]
 # A background job ignores Ctrl-C, and so would every process that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "CI", "EVENTSINK_LONG_TESTS", "PYTEST_CURRENT_TEST")
+QUIET_VARIABLES = {
+    "CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",  # or boto3 would look for a cloud's credentials
+}
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **QUIET)
 settings.register_profile("long", max_examples=3000, **QUIET)
@@ -35,19 +42,30 @@ def pytest_collection():
         gc.enable()
 
 
+def isolate(monkeypatch, home):
+    for name in list(os.environ):
+        if name not in (*KEPT_VARIABLES, *QUIET_VARIABLES, "HOME", "SSL_CERT_DIR"):
+            monkeypatch.delenv(name)
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("SSL_CERT_DIR", str(home))  # or each HTTP client would parse the system's bundle
+    for name, value in QUIET_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_session(tmp_path_factory):
+    """Clean the environment once, so that each test only replaces values.
+
+    Adding a variable can move the C library's array of them while libpq reads it on a pool's thread.
+    """
+    isolate(pytest.MonkeyPatch(), tmp_path_factory.getbasetemp() / "home")
+
+
 @pytest.fixture(autouse=True)
 def isolated_home(tmp_path, monkeypatch):
     """No test, and no process that it starts, can see the user's data or keys."""
-    for name in list(os.environ):
-        if name not in ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "CI", "EVENTSINK_LONG_TESTS", "PYTEST_CURRENT_TEST"):
-            monkeypatch.delenv(name)
-    (tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "home"))  # or each HTTP client would parse the system's bundle
-    monkeypatch.setenv("CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK", "1")
-    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
-    monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # or boto3 would look for a cloud's credentials
+    isolate(monkeypatch, tmp_path / "home")
     monkeypatch.chdir(tmp_path)
 
 
