@@ -50,7 +50,9 @@ def line(cli):
 @pytest.mark.also_on_postgres
 def test_it_imports_the_session_and_counts_what_others_write(store, line):
     main = turn(Transcript())
-    assert line(main).startswith("session $0.30 · today $0.30 · window $0.30 (4 h ")
+    figures, _, left = line(main).partition(" (")
+    assert figures == "session $0.30 · today $0.30 · window $0.30"
+    assert left.startswith(("5 h 0 min left", "4 h ", "3 h 59 min left"))  # it depends on the minute of the hour
     turn(Transcript(agent="scout"), "quinces").write()
     spend(store, "other", 5, lower_bound=True)
 
