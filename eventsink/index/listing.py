@@ -43,6 +43,10 @@ class SessionFilter:
         """Return this filter with conditions on the program, the project and the git branch."""
         return replace(self, programs=Patterns(programs), projects=Patterns(projects), branches=Patterns(branches))
 
+    def for_session(self, key: str) -> SessionFilter:
+        """Return the filter for one session that has passed. Only the branches still choose among its records."""
+        return SessionFilter([key], branches=self.branches)
+
     def workspace_names(self) -> set[str] | None:
         """Return the workspace as it was given, since it may be another machine's, and as this machine resolves it."""
         if not (workspace := self.workspace):

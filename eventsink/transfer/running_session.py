@@ -14,7 +14,7 @@ from eventsink.storage.backend import StoredSession
 from eventsink.store import EventStore
 from eventsink.transfer.import_cache import ImportCache
 from eventsink.transfer.options import ImportOptions
-from eventsink.transfer.withheld_text import is_noted_as_withheld, shows_withholding, was_stripped
+from eventsink.transfer.withheld_text import noted_among, shows_withholding, was_stripped
 
 _LOCK_SECONDS = 0.5
 _IMPORTERS = {IMPORTER.name: IMPORTER}  # finding it by name would load every other importer
@@ -34,7 +34,7 @@ def import_running(store: EventStore, source: Source, *, usage_only: bool = Fals
     session = backend.session(source.session_id)
     if is_gone(session):
         return []
-    options, cache = _prepare(store, usage_only or is_noted_as_withheld(backend.documents, session.id))
+    options, cache = _prepare(store, usage_only or bool(noted_among(backend.documents, [session.id])))
     if not options.usage_only and _lacks_text(session, is_known=cache.knows([source])):
         options, cache = _prepare(store, usage_only=True)
     fingerprint = cache.measure([source])[0]

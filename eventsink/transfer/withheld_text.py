@@ -5,6 +5,7 @@ An import that nobody gave options to, as the status line's, must not add what t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable
 
 from blake3 import blake3
@@ -15,7 +16,7 @@ from eventsink.storage.backend import Documents
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import LogReader
 
-_DOCUMENT = "withheld-text.txt"
+_FOLDER = "withheld-text"
 _ALL_TEXT = "\0usage-only"  # after an id, it makes a second note, that the text was left out and not only masked
 
 
@@ -30,16 +31,12 @@ def note_withheld(
 
 def copy_notes(originals: Documents, copies: Documents) -> None:
     """Add one store's notes to another's, as the sessions are copied there."""
-    _change(copies, _noted(originals), is_withheld=True)
+    _change(copies, _read(originals)[1], is_withheld=True)
 
 
-def is_noted_as_withheld(documents: Documents, session_id: str) -> bool:
-    return _digest(session_id) in _noted(documents)
-
-
-def noted_among(documents: Documents, session_ids: Iterable[str], *, only_usage: bool) -> set[str]:
+def noted_among(documents: Documents, session_ids: Iterable[str], *, only_usage: bool = False) -> set[str]:
     """Return the sessions whose text was withheld, or with `only_usage`, those for which that was more than masking."""
-    noted = _noted(documents)
+    _, noted = _read(documents)
     return {each for each in session_ids if _digest(each + _ALL_TEXT * only_usage) in noted}
 
 
@@ -51,7 +48,7 @@ def was_stripped(log: LogReader, meta: SessionMeta) -> bool:
 
 def shows_withholding(log: LogReader) -> bool:
     """Return whether a log has a mask, or the sign of a usage-only import. The first release made no note of either."""
-    return any(MASK.encode() in each.line or _is_without_text(each) for each in log.forward())
+    return any(_has_mask(each) or _is_without_text(each) for each in log.forward())
 
 
 def shows_usage_only(log: LogReader) -> bool:
@@ -66,7 +63,11 @@ def shows_usage_only(log: LogReader) -> bool:
 
 
 def shows_mask(log: LogReader) -> bool:
-    return any(MASK.encode() in each.line for each in log.forward())
+    return any(map(_has_mask, log.forward()))
+
+
+def _has_mask(record: Record) -> bool:
+    return MASK.encode() in record.line
 
 
 def _is_without_text(record: Record) -> bool:
@@ -74,13 +75,23 @@ def _is_without_text(record: Record) -> bool:
 
 
 def _change(documents: Documents, digests: set[bytes], *, is_withheld: bool) -> None:
-    before = _noted(documents) if digests else set()
+    """Replace the documents that were read by one with a new name, so that no other import's notes are written over."""
+    if not digests:
+        return
+    names, before = _read(documents)
     if (after := before | digests if is_withheld else before - digests) != before:
-        documents.write(_DOCUMENT, b"".join(each + b"\n" for each in sorted(after)))
+        documents.write(f"{_FOLDER}/{os.urandom(8).hex()}.txt", b"".join(each + b"\n" for each in sorted(after)))
+        for name in names:
+            documents.remove(name)
 
 
-def _noted(documents: Documents) -> set[bytes]:
-    return set((documents.read(_DOCUMENT) or b"").split())
+def _read(documents: Documents) -> tuple[list[str], set[bytes]]:
+    """Return the names of the documents, and all their digests."""
+    while True:
+        names = [f"{_FOLDER}/{name}" for name in documents.names(_FOLDER) if name.endswith(".txt")]
+        contents = [content for name in names if (content := documents.read(name)) is not None]
+        if len(contents) == len(names):  # else another import has just replaced one
+            return names, {digest for content in contents for digest in content.split()}
 
 
 def _digest(session_id: str) -> bytes:

@@ -37,6 +37,9 @@ class _Job:
                 self.trusted_until = ended + _TRUSTED_SECONDS
             self.done.set()
 
+    def is_over(self) -> bool:
+        return self.done.is_set() and time.monotonic() > self.trusted_until
+
     def _report(self, done: int, total: int) -> None:
         self.share = done / total if total else None
 
@@ -50,10 +53,10 @@ class Jobs:
 
     def start(self, label: str, work: Callable[[Progress], object]) -> _Job:
         with self._mutex:
-            job = self._jobs.get(label)
-            if job is None or (job.done.is_set() and time.monotonic() > job.trusted_until):
-                job = self._jobs[label] = _Job(work)
-            return job
+            self._jobs = {name: job for name, job in self._jobs.items() if not job.is_over()}
+            if label not in self._jobs:
+                self._jobs[label] = _Job(work)
+            return self._jobs[label]
 
     def finish(self, label: str, work: Callable[[Progress], object]) -> None:
         """Do the work, or raise `StillWorkingError` if it is not done soon. `label` says what it is, to a person."""

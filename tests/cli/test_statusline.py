@@ -104,7 +104,7 @@ def test_text_that_was_withheld_stays_out(store, root, cli, line, how):
     else:
         cli("import", main.write(), "--redact" if "redact" in how else "--usage-only")
     if "old" in how:
-        Path(root, "withheld-text.txt").unlink()
+        shutil.rmtree(Path(root, "withheld-text"))
 
     assert line(turn(main, "quinces")).startswith("session $0.60 ")
     assert b"quinces" not in all_bytes(store)

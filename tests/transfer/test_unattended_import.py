@@ -14,6 +14,7 @@ from eventsink.formats import format_named
 from eventsink.importers import ImportWatch
 from eventsink.transfer.file_changes import FileChanges
 from eventsink.transfer.places import SearchPlace, places_to_search
+from eventsink.transfer.withheld_text import note_withheld, noted_among
 
 USAGE, MASKED = {"usage_only": True}, {"redact": redact_secrets}
 
@@ -52,6 +53,22 @@ def test_text_that_was_withheld_stays_out_until_a_person_imports_it(store, earli
     assert counts(store) == (4, 2)
 
 
+def test_two_imports_at_once_keep_both_their_notes(store, monkeypatch):
+    documents = store.internals.backend.documents
+    note = partial(note_withheld, documents, usage_only=False, is_masked=True, may_clear=True)
+    note(["earlier"])
+
+    def write_after_another_import(self, *arguments):
+        monkeypatch.undo()
+        note(["other"])
+        self.write(*arguments)
+
+    monkeypatch.setattr(type(documents), "write", write_after_another_import)
+    note(["own"])
+
+    assert noted_among(documents, ["earlier", "other", "own", "never"]) == {"earlier", "other", "own"}
+
+
 @pytest.mark.parametrize(
     ("words", "options", "messages"), [("sk-ant-api03-" + "aB3x" * 23, MASKED, 2), ("hi", USAGE, 0), (MASK, {}, 3)]
 )
@@ -60,7 +77,7 @@ def test_without_a_note_the_log_shows_whether_text_was_withheld(store, root, wor
     transcript.user(words)
     transcript.reply("m1", "yes")
     import_sessions(store, transcript.write(), **options)
-    Path(root, "withheld-text.txt").unlink(missing_ok=True)
+    shutil.rmtree(Path(root, "withheld-text"), ignore_errors=True)
     transcript.reply("m2", "more")
     transcript.write()
 

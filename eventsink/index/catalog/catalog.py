@@ -159,9 +159,7 @@ class Catalog(ABC):
         uncounted = UncountedFinder(self._backend).find(keys)  # first, so that what is appended meanwhile is in a log
 
         def report(sql: StatementBuilder, skipped: Skipped) -> CostReport:
-            unreadable = [each for key, each in skipped.items() if keys is None or key in keys]
-            lost = self._lost_requests(sql, query.sessions, unreadable)
-            return cost_report(sql, query, lost, unreadable, self._prices)
+            return cost_report(sql, query, *self._gaps(sql, query.sessions, skipped), self._prices)
 
         def report_unless_forked(sql: StatementBuilder, skipped: Skipped) -> CostReport | None:
             forks = f"SELECT count(*) FROM sessions s WHERE is_fork AND {all_of(sql.sessions(query.sessions))}"
@@ -183,7 +181,7 @@ class Catalog(ABC):
         keys, uncounted = query.sessions.keys, UncountedFinder(self._backend).find(query.sessions.keys)
 
         def answer(sql: StatementBuilder, skipped: Skipped) -> tuple[CostBreakdown, list[str]]:
-            lost = self._lost_requests(sql, SessionFilter(), unreadable := list(skipped.values()))
+            lost, unreadable = self._gaps(sql, SessionFilter(), skipped)  # any session can open a window
             unreadable = [each for each in unreadable if keys is None or session_key(each.session_id) in keys]
             found = breakdown(sql, query, lost, unreadable, self._prices, limit, offset)
             return found, latest_codex_sessions(sql) if "window" in query.by else []
@@ -208,8 +206,8 @@ class Catalog(ABC):
             wanted = asked.sessions
 
             def answer(sql: StatementBuilder, failed: Skipped) -> tuple[T, list[SkippedSession]]:
-                unreadable = [each for key, each in failed.items() if wanted.keys is None or key in wanted.keys]
-                return find(sql, asked, self._lost_requests(sql, wanted, unreadable)), unreadable
+                lost, unreadable = self._gaps(sql, wanted, failed)
+                return find(sql, asked, lost), unreadable
 
             found, unreadable = self._ask(answer, wanted.keys, progress if asked is query else None)[0]
             skipped.extend(each for each in unreadable if each not in skipped)
@@ -217,7 +215,7 @@ class Catalog(ABC):
 
         keys = ask(keys_with_responses, query)
         for done, session in enumerate(map(self._backend.session_by_key, keys), 1):
-            one = replace(query, sessions=SessionFilter([session.key], branches=query.sessions.branches))
+            one = replace(query, sessions=query.sessions.for_session(session.key))
             if found := ask(partial(responses_of, session=session), one):
                 yield found
             if progress:
@@ -234,7 +232,7 @@ class Catalog(ABC):
             refresh.deadline = deadline
             refresh.update_sessions(None)
             with refresh.reading(None) as sql:
-                lost = self._lost_requests(sql, SessionFilter(), skipped := list(refresh.skipped.values()))
+                lost, skipped = self._gaps(sql, SessionFilter(), refresh.skipped)
                 return recent_spend(sql, lost, program, today, self._prices), len(skipped) + len(uncounted)
 
         return self._run(answer)
@@ -304,7 +302,7 @@ class Catalog(ABC):
         if query.sessions.keys is not None:
             keys = list(filter(set(keys).__contains__, query.sessions.keys))  # in the caller's order
         for session in map(self._backend.session_by_key, keys):
-            one = replace(query, sessions=SessionFilter([session.key], branches=query.sessions.branches))
+            one = replace(query, sessions=query.sessions.for_session(session.key))
             (cursor, runs), unreadable = self._ask_of_tools(runs_of, one, None)
             skipped += unreadable
             with skipping(session.id, skipped), session.read() as log:
@@ -345,6 +343,13 @@ class Catalog(ABC):
     @abstractmethod
     def _stored_meta(self, session_id: str, *columns: Any) -> SessionMeta | None:
         """Return the meta of a session's snapshot if it is current, given the session's `_meta_columns`."""
+
+    def _gaps(
+        self, sql: StatementBuilder, wanted: SessionFilter, skipped: Skipped
+    ) -> tuple[list[int], list[SkippedSession]]:
+        """Return the row ids of these sessions' lost requests, and those of the sessions that cannot be read."""
+        unreadable = [each for key, each in skipped.items() if wanted.keys is None or key in wanted.keys]
+        return self._lost_requests(sql, wanted, unreadable), unreadable
 
     def _ask_of_tools(
         self, answer: Callable[[StatementBuilder, ToolQuery, Skipped], T], query: ToolQuery, progress: Progress | None
