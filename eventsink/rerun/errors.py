@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cache
 
+CRASH = "the recorded process ended here"
+
 
 class RecordedError(Exception):
     """Every exception that stands for a recorded one has this class, besides the one whose name it has."""

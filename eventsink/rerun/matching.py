@@ -5,50 +5,32 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from eventsink.comparison.behaviour import Behaviour, read_behaviour
-from eventsink.comparison.differences import Difference
-from eventsink.comparison.sessions import compare_behaviour
-from eventsink.comparison.texts import Ignore, arguments_text, ignoring
+from eventsink.comparison.texts import arguments_text
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import InvalidArgumentError, RerunStoppedError
-from eventsink.events import (
-    Approval,
-    Event,
-    Message,
-    ModelRequest,
-    SessionStarted,
-    ToolCall,
-    ToolResult,
-    Usage,
-    redact_secrets,
-)
+from eventsink.errors import RerunStoppedError
+from eventsink.events import Approval, Event, Message, ModelRequest, SessionStarted, ToolCall, ToolResult, Usage
 from eventsink.events.base import now
-from eventsink.events.codec import Redact
 from eventsink.events.redaction import MASK
 from eventsink.recording.audit import describe
 from eventsink.recording.channel import only_sink
 from eventsink.recording.failures import causes
 from eventsink.recording.requests import RunningRequest, ServedBill
-from eventsink.rerun.errors import RecordedError, recorded_exception
+from eventsink.rerun.baseline import Baseline, RerunStop
+from eventsink.rerun.errors import CRASH, RecordedError, recorded_exception
+from eventsink.rerun.options import RerunOptions
 from eventsink.rerun.result import RerunResult
 from eventsink.rerun.script import Script, ScriptedCall, ScriptedResponse, ScriptedTurn
 from eventsink.session.backends import memory_backend
-from eventsink.session.masking import was_masked
-from eventsink.session.reader import SessionReader, stored_session
+from eventsink.session.reader import SessionReader
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
-from eventsink.transfer.fixtures import load_session
-
-Mode = Literal["recorded", "live"]
 
 _LINKS = dict.fromkeys(("seq", "hash", "parent_uuid", "request_uuid", "message_uuid", "agent_id", "agent", "tags"))
 _ARGUMENTS_SHOWN = 200
-_CRASH = "the recorded process ended here"
 
 
 class StandIn(NamedTuple):
@@ -65,52 +47,33 @@ class StandIn(NamedTuple):
 
 
 class Rerun:
-    """A rerun is one pass of an agent through a recording. `docs/rerun.md` explains the arguments.
+    """A rerun is one pass of an agent through a recording.
 
-    A runtime's driver runs the agent on each of `turns()` inside `running`, and records it in `session_id` through
-    `sink`. Its stand-in model asks `response`, and its tool hook asks `answer`. Each returns None where the real one is
-    to be used. Once the rerun has stopped, both always raise, so a runtime that swallows the error gets no further.
+    A runtime's driver records the agent in `session_id` through `sink`. Its stand-in model asks `response`, and its
+    tool hook asks `answer`. Each returns None where the real one is to be used. Once the rerun has stopped, both always
+    raise, so a runtime that swallows the error gets no further. `notes` takes what a driver could not compare.
     """
 
     def __init__(
-        self,
-        source: SessionReader | PathLike,
-        program: str,
-        native_formats: Collection[str],
-        *,
-        model: Mode,
-        tools: Mode | Collection[str],
-        live_from_turn: int | None,
-        answers: Mapping[str, Any] | None,
-        ignore: Ignore,
-        redact: Redact | None,
-        store: EventStore | None,
+        self, source: SessionReader | PathLike, program: str, native_formats: Collection[str], options: RerunOptions
     ) -> None:
-        if model not in ("recorded", "live") or (isinstance(tools, str) and tools not in ("recorded", "live")):
-            raise InvalidArgumentError('model is "recorded" or "live". So is tools, or it is a list of the live ones.')
-        self._fixture = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
-        recorded = stored_session(load_session(self._fixture) if self._fixture else source)  # type: ignore[arg-type]
-        self._redact, self._mask = redact or (redact_secrets if was_masked(recorded) else None), ignoring(ignore)
-        self._before = read_behaviour(recorded, self._redact)  # which refuses a damaged or a usage-only session
+        options.check_modes()
+        self._baseline = Baseline(source, options)
+        recorded, self._redact, self._mask = self._baseline.session, self._baseline.redact, self._baseline.mask
         self._script = Script(recorded, program, native_formats)
-        if live_from_turn is not None and not 1 <= live_from_turn <= len(self._script.turns):
-            raise InvalidArgumentError(
-                f"live_from_turn must be one of the session's turns, 1 to {len(self._script.turns)}."
-            )
-        self._is_model_live, self._first_live_turn = model == "live" or bool(live_from_turn), live_from_turn or 1
-        self._tools, self._answers = tools, answers or {}
+        options.check_turn(len(self._script.turns))
+        self._options, self._answers = options, options.answers or {}
         self._calls: defaultdict[tuple[str, str], list[ScriptedCall]] = defaultdict(list)
         for each in self._script.calls:
             self._calls[self._key(each.call)].append(each)
         self._mutex, self._turn = threading.RLock(), self._script.turns[0]
         self._lanes: dict[str | None, str | None] = {None: None}  # the recorded lane of each new one, in this turn
-        self._served_tools: set[str] = set()
-        self._recorded, self._unordered = recorded, set[int]()
         self._asked_about: set[str] = set()
-        self._stopped: str | None = None
-        self._is_cut_short = False
+        self._stopped: RerunStop | None = None
+        self.notes: list[str] = []
         self.session_id = f"{recorded.id[:900]}-rerun-{os.urandom(4).hex()}"
-        self.sink = SessionPersistenceSink(store or EventStore(memory_backend()), strict=True, redact=self._redact)
+        store = options.store or EventStore(memory_backend())
+        self.sink = SessionPersistenceSink(store, strict=True, redact=self._redact)
         self.sink.bus.emit(self.session_id, SessionStarted(parent_session_id=recorded.id, program=program))
 
     @property
@@ -143,23 +106,22 @@ class Rerun:
         except Exception as error:
             is_known = any(isinstance(each, RecordedError) for each in causes(error))
             if not is_known and self._mask(describe(error)) != self._mask(self._turn.error or ""):
-                self._stopped = self._stopped or f"the agent raised {describe(error)}"
+                self._stopped = self._stopped or RerunStop(self._turn.number, f"the agent raised {describe(error)}")
         finally:
             only_sink.reset(token)
 
     def stop(self, reason: str) -> NoReturn:
-        self._stopped = self._stopped or reason
-        raise RerunStoppedError(f"The rerun has stopped: {self._stopped}")
+        self._stopped = self._stopped or RerunStop(self._turn.number, reason)
+        raise RerunStoppedError(f"The rerun has stopped: {self._stopped.reason}")
 
     def is_model_live(self) -> bool:
         self._check_running()
-        return self._is_model_live and self._turn.number >= self._first_live_turn
+        return self._options.is_model_live(self._turn.number)
 
     def is_tool_live(self, name: str) -> bool:
         self._check_running()
         self._asked_about.add(name)
-        is_chosen = self._tools == "live" if isinstance(self._tools, str) else name in self._tools
-        return is_chosen and self._turn.number >= self._first_live_turn
+        return self._options.is_tool_live(name, self._turn.number)
 
     def response(
         self, request: RunningRequest, hosted_tools: Iterable[str], *, is_parallel: bool = False
@@ -189,7 +151,7 @@ class Rerun:
                 if (made and made.call.masked) or (self._redact and MASK in arguments_text(call.arguments)):
                     self.stop(f"{call.name} is live, and redaction has changed the arguments of its call.")
                 return None
-            self._served_tools.add(call.name)
+            self._baseline.served_tools.add(call.name)
             if made:
                 made.served += 1
                 return StandIn(made.results[made.served - 1])
@@ -255,29 +217,14 @@ class Rerun:
 
     def ignore_order(self) -> None:
         """Compare this turn whatever the order of its steps, since one conversation has had parallel branches."""
-        self._unordered.add(self._turn.number)
+        self._baseline.unordered.add(self._turn.number)
 
     def result(self) -> RerunResult:
         """End the rerun, and compare it with the recording."""
         self.sink.close()
-        before = read_behaviour(self._recorded, self._redact, self._unordered) if self._unordered else self._before
-        before, skipped = _without_subagents_of(before, self._served_tools)
-        after = read_behaviour(stored_session(self.session), None, self._unordered)
-        comparison = compare_behaviour(before, after, self._mask)
-        differences, turn = comparison.differences, self._turn.number
-        stopped = None if self._is_cut_short else self._stopped
-        differences = [each for each in differences if _CRASH not in (each.after or "")]
-        if self._stopped:
-            differences = [each for each in differences if not _follows_from_a_stop(each, turn, bool(stopped))]
-        if stopped:
-            differences.append(Difference("ending", "", turn, None, None, f"stopped: {stopped}", None, None))
-        notes = [f"The subagents of {name} did not run, since that tool was not live." for name in sorted(skipped)]
-        unused = () if isinstance(self._tools, str) else sorted(set(self._tools) - self._asked_about)
-        notes += [f"{name} was named as live, but was never called." for name in unused]
-        notes += [f"The recording breaks off in turn {turn}, so the rerun ended there."] * self._is_cut_short
-        return RerunResult(
-            self.session, differences, comparison.not_compared + notes, stopped, comparison, self._fixture, self._redact
-        )
+        unused = () if isinstance(named := self._options.tools, str) else sorted(set(named) - self._asked_about)
+        notes = [f"{name} was named as live, but was never called." for name in unused]
+        return self._baseline.compare(self.session, self._stopped, notes + self.notes)
 
     def _next_response(self, request: ModelRequest, is_parallel: bool) -> ScriptedResponse | None:
         with self._mutex:
@@ -296,14 +243,14 @@ class Rerun:
 
     def _check_running(self) -> None:
         if self._stopped:
-            self.stop(self._stopped)
+            self.stop(self._stopped.reason)
 
     def _reach_the_end(self) -> NoReturn:
         """Go on at the next turn where a crash ended this one, as the recording did, or else end the rerun."""
         if self._turn is not self._script.turns[-1]:
-            raise RecordedError(_CRASH)
-        self._is_cut_short = True
-        self.stop("the recording breaks off here.")
+            raise RecordedError(CRASH)
+        self._stopped = self._stopped or RerunStop(self._turn.number, "the recording breaks off here.", is_early=False)
+        self.stop(self._stopped.reason)
 
     def _stop_at_unknown(self, call: ToolCall) -> NoReturn:
         arguments = self._key(call)[1][:_ARGUMENTS_SHOWN]
@@ -373,20 +320,3 @@ class Rerun:
 def _free_usage(response: ScriptedResponse) -> list[Usage]:
     """Return a response's usage as copies that add to no total, since the recording's session has paid for it."""
     return [usage.model_copy(update=_LINKS | {"inherited": True, "ts": now()}) for usage in response.usage]
-
-
-def _follows_from_a_stop(difference: Difference, turn: int, is_early: bool) -> bool:
-    """Return whether a difference is only the stop's own error, or something that an early stop left undone."""
-    is_undone = is_early and difference.after is None
-    is_own_error = RerunStoppedError.__name__ in (difference.after or "")
-    return difference.turn > turn or (difference.turn == turn and (is_undone or is_own_error))
-
-
-def _without_subagents_of(behaviour: Behaviour, tools: Collection[str]) -> tuple[Behaviour, set[str]]:
-    """Leave out what happened inside these tools, and return the names of those that had subagents."""
-    lanes = {action.lane for turn in behaviour.turns for action in turn.actions if action.lane}
-    inside = {lane: name for lane in lanes for name in reversed(lane.split("/")) if name in tools}
-    turns = [
-        turn._replace(actions=[each for each in turn.actions if each.lane not in inside]) for turn in behaviour.turns
-    ]
-    return behaviour._replace(turns=turns), set(inside.values())

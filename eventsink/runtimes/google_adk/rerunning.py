@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -16,19 +18,21 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Redact
 from eventsink.formats.common import gemini
+from eventsink.rerun.driver import RunTurn, drive
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.google_adk.history import PROGRAM, confirmation, parts_of, pending_confirmations, saved_values
 from eventsink.runtimes.google_adk.plugin import EventSinkPlugin
 from eventsink.runtimes.google_adk.sessions import EventSinkSessionService
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
-from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from google.adk.sessions import Session
 
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
 
 
 async def rerun(
@@ -66,42 +70,40 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime or holds only its usage, or the app compacts events.
         DamagedLogError: The session is damaged.
     """
-    from eventsink.rerun.matching import Rerun
-    from eventsink.runtimes.google_adk.serving import AdkRerun
-
     app = agent if isinstance(agent, App) else App(name="rerun", root_agent=agent)
     if app.events_compaction_config and model != "live":
         raise InvalidArgumentError(
             "A compaction would ask the real model. Rerun the app without its compaction config."
         )
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(partial(_driver, app, state or {}, options), session, PROGRAM, [gemini.NATIVE_FORMAT], choices)
+
+
+@asynccontextmanager
+async def _driver(app: App, state: Mapping[str, Any], options: Mapping[str, Any], run: Rerun) -> AsyncIterator[RunTurn]:
+    from eventsink.runtimes.google_adk.serving import AdkRerun
+
+    service, records = EventSinkSessionService(run.sink), run.recorded_events
+    service._serving = AdkRerun(run)  # noqa: SLF001
     plugins = [EventSinkPlugin(), *(each for each in app.plugins if not isinstance(each, EventSinkPlugin))]
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
-    formats = [gemini.NATIVE_FORMAT]
-    run = await in_thread(Rerun, session, PROGRAM, formats, **choices, ignore=ignore, redact=redact, store=store)
-    try:
-        service, records = EventSinkSessionService(run.sink), run.recorded_events
-        service._serving = AdkRerun(run)  # noqa: SLF001
-        runner = Runner(app=app.model_copy(update={"plugins": plugins}), session_service=service)
-        owners = (
-            each.metadata.get("adk_user") for each in records if isinstance(each, SessionUpdated) and each.metadata
-        )
-        ids: dict[str, Any] = {"user_id": next(filter(None, owners), "user"), "session_id": run.session_id}
-        first = next(iter(saved_values(records, "state")), {}) | dict(state or {})
-        events = (each for each in saved_values(records, "event") if each["parts"])
-        deltas = {str(each["parts"][0]): each.get("actions", {}).get("state_delta") for each in events}
-        await service.create_session(app_name=app.name, state=first, **ids)
-        for turn in run.turns():
-            message: Content | None = Content.model_validate({"role": "user", "parts": parts_of(turn.prompt)})
-            delta = deltas.get(turn.prompt.uuid)
-            with run.running():
-                while message:
-                    async for _ in runner.run_async(new_message=message, state_delta=delta, **ids, **options):
-                        pass
-                    ended = await service.get_session(app_name=app.name, config=None, **ids)
-                    message, delta = _recorded_answer(run, ended) if ended else None, None
-    finally:
-        result = await in_thread(run.result)
-    return result
+    runner = Runner(app=app.model_copy(update={"plugins": plugins}), session_service=service)
+    owners = (each.metadata.get("adk_user") for each in records if isinstance(each, SessionUpdated) and each.metadata)
+    ids: dict[str, Any] = {"user_id": next(filter(None, owners), "user"), "session_id": run.session_id}
+    first = next(iter(saved_values(records, "state")), {}) | dict(state)
+    events = (each for each in saved_values(records, "event") if each["parts"])
+    deltas = {str(each["parts"][0]): each.get("actions", {}).get("state_delta") for each in events}
+    await service.create_session(app_name=app.name, state=first, **ids)
+
+    async def run_turn(turn: ScriptedTurn) -> None:
+        message: Content | None = Content.model_validate({"role": "user", "parts": parts_of(turn.prompt)})
+        delta = deltas.get(turn.prompt.uuid)
+        while message:
+            async for _ in runner.run_async(new_message=message, state_delta=delta, **ids, **options):
+                pass
+            ended = await service.get_session(app_name=app.name, config=None, **ids)
+            message, delta = _recorded_answer(run, ended) if ended else None, None
+
+    yield run_turn
 
 
 def _recorded_answer(run: Rerun, session: Session) -> Content | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,16 +19,17 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Approval, Interrupt, ToolCall
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
+from eventsink.rerun.driver import RunTurn, drive, setting
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.langgraph.messages import CHANNEL, FORMAT
 from eventsink.runtimes.langgraph.pauses import EDITED, calls_asked_about
 from eventsink.runtimes.langgraph.values import RUNTIME
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
-from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
     from eventsink.rerun.script import ScriptedTurn
     from eventsink.runtimes.langgraph.recorded import ToolQuestion
@@ -80,39 +82,39 @@ async def rerun(
     """
     from langgraph.pregel import Pregel
 
-    from eventsink.rerun.matching import Rerun
     from eventsink.runtimes.langgraph.interception import current_handler, install, refuse_what_escapes
     from eventsink.runtimes.langgraph.serving import ServingHandler
 
     if not isinstance(agent, Pregel):
         raise InvalidArgumentError(f"rerun needs a compiled graph, and got a {type(agent).__name__}.")
     install()
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
-    run = await in_thread(Rerun, session, RUNTIME, [FORMAT], **choices, ignore=ignore, redact=redact, store=store)
-    saver = InMemorySaver()
-    handler = ServingHandler(run, saver, graph_store or InMemoryStore(), is_in_memory=store is None)
-    graph = agent.copy({"checkpointer": saver, "store": graph_store or agent.store})
-    graph = graph.with_config(config).with_config(callbacks=[handler])
-    thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}
-    # Checkpoints in memory would not outlive a crash, so only the last of each run is made.
-    invoke = partial(graph.ainvoke, config=thread, context=context, durability="exit")
-    token = current_handler.set(handler)
-    try:
-        with run.running():
-            refuse_what_escapes(run, agent)
-        for turn in run.turns():
+
+    @asynccontextmanager
+    async def driver(run: Rerun) -> AsyncIterator[RunTurn]:
+        saver = InMemorySaver()
+        handler = ServingHandler(run, saver, graph_store or InMemoryStore(), is_in_memory=store is None)
+        graph = agent.copy({"checkpointer": saver, "store": graph_store or agent.store})
+        graph = graph.with_config(config).with_config(callbacks=[handler])
+        thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}
+        # Checkpoints in memory would not outlive a crash, so only the last of each run is made.
+        invoke = partial(graph.ainvoke, config=thread, context=context, durability="exit")
+
+        async def run_turn(turn: ScriptedTurn) -> None:
+            prompt = handler.message(turn.prompt)
+            await invoke(inputs(prompt) if inputs else {CHANNEL: [prompt]})
+            while pause := await handler.without_blocking(handler.pause):
+                questions = {each.id: each.value for each in (await graph.aget_state(thread)).interrupts}
+                if (given := _answers(run, handler, turn, pause, questions, resume)) is None:
+                    break
+                await invoke(Command(resume=given) if given else None)
+
+        with setting(current_handler, handler):
             with run.running():
-                prompt = handler.message(turn.prompt)
-                await invoke(inputs(prompt) if inputs else {CHANNEL: [prompt]})
-                while pause := await handler.without_blocking(handler.pause):
-                    questions = {each.id: each.value for each in (await graph.aget_state(thread)).interrupts}
-                    if (given := _answers(run, handler, turn, pause, questions, resume)) is None:
-                        break
-                    await invoke(Command(resume=given) if given else None)
-    finally:
-        current_handler.reset(token)
-        result = await in_thread(run.result)
-    return result
+                refuse_what_escapes(run, agent)
+            yield run_turn
+
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(driver, session, RUNTIME, [FORMAT], choices)
 
 
 def _answers(

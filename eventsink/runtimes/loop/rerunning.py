@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from eventsink.disk.filesystem import PathLike
 from eventsink.events import Approval, Message
 from eventsink.events.codec import Redact
 from eventsink.formats.common import anthropic, gemini, openai_chat, openai_responses
+from eventsink.rerun.driver import RunTurn, drive, setting
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.loop.state import LoopRerun, current_rerun
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
@@ -17,8 +21,9 @@ from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
 
 _NATIVE_FORMATS = [
     gemini.REST_FORMAT,
@@ -60,20 +65,20 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime, or holds only its usage.
         DamagedLogError: The session is damaged.
     """
-    from eventsink.rerun.matching import Rerun
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(partial(_driver, agent, resume), session, "loop", _NATIVE_FORMATS, choices)
 
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
-    run = await in_thread(Rerun, session, "loop", _NATIVE_FORMATS, **choices, ignore=ignore, redact=redact, store=store)
-    token = current_rerun.set(LoopRerun(run))
-    try:
-        for turn in run.turns():
-            with run.running():
-                await _call(agent, _as_prompt(turn.prompt))
-                await _resume_as_recorded(run, resume)
-    finally:
-        current_rerun.reset(token)
-        result = await in_thread(run.result)
-    return result
+
+@asynccontextmanager
+async def _driver(
+    agent: Callable[[Any], object], resume: Callable[[list[Approval]], object] | None, run: Rerun
+) -> AsyncIterator[RunTurn]:
+    async def run_turn(turn: ScriptedTurn) -> None:
+        await _call(agent, _as_prompt(turn.prompt))
+        await _resume_as_recorded(run, resume)
+
+    with setting(current_rerun, LoopRerun(run)):
+        yield run_turn
 
 
 async def _resume_as_recorded(run: Rerun, resume: Callable[[list[Approval]], object] | None) -> None:

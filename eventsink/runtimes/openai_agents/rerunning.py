@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,16 +18,17 @@ from eventsink.events.codec import Redact
 from eventsink.events.values import Json
 from eventsink.extras import require_names
 from eventsink.formats.common.openai_responses import NATIVE_FORMAT, as_item, tool_call
+from eventsink.rerun.driver import drive
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.openai_agents.context import copies
 from eventsink.runtimes.openai_agents.paused_run import PROGRAM
 from eventsink.runtimes.openai_agents.session import EventSinkSession
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
-from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
     from eventsink.rerun.script import ScriptedTurn
     from eventsink.runtimes.openai_agents.recorded_runs import RecordedRun
@@ -76,8 +78,6 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime or holds only its usage, or an option is refused.
         DamagedLogError: The session is damaged.
     """
-    from eventsink.rerun.matching import Rerun
-
     require_names("openai", "openai._models:construct_type")
     require_names(
         "openai-agents",
@@ -89,14 +89,11 @@ async def rerun(
     )
     if refused := sorted(options.keys() - _RUN_OPTIONS) + ["a sandbox"] * bool(run_config and run_config.sandbox):
         raise InvalidArgumentError(f"A rerun cannot be given {', '.join(refused)}.")
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers, "ignore": ignore}
-    run = await in_thread(Rerun, session, PROGRAM, [NATIVE_FORMAT], **choices, redact=redact, store=store)
-    try:
-        driver = AgentsDriver(run, agent, stream, run_config or RunConfig(), session_options or {}, compaction, options)
-        await driver.run_turns()
-    finally:
-        result = await in_thread(run.result)
-    return result
+    given = agent, stream, run_config or RunConfig(), session_options or {}, compaction, options
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(
+        lambda run: nullcontext(AgentsDriver(run, *given).run_turn), session, PROGRAM, [NATIVE_FORMAT], choices
+    )
 
 
 class AgentsDriver:
@@ -112,6 +109,7 @@ class AgentsDriver:
         compaction: Mapping[str, Any] | None,
         options: Json,
     ) -> None:
+        from eventsink.runtimes.openai_agents.recorded_runs import recorded_runs
         from eventsink.runtimes.openai_agents.served_model import KeylessProvider, ServedRequests
         from eventsink.runtimes.openai_agents.served_tools import ServedAgents
 
@@ -127,20 +125,17 @@ class AgentsDriver:
         self._options = options | {"run_config": config}
         if compaction is not None:
             self._options["session"] = self._session.with_compaction(**compaction)
+        self._runs = recorded_runs(run.recorded_events)
+        run.serve_opening()
 
-    async def run_turns(self) -> None:
-        from eventsink.runtimes.openai_agents.recorded_runs import recorded_runs
-
-        runs = recorded_runs(self._rerun.recorded_events)
-        self._rerun.serve_opening()
-        for turn in self._rerun.turns():
-            for recorded in runs.get(turn.number, ()):
-                self._requests.recorded = self._agents.recorded = recorded
-                with self._rerun.running():
-                    if recorded.has_begun:
-                        await self._repeat(self._first_agent(turn), recorded)
-                    else:
-                        await self._session.add_items(copies(recorded.input))  # type: ignore[arg-type]
+    async def run_turn(self, turn: ScriptedTurn) -> None:
+        for recorded in self._runs.get(turn.number, ()):
+            self._requests.recorded = self._agents.recorded = recorded
+            with self._rerun.running():
+                if recorded.has_begun:
+                    await self._repeat(self._first_agent(turn), recorded)
+                else:
+                    await self._session.add_items(copies(recorded.input))  # type: ignore[arg-type]
 
     def _first_agent(self, turn: ScriptedTurn) -> Agent[Any]:
         """Return the agent that the last turn ended with, if the recording goes on with it, or else the first."""

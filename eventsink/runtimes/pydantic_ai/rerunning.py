@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from eventsink.errors import InvalidArgumentError
 from eventsink.events import Message
 from eventsink.events.codec import Redact
 from eventsink.extras import require_names
+from eventsink.rerun.driver import RunTurn, drive, setting
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability, stand_in_for
 from eventsink.runtimes.pydantic_ai.payloads import RUNTIME
 from eventsink.runtimes.pydantic_ai.recorded_parts import RecordedParts, user_content
@@ -26,8 +29,9 @@ from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
 
 
 async def rerun(
@@ -70,8 +74,7 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime, or holds only its usage.
         DamagedLogError: The session is damaged.
     """
-    from eventsink.rerun.matching import Rerun
-    from eventsink.runtimes.pydantic_ai.serving import KeylessModels, ServingCapability
+    from eventsink.runtimes.pydantic_ai.serving import KeylessModels
 
     require_names(
         "pydantic-ai-slim",
@@ -80,49 +83,57 @@ async def rerun(
     )
     if history_turns is not None and history_turns < 0:
         raise InvalidArgumentError(f"history_turns must be 0 or more, not {history_turns}.")
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
-    run = await in_thread(Rerun, session, RUNTIME, [RUNTIME], **choices, ignore=ignore, redact=redact, store=store)
-    parts = RecordedParts(run.recorded_events)
-    turns = RecordedTurns(run.recorded_events)
-    from_tools = {message.uuid for message in parts.further_content.values()}
-    recorder = EventSinkCapability(run.sink)
     keyless = [KeylessModels()] if model == "recorded" and live_from_turn is None else []
-    options["capabilities"] = [recorder, *(options.get("capabilities") or ()), *keyless]
+    options["capabilities"] = [*(options.get("capabilities") or ()), *keyless]
     if stream:
         options.setdefault("event_stream_handler", _read_to_the_end)
-    token = stand_in_for.set(partial(ServingCapability, run, parts, deferring))
-    try:
-        history: list[ModelMessage] | None = []
-        for turn in (turn for turn in run.turns() if turn.prompt.uuid not in from_tools):
-            if given := turns.given.get(turn.number):
-                for event in given:
-                    await in_thread(run.sink.bus.emit, run.session_id, event)
-                history = None
-                continue
-            for prompt in [user_content(turn.prompt), *[None] * turns.retries[turn.number]]:
-                with run.running():
-                    run.is_model_live()  # this raises if the last attempt stopped the rerun
-                    # A run that fails leaves its messages only in the log.
-                    if history is None or history_turns is not None:
-                        tail = None if prompt is None else history_turns
-                        history = await recorder.message_history(run.session_id, turns=tail)
-                    messages, history = history, None
-                    chosen = _agent_for(turn.prompt, agent, run)
-                    ask = partial(chosen.run, conversation_id=run.session_id, infer_name=False, **options)
-                    ended = await ask(prompt, message_history=messages)
-                    while results := _results(run, parts, ended.output):
-                        ended = await ask(message_history=ended.all_messages(), deferred_tool_results=results)
-                    history = ended.all_messages()
-                    break
-    finally:
-        stand_in_for.reset(token)
-        result = await in_thread(run.result)
-    if turns.given:
-        numbers = ", ".join(map(str, turns.given))
-        result.not_compared.append(
-            f"Turns that have no recorded request were given as history, and not run: {numbers}."
-        )
-    return result
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(partial(_driver, agent, deferring, history_turns, options), session, RUNTIME, [RUNTIME], choices)
+
+
+@asynccontextmanager
+async def _driver(
+    agent: AbstractAgent[Any, Any] | Sequence[AbstractAgent[Any, Any]],
+    deferring: Collection[str],
+    history_turns: int | None,
+    options: dict[str, Any],
+    run: Rerun,
+) -> AsyncIterator[RunTurn]:
+    from eventsink.runtimes.pydantic_ai.serving import ServingCapability
+
+    parts, turns = RecordedParts(run.recorded_events), RecordedTurns(run.recorded_events)
+    from_tools = {message.uuid for message in parts.further_content.values()}
+    options["capabilities"].insert(0, recorder := EventSinkCapability(run.sink))
+    history: list[ModelMessage] | None = []
+    if numbers := ", ".join(map(str, turns.given)):
+        run.notes.append(f"Turns that have no recorded request were given as history, and not run: {numbers}.")
+
+    async def run_turn(turn: ScriptedTurn) -> None:
+        nonlocal history
+        if turn.prompt.uuid in from_tools:
+            return
+        if given := turns.given.get(turn.number):
+            for event in given:
+                await in_thread(run.sink.bus.emit, run.session_id, event)
+            history = None
+            return
+        for prompt in [user_content(turn.prompt), *[None] * turns.retries[turn.number]]:
+            with run.running():
+                run.is_model_live()  # this raises if the last attempt stopped the rerun
+                if history is None or history_turns is not None:  # a run that fails leaves its messages only in the log
+                    tail = None if prompt is None else history_turns
+                    history = await recorder.message_history(run.session_id, turns=tail)
+                messages, history = history, None
+                chosen = _agent_for(turn.prompt, agent, run)
+                ask = partial(chosen.run, conversation_id=run.session_id, infer_name=False, **options)
+                ended = await ask(prompt, message_history=messages)
+                while results := _results(run, parts, ended.output):
+                    ended = await ask(message_history=ended.all_messages(), deferred_tool_results=results)
+                history = ended.all_messages()
+                return
+
+    with setting(stand_in_for, partial(ServingCapability, run, parts, deferring)):
+        yield run_turn
 
 
 def _agent_for(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from strands import Agent
@@ -10,17 +12,19 @@ from strands import Agent
 from eventsink.disk.filesystem import PathLike
 from eventsink.events.codec import Redact
 from eventsink.recording.recorder import RunRecorder
+from eventsink.rerun.driver import RunTurn, drive
+from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.strands.hooks import AgentHooks
 from eventsink.runtimes.strands.lane import AgentLane, concerns
 from eventsink.runtimes.strands.messages import CODEC, PROGRAM, split, to_item
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
-from eventsink.threads import in_thread
 
 if TYPE_CHECKING:  # they load on first use, so that a program which only records starts quickly
     from eventsink.comparison.texts import Ignore
-    from eventsink.rerun.matching import Mode, Rerun
+    from eventsink.rerun.matching import Rerun
     from eventsink.rerun.result import RerunResult
+    from eventsink.rerun.script import ScriptedTurn
 
 
 async def rerun(
@@ -52,26 +56,28 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime, or holds only its usage.
         DamagedLogError: The session is damaged.
     """
-    from eventsink.rerun.matching import Rerun
+    choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
+    return await drive(partial(_driver, agent), session, PROGRAM, [PROGRAM], choices)
 
-    choices = {"model": model, "tools": tools, "live_from_turn": live_from_turn, "answers": answers}
-    run = await in_thread(Rerun, session, PROGRAM, [PROGRAM], **choices, ignore=ignore, redact=redact, store=store)
+
+@asynccontextmanager
+async def _driver(agent: Agent, run: Rerun) -> AsyncIterator[RunTurn]:
     hooks, before = AgentHooks.of(agent.hooks), agent.take_snapshot(preset="session")
     if own_lane := hooks.own_lane:
         agent.load_snapshot(own_lane.initial)
     recorder = RunRecorder(run.session_id, run.sink, program=PROGRAM, codec=CODEC, agent=agent.name)
     lane = hooks.lane = hooks.own_lane = AgentLane(agent, recorder, repeat=False, rerun=run)
+
+    async def run_turn(turn: ScriptedTurn) -> None:
+        prompt = split([to_item(turn.prompt)])[0]["content"]
+        while prompt:
+            prompt = _responses(run, lane, (await agent.invoke_async(prompt)).interrupts or ())
+
     try:
-        for turn in run.turns():
-            with run.running():
-                prompt = split([to_item(turn.prompt)])[0]["content"]
-                while prompt:
-                    prompt = _responses(run, lane, (await agent.invoke_async(prompt)).interrupts or ())
+        yield run_turn
     finally:
         hooks.lane = hooks.own_lane = own_lane
         agent.load_snapshot(before)
-        result = await in_thread(run.result)
-    return result
 
 
 def _responses(run: Rerun, lane: AgentLane, interrupts: Any) -> list[Any]:
