@@ -123,6 +123,16 @@ class Rerun:
         self._asked_about.add(name)
         return self._options.is_tool_live(name, self._turn.number)
 
+    def require_live(self, name: str, danger: str) -> None:
+        """Stop before something that cannot be served, unless `tools` has its name. `danger` says what it would do."""
+        if not self.is_tool_live(name):
+            self.stop(f"{danger} for real. Remove it, or name {name!r} in tools=[...].")
+
+    def set_aside(self, results: Collection[str]) -> None:
+        """Serve no tool the results with these uuids, since the driver sends them as the application did."""
+        for made in self._script.calls:
+            made.results = [each for each in made.results if each.uuid not in results]
+
     def response(
         self, request: RunningRequest, hosted_tools: Iterable[str], *, is_parallel: bool = False
     ) -> ScriptedResponse | None:

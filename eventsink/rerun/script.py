@@ -71,6 +71,7 @@ class ScriptedTurn:
     responses: defaultdict[str | None, list[ScriptedResponse]] = field(default_factory=lambda: defaultdict(list))
     openings: dict[str | None, str] = field(default_factory=dict)
     error: str | None = None
+    results: set[str] = field(default_factory=set)  # the uuids of the tool results that came in this turn
 
 
 class Script:
@@ -121,6 +122,7 @@ class Script:
                 if not self._requests:
                     self._add_without_request(event, turn)
             case ToolResult() if made := self._by_id.get(event.tool_call_id):
+                turn.results.add(event.uuid)
                 # A runtime's own wording of a result is stored with the same audit, and is no second run.
                 if not (made.results and _run_id(made.results[-1]) == _run_id(event)):
                     made.results.append(event)

@@ -437,10 +437,7 @@ def test_a_cancelled_run_is_cancelled_again(api, store, record, model, ran, wher
 
     result = rerun(agent, record(agent, prompts=["Again."]), stream=stream)
 
-    if (where, how) == ("between", "raise"):  # the recording reads like that of a hook which raised, and is now mended
-        assert "a request that the recording lacks" in result.stopped
-    else:
-        result.assert_same()
+    result.assert_same()
     assert (ran, api.requests, result.comparison.after.failures > 0) == ([], [], True)
 
 
@@ -571,3 +568,28 @@ def test_a_hosted_approval_is_repeated_but_never_given_to_a_live_provider(record
 
     rerun(agent, session).assert_same()
     assert "nobody has given" in rerun(agent, session, model="live", tools=[tool.name], answers={"refund": ""}).stopped
+
+
+@pytest.mark.parametrize("who", ["caller", "instructions"])
+def test_a_callers_error_is_repeated_but_a_mended_agent_differs(api, store, model, refund, ran, who):
+    def instructions(context, agent):
+        if who == "instructions" and ran:
+            raise ConnectionResetError("the settings are gone")
+        return "Be brief."
+
+    async def read():
+        async with EventSinkSession("s", store).run_streamed(agent, "Refund.") as result:
+            async for _ in result.stream_events():
+                pass
+            raise ConnectionResetError("the customer left")
+
+    agent = Agent("a", instructions=instructions, model=model(), tools=[refund()])
+    api.script.append(Reply(calls=(ONE,)))
+    with pytest.raises(ConnectionResetError):
+        asyncio.run(read())
+    ran.clear()
+
+    result = rerun(agent, store.session("s"))
+
+    assert result.stopped == (None if who == "caller" else "the agent made a request that the recording lacks.")
+    assert (bool(result.differences), ran) == (who == "instructions", [])

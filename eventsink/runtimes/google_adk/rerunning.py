@@ -84,7 +84,7 @@ async def _driver(app: App, state: Mapping[str, Any], options: Mapping[str, Any]
     from eventsink.runtimes.google_adk.serving import AdkRerun
 
     service, records = EventSinkSessionService(run.sink), run.recorded_events
-    service._serving = AdkRerun(run)  # noqa: SLF001
+    serving = service._serving = AdkRerun(run)  # noqa: SLF001
     plugins = [EventSinkPlugin(), *(each for each in app.plugins if not isinstance(each, EventSinkPlugin))]
     runner = Runner(app=app.model_copy(update={"plugins": plugins}), session_service=service)
     owners = (each.metadata.get("adk_user") for each in records if isinstance(each, SessionUpdated) and each.metadata)
@@ -102,6 +102,8 @@ async def _driver(app: App, state: Mapping[str, Any], options: Mapping[str, Any]
                 pass
             ended = await service.get_session(app_name=app.name, config=None, **ids)
             message, delta = _recorded_answer(run, ended) if ended else None, None
+            if not message and (later := serving.later_results(turn)):
+                message, delta = later[0], deltas.get(later[1])
 
     yield run_turn
 

@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from google.adk.agents import InvocationContext, LlmAgent
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.agents.context import Context
 from google.adk.events import EventActions
 from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.computer_use.computer_use_toolset import ComputerUseToolset
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from google.adk.tools.transfer_to_agent_tool import TransferToAgentTool
 from google.genai.types import Content, FinishReason
 
-from eventsink.events import ToolCall
+from eventsink.events import Event, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.recording.requests import RunningRequest
 from eventsink.rerun.hosted import hosted_tools
-from eventsink.rerun.matching import Rerun
-from eventsink.rerun.script import ScriptedResponse
+from eventsink.rerun.matching import Rerun, StandIn
+from eventsink.rerun.script import ScriptedResponse, ScriptedTurn
 from eventsink.runtimes.google_adk.history import parts_of, saved_values
+
+# These agents call models and tools out of ADK's sight. They go by name, since each needs a package of its own.
+_UNSERVED_AGENTS = {"AntigravityAgent", "LangGraphAgent", "ManagedAgent", "RemoteA2aAgent"}
 
 
 class AdkRerun:
@@ -32,10 +36,29 @@ class AdkRerun:
         self._rerun = rerun
         self._outcomes = {each["result"]: each for each in saved_values(rerun.recorded_events, "outcome")}
         self._questions = {each["call"]: each for each in saved_values(rerun.recorded_events, "question")}
+        self._later = _sent_by_the_application(rerun.recorded_events)
+        self._long_running: dict[str, str] = {}  # the new id of each such call, by its recorded one
+        rerun.set_aside({each.uuid for results in self._later for each in results})
 
-    def check_agent(self, agent: object) -> None:
-        if getattr(agent, "code_executor", None) and not self._rerun.is_tool_live("code_executor"):
-            self._rerun.stop("the code_executor would run code for real. Remove it, or name it in tools=[...].")
+    def check_agent(self, agent: BaseAgent) -> None:
+        if getattr(agent, "code_executor", None):
+            self._rerun.require_live("code_executor", "the code_executor would run code")
+        if any(isinstance(each, ComputerUseToolset) for each in getattr(agent, "tools", ())):
+            self._rerun.require_live("computer", "the ComputerUseToolset would start its computer")
+        if _is_unserved(agent):
+            self._rerun.require_live(agent.name, f"the agent {agent.name} would run")
+
+    def later_results(self, turn: ScriptedTurn) -> tuple[Content, str] | None:
+        """Return the turn's next message with results of long-running calls, and the uuid of its first result."""
+        for at, results in enumerate(self._later):
+            if results[0].uuid in turn.results and all(each.tool_call_id in self._long_running for each in results):
+                del self._later[at]
+                content = Content.model_validate({"role": "user", "parts": [parts_of(each)[0] for each in results]})
+                for part, result in zip(content.parts or (), results, strict=True):
+                    assert part.function_response
+                    part.function_response.id = self._long_running[result.tool_call_id]
+                return content, results[0].uuid
+        return None
 
     def responses(
         self, request: RunningRequest, tools: list[Json], settings: Json, is_branch: bool
@@ -48,13 +71,19 @@ class AdkRerun:
 
     async def result(self, tool: BaseTool, call: ToolCall, tool_context: Context, context: InvocationContext) -> Any:
         rerun = self._rerun
-        if isinstance(tool, TransferToAgentTool | SetModelResponseTool):  # these only steer the run
-            return None
-        if isinstance(tool, AgentTool) and self._enters(tool, call):
-            return None
+        if type(tool).run_async.__module__.startswith("google.adk."):  # a subclass's own code may act for real
+            if isinstance(tool, TransferToAgentTool | SetModelResponseTool):  # these only steer the run
+                return None
+            if isinstance(tool, AgentTool) and self._enters(tool, call):
+                return None
         if (said := await self._confirm(tool, call, tool_context)) is not None:
             return said
-        if (stand_in := rerun.answer(call)) is None:
+        made = rerun.recorded_call(call) if tool.is_long_running else None
+        is_silent = made and not made.results and not rerun.is_tool_live(call.name)
+        stand_in = StandIn(None, {}) if is_silent else rerun.answer(call)  # ADK makes no result of an empty dict
+        if made:
+            self._long_running[made.call.id], made.served = call.id, max(made.served, 1)
+        if stand_in is None:
             return None
         if stand_in.result is None:
             return {"result": None} if stand_in.value is None else stand_in.value  # None would let the tool run
@@ -73,7 +102,7 @@ class AdkRerun:
 
     def _enters(self, tool: AgentTool, call: ToolCall) -> bool:
         """Return whether to run a tool's agent. One that is not an `LlmAgent` may be remote, and so act for real."""
-        if not type(tool).run_async.__module__.startswith("google.adk."):  # a subclass's own code may act for real
+        if _is_unserved(tool.agent):
             return False
         if not isinstance(tool.agent, LlmAgent):
             return bool(tool.include_plugins and self._rerun.recorded_call(call)) and self._rerun.enters_subagent(call)
@@ -97,6 +126,19 @@ class AdkRerun:
         if made.decision:
             self._rerun.stop(f"{call.name} needed approval in the recording, and is now called without.")
         return None
+
+
+def _is_unserved(agent: object) -> bool:
+    return any(each.__name__ in _UNSERVED_AGENTS for each in type(agent).__mro__)
+
+
+def _sent_by_the_application(records: list[Event]) -> list[list[ToolResult]]:
+    """Return the results in each message with which the application answered long-running calls."""
+    events = saved_values(records, "event")
+    calls = {call_id for event in events for call_id in event.get("long_running_tool_ids", ())}
+    results = {each.uuid: each for each in records if isinstance(each, ToolResult) and each.tool_call_id in calls}
+    messages = (map(str, event["parts"]) for event in events if event.get("author") == "user")
+    return [sent for parts in messages if (sent := [results[each] for each in parts if each in results])]
 
 
 def _repeat_actions(recorded: Json, tool_context: Context) -> None:

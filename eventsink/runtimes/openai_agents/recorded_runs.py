@@ -17,6 +17,7 @@ from eventsink.formats.common.openai_responses import to_items
 from eventsink.rerun.errors import recorded_exception
 from eventsink.runtimes.openai_agents.model import FAILURE_EVENTS
 from eventsink.runtimes.openai_agents.pauses import STANDING_DECISION
+from eventsink.runtimes.openai_agents.run import CALLER_RAISED
 
 PATIENCE = 1.0  # seconds
 
@@ -30,6 +31,7 @@ class RecordedRun:
         standing: The ids of the calls that were decided with `always_approve` or `always_reject`.
         needs_stream: Whether a request failed in a way that only a stream can.
         was_cut: Whether a request or a tool was interrupted.
+        caller_raised: Whether the run's error came from the code that read its stream.
         lost_reply: Whether the SDK never saved the last reply.
         cancel: Cancels the new run.
     """
@@ -41,6 +43,7 @@ class RecordedRun:
     hosted_decisions: dict[str, Json] = field(default_factory=dict)
     needs_stream: bool = False
     was_cut: bool = False
+    caller_raised: bool = False
     tool_errors: set[str | None] = field(default_factory=set)
     lost_reply: bool = False
     ending: SessionFinished | None = None
@@ -53,7 +56,7 @@ class RecordedRun:
     @property
     def was_cancelled(self) -> bool:
         """This is true if the caller ended the run. What a guardrail or a tool cuts short, it will cut short again."""
-        is_cut = self.ending and (self.ending.status == "interrupted" or self.was_cut)
+        is_cut = self.ending and (self.ending.status == "interrupted" or self.was_cut or self.caller_raised)
         return bool(is_cut) and not isinstance(self.error, AgentsException | EventSinkError)
 
     async def cancel_here(self) -> NoReturn:
@@ -86,6 +89,8 @@ class RecordedRun:
                 self.lost_reply = True
             case Custom() if event.name == STANDING_DECISION:
                 self.standing.add(event.data["tool_call_id"])
+            case Custom() if event.name == CALLER_RAISED:
+                self.caller_raised = True
             case SessionFinished():
                 self.ending = event
                 self.was_cut |= bool(event.error) and event.error in self.tool_errors

@@ -8,11 +8,11 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from agents import Agent, ModelResponse, RunResult, RunResultStreaming, Tool
+from agents import Agent, AgentsException, ModelResponse, RunResult, RunResultStreaming, Tool
 from agents.tool_context import ToolContext
 
 from eventsink.errors import SessionDeletedError
-from eventsink.events import Event, Message, ToolCall
+from eventsink.events import Custom, Event, Message, ToolCall
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import as_item, is_call, to_event, tool_call
 from eventsink.recording.audit import ToolTimer
@@ -27,6 +27,8 @@ from eventsink.runtimes.openai_agents.unseen import UnseenSpend
 from eventsink.session.history import ContextEvent
 
 T = TypeVar("T")
+
+CALLER_RAISED = "caller_raised"  # the custom event for an error of the code that read a run's stream
 
 # A run shares one usage object with its subagents, so that object's identity says which run a hook belongs to.
 _runs: dict[int, AgentsRun] = {}
@@ -232,6 +234,9 @@ class AgentsRun:
             if not self.is_over:  # as it is if only the wait for its last step was cancelled
                 step.add(*self.history.withheld(), *self._close_lane(None, error))
                 self.spend.reconcile(step)
+                is_foreign = isinstance(error, Exception) and not isinstance(error, AgentsException)
+                if is_foreign and self.calls.were_cancelled:
+                    step.add(Custom(name=CALLER_RAISED))
                 self._finish(step, error)
 
         await self.step(work)

@@ -11,12 +11,14 @@ from strands import Agent
 
 from eventsink.disk.filesystem import PathLike
 from eventsink.events.codec import Redact
+from eventsink.extras import require_names
 from eventsink.recording.recorder import RunRecorder
 from eventsink.rerun.driver import RunTurn, drive
 from eventsink.rerun.options import Mode, RerunOptions
 from eventsink.runtimes.strands.hooks import AgentHooks
 from eventsink.runtimes.strands.lane import AgentLane, concerns
 from eventsink.runtimes.strands.messages import CODEC, PROGRAM, split, to_item
+from eventsink.runtimes.strands.serving import check_agent
 from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
 
@@ -56,6 +58,7 @@ async def rerun(
         InvalidArgumentError: The session is from another runtime, or holds only its usage.
         DamagedLogError: The session is damaged.
     """
+    require_names("strands-agents", "strands:Agent._background_tasks")
     choices = RerunOptions(model, tools, live_from_turn, answers, ignore, redact, store)
     return await drive(partial(_driver, agent), session, PROGRAM, [PROGRAM], choices)
 
@@ -69,6 +72,7 @@ async def _driver(agent: Agent, run: Rerun) -> AsyncIterator[RunTurn]:
     lane = hooks.lane = hooks.own_lane = AgentLane(agent, recorder, repeat=False, rerun=run)
 
     async def run_turn(turn: ScriptedTurn) -> None:
+        check_agent(run, agent)
         prompt = split([to_item(turn.prompt)])[0]["content"]
         while prompt:
             prompt = _responses(run, lane, (await agent.invoke_async(prompt)).interrupts or ())

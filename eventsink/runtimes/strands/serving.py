@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from strands import Agent
 from strands.middleware import ExecuteToolContext, ToolResultEvent
@@ -11,7 +11,16 @@ from eventsink.events import ToolCall
 from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import calls_of, split, to_item
 
+if TYPE_CHECKING:
+    from eventsink.rerun.matching import Rerun
+
 _RAISED_BY_HOOKS = ("v1:before_", "v1:middleware_")
+
+
+def check_agent(rerun: Rerun, agent: Agent) -> None:
+    """Stop at an agent with background tasks, since one can start its tool after the rerun has let go of the agent."""
+    if agent._background_tasks:  # noqa: SLF001
+        rerun.require_live("background_tasks", f"a background task of {agent.name} could run its tool")
 
 
 def stand_in(lane: AgentLane, context: ExecuteToolContext, call: ToolCall) -> ToolResultEvent | None:
@@ -20,7 +29,8 @@ def stand_in(lane: AgentLane, context: ExecuteToolContext, call: ToolCall) -> To
         return None
     made = (each for message in lane.agent.messages[-1:] for each in calls_of(message))
     call = next((each for each in made if each.id == call.id), call)  # a hook may have changed the arguments
-    if isinstance(getattr(context.tool, "agent", None), Agent) and rerun.enters_subagent(call):
+    if (subagent := _subagent(context.tool)) and rerun.enters_subagent(call):
+        check_agent(rerun, subagent)
         return None
     if (recorded := rerun.recorded_call(call)) and recorded.decision and not rerun.is_tool_live(call.name):
         for answer in recorded.decision.native or ():
@@ -36,3 +46,9 @@ def stand_in(lane: AgentLane, context: ExecuteToolContext, call: ToolCall) -> To
         result = split([to_item(served.result)])[0]["content"][0]["toolResult"]
     result["toolUseId"] = call.id
     return ToolResultEvent(result, served.error)
+
+
+def _subagent(tool: Any) -> Agent | None:
+    """Return the agent of a tool that only runs it. Any other tool that holds an agent may act for real."""
+    is_plain = type(tool).stream.__module__.startswith("strands.agent.")
+    return tool.agent if is_plain and isinstance(tool.agent, Agent) else None
