@@ -36,6 +36,8 @@ def _was_refused(error: BaseException) -> bool:
     status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
     if status is None and isinstance(response := getattr(error, "response", None), dict):  # as botocore has it
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if status == 500 and type(error).__module__.startswith("litellm."):  # it says so of a lost connection too
+        return False
     return is_refusal(status, type(error).__name__)
 
 

@@ -29,6 +29,7 @@ from eventsink.events import (
     Usage,
     new_uuid,
 )
+from eventsink.events.usage_reading import NOT_RECORDED
 from eventsink.events.values import Json
 from eventsink.projections.state import SessionState
 from eventsink.recording import pauses
@@ -225,6 +226,16 @@ class Step:
             state, is_raised = request.internals, isinstance(error, BaseException)
             found = request_status(error, state.has_output or bool(usage)) if is_raised else "error"  # type: ignore[arg-type]
             self.add(*state.failure_events(status or found, _text_of(error), usage))
+
+    def mark_unrecorded(self, what: str, **fields: Any) -> None:
+        """Mark the session's cost as a lower bound, for a request that is billed and cannot be recorded.
+
+        Args:
+            what: What made the request, such as `"the title"`. The note has it, and it must not quote the conversation.
+            fields: Fields of the `Usage`, such as its `model`.
+        """
+        note = f"The adapter for {self._run.program or 'this program'} {NOT_RECORDED} {what}"
+        self.add(Usage(lower_bound=True, note=note, **self._lane | fields))
 
     def start_tool(self, call: ToolCall, *, is_listed: bool = False, **fields: Any) -> RunningTool:
         """Make sure that a tool's call is on record. Run the tool only after the step.

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from ledger_api import TEXT, Reply
 from services import PHONE, REFUND, assert_exact, failure_of, turn
-from services.google_adk import OWNER, GoogleAdkService, runner_of, send
+from services.google_adk import OWNER, GoogleAdkService, gemini, runner_of, send
 
 from eventsink import (
     AlreadyResumedError,
+    Budget,
     InvalidArgumentError,
     MaskedArgumentsError,
     Message,
@@ -303,16 +306,66 @@ def test_a_single_turn_subagent_shares_the_main_lane_and_is_rerun(adk, service, 
 
 
 def test_a_compaction_is_billed(adk, service, store, api):
-    from google.adk.apps.app import EventsCompactionConfig
-
-    config = EventsCompactionConfig(compaction_interval=1, overlap_size=0)
-    runner = runner_of(service.agent(), service.sessions(), events_compaction_config=config)
-    asyncio.run(send(runner, "Hello."))
+    asyncio.run(send(runner := compacting(service), "Hello."))
 
     assert len(api.ledger) == 2
     assert_exact(store, api)
     with pytest.raises(InvalidArgumentError, match="compaction"):
         rerun(adk, service, runner.app)
+
+
+def compacting(service, **config):
+    from google.adk.apps.app import EventsCompactionConfig
+
+    config = EventsCompactionConfig(**{"compaction_interval": 1, "overlap_size": 0} | config)
+    return runner_of(service.agent(), service.sessions(), events_compaction_config=config)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_each_compaction_is_on_record_in_its_own_session_before_it_is_sent(service, store, api, is_named):
+    from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+
+    async def chat():
+        for session_id in (ID, "other"):
+            api.on_request = lambda session_id=session_id: seen.append(len(store.session(session_id).requests()))
+            await send(runner, "Hello.", session_id=session_id)
+
+    runner, seen = compacting(service, summarizer=LlmEventSummarizer(gemini(api.url)) if is_named else None), []
+    asyncio.run(chat())
+
+    assert (seen, store.session(ID).meta.status) == ([1, 2, 1, 2], "completed")
+    assert loaded(service).events[-1].actions.compaction.compacted_content.parts[0].text == ANSWER
+    assert_exact(store, api)
+
+
+def test_a_compaction_in_the_middle_of_a_run_is_on_record(service, store, api):
+    async def chat():
+        for _ in range(2):
+            api.script = [REFUND]
+            await send(runner, "Refund me. " * 500)
+
+    runner = compacting(service, compaction_interval=99, token_threshold=10, event_retention_size=1)
+    asyncio.run(chat())
+
+    agents = [each.request.agent for each in store.session(ID).requests()]
+    assert (agents[:3], len(agents)) == (["clerk", "compaction", "clerk"], len(api.ledger))
+    assert_exact(store, api)
+
+
+def test_a_budget_refuses_a_compaction_and_the_turn_stands(service, store, api):
+    with SessionPersistenceSink(store) as sink, Budget(store, sink.bus, "0.000001", enforce=True):
+        service.store = sink
+        asyncio.run(send(compacting(service), "Hello."))
+
+    assert (len(api.requests), store.session(ID).meta.status) == (1, "completed")
+    assert_exact(store, api)
+
+
+def test_a_compaction_that_breaks_off_marks_the_cost(service, store, api):
+    api.script = [Reply(), Reply(breaks="drop")]
+    asyncio.run(send(compacting(service), "Hello."))
+
+    assert (len(api.ledger), store.costs().total.lower_bound_requests) == (2, 1)
 
 
 def test_claude_is_billed_as_claude(service, store, api, monkeypatch):
@@ -326,6 +379,57 @@ def test_claude_is_billed_as_claude(service, store, api, monkeypatch):
 
     assert [row.keys["provider"] for row in store.costs("provider").rows] == ["anthropic"]
     assert_exact(store, api)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["openai/gpt-4o", "anthropic/claude-sonnet-4-5"])
+def test_a_model_behind_litellm_is_exact_or_marked(service, store, api, monkeypatch, name, stream):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or its import downloads prices
+    pytest.importorskip("litellm")
+    from google.adk.models.lite_llm import LiteLlm
+
+    def ask():
+        model = LiteLlm(model=name, api_base=api.url + "/v1" * is_openai, api_key="none", max_retries=0)
+        return send(runner_of(service.agent(model=model), service.sessions()), "Hi.", stream=stream)
+
+    is_openai, api.script = name.startswith("openai"), [Reply(), Reply(status=403)]
+    asyncio.run(ask())
+    assert failure_of(ask())
+    assert_exact(store, api)
+    api.script = [Reply(breaks="drop"), Reply(has_usage=not is_openai)]
+    assert failure_of(ask())
+    asyncio.run(ask())
+
+    assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (3, 1 + is_openai)
+
+
+@pytest.mark.parametrize("answer", ["zeros", "estimate", "lost connection"])
+def test_what_litellm_makes_up_marks_the_cost(service, store, answer):
+    """LiteLLM is too heavy to install for every run of the tests, so this model acts as the test above has seen it."""
+    from google.adk.models import BaseLlm, LlmResponse
+    from google.genai.types import ModelContent
+
+    class Client:
+        async def acompletion(self):
+            if answer == "lost connection":
+                raise type(
+                    "InternalServerError", (Exception,), {"__module__": "litellm.exceptions", "status_code": 500}
+                )
+            return SimpleNamespace(chunks=[SimpleNamespace(usage=None)] if answer == "estimate" else None)
+
+    class Lite(BaseLlm):
+        llm_client: object
+
+        async def generate_content_async(self, llm_request, stream=False):
+            await self.llm_client.acompletion()
+            counts = dict.fromkeys(["prompt_token_count", "total_token_count"], 35 if answer == "estimate" else 0)
+            yield LlmResponse(content=ModelContent("Hi."), usage_metadata=counts)
+
+    with pytest.raises(Exception, match=r"^$") if answer == "lost connection" else nullcontext():
+        say(service, service.agent(model=Lite(model="openai/gpt-4o", llm_client=Client())), "Hi.")
+
+    assert (store.costs().total.lower_bound_requests, store.costs().total.input_tokens) == (1, 0)
 
 
 def test_the_service_alone_counts_responses_and_the_plugin_alone_says_what_it_lacks(service, store, api):
@@ -392,6 +496,7 @@ def test_an_agent_tool_without_plugins_marks_the_cost(service, store, api):
     say(service, service.agent("desk", tools=[AgentTool(service.agent("refunds"), include_plugins=False)]), "Go.")
 
     assert (len(api.ledger), store.costs().total.lower_bound_requests) == (3, 1)
+    assert [each.cause for each in store.costs().unpriced] == ["not_recorded"]
 
 
 def test_a_tier_that_adk_drops_marks_the_cost(service, store, api, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from ledger_api import TEXT, Reply
@@ -234,6 +235,96 @@ def test_an_agent_inside_a_tool_is_recorded_with_the_hook(store, api, service):
     assert_exact(store, api)
     rerun(service.agent(tools=[clerk]), store, tools=["clerk"]).assert_same()
     assert len(api.ledger) == 4
+
+
+PAIR = [{"name": "left"}, {"name": "right"}]
+IN_TURN = {"task": "Pay.", "nodes": PAIR, "edges": [{"from_node": "left", "to_node": "right"}]}
+
+
+def with_own_tool(service, name):
+    return service.agent(tools=[getattr(import_module(f"strands.vended_tools.{name}"), name)])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "agents"),
+    [("subagent", {"task": "Pay."}, 1), ("swarm", {"task": "Pay.", "agents": PAIR}, 1), ("graph", IN_TURN, 2)],
+)
+def test_the_agents_that_strands_own_tools_build_have_lanes(store, api, service, ran, name, arguments, agents):
+    api.script = [Reply(tool=name, calls=(arguments,)), REFUND]
+    with_own_tool(service, name)("Refund me.")
+
+    assert (len(api.ledger), len(store.session("ticket").lanes()), outcomes(store)) == (
+        3 + agents,
+        1 + agents,
+        ["ok", "ok"],
+    )
+    assert_exact(store, api)
+    rerun(with_own_tool(service, name), store, tools=[name]).assert_same()
+    rerun(with_own_tool(service, name), store).assert_same()
+    assert (ran, len(api.ledger)) == ([PHONE], 3 + agents)
+
+
+def test_the_second_agent_of_a_graph_resumes_in_its_own_lane(store, api, service, ran):
+    from strands import tool
+    from strands.vended_tools.graph import graph
+
+    @tool(context=True)
+    def pay(tool_context):
+        """Pay."""
+        ran.append(tool_context.interrupt("sure"))
+
+    api.script = [Reply(tool="graph", calls=(IN_TURN,)), Reply(), Reply(tool="pay", calls=({},))]
+    service.agent(tools=[graph, pay])("Pay.")
+    service.agent(tools=[graph, pay])(answers(service.manager().pending_interrupts()))
+
+    session = store.session("ticket")
+    assert [len(session.context(lane.agent_id)) for lane in session.lanes()] == [4, 2, 4]
+    assert (ran, session.calls_awaiting_approval(), outcomes(store)) == (["yes"], [], ["ok", "ok"])
+    assert_exact(store, api)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_plugins_own_model_is_billed_or_marked(store, api, service, is_wrapped):
+    from strands.vended_plugins.goal import GoalLoop, JudgeConfig
+
+    manager, model = service.manager(), http_model("anthropic", api.url)
+    goal = GoalLoop("Be polite.", judge=JudgeConfig(manager.recorded(model) if is_wrapped else model), max_attempts=1)
+    api.script = [Reply(), Reply(tool="JudgeOutcome", calls=({"passed": True},))]
+    service.agent(session_manager=manager, plugins=[goal])("Hello.")
+
+    total = store.costs().total
+    assert (len(api.ledger), total.requests, total.lower_bound_requests) == (2, 2, int(not is_wrapped))
+
+
+def test_a_subagent_with_its_own_session_marks_neither(store, api, service):
+    from eventsink.runtimes.strands import EventSinkSessionManager
+
+    clerk = service.agent(name="clerk", session_manager=EventSinkSessionManager("clerk", store))
+    api.script = [ASK_CLERK]
+    service.agent(tools=[clerk.as_tool(preserve_context=True)])("Refund me.")
+
+    assert (len(api.ledger), store.session("clerk").meta.cost.requests) == (3, 1)
+    assert_exact(store, api)
+
+
+def test_the_extraction_of_memories_is_billed(store, api, service):
+    from strands.memory import MemoryManager
+
+    class Notes:
+        name, description, max_search_results, writable, extraction = "notes", "Notes.", 3, True, True
+
+        async def search(self, query, options=None):
+            return []
+
+        async def add(self, content, metadata=None):
+            pass
+
+    agent = service.agent(memory_manager=MemoryManager(stores=[Notes()]))
+    for prompt in ("I am Ada.", "I like tea."):
+        agent(prompt)
+
+    assert len(api.ledger) == 4
+    assert_exact(store, api)
 
 
 def test_a_call_that_a_hook_edits_is_audited_once(store, api, service, ran):

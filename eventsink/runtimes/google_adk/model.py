@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
-from google.adk.agents import InvocationContext
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
@@ -20,30 +20,42 @@ from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
 from eventsink.runtimes.google_adk.history import CODEC, pieces_of
 from eventsink.runtimes.google_adk.run import AdkRun
-from eventsink.runtimes.google_adk.usage import model_settings, provider_of, usage_of
+from eventsink.runtimes.google_adk.usage import LiteLlmClientTap, model_settings, provider_of, usage_of
 from eventsink.runtimes.loop.parameters import request_fields
 
 
-async def recorded_responses(
-    run: AdkRun, context: InvocationContext, model: BaseLlm, llm_request: LlmRequest, stream: bool = False
+def with_recorded_requests(model: BaseLlm, run: AdkRun, agent: str | None, branch: str | None = None) -> Any:
+    return copy_with(model, generate_content_async=partial(_recorded_responses, model, run, agent, branch))
+
+
+def copy_with(original: Any, **members: Any) -> Any:
+    """Return a copy of one of ADK's pydantic objects, with `members` in place of its own fields or methods."""
+    vars(copy := original.model_copy()).update(members)
+    return copy
+
+
+async def _recorded_responses(
+    model: BaseLlm, run: AdkRun, agent: str | None, branch: str | None, llm_request: LlmRequest, stream: bool = False
 ) -> AsyncGenerator[LlmResponse, None]:
     """Yield a stream's pieces as they come, and whole responses only once they are stored, since tools then run."""
-    agent, name = getattr(context.agent, "name", None), llm_request.model or model.model
+    name = llm_request.model or model.model
     fields = request_fields({"config": llm_request.config.model_copy(update={"http_options": None})})
-    fields |= {"provider": provider_of(model, name), "agent": agent, "native": context.branch and {"agent": agent}}
+    fields |= {"provider": provider_of(model, name), "agent": agent, "native": branch and {"agent": agent}}
     whole: list[LlmResponse] = []
     usage: list[Usage] = []
+    if tap := LiteLlmClientTap(vars(model)["llm_client"]) if "llm_client" in vars(model) else None:
+        model = copy_with(model, llm_client=tap)
 
     def start(step: Step) -> RunningRequest:
         return step.start_request(name, sent=_sent(llm_request, step.internals.conversation.items), **fields)
 
     def fail(error: BaseException, step: Step) -> None:
         step.fail_request(request, error)
-        if not isinstance(error, Exception) and not context.branch:  # ADK tells no plugin of a cancelled run
+        if not isinstance(error, Exception) and not branch:  # ADK tells no plugin of a cancelled run
             run.finish(step, error)
 
     def finish(step: Step) -> None:
-        replies = run.early[agent, context.branch] = []
+        replies = run.early[agent, branch] = []
         for response in whole:
             for call in response.get_function_calls():
                 call.id = call.id or f"adk-{new_uuid()}"  # with this prefix, ADK keeps the id from the model
@@ -52,13 +64,12 @@ async def recorded_responses(
             replies += [step.add_message(item, **own) for item, is_item in pieces_of(response.content) if is_item]
         is_cut = stream and not any(each.finish_reason for each in whole)
         counted = [each.replace(lower_bound=True, note=BROKE_OFF) for each in usage] if is_cut else usage
-        step.finish_request(request, counted or None, [each.uuid for each in replies])
+        is_reported = counted and not (tap and tap.has_estimated)
+        step.finish_request(request, counted if is_reported else None, [each.uuid for each in replies])
 
     request, run.has_ended = await run.recorder.step_async(start), False
     try:
-        served = run.serving and run.serving.responses(
-            request, fields["tools"], model_settings(model), bool(context.branch)
-        )
+        served = run.serving and run.serving.responses(request, fields["tools"], model_settings(model), bool(branch))
         async with aclosing(served or model.generate_content_async(llm_request, stream=stream)) as responses:
             async for response in responses:
                 usage = usage_of(response, model, llm_request) or usage

@@ -16,16 +16,15 @@ from google.adk.tools.base_tool import BaseTool
 from google.genai.types import Content, FunctionResponse
 
 from eventsink.errors import InvalidArgumentError
-from eventsink.events import ToolCall, Usage
+from eventsink.events import ToolCall
 from eventsink.events.values import Json
 from eventsink.extras import UnsupportedVersionError
 from eventsink.recording.step import Step
+from eventsink.runtimes.google_adk.compaction import record_compactions
 from eventsink.runtimes.google_adk.history import OF_A_NODE, lasting, saved
-from eventsink.runtimes.google_adk.model import recorded_responses
+from eventsink.runtimes.google_adk.model import copy_with, with_recorded_requests
 from eventsink.runtimes.google_adk.run import AdkRun
 from eventsink.runtimes.google_adk.sessions import run_of
-
-_UNSEEN = "ADK hides the requests of an AgentTool that has include_plugins=False"
 
 # Inside a tool, this is its run, the id of that run's ADK session and the id of its call.
 _caller: ContextVar[tuple[AdkRun, str, str] | None] = ContextVar("adk_caller", default=None)
@@ -43,17 +42,11 @@ class EventSinkPlugin(BasePlugin):
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         """Begin the run of `invocation_context`."""
-        run, compaction = _run(invocation_context), invocation_context.events_compaction_config
+        run = _run(invocation_context)
         if run.lane and not run.has_begun:
             prompt = AdkEvent(author="user", content=invocation_context.user_content or Content())
             await self.on_event_callback(invocation_context=invocation_context, event=prompt)
         run.has_begun, run.sees_requests = True, invocation_context.live_request_queue is None
-        if compaction:
-            default = getattr(invocation_context.agent, "root_agent", None)
-            summarizer = compaction.summarizer
-            run.summarizer = (
-                getattr(summarizer, "_llm", None) if summarizer else getattr(default, "canonical_model", None)
-            )
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: AdkEvent) -> None:
         """Store a subagent's `event`, since its `invocation_context` has a session service of its own."""
@@ -61,8 +54,9 @@ class EventSinkPlugin(BasePlugin):
             await run.recorder.step_async(lambda step: run.store_event(step, event, invocation_context.session))
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        """Record that the run of `invocation_context` has ended."""
+        """Record that the run of `invocation_context` has ended. ADK may then compact its events."""
         await (run := _run(invocation_context)).recorder.step_async(run.finish)
+        record_compactions(run, invocation_context, getattr(invocation_context.agent, "root_agent", None))
 
     async def on_run_error_callback(self, *, invocation_context: InvocationContext, error: Exception) -> None:
         """Record that the run of `invocation_context` has failed with `error`."""
@@ -83,10 +77,11 @@ class EventSinkPlugin(BasePlugin):
         async def recorded_model(readonly_context: Any) -> Any:
             model = await agent.canonical_model_async(readonly_context)
             asking = _invocation(readonly_context)
-            return _copy_with(model, generate_content_async=partial(recorded_responses, _run(asking), asking, model))
+            return with_recorded_requests(model, _run(asking), getattr(asking.agent, "name", None), asking.branch)
 
+        record_compactions(run, context, agent)
         callbacks = [*agent.canonical_before_tool_callbacks, _start_tool]
-        context.agent = _copy_with(agent, canonical_model_async=recorded_model, before_tool_callback=callbacks)
+        context.agent = copy_with(agent, canonical_model_async=recorded_model, before_tool_callback=callbacks)
 
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
         """Refuse `llm_request` if ADK has not kept the copy of the agent in `callback_context`."""
@@ -133,9 +128,7 @@ async def _start_tool(tool: BaseTool, args: Json, tool_context: Context) -> Json
         running.restart_timer()
     served = await run.serving.result(tool, call, tool_context, context) if run.serving else None
     if served is None and isinstance(tool, AgentTool) and not tool.include_plugins:
-        await run.recorder.step_async(
-            lambda step: step.add(Usage(lower_bound=True, note=_UNSEEN, **step.internals.lane))
-        )
+        await run.recorder.step_async(lambda step: step.mark_unrecorded("an AgentTool with include_plugins=False"))
     return served
 
 
@@ -188,8 +181,3 @@ def _invocation(context: Context) -> InvocationContext:
 
 def _is_recorded(agent: object) -> bool:
     return isinstance(agent, LlmAgent) and _start_tool in agent.canonical_before_tool_callbacks
-
-
-def _copy_with(original: Any, **members: Any) -> Any:
-    vars(copy := original.model_copy()).update(members)
-    return copy

@@ -31,7 +31,7 @@ class AdkRun:
         early: The replies and results that are stored, and that ADK has yet to make events of, by agent or call id.
         subagents: The runs inside this one's tools, by the ids of their own ADK sessions.
         sees_requests: Whether the plugin records the requests. If not, usage is taken from the events.
-        summarizer: The model that compacts the history, if that is known.
+        billed_summaries: The ids of the compactions' events whose requests are on record.
     """
 
     recorder: RunRecorder
@@ -41,7 +41,7 @@ class AdkRun:
     has_begun: bool = False
     has_ended: bool = False
     sees_requests: bool = False
-    summarizer: Any = None
+    billed_summaries: set[str] = field(default_factory=set)
     tools: dict[str, RunningTool] = field(default_factory=dict)
     early: dict[tuple[str | None, ...], list[Message | ToolResult]] = field(default_factory=dict)
     subagents: dict[str, AdkRun] = field(default_factory=dict)
@@ -56,8 +56,8 @@ class AdkRun:
         waiting = {*event.actions.requested_tool_confirmations, *event.actions.requested_auth_configs}
         pieces = pieces_of(event.content, waiting)
         parts = [self._store_item(step, piece, event, is_prompt) if is_item else piece for piece, is_item in pieces]
-        if event.usage_metadata and (event.actions.compaction or not self.sees_requests):
-            step.add(*usage_of(event, self.summarizer if event.actions.compaction else None, **step.internals.lane))
+        if not (event.id in self.billed_summaries if event.actions.compaction else self.sees_requests):
+            step.add(*usage_of(event, None, **step.internals.lane))
         if not self.lane:
             envelope = event.model_dump(mode="json", exclude_defaults=True, exclude_none=True, exclude={"content"})
             step.add(saved("event", envelope | {"role": event.content and event.content.role, "parts": parts}))

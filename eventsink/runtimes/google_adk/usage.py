@@ -27,8 +27,9 @@ def provider_of(model: BaseLlm | None, name: str | None) -> str | None:
 def usage_of(
     response: LlmResponse, model: BaseLlm | None, request: LlmRequest | None = None, **fields: Any
 ) -> list[Usage]:
-    if (counts := response.usage_metadata) is None:
-        return []
+    counts = response.usage_metadata
+    if counts is None or not (counts.total_token_count or counts.prompt_token_count or counts.candidates_token_count):
+        return []  # LiteLLM gives zeros where the provider has said nothing
     name = response.model_version or (model.model if model else None)
     fields |= {"model": name, "provider": provider_of(model, model.model if model and "/" in model.model else name)}
     if isinstance(model, Gemini):
@@ -43,6 +44,23 @@ def usage_of(
     read, output = counts.cached_content_token_count or 0, max(total - sent, 0)
     fields = marked(fields, _dropped_fees(model, request, written))
     return [usage_from(sent=sent, read=read, written=written, output=output, reasoning=thoughts, **fields)]
+
+
+class LiteLlmClientTap:
+    """This stands in for the client of a `LiteLlm`, which estimates the counts of a stream that reports none."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._response: Any = None
+
+    async def acompletion(self, **arguments: Any) -> Any:
+        self._response = await self._client.acompletion(**arguments)
+        return self._response
+
+    @property
+    def has_estimated(self) -> bool:
+        chunks = getattr(self._response, "chunks", None) or ()  # as the provider sent them
+        return bool(chunks) and not any(getattr(getattr(each, "usage", None), "total_tokens", 0) for each in chunks)
 
 
 def model_settings(model: BaseLlm | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ require_names(
     "strands-agents",
     "strands:Agent._aux_model",
     "strands:Agent.add_middleware",
+    "strands.agent.invocation_context:InvocationContext.usage_by_model",
     "strands.models._provider_name:_model_key",
 )
 

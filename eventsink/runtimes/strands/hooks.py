@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from itertools import chain, count
+from collections.abc import Callable
 from typing import Any
 
 from strands import Agent
@@ -27,11 +25,9 @@ from eventsink.runtimes.strands.lane import AgentLane
 from eventsink.runtimes.strands.messages import calls_of, split, to_event
 from eventsink.runtimes.strands.requests import Stream, auxiliary_model, record_request, with_recorded_summaries
 from eventsink.runtimes.strands.serving import stand_in
+from eventsink.runtimes.strands.subagents import CallingTool, calling_tool
 
 _FIRST, _LAST = -1000, 1000  # the orders of hooks that run before and after everyone else's
-
-# Inside a tool, this has the tool's lane and the ids for the lanes of its subagents.
-_caller: ContextVar[tuple[AgentLane, Iterator[str]] | None] = ContextVar("eventsink_strands_caller", default=None)
 
 
 class EventSinkSubagent(HookProvider):
@@ -51,7 +47,7 @@ class AgentHooks:
     def __init__(self, registry: HookRegistry) -> None:
         self.own_lane: AgentLane | None = None
         self.lane: AgentLane | None = None
-        self._has_middleware = False
+        self._has_middleware = self._records_memory = False
         self._own_aux_model: list[Any] = []
         self._models: tuple[Model, Model] | None = None  # the agent's own, and what stands in for it
         self._tools: dict[str, RunningTool] = {}
@@ -78,17 +74,24 @@ class AgentHooks:
 
     async def _begin(self, event: Any) -> None:
         agent, self.lane = event.agent, self.own_lane
-        if (caller := _caller.get()) and (caller[0].rerun or not self.own_lane):
-            parent, lane_id = caller[0], next(caller[1])
-            run = parent.run.subagent(lane_id, agent.name)
-            self.lane = AgentLane(agent, run, lane_id, repeat=parent.repeat, rerun=parent.rerun)
+        if (caller := calling_tool.get()) and (caller.lane.rerun or not self.own_lane):
+            self.lane = caller.lane_for(agent)
         if lane := self.lane:
-            await lane.begin()
+            await lane.begin(event.invocation_context)
+            self._latest_lane = lane
+            self._record_memory_extraction(agent)
             self._own_aux_model = self._own_aux_model or [agent._aux_model]  # noqa: SLF001 - None follows its model
             agent.aux_model = auxiliary_model(lambda: lane, self._own_aux_model[0] or agent.model)
             if agent.context_manager and not self._models:
                 self._models = agent.model, with_recorded_summaries(lambda: lane, agent.model)
                 agent.model = self._models[1]
+
+    def _record_memory_extraction(self, agent: Agent) -> None:
+        """A memory manager keeps the `aux_model` that the agent was built with, and uses it after invocations too."""
+        coordinator: Any = getattr(agent.memory_manager, "_coordinator", None)
+        if (model := getattr(coordinator, "_default_model", None)) and not self._records_memory:
+            self._records_memory = True
+            coordinator._default_model = auxiliary_model(lambda: self._latest_lane, model, in_background=True)  # noqa: SLF001
 
     async def _end(self, event: Any) -> None:
         if self._own_aux_model:
@@ -125,8 +128,8 @@ class AgentHooks:
         if isinstance(subagent := getattr(context.tool, "agent", None), Agent):
             AgentHooks.of(subagent.hooks)
         tool.restart_timer()
-        outer, has_result = _caller.get(), False
-        _caller.set((lane, chain([call.id], (f"{call.id}.{number}" for number in count(2)))))
+        outer, has_result = calling_tool.get(), False
+        calling_tool.set(CallingTool(lane, call.id, lambda agent: AgentHooks.of(agent.hooks)))
         try:
             if served := stand_in(lane, context, call):
                 has_result = True
@@ -136,7 +139,7 @@ class AgentHooks:
                 has_result |= isinstance(event, ToolResultEvent)
                 yield event
         finally:
-            _caller.set(outer)
+            calling_tool.set(outer)
             if not has_result:  # it has paused or was cancelled, and may be run again
                 lane.run.release_tool(tool)
 

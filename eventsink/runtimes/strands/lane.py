@@ -17,6 +17,7 @@ from eventsink.events.values import Json
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.runtimes.strands.messages import PROGRAM, answered_call, calls_of, join, split
+from eventsink.runtimes.strands.unseen import InvocationTotals
 
 if TYPE_CHECKING:
     from eventsink.rerun.matching import Rerun
@@ -41,6 +42,7 @@ class AgentLane:
         self.initial = agent.take_snapshot(preset="session")
         self.inherited, self.counted_calls = len(split(agent.messages)) if lane_id else 0, set[str]()
         self.pause: Interrupt | None = None
+        self.totals = InvocationTotals(None)
         self.is_running = self._expects_prompt = self._must_claim = False
         self._stored_items: list[Json] = []
         self._stored_state: Json | None = None
@@ -60,7 +62,7 @@ class AgentLane:
         self.agent.load_snapshot(snapshot)
         self.agent.messages = join(items) or self.agent.messages
 
-    async def begin(self) -> None:
+    async def begin(self, invocation_context: Any) -> None:
         """Begin an invocation, from the stored session if anyone else has changed or deleted that."""
         is_resumed = self._interrupt_state()["activated"]
         if self.id is None:
@@ -73,11 +75,14 @@ class AgentLane:
             self.pause = await asyncio.to_thread(self.run.reader.pending_interrupt, self.id)
         self.is_running, self._expects_prompt, self._must_claim = True, not is_resumed, bool(self.pause)
         self._claiming = asyncio.Lock()
+        await self._mark_unseen_models()  # work in the background may have outlasted the last invocation
+        self.totals = InvocationTotals(invocation_context)
 
     async def end(self, error: BaseException | None) -> None:
         """End an invocation. One that failed before it could claim its pause leaves the pause to others."""
         state = self._interrupt_state()
         self.is_running = False
+        await self._mark_unseen_models()
         if not (error and self._must_claim):
             self.pause = await self.step(lambda step: self._finish(step, error, state)) or (
                 self.pause if error else None
@@ -133,6 +138,16 @@ class AgentLane:
             answers = [each for each in interrupts if each["response"] is not None and concerns(each["id"], call_id)]
             fields: Json = step.internals.lane | {"native": answers, "native_format": PROGRAM}
             step.add(*[Approval(tool_call_id=call_id, decision=decision, reason=reason, **fields)] if answers else [])
+
+    async def _mark_unseen_models(self) -> None:
+        """Mark the cost if Strands has counted more than is on record, as for a model that a plugin holds."""
+
+        def mark(step: Step) -> None:
+            for model in models:
+                step.mark_unrecorded("a model that was not wrapped with recorded()", model=model)
+
+        if models := self.totals.take_unseen_models():
+            await self.run.step_async(mark)
 
     def _fields(self, at: int, item: Json) -> Json:
         ids = [answered_call(item), *(call.id for call in calls_of(item))] if self.counted_calls else []

@@ -11,9 +11,9 @@ from strands.middleware import InvokeModelContext, ModelStopReason
 from strands.models import Model
 
 from eventsink.errors import EventSinkError
-from eventsink.events import Usage, new_uuid
-from eventsink.events.usage_reading import NOT_RECORDED
+from eventsink.events import new_uuid
 from eventsink.events.values import Json
+from eventsink.recording.overriding import overriding
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.runtimes.strands.lane import AgentLane
@@ -35,7 +35,7 @@ async def record_request(lane: AgentLane, context: InvokeModelContext, send: Cal
         call.start(step, None if sent == items else parts, tools, context.system_prompt)
 
     await lane.step(start)
-    async for event in send(context.replace(model=_overriding(context.model, stream=call.stream))):
+    async for event in send(context.replace(model=overriding(context.model, stream=call.stream))):
         if isinstance(event, ModelStopReason):
             message: Any = event.message
             message |= call.served  # Strands adds the next two later, which would look like an edit
@@ -44,14 +44,14 @@ async def record_request(lane: AgentLane, context: InvokeModelContext, send: Cal
         yield event
 
 
-def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model) -> Model:
+def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model, *, in_background: bool = False) -> Model:
     """Return `model` such that each request, as for a summary, is recorded in a lane of its own."""
 
     async def stream(messages: Any, tool_specs: Any = None, system_prompt: Any = None, **options: Any) -> Stream:
         lane = find_lane()
         call = StreamedRequest(lane, run := lane.run.subagent(new_uuid(), "auxiliary"), model)
         sent = [*map(to_event, split(messages))]
-        if lane.is_running:
+        if lane.is_running and not in_background:
             await lane.step(lane.save)  # the summary is about to replace these messages
         await run.step_async(lambda step: call.start(step, sent, _definitions(tool_specs), system_prompt))
         async with aclosing(call.stream(messages, tool_specs, system_prompt, **options)) as chunks:
@@ -66,24 +66,26 @@ def auxiliary_model(find_lane: Callable[[], AgentLane], model: Model) -> Model:
             yield event
 
     async def summarize(*arguments: Any, **options: Any) -> Any:
-        if model.model_info.capabilities.server_side_summary:  # this request does not go through `stream`
+        if is_unseen := model.model_info.capabilities.server_side_summary:  # it does not go through `stream`
             await mark_unseen(find_lane(), "a summary by the provider")
-        return await _overriding(model, stream=stream).summarize(*arguments, **options)
+        summary = await overriding(model, stream=stream).summarize(*arguments, **options)
+        if is_unseen and summary.usage:  # one mark is enough
+            find_lane().totals.add_recorded(ResponseMeter(model).model_id, summary.usage)
+        return summary
 
-    return _overriding(model, stream=stream, structured_output=structured_output, summarize=summarize)
+    return overriding(model, stream=stream, structured_output=structured_output, summarize=summarize)
 
 
 def with_recorded_summaries(find_lane: Callable[[], AgentLane], model: Model) -> Model:
     """Return an agent's `model` such that the summaries which a context manager asks of it are auxiliary requests."""
-    return _overriding(model, summarize=auxiliary_model(find_lane, model).summarize)
+    return overriding(model, summarize=auxiliary_model(find_lane, model).summarize)
 
 
 async def mark_unseen(lane: AgentLane, request: str) -> None:
     """Mark the cost as a lower bound before a request that cannot be recorded. A rerun stops, as it has no reply."""
     if lane.rerun:
         lane.rerun.stop(f"{request} would ask the real model.")
-    usage = Usage(lower_bound=True, note=f"Strands' adapter {NOT_RECORDED} {request}")
-    await lane.run.step_async(lambda step: step.add(usage.replace(**step.internals.lane)))
+    await lane.run.step_async(lambda step: step.mark_unrecorded(request))
 
 
 class StreamedRequest:
@@ -91,6 +93,7 @@ class StreamedRequest:
 
     def __init__(self, lane: AgentLane, run: RunRecorder, model: Model) -> None:
         self._rerun, self._run, self._model, self._meter = lane.rerun, run, model, ResponseMeter(model)
+        self._totals = lane.totals
         self.served: Json = {}
         self._was_sent = False
 
@@ -113,6 +116,8 @@ class StreamedRequest:
             async with aclosing(self._served() or self._sent(*arguments, **options)) as chunks:
                 async for chunk in chunks:
                     self._meter.see(chunk)
+                    if counts := chunk.get("metadata", {}).get("usage"):
+                        self._totals.add_recorded(self._meter.model_id, counts)
                     usage = self._meter.usage() if "metadata" in chunk or "messageStart" in chunk else None
                     text = chunk.get("contentBlockDelta", {}).get("delta", {}).get("text", "")
                     self.request.progress(text, usage[0] if usage else None)
@@ -131,7 +136,7 @@ class StreamedRequest:
             return tap
 
         names = [name for name in ("format_chunk", "_format_chunk") if hasattr(self._model, name)]
-        model = _overriding(self._model, **{name: tapped(getattr(self._model, name)) for name in names})
+        model = overriding(self._model, **{name: tapped(getattr(self._model, name)) for name in names})
         async for chunk in model.stream(*arguments, **options):
             yield chunk
 
@@ -161,11 +166,3 @@ def _definitions(specs: Any) -> list[Json]:
         {"name": each["name"], "description": each["description"], "parameters": each["inputSchema"].get("json")}
         for each in specs or ()
     ]
-
-
-def _overriding(model: Model, **methods: Callable[..., Any]) -> Model:
-    """Return a model that shares the class and attributes of `model`, except `methods`. Other agents keep theirs."""
-    own = {name: staticmethod(method) for name, method in methods.items()}
-    twin: Model = object.__new__(type(type(model).__name__, (type(model),), own))
-    twin.__dict__ = model.__dict__
-    return twin

@@ -10,7 +10,7 @@ from strands.models._provider_name import _model_key
 
 from eventsink.errors import InvalidEventError
 from eventsink.events import Usage
-from eventsink.events.usage_reading import read_usage, usage_from
+from eventsink.events.usage_reading import NOT_RECORDED, read_usage, usage_from
 from eventsink.events.values import Json
 
 # By a class's name: the form of the provider's usage, and the provider unless Strands knows better.
@@ -20,7 +20,7 @@ _CLASSES = {
     "OpenAIModel": ("openai", "openai"),
     "OpenAIResponsesModel": ("openai-responses", "openai"),
 }
-_UNSEEN_FEES = "Strands does not report the fees of tools that the provider runs"
+_UNSEEN_FEES = f"Strands {NOT_RECORDED} tools that the provider runs"
 
 
 class ResponseMeter:
@@ -41,6 +41,7 @@ class ResponseMeter:
         known = (_CLASSES[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in _CLASSES)
         (api, usual), (provider, self.model) = next(known, ("", None)), _model_key(model)
         self._api: str = api
+        self.model_id = self.model  # as Strands names it
         self.provider = "aws" if provider == "bedrock" else provider or usual
         if provider == "litellm" and self.model:
             prefix, _, name = self.model.partition("/")
