@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
 from eventsink.errors import SessionNotFoundError, StorageUnavailableError
-from eventsink.events import ContextSet, Event, SideEffect, ToolResult
+from eventsink.events import ContextSet, Event, SideEffect, ToolResult, hash_arguments
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.state import SessionState
 from eventsink.recording.channel import Channel
 from eventsink.recording.items import CallKey, Codec, ItemEntry, ItemList, key_of
+from eventsink.recording.request_fields import Sent
 from eventsink.session.context import context_backward
 from eventsink.session.engine import Engine
 from eventsink.session.history import ContextEvent, without_synthetic_calls
@@ -65,6 +67,19 @@ class Conversation(ItemList):
         """If the lane could not be read, leave its order to a later step, which will know the stored uuids."""
         events = super().set_items(items, matches, make)
         return [event for event in events if not isinstance(event, ContextSet)] if self._is_unread else events
+
+    def sent(self, items: Sequence[Json], digest: Callable[[Json], str] = hash_arguments) -> list[Sent]:
+        """Describe a request's `items` for `Step.start_request`. Items with the same `digest` count as the same."""
+        stored = self.items
+        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(items, stored, strict=False)))
+        places: defaultdict[str, deque[int]] = defaultdict(deque)
+        for at in range(same, len(stored)):
+            places[digest(stored[at])].append(at)
+        sent: list[Sent] = [range(same)]
+        for item in items[same:]:
+            found = places[digest(item)]
+            sent.append(range(at := found.popleft(), at + 1) if found else self.codec.to_event(item))
+        return sent
 
     def note_written(self, state: SessionState | None) -> None:
         """Note that the list has been written. Without a `state` it went to a backlog, and is read again later."""

@@ -139,6 +139,7 @@ class RunRecorder:
                 for each in unsent:
                     self._channel.emit_now(each)
                 self.internals.release_marks()
+        step.internals.start_timers()
 
     async def step_async(self, work: Callable[[Step], T], *, strict: bool = False) -> T:
         """Call `work` with a `Step` on a worker thread, as `step` would with `strict`, and return its result.
@@ -165,10 +166,12 @@ class RunRecorder:
 
         stored = asyncio.ensure_future(store())
         try:
-            return await asyncio.shield(stored)
+            result = await asyncio.shield(stored)
         except asyncio.CancelledError:
             stored.add_done_callback(lambda _: self._abandon(*stored_steps) if stored_steps else None)
             raise
+        stored_steps[0].start_timers()
+        return result
 
     def release_tool(self, tool: RunningTool) -> None:
         """Say that `tool` has stopped without a result, as one does that pauses, so that its call may be run again."""

@@ -54,6 +54,7 @@ class StepInternals:
         engine: The session, or None if a lenient sink could not lock it.
         lane: The `agent_id` and `agent` of the step's events.
         tools: The calls that the step has marked as running.
+        started_tools: The tools whose time counts from when the step has been stored.
         is_claim: Whether the batch claims a pause, and so must be synced before any tool runs.
         reports_failure: Whether the step ends the run with an error, so that it need raise none of its own.
     """
@@ -66,6 +67,7 @@ class StepInternals:
     started: list[RunningRequest] = field(default_factory=list)
     ended: list[RunningRequest] = field(default_factory=list)
     tools: list[CallKey] = field(default_factory=list)
+    started_tools: list[RunningTool] = field(default_factory=list)
     claimed: set[str] = field(default_factory=set)
     is_claim: bool = False
     reports_failure: bool = False
@@ -79,6 +81,10 @@ class StepInternals:
         if self.list_in_memory is None:
             raise InvalidArgumentError("This needs a codec. Give the RunRecorder one, or add the events yourself.")
         return self.list_in_memory
+
+    def start_timers(self) -> None:
+        for tool in self.started_tools:
+            tool.restart_timer()
 
 
 class Step:
@@ -238,7 +244,7 @@ class Step:
         self.add(Usage(lower_bound=True, note=note, **self._lane | fields))
 
     def start_tool(self, call: ToolCall, *, is_listed: bool = False, **fields: Any) -> RunningTool:
-        """Make sure that a tool's call is on record. Run the tool only after the step.
+        """Make sure that a tool's call is on record. Run the tool only after the step, from whose end its time counts.
 
         Args:
             call: The call, with the arguments that the tool will get.
@@ -248,6 +254,10 @@ class Step:
         Raises:
             MaskedArgumentsError: The call was read back from a log in which redaction had changed its arguments.
         """
+        self.internals.started_tools.append(tool := self._store_call(call, is_listed, fields))
+        return tool
+
+    def _store_call(self, call: ToolCall, is_listed: bool, fields: Json) -> RunningTool:
         self.check_arguments(call)
         call = call.model_copy(update={"side_effect": call.side_effect or self._run.side_effects.get(call.name)})
         conversation, state, fields = self.internals.list_in_memory, self.internals.state, self._lane | fields

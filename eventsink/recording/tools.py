@@ -23,7 +23,7 @@ class RunningTool:
         self.restart_timer()
 
     def restart_timer(self) -> None:
-        """Count the tool's time from now, so that the wait for its call to be stored is left out."""
+        """Count the tool's time from now, to leave out a wait that has followed its step."""
         self._timer = ToolTimer(self.call.side_effect, hash_arguments(self.call.arguments))
 
     def audit(self, error: BaseException | None = None) -> Audit:

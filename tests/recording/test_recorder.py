@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -453,3 +454,20 @@ def test_a_context_diff_gives_the_wanted_order(current, wanted):
 
 def test_only_lone_surrogates_are_cleaned():
     assert without_surrogates({"a": ["x\ud83d", "\ud83d\ude00", 1]}) == {"a": ["x\ufffd", "\U0001f600", 1]}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tools_time_leaves_out_the_rest_of_its_step(store, is_async):
+    def start(step):
+        tool = step.start_tool(ToolCall(id="a", name="pay"))
+        time.sleep(0.3)
+        return tool
+
+    run = RunRecorder("timed", store)
+    if is_async:
+        tool = asyncio.run(run.step_async(start))
+    else:
+        with run.step() as step:
+            tool = start(step)
+
+    assert tool.audit().duration.total_seconds() < 0.3

@@ -327,6 +327,18 @@ def test_the_extraction_of_memories_is_billed(store, api, service):
     assert_exact(store, api)
 
 
+def test_a_request_that_middleware_has_shortened_names_its_messages_by_position(store, api, service):
+    from strands.middleware import InvokeModelStage
+
+    agent = service.agent()
+    agent.add_middleware(InvokeModelStage, lambda context, send: send(context.replace(messages=context.messages[-3:])))
+    for prompt in ("One.", "Two.", "Three."):
+        agent(prompt)
+
+    last = store.session("ticket").requests()[-1]
+    assert (last.request.context, last.messages[0].text, len(api.requests[-1]["messages"])) == ([[2, 5]], "Two.", 3)
+
+
 def test_a_call_that_a_hook_edits_is_audited_once(store, api, service, ran):
     from strands.hooks import BeforeToolCallEvent
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -15,10 +14,9 @@ from google.adk.models.llm_response import LlmResponse
 from eventsink.events import Usage, hash_arguments, new_uuid
 from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import Json
-from eventsink.recording.request_fields import Sent
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
-from eventsink.runtimes.google_adk.history import CODEC, pieces_of
+from eventsink.runtimes.google_adk.history import pieces_of
 from eventsink.runtimes.google_adk.run import AdkRun
 from eventsink.runtimes.google_adk.usage import LiteLlmClientTap, model_settings, provider_of, usage_of
 from eventsink.runtimes.loop.parameters import request_fields
@@ -47,7 +45,8 @@ async def _recorded_responses(
         model = copy_with(model, llm_client=tap)
 
     def start(step: Step) -> RunningRequest:
-        return step.start_request(name, sent=_sent(llm_request, step.internals.conversation.items), **fields)
+        items = [item for content in llm_request.contents for item, is_item in pieces_of(content) if is_item]
+        return step.start_request(name, sent=step.internals.conversation.sent(items, _digest), **fields)
 
     def fail(error: BaseException, step: Step) -> None:
         step.fail_request(request, error)
@@ -87,18 +86,6 @@ async def _recorded_responses(
     await run.recorder.step_async(finish)
     for response in whole:
         yield response
-
-
-def _sent(llm_request: LlmRequest, stored: list[Json]) -> Iterator[Sent]:
-    """Yield the place in the context of each item that is sent, or the item itself if ADK has reworded or added it."""
-    places: defaultdict[str, deque[int]] = defaultdict(deque)
-    for at, item in enumerate(stored):
-        places[_digest(item)].append(at)
-    for item, is_item in (piece for content in llm_request.contents for piece in pieces_of(content)):
-        if found := places[_digest(item)]:
-            yield range(at := found.popleft(), at + 1)
-        elif is_item:
-            yield CODEC.to_event(item)
 
 
 def _digest(item: Json) -> str:

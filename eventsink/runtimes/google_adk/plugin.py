@@ -124,8 +124,7 @@ async def _start_tool(tool: BaseTool, args: Json, tool_context: Context) -> Json
     _caller.set((run, context.session.id, call.id))
     if (answer and answer.confirmed) or await tool.check_require_confirmation(args, tool_context) is not True:
         own: Json = {"is_listed": bool(answer), "agent": tool_context.agent_name}
-        running = run.tools[key] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
-        running.restart_timer()
+        run.tools[key] = await run.recorder.step_async(lambda step: step.start_tool(call, **own))
     served = await run.serving.result(tool, call, tool_context, context) if run.serving else None
     if served is None and isinstance(tool, AgentTool) and not tool.include_plugins:
         await run.recorder.step_async(lambda step: step.mark_unrecorded("an AgentTool with include_plugins=False"))

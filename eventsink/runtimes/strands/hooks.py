@@ -127,7 +127,6 @@ class AgentHooks:
             raise
         if isinstance(subagent := getattr(context.tool, "agent", None), Agent):
             AgentHooks.of(subagent.hooks)
-        tool.restart_timer()
         outer, has_result = calling_tool.get(), False
         calling_tool.set(CallingTool(lane, call.id, lambda agent: AgentHooks.of(agent.hooks)))
         try:

@@ -29,10 +29,10 @@ async def record_request(lane: AgentLane, context: InvokeModelContext, send: Cal
 
     def start(step: Step) -> None:
         items, sent = lane.save(step), split(context.messages)
-        parts = [range(at, at + 1) if items[at : at + 1] == [each] else to_event(each) for at, each in enumerate(sent)]
         if lane.id is None:
             step.set_tools(tools)
-        call.start(step, None if sent == items else parts, tools, context.system_prompt)
+        parts = None if sent == items else step.internals.conversation.sent(sent)
+        call.start(step, parts, tools, context.system_prompt)
 
     await lane.step(start)
     async for event in send(context.replace(model=overriding(context.model, stream=call.stream))):
