@@ -18,15 +18,12 @@ from eventsink.runtimes.google_adk.run import AdkRun
 
 def record_compactions(run: AdkRun, context: InvocationContext, agent: object) -> None:
     """Give `context` a summarizer that records. If the app has named none, the model of `agent` summarizes."""
-    if (config := context.events_compaction_config) is None:
+    if (given := context.events_compaction_config) is None:
         return
-    if isinstance(config.summarizer, RecordedSummarizer):  # it is inherited from a calling agent
-        config = config.summarizer.config
+    config = given.summarizer.config if isinstance(given.summarizer, RecordedSummarizer) else given  # a caller's
     if config.summarizer or isinstance(agent, LlmAgent):
         summarizer = RecordedSummarizer(run, config, agent)
-        context.events_compaction_config = context.events_compaction_config.model_copy(
-            update={"summarizer": summarizer}
-        )
+        context.events_compaction_config = given.model_copy(update={"summarizer": summarizer})
 
 
 class RecordedSummarizer(BaseEventsSummarizer):
