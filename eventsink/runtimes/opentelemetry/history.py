@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from eventsink.events import Event, hash_arguments
+from eventsink.events import Event, Message, ToolResult, hash_arguments
 from eventsink.events.base import derived_uuid
 from eventsink.events.values import Json
 from eventsink.recording.channel import Channel
@@ -20,6 +21,14 @@ from eventsink.runtimes.opentelemetry.messages import answered_call
 from eventsink.session.history import ContextEvent
 
 Make = Callable[..., ContextEvent]
+
+
+class SentItems(NamedTuple):
+    """These are a request's instructions and messages. `truncated` names the attributes that were cut short."""
+
+    items: list[Json]
+    identities: list[Json]
+    truncated: list[str]
 
 
 class SpanHistory:
@@ -36,18 +45,36 @@ class SpanHistory:
 
     def record(self, step: Step, span: ReadableSpan) -> list[str]:
         """Make a request's instructions and messages the context, and return the names of those that are truncated."""
+        sent = self.read(span)
+        self._add_missing_results(step)
+        events_for = _truncated_request_events if "input" in sent.truncated else _request_events
+        step.add(*events_for(step.internals.conversation, sent.identities, _maker(step, sent.items, span)))
+        return sent.truncated
+
+    def record_call(self, step: Step, tool: ReadableSpan, request: ReadableSpan) -> None:
+        """Record the messages of a later `request` up to the one that called `tool`, if the context lacks that one."""
+        sent, conversation = self.read(request), step.internals.conversation
+        unknown = (at for at, match in enumerate(conversation.match(sent.identities)) if match is None)
+        replies = ((at, Message(**sent.items[at])) for at in unknown if sent.items[at].get("role") == "assistant")
+        fits = [(fit, at) for at, reply in replies for call in reply.tool_calls if (fit := spans.fit(tool, call))]
+        if fits:
+            step.add(
+                *_request_events(conversation, sent.identities[: max(fits)[1] + 1], _maker(step, sent.items, tool))
+            )
+
+    def read(self, span: ReadableSpan) -> SentItems:
         parts, instructions_are_cut = messages.read_list(spans.attribute(span, "system_instructions"))
         first = messages.to_items([{"role": "system", "parts": parts}], instructions_are_cut)
         is_cut = self._read(spans.attribute(span, "input.messages"))
+        truncated = [name for name, cut in (("input", is_cut), ("instructions", instructions_are_cut)) if cut]
+        return SentItems([*first, *self._items], [*map(self.identity, first), *self._identities], truncated)
 
-        def make(at: int, **fields: Any) -> ContextEvent:
-            item = first[at] if at < len(first) else self._items[at - len(first)]
-            return messages.to_event(item, ts=spans.to_datetime(span.start_time), **fields, **step.internals.lane)
-
-        self._add_missing_results(step)
-        events_for = _truncated_request_events if is_cut else _request_events
-        step.add(*events_for(step.internals.conversation, [*map(self.identity, first), *self._identities], make))
-        return [name for name, cut in (("input", is_cut), ("instructions", instructions_are_cut)) if cut]
+    def synthetic_results(self, step: Step) -> dict[datetime | None, ToolResult]:
+        """Return the lane's stored results whose calls are known from their tool spans alone, by when those began."""
+        events = [*self._channel.reader.lane(step.internals.lane["agent_id"])] if self._channel.stored.exists() else []
+        calls = {event.uuid for event in events if isinstance(event, Message) and event.synthetic}
+        results = (event for event in events if isinstance(event, ToolResult) and event.call_message_uuid in calls)
+        return {result.audit.started_at: result for result in results if result.audit}
 
     def identity(self, item: Json) -> Json:
         """Return an item's identity as it will be after redaction, so that another process can recognise it."""
@@ -61,7 +88,7 @@ class SpanHistory:
     def _add_missing_results(self, step: Step) -> None:
         """Give the latest results their content, where the tools' spans had none and the request shows it."""
         conversation = step.internals.conversation
-        for item in self._items[_up_to_last_reply(self._items) :]:
+        for item in self._items[up_to_last_reply(self._items) :]:
             call_id = answered_call(item) or ""
             known = conversation.results.get((conversation.caller_of(call_id), call_id))
             if known and known.event.content is None and item["content"] is not None:
@@ -85,18 +112,23 @@ class SpanHistory:
         return is_cut
 
 
+def _maker(step: Step, items: Sequence[Json], span: ReadableSpan) -> Make:
+    shared = {"ts": spans.to_datetime(span.start_time), **step.internals.lane}
+    return lambda at, **fields: messages.to_event(items[at], **fields, **shared)
+
+
 def _request_events(conversation: Conversation, items: Sequence[Json], make: Make) -> list[Event]:
     """Return the events that make a request's messages the context.
 
     Messages up to the model's last reply are history, and are matched with stored ones. Messages after it are new, so
     they never match one that the model has already answered.
     """
-    old = _up_to_last_reply(items)
+    old = up_to_last_reply(items)
     if not old:
         return _without_history(conversation, items, make)
     matches = conversation.match(items)
     entries = conversation.entries
-    unanswered = set(entries[_up_to_last_reply(conversation.items) :])
+    unanswered = set(entries[up_to_last_reply(conversation.items) :])
     matches[old:] = [match if match in unanswered else None for match in matches[old:]]
     matched = len(entries) if matches[: len(entries)] == entries else 0
     if unknown := [at for at in range(matched, old) if matches[at] is None and not answered_call(items[at])]:
@@ -125,7 +157,7 @@ def _without_history(conversation: Conversation, items: Sequence[Json], make: Ma
     It is a first request, or it comes from an emitter that leaves the history out.
     """
     known = conversation.items
-    unanswered = known[_up_to_last_reply(known) :]  # results, or the prompts of a request that is tried again
+    unanswered = known[up_to_last_reply(known) :]  # results, or the prompts of a request that is tried again
     events: list[Event] = []
     for at, item in enumerate(items):
         if item in unanswered:
@@ -135,6 +167,6 @@ def _without_history(conversation: Conversation, items: Sequence[Json], make: Ma
     return events
 
 
-def _up_to_last_reply(items: Sequence[Json]) -> int:
+def up_to_last_reply(items: Sequence[Json]) -> int:
     """Return how many items there are up to and including the last assistant message."""
     return next((at + 1 for at in reversed(range(len(items))) if items[at].get("role") == "assistant"), 0)

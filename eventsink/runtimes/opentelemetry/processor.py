@@ -151,12 +151,12 @@ class EventSinkSpanProcessor(SpanProcessor):
                     if not (opened.repeats_a_request or opened.covers_a_request or self._responses.is_repeated(span)):
                         opened.cover()
                         opened.request = SpanRequest(run.lane.history)
-                        self._store(run, _NO_START, _start_request, opened.request, span)
+                        self._store(run, _NO_START, start_request, opened.request, span)
                 elif operation == TOOL and spans.name_in(span, "tool.name") and not _precedes_its_call(opened, span):
                     opened.call_id = _call_id(span)
-                    self._store(run, _NO_START, _in_step, run.tool_start, span, opened.call_id)
+                    self._store(run, _NO_START, in_step, run.tool_start, span, opened.call_id)
                 elif operation == AGENT and outer is None:
-                    self._store(run, _NO_START, _in_step, Step.resume)
+                    self._store(run, _NO_START, in_step, Step.resume)
 
     def _outer(self, opened: OpenSpan, span: ReadableSpan, named_inside: str | None = None) -> OpenSpan | None:
         """Return the nearest span around this one that is placed, or can be by now."""
@@ -194,13 +194,13 @@ class EventSinkSpanProcessor(SpanProcessor):
             if operation == AGENT:
                 if not opened.has_requests and any(usage.counts(span)):
                     self._warn_of_unread(opened, span)
-                self._store(run, _NO_END, _in_step, run.end, *ended)
+                self._store(run, _NO_END, in_step, run.end, *ended)
             elif operation != TOOL:
                 self._end_of_request(opened, run, ended)
             elif opened.outer and _precedes_its_call(opened, span):
                 opened.outer.tools.append(ended)
             else:
-                self._store(run, _NO_END, _in_step, run.tool_end, span, opened.call_id or _call_id(span), ended.outcome)
+                self._store(run, _NO_END, in_step, run.tool_end, span, opened.call_id or _call_id(span), ended.outcome)
 
     def _run_at_end(self, opened: OpenSpan, span: ReadableSpan) -> SpanRun:
         """Return the run of a span that has ended. Attributes that came late may have changed what it belongs to."""
@@ -227,19 +227,17 @@ class EventSinkSpanProcessor(SpanProcessor):
         if opened.outer and opened.kind == ATTEMPT:
             opened.outer.repeats.clear()  # the client's span for this attempt
         for each in repeats[:earlier]:
-            self._store(run, _NO_END, _end_request, SpanRequest(run.lane.history), *each, False)
+            self._store(run, _NO_END, end_request, SpanRequest(run.lane.history), *each, False)
         if self._responses.is_repeated(span):
             self._withdraw(opened, "another span reports this request")
         else:
-            self._store(
-                run, _NO_END, _end_request, opened.request or SpanRequest(run.lane.history), span, ended.outcome
-            )
+            self._store(run, _NO_END, end_request, opened.request or SpanRequest(run.lane.history), span, ended.outcome)
         for tool in tools:
-            self._store(run, _NO_END, _in_step, run.tool_end, tool.span, _call_id(tool.span), tool.outcome)
+            self._store(run, _NO_END, in_step, run.tool_end, tool.span, _call_id(tool.span), tool.outcome)
 
     def _withdraw(self, opened: OpenSpan, reason: str) -> None:
         if opened.run and opened.request:
-            self._store(opened.run, "a request was not withdrawn", _withdraw_request, opened.request, reason)
+            self._store(opened.run, "a request was not withdrawn", withdraw_request, opened.request, reason)
         opened.request = None
 
     def _end_summaries(self) -> None:
@@ -272,24 +270,24 @@ class EventSinkSpanProcessor(SpanProcessor):
         return chosen or spans.name_in(span, "conversation.id") or opened.conversation_around()
 
 
-def _in_step(run: SpanRun, work: Callable[..., None], *arguments: Any) -> None:
+def in_step(run: SpanRun, work: Callable[..., None], *arguments: Any) -> None:
     with run.recorder.step() as step:
         work(step, *arguments)
 
 
-def _start_request(run: SpanRun, request: SpanRequest, span: ReadableSpan) -> None:
+def start_request(run: SpanRun, request: SpanRequest, span: ReadableSpan) -> None:
     with run.recorder.step() as step:
         started = request.start(step, span)
     request.running = started
 
 
-def _withdraw_request(run: SpanRun, request: SpanRequest, reason: str) -> None:
+def withdraw_request(run: SpanRun, request: SpanRequest, reason: str) -> None:
     if request.running:
         with run.recorder.step() as step:
             step.fail_request(request.running, reason, status="refused")
 
 
-def _end_request(
+def end_request(
     run: SpanRun, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome, with_content: bool = True
 ) -> None:
     """Record the end of a request. If its messages cannot be stored, it is still billed."""

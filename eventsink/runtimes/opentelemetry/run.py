@@ -16,8 +16,6 @@ from eventsink.runtimes.opentelemetry import messages, spans
 from eventsink.runtimes.opentelemetry.history import SpanHistory
 from eventsink.runtimes.opentelemetry.request import SpanRequest
 
-_MADE_UP_BY_ADK = "adk-"  # its messages have other ids for the same calls
-
 
 class SpanLane:
     """A span lane is what stays in memory of a conversation from one run to the next."""
@@ -30,12 +28,16 @@ class SpanRun:
     """A span run follows one agent's run, which `recorder` stores.
 
     It keeps its own open calls, because runs that overlap in one conversation may use the same ids.
+
+    Attributes:
+        next_request: The span of the run's next request, if that is known ahead, as it is in a whole trace.
     """
 
     def __init__(self, lane: SpanLane, recorder: RunRecorder) -> None:
         self.lane, self.recorder = lane, recorder
         self._open: dict[str, RunningTool] = {}
         self._matched: dict[str, str] = {}  # the model's id for each call whose span has another
+        self.next_request: ReadableSpan | None = None
 
     def request_end(
         self, step: Step, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome, with_content: bool
@@ -43,18 +45,23 @@ class SpanRun:
         entries = request.end(step, span, outcome, with_content)
         if spans.operation(span) in spans.CHATS:
             self._open = {call_id: tool for call_id, tool in self._open.items() if not tool.is_listed}
-            self._open |= {call.id: RunningTool(call, e.event.uuid, True) for e in entries for call in e.calls}
+            self._open |= {
+                call.id: RunningTool(call, entry.event.uuid, True)
+                for entry in entries
+                for call in entry.calls
+                if (entry.event.uuid, call.id) not in step.internals.conversation.results  # a late request's may be
+            }
 
     def tool_start(self, step: Step, span: ReadableSpan, call_id: str) -> None:
         """Record a synthetic call for a tool span, unless its call was already written with the model's reply."""
         conversation = step.internals.conversation
-        call_id = self._model_call_id(conversation, span, call_id)
-        if call_id in self._open:
+        if self._find_call(conversation, span, call_id):
             return
-        if (entry := conversation.callers.get(call_id)) and (entry.event.uuid, call_id) not in conversation.results:
-            made = next(call for call in entry.calls if call.id == call_id)  # an earlier run paused before it
-            self._open[call_id] = RunningTool(made, entry.event.uuid, True)
-            return
+        if self.next_request:  # the span of the request that made the call may be missing
+            self.lane.history.record_call(step, span, self.next_request)
+            if self._find_call(conversation, span, call_id):
+                return
+        call_id = self._matched.get(call_id, call_id)
         name = spans.name_in(span, "tool.name") or span.name
         arguments = parsed_arguments(spans.attribute(span, "tool.call.arguments"))
         call = ToolCall(id=call_id, name=name, arguments=arguments, side_effect=conversation.side_effects.get(name))
@@ -87,23 +94,29 @@ class SpanRun:
         ):  # `step.finish` would fail the requests whose spans outlive this one
             step.add(SessionFinished(status=status, error=outcome.error))
 
+    def _find_call(self, conversation: Conversation, span: ReadableSpan, call_id: str) -> bool:
+        """Return whether a tool span's call is on record and waits for a result. If so, it is now open."""
+        call_id = self._model_call_id(conversation, span, call_id)
+        entry = None if call_id in self._open else conversation.callers.get(call_id)
+        if entry and (entry.event.uuid, call_id) not in conversation.results:
+            made = next(call for call in entry.calls if call.id == call_id)  # an earlier run paused before it
+            self._open[call_id] = RunningTool(made, entry.event.uuid, True)
+        return call_id in self._open
+
     def _model_call_id(self, conversation: Conversation, span: ReadableSpan, call_id: str) -> str:
         """Return the id that the model gave a call. A span that lacks it is matched with a waiting call by name."""
-        given = spans.name_in(span, "tool.call.id")
         is_known = call_id in self._matched or call_id in self._open or call_id in conversation.callers
-        if not is_known and (given is None or given.startswith(_MADE_UP_BY_ADK)):
+        if not is_known and spans.model_call_id(span) is None:
             reply = next((entry for entry in reversed(conversation.entries) if entry.calls), None)
-            name, taken = spans.name_in(span, "tool.name") or span.name, self._matched.values()
-            arguments = parsed_arguments(spans.attribute(span, "tool.call.arguments"))
             waiting = [
                 call
                 for call in (reply.calls if reply else ())
-                if call.name == name
-                and call.id not in taken
+                if spans.fit(span, call)
+                and call.id not in self._matched.values()
                 and (conversation.caller_of(call.id), call.id) not in conversation.results
             ]
             if waiting:
-                self._matched[call_id] = next((call for call in waiting if call.arguments == arguments), waiting[0]).id
+                self._matched[call_id] = max(waiting, key=lambda call: spans.fit(span, call)).id
         return self._matched.get(call_id, call_id)
 
     def _add_last_results(self, step: Step, reported: list[Json]) -> None:

@@ -11,9 +11,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
 from eventsink.billing.listings import is_framework
-from eventsink.events import Approval, Audit
+from eventsink.events import Approval, Audit, ToolCall
 from eventsink.events.values import EPOCH, Json
 from eventsink.formats.common.fields import name_or_none
+from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.recording.audit import ExitStatus
 from eventsink.recording.failures import is_refusal
 
@@ -24,6 +25,7 @@ REQUESTS = (*CHATS, EMBEDDINGS, ATTEMPT)
 # A reader sets these attributes: why a request may have cost more, and whether a local cache answered it.
 DOUBT, IS_FREE = "eventsink.reader.doubt", "eventsink.reader.is_free"
 
+_MADE_UP_BY_ADK = "adk-"  # its messages have other ids for the same calls
 _INTERRUPTIONS = ("CancelledError", "KeyboardInterrupt", "SystemExit", "GeneratorExit")
 # This is how Pydantic AI, the OpenAI and Anthropic clients, and Google's client begin the message of an HTTP error.
 _HTTP_STATUS = re.compile(r"(?:status_code: |Error code: |(?=\d{3} [A-Z_]+\.)|(?=\d{3}\Z))(\d{3})\b")
@@ -78,6 +80,21 @@ def stated_provider(span: ReadableSpan) -> str | None:
 def provider(span: ReadableSpan) -> str | None:
     name = stated_provider(span)
     return _PROVIDERS.get(name or "", name)
+
+
+def model_call_id(span: ReadableSpan) -> str | None:
+    """Return the id that the model gave the call of a tool span, if the span has it."""
+    given = name_in(span, "tool.call.id")
+    return None if given is None or given.startswith(_MADE_UP_BY_ADK) else given
+
+
+def fit(span: ReadableSpan, call: ToolCall) -> int:
+    """Return 0 if a tool span cannot be the run of `call`, 1 if only their names agree, and 2 if more does."""
+    if given := model_call_id(span):
+        return 2 if given == call.id else 0
+    if call.name != (name_in(span, "tool.name") or span.name):
+        return 0
+    return 2 if call.arguments == parsed_arguments(attribute(span, "tool.call.arguments")) else 1
 
 
 def to_datetime(nanoseconds: int | None) -> datetime:

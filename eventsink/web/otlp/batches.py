@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
+from eventsink.billing.bill import Bill, Response
+from eventsink.billing.totals import USAGE_TYPES
 from eventsink.delivery import Delivery, HeldSession
 from eventsink.events import Custom, Event
 from eventsink.events.codec import Draft, to_draft
@@ -55,11 +57,10 @@ class RunBatches(Delivery):
     The batch ends with a record that lists its spans, by which a repeat is known.
 
     Attributes:
-        span: The span that is being recorded. If it is None, events are discarded.
+        span: The span that is being recorded.
         has_ended_run: Whether a run has ended since the last commit.
         has_discarded: Whether any event was not stored, so that the processor's memory differs from the log.
         deleted: The sessions that refused this trace, since they were deleted after it began.
-        billed: The spans that gave a usage.
     """
 
     def __init__(self, store: StoreInternals) -> None:
@@ -68,7 +69,7 @@ class RunBatches(Delivery):
         )
         self.span: Json | None = None
         self.has_ended_run = self.has_discarded = False
-        self.deleted, self.billed = set[str](), set[str]()
+        self.deleted = set[str]()
         self._trace_id, self._usages = "", defaultdict[str, Iterator[int]](count)
         self._locks, self._batches = ExitStack(), dict[str, _RunBatch]()
         self._written: set[str] = set()
@@ -104,9 +105,7 @@ class RunBatches(Delivery):
             raise
 
     def write_held(self, held: HeldSession, events: Sequence[Event], *, sync: bool = False) -> None:
-        if self.span is None:
-            self.has_discarded = True
-            return
+        assert self.span
         batch, drafts = self._batches[held.engine.session.id], [to_draft(event) for event in events]
         # A usage outlasts the deletion of its session's text, so its uuid must tell a repeat by itself.
         usages = (draft.fields["uuid"] for draft in drafts if draft.fields["type"] == "usage")
@@ -114,10 +113,15 @@ class RunBatches(Delivery):
         uuids = {uuid: f"otlp:{self._trace_id}:{span_id}:{next(self._usages[span_id])}" for uuid in usages}
         for fields, _ in drafts if uuids else ():
             fields |= {key: uuids[fields[key]] for key in ("uuid", "usage_uuid") if fields.get(key) in uuids}
-        self.billed.update([span_id] if uuids else ())
         batch.drafts += drafts
         batch.spans[span_id] = self.span
         self.has_ended_run |= any(event.type == "session_finished" for event in events)
+
+    def responses(self, session_id: str) -> list[tuple[str, Response]]:
+        """Return a session's responses from this trace, each with the id of the span that it is noted under."""
+        with self.hold(session_id, self.lock_timeout) as held:
+            bill, prefix = Bill.read(held.engine.log)[0], f"{_key(self._trace_id)}:"
+        return [(uuid.split(":")[2], each) for uuid, each in bill.responses.items() if uuid.startswith(prefix)]
 
     def mark_request_running(self, request_uuid: str) -> None:
         """Make no mark, since a request is stored together with its end."""
@@ -153,7 +157,7 @@ class RunBatches(Delivery):
             if not engine.state.meta.text_deleted:
                 self.deleted.add(engine.session.id)
                 return
-            usages = [each for each in batch.drafts if each.fields["type"] == "usage"]
+            usages = [each for each in batch.drafts if each.fields["type"] in USAGE_TYPES]
             new = [each for each in usages if not engine.find(each.fields["uuid"])]
             batch.held.write_drafts(spend_only(new, engine.session), False)
             return

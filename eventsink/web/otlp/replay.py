@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from opentelemetry.sdk.trace import ReadableSpan
 
 from eventsink.diagnostics import warn
 from eventsink.events.values import Json
-from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.runtimes.opentelemetry.exported import is_exported, record_exported
-from eventsink.runtimes.opentelemetry.spans import AGENT, REQUESTS, TOOL
+from eventsink.runtimes.opentelemetry.late import is_shown
+from eventsink.runtimes.opentelemetry.planning import PlanningProcessor
+from eventsink.runtimes.opentelemetry.run import SpanRun
+from eventsink.runtimes.opentelemetry.spans import AGENT, CHATS, operation
 from eventsink.session.spool import ancestry, erased, outline, spans_of
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
 from eventsink.web.otlp.batches import AlreadyFiledError, RunBatches
+from eventsink.web.otlp.late_spans import LateSpans, SpanWrite
 from eventsink.web.otlp.spans import blank, readable, with_logs
 
 
@@ -26,12 +30,11 @@ class TraceReplay:
         self._exports = SessionPersistenceSink(store, strict=True)  # an export's records keep their own uuids
         self._sink = SessionPersistenceSink(store, strict=True)
         self._sink.internals = self._batches = RunBatches(store.internals)
-        self._processor = EventSinkSpanProcessor(self._sink)
+        self._store, self._processor = store, PlanningProcessor(self._sink)
 
     def record(self, trace_id: str, new: Mapping[str, Json], filed: Mapping[str, Json]) -> list[Json]:
         """Record the `new` spans of a trace, and return their outlines. `filed` has those of its earlier spans."""
         self._batches.deleted.clear()
-        self._batches.billed.clear()
         spans, done = {**new, **filed}, set(filed)
         if any("erased" in span for span in spans.values()):
             gone = [id_ for id_ in spans if any("erased" in each for each in ancestry(id_, spans))]
@@ -50,10 +53,7 @@ class TraceReplay:
         if any("position" in each and each["parent"] in filed for each in map(spans.__getitem__, new)):
             warn("log records came after their spans were filed, so their content is missing", trace=trace_id)
         refused = spans_of(self._batches.deleted, trace_id, kept) if self._batches.deleted else ()
-        billed = self._batches.billed
-        return [
-            erased(spans[id_]) if id_ in refused else outline(spans[id_]) | {"is_billed": id_ in billed} for id_ in new
-        ]
+        return [erased(spans[id_]) if id_ in refused else outline(spans[id_]) for id_ in new]
 
     def sync(self) -> None:
         self._exports.flush()
@@ -64,57 +64,64 @@ class TraceReplay:
         self._sink.close()
 
     def _replay(self, trace_id: str, spans: Mapping[str, Json], done: set[str]) -> None:
-        """Record the spans that are not `done`. The others are replayed to no effect, for the new ones to find."""
+        """Record the spans that are not `done`. The others only decide where those go, and what they are billed."""
         batches = self._batches
-        if batches.has_discarded:
-            self._processor, batches.has_discarded = EventSinkSpanProcessor(self._sink), False
-        if done:
-            done = done | _billed_already(done, spans)
-            spans = {id_: outline(span) if id_ in done else _placed(span, spans, done) for id_, span in spans.items()}
-        parents, started = {span["parent"] for span in spans.values()}, dict[str, Any]()
+        if batches.has_discarded or done:  # what it remembers of the responses would hide the late spans
+            self._processor, batches.has_discarded = PlanningProcessor(self._sink), False
+        planned: Iterable[SpanWrite] = (plan := self._plan(trace_id, spans))
         with batches.trace(trace_id):
-            for span in _starts_and_ends(spans, done):
-                id_ = span["id"]
-                batches.span = None if id_ in done else span
-                if id_ not in started:
-                    # A request or a tool with nothing inside it is recorded in one step, at its end.
-                    is_leaf = id_ not in parents and span["operation"] != AGENT
-                    started[id_] = (blank if is_leaf else readable)(trace_id, span)
-                    self._processor.on_start(started[id_])
-                    continue
-                self._processor.on_end(started[id_] if started[id_].attributes else readable(trace_id, span))
-                self._processor.force_flush()  # it may hold the span back, for a child that it has had already
-                del started[id_]
+            if done or self._follows_a_later_trace(plan):
+                named = {trace_id, *(span["session"] for span in spans.values() if span["session"])}
+                planned = LateSpans(batches, spans, done).writes(plan, {id_ for id_ in named if id_ in self._store})
+            upcoming = _next_requests(plan)
+            for span, write in planned:
+                batches.span, write.run.next_request = span, upcoming.get((write.run, span["id"]))
+                self._processor.perform(write)
                 if batches.has_ended_run:  # the next run may resume this one, and reads the log for that
                     batches.commit()
 
+    def _follows_a_later_trace(self, plan: Sequence[SpanWrite]) -> bool:
+        """Return whether a later turn of the conversation was filed first, with this trace's messages as history."""
+        for span, write in plan:
+            if (request := write.request) and operation(request.span) in CHATS:
+                self._batches.span = span
+                with write.run.recorder.step() as step:
+                    return is_shown(step, request.span)
+        return False
 
-def _billed_already(done: set[str], spans: Mapping[str, Json]) -> set[str]:
-    """Return the ids of the spans whose request has been billed from another span, inside them or around them."""
-    around: dict[str, list[Json]] = {}
-    for id_ in (id_ for id_, span in spans.items() if span["operation"] in REQUESTS):
-        outer = (each for each in reversed(ancestry(id_, spans)[:-1]) if each["operation"])
-        around[id_] = [*takewhile(lambda each: each["operation"] in REQUESTS, outer)]
-    found = {each["id"] for id_ in done & around.keys() for each in around[id_]}
-    for id_ in sorted(around.keys() - done, key=lambda id_: (-spans[id_]["start"], id_)):
-        for outer_span in (each for each in around[id_] if each["id"] in done and each.get("is_billed", True)):
-            ours, theirs = (each["outline"].get("gen_ai.response.id") for each in (spans[id_], outer_span))
-            if ours == theirs if ours and theirs else outer_span["id"] not in found:  # it stands for one request only
-                found |= {id_, outer_span["id"]}
+    def _plan(self, trace_id: str, spans: Mapping[str, Json]) -> list[SpanWrite]:
+        processor, plan = self._processor, list[SpanWrite]()
+        parents, started = {span["parent"] for span in spans.values()}, dict[str, Any]()
+        for span in _starts_and_ends(spans):
+            processor.planned = []
+            if (id_ := span["id"]) not in started:
+                # A request or a tool with nothing inside it is recorded in one step, at its end.
+                is_leaf = id_ not in parents and span["operation"] != AGENT
+                started[id_] = (blank if is_leaf else readable)(trace_id, span)
+                processor.on_start(started[id_])
+            else:
+                processor.on_end(started[id_] if started[id_].attributes else readable(trace_id, span))
+                processor.force_flush()  # it may hold the span back, for a child that it has had already
+                del started[id_]
+            plan += ((span, write) for write in processor.planned)
+        processor.planned = []
+        return plan
+
+
+def _next_requests(plan: Sequence[SpanWrite]) -> dict[tuple[SpanRun, str], ReadableSpan]:
+    """Return, by run and span id, the span of the request that follows each tool."""
+    found, following = dict[tuple[SpanRun, str], ReadableSpan](), dict[SpanRun, ReadableSpan]()
+    for span, write in reversed(plan):
+        if (request := write.request) and operation(request.span) in CHATS:
+            following[write.run] = request.span
+        elif write.tool and write.run in following:
+            found[write.run, span["id"]] = following[write.run]
     return found
 
 
-def _placed(span: Json, spans: Mapping[str, Json], done: set[str]) -> Json:
-    """Move a late tool out of a request that is done, with which the processor would have stored it."""
-    parent = spans.get(span["parent"])
-    if span["operation"] == TOOL and parent and parent["id"] in done and parent["operation"] in REQUESTS:
-        return span | {"parent": parent["parent"]}
-    return span
-
-
-def _starts_and_ends(spans: Mapping[str, Json], first: set[str]) -> Iterator[Json]:
-    """Yield each span before its children and again after them. Siblings go by their start, after those in `first`."""
-    ordered = sorted(spans.values(), key=lambda span: (span["id"] not in first, span["start"], span["end"], span["id"]))
+def _starts_and_ends(spans: Mapping[str, Json]) -> Iterator[Json]:
+    """Yield each span before its children and again after them. Siblings go by their start."""
+    ordered = sorted(spans.values(), key=lambda span: (span["start"], span["end"], span["id"]))
     children, seen = defaultdict[str, list[Json]](list), set[str]()
     for span in ordered:
         children[span["parent"]].append(span)

@@ -20,9 +20,11 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry import emitters, spans
+from eventsink.runtimes.opentelemetry.request import SpanReply
 
 _KINDS = {2: SpanKind.SERVER, 3: SpanKind.CLIENT, 4: SpanKind.PRODUCER, 5: SpanKind.CONSUMER}
 _STATUSES = {1: StatusCode.OK, 2: StatusCode.ERROR}
+_REASONS = "gen_ai.response.finish_reasons"
 _NAMES = re.compile(
     r"gen_ai\.((operation|agent|tool|provider)\.name|(tool\.call|response)\.id|system|\w+\.(model|finish_reasons))"
     r"|.*\.service_tier|error\.type|litellm\.call_id|eventsink\.reader\..*"
@@ -35,6 +37,8 @@ def described(trace_id: str, span: Json) -> Json:
     attributes = (normal and normal.attributes) or {}
     outline = {key: value for key, value in attributes.items() if isinstance(value, int | float) or _is_name(key)}
     outline |= {"gen_ai.conversation.id": session} if session else {}
+    if normal and spans.operation(normal) in spans.CHATS and _REASONS not in outline:
+        outline |= {_REASONS: [reason]} if (reason := SpanReply.of(normal).reason) else {}  # it shows a whole response
     return span | {"session": session, "operation": normal and spans.operation(normal), "outline": outline}
 
 
