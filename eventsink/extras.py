@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from inspect import unwrap
 from pkgutil import resolve_name
 
 from eventsink.errors import EventSinkError
@@ -31,6 +32,7 @@ def require_names(package: str, *names: str) -> None:
     Args:
         package: The name that pip knows, such as `openai-agents`.
         names: Each is `module:name` or `module:Class.name`. A class also has its fields, and what `__init__` sets.
+            `module:function(name)` is a variable, attribute or text that the function's own code must have.
     """
     if missing := [name for name in names if not _exists(name)]:
         from importlib.metadata import version  # slow to import
@@ -42,6 +44,8 @@ def require_names(package: str, *names: str) -> None:
 
 
 def _exists(name: str) -> bool:
+    if name.endswith(")"):
+        return _is_in_code(*name[:-1].split("("))
     module, _, path = name.partition(":")
     owners, _, attribute = path.rpartition(".")
     try:
@@ -49,6 +53,16 @@ def _exists(name: str) -> bool:
     except (ImportError, AttributeError):
         return False
     return hasattr(owner, attribute) or any(attribute in _instance_names(cls) for cls in getattr(owner, "__mro__", ()))
+
+
+def _is_in_code(path: str, name: str) -> bool:
+    try:
+        function = unwrap(resolve_name(path))
+        code = function.__code__
+    except (ImportError, AttributeError):
+        return False
+    is_patched = function.__module__.partition(".")[0] != path.partition(":")[0].partition(".")[0]
+    return is_patched or name in (*code.co_varnames, *code.co_names, *code.co_consts)  # a patch hides the real code
 
 
 def _instance_names(cls: type) -> set[str]:

@@ -1,5 +1,9 @@
+import re
+import sys
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.metadata import version
+from pkgutil import resolve_name
 
 import pytest
 
@@ -27,3 +31,33 @@ def test_methods_fields_and_attributes_of_instances_count_as_present():
 def test_a_missing_name_is_reported_with_the_installed_version(name):
     with pytest.raises(UnsupportedVersionError, match=f"pytest {version('pytest')}, which lacks {name}. Upgrade"):
         require_names("pytest", "pytest:fixture", name)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "package", "function"),
+    [
+        ("langgraph", "langgraph", "langgraph.pregel:Pregel.stream"),
+        ("langgraph", "langgraph", "langgraph.pregel:Pregel.astream"),
+        ("langgraph", "langgraph", "langgraph.pregel._loop:SyncPregelLoop.__enter__"),
+        ("langgraph", "langgraph", "langgraph.pregel._loop:AsyncPregelLoop.__aenter__"),
+        ("langgraph", "langchain-core", "langchain_core.callbacks.manager:_ahandle_event_for_handler"),
+        (
+            "claude_agent_sdk",
+            "claude-agent-sdk",
+            "claude_agent_sdk._internal.transport.subprocess_cli:SubprocessCLITransport._find_bundled_cli",
+        ),
+    ],
+)
+def test_an_adapter_refuses_a_runtime_whose_code_has_moved(monkeypatch, adapter, package, function):
+    import_module(name := f"eventsink.runtimes.{adapter}")
+    monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(resolve_name(function), "__code__", (lambda: None).__code__)
+    with pytest.raises(
+        UnsupportedVersionError, match=re.escape(f"{package} {version(package)}, which lacks {function}")
+    ):
+        import_module(name)
+
+
+def test_a_function_that_another_package_has_patched_is_not_taken_for_changed(monkeypatch):
+    monkeypatch.setattr(pytest, "approx", lambda *arguments: None)
+    assert require_names("pytest", "pytest:approx(expected)") is None

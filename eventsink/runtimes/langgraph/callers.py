@@ -1,6 +1,6 @@
 """This module reads from the call stack two facts that LangGraph and LangChain do not pass to their extensions.
 
-If a later version of either moves its code, nothing is found here, and the adapter does without.
+The package's `__init__.py` checks that their code still has the frames and variables that are looked for here.
 """
 
 from __future__ import annotations
