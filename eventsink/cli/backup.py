@@ -47,6 +47,10 @@ def _print_backup(report: BackupReport) -> None:
         complain(f"{about}{problem.kind.replace('_', ' ')}: {problem.message}")
     for path in report.set_aside:
         say(f"A log was copied afresh. Its earlier copy is kept as {path}.")
+    if report.waiting_spans:
+        say(
+            f"Left out {plural(report.waiting_spans, 'span')} that `serve --otlp` has yet to file. Back up again later."
+        )
     rest = [
         (report.unchanged, f"{plural(report.unchanged, 'session')} had nothing new"),
         (report.deleted, f"{plural(len(report.deleted), 'deletion')} carried over"),

@@ -58,8 +58,10 @@ def serve(
       eventsink serve --import
       eventsink serve --port 8000 --no-open
     """
-    if (usage_only or redact) and not import_:
-        raise InvalidArgumentError("--usage-only and --redact say how to import. Pass --import as well.")
+    if usage_only and not import_:
+        raise InvalidArgumentError("--usage-only says how to import. Pass --import as well.")
+    if redact and not (import_ or otlp):
+        raise InvalidArgumentError("--redact masks what is imported or received. Pass --import or --otlp as well.")
     otlp_token = os.environ.get("EVENTSINK_OTLP_TOKEN", "").strip() if otlp else ""
     if otlp and not (otlp_token and otlp_token.isascii()):
         raise InvalidArgumentError("--otlp needs a secret in $EVENTSINK_OTLP_TOKEN, in ASCII, for exporters to send.")
@@ -67,13 +69,13 @@ def serve(
         port = DEFAULT_PORT  # exporters would not find any other
     store = open_store(context)
     store.internals.backend.changes(keys=["-"])  # a store that cannot be reached ends the command, as it does any other
-    server = _listen(store, host, port, allow_host or [], otlp_token)
+    server = _listen(store, host, port, allow_host or [], otlp_token, redact)
     say(server.address)
     sys.stdout.flush()
     if otlp:
         complain(f"Taking spans at {server.origin}/v1/traces")
-    if otlp and (usage_only or redact):
-        complain("--usage-only and --redact apply to imports. Spans are stored as they come, with their text.")
+    if otlp and usage_only:
+        complain("--usage-only applies to imports. Spans are stored with their text.")
     if not server.is_loopback:
         complain(_WARNING)
     if not no_open:
@@ -85,8 +87,10 @@ def serve(
         server.run()
 
 
-def _listen(store: EventStore, host: str, port: int | None, allowed_hosts: list[str], otlp_token: str) -> WebServer:
+def _listen(
+    store: EventStore, host: str, port: int | None, allowed_hosts: list[str], otlp_token: str, redact: bool
+) -> WebServer:
     if port is None:
         with suppress(EventSinkError):
             return WebServer(store, host, DEFAULT_PORT, allowed_hosts)
-    return WebServer(store, host, port or 0, allowed_hosts, otlp_token)
+    return WebServer(store, host, port or 0, allowed_hosts, otlp_token, redact=redact)

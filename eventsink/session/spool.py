@@ -99,6 +99,10 @@ class SpanSpool:
         """Return whether any waiting span names this session, or has it as its trace id."""
         return any(_concerns(part, {session_id}) for _, part in self._parts(WAITING))
 
+    def count_waiting(self) -> int:
+        """Return how many spans and log records are in no session yet. One that was sent twice counts once."""
+        return len({(part.trace_id, id_) for _, part in self._parts(WAITING) for id_ in part.parents})
+
     def erase(self, session_ids: Collection[str], *, keep_usage: bool) -> None:
         """Erase the spans of these sessions, or with `keep_usage` their text."""
         if not (session_ids and self._documents.names("otlp")):

@@ -25,11 +25,18 @@ _MAX_CONNECTIONS = 500
 class WebServer:
     """A web server takes its port at once, so that its address works as soon as it is printed. Port 0 is any.
 
-    With an `otlp_token`, it also takes spans from whoever has that.
+    With an `otlp_token`, it also takes spans from whoever has that, and masks their secrets if it is to `redact`.
     """
 
     def __init__(
-        self, store: EventStore, host: str, port: int, allowed_hosts: Collection[str] = (), otlp_token: str = ""
+        self,
+        store: EventStore,
+        host: str,
+        port: int,
+        allowed_hosts: Collection[str] = (),
+        otlp_token: str = "",
+        *,
+        redact: bool = False,
     ) -> None:
         self._socket = _listen(host, port)
         bound, port = self._socket.getsockname()[:2]
@@ -43,7 +50,7 @@ class WebServer:
             from eventsink.web.otlp.endpoint import OtlpEndpoint
             from eventsink.web.otlp.filing import TraceFiler
 
-            filer = TraceFiler(store)
+            filer = TraceFiler(store, redact=redact)
             app, self._filing = OtlpEndpoint(app, filer, otlp_token), filer.running()
         config = uvicorn.Config(
             app,

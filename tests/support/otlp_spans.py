@@ -21,7 +21,7 @@ CAPTURES = sorted((Path(__file__).parents[1] / "runtimes/emitters").glob("*.json
 CHAT = {"request.model": "gpt-4o", "provider.name": "openai", "usage.input_tokens": 1000, "usage.output_tokens": 50}
 
 
-def emitted(*conversations, processor=None):
+def emitted(*conversations, processor=None, words="words"):
     """Return the spans of one turn for each id, as they ended: chat, a subagent's chat and agent, tool, chat, agent."""
     provider, exporter, histories = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter(), {}
     for each in filter(None, (SimpleSpanProcessor(exporter), processor)):
@@ -39,7 +39,7 @@ def emitted(*conversations, processor=None):
 
     for number, name in enumerate(conversations):
         history, call = histories.setdefault(name, []), f"call_{number}"
-        text = {"type": "text", "content": f"words of {name} {number}"}
+        text = {"type": "text", "content": f"{words} of {name} {number}"}
         with span("invoke_agent", {"conversation.id": name}):
             ask(history, text, {"type": "tool_call", "id": call, "name": "weather"})
             tool = {"tool.name": "weather", "tool.call.id": call, "tool.call.result": "rain"}

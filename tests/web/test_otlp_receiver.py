@@ -21,11 +21,13 @@ from otlp_spans import CAPTURES, billed, body_of, captured, emitted, file_after,
 from roots import all_bytes, root_of
 
 from eventsink import EventStore
+from eventsink.events.redaction import MASK
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.session.spool import FILED, SpanSpool
 from eventsink.web.otlp import endpoint, filing
 from eventsink.web.otlp.decoding import read_logs
 from eventsink.web.otlp.filing import TraceFiler
+from eventsink.web.otlp.masking import masked
 from eventsink.web.server import WebServer
 
 TOKEN = "a-lasting-secret"
@@ -261,3 +263,55 @@ def test_refusals_say_why_and_whether_to_try_again(store, monkeypatch):
 
 def test_the_command_needs_a_token(cli):
     assert "EVENTSINK_OTLP_TOKEN" in cli("serve", "--otlp", status=2, env={"EVENTSINK_OTLP_TOKEN": ""}).stderr
+
+
+PROMPT, KEY = "Refund order 7.", "sk-proj-" + "A1b2C3d4" * 4
+
+
+@pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.stem)
+def test_redact_keeps_secrets_out_of_the_spool_and_the_session_and_still_knows_repeats(store, tmp_path, path):
+    direct, filer = EventStore(tmp_path / "direct"), TraceFiler(store, redact=True)
+    (changed := tmp_path / path.name).write_text(path.read_text().replace(PROMPT, f"{PROMPT} {KEY} "))
+    spans, logs = captured(changed, direct)
+    assert (KEY.encode() in all_bytes(direct)) == (path.stem != "adk")  # that one has no content
+    for _ in range(2):
+        filer.take(read_logs(encode_logs(logs).SerializeToString(), is_json=False)[0])
+        send(filer, spans)
+        assert KEY.encode() not in all_bytes(store)
+        file_after(filer)
+    assert KEY.encode() not in all_bytes(store)
+    said = [[event.text.replace(KEY, MASK) for event in each.session("chat").context()] for each in (store, direct)]
+    assert (said[0], store.costs().total) == (said[1], direct.costs().total)
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr], ids=["JSON", "Python"])
+def test_redact_masks_values_by_their_names_inside_attributes(write):
+    given = {"arguments": write({"password": "open sesame", "n": 1}), "http.cookie": "a=b", "session.id": KEY}
+    kept = {"arguments": write({"password": MASK, "n": 1}), "http.cookie": MASK, "session.id": KEY}
+    assert masked({"attributes": given})["attributes"] == kept
+
+
+def test_serve_redact_masks_new_spans_and_those_that_were_waiting(store):
+    command = [sys.executable, "-m", "eventsink", "--root", root_of(store), "serve", "--otlp", "--no-open", "--port=0"]
+    environment = os.environ | {"EVENTSINK_OTLP_TOKEN": TOKEN}
+    with subprocess.Popen([*command, "--redact"], env=environment, stdout=subprocess.PIPE) as child:
+        try:
+            export(child.stdout.readline().decode().partition("/?")[0], emitted("chat", words=KEY))
+        finally:
+            child.kill()
+    assert KEY.encode() not in all_bytes(store)
+    send(TraceFiler(store), emitted("other", words=KEY))
+    file_after(TraceFiler(store, redact=True))
+    assert (billed(store), billed(store, "other")) == ([1000] * 3, [1000] * 3)
+    assert KEY.encode() not in all_bytes(store)
+
+
+@pytest.mark.also_on_postgres
+def test_backup_says_how_many_waiting_spans_it_left_out(store, cli, tmp_path):
+    filer, spans = TraceFiler(store), emitted("chat")
+    send(filer, spans)
+    send(filer, spans[:2])
+    assert "Left out 6 spans" in cli("backup", tmp_path / "copy").stdout
+    file_after(filer)
+    report = json.loads(cli("backup", tmp_path / "copy", "--json").stdout)
+    assert (report["waiting_spans"], report["copied"]) == (0, ["chat"])

@@ -40,6 +40,7 @@ class BackupReport:
             its usage, or whose id was used again, is in `copied` too.
         set_aside: The files in which earlier copies were kept, when a log had to be copied afresh.
         problems: Everything that went wrong.
+        waiting_spans: How many spans were left out, because `serve --otlp` had not yet filed them in a session.
     """
 
     copied: set[str] = field(default_factory=set)
@@ -48,6 +49,7 @@ class BackupReport:
     deleted: set[str] = field(default_factory=set)
     set_aside: list[str] = field(default_factory=list)
     problems: list[BackupProblem] = field(default_factory=list)
+    waiting_spans: int = 0
 
     @property
     def ok(self) -> bool:

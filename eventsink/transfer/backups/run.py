@@ -17,6 +17,7 @@ from eventsink.errors import (
     StorageUnavailableError,
 )
 from eventsink.session.backends import is_url
+from eventsink.session.spool import SpanSpool
 from eventsink.session.uncounted import CONFLICTS_CHANGED
 from eventsink.storage.backend import Backend, StoredSession, existing
 from eventsink.store import EventStore
@@ -75,6 +76,8 @@ class _BackupRun:
         with suppress(EventSinkError):  # they tie tombstones to hosts' logs, so they go first too
             copy_lineages(source.documents, target.documents)
         report.deleted |= carry_deletions(tombstones, self._folder, self._replace_copy)
+        with self._noting_failure(None):  # before the logs, so that a span which is filed meanwhile is not missed
+            report.waiting_spans = SpanSpool(source).count_waiting()
         keys = sorted({*source.keys("pending"), *source.keys(), *target.keys()})
         for done, key in enumerate(keys, 1):
             self._copy_session(key)

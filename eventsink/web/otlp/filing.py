@@ -16,6 +16,7 @@ from eventsink.garbage import collecting_seldom
 from eventsink.session.spool import FILED, WAITING, SpanSpool, TracePart, outline, written_at
 from eventsink.store import EventStore
 from eventsink.web.otlp.batches import spans_in_logs
+from eventsink.web.otlp.masking import masked
 from eventsink.web.otlp.replay import TraceReplay
 
 SETTLE_SECONDS = 6.0  # the SDKs send a batch every five seconds
@@ -56,12 +57,13 @@ class _WaitingTrace:
 class TraceFiler:
     """A trace filer files each trace once it is whole and has stopped growing, or has waited too long for a parent.
 
-    All that it knows comes from the spool, so it carries on after a kill, and several may share a store.
+    All that it knows comes from the spool, so it carries on after a kill, and several may share a store. With
+    `redact`, it masks the secrets in spans.
     """
 
-    def __init__(self, store: EventStore) -> None:
+    def __init__(self, store: EventStore, *, redact: bool = False) -> None:
         self._spool, self._replay = SpanSpool(store.internals.backend), TraceReplay(store)
-        self._store = store
+        self._store, self._redact = store, redact
         self._seen: set[str] = set()
         self._waiting: dict[str, _WaitingTrace] = {}
         self._filed: dict[str, tuple[str, ...]] = {}  # the documents that have each trace's outlines
@@ -73,6 +75,8 @@ class TraceFiler:
 
     def take(self, parts: Sequence[TracePart]) -> None:
         """Store spans in the spool, durably. Any thread may call this."""
+        if self._redact:
+            parts = [TracePart.of(part.trace_id, [*map(masked, part.spans())]) for part in parts]
         if parts:
             self._spool.add(WAITING, parts)
             self._waiting_spans += sum(len(part.parents) for part in parts)  # each round counts them afresh
@@ -162,6 +166,8 @@ class TraceFiler:
             try:
                 filed = _spans_in(self._filed.get(trace_id, ()), trace_id, read)
                 spans = _spans_in(trace.documents, trace_id, read)
+                if self._redact:  # a server without it may have taken them
+                    spans = {id_: masked(span) for id_, span in spans.items()}
                 filed = {id_: outline(spans[id_]) for id_ in spans.keys() & in_logs.get(trace_id, ())} | filed
                 if new := {id_: span for id_, span in spans.items() if id_ not in filed}:
                     outlines.append(TracePart.of(trace_id, self._replay.record(trace_id, new, filed)))

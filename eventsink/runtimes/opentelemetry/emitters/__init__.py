@@ -20,7 +20,7 @@ from eventsink.runtimes.opentelemetry.spans import AGENT, ATTEMPT, CHATS, REQUES
 _READERS = (openinference, ai_sdk, openllmetry, litellm)
 _OPERATIONS = (AGENT, TOOL, *REQUESTS)
 _NAMED_BY_OPERATION = ("gcp.vertex.agent", "strands.telemetry.tracer")  # their spans start with no attributes
-_CONVERSATION_IDS = (
+CONVERSATION_IDS = (
     "gen_ai.conversation.id",
     "session.id",
     "traceloop.association.properties.session_id",
@@ -69,7 +69,7 @@ def with_attributes(span: ReadableSpan, attributes: Json) -> ReadableSpan:
 def conversation_id(span: ReadableSpan) -> str | None:
     """Return the conversation or session id that a span of any kind has."""
     attributes = span.attributes or {}
-    values = (attributes[name] for name in _CONVERSATION_IDS if name in attributes)
+    values = (attributes[name] for name in CONVERSATION_IDS if name in attributes)
     return next(filter(None, (name_or_none(str(value) if type(value) is int else value) for value in values)), None)
 
 
