@@ -137,3 +137,22 @@ def test_requests_inside_another_are_billed_alike_in_any_order(tmp_path, counts)
     for at, order in enumerate(permutations(requests)):
         late = delivered(tmp_path / f"{at}", [root], *([span] for span in order), wait=filing.WAIT_SECONDS)
         assert late.costs().total == in_time, at
+
+
+def test_a_late_span_still_corrects_the_bill_of_a_session_whose_text_was_deleted(store):
+    filer, (inner, *rest) = TraceFiler(store), nested_requests([2000], [2000, 1024])
+    send(filer, rest)
+    file_after(filer)
+    store.delete("chat", keep_usage=True)
+    send(filer, [inner])
+    file_after(filer)
+    assert (store.costs().total.requests, store.costs().total.cost_usd) == (1, Decimal("0.00382"))
+
+
+def test_a_call_that_only_its_tool_span_showed_is_counted_once_when_its_request_comes(tmp_path):
+    request, *_, tool, _, agent = emitted("chat")
+    in_time, late = (
+        result(delivered(tmp_path / name, *deliveries))
+        for name, deliveries in [("in-time", [[request, tool, agent]]), ("late", [[tool, agent], [request]])]
+    )
+    assert (late["tool calls"], late["context"]) == (in_time["tool calls"], in_time["context"])

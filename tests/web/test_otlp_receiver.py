@@ -21,6 +21,7 @@ from otlp_spans import CAPTURES, billed, body_of, captured, emitted, file_after,
 from roots import all_bytes, root_of
 
 from eventsink import EventStore
+from eventsink.errors import InvalidArgumentError
 from eventsink.events.redaction import MASK
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.session.spool import FILED, SpanSpool
@@ -225,6 +226,27 @@ def test_the_server_files_protobuf_and_json_and_counts_the_spans_that_it_rejects
         assert answer.json()["partialSuccess"]["rejectedLogRecords"] == "1"
         eventually(lambda: not waiting(store))
     assert (billed(store), billed(store, "ab" * 16)) == ([1000] * 3, [7, 7])
+
+
+@pytest.mark.parametrize(
+    ("value", "tokens"),
+    [({"doubleValue": 7.0}, 7), ({"stringValue": "7"}, 7), ({"stringValue": "many"}, 0), ({"doubleValue": "NaN"}, 0)],
+)
+def test_a_count_of_another_type_is_read_or_else_marked(store, value, tokens):
+    span = json_span("01" * 8)
+    span["attributes"][1]["value"] = value
+    span["attributes"].append({"key": "gen_ai.usage.output_tokens", "value": {"intValue": 5}})
+    body = json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]})
+    (filer := TraceFiler(store)).take(read_spans(body.encode(), is_json=True)[0])
+    file_after(filer)
+    total = store.costs().total
+    assert (total.input_tokens, total.output_tokens, total.lower_bound_requests) == (tokens, 5, int(not tokens))
+
+
+def test_a_value_that_cannot_be_decoded_is_named():
+    span = json_span("01" * 8, attributes=[{"key": "a", "value": {"doubleValue": "N/A"}}])
+    with pytest.raises(InvalidArgumentError, match=r"request: Failed to parse doubleValue field: .*N/A"):
+        read_spans(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}).encode(), is_json=True)
 
 
 def test_refusals_say_why_and_whether_to_try_again(store, monkeypatch):

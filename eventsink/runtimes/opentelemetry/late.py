@@ -10,9 +10,9 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from eventsink.events import Custom, Message, ToolResult, hash_arguments, new_uuid
+from eventsink.events import Custom, Message, ToolCall, ToolResult, hash_arguments, new_uuid
 from eventsink.events.values import Json
-from eventsink.recording.items import ItemEntry, key_of
+from eventsink.recording.items import CallKey, ItemEntry, key_of
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.opentelemetry import messages, spans
@@ -136,7 +136,7 @@ def is_shown(step: Step, span: ReadableSpan) -> bool:
 def audit_result(step: Step, span: ReadableSpan, outcome: spans.SpanOutcome) -> bool:
     """Replace the result that a later request showed of a tool span's call, and return whether there was one."""
     conversation, start = step.internals.conversation, spans.to_datetime(span.start_time)
-    calls = {(entry.event.uuid, call.id): call for entry in conversation.entries for call in entry.calls}
+    calls: dict[CallKey, ToolCall] = {(e.event.uuid, call.id): call for e in conversation.entries for call in e.calls}
     shown = [
         (entry, result, calls[key_of(result)])
         for entry in conversation.entries

@@ -61,6 +61,12 @@ def counts(span: ReadableSpan) -> tuple[int, int]:
     return _count(span, "input_tokens", "prompt_tokens"), _count(span, "output_tokens", "completion_tokens")
 
 
+def as_count(value: Any) -> int | None:
+    """Return the count in an attribute, which some languages and collectors give as a double or as digits."""
+    is_digits = type(value) is str and value.isdecimal() and len(value) < 20
+    return count_or_none(int(value) if is_digits or (type(value) is float and value.is_integer()) else value)
+
+
 def has_cache_counts(span: ReadableSpan) -> bool:
     return any(name.startswith("gen_ai.usage.") and "cache" in name for name in span.attributes or ())
 
@@ -68,6 +74,8 @@ def has_cache_counts(span: ReadableSpan) -> bool:
 def _doubts(span: ReadableSpan, usage: Usage) -> Iterator[str]:
     if doubt := name_or_none((span.attributes or {}).get(spans.DOUBT)):
         yield doubt
+    if any(key.endswith("_tokens") and as_count(value) is None for key, value in (usage.native or {}).items()):
+        yield "the span has a token count that cannot be read"
     if _count(span, "total_tokens") > usage.prompt_tokens + usage.output_tokens:
         yield "the span's total has tokens that its other counts leave out"
     if _count(span, "details.input_audio_tokens") or _count(span, "details.output_audio_tokens"):
@@ -83,7 +91,7 @@ def _doubts(span: ReadableSpan, usage: Usage) -> Iterator[str]:
 
 
 def _count(span: ReadableSpan, *names: str) -> int:
-    return count_or_none(spans.attribute(span, *(f"usage.{name}" for name in names))) or 0
+    return as_count(spans.attribute(span, *(f"usage.{name}" for name in names))) or 0
 
 
 def _tier(span: ReadableSpan, side: str) -> Any:

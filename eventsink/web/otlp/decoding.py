@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ from eventsink.events.values import Json
 from eventsink.session.spool import TracePart
 from eventsink.web.otlp.spans import described
 
+_OUTER_FIELDS = re.compile(r"^(Failed to parse \w+ field: )+(?=Failed)")  # they would crowd out the cause
 _NESTING = {
     ExportTraceServiceRequest: ("resourceSpans", "scopeSpans", "spans"),
     ExportLogsServiceRequest: ("resourceLogs", "scopeLogs", "logRecords"),
@@ -69,7 +71,8 @@ def _parsed(kind: Any, body: bytes, is_json: bool) -> Any:
     try:
         return _from_json(kind, body) if is_json else kind.FromString(body)
     except (DecodeError, ParseError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidArgumentError(f"The body is not an OTLP request: {str(error)[:200]}") from None
+        cause = _OUTER_FIELDS.sub("", str(error))[:200]
+        raise InvalidArgumentError(f"The body is not an OTLP request: {cause}") from None
 
 
 def _from_json(kind: Any, body: bytes) -> Any:

@@ -19,7 +19,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from eventsink.events.values import Json
-from eventsink.runtimes.opentelemetry import emitters, spans
+from eventsink.runtimes.opentelemetry import emitters, spans, usage
 from eventsink.runtimes.opentelemetry.request import SpanReply
 
 _KINDS = {2: SpanKind.SERVER, 3: SpanKind.CLIENT, 4: SpanKind.PRODUCER, 5: SpanKind.CONSUMER}
@@ -36,6 +36,8 @@ def described(trace_id: str, span: Json) -> Json:
     normal, session = emitters.normal_form(given), emitters.conversation_id(given)
     attributes = (normal and normal.attributes) or {}
     outline = {key: value for key, value in attributes.items() if isinstance(value, int | float) or _is_name(key)}
+    # A count may be text. One that cannot be read stays as None, so that its response is still marked.
+    outline |= {key: usage.as_count(value) for key, value in attributes.items() if _is_count(key)}
     outline |= {"gen_ai.conversation.id": session} if session else {}
     if normal and spans.operation(normal) in spans.CHATS and _REASONS not in outline:
         outline |= {_REASONS: [reason]} if (reason := SpanReply.of(normal).reason) else {}  # it shows a whole response
@@ -77,6 +79,10 @@ def _contexts(trace_id: str, span: Json) -> tuple[SpanContext, SpanContext | Non
     trace = int(trace_id, 16)
     parent = SpanContext(trace, int(span["parent"], 16), is_remote=False) if span["parent"] else None
     return SpanContext(trace, int(span["id"], 16), is_remote=False), parent
+
+
+def _is_count(key: str) -> bool:
+    return key.endswith("_tokens") and key.startswith("gen_ai.usage.")
 
 
 @lru_cache(4096)
