@@ -26,7 +26,7 @@ from eventsink.events.redaction import MASK
 from eventsink.runtimes.opentelemetry import EventSinkSpanProcessor
 from eventsink.session.spool import FILED, SpanSpool
 from eventsink.web.otlp import endpoint, filing
-from eventsink.web.otlp.decoding import read_logs
+from eventsink.web.otlp.decoding import read_logs, read_spans
 from eventsink.web.otlp.filing import TraceFiler
 from eventsink.web.otlp.masking import masked
 from eventsink.web.server import WebServer
@@ -245,7 +245,7 @@ def test_a_count_of_another_type_is_read_or_else_marked(store, value, tokens):
 
 def test_a_value_that_cannot_be_decoded_is_named():
     span = json_span("01" * 8, attributes=[{"key": "a", "value": {"doubleValue": "N/A"}}])
-    with pytest.raises(InvalidArgumentError, match=r"request: Failed to parse doubleValue field: .*N/A"):
+    with pytest.raises(InvalidArgumentError, match=r"N/A at .*attributes\[0\].value.doubleValue"):
         read_spans(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}).encode(), is_json=True)
 
 
