@@ -78,7 +78,8 @@ class RequestPart(Event):
     """A request part is something that many requests repeat. The writer makes it, with a uuid that is its digest.
 
     Attributes:
-        kind: What it is: `settings`, `instructions`, `tool`, `tools` (a list of tools' uuids) or `message`.
+        kind: What it is: `settings`, `instructions`, `tool`, `tools` (a list of tools' uuids), `message`, or
+            `context` (some entries of a long `ModelRequest.context`).
         value: The part itself.
     """
 

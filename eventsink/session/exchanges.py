@@ -186,5 +186,14 @@ def _with_parts(request: ModelRequest, parts: Json) -> ModelRequest:
     if found["tools"]:
         found["tools"] = [parts[uuid] for uuid in found["tools"] if uuid in parts]
     if request.context:
-        found["context"] = [parts.get(entry) if isinstance(entry, str) else entry for entry in request.context]
+        found["context"] = list(_entries(request.context, parts))
     return request.model_copy(update=found)
+
+
+def _entries(context: Sequence[Any], parts: Json) -> Iterator[Any]:
+    """Yield a stored context's entries, with the contents of each part in place of its uuid."""
+    for entry in context:
+        if isinstance(entry, str) and entry.startswith("context:"):
+            yield from _entries(parts.get(entry) or [None], parts)
+        else:
+            yield parts.get(entry) if isinstance(entry, str) else entry

@@ -12,6 +12,7 @@ from eventsink.session.fill import Find
 PART_FIELDS = ("settings", "instructions", "tools")
 
 _DIGEST_LENGTH = 24
+_GROUP = 8  # this many entries of a context make one part
 
 
 def with_parts_split_off(drafts: Iterable[Draft], find: Find) -> Iterator[Draft]:
@@ -41,10 +42,19 @@ class _PartCollector:
             if value := request.pop(name, None):
                 request[f"{name}_uuid"] = self._uuid_of(name, value)
         if "context" in request:
-            request["context"] = [
-                self._uuid_of("message", entry) if isinstance(entry, dict) else entry for entry in request["context"]
+            entries = [
+                self._uuid_of("message", each) if isinstance(each, dict) else each for each in request["context"]
             ]
+            request["context"] = self._grouped(entries)
         return request
+
+    def _grouped(self, entries: list[Any]) -> list[Any]:
+        """Put the beginning of a long context into parts that later requests share, so that a log grows linearly."""
+        if len(entries) <= 2 * _GROUP:
+            return entries
+        end = (len(entries) - 1) // _GROUP * _GROUP
+        groups = [self._uuid_of("context", entries[at : at + _GROUP]) for at in range(0, end, _GROUP)]
+        return [*self._grouped(groups), *entries[end:]]
 
     def _uuid_of(self, kind: str, value: Any) -> str:
         uuid = f"{kind}:{hash_arguments(value)[:_DIGEST_LENGTH]}"

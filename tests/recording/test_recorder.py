@@ -93,6 +93,18 @@ def test_a_request_can_be_sent_part_of_the_context_and_messages_of_its_own(store
     assert [each.text for each in recorder.reader.requests()[0].messages] == ["a", "reminder", "c", "d"]
 
 
+def test_requests_that_repeat_many_messages_of_their_own_stay_small_and_read_back(store, emit):
+    own = [{"type": "message", "role": "user", "content": str(number)} for number in range(300)]
+    emit("s", *(ModelRequest(context=own[:count]) for count in range(290, 301)))
+
+    session = store.session("s")
+
+    assert [[each.text for each in sent.messages] for sent in session.requests()] == [
+        list(map(str, range(count))) for count in range(290, 301)
+    ]
+    assert max(len(each.context) for each in session.events(types=ModelRequest)) < 24
+
+
 def test_a_request_that_is_sent_again_or_forked_is_stored_once(store, emit):
     request = ModelRequest(model="gpt-4o", instructions="Be brief.", tools=TOOLS)
     emit("s", request)

@@ -52,7 +52,7 @@ class Document(NamedTuple):
         kind = fields["type"]
         if kind not in _RECORD_TEXT or (kind == "custom" and fields.get("data") is None):
             return None
-        if kind == "request_part" and fields.get("kind") == "tools":  # it has only uuids
+        if kind == "request_part" and fields.get("kind") in ("tools", "context"):  # these have only uuids
             return None
         content = fields.get("content")
         if kind in ("message", "tool_result") and isinstance(content, str):
