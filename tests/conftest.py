@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "CI", "EVENTSINK_LONG_TESTS", "PYTEST_CURRENT_TEST")
 QUIET_VARIABLES = {
     "CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or its import downloads prices
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
     "AWS_EC2_METADATA_DISABLED": "true",  # or boto3 would look for a cloud's credentials

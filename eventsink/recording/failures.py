@@ -32,7 +32,9 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _was_refused(error: BaseException) -> bool:
-    sources = (error, "status_code"), (getattr(error, "response", None), "status_code"), (error, "code")
+    sources = [(error, "status_code"), (getattr(error, "response", None), "status_code")]
+    if type(error).__module__.startswith(("google.", "urllib.")):  # aiohttp gives a cut-off body the code 400
+        sources.append((error, "code"))
     status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
     if status is None and isinstance(response := getattr(error, "response", None), dict):  # as botocore has it
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 from ledger_api import TEXT, Reply
@@ -379,57 +377,6 @@ def test_claude_is_billed_as_claude(service, store, api, monkeypatch):
 
     assert [row.keys["provider"] for row in store.costs("provider").rows] == ["anthropic"]
     assert_exact(store, api)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", ["openai/gpt-4o", "anthropic/claude-sonnet-4-5"])
-def test_a_model_behind_litellm_is_exact_or_marked(service, store, api, monkeypatch, name, stream):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or its import downloads prices
-    pytest.importorskip("litellm")
-    from google.adk.models.lite_llm import LiteLlm
-
-    def ask():
-        model = LiteLlm(model=name, api_base=api.url + "/v1" * is_openai, api_key="none", max_retries=0)
-        return send(runner_of(service.agent(model=model), service.sessions()), "Hi.", stream=stream)
-
-    is_openai, api.script = name.startswith("openai"), [Reply(), Reply(status=403)]
-    asyncio.run(ask())
-    assert failure_of(ask())
-    assert_exact(store, api)
-    api.script = [Reply(breaks="drop"), Reply(has_usage=not is_openai)]
-    assert failure_of(ask())
-    asyncio.run(ask())
-
-    assert (store.costs().total.requests, store.costs().total.lower_bound_requests) == (3, 1 + is_openai)
-
-
-@pytest.mark.parametrize("answer", ["zeros", "estimate", "lost connection"])
-def test_what_litellm_makes_up_marks_the_cost(service, store, answer):
-    """LiteLLM is too heavy to install for every run of the tests, so this model acts as the test above has seen it."""
-    from google.adk.models import BaseLlm, LlmResponse
-    from google.genai.types import ModelContent
-
-    class Client:
-        async def acompletion(self):
-            if answer == "lost connection":
-                raise type(
-                    "InternalServerError", (Exception,), {"__module__": "litellm.exceptions", "status_code": 500}
-                )
-            return SimpleNamespace(chunks=[SimpleNamespace(usage=None)] if answer == "estimate" else None)
-
-    class Lite(BaseLlm):
-        llm_client: object
-
-        async def generate_content_async(self, llm_request, stream=False):
-            await self.llm_client.acompletion()
-            counts = dict.fromkeys(["prompt_token_count", "total_token_count"], 35 if answer == "estimate" else 0)
-            yield LlmResponse(content=ModelContent("Hi."), usage_metadata=counts)
-
-    with pytest.raises(Exception, match=r"^$") if answer == "lost connection" else nullcontext():
-        say(service, service.agent(model=Lite(model="openai/gpt-4o", llm_client=Client())), "Hi.")
-
-    assert (store.costs().total.lower_bound_requests, store.costs().total.input_tokens) == (1, 0)
 
 
 def test_the_service_alone_counts_responses_and_the_plugin_alone_says_what_it_lacks(service, store, api):

@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import ledger_formats
 import pytest
+from aiohttp import ClientPayloadError
 from ledger_api import TEXT, Reply
 from pydantic_ai import Agent, Conversation, PendingModelResponse, RunContext, capture_run_messages
 from pydantic_ai.capabilities import (
@@ -84,7 +85,7 @@ def test_every_way_of_streaming_is_exact_or_marked(store, recorder, api, name, w
     for breaks in (None, "drop", "hang"):
         api.script = [Reply(breaks=breaks)]
         agent = Agent(http_model(name, api.url), capabilities=[recorder])
-        with suppress(ModelAPIError, BrokenPipeError):
+        with suppress(ModelAPIError, BrokenPipeError, ClientPayloadError):  # the last is from Gemini's client
             run(read_stream(agent, way, stops=breaks == "hang"))
 
     whole, dropped, left = store.session("c").requests()

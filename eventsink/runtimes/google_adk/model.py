@@ -14,6 +14,7 @@ from google.adk.models.llm_response import LlmResponse
 from eventsink.events import Usage, hash_arguments, new_uuid
 from eventsink.events.usage_reading import BROKE_OFF
 from eventsink.events.values import Json
+from eventsink.recording.litellm_streams import has_estimated_usage
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
 from eventsink.runtimes.google_adk.history import pieces_of
@@ -63,7 +64,7 @@ async def _recorded_responses(
             replies += [step.add_message(item, **own) for item, is_item in pieces_of(response.content) if is_item]
         is_cut = stream and not any(each.finish_reason for each in whole)
         counted = [each.replace(lower_bound=True, note=BROKE_OFF) for each in usage] if is_cut else usage
-        is_reported = counted and not (tap and tap.has_estimated)
+        is_reported = counted and not (tap and has_estimated_usage(tap.response))
         step.finish_request(request, counted if is_reported else None, [each.uuid for each in replies])
 
     request, run.has_ended = await run.recorder.step_async(start), False

@@ -51,16 +51,11 @@ class LiteLlmClientTap:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._response: Any = None
+        self.response: Any = None
 
     async def acompletion(self, **arguments: Any) -> Any:
-        self._response = await self._client.acompletion(**arguments)
-        return self._response
-
-    @property
-    def has_estimated(self) -> bool:
-        chunks = getattr(self._response, "chunks", None) or ()  # as the provider sent them
-        return bool(chunks) and not any(getattr(getattr(each, "usage", None), "total_tokens", 0) for each in chunks)
+        self.response = await self._client.acompletion(**arguments)
+        return self.response
 
 
 def model_settings(model: BaseLlm | None) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from strands.models import Model
 from eventsink.errors import EventSinkError
 from eventsink.events import new_uuid
 from eventsink.events.values import Json
+from eventsink.extras import require_names
+from eventsink.recording.litellm_streams import has_estimated_usage
 from eventsink.recording.overriding import overriding
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
@@ -137,6 +139,8 @@ class StreamedRequest:
 
         names = [name for name in ("format_chunk", "_format_chunk") if hasattr(self._model, name)]
         model = overriding(self._model, **{name: tapped(getattr(self._model, name)) for name in names})
+        if any(cls.__name__ == "LiteLLMModel" for cls in type(model).__mro__):
+            model = _without_litellm_estimates(model, self._meter)
         async for chunk in model.stream(*arguments, **options):
             yield chunk
 
@@ -159,6 +163,19 @@ class StreamedRequest:
                 yield {"metadata": {"usage": counts, "metrics": {"latencyMs": 0}}}
 
         return chunks()
+
+
+def _without_litellm_estimates(model: Any, meter: ResponseMeter) -> Any:
+    """Return a `LiteLLMModel` that tells the meter of an estimate. Only a local variable of Strands' shows one."""
+    require_names("strands-agents", "strands.models.litellm:LiteLLMModel._handle_streaming_response(response)")
+
+    async def handle(request: Json) -> Stream:
+        async for chunk in (chunks := model._handle_streaming_response(request)):  # noqa: SLF001
+            if "metadata" in chunk:
+                meter.is_estimated = has_estimated_usage(chunks.ag_frame.f_locals.get("response"))
+            yield chunk
+
+    return overriding(model, _handle_streaming_response=handle)
 
 
 def _definitions(specs: Any) -> list[Json]:

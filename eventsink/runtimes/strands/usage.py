@@ -48,6 +48,7 @@ class ResponseMeter:
             self.provider, self.model = (prefix, name) if name else (None, prefix)
         self._raw: Any = None
         self._counts: Json = {}
+        self.is_estimated = False
 
     def see_raw(self, event: Any) -> None:
         """Note an event of the provider's stream, before Strands converts it."""
@@ -65,12 +66,14 @@ class ResponseMeter:
 
     def usage(self) -> list[Usage] | None:
         """Return what has been reported so far, if anything has."""
+        if self.is_estimated:
+            return None
         fields: Json = {"provider": self.provider}
         if (tier := self.settings.get("service_tier")) in ("flex", "priority"):
             fields["tier"] = tier
         if self.hosted_tools:
             fields |= {"lower_bound": True, "note": _UNSEEN_FEES}
-        if self._api and self._raw:
+        if self._api and self._raw and getattr(self._raw, "total_tokens", None) != 0:  # LiteLLM's way to say nothing
             with suppress(InvalidEventError):  # a subclass, such as SageMaker's, may have a form of its own
                 return read_usage(self._api, self._raw, **fields)
         names = "inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens", "outputTokens", "totalTokens"
