@@ -61,6 +61,17 @@ def test_links_lead_somewhere():
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
+def test_links_to_sections_name_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())]
+
+    assert links
+    assert [(page.name, to) for page, path, to in links if to not in anchors(page.parent / (path or page.name))] == []
+
+
 def test_each_guarantee_names_a_test_that_exists():
     tests = "".join(path.read_text() for path in (PROJECT / "tests").rglob("*.py"))
     named = re.findall(r"`(test_\w+)`", (PROJECT / "docs" / "guarantees.md").read_text())

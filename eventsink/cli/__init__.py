@@ -32,48 +32,69 @@ class Command(NamedTuple):
         return getattr(import_module(f"eventsink.cli.{self.module}"), self.function)  # type: ignore[no-any-return]
 
 
-COMMANDS = {
-    "demo": Command("demo", "demo", "Record a small scripted agent, and show it."),
-    "serve": Command("serve", "serve", "Browse, search, watch and audit in the browser."),
-    "record": Command("record", "record", "Store events given as JSON lines."),
-    "ls": Command("browse", "ls", "List sessions, newest first."),
-    "show": Command("show", "show", "Print a session's transcript."),
-    "replay": Command("watch", "replay", "Play a session in its own rhythm."),
-    "tail": Command("watch", "tail", "Print the latest records, or follow new ones."),
-    "rewind": Command("branch", "rewind", "Take a session's context back to an earlier point."),
-    "fork": Command("branch", "fork", "Copy a session, to carry it on another way."),
-    "diff": Command("diff", "diff", "Show where two sessions part."),
-    "search": Command("search", "search", "Find text in every session's history."),
-    "cost": Command("cost", "cost", "Add up tokens and dollars."),
-    "statusline": Command("statusline", "statusline", "Print costs for Claude Code's status line."),
-    "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
-    "tools": Command("tools", "tools", "Count and time tool calls."),
-    "import": Command("transfer", "import_", "Import other programs' transcripts."),
-    "restore": Command("restore", "restore", "Put an imported session back, for its program to resume."),
-    "export": Command("export", "export", "Write sessions in another format."),
-    "ship": Command("relay", "ship", "Publish records to NATS JetStream."),
-    "collect": Command("relay", "collect", "Append what other hosts have shipped."),
-    "pull": Command("relay", "pull", "Fetch one shipped session, to resume it here."),
-    "uncounted": Command("uncounted", "uncounted", "Say what spend a collector may lack."),
-    "backup": Command("backup", "backup", "Copy the store to a folder, or bring that copy up to date."),
-    "pack": Command("pack", "pack", "Compress the logs of idle sessions."),
-    "verify": Command("audit", "verify", "Check that logs are as they were written."),
-    "repair": Command("audit", "repair", "Make damaged sessions readable and writable again."),
-    "seal": Command("audit", "seal", "Print each session's head, to be kept elsewhere."),
-    "rebuild": Command("audit", "rebuild", "Make every derived file again from the logs."),
-    "rm": Command("remove", "rm", "Delete sessions, or only their text."),
+_GROUPS = {
+    "Get started": {
+        "demo": Command("demo", "demo", "Record a small scripted agent, and show it."),
+        "serve": Command("serve", "serve", "Browse, search, watch and audit in the browser."),
+    },
+    "Bring sessions in": {
+        "import": Command("transfer", "import_", "Import coding agents' history, or another store."),
+        "record": Command("record", "record", "Store events given as JSON lines."),
+    },
+    "Read sessions": {
+        "ls": Command("browse", "ls", "List sessions, newest first."),
+        "show": Command("show", "show", "Print a session's transcript."),
+        "search": Command("search", "search", "Find text in every session's history."),
+        "tail": Command("watch", "tail", "Print the latest records, or follow new ones."),
+        "replay": Command("watch", "replay", "Play a session back with its original timing."),
+        "export": Command("export", "export", "Write a web page, a test fixture, traces or another format."),
+    },
+    "Audit cost and tools": {
+        "cost": Command("cost", "cost", "Add up tokens and dollars."),
+        "tools": Command("tools", "tools", "Count and time tool calls."),
+        "statusline": Command("statusline", "statusline", "Print costs for Claude Code's status line."),
+        "reprice": Command("reprice", "reprice", "Append corrections after a price change."),
+    },
+    "Compare and resume": {
+        "diff": Command("diff", "diff", "Show how two sessions differ."),
+        "rewind": Command("branch", "rewind", "Take a session's context back to an earlier point."),
+        "fork": Command("branch", "fork", "Copy a session, to continue it in another way."),
+        "restore": Command("restore", "restore", "Put an imported session back, for its program to resume."),
+    },
+    "Keep the store safe": {
+        "backup": Command("backup", "backup", "Copy the store to a folder, or bring that copy up to date."),
+        "verify": Command("audit", "verify", "Check that logs are as they were written."),
+        "seal": Command("audit", "seal", "Print each log's last hash, to detect later tampering."),
+        "repair": Command("audit", "repair", "Make damaged sessions readable and writable again."),
+        "rebuild": Command("audit", "rebuild", "Make the summaries and indexes again from the logs."),
+        "pack": Command("pack", "pack", "Compress the logs of idle sessions."),
+        "rm": Command("remove", "rm", "Delete sessions, or only their text."),
+    },
+    "Gather several hosts": {
+        "ship": Command("relay", "ship", "Publish records to NATS JetStream."),
+        "collect": Command("relay", "collect", "Append what other hosts have shipped."),
+        "pull": Command("relay", "pull", "Fetch one shipped session, to resume it here."),
+        "uncounted": Command("uncounted", "uncounted", "List spend that may be missing from the collected store."),
+    },
 }
+COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
 
 _SETTINGS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 _ASCII_MARKS = str.maketrans("─│┆·→✓✗…", "-||->+x~")
 
 
 class _LazyGroup(TyperGroup):
-    """This group lists placeholders for the commands, and loads only the one that is chosen."""
+    """This group lists the commands by job, and loads only the one that is chosen."""
 
     def __init__(self, **settings: Any) -> None:
-        settings["commands"] = {name: TyperCommand(name, short_help=each.summary) for name, each in COMMANDS.items()}
+        settings["commands"] = {name: TyperCommand(name) for name in COMMANDS}
         super().__init__(**settings)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for job, commands in _GROUPS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), each.summary) for name, each in commands.items()])
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         from eventsink.cli.parsing import PlainCommand, refuse_url
@@ -122,7 +143,8 @@ def eventsink(
 ) -> None:
     """The flight recorder for AI agents.
 
-    Begin with `eventsink demo`. `eventsink COMMAND --help` has examples.
+    It stores each conversation as a session: a log of messages, tool calls and costs. `eventsink COMMAND --help` has
+    examples.
 
     A SESSION is its id, any unique prefix of it, or `last`.
     The exit status is 0 for success, 1 for a finding or a failure, and 2 for a wrong call.

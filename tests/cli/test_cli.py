@@ -255,6 +255,14 @@ def test_one_long_step_shows_progress_on_a_terminal(monkeypatch):
         eventually(lambda: "Exporting" in screen.getvalue())
 
 
+def test_help_lists_each_command_once_under_its_job(cli):
+    sections = dict(re.findall(r"^(\w.*):\n((?:  \w.*\n)+)", cli("--help").stdout, re.MULTILINE))
+    listed = {job: [line.split()[0] for line in lines.splitlines()] for job, lines in sections.items()}
+
+    assert listed["Get started"] == ["demo", "serve"]
+    assert sorted(name for names in listed.values() for name in names) == sorted(COMMANDS)
+
+
 def test_a_flag_is_spelt_the_same_in_every_command():
     """Only `--format` repeats in one command and not in another: an import reads many, and an export writes one."""
     spellings = defaultdict(set)
