@@ -5,61 +5,78 @@ import random
 import signal
 from collections import defaultdict
 
-from helpers import stored, texts
+import pytest
+from helpers import eventually, stored, texts
+from roots import is_on_postgres
 
-KILLS = 1000 if os.environ.get("EVENTSINK_LONG_TESTS") else 25
+KILLS = int(os.environ.get("EVENTSINK_TEST_KILLS", 1000 if os.environ.get("EVENTSINK_LONG_TESTS") else 25))
+VICTIMS_PER_SESSION = 5
 
 
-def test_no_event_whose_emit_returned_is_lost_to_sigkill(store, spawn):
-    """Each victim is forked from a warm parent, and writes a byte to a pipe after each emit that returns."""
-    parent = spawn("""
-        import filelock, signal
-        Message(role="user", content="warm"), Usage()
+def expire_lease_of_victim(store):
+    """Let the server finish what the dead victim had sent, and then skip the rest of its lease's term."""
+    run = store.internals.backend.database.run
+    eventually(lambda: not run("SELECT 1 FROM pg_stat_activity WHERE application_name = 'victim'"))
+    run("UPDATE {schema}.leases SET term = '0' WHERE token IS NOT NULL")
+
+
+@pytest.mark.also_on_postgres
+def test_no_event_whose_emit_returned_is_lost_to_sigkill(root, store, spawn):
+    """Each victim is forked from a warm parent, and writes a byte to a pipe before each emit.
+
+    The parent waits for a chosen emit to begin, and kills within a few milliseconds. A victim's first emit also
+    recovers the session from the kill before.
+    """
+    code = """
+        import itertools, signal, warnings
+        warnings.simplefilter("ignore")
+        def emit(sink, session, text):
+            sink.bus.emit(session, Message(role="user", content=text), Usage(model="m", cost_usd="0.01"))
+        with SessionPersistenceSink(store, strict=True) as sink:
+            emit(sink, "warm-up", "")
         for line in sys.stdin:
-            session, victim, durability, delay = line.split()
-            receipts, acknowledge = os.pipe()
+            session, victim, durability, emits, delay = line.split()
+            reading, writing = os.pipe()
             if (pid := os.fork()) == 0:
-                bus = SessionPersistenceSink(store, strict=True, durability=durability).bus
-                for number in range(50_000):
+                os.close(reading)
+                sink = SessionPersistenceSink(EventStore(sys.argv[1]), strict=True, durability=durability)
+                assert "warm-up" in sink.store  # which connects
+                for number in itertools.count():
                     text = f"{victim} {number} " + "x" * (300_000 if number % 7 == 3 else 100)
-                    bus.emit(session, Message(role="user", content=text), Usage(model="m", cost_usd="0.01"))
-                    os.write(acknowledge, b".")
-            os.close(acknowledge)
-            time.sleep(float(delay))
-            os.kill(pid, signal.SIGKILL)
-            status = os.waitpid(pid, 0)[1]
-            with open(receipts, "rb") as pipe:
-                print(status, len(pipe.read()))
-    """)
-    rng, total = random.Random(3), 0
-    for first in range(0, KILLS, 5):
+                    os.write(writing, b".")
+                    emit(sink, session, text)
+            os.close(writing)
+            with open(reading, "rb") as pipe:
+                begun = pipe.read(int(emits))
+                time.sleep(float(delay))
+                os.kill(pid, signal.SIGKILL)
+                print(os.waitpid(pid, 0)[1], len(begun + pipe.read()) - 1)
+    """
+    parent = spawn(code, f"{root}&application_name=victim" if is_on_postgres(store) else root)
+    rng, total, unacknowledged = random.Random(3), 0, 0
+    for first in range(0, KILLS, VICTIMS_PER_SESSION):
         session_id, acknowledged, found = f"s{first}", {}, defaultdict(list)
-        for victim in range(first, first + 5):
-            print(
-                session_id,
-                victim,
-                rng.choice(["written", "synced"]),
-                rng.uniform(0, 0.12),
-                file=parent.stdin,
-                flush=True,
-            )
+        for victim in range(first, min(first + VICTIMS_PER_SESSION, KILLS)):
+            emits = 2 if victim == first else rng.randint(1, 5)
+            durability, delay = rng.choice(["written", "synced"]), rng.uniform(0, 0.003)
+            print(session_id, victim, durability, emits, delay, file=parent.stdin, flush=True)
             status, acknowledged[victim] = map(int, parent.stdout.readline().split())
             assert status == signal.SIGKILL
-        if session_id not in store:
-            assert not any(acknowledged.values())
-            continue
+            assert acknowledged[victim] >= emits - 1
+            if is_on_postgres(store):
+                expire_lease_of_victim(store)
         session = store.session(session_id)
         for text in texts(session.context()):
             found[int(text.split()[0])].append(int(text.split()[1]))
 
         for victim, count in acknowledged.items():
             assert found[victim] in (list(range(count)), list(range(count + 1)))
+            unacknowledged += len(found[victim]) - count
         assert session.meta.cost.cost_usd * 100 == session.meta.message_count
         assert session.verify().ok
         total += sum(acknowledged.values())
         store.delete(session_id)
-    print(f"{KILLS} kills, {total} acknowledged batches")
-    assert total > KILLS
+    print(f"{KILLS} kills, {total} acknowledged batches, and {unacknowledged} stored just before their kill")
 
 
 def test_four_processes_with_four_threads_share_one_chain_and_none_starves(store, spawn):
