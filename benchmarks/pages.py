@@ -22,10 +22,8 @@ from common import heading, make_messages, race, row, scratch, seconds, show_tim
 from importing import Command
 
 import eventsink as es
-from eventsink.render.pages.turns import draw_turn
-from eventsink.transcript.reading import read_turns
 
-MESSAGES, SHORT, LONG = 5000, 2000, 200_000
+MESSAGES, LONG = 5000, 200_000
 MAX_MEGABYTES = 200
 SESSION = str(UUID(int=1, version=4))
 
@@ -121,7 +119,7 @@ def compare(plain: bool) -> None:
         print(f"Peak memory: {export.peak:.0f} MB, and the peer's {peer.peak:.0f} MB.")
 
 
-def write_session(root: Path, records: int, *, one_turn: bool = False, approvals: bool = False) -> None:
+def write_session(root: Path, records: int, *, one_turn: bool = False) -> None:
     """Write turns of twelve records: a prompt, three calls with usage and result, and a reply with its usage."""
     texts = [message["content"] for message in make_messages(100)]
     with es.SessionPersistenceSink(es.EventStore(root), strict=True) as sink:
@@ -133,27 +131,14 @@ def write_session(root: Path, records: int, *, one_turn: bool = False, approvals
                 reply = es.Message(role="assistant", content=[call] if step < 3 else text[:400])
                 tokens = {"input_tokens": 50, "cache_read_tokens": 9000 + turn, "output_tokens": 200}
                 events += [reply, es.Usage(model="claude-sonnet-4-6", message_uuid=reply.uuid, **tokens)]
-                if approvals and step == 0:
-                    events.append(es.Approval(tool_call_id=call.id, decision="approved"))
                 if step < 3:
                     events.append(es.ToolResult(tool_call_id=call.id, content=text))
             sink.bus.emit("s", *events)
 
 
-def draw_last_turns(root: Path) -> None:
-    with es.EventStore(root).internals.backend.session("s").read() as log:
-        turns = read_turns(log, -20)
-        assert len(["".join(draw_turn(turn)) for turn in turns]) == 20
-
-
 def long_session() -> None:
     with scratch() as home:
-        for name, options in (("", {}), (", an approval in each turn", {"approvals": True})):
-            roots = [home / f"{records}{'-approvals' * bool(options)}" for records in (LONG, SHORT)]
-            for root, records in zip(roots, (LONG, SHORT), strict=True):
-                write_session(root, records, **options)
-            long, short = race(*(partial(draw_last_turns, root) for root in roots), rounds=7)
-            row(f"Draw the last 20 turns of {LONG:,} records{name}", long, f"of {SHORT:,}", short, 3)
+        write_session(home / str(LONG), LONG)
         write_session(home / "one-turn", LONG, one_turn=True)
         print(f"\n| {LONG:,} records | Time | Peak memory | Target |\n|---|---|---|---|")
         for name, root in (("", home / str(LONG)), (", all in one turn", home / "one-turn")):
@@ -167,12 +152,10 @@ def long_session() -> None:
 
 
 if __name__ == "__main__":
-    heading()
     if sys.argv[1:] != ["long"]:
         if not shutil.which("claude-code-log"):
             sys.exit(__doc__)
+        heading()
         compare(plain=True)
         compare(plain=False)
-        print()
-        heading()
     long_session()

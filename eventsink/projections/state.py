@@ -23,7 +23,6 @@ class SessionState:
     open_requests: OpenRequests = field(default_factory=OpenRequests)
     activity: Activity = field(default_factory=Activity)
     awaiting_approval: dict[str, str | None] = field(default_factory=dict)  # call id: lane of its interrupt
-    has_early_pause: bool = False  # whether an approval or an interrupt has named a call that was not open
     model_is_declared: bool = False  # else `meta.model` is only the first one seen
     last_msg_id: str = "msg_000"  # not `message_count`, which a repair can lower
 
@@ -50,7 +49,6 @@ class SessionState:
         elif kind == "usage_correction" and (named := self.lanes.get(record.get("agent_id", _MAIN_LANE))):
             named.agent = named.agent or (named.agent_id and record.get("agent"))  # an import may name a subagent late
         elif kind == "approval":
-            self._note_pause(record, record.get("tool_call_id"))
             if not record.get("deferred"):
                 self.awaiting_approval.pop(record["tool_call_id"], None)
         elif kind == "model_change" or (kind in ("session_started", "session_updated") and "model" in record):
@@ -59,16 +57,11 @@ class SessionState:
             lane = self._lane_of(record, end)
             lane.interrupt_seq = end.seq
             for call in record.get("pending_tool_calls", ()):
-                self._note_pause(record, call["id"])
                 self.awaiting_approval[call["id"]] = lane.agent_id
         elif kind == "interrupt_cleared":
             lane = self._lane_of(record, end)
             lane.interrupt_seq = None
             self.awaiting_approval = {call: by for call, by in self.awaiting_approval.items() if by != lane.agent_id}
-
-    def _note_pause(self, record: Json, call_id: object) -> None:
-        is_open = self.open_calls.answered_by({"agent_id": record.get("agent_id"), "tool_call_id": call_id})
-        self.has_early_pause |= not is_open
 
     def _lane_of(self, record: Json, end: Position) -> Lane:
         key = record.get("agent_id", _MAIN_LANE)

@@ -46,15 +46,6 @@ def is_in_context(record: Json, state: SessionState) -> bool:
     return any(first <= record["seq"] <= last for first, last in _ranges(state, record.get("agent_id")))
 
 
-def difference(
-    current: Sequence[Json], wanted: Sequence[Draft], state: SessionState, find: Find, agent_id: str | None = None
-) -> list[Draft]:
-    """Return the batch that turns a lane's `current` records into `wanted`: the new events, and a `ContextSet` if
-    needed.
-    """
-    return rearrange(current, place(current, wanted, find), state, agent_id)
-
-
 def place(current: Sequence[Json], wanted: Sequence[Draft], find: Find) -> list[RecordOrDraft]:
     """Match each draft to a stored record that says the same. A draft with no match stays a draft, under a free uuid.
 

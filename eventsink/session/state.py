@@ -14,7 +14,7 @@ from eventsink.storage.chain import Cursor, Record
 from eventsink.storage.reader import INVALID_RECORD_ERRORS, LogReader
 from eventsink.storage.tracker import Projection, Tracker
 
-_FOLD_VERSION = b"7 "  # raise it when the fold or `SessionState` changes: older checkpoints are then ignored
+_FOLD_VERSION = b"8 "  # raise it when the fold or `SessionState` changes: older checkpoints are then ignored
 
 
 class StateProjection(Projection):

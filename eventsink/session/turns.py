@@ -32,7 +32,7 @@ class Point(NamedTuple):
         raise InvalidArgumentError(f"Session {meta.id!r} has no record with {name} {value!r}.")
 
 
-def start_of_turn(log: LogReader, meta: SessionMeta, turn: int) -> Position:
+def _start_of_turn(log: LogReader, meta: SessionMeta, turn: int) -> Position:
     """Return the position just before a turn's prompt. Turn 0 is all that comes before the first prompt."""
     prompts_to_pass = meta.turn_count - turn + 1
     if turn > 0:
@@ -44,7 +44,7 @@ def start_of_turn(log: LogReader, meta: SessionMeta, turn: int) -> Position:
 
 
 def _end_of_turn(log: LogReader, meta: SessionMeta, turn: int) -> Json:
-    if 0 <= turn <= meta.turn_count and (last := _last_of_turn(log.forward(start_of_turn(log, meta, turn)), turn)):
+    if 0 <= turn <= meta.turn_count and (last := _last_of_turn(log.forward(_start_of_turn(log, meta, turn)), turn)):
         return last
     raise InvalidArgumentError(f"Session {meta.id!r} has turns 0 to {meta.turn_count}, and no turn {turn}.")
 

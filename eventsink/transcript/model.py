@@ -14,7 +14,7 @@ from typing import TypeVar
 from eventsink import events as ev
 from eventsink.billing.totals import USAGE_TYPES, CostTotals, is_charged, negated_totals
 from eventsink.projections.context import Range, without
-from eventsink.projections.tool_runs import ToolRun, call_ids_in
+from eventsink.projections.tool_runs import ToolRun
 from eventsink.session.state import empty_state
 from eventsink.storage.chain import Record
 from eventsink.storage.reader import INVALID_RECORD_ERRORS
@@ -59,21 +59,6 @@ class _LaneItems:
             yield from found[bisect_left(found, first, key=_seq_of) : bisect_right(found, last, key=_seq_of)]
 
 
-@dataclass(slots=True)
-class LooseEnds:
-    """Loose ends are what records before the first one that a model was given could change in its turns.
-
-    Attributes:
-        turns: By turn, the uuids that its responses name and that were not seen. A change of context adds its own.
-        call_ids: By turn, the ids of the calls that its records name. Only a model that starts late keeps these.
-        doubtful_ids: The call ids of records that might belong to an earlier call with the same id.
-    """
-
-    turns: defaultdict[int, set[str | None]] = field(default_factory=lambda: defaultdict(set))
-    call_ids: defaultdict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
-    doubtful_ids: set[str] = field(default_factory=set)
-
-
 class TranscriptModel(Projection):
     """This projection keeps a session's turns. They grow in place, and a late record changes the turn that it is for.
 
@@ -82,7 +67,6 @@ class TranscriptModel(Projection):
     Args:
         session_id: The session's id.
         load: A function that gives the record at an offset. Without one, the model keeps every record in memory.
-        first_turn: The turn that the first record starts, if that is not the log's first record.
 
     Attributes:
         state: The fold of the records that could be read.
@@ -90,17 +74,17 @@ class TranscriptModel(Projection):
         left_out: How many records have no item, because they are of no interest.
     """
 
-    def __init__(self, session_id: str, load: LoadRecord | None = None, first_turn: int = 0) -> None:
-        self._session_id, self._given_load, self._first_turn = session_id, load, first_turn
+    def __init__(self, session_id: str, load: LoadRecord | None = None) -> None:
+        self._session_id, self._given_load = session_id, load
         self.reset()
 
     def reset(self) -> None:
-        self.state, self.left_out, self.loose_ends = empty_state(self._session_id), 0, LooseEnds()
-        self._turn = TranscriptTurn(max(self._first_turn - 1, 0))
+        self.state, self.left_out = empty_state(self._session_id), 0
+        self._turn = TranscriptTurn(0)
         self._turns, self._turn_starts = [self._turn], [0]
         self._waiting: set[ToolRun] = set()
-        self._entries = EntryReader(self._turn.number)
-        self._last_seq: int | None = None if self._first_turn else 0
+        self._entries = EntryReader()
+        self._last_seq = 0
         self._kept: dict[int, ParsedRecord] = {}
         self.load = self._given_load or self._kept.__getitem__
         self._lanes: defaultdict[str | None, _LaneItems] = defaultdict(_LaneItems)
@@ -117,11 +101,9 @@ class TranscriptModel(Projection):
         self._paused: dict[str | None, ToolRun] = {}  # by lane, the last call that the open interrupt asks about
         self._awaited_summaries: dict[str | None, tuple[NoteItem, ev.CompactionBoundary]] = {}  # by lane
 
-    def turns(self, first: int = 0, last: int | None = None) -> list[TranscriptTurn]:
-        """Return the turns numbered `first` to `last`, both included. An empty turn 0 is left out."""
-        base = self._turns[0].number
-        chosen = self._turns[max(first - base, 0) : None if last is None else max(last + 1 - base, 0)]
-        return [turn for turn in chosen if turn.items or turn.cost != CostTotals()]
+    def turns(self) -> list[TranscriptTurn]:
+        """Return the turns. An empty turn 0 is left out."""
+        return [turn for turn in self._turns if turn.items or turn.cost != CostTotals()]
 
     @property
     def kept_turns(self) -> list[TranscriptTurn]:
@@ -140,7 +122,7 @@ class TranscriptModel(Projection):
     def apply(self, record: Record) -> None:
         fields, seq = record.fields, record.fields["seq"]
         self._turn.changed_at = seq
-        if self._last_seq is not None and (lost := seq - self._last_seq - 1) > 0:
+        if (lost := seq - self._last_seq - 1) > 0:
             self._turn.items.append(DamageItem(seq - 1, lost))
         self._last_seq = seq
         try:
@@ -157,8 +139,6 @@ class TranscriptModel(Projection):
             self._start_turn(entry.turn, seq)
         if entry.runs or self._waiting:
             self._touch_calls(entry.runs)
-        if self._first_turn:
-            self._note_call_ids(entry)
         if amount:
             self._charge(entry, amount, offset)
         if not amount or type(entry.event) is ev.UnknownEvent:
@@ -250,7 +230,6 @@ class TranscriptModel(Projection):
         lane.messages.append(item)
         for uuid in entry.claimed:
             response = self._responses[uuid]
-            self.loose_ends.turns.get(response.turn.number, set()).discard(message.uuid)
             self._move(response, self._turn, place)
             response.is_side_call = place is not self._turn
             item.responses += (response,)
@@ -285,10 +264,8 @@ class TranscriptModel(Projection):
 
     def _charge(self, entry: TranscriptEntry, amount: CostTotals, offset: int) -> None:
         fields, named, uuid = entry.fields, billed_uuid(entry.fields), response_uuid(entry.fields)
-        turn = self._turns[entry.charged_turn - self._turns[0].number]
+        turn = self._turns[entry.charged_turn]
         self._touch(turn)
-        if entry.names_unseen:
-            self.loose_ends.turns[entry.turn].add(named)
         response = self._responses.get(uuid)
         if response is None or fields["type"] == "usage":
             message = self._messages.get(named or "")
@@ -322,7 +299,6 @@ class TranscriptModel(Projection):
 
     def _change_context(self, event: ev.ContextSet, before: list[Range]) -> tuple[int, int]:
         """Mark the messages that left the context or came back, and return how many did each."""
-        self.loose_ends.turns[self._turn.number].add(None)
         lane, after = self._lanes[event.agent_id], self.state.lane(event.agent_id).ranges(event.seq or 0)
         left = list(lane.within(without(before, after)))
         returned = [item for item in lane.within(without(after, before)) if item.dropped]
@@ -330,20 +306,6 @@ class TranscriptModel(Projection):
             item.dropped = not item.dropped
             self._touch(self.turn_at(item.seq))
         return len(left), len(returned)
-
-    def _note_call_ids(self, entry: TranscriptEntry) -> None:
-        """Doubt a result, approval or interrupt unless it plainly belongs to a call that this model saw being made."""
-        event = entry.event
-        ids = set() if isinstance(event, ev.UnknownEvent) else set(call_ids_in(entry.fields))
-        self.loose_ends.call_ids[entry.turn] |= ids
-        if isinstance(event, ev.Message):
-            return
-        for run in entry.runs:
-            is_plain = run.source == "message" and run.agent_id == event.agent_id
-            if is_plain and isinstance(event, ev.ToolResult):
-                is_plain = self._calls[run].result_offset is None and event.call_message_uuid in (None, run.uuid)
-            ids -= {run.id} if is_plain else set()
-        self.loose_ends.doubtful_ids |= ids
 
     def _place(self, event: ev.Event) -> Place:
         """Return the turn or subagent that an event's items belong in. A lane's first one in a turn adds a subagent."""

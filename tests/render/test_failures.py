@@ -7,7 +7,7 @@ import pytest
 from helpers import calling, eventually, user
 
 from eventsink import Audit, RunRecorder, ToolResult, export_parquet, export_session
-from eventsink.transcript.reading import read_turns
+from eventsink.transcript.reading import open_transcript
 
 
 @pytest.fixture
@@ -59,8 +59,8 @@ def test_a_lost_request_is_in_every_view_before_it_is_settled(
         assert [text for text in ("was lost", "Ahoy there", "$0.25") if text not in view] == []
     assert "$0.25" in cli("ls").stdout
     export_parquet(store, tmp_path / "tables")
-    with store.internals.backend.session("s").read() as log:
-        (turn,) = read_turns(log, -1)
+    with open_transcript(store.internals.backend.session("s")) as transcript:
+        turn = transcript.turns[-1]
     assert turn.cost == store.session("s").explain_cost().total == store.costs().total
     assert pyarrow.parquet.read_table(tmp_path / "tables" / "usage.parquet")["cost_usd"].to_pylist() == [
         Decimal("0.25")

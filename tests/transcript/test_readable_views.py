@@ -12,7 +12,7 @@ from helpers import assistant, user
 import eventsink as es
 from eventsink.render.pages.turns import draw_turn
 from eventsink.render.text import title_of
-from eventsink.transcript.reading import read_turns
+from eventsink.transcript.reading import open_transcript
 
 CALL = es.ToolCall(id="c1", name="deploy")
 NOISE = "<turn-context>\n<current-time>noon</current-time>\n</turn-context>"
@@ -127,7 +127,7 @@ def test_times_are_in_the_zone_that_is_asked_for(emit, cli, command):
 def test_a_turn_is_drawn_by_itself_in_any_zone(store, emit):
     emit("s", user("one"), user("two", ts=NOON))
 
-    with store.internals.backend.session("s").read() as log:
-        html = "".join(draw_turn(*read_turns(log, -1), ZoneInfo("Asia/Tokyo")))
+    with open_transcript(store.internals.backend.session("s")) as transcript:
+        html = "".join(draw_turn(transcript.turns[-1], ZoneInfo("Asia/Tokyo")))
 
     assert re.fullmatch(r'(?s)<section [^>]*id="turn-2".*2026-03-02 05:00.*>two<.*05:00:00.*</section>\n', html)

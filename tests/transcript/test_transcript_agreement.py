@@ -15,11 +15,10 @@ import eventsink as es
 from eventsink.billing.totals import CostTotals
 from eventsink.cli.show import print_session
 from eventsink.render.notes import describe_item
-from eventsink.storage.chain import parse_line
 from eventsink.storage.tracker import Tracker
 from eventsink.transcript.items import CallItem, MessageItem, SubagentItem
 from eventsink.transcript.model import TranscriptModel
-from eventsink.transcript.reading import open_transcript, read_turns
+from eventsink.transcript.reading import open_transcript
 
 
 @pytest.fixture
@@ -59,15 +58,11 @@ def whole(session):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_range_has_the_turns_that_the_whole_transcript_has(store, session, emit, seed):
+def test_the_turns_add_up_to_the_cost_of_the_session(store, session, emit, seed):
     emit("s", *random_events(seed))
-    turns, total = whole(session), CostTotals()
+    total = CostTotals()
 
-    with session.read() as log:
-        for first, last in (0, 3), (3, 3), (5, 9), (10, 10), (12, 99), (14, 14), (15, 16):
-            assert plain_turns(read_turns(log, first, last)) == [turn for turn in turns if first <= turn[0] <= last]
-        assert plain_turns(read_turns(log, -2)) == turns[-2:]
-    for turn in turns:
+    for turn in whole(session):
         total.add(turn[1])
     assert total == store.session("s").meta.cost
 
@@ -81,7 +76,6 @@ def test_a_transcript_that_grows_in_place_equals_one_that_is_read_at_once(sessio
         if number % 8 == 0:
             assert plain_turns(turns) == whole(session)
     assert plain_turns(turns) == whole(session)
-    assert tracker.projection.turns(2, 3) == [turn for turn in turns if turn.number in (2, 3)]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -91,19 +85,6 @@ def test_text_that_is_read_again_from_the_log_gives_the_same_views(emit, views, 
     monkeypatch.setattr("eventsink.transcript.reading._MAX_KEPT_RECORDS", 0)
 
     assert views() == kept
-
-
-def test_the_last_turns_are_read_without_the_rest(store, session, emit, monkeypatch):
-    for n in range(200):
-        emit("s", user(), call := calling(f"c{n}"), es.Approval(tool_call_id=f"c{n}", decision="approved"))
-        emit("s", es.ToolResult(tool_call_id=f"c{n}"), es.Usage(model="m", cost_usd=1, message_uuid=call.uuid))
-    store.close()
-    parsed = []
-    monkeypatch.setattr("eventsink.storage.reader.parse_line", lambda line: parsed.append(line) or parse_line(line))
-
-    with session.read() as log:
-        assert [turn.number for turn in read_turns(log, 198, 198)] == [198]
-    assert 0 < len(parsed) < 60
 
 
 def terminal_costs(text):
