@@ -19,8 +19,10 @@ from pathlib import Path
 from common import heading, race, row, scratch, seconds
 from history import new_id, transcript_lines
 
-from eventsink import EventStore, import_sessions
-from eventsink.importers import ImportWatch
+from eventsink import EventStore
+from eventsink.transfer.importing import run_import
+from eventsink.transfer.request import ImportRequest
+from eventsink.transfer.watching import ImportWatch
 
 
 class Command:
@@ -96,7 +98,7 @@ def watching(home: Path, megabytes: int) -> Callable[[], object]:
     with path.open("w") as file:
         while file.tell() < megabytes * 1e6:
             print(next(lines), file=file)
-    importing = partial(import_sessions, store, path, watch=ImportWatch())
+    importing = partial(run_import, store, ImportRequest(path), ImportWatch())
     importing()
 
     def one_more_line() -> None:

@@ -6,11 +6,9 @@ from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import Candidate
 from eventsink.formats.common.restoring import RestorePlan, SessionToRestore
 from eventsink.formats.common.translator import Translator
-from eventsink.transfer.watching import ImportWatch
 
 __all__ = [
     "Candidate",
-    "ImportWatch",
     "Importer",
     "RestorePlan",
     "SessionBuilder",

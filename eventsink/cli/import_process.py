@@ -69,10 +69,13 @@ def _keep_importing(store: EventStore, statuses: TextIO, *, usage_only: bool, re
     # The server loads this module too, and has no use for the importers.
     from eventsink.cli.transfer import default_processes, keep_importing, print_import
     from eventsink.formats import formats
-    from eventsink.transfer.importing import import_sessions
+    from eventsink.transfer.importing import run_import
+    from eventsink.transfer.request import ImportRequest
     from eventsink.transfer.watching import ImportWatch
     from eventsink.transfer.workers import collect_garbage_rarely
 
+    masking = redact_secrets if redact else None
+    request = ImportRequest(usage_only=usage_only, redact=masking, processes=default_processes())
     watch, shown, is_first = ImportWatch(unattended=True), ImportStatus(is_busy=True), True
     places = {name: [str(path) for path in paths] for name, each in formats().items() if (paths := each.usual_places())}
 
@@ -87,14 +90,7 @@ def _keep_importing(store: EventStore, statuses: TextIO, *, usage_only: bool, re
 
     def import_once() -> ImportReport:
         try:
-            return import_sessions(
-                store,
-                usage_only=usage_only,
-                redact=redact_secrets if redact else None,
-                processes=default_processes(),
-                progress=partial(show_progress, time.monotonic()),
-                watch=watch,
-            )
+            return run_import(store, request, watch, partial(show_progress, time.monotonic()))
         except NothingToImportError:
             raise NothingToImportError("No coding agent has sessions in its usual place.") from None
         finally:
@@ -114,7 +110,7 @@ def _keep_importing(store: EventStore, statuses: TextIO, *, usage_only: bool, re
     collect_garbage_rarely()
     if sys.platform != "win32":
         os.nice(_NICENESS)
-    keep_importing(store, watch, import_once, print_round)
+    keep_importing(store, request, watch, import_once, print_round)
 
 
 def _stop_with_server() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -27,12 +27,12 @@ from eventsink.cli.common import (
 )
 from eventsink.errors import NothingToImportError, StorageUnavailableError
 from eventsink.events import redact_secrets
-from eventsink.formats import format_named
 from eventsink.index.scope import parse_tags
 from eventsink.render.text import one_line, plural
 from eventsink.store import EventStore
-from eventsink.transfer.importing import ImportReport, import_sessions
+from eventsink.transfer.importing import ImportReport, run_import
 from eventsink.transfer.places import places_to_search
+from eventsink.transfer.request import ImportRequest
 from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.workers import collect_garbage_rarely
 
@@ -83,28 +83,25 @@ def import_(
     """
     store = open_store(context)
     collect_garbage_rarely()
+    request = ImportRequest(
+        paths or (),
+        format=format,
+        tags=parse_tags(tag),
+        usage_only=usage_only,
+        redact=redact_secrets if redact else None,
+        tz=tz,
+        processes=processes or default_processes(),
+        mask_stored=mask_stored,
+        pack=_IDLE_WHILE_WATCHING if pack and watch else pack,
+    )
     open_readings = ImportWatch() if watch else None
 
     def import_once() -> ImportReport:
         with (progress if watch else busy)("Importing") as report_progress:
-            return import_sessions(
-                store,
-                paths or (),
-                format=format,
-                tags=parse_tags(tag),
-                usage_only=usage_only,
-                redact=redact_secrets if redact else None,
-                mask_stored=mask_stored,
-                pack=_IDLE_WHILE_WATCHING if pack and watch else pack,
-                tz=tz,
-                processes=processes or default_processes(),
-                progress=report_progress,
-                watch=open_readings,
-            )
+            return run_import(store, request, open_readings, report_progress)
 
     if open_readings:
-        print_round = _print_as_line if as_json else print_import
-        keep_importing(store, open_readings, import_once, print_round, paths or (), format or ())
+        keep_importing(store, request, open_readings, import_once, _print_as_line if as_json else print_import)
         return
     report = import_once()
     if as_json:
@@ -120,17 +117,16 @@ def default_processes() -> int:
 
 def keep_importing(
     store: EventStore,
+    request: ImportRequest,
     watch: ImportWatch,
     import_once: Callable[[], ImportReport],
     print_round: Callable[[ImportReport], None],
-    paths: Sequence[str] = (),
-    formats: Sequence[str] = (),
 ) -> None:
     """Import whenever files change, until Ctrl-C. Print the first round and each with news, and each problem once."""
     from eventsink.transfer.file_changes import FileChanges  # a single import need not load the file watcher
 
     backend, reported = store.internals.backend, set[object]()
-    find_places = partial(places_to_search, paths, [format_named(each) for each in formats], backend)
+    find_places = partial(places_to_search, request.paths, request.importers(), backend)
     changes = FileChanges(find_places, backend.folder.path if backend.folder else None)
     with suppress(KeyboardInterrupt):
         for changed in changes:

@@ -12,7 +12,7 @@ from eventsink.events.values import Json, canonical_json
 from eventsink.formats.common import chat_files
 from eventsink.formats.common.chat_files import CLAWFT, is_consolidation, time_text, to_line
 from eventsink.formats.common.chat_names import clawft_name
-from eventsink.formats.common.importer import ExportedFiles, Importer, SessionToExport, Source
+from eventsink.formats.common.importer import ExportedFiles, ExportFormat, SessionToExport, Source
 from eventsink.formats.common.openai_chat import blocks_of
 from eventsink.formats.common.reading import Candidate
 
@@ -98,12 +98,12 @@ def _usual_folder() -> Path:
     return Path.home() / ".clawft" / "workspace" / "sessions"
 
 
-IMPORTER = Importer(
+IMPORTER = ExportFormat(
     CLAWFT,
     recognise,
     chat_files.read,
-    write,
-    lambda: [_usual_folder()],
+    write=write,
+    usual_places=lambda: [_usual_folder()],
     rewrites_files=True,
     related_formats=(chat_files.NANOBOT,),
 )

@@ -110,4 +110,4 @@ def _by_uuid(context_set: Json, uuids: dict[int, str]) -> Json:
     }
 
 
-IMPORTER = Importer(NAME, recognise, read, open_log=open_log, suffixes=(".jsonl", ".json", ".jsonl.zst"))
+IMPORTER = Importer(NAME, recognise, read, suffixes=(".jsonl", ".json", ".jsonl.zst"))

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import sys
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +17,8 @@ from eventsink.events import Block, ContextSet, Image, Text, Thinking, ToolCall,
 from eventsink.events.usage_reading import usage_from
 from eventsink.events.values import Json
 from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
-from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
+from eventsink.formats.common.idle import idle_cutoff
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
 from eventsink.formats.common.translator import Translator
 
@@ -234,9 +234,8 @@ def _usage(row: Json, **fields: Any) -> Usage:
 def _sessions(select: Select) -> list[Json]:
     schema = table_definitions(select)
     is_goose = "content_json" in schema.get("messages", "") and "accumulated_input_tokens" in schema.get("sessions", "")
-    # A session is read once more when it becomes idle, since only its age shows that a killed run is over.
     query = f"SELECT *, updated_at < datetime(?, 'unixepoch') AS is_idle FROM ({_SESSIONS})"
-    return select(query, time.time() - IDLE_AFTER.total_seconds()) if is_goose else []
+    return select(query, idle_cutoff()) if is_goose else []
 
 
 def _recognise(file: Candidate) -> list[Source] | None:

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +15,8 @@ from typing import Any
 from eventsink.events import ContextSet, Message, ToolResult, Usage
 from eventsink.events.values import Json
 from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
-from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
+from eventsink.formats.common.idle import idle_cutoff
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.openai_chat import plain_event
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
 from eventsink.formats.common.translator import Translator
@@ -250,9 +250,8 @@ def _revisions(select: Select) -> dict[str, str]:
     schema = table_definitions(select)
     if "end_reason" not in schema.get("sessions", "") or "tool_calls" not in schema.get("messages", ""):
         return {}
-    # A session is read once more when it becomes idle, since only its age shows that a killed run is over.
     extent = "SELECT count(*) || ' ' || max(id) || ' ' || (max(timestamp) < ?) FROM messages WHERE session_id = s.id"
-    rows = select(f"SELECT *, ({extent}) AS extent FROM sessions s", time.time() - IDLE_AFTER.total_seconds())
+    rows = select(f"SELECT *, ({extent}) AS extent FROM sessions s", idle_cutoff())
     states = {row["id"]: [row] for row in rows if row["extent"] or row["input_tokens"]}
     for row in select("SELECT * FROM session_model_usage") if "session_model_usage" in schema else ():
         states.get(row["session_id"], []).append(row)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import zstandard
 
 from eventsink.events.values import Json
 from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
-from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
+from eventsink.formats.common.idle import idle_cutoff
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.pi_entries import PiTranslator, is_openclaws, session_id_in
 from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
 
@@ -89,7 +89,7 @@ def _recognise(file: Candidate) -> Source | list[Source] | None:
 def _sessions(select: Select) -> list[Json]:
     tables = set(table_definitions(select))
     query = f"SELECT *, transcript_updated_at < ? AS is_idle FROM ({_SESSIONS}) WHERE extent IS NOT NULL"
-    return select(query, (time.time() - IDLE_AFTER.total_seconds()) * 1000) if tables.issuperset(_TABLES) else []
+    return select(query, idle_cutoff() * 1000) if tables.issuperset(_TABLES) else []
 
 
 def _usual_places() -> list[Path]:

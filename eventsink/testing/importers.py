@@ -15,7 +15,8 @@ from eventsink.errors import NothingToImportError
 from eventsink.events import Message, ToolResult
 from eventsink.formats.common.importer import Importer
 from eventsink.store import EventStore
-from eventsink.transfer.importing import import_sessions
+from eventsink.transfer.importing import import_sessions, run_import
+from eventsink.transfer.request import ImportRequest
 from eventsink.transfer.watching import ImportWatch
 
 
@@ -71,7 +72,7 @@ def _watch_growing(importer: Importer, folder: Path, store: EventStore) -> Event
         for path, content in files.items():
             path.write_bytes(content[: len(content) * eighths // 8])
         with suppress(NothingToImportError):
-            import_sessions(store, folder, format=importer, watch=watch)
+            run_import(store, ImportRequest(folder, format=importer), watch)
     return store
 
 

@@ -12,7 +12,7 @@ from eventsink.events import Message, ToolResult
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats import formats
-from eventsink.formats.common.importer import ExportedFiles, SessionToExport
+from eventsink.formats.common.importer import ExportedFiles, ExportFormat, SessionToExport
 from eventsink.projections.context import select_backward
 from eventsink.session.state import empty_state, fold
 from eventsink.storage.backend import StoredSession
@@ -38,7 +38,7 @@ class ExportReport:
 
 def writers() -> dict[str, Callable[[SessionToExport], ExportedFiles]]:
     """Return the `write` function of each format that has one, by the format's name."""
-    return {name: each.write for name, each in formats().items() if each.write}
+    return {name: each.write for name, each in formats().items() if isinstance(each, ExportFormat)}
 
 
 def export_for_program(

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from eventsink.formats.common.importer import IDLE_AFTER, Source
+from eventsink.formats.common.idle import is_idle
+from eventsink.formats.common.importer import Source
 from eventsink.storage.backend import Backend
 from eventsink.storage.version import Version
 from eventsink.transfer.options import ImportOptions
@@ -44,9 +45,8 @@ class ImportCache:
         modified_ns = max((stamp[1] for stamp in stamps if stamp), default=0)
         if all(source.key and source.revision for source in sources):  # the file changes with its other sessions too
             stamps = []
-        # A file is read once more when it has become idle, since only its age shows that a killed run is over.
-        is_idle = bool(stamps) and time.time() - modified_ns / 1e9 > IDLE_AFTER.total_seconds()
-        state = repr((_settings(options or self._options), sources[0].session_id, versions, stamps, is_idle))
+        has_ended = bool(stamps) and is_idle(modified_ns / 1e9)
+        state = repr((_settings(options or self._options), sources[0].session_id, versions, stamps, has_ended))
         size = sum(stamp[0] for stamp in stamps if stamp) or _SIZE_OF_A_PART
         return blake3(state.encode()).hexdigest(16), size, modified_ns
 

@@ -15,20 +15,21 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.events.values import Json
-from eventsink.formats import format_named
+from eventsink.formats import eventsink_root
 from eventsink.formats.common.database import reusing_connections
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.reading import BadLine
-from eventsink.index.scope import parse_zone
 from eventsink.retention import Removal, remove_sessions
 from eventsink.session.backends import sessions_folder
 from eventsink.session.packing import check_packable
+from eventsink.storage.backend import Backend
 from eventsink.storage.ids import session_key
 from eventsink.store import EventStore
 from eventsink.transfer.import_cache import ImportCache
 from eventsink.transfer.moving import StoreMove, moves_into
 from eventsink.transfer.options import ImportOptions, MergeResult
 from eventsink.transfer.places import FoundSources, SearchPlace, places_to_search
+from eventsink.transfer.request import ImportRequest
 from eventsink.transfer.shared_responses import assign_payers
 from eventsink.transfer.staleness import ImportedPlace, note_imported
 from eventsink.transfer.unattended import sort_jobs
@@ -118,7 +119,6 @@ def import_sessions(
     progress: Progress | None = None,
     mask_stored: bool = False,
     pack: bool | timedelta = False,
-    watch: ImportWatch | None = None,
 ) -> ImportReport:
     """Import other programs' transcripts, or another root, adding only what the store does not have yet.
 
@@ -138,61 +138,57 @@ def import_sessions(
         mask_stored: Whether to apply `redact` also to what these sessions hold already. That replaces their logs.
         pack: Whether to pack these sessions afterwards, as `EventStore.pack` does. Given an age, only those that were
             last active longer ago are packed.
-        watch: An `eventsink.importers.ImportWatch` that repeated calls share, so that each reads only the lines that
-            running sessions have gained.
 
     Raises:
         NothingToImportError: No transcript was found.
         InvalidArgumentError: A path, the format or the time zone does not exist, or a format needs a path.
     """
-    if mask_stored and not redact:
+    request = ImportRequest(
+        paths,
+        format=format,
+        tags=tags,
+        usage_only=usage_only,
+        redact=redact,
+        tz=tz,
+        processes=processes,
+        mask_stored=mask_stored,
+        pack=pack,
+    )
+    return run_import(store, request, progress=progress)
+
+
+def run_import(
+    store: EventStore, request: ImportRequest, watch: ImportWatch | None = None, progress: Progress | None = None
+) -> ImportReport:
+    """Do the work of `import_sessions`. Calls that share a `watch` read only what running sessions have gained."""
+    if request.mask_stored and not request.redact:
         raise InvalidArgumentError("Masking what is stored needs redaction. Pass --redact, or `redact=`, as well.")
-    if is_packing := pack or isinstance(pack, timedelta):
-        check_packable(store.internals.backend)
-    given = [format] if isinstance(format, str | Importer) else list(format or ())
-    chosen = [format_named(each) if isinstance(each, str) else each for each in given]
-    own = {each.name: each for each in given if isinstance(each, Importer)}
-    options = ImportOptions(dict(tags or {}), redact, parse_zone(tz) if tz else None, usage_only, own_importers=own)
     backend, began_ns = store.internals.backend, time.time_ns()
-    report, cache = ImportReport(), ImportCache(backend, options)
-    places = places_to_search(paths, chosen, backend)
+    if request.is_packing:
+        check_packable(backend)
+    importers, options, report = request.importers(), request.options(), ImportReport()
+    places = places_to_search(request.paths, importers, backend)
     moves = moves_into(store, places)
     found, due = (watch or ImportWatch()).search(
         places, sessions_folder(backend), may_be_empty=any(each.has_tombstones for each in moves.values())
     )
-    moved, done = _move({} if redact or usage_only else moves, found, options.tags, progress)
+    moved, done = _move({} if options.redact or options.usage_only else moves, found, options.tags, progress)
     to_merge = {id_: rest for id_ in due if (rest := [s for s in found.by_session.get(id_, ()) if s not in done])}
     report.failed += [
         FailedImport(str(each.filename), f"It cannot be read: {each.strerror}.") for each in found.failures
     ]
     report.empty_paths = [each.name for each in places if not (each.is_usual or found.by_place[each.path])]
-    measured = {id_: ImportJob(each, *cache.measure(each)) for id_, each in to_merge.items()}
-    newly_watched = watch.choose({id_: job.modified_ns for id_, job in measured.items()}) if watch else set()
-    jobs = []
-    for session_id, job in measured.items():
-        if session_id not in newly_watched and cache.has(job.sources, job.fingerprint):
-            report.unchanged.append(session_id)
-        else:
-            jobs.append(job)
-    is_unattended = bool(watch and watch.unattended)
-    of_programs = [id_ for id_, sources in to_merge.items() if not options.importer_of(sources[0]).open_log]
-    note_withheld(
-        backend.documents, of_programs, usage_only=usage_only, is_masked=bool(redact), may_clear=not is_unattended
-    )
-    jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
-    usage_jobs: list[ImportJob] = []
-    if watch and is_unattended:
-        jobs, usage_jobs, unchanged, report.withheld = sort_jobs(backend, jobs, options, cache, watch)
-        report.unchanged += unchanged
+    cache = ImportCache(backend, options)
+    jobs, usage_jobs = _plan(backend, to_merge, options, cache, watch, report)
     if jobs or usage_jobs or moved.total() or ((report.unchanged or moved) and not cache.has_assigned_payers):
         cache.has_assigned_payers = False
         try:
             total = sum(job.size for job in jobs + usage_jobs)
-            groups = (jobs, options), (usage_jobs, replace(options, usage_only=True))
-            outcomes = (each for group in groups if group[0] for each in _outcomes(store, *group, processes, watch))
+            groups = [(jobs, options), (usage_jobs, replace(options, usage_only=True))]
+            outcomes = (each for group in groups for each in _outcomes(store, *group, request.processes, watch))
             _collect(outcomes, total, report, cache, progress)
-            failures = list(assign_payers(store))
-            report.failed += [FailedImport(str(backend.session(each).log_location), str(e)) for each, e in failures]
+            failures = _failed_logs(backend, assign_payers(store))
+            report.failed += failures
             cache.has_assigned_payers = not failures
         finally:
             cache.save()
@@ -201,20 +197,53 @@ def import_sessions(
         report.deleted_at_source += move.copy_tombstones()
     _note_places(store, places, found, began_ns)
     _count_by_format(report, places, found)
-    if mask_stored:
-        masking = remove_sessions(store.internals, report.unmasked, Removal(mask=redact))
+    if request.mask_stored:
+        masking = remove_sessions(store.internals, report.unmasked, Removal(mask=request.redact))
         report.masked, report.unmasked = masking.deleted, list(masking.failed)
-        report.failed += [
-            FailedImport(str(backend.session(each).log_location), str(e)) for each, e in masking.failed.items()
-        ]
-    if is_packing:
+        report.failed += _failed_logs(backend, masking.failed.items())
+    if request.is_packing:
         stored = [each for each in (*report.imported, *report.unchanged, *report.withheld) if each in store]
-        packing = store.pack(stored, older_than=pack if isinstance(pack, timedelta) else None, progress=progress)
+        age = request.pack if isinstance(request.pack, timedelta) else None
+        packing = store.pack(stored, older_than=age, progress=progress)
         report.packed = packing.packed
-        report.failed += [
-            FailedImport(str(backend.session(each).log_location), e) for each, e in packing.failed.items()
-        ]
+        report.failed += _failed_logs(backend, packing.failed.items())
     return report
+
+
+def _plan(
+    backend: Backend,
+    sources_by_session: Mapping[str, Sequence[Source]],
+    options: ImportOptions,
+    cache: ImportCache,
+    watch: ImportWatch | None,
+    report: ImportReport,
+) -> tuple[list[ImportJob], list[ImportJob]]:
+    """Return the jobs to run as asked and those for usage alone, and report the sessions that need neither."""
+    measured = {id_: ImportJob(each, *cache.measure(each)) for id_, each in sources_by_session.items()}
+    newly_watched = watch.choose({id_: job.modified_ns for id_, job in measured.items()}) if watch else set()
+    jobs = []
+    for session_id, job in measured.items():
+        if session_id not in newly_watched and cache.has(job.sources, job.fingerprint):
+            report.unchanged.append(session_id)
+        else:
+            jobs.append(job)
+    jobs.sort(key=lambda job: -job.modified_ns)  # whoever stops a long import has the sessions that matter most
+    note_withheld(
+        backend.documents,
+        [id_ for id_, sources in sources_by_session.items() if sources[0].format != eventsink_root.NAME],
+        usage_only=options.usage_only,
+        is_masked=bool(options.redact),
+        may_clear=not (watch and watch.unattended),
+    )
+    if not (watch and watch.unattended):
+        return jobs, []
+    jobs, usage_jobs, unchanged, report.withheld = sort_jobs(backend, jobs, options, cache, watch)
+    report.unchanged += unchanged
+    return jobs, usage_jobs
+
+
+def _failed_logs(backend: Backend, errors: Iterable[tuple[str, object]]) -> list[FailedImport]:
+    return [FailedImport(str(backend.session(session_id).log_location), str(error)) for session_id, error in errors]
 
 
 def _move(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from eventsink.errors import storage_errors
 from eventsink.events import SessionUpdated
 from eventsink.events.codec import Draft, from_record, to_draft
+from eventsink.formats import eventsink_root
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader
 from eventsink.session.deletion import dropped_tags
@@ -51,8 +52,9 @@ def merge(engine: Engine, source: Source, options: ImportOptions, watch: ImportW
 
 def _merge_whole(engine: Engine, source: Source, reader: SourceReader, options: ImportOptions) -> MergeResult:
     format = options.importer_of(source)
-    if format.open_log and not (options.redact or options.usage_only or engine.session.deleted_at()):
-        with format.open_log(source, reader) as log:
+    is_changed = options.redact or options.usage_only or engine.session.deleted_at()
+    if format is eventsink_root.IMPORTER and not is_changed:
+        with eventsink_root.open_log(source, reader) as log:
             if copied := copy_log(engine, log):
                 return copied
     was_unmasked = bool(options.redact and needs_masking(engine.log, options.redact))

@@ -44,7 +44,7 @@ class OpenReading:
 class ImportWatch:
     """A watch remembers how far the sessions that are probably running have been read.
 
-    Give the same watch to each call of `import_sessions`, with the same store and options.
+    Give the same watch to each call of `run_import`, with the same store and request.
 
     Args:
         unattended: Whether deleted sessions stay deleted even if they go on, and sessions whose text was withheld

@@ -9,10 +9,8 @@ from claude_code_files import FORK, OTHER, SESSION, Transcript, call, chat, text
 from helpers import TESTS
 
 from eventsink import EventStore, SessionUpdated, SessionWriter, Usage, import_sessions, redact_secrets
-from eventsink.formats.claude_code import details
 from eventsink.transcript.items import busy_time
 from eventsink.transcript.model import TranscriptModel
-from eventsink.transfer import import_cache
 
 OPENED = "<ide_opened_file>The user opened a.py</ide_opened_file>"
 CLEAR = (
@@ -92,8 +90,7 @@ def test_a_session_that_broke_off_stays_active_for_a_day(store, monkeypatch):
     t.user("go", timestamp=moment.isoformat())
     assert imported(store, t).meta.status == "active"
 
-    for module in (details, import_cache):
-        monkeypatch.setattr(module, "IDLE_AFTER", timedelta(days=-1))
+    monkeypatch.setattr("eventsink.formats.common.idle.IDLE_AFTER", timedelta(days=-1))
     import_sessions(store, "claude")
 
     assert (store.session(SESSION).meta.status, store.session(SESSION).meta.updated_at) == ("interrupted", moment)

@@ -149,8 +149,7 @@ def test_every_profile_is_found_without_a_path(store, db, monkeypatch):
 def test_a_killed_session_is_finished_once_it_is_idle(store, db, monkeypatch):
     change(db, messages=rows(5, "five"))
     with monkeypatch.context() as patch:
-        for module in ("hermes", "common.builder"):
-            patch.setattr(f"eventsink.formats.{module}.IDLE_AFTER", timedelta(days=36500))
+        patch.setattr("eventsink.formats.common.idle.IDLE_AFTER", timedelta(days=36500))
         assert imported(store, db).meta.status == "active"
 
     assert imported(store, db).meta.status == "interrupted"

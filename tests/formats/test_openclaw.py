@@ -11,8 +11,6 @@ from helpers import SAMPLES, jsonl, needs_samples, texts
 from pi_entries import HEADER, asked, entry, said
 
 from eventsink import import_sessions
-from eventsink.formats import openclaw
-from eventsink.formats.common import builder
 from eventsink.formats.openclaw import IMPORTER
 from eventsink.testing import check_importer
 
@@ -94,8 +92,7 @@ def test_a_killed_session_is_finished_once_it_is_idle(store, tmp_path, monkeypat
     import_sessions(store, folder := database(tmp_path / "claw", {"s": unanswered}, sql))
     assert store.session("s").meta.status == "active"
 
-    for module in (builder, openclaw):
-        monkeypatch.setattr(module, "IDLE_AFTER", timedelta())
+    monkeypatch.setattr("eventsink.formats.common.idle.IDLE_AFTER", timedelta())
     import_sessions(store, folder)
 
     assert store.session("s").meta.status == "interrupted"

@@ -12,7 +12,6 @@ from helpers import SAMPLES, needs_samples, texts
 
 from eventsink import Message, ToolResult, import_sessions
 from eventsink.formats import format_named
-from eventsink.formats.common import opencode_database
 from eventsink.testing import check_importer
 
 NOW = int(time.time() * 1000) - 600_000
@@ -139,7 +138,7 @@ def test_what_a_killed_program_left_is_read_once_the_session_is_idle(store, prog
     program.reply(2, START, tool("a", "completed", output="A"), text("Half", ended=False), done=False)
     assert texts(imported(store, program).context()) == ["go", ""]
 
-    monkeypatch.setattr(opencode_database, "IDLE_AFTER", timedelta(0))
+    monkeypatch.setattr("eventsink.formats.common.idle.IDLE_AFTER", timedelta(0))
 
     meta = (session := imported(store, program)).meta
     assert (texts(session.context()), meta.status) == (["go", "", "Half", "A"], "interrupted")

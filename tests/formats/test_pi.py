@@ -126,8 +126,7 @@ def test_an_unchanged_file_is_finished_by_an_import_after_it_has_become_idle(sto
     (path := tmp_path / "s.jsonl").write_bytes(jsonl(*START[:2]))
     statuses = []
     for patience in (timedelta.max, timedelta(days=-1)):
-        for module in ("formats.common.builder", "transfer.import_cache"):
-            monkeypatch.setattr(f"eventsink.{module}.IDLE_AFTER", patience)
+        monkeypatch.setattr("eventsink.formats.common.idle.IDLE_AFTER", patience)
         import_sessions(store, path)
         statuses.append(store.session("s").meta.status)
 

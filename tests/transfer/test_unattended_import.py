@@ -11,16 +11,18 @@ from helpers import SAMPLES, needs_samples
 from eventsink import import_sessions, redact_secrets
 from eventsink.events.redaction import MASK
 from eventsink.formats import format_named
-from eventsink.importers import ImportWatch
 from eventsink.transfer.file_changes import FileChanges
+from eventsink.transfer.importing import run_import
 from eventsink.transfer.places import SearchPlace, places_to_search
+from eventsink.transfer.request import ImportRequest
+from eventsink.transfer.watching import ImportWatch
 from eventsink.transfer.withheld_text import note_withheld, noted_among
 
 USAGE, MASKED = {"usage_only": True}, {"redact": redact_secrets}
 
 
 def unattended(store, **options):
-    return import_sessions(store, "claude", watch=ImportWatch(unattended=True), **options)
+    return run_import(store, ImportRequest("claude", **options), ImportWatch(unattended=True))
 
 
 def counts(store):
@@ -97,7 +99,7 @@ def test_a_deleted_session_stays_deleted_though_it_goes_on(store):
 
 def test_a_round_looks_only_at_the_sessions_of_changed_files(store):
     chat().write(), chat(OTHER).write()
-    importing = partial(import_sessions, store, "claude", watch=(watch := ImportWatch()))
+    importing = partial(run_import, store, ImportRequest("claude"), watch := ImportWatch())
     importing()
     subagent = Transcript(agent="a1", start=10)
     subagent.reply("m9", "found it")

@@ -10,7 +10,9 @@ from claude_code_files import SESSION, Transcript, call, chat, usage
 from helpers import SAMPLES, needs_samples
 
 from eventsink import EventStore, import_sessions, redact_secrets
-from eventsink.importers import ImportWatch
+from eventsink.transfer.importing import run_import
+from eventsink.transfer.request import ImportRequest
+from eventsink.transfer.watching import ImportWatch
 
 
 def bytes_read():
@@ -31,7 +33,7 @@ def summary(store):
 @pytest.fixture
 def watching(store):
     watch = ImportWatch()
-    return lambda **options: import_sessions(store, "claude", watch=watch, **options)
+    return lambda **options: run_import(store, ImportRequest("claude", **options), watch)
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="only Linux counts the bytes that a process reads")
@@ -166,7 +168,7 @@ def test_the_samples_line_by_line(tmp_path, folder):
     for count in range(5, max(map(len, files.values())) + 7, 7):
         for path, lines in files.items():
             path.write_bytes(b"".join(lines[:count]))
-        import_sessions(watched, largest, watch=watch)
+        run_import(watched, ImportRequest(largest), watch)
         import_sessions(plain, largest)
 
         assert summary(watched) == summary(plain)

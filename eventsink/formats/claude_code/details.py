@@ -7,7 +7,6 @@ from datetime import datetime
 from enum import IntEnum
 
 from eventsink.events import SessionUpdated
-from eventsink.events.base import now
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.lifecycle import EMPTY
 from eventsink.events.values import Json
@@ -15,7 +14,7 @@ from eventsink.formats.claude_code.entries import ClaudeEntry
 from eventsink.formats.claude_code.summaries import Summary, summary_in
 from eventsink.formats.common.claude_markup import split_markup, typed_command
 from eventsink.formats.common.fields import texts_of
-from eventsink.formats.common.importer import IDLE_AFTER
+from eventsink.formats.common.idle import is_idle
 from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import derived_uuid
 from eventsink.projections.origin import NO_BRANCH
@@ -73,7 +72,7 @@ class DetailFinder:
         """Return the status of a session that holds no conversation, or that broke off long ago, at `latest`."""
         if not self._has_conversation:
             return EMPTY
-        if latest and datetime.fromisoformat(latest) < now() - IDLE_AFTER:
+        if latest and is_idle(datetime.fromisoformat(latest).timestamp()):
             return "interrupted" if self._has_main_lane else "completed"
         return None
 

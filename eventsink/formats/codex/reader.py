@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from eventsink.events import ContextSet, Event, SessionFinished, SessionStarted, SessionUpdated
@@ -17,7 +16,8 @@ from eventsink.formats.codex.meter import PROVIDER
 from eventsink.formats.codex.rollout import RolloutConverter, RolloutState
 from eventsink.formats.common.codex_markup import SHELL_PREFIX
 from eventsink.formats.common.fields import texts_of
-from eventsink.formats.common.importer import IDLE_AFTER, Source
+from eventsink.formats.common.idle import is_idle
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.naming import first_words
 from eventsink.formats.common.reading import MALFORMED, SourceReader
 from eventsink.formats.common.translator import unless_only_bookkeeping
@@ -127,7 +127,7 @@ def _closing(header: RolloutHeader, rollout: RolloutConverter, files_before: int
         )
     if rollout.outcome:
         events.append(SessionFinished(status=rollout.outcome, **last.extra_fields(("finished", files_before))))
-    elif rollout.latest and datetime.now(UTC) - rollout.latest > IDLE_AFTER:
+    elif rollout.latest and is_idle(rollout.latest.timestamp()):
         fields = last.extra_fields(("idle", files_before)) | {"ts": rollout.latest}
         events.append(SessionFinished(status="interrupted" if rollout.is_unfinished else "completed", **fields))
     return events

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from eventsink.events import (
@@ -22,7 +22,8 @@ from eventsink.events import (
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.usage_reading import NOT_RECORDED
 from eventsink.events.values import EPOCH, Json
-from eventsink.formats.common.importer import IDLE_AFTER, Source
+from eventsink.formats.common.idle import is_idle
+from eventsink.formats.common.importer import Source
 from eventsink.formats.common.reading import SourceReader, derived_uuid
 from eventsink.formats.common.response_uuids import response_uuid
 
@@ -217,7 +218,7 @@ class SessionBuilder:
 
     def finish_if_idle(self, status: str = "interrupted") -> bool:
         """Give a session that stops in mid-turn this `status` if it is too old to be running, and say if it was."""
-        if (latest := self._batch.latest_time) and datetime.now(UTC) - latest > IDLE_AFTER:
+        if (latest := self._batch.latest_time) and is_idle(latest.timestamp()):
             self.finish(status)
             return True
         return False

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from eventsink.events import Event, Message, ToolResult
@@ -14,9 +12,6 @@ from eventsink.events.codec import Draft
 from eventsink.formats.common.reading import Candidate, SourceReader
 from eventsink.formats.common.restoring import RestorePlan, SessionToRestore
 from eventsink.projections.meta import SessionMeta
-from eventsink.storage.reader import LogReader
-
-IDLE_AFTER = timedelta(days=1)  # a session that has been silent for this long is not running
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ class ExportedFiles:
 
 @dataclass(frozen=True)
 class Importer:
-    """An importer tells an import how to read one program's files, and may tell an export how to write them.
+    """An importer tells an import how to find and read one program's files.
 
     Attributes:
         name: The value of `--format`.
@@ -82,13 +77,10 @@ class Importer:
             the file is not of this format.
         read: Yields a session's events. Pass the `read` of your `Translator` class. The events' uuids must be the same
             on every read, because that is how an import knows what is new.
-        write: Turns a session into the program's files.
         usual_places: Returns the files or folders in which the program may keep its sessions on this machine.
         rewrites_files: Whether the program rewrites its files instead of only appending. If so, a message that has left
             the file leaves the context too.
         related_formats: The formats of other programs that continue the same files.
-        open_log: Opens a source that is itself an eventsink log. An import then copies it byte for byte where it can,
-            and falls back on `read`.
         version: Raise it when the importer learns to read more, or to count better. Every source is then read again.
         suffixes: The endings of the names of the files that `recognise` is shown.
         restore: Turns the entries that a log keeps back into the program's files, for `eventsink restore`.
@@ -97,11 +89,17 @@ class Importer:
     name: str
     recognise: Callable[[Candidate], Source | Sequence[Source] | None]
     read: Callable[[Source, SourceReader], Iterable[Draft]]
-    write: Callable[[SessionToExport], ExportedFiles] | None = None
+    _: KW_ONLY
     usual_places: Callable[[], Sequence[Path]] = list
     rewrites_files: bool = False
     related_formats: tuple[str, ...] = ()
-    open_log: Callable[[Source, SourceReader], AbstractContextManager[LogReader]] | None = None
     version: int = 1
     suffixes: tuple[str, ...] = (".jsonl", ".json")
     restore: Callable[[SessionToRestore], RestorePlan] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFormat(Importer):
+    """An export format is an importer that can also `write` any session as its program's files."""
+
+    write: Callable[[SessionToExport], ExportedFiles]

@@ -6,13 +6,13 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from eventsink.events.values import Json
 from eventsink.formats.common.database import Select, is_database, read_database
-from eventsink.formats.common.importer import IDLE_AFTER, Importer, Source
+from eventsink.formats.common.idle import is_idle
+from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.opencode_entries import OpenCodeTranslator, settled_entries
 from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, derived_uuid
 
@@ -41,7 +41,7 @@ class _Rows(OpenCodeTranslator):
         sessions, message_rows, part_rows = read_database(self.source.files[0], _TABLES, read)
         if not (sessions and message_rows):  # it was deleted after it was found
             return
-        self.is_idle = _is_idle(max(row["time_updated"] for row in message_rows + part_rows))
+        self.is_idle = is_idle(max(row["time_updated"] for row in message_rows + part_rows) / 1000)
         parts = defaultdict(list)
         for row in part_rows:
             if part := self._parse(row, "type"):
@@ -66,17 +66,13 @@ class _Rows(OpenCodeTranslator):
         return None
 
 
-def _is_idle(latest_ms: int) -> bool:
-    return datetime.now(UTC).timestamp() - latest_ms / 1000 > IDLE_AFTER.total_seconds()
-
-
 def _recognise(name: str, file: Candidate) -> list[Source] | None:
     def read(select: Select) -> list[Source]:
         tables = {row["name"]: row["sql"] for row in select("SELECT name, sql FROM sqlite_master")}
         is_kilo = file.path.name.startswith("kilo") or any(each.startswith("kilo_") for each in tables)
         if not all("time_updated" in tables.get(each, "") for each in _TABLES) or is_kilo != (name == "kilo"):
             return []
-        changes = {row["session_id"]: row | {"idle": _is_idle(row["latest"])} for row in select(_CHANGES)}
+        changes = {row["session_id"]: row | {"idle": is_idle(row["latest"] / 1000)} for row in select(_CHANGES)}
         return [
             Source(name, id_, (file.path,), key=id_, revision=derived_uuid(row, changes[id_]))
             for row in select(_DETAILS)

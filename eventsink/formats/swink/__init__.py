@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from eventsink.formats.common.importer import Importer
+from eventsink.formats.common.importer import ExportFormat
 from eventsink.formats.swink.reader import read, recognise
 from eventsink.formats.swink.writer import write
 
@@ -15,4 +15,6 @@ def _usual_folder() -> Path:
     return platformdirs.user_config_path("swink-agent", appauthor=False, roaming=True) / "sessions"
 
 
-IMPORTER = Importer("swink", recognise, read, write, lambda: [_usual_folder()], rewrites_files=True)
+IMPORTER = ExportFormat(
+    "swink", recognise, read, write=write, usual_places=lambda: [_usual_folder()], rewrites_files=True
+)
