@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import promised_output
 
 from eventsink.billing.price_file import PriceFile
 from eventsink.cli import COMMANDS
@@ -50,9 +51,8 @@ def test_a_pages_code_runs(page):
 @pytest.mark.parametrize("example", sorted(SCRIPTS))
 def test_an_example_prints_what_it_says(example):
     path = PROJECT / "examples" / example
-    promised = re.sub(r"(?m)^# ?", "", path.read_text().split("# Prints:\n")[1])
 
-    assert run(sys.executable, path) == promised
+    assert run(sys.executable, path) == promised_output(path)
 
 
 def test_links_lead_somewhere():

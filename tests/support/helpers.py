@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -89,3 +90,8 @@ def program(name):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def promised_output(example):
+    """Return what the comment at the end of an example says that it prints."""
+    return re.sub(r"(?m)^# ?", "", example.read_text().split("# Prints:\n")[1])
