@@ -246,15 +246,15 @@ class Strands:
 
     id = "strands"
 
-    def __init__(self, store):
+    def __init__(self, store, session_id=id, hooks=()):
         from strands import Agent, tool
         from strands_script import ScriptedStrandsModel
 
         from eventsink.runtimes.strands import EventSinkSessionManager
 
-        self.manager = EventSinkSessionManager(self.id, store)
+        self.manager = EventSinkSessionManager(session_id, store)
         options = {"tools": [tool(weather)], "session_manager": self.manager, "callback_handler": None}
-        self.agent = Agent(ScriptedStrandsModel(), **options)
+        self.agent = Agent(ScriptedStrandsModel(), hooks=list(hooks), **options)
 
     def turn(self, n):
         self.agent.model.replies = [(f"call_{n}", "weather", {"day": n}), f"answer {n}"]
@@ -264,6 +264,58 @@ class Strands:
         blocks = (block for message in self.manager.messages() for block in message["content"])
         texts = (block["toolResult"]["content"][0] if "toolResult" in block else block for block in blocks)
         return [each["text"] for each in texts if "text" in each]
+
+
+class GoogleADK:
+    """ADK is imported on first use too. Its tool also keeps the day in each kind of state."""
+
+    id = "google-adk"
+
+    def __init__(self, store, session_id=id, *, asks_first=False):
+        from google.adk import Runner, agents, apps, models, tools
+        from google.genai.types import ModelContent
+
+        from eventsink.runtimes.google_adk import EventSinkPlugin, EventSinkSessionService
+
+        self.replies = replies = []
+
+        class Model(models.BaseLlm):
+            async def generate_content_async(self, llm_request, stream=False):
+                usage = {"prompt_token_count": 100, "candidates_token_count": 10}
+                yield models.LlmResponse(content=ModelContent(replies.pop(0)), usage_metadata=usage)
+
+        def weather(day: int, tool_context: tools.ToolContext) -> str:
+            tool_context.state.update(dict.fromkeys(("day", "user:day", "app:day"), day))
+            return f"rain on day {day}"
+
+        tool = tools.FunctionTool(weather, require_confirmation=asks_first)
+        agent = agents.LlmAgent(name="forecaster", model=Model(model="gemini-2.5-flash"), tools=[tool])
+        app = apps.App(name="forecasts", root_agent=agent, plugins=[EventSinkPlugin()])
+        self.runner = Runner(app=app, session_service=EventSinkSessionService(store), auto_create_session=True)
+        self.ids = {"user_id": "user-1", "session_id": session_id}
+
+    def send(self, message, *replies):
+        async def run():
+            return [event async for event in self.runner.run_async(new_message=message, **self.ids)]
+
+        self.replies[:] = replies
+        return asyncio.run(run())
+
+    def turn(self, n):
+        from google.genai.types import Part, UserContent
+
+        call = Part.from_function_call(name="weather", args={"day": n})
+        self.send(UserContent(f"question {n}"), call, f"answer {n}")
+
+    def session(self):
+        return asyncio.run(self.runner.session_service.get_session(app_name="forecasts", **self.ids))
+
+    def history(self):
+        parts = (part for event in self.session().events if event.content for part in event.content.parts)
+        texts = (
+            part.function_response.response.get("result") if part.function_response else part.text for part in parts
+        )
+        return list(filter(None, texts))
 
 
 RESUMABLE = [OpenAIAgents, PydanticAI, LangGraph, ClaudeAgentSDK, OwnLoop]
