@@ -1,5 +1,7 @@
 """This module checks for optional dependencies."""
 
+import re
+import shlex
 import sys
 from importlib.util import find_spec
 from inspect import unwrap
@@ -19,9 +21,23 @@ class UnsupportedVersionError(EventSinkError, ImportError):
 def require(module: str, extra: str) -> None:
     """Raise an error that says how to install `extra`, unless `module` can be imported."""
     if find_spec(module) is None:
-        raise MissingExtraError(
-            f"This needs the {extra} extra. Run: {sys.executable} -m pip install 'eventsink[{extra}]'"
-        )
+        raise MissingExtraError(f"This needs the {extra} extra. Run: {install_command(*_requirements(extra))}")
+
+
+def install_command(*arguments: str) -> str:
+    """Return the shell command that installs packages beside eventsink. An environment that uv made has no pip."""
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
+
+
+def _requirements(extra: str) -> list[str]:
+    """Return an extra's own packages. eventsink is in no registry, so an installer must not look for it there."""
+    from importlib.metadata import distributions  # slow to import
+
+    listed = (line.partition(";") for each in distributions(name="eventsink") for line in each.requires or ())
+    found = {package.strip() for package, _, marker in listed if extra in re.findall(r"[\w-]+", marker)}
+    return sorted(found) or [f".[{extra}]"]  # a clone that is only on the path has no metadata
 
 
 def require_names(package: str, *names: str) -> None:

@@ -1,6 +1,6 @@
 """A support agent as a web service. A replica keeps no state, so any of them may get the next message or approval.
 
-    pip install 'eventsink[postgres,pydantic-ai]' anthropic httpx starlette uvicorn
+    pip install '.[postgres,pydantic-ai]' anthropic httpx starlette uvicorn
     export EVENTSINK_ROOT=postgresql://… ANTHROPIC_API_KEY=… PAYMENTS_URL=…
     uvicorn support_service:app
 

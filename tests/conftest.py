@@ -58,7 +58,7 @@ def isolate(monkeypatch, home):
 def isolated_session(tmp_path_factory):
     """Clean the environment once, so that each test only replaces values.
 
-    Adding a variable can move the C library's array of them while libpq reads it on a pool's thread.
+    Adding a variable can move the C library's array of them while libpq reads it on a background thread.
     """
     isolate(pytest.MonkeyPatch(), tmp_path_factory.getbasetemp() / "home")
 

@@ -1,4 +1,5 @@
 import re
+import shlex
 import sys
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -7,7 +8,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from eventsink.extras import UnsupportedVersionError, require_names
+from eventsink.extras import MissingExtraError, UnsupportedVersionError, require, require_names
 
 
 @dataclass
@@ -61,3 +62,16 @@ def test_an_adapter_refuses_a_runtime_whose_code_has_moved(monkeypatch, adapter,
 def test_a_function_that_another_package_has_patched_is_not_taken_for_changed(monkeypatch):
     monkeypatch.setattr(pytest, "approx", lambda *arguments: None)
     assert require_names("pytest", "pytest:approx(expected)") is None
+
+
+@pytest.mark.parametrize("has_pip", [True, False])
+def test_a_missing_extra_is_installed_by_its_own_packages_with_the_installer_at_hand(monkeypatch, has_pip):
+    monkeypatch.setattr(sys, "executable", "/my env/python")
+    monkeypatch.setattr("eventsink.extras.find_spec", {"pip": has_pip}.get)
+    with pytest.raises(MissingExtraError) as raised:
+        require("opentelemetry", "opentelemetry")
+
+    *command, first, second = shlex.split(str(raised.value).partition("Run: ")[2])
+    with_pip, with_uv = [sys.executable, "-m", "pip", "install"], ["uv", "pip", "install", "--python", sys.executable]
+    assert command == (with_pip if has_pip else with_uv)
+    assert [each.partition(">=")[0] for each in (first, second)] == ["opentelemetry-proto", "opentelemetry-sdk"]

@@ -3,4 +3,3 @@
 from eventsink.extras import require
 
 require("psycopg", "postgres")
-require("psycopg_pool", "postgres")

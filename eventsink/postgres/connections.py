@@ -1,31 +1,28 @@
-"""This module lends connections from a bounded pool, and makes sure that no wait for the server lasts for ever."""
+"""This module lends connections from a bounded pool, and makes sure that no wait for the server lasts for ever.
+
+`psycopg_pool` does not fit. It connects on threads that never end and cannot cross a `fork`, and it only logs why a
+connection failed, where a caller here needs the cause at once.
+"""
 
 from __future__ import annotations
 
 import errno
-import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from functools import cached_property
 from typing import Any, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
-from psycopg_pool import ConnectionPool, PoolTimeout
 
 from eventsink.errors import StorageError, StorageUnavailableError
 from eventsink.session import background
 
-_CONNECT_POLL_SECONDS, _PROBE_SECONDS = 0.02, 0.2
+_CONNECT_POLL_SECONDS, _PROBE_SECONDS, _IDLE_SECONDS = 0.02, 0.2, 60.0
 _DEFAULTS = {"application_name": "eventsink", "keepalives_idle": 30, "keepalives_interval": 5, "keepalives_count": 3}
-_POOL_NAME = "eventsink"
-
-# Each failure is raised to a caller, so the pool's warnings need not reach standard error too. Those that name the pool
-# come dozens of times a second in an outage, and are kept out of the program's own log as well.
-logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
-logging.getLogger("psycopg.pool").addFilter(lambda record: _POOL_NAME not in (record.args or ()))
 
 
 class NoAnswerError(psycopg.OperationalError):
@@ -38,6 +35,7 @@ class Connection(psycopg.Connection[Any]):
     timeout: float | None = None
     may_wait_on: Callable[[], bool] | None = None
     is_direct = False  # else a pooler such as PgBouncer gives each transaction to any server process
+    idle_since = 0.0
     prepared: dict[tuple[bytes, tuple[int, ...]], bytes]  # the names of the statements that pipelines have prepared
 
     @classmethod
@@ -54,6 +52,14 @@ class Connection(psycopg.Connection[Any]):
         if pid == connection.info.backend_pid:  # a pooler makes that number up
             connection.is_direct, connection.prepare_threshold = True, 1
         return connection
+
+    def __del__(self, *_: object) -> None:
+        """Do not warn that it is open. Idle ones last until exit, and a forked child must leave its parent's alone."""
+
+    @cached_property
+    def kept_cursor(self) -> psycopg.Cursor[Any]:
+        """This cursor serves one statement after another, since it keeps its adapters while they are the same."""
+        return self.cursor(binary=True)
 
     def rollback(self) -> None:
         if self.pgconn.transaction_status != TransactionStatus.IDLE:
@@ -88,11 +94,6 @@ class Connection(psycopg.Connection[Any]):
             return end.value
 
 
-class _LastingPool(ConnectionPool[Connection]):
-    def __del__(self) -> None:
-        """Do nothing. The pool lasts as long as its process, and a forked child must leave its parent's alone."""
-
-
 class Connections:
     """These are one process's connections to one server. `take` raises `psycopg.Error` if it cannot lend one.
 
@@ -105,31 +106,10 @@ class Connections:
         background.after_fork(self._start_empty)
 
     def _start_empty(self) -> None:
-        self._mutex, self._turns = threading.Lock(), threading.Semaphore(self._size)
+        self._mutex, self._connecting, self._turns = threading.Lock(), threading.Lock(), threading.Semaphore(self._size)
         self._lent: set[Connection] = set()
-        self._failure: tuple[float, psycopg.Error] | None = None  # of the last try that failed, with when it began
-        self._is_silent, owner = False, self
-
-        class PooledConnection(Connection):
-            @classmethod
-            def connect(cls, *_: Any, **__: Any) -> Self:
-                began = time.monotonic()
-                try:
-                    return cls.open(owner._conninfo, owner._timeout)
-                except psycopg.Error as error:  # the pool connects on a thread of its own, and would only log this
-                    owner._failure = began, error
-                    raise
-
-        self._pool = _LastingPool(
-            connection_class=PooledConnection,
-            min_size=0,
-            max_size=self._size,
-            open=False,
-            name=_POOL_NAME,
-            max_idle=60,
-            reconnect_timeout=0,
-            num_workers=1,
-        )
+        self._idle: deque[Connection] = deque()  # the last is lent first, so that spare ones grow old
+        self._is_silent = self._is_trimming = False
 
     def take(self) -> Connection:
         if self._is_silent:
@@ -139,20 +119,22 @@ class Connections:
                 f"all {self._size} connection(s) of the pool were busy for {self._timeout:g} seconds (see pool_size)"
             )
         try:
-            self._lent.add(connection := self._connected())
+            return self._lend()
         except BaseException:
             self._turns.release()
             raise
-        return connection
 
     def give_back(self, connection: Connection) -> None:
         if connection not in self._lent:  # it is the parent's, in a forked child
             return
-        self._lent.discard(connection)
         try:
+            if connection.pgconn.transaction_status == TransactionStatus.IDLE:
+                self._keep(connection)
+                return
             if connection.closed:  # the idle ones have most likely gone the same way
-                self._pool.drain()
-            self._pool.putconn(connection)
+                self._close_idle(0)
+            connection.close()
+            self._lent.discard(connection)
         finally:
             self._turns.release()
 
@@ -172,19 +154,50 @@ class Connections:
         with self._mutex:
             self._is_silent = self._is_silent or background.start_thread(self._probe, "eventsink-probe")
 
-    def _connected(self) -> Connection:
-        if self._pool.closed:
-            self._pool.open()
-        began = time.monotonic()
+    def _lend(self) -> Connection:
+        """Lend an idle connection or a new one. Threads connect in turn, and take one that comes back meanwhile."""
+        deadline = time.monotonic() + self._timeout
         while True:
-            with suppress(PoolTimeout):
-                return self._pool.getconn(_CONNECT_POLL_SECONDS)
-            failure, is_late = self._failure, time.monotonic() > began + self._timeout
-            # If the server only has no room for more connections, one of those that are lent will do.
-            if failure and failure[0] >= began and (is_late or not self._lent):
-                raise type(failure[1])(*failure[1].args)
-            if is_late:
+            with self._mutex:
+                if self._idle:
+                    self._lent.add(connection := self._idle.pop())
+                    return connection
+            if self._connecting.acquire(timeout=_CONNECT_POLL_SECONDS):
+                try:
+                    if not self._idle:
+                        self._lent.add(connection := self.open_alone())
+                        return connection
+                except psycopg.Error as error:
+                    # If the server only has no room for more connections, one of those that are lent will do.
+                    if is_silence(error) or time.monotonic() > deadline or not (self._lent or self._idle):
+                        raise
+                    time.sleep(_CONNECT_POLL_SECONDS)
+                finally:
+                    self._connecting.release()
+            elif time.monotonic() > deadline:
                 raise NoAnswerError(f"the server did not answer within {self._timeout:g} seconds")
+
+    def _keep(self, connection: Connection) -> None:
+        connection.idle_since = time.monotonic()
+        with self._mutex:
+            self._idle.append(connection)
+            self._lent.discard(connection)
+            self._is_trimming = self._is_trimming or background.start_thread(self._trim, "eventsink-pool")
+
+    def _trim(self) -> None:
+        """Close connections as they grow old, and end with the last of them."""
+        while True:
+            time.sleep(_IDLE_SECONDS / 4)
+            self._close_idle(_IDLE_SECONDS)
+            with self._mutex:
+                if not self._idle:
+                    self._is_trimming = False
+                    return
+
+    def _close_idle(self, seconds: float) -> None:
+        with self._mutex:
+            while self._idle and time.monotonic() - self._idle[0].idle_since >= seconds:
+                self._idle.popleft().close()
 
     def _probe(self) -> None:
         while not self.answers():

@@ -48,7 +48,7 @@ class Database:
         text = _in_schema(statement, self.address.schema)
 
         def rows(connection: Connection) -> list[Any]:
-            cursor = connection.execute(text, parameters, binary=True)
+            cursor = connection.kept_cursor.execute(text, parameters)
             return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
 
         return self.use(rows)

@@ -10,11 +10,13 @@ from contextlib import closing
 import pytest
 from faulty_network import FaultyNetwork
 from helpers import calling, eventually, texts, user
-from postgres_server import PgBouncer, PostgresServer
+from postgres_server import PASSWORD, PgBouncer, PostgresServer
 
 import eventsink as es
 from eventsink import delivery
 from eventsink.postgres import notifications
+from eventsink.postgres.address import Address
+from eventsink.postgres.connections import Connections
 
 
 @pytest.fixture
@@ -259,6 +261,30 @@ def test_a_full_pool_fails_in_time_and_leases_are_still_renewed(postgres):
     assert "all 1 connection(s) of the pool were busy" in errors[0]
     assert renewed > before
     assert said(url, "other") == ["waited"]
+
+
+def test_threads_share_the_few_connections_that_the_server_allows(postgres):
+    postgres.sql(f"CREATE ROLE limited LOGIN PASSWORD '{PASSWORD}' CONNECTION LIMIT 2")
+    connections = Connections(Address.parse(postgres.url(user="limited")).conninfo, 8, 30)
+
+    def ask(_):
+        connection = connections.take()
+        ((pid, _),) = connection.execute("SELECT pg_backend_pid(), pg_sleep(0.05)")
+        connections.give_back(connection)
+        return pid
+
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(ask, range(16)))) <= 2
+
+
+def test_an_unused_pool_leaves_no_connection_and_no_thread(postgres, monkeypatch):
+    monkeypatch.setattr("eventsink.postgres.connections._IDLE_SECONDS", 0.1)
+    store, before = es.EventStore(postgres.url(application_name="unused")), set(threading.enumerate())
+
+    for _ in range(2):
+        assert "s" not in store
+        eventually(lambda: not postgres.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = 'unused'"))
+        eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_a_forked_child_has_its_own_connections_and_leaves_its_parents_leases(store, emit, root):

@@ -529,7 +529,7 @@ def test_without_the_extra_it_says_how_to_install_it():
     code = "import sys; sys.modules['nats'] = None; from eventsink.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "ship", "--server", "127.0.0.1"], capture_output=True, text=True)
 
-    assert (done.returncode, "pip install 'eventsink[nats]'" in done.stderr, "Traceback" in done.stderr) == (
+    assert (done.returncode, "needs the nats extra. Run:" in done.stderr, "Traceback" in done.stderr) == (
         1,
         True,
         False,

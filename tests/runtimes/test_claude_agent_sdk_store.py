@@ -233,7 +233,7 @@ def test_a_missing_extra_gives_the_install_command():
 
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    assert "pip install 'eventsink[claude-agent-sdk]'" in done.stderr
+    assert "needs the claude-agent-sdk extra. Run:" in done.stderr
 
 
 def test_a_prompt_and_a_tool_that_cannot_be_stored_are_refused(sink, monkeypatch):

@@ -569,4 +569,4 @@ def test_a_missing_extra_gives_the_install_command():
     code = "import sys; sys.modules['langgraph'] = None; import eventsink.runtimes.langgraph"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
 
-    assert "pip install 'eventsink[langgraph]'" in result.stderr
+    assert "needs the langgraph extra. Run:" in result.stderr

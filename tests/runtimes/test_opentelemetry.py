@@ -469,4 +469,4 @@ def test_a_missing_extra_gives_the_install_command(spawn, missing):
             print(error)
     """)
 
-    assert "pip install 'eventsink[opentelemetry]'" in child.stdout.read()
+    assert "needs the opentelemetry extra. Run:" in child.stdout.read()

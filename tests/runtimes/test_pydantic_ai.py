@@ -515,4 +515,4 @@ def test_a_missing_extra_gives_the_install_command(spawn):
         """
     )
 
-    assert "pip install 'eventsink[pydantic-ai]'" in child.stdout.read()
+    assert "needs the pydantic-ai extra. Run:" in child.stdout.read()
