@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from inspect import unwrap
 from pkgutil import resolve_name
@@ -33,11 +34,13 @@ def install_command(*arguments: str) -> str:
 
 def _requirements(extra: str) -> list[str]:
     """Return an extra's own packages. eventsink is in no registry, so an installer must not look for it there."""
-    from importlib.metadata import distributions  # slow to import
+    from importlib.metadata import PackageNotFoundError, requires  # slow to import
 
-    listed = (line.partition(";") for each in distributions(name="eventsink") for line in each.requires or ())
-    found = {package.strip() for package, _, marker in listed if extra in re.findall(r"[\w-]+", marker)}
-    return sorted(found) or [f".[{extra}]"]  # a clone that is only on the path has no metadata
+    found = []
+    with suppress(PackageNotFoundError):  # a clone that is only on the path
+        listed = (line.partition(";") for line in requires("eventsink") or ())
+        found = [package.strip() for package, _, marker in listed if extra in re.findall(r"[\w-]+", marker)]
+    return found or [f".[{extra}]"]
 
 
 def require_names(package: str, *names: str) -> None:

@@ -65,13 +65,15 @@ def test_a_function_that_another_package_has_patched_is_not_taken_for_changed(mo
 
 
 @pytest.mark.parametrize("has_pip", [True, False])
-def test_a_missing_extra_is_installed_by_its_own_packages_with_the_installer_at_hand(monkeypatch, has_pip):
+def test_a_missing_extra_is_installed_by_its_own_packages_with_the_installer_at_hand(tmp_path, monkeypatch, has_pip):
+    listed = ["rich>=13", "a[b]>=1; extra == 'sql'", 'c; extra == "sql"', "d; extra == 'sql-tools'"]
+    (installed := tmp_path / "eventsink-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: eventsink\n" + "".join(f"Requires-Dist: {each}\n" for each in listed))
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "executable", "/my env/python")
-    monkeypatch.setattr("eventsink.extras.find_spec", {"pip": has_pip}.get)
+    monkeypatch.setattr("eventsink.extras.find_spec", lambda name: has_pip if name == "pip" else None)
     with pytest.raises(MissingExtraError) as raised:
-        require("opentelemetry", "opentelemetry")
+        require("a", "sql")
 
-    *command, first, second = shlex.split(str(raised.value).partition("Run: ")[2])
     with_pip, with_uv = [sys.executable, "-m", "pip", "install"], ["uv", "pip", "install", "--python", sys.executable]
-    assert command == (with_pip if has_pip else with_uv)
-    assert [each.partition(">=")[0] for each in (first, second)] == ["opentelemetry-proto", "opentelemetry-sdk"]
+    assert shlex.split(str(raised.value).partition("Run: ")[2]) == [*(with_pip if has_pip else with_uv), "a[b]>=1", "c"]

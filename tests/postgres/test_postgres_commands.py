@@ -167,7 +167,7 @@ def test_a_server_that_goes_away_midway_is_not_held_against_the_sessions(run, ro
 def test_a_missing_extra_is_named_in_one_line(root):
     code = "import sys; sys.modules['psycopg'] = None; from eventsink.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "--root", root, "ls"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("\n"), "psycopg[binary]" in done.stderr) == (1, 1, True)
+    assert (done.returncode, done.stderr.count("\n"), "needs the postgres extra" in done.stderr) == (1, 1, True)
 
 
 def test_what_needs_a_folder_is_refused_before_any_work(run, root, store, monkeypatch):
