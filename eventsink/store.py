@@ -247,6 +247,7 @@ class EventStore:
         until: Moment = None,
         tz: str | tzinfo = "UTC",
         limit: int = 50,
+        offset: int = 0,
         progress: Progress | None = None,
     ) -> SearchResults:
         """Find the records that hold every word of a query, best first.
@@ -267,12 +268,14 @@ class EventStore:
             until: Only records up to and including this time, day or month.
             tz: The time zone of days, and of times in text that names none.
             limit: Return at most this many hits.
+            offset: Leave out this many of the best. Pages that are read so hold each hit once.
             progress: A function that is called with how much is done and the total, while logs are read.
         """
         from eventsink.index.search.query import SearchQuery
 
         zone = parse_zone(tz)
         parsed = SearchQuery.parse(query, types, roles, tools, workspace, tags, since, until, limit, zone, prefix)
+        parsed = parsed.skipping(offset)
         named = self._with_successors(sessions)
         keys = None if named is None else {each.key for each in chosen_sessions(self._backend, named)}
         if programs is None and projects is None and branches is None:

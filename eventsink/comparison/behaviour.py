@@ -126,7 +126,7 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None, unorder
     read = list(map(actions.of_turn, turns, ends))
     calls = [call for turn in turns for call in turn.calls]
     failures = sum(each.kind in ("failure", "ending") for turn in read for each in turn.actions)
-    failures += sum(call.run.outcome in ("error", "interrupted") for call in calls)
+    failures += sum(call.failed for call in calls)
     seconds = busy_time(span for turn in turns for span in turn.spans()) / timedelta(seconds=1)
     totals = RunTotals(meta.id, meta.turn_count, len(calls), failures, seconds, meta.cost)
     return Behaviour([turn for turn in read if turn.actions], totals, "model_request" in meta.event_counts)

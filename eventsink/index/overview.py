@@ -48,7 +48,6 @@ def overviews(
     for meta in metas:
         session, counts = backend.session(meta.id), outcomes.get(meta.id, Counter())
         state = "waiting" if counts["awaiting_approval"] else state_of(session, meta)
-        counts["unanswered"] *= state not in ("running", "waiting")  # its tools may still be at work
         failures = sum(counts[outcome] for outcome in FAILED_OUTCOMES)
         found.append(Overview(with_cost_of_lost_requests(session, meta), state, failures))
     return Overviews(found, skipped)

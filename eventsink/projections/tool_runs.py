@@ -15,7 +15,8 @@ from eventsink.lru import BoundedDict
 from eventsink.projections.tool_calls import answered_call, calls_in
 
 Outcome = Literal["ok", "error", "rejected", "interrupted", "unanswered", "awaiting_approval"]
-FAILED_OUTCOMES: tuple[Outcome, ...] = ("error", "interrupted", "unanswered")  # a rejection is a decision
+# A rejection is a decision, and an unanswered call may still be running.
+FAILED_OUTCOMES: tuple[Outcome, ...] = ("error", "interrupted")
 UNKNOWN_TOOL = "unknown"
 
 _ASKING_TOOLS = ("AskUserQuestion", "ExitPlanMode")

@@ -178,7 +178,7 @@ def _call(call: CallItem) -> Blocks:
     outcome = run.outcome.replace("_", " ")
     yield "#### " + facts(
         f"Tool {code_span(run.tool, _MAX_LABEL)}",
-        f"**{outcome}**" if call.failed or run.outcome == "rejected" else outcome,
+        f"**{outcome}**" if call.failed or run.outcome in ("rejected", "unanswered") else outcome,
         took is not None and "about " * is_estimated + duration(took),
     )
     yield from _arguments(call.arguments)

@@ -67,7 +67,7 @@ class CallItem:
 
     @property
     def failed(self) -> bool:
-        """A call has failed if it ended in an error or never ended. A rejection is a decision, not a failure."""
+        """A call has failed if it ended in an error or was interrupted. One without a result may still be running."""
         return self.run.outcome in FAILED_OUTCOMES
 
 

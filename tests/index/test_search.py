@@ -85,6 +85,10 @@ def test_all_terms_must_match_and_quotes_make_a_phrase(store, emit):
     assert [found(store, query) for query in ("", " ", '""', "*", "--", "?!", "\ud800", "\x00", "fo")] == [[]] * 9
     assert found(store, "red", limit=0) == []
     assert len(found(store, "red", limit=10**12)) == 3
+    pages = [hit.uuid for offset in range(4) for hit in store.search("red", limit=1, offset=offset)]
+    assert sorted(pages) == sorted(hit.uuid for hit in store.search("red"))
+    with pytest.raises(ValueError, match="offset must be"):
+        store.search("red", offset=-1)
 
 
 def test_nul_and_sql_are_only_text(store, emit):

@@ -51,9 +51,13 @@ def test_pages_hold_each_of_many_equal_hits_once(emit, web, monkeypatch, prefix)
     for name in "abc":
         emit(name, *(user("the same words") for _ in range(5)))
 
+    searches, run = [], es.EventStore.search
+    monkeypatch.setattr(es.EventStore, "search", lambda *args, **named: searches.append(1) or run(*args, **named))
+    monkeypatch.setattr(search, "QUICK_SECONDS", 600)
+
     hits = [hit for page in range(1, 5) for hit in opened(web.get(f"/search?q=same&prefix={prefix}&page={page}"))]
 
-    assert (len(hits), len(set(hits))) == (15, 15)
+    assert (len(hits), len(set(hits)), len(searches)) == (15, 15, 4)
 
 
 @pytest.mark.also_on_postgres

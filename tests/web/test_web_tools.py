@@ -70,6 +70,21 @@ def test_a_tools_link_selects_exactly_that_tool(history, web):
     assert firsts == ["read", "Read", "pay", "<i>[r]"]
 
 
+@pytest.mark.also_on_postgres
+def test_a_call_that_is_still_running_has_failed_on_no_screen(emit, web):
+    screens = "/", "/tools", "/tools?view=calls", "/sessions/s", "/download/s"
+    emit("s", es.Message(role="user", content="Go"), calling("c1"))
+
+    assert [path for path in screens if 'class="badge bad"' in web.get(path).text] == []
+    assert "No session passes" in web.get("/?failures=1").text
+    assert [minutes(web.get(f"/tools?outcome={each}")) for each in ("failed", "unanswered")] == [[], [1]]
+    assert web.get("/session-scan/s?show=failures").json()["counts"]["1"] == 1
+
+    emit("s", es.ToolResult(tool_call_id="c1", content="No.", is_error=True))
+
+    assert [path for path in screens if 'class="badge bad"' not in web.get(path).text] == []
+
+
 def test_a_page_reads_only_the_records_of_its_own_calls(history, root, monkeypatch):
     with es.EventStore(root) as store:
         audit, read, record_at = es.ToolAudit(store), [], LogReader.record_at

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, tzinfo
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,7 @@ class SearchQuery:
     tool_names: list[str] | None
     prefix: bool
     flag_beginnings: set[str]
+    offset: int = 0  # how many of the `limit` best are ranked, but not returned
 
     @classmethod
     def parse(
@@ -80,6 +81,12 @@ class SearchQuery:
             of_session.append({facet for name in names for facet in session_facets(name, {})})
         wanted = [phrase for phrase in phrases if phrase]
         return cls(wanted, of_record, of_session, first, last, limit, as_list(tools), prefix, flags)
+
+    def skipping(self, offset: int) -> SearchQuery:
+        """Return the query for the hits that follow the `offset` best."""
+        if not isinstance(offset, int) or offset < 0:
+            raise InvalidArgumentError(f"offset must be a whole number, 0 or more, not {offset!r}.")
+        return replace(self, limit=self.limit + offset, offset=offset)
 
     @cached_property
     def patterns(self) -> list[re.Pattern[str]]:

@@ -74,5 +74,6 @@ def best(matches: Iterable[Match], query: SearchQuery) -> list[Match]:
 
 
 def as_results(matches: Iterable[Match], query: SearchQuery, skipped: list[SkippedSession]) -> SearchResults:
-    hits = [make_hit(session_id, document, score, query) for score, session_id, document in best(matches, query)]
+    page = best(matches, query)[query.offset :]
+    hits = [make_hit(session_id, document, score, query) for score, session_id, document in page]
     return SearchResults(hits, skipped)

@@ -41,7 +41,7 @@ class IndexView:
         """Return the best records in the sessions with these keys, or in all, each with its score."""
         limit = min(query.limit, self.searcher.num_docs)  # tantivy reserves room for `limit` hits, and panics at 0
         hits = self.searcher.search(self._translate(query, keys), limit, count=False).hits if limit else []
-        return [(score, RecordAddress.of(self.searcher.doc(address))) for score, address in hits]
+        return [(score, RecordAddress.of(self.searcher.doc(address))) for score, address in hits[query.offset :]]
 
     def newest(self, query: SearchQuery, keys: Collection[str] | None) -> Iterator[RecordAddress]:
         """Yield the records that may match a search by prefix, newest first.

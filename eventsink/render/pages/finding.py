@@ -34,13 +34,19 @@ def _has_failed(item: TranscriptItem) -> bool:
     return isinstance(item, CallItem) and item.failed
 
 
+def _may_have_gone_wrong(item: TranscriptItem) -> bool:
+    if isinstance(item, CallItem):
+        return item.failed or item.run.outcome == "unanswered"
+    return isinstance(item, DamageItem) or _is_interrupt(item)
+
+
 SHOWN_BY: dict[str, Callable[[TranscriptItem], bool]] = {
     "all": lambda item: True,
     "conversation": _having(MessageItem, '<div class="[a-z ]*said'),
     "prompts": _having(MessageItem, '<article id="r[0-9]+" class="message unit prompt'),
     "calls": lambda item: isinstance(item, CallItem),
     "failed": _has_failed,
-    "failures": lambda item: _has_failed(item) or isinstance(item, DamageItem) or _is_interrupt(item),
+    "failures": _may_have_gone_wrong,
     "edits": _having(CallItem, '<pre class="diff">'),
     "thinking": _having(MessageItem, '<details class="thinking'),
     "subagents": lambda item: isinstance(item, SubagentItem),

@@ -211,6 +211,7 @@ def _image(image: ev.Image) -> str:
 def _call(call: CallItem, zone: tzinfo) -> Iterator[str]:
     run, result, arguments = call.run, call.result, lay_out(call.arguments)
     marks = " failed" * call.failed + " edit" * bool(arguments.diff) + " starter" * bool(call.subagents)
+    marks += " unanswered" * (run.outcome == "unanswered")
     is_open = run.outcome == "error" or bool(call.steps) or 0 < len(arguments.diff) <= _MAX_OPEN_DIFF
     tool, footer = _safe(run.tool), f"<span>{_safe(run.id)}</span>"
     if (decision := run.decision) and not any(step.tool for step in call.steps):

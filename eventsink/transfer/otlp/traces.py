@@ -150,6 +150,7 @@ class SessionTraces:
 
     def _call(self, call: CallItem, parent_id: str, is_over: bool) -> Iterator[DrawnSpan]:
         run, span_id = call.run, self._id("call", call.run.uuid, call.run.index)
+        is_error = call.failed or run.outcome == "unanswered"  # the span is final only once its turn is over
 
         def describe() -> Json:
             result = call.result if self.with_text else None
@@ -160,7 +161,7 @@ class SessionTraces:
                 "gen_ai.tool.call.id": run.id,
                 "gen_ai.tool.call.arguments": as_text(call.arguments) if self.with_text else None,
                 "gen_ai.tool.call.result": result and as_text(result.text),
-                "error.type": run.outcome if call.failed else None,
+                "error.type": run.outcome if is_error else None,
                 names.OUTCOME: run.outcome,
             }
 
@@ -168,7 +169,7 @@ class SessionTraces:
             end, took = call.finished_at or run.ts, run.timing[0] or timedelta()
             span = DrawnSpan(span_id, f"execute_tool {run.tool}", end - took, end, describe, parent_id)
             span.is_final = bool(run.answer) or (is_over and not run.waiting)
-            if call.failed:
+            if is_error:
                 result = call.result if self.with_text else None
                 span.error = as_text((result.audit and result.audit.error) or result.text) if result else run.outcome
             yield span

@@ -14,7 +14,6 @@ from eventsink.diagnostics import Progress
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.path_pattern import RecordedPath
 from eventsink.index.search.hits import SearchHit, SearchResults
-from eventsink.store import EventStore
 from eventsink.web.site import INDEXING, Site
 from eventsink.web.visit import Visit, screen
 
@@ -45,30 +44,26 @@ def show_search(visit: Visit) -> Response:
 
 
 def _hits(visit: Visit, query: str, page: int) -> dict[str, object]:
-    store: EventStore = visit.store
-
-    def best(limit: int, progress: Progress | None = None) -> SearchResults:
-        return store.search(
+    def search(progress: Progress | None) -> SearchResults:
+        return visit.store.search(
             query,
             prefix=visit.choice("prefix", ("", "1")) == "1",
             sessions=visit.all("session") or None,
             types=visit.all("type") or None,
             roles=visit.all("role") or None,
             tools=visit.all("tool") or None,
-            limit=limit,
+            limit=PAGE_SIZE,
+            offset=(page - 1) * PAGE_SIZE,
             progress=progress,
             **visit.filters,
         )
 
-    found = _with_index(visit.site, lambda progress: best(page * PAGE_SIZE, progress)) if query else best(0)
-    # A slice would repeat some hits and lose others, since a longer list orders those of equal score otherwise.
-    earlier = {(hit.session_id, hit.seq) for hit in best((page - 1) * PAGE_SIZE)} if page > 1 else set()
-    hits = [hit for hit in found if (hit.session_id, hit.seq) not in earlier]
+    hits = _with_index(visit.site, search) if query else search(None)
     return {
         "hits": [(hit, _pieces(hit)) for hit in hits],
         "metas": visit.site.catalog.meta_of([*(hit.session_id for hit in hits), *visit.all("session")]),
-        "skipped": found.skipped_sessions,
-        "has_more": len(found) == page * PAGE_SIZE,
+        "skipped": hits.skipped_sessions,
+        "has_more": len(hits) == PAGE_SIZE,
     }
 
 

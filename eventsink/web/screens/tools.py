@@ -26,6 +26,7 @@ _FIGURES: dict[str, Callable[[ToolStats], float | None]] = {
     "calls": lambda stats: stats.calls,
     "failed": _failed,
     "rate": lambda stats: _failed(stats) / stats.calls,
+    "unanswered": lambda stats: stats.unanswered,
     "rejected": lambda stats: stats.rejected,
     "waiting": lambda stats: stats.awaiting_approval,
     "p50": lambda stats: stats.p50_ms,
@@ -66,6 +67,7 @@ def show_tools(visit: Visit) -> Response:
         skipped=skipped,
         names=catalog.recent_names() | {"tool": list(report.by_tool)[:100]},
         outcomes=OUTCOMES,
+        failed_outcomes=FAILED_OUTCOMES,
         page=page,
         has_more=count > start + PAGE_SIZE,
     )

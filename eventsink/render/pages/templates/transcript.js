@@ -25,7 +25,7 @@ const FILTERS = {
   conversation: matching(".turn > .message > .parts > .said"),
   prompts: matching(".turn > .prompt"),
   calls: matching(".call"),
-  failures: matching(".failed, .note.damage, .note.interrupt"),
+  failures: matching(".failed, .unanswered, .note.damage, .note.interrupt"),
   edits: matching(".edit"),
   thinking: matching(".thinking"),
   subagents: matching(".starter, .subagent"),
