@@ -37,6 +37,7 @@ from eventsink.storage.backend import (
     StoredSession,
     existing,
     log_id_of,
+    log_ids_of_copies,
     not_found,
 )
 from eventsink.storage.chain import START, Position, stated_hash
@@ -293,7 +294,6 @@ class PostgresSession:
                 new.store_snapshot(make_snapshot(new))
                 self._erase(old, kept_usage=True, is_masking=is_masking)
                 self._run("UPDATE {schema}.logs SET conflict = %(conflict)s WHERE key = %(key)s AND conflict = -1")
-            try_to_catch_up(self.backend, self.key)
 
     def hide_id(self) -> None:
         with self._maintaining(must_exist=False):
@@ -375,11 +375,10 @@ class PostgresSession:
 
     def _erase(self, log: PostgresLogWriter, *, kept_usage: bool, is_masking: bool = False) -> None:
         log.lock_row()
-        log_id = log_id_of(self)
-        for other in set(map(log_id_of, self.conflicting_copies())) - {log_id, None}:
-            self.tombstones.add(other, kept_usage=False)  # so that their hosts cannot ship them back
+        for log_id in log_ids_of_copies(self):
+            self.tombstones.add(log_id, kept_usage=False)
         if not self.backend.address.conflict:
-            self.tombstones.add(log_id, kept_usage=kept_usage, is_masking=is_masking)
+            self.tombstones.add(log_id_of(self), kept_usage=kept_usage, is_masking=is_masking)
         self._run(_ERASE)
         self.backend.keeper.note_change()
 

@@ -212,6 +212,7 @@ def is_silence(error: psycopg.Error) -> bool:
 def as_storage_error(error: psycopg.Error, location: str) -> StorageError:
     """Describe a failure by its first line alone, since the server's details can quote a row."""
     reason = (error.diag.message_primary or str(error)).partition("\n")[0].rstrip(".")
+    reason = reason.removeprefix("connection failed: ").replace("FATAL:  ", "")
     if isinstance(error, psycopg.errors.InsufficientPrivilege | psycopg.errors.ReadOnlySqlTransaction):
         refusal = StorageError(f"Cannot use {location} in this way: {reason}. docs/postgresql.md lists the grants.")
         refusal.errno = errno.EACCES

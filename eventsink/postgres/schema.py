@@ -138,7 +138,7 @@ def migrate(connection: Connection, address: Address) -> None:
     except (psycopg.errors.InsufficientPrivilege, psycopg.errors.ReadOnlySqlTransaction):
         raise StorageError(
             f"The store in {address.location} must be {'upgraded' if version else 'created'}, and this role may not do "
-            "that. Run `eventsink ls` on it once as the schema's owner."
+            "that. Run `eventsink ls` on it once as the schema's owner, or as the database's if there is no schema yet."
         ) from None
 
 

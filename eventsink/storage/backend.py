@@ -322,6 +322,11 @@ def log_id_of(session: StoredSession) -> str | None:
     return None
 
 
+def log_ids_of_copies(session: StoredSession) -> set[str | None]:
+    """Return the other log ids that a deletion gives tombstones, so that no host ships a conflicting copy back."""
+    return set(map(log_id_of, session.conflicting_copies())) - {log_id_of(session), None}
+
+
 def existing(session: StoredSession) -> StoredSession:
     """Return the session, or raise `SessionNotFoundError`."""
     if not session.exists():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import takewhile
 from typing import Any
@@ -64,7 +65,8 @@ class LateRequest(SpanRequest):
     def _add_reply(self, step: Step, span: ReadableSpan, items: list[Json], reason: str | None) -> list[ItemEntry]:
         model, end = spans.name_in(span, "response.model", "request.model"), spans.to_datetime(span.end_time)
         if self._sent is None:
-            self._find_candidates(step.internals.conversation.entries, spans.to_datetime(span.start_time), True)
+            start = spans.to_datetime(span.start_time)
+            self._find_candidates(step.internals.conversation.entries, start, has_reply=True)
         entries = []
         for item in items:
             identity = self._history.identity(item)
@@ -74,7 +76,7 @@ class LateRequest(SpanRequest):
             entries.append(self._take(step, same, item, ts=end, model=model, stop_reason=reason))
         return entries
 
-    def _find_candidates(self, entries: list[ItemEntry], start: datetime, has_reply: bool) -> None:
+    def _find_candidates(self, entries: list[ItemEntry], start: datetime, *, has_reply: bool) -> None:
         """Choose among the entries between the replies of the requests before and after this one.
 
         Their prompts may be the next request's own, unless a reply from that request's history follows them.
@@ -83,19 +85,22 @@ class LateRequest(SpanRequest):
         self._next = max([self._next, *(at + 1 for at in replies if entries[at].event.ts <= start)])
         # A reply has its model only if it came from its own span.
         own = (at for at in replies if at >= self._next and getattr(entries[at].event, "model", None))
-        between = entries[self._next : next(own, len(entries)) + self._is_repeat]
-        shown = (
-            up_to_last_reply([entry.item for entry in between]) if has_reply and not self._is_repeat else len(between)
-        )
+        end = next(own, len(entries))
+        if self._is_repeat:  # that reply is this request's own
+            self._candidates = entries[self._next : end + 1]
+            return
+        between = entries[self._next : end]
+        shown = up_to_last_reply([entry.item for entry in between]) if has_reply else len(between)
         self._candidates = [entry for at, entry in enumerate(between) if at < shown or entry.event.ts <= start]
 
     def _take(self, step: Step, entry: ItemEntry | None, item: Json, **fields: Any) -> ItemEntry:
         """Move on past `entry`. If there is none, store `item` at the current position."""
         conversation = step.internals.conversation
-        entries = [*conversation.entries]
         if entry:
-            self._next = max(self._next, entries.index(entry) + 1 if entry in entries else 0)
+            with suppress(ValueError):  # it stands earlier, or has left the context
+                self._next = conversation.entries.index(entry, self._next) + 1
             return entry
+        entries = [*conversation.entries]
         while self._next < len(entries) and entries[self._next].event.ts < fields["ts"] and not self._is_repeat:
             self._next += 1
         event = messages.to_event(item, **fields, **step.internals.lane)

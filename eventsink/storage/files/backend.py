@@ -25,6 +25,7 @@ from eventsink.storage.backend import (
     StoredSession,
     existing,
     log_id_of,
+    log_ids_of_copies,
     not_found,
 )
 from eventsink.storage.chain import Position
@@ -323,6 +324,5 @@ class FileSession:
             lock.release(clean=not lock.was_left_unclean or not self.exists())
 
     def _mark_copies_deleted(self) -> None:
-        """Give the conflicting copies tombstones too, so that their hosts cannot ship them back."""
-        for log_id in set(map(log_id_of, self.conflicting_copies())) - {log_id_of(self), None}:
+        for log_id in log_ids_of_copies(self):
             tombstones.write_tombstone(self.folder, log_id, kept_usage=False)
