@@ -19,9 +19,10 @@ _LARGEST_REMEMBERED = 128 * 1024
 ONE_ROW = "(VALUES (%(start)s::bigint, %(uuid_hash)s::bigint, %(line)s::bytea)) r"
 MANY_ROWS = "unnest(%(start)b::bigint[], %(uuid_hash)b::bigint[], %(line)b::bytea[]) r"
 
+# It has no ORDER BY, since a server that takes a long log for a short one would sort the lines on its disk.
 _READ = """
     SELECT start, line FROM {schema}.records WHERE log = %(log)s AND start < %(stop)s AND start >= coalesce(
-        (SELECT max(start) FROM {schema}.records WHERE log = %(log)s AND start <= %(start)s), 0) ORDER BY start"""
+        (SELECT max(start) FROM {schema}.records WHERE log = %(log)s AND start <= %(start)s), 0)"""
 _NUMBER = "SELECT number FROM {schema}.logs WHERE key = %(key)s AND conflict = %(conflict)s AND size > 0"
 
 
@@ -93,7 +94,7 @@ class RecordBytes:
 
     def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
         """Return whole rows that cover a range, and where they begin. Each keeps its offset, whatever is missing."""
-        rows = self._database.run(_READ, {"log": self.number, "start": start, "stop": stop})
+        rows = sorted(self._database.run(_READ, {"log": self.number, "start": start, "stop": stop}))
         first = end = min(rows[0][0], start) if rows else start
         pieces = []
         for at, line in rows:
