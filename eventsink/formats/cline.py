@@ -11,13 +11,14 @@ from typing import Any
 from eventsink.events.usage_reading import NOT_RECORDED, usage_from
 from eventsink.events.values import Json
 from eventsink.formats.common.importer import Importer, Source
-from eventsink.formats.common.reading import Candidate, SourceLine
+from eventsink.formats.common.reading import Candidate, SourceLine, whole_document
 from eventsink.formats.common.translator import Translator
 
 NAME = "cline"
 
 _ENDING = ".messages.json"
-_HEADER = re.compile(rb'\A\W*"version":[^\[]*?"agent":[^\[]*?"sessionId":\s*"([\w.-]+)"')
+_ID = r"[\w.-]+"
+_HEADER = re.compile(rf'\A\W*"version":[^\[]*?"agent":[^\[]*?"sessionId":\s*"({_ID})"'.encode())
 _TYPED = re.compile(r"\A\s*<(user_input|user_command)\b[^>]*>(.*)</\1>\s*\Z", re.DOTALL)
 _READ_ONLY = frozenset({"read_files", "search_codebase"})
 _STATUSES = {"completed": "completed", "failed": "failed", "cancelled": "interrupted"}
@@ -28,11 +29,21 @@ _LOST_REASONING: Json = {"lower_bound": True, "note": f"{NAME} {NOT_RECORDED} re
 
 def recognise(file: Candidate) -> Source | None:
     path = file.path
-    if not (found := _HEADER.match(file.first_bytes)):
+    if not (session_id := _session_id(file)):
         return None
     manifest = path.with_name(f"{path.name.removesuffix(_ENDING)}.json")
     lead = path.with_name(f"{path.parent.name}.json")  # a subagent has no manifest, and works where its lead does
-    return Source(NAME, found[1].decode(), (path, manifest), depends_on=(lead,) if lead != manifest else ())
+    return Source(NAME, session_id, (path, manifest), depends_on=(lead,) if lead != manifest else ())
+
+
+def _session_id(file: Candidate) -> str | None:
+    """Return the id in a document of messages. It is read whole only if it was saved again in another form."""
+    if found := _HEADER.match(file.first_bytes):
+        return found[1].decode()
+    match file.path.name.endswith(_ENDING) and whole_document(file):
+        case {"version": _, "agent": _, "sessionId": str(session_id)} if re.fullmatch(_ID, session_id, re.ASCII):
+            return session_id
+    return None
 
 
 class ClineTranslator(Translator):

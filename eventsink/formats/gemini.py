@@ -23,12 +23,13 @@ from eventsink.formats.common.gemini_parts import Parts, call_id, tool_call
 from eventsink.formats.common.gemini_restoring import OWNER_FILE, output_folder, restore
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.output_files import OutputFiles, output_files
-from eventsink.formats.common.reading import Candidate, SourceLine, SourceReader, derived_uuid
+from eventsink.formats.common.reading import Candidate, SourceLine, SourceReader, derived_uuid, whole_document
 from eventsink.formats.common.translator import Translator
 
 NAME = "gemini"
 
-_DOCUMENT = re.compile(rb'\A\W*"sessionId":\s*"([\w.-]+)",\s*"projectHash"')
+_ID = r"[\w.-]+"
+_DOCUMENT = re.compile(rf'\A\W*"sessionId":\s*"({_ID})",\s*"projectHash"'.encode())
 _BY_QWEN = re.compile(rb'"type":\s*"qwen"')  # early Qwen Code wrote the same document
 _SUMMARY = re.compile(r"\A\s*<(state_snapshot|scratchpad)>|</state_snapshot>\s*\Z")
 _INJECTED = ("<session_context>", "<hook_context>", "This is the Gemini CLI. We are setting up", "System: ")
@@ -44,11 +45,23 @@ _COUNTS = {
 
 def recognise(file: Candidate) -> Source | None:
     if file.path.suffix.lower() == ".json":
-        found = None if _BY_QWEN.search(file.first_bytes) else _DOCUMENT.match(file.first_bytes)
-        return _source(file.path, found[1].decode()) if found else None
+        return _source(file.path, found) if (found := _id_in_document(file)) else None
     match file.first_lines:
         case [{"sessionId": str(session_id), "projectHash": str()}, *_]:
             return _source(file.path, session_id)
+    return None
+
+
+def _id_in_document(file: Candidate) -> str | None:
+    """Return the id in an older version's document. It is read whole only if it was saved again in another form."""
+    if _BY_QWEN.search(file.first_bytes):
+        return None
+    if found := _DOCUMENT.match(file.first_bytes):
+        return found[1].decode()
+    match file.path.name.startswith("session-") and whole_document(file):
+        case {"sessionId": str(session_id), "projectHash": _, "messages": list(messages)}:
+            is_qwen = any(isinstance(each, dict) and each.get("type") == "qwen" for each in messages)
+            return session_id if re.fullmatch(_ID, session_id, re.ASCII) and not is_qwen else None
     return None
 
 

@@ -20,7 +20,7 @@ from eventsink.formats.common.gemini import outcome_of
 from eventsink.formats.common.gemini_parts import Parts, call_id, is_qwen_entry, tool_call
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.interleaving import interleaved
-from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid
+from eventsink.formats.common.reading import Candidate, SourceLine, derived_uuid, is_mac_metadata
 from eventsink.formats.common.translator import Translator
 
 NAME = "qwen"
@@ -46,7 +46,8 @@ def recognise(file: Candidate) -> Source | None:
     is_subagent = path.parent.parent.name == "subagents"
     main = path.parents[2] / "chats" / f"{path.parent.name}.jsonl" if is_subagent else path
     subagents = main.parent.parent / "subagents" / main.stem
-    return Source(NAME, line["sessionId"], (main, *sorted(subagents.glob("*.json*"))))
+    files = sorted(each for each in subagents.glob("*.json*") if not is_mac_metadata(each.name))
+    return Source(NAME, line["sessionId"], (main, *files))
 
 
 class QwenTranslator(Translator):
@@ -65,7 +66,7 @@ class QwenTranslator(Translator):
 
     def entries(self) -> Iterator[SourceLine]:
         main, *subagents = map(self._lines, self.source.files)
-        return interleaved(main, subagents, lambda entry: self.out.moment(entry.get("timestamp")))
+        return _without_copies(interleaved(main, subagents, lambda entry: self.out.moment(entry.get("timestamp"))))
 
     def _lines(self, path: Path) -> Iterator[SourceLine]:
         if self.reader.fs.stamp(path):
@@ -199,6 +200,15 @@ class QwenTranslator(Translator):
             uuid, context = context
             uuids.append(uuid)
         self.out.add(ContextSet, ranges=uuids[::-1], reason="rewind")
+
+
+def _without_copies(lines: Iterator[SourceLine]) -> Iterator[SourceLine]:
+    """Leave out the lines that a copy of a file repeats. A reply is known by its counts, so it would count as new."""
+    seen: set[int] = set()
+    for line in lines:
+        if (digest := hash(repr(line.value))) not in seen:
+            seen.add(digest)
+            yield line
 
 
 def _usage(counts: Json, **fields: Any) -> Usage:

@@ -27,7 +27,8 @@ def find_sources(
         for file in _files(path, tuple({each for one in importers for each in one.suffixes}), failures, leave_out):
             if file in claimed:
                 continue
-            shown_to = [each for each in importers if file.name.lower().endswith(each.suffixes)] or importers
+            name = file.name.lower()
+            shown_to = [each for each in importers if name.endswith(each.suffixes)] or importers
             try:
                 for source in recognise(Candidate(file), shown_to):
                     sources[source] = None

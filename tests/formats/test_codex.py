@@ -718,6 +718,15 @@ def test_a_linked_fork_takes_its_history_from_the_files_before_it(home, store, f
     assert sorted(import_sessions(store, [third.path, home.path]).imported) == [first.id, second.id]
 
 
+def test_a_macs_metadata_is_not_taken_for_a_forks_history(home, store):
+    first = Thread(home).turn("One", "1", 100)
+    second = first.linked().turn("Two", "2", 200)
+    first.save().with_name(f"._{first.path.name}").write_bytes(b"\0\5\x16\7" + bytes(4092))
+
+    assert import_sessions(store, second.save()).ok
+    assert texts(store.session(second.id).context()) == ["One", "1", "Two", "2"]
+
+
 def test_a_parent_that_arrives_late_takes_its_place_before_the_fork(home, imported):
     parent = Thread(home).turn("Zero", "0", 50).start().compact("Zero").end().ask("One").say("1").bill(100)
     fork = parent.event("turn_aborted").linked()

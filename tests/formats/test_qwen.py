@@ -87,6 +87,14 @@ def test_a_subagent_is_a_lane_and_a_fork_pays_only_for_what_is_new(store, import
     assert store.session("f").meta.parent_session_id == "s"
 
 
+def test_a_copy_of_a_subagents_file_adds_nothing(imported):
+    subagent = [said("au", "user", "Review.", agentId="a1"), reply("ar", "Fine.", agentId="a1")]
+
+    session = imported({"chats/s": TALK, "subagents/s/agent-a1": subagent, "subagents/s/agent-a1 (1)": subagent}, s=10)
+
+    assert texts(session.context("a1")) == ["Review.", "Fine."]
+
+
 def test_a_subagents_lines_fall_in_the_turn_that_ran_it(imported):
     later = said("u2", "user", "Two?", timestamp="2026-01-05T11:00:00.000Z")
     subagent = [said("au", "user", "Review.", agentId="a1", timestamp="2026-01-05T10:30:00.000Z")]

@@ -174,6 +174,52 @@ def test_each_coding_agents_samples(format):
     assert others == [clean] * len(others)
 
 
+def add_mac_metadata(folder):
+    for path in list(Path(folder).rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X" + bytes(100))
+
+
+@needs_samples
+@pytest.mark.parametrize("program", ["claude-code", "codex", "coding-agents/qwen", "coding-agents/gemini"])
+def test_samples_in_an_archive_from_a_mac(program):
+    def imported(store):
+        report = es.import_sessions(store, folder)
+        return report.bad_lines, report.failed, {meta.id: meta.event_counts for meta in store.sessions()}
+
+    folder = shutil.copytree(SAMPLES / program, "copy", copy_function=shutil.copyfile)
+    clean = imported(es.EventStore("clean"))
+    add_mac_metadata(folder)
+
+    assert imported(es.EventStore("from a mac")) == clean
+
+
+def test_a_macs_metadata_is_neither_a_subagent_nor_a_tools_output(store):
+    main, subagent = Transcript(), Transcript(agent="a1", start=10)
+    main.user(SAID), subagent.reply("m9", "found it")
+    main.write(), subagent.write(), main.write(f"{main.session}/tool-results/c1.txt", b"all of it")
+    add_mac_metadata("claude")
+
+    assert es.import_sessions(store, "claude").bad_lines == []
+    assert [each.data["file"] for each in store.session(main.session).events(types=es.Custom)] == ["c1.txt"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "header", "message"),
+    [
+        ("s.messages.json", {"version": 1, "agent": "lead", "sessionId": "s"}, {"role": "user"}),
+        ("session-s.json", {"sessionId": "s", "projectHash": "p"}, {"type": "user", "timestamp": NOON}),
+    ],
+    ids=["cline", "gemini"],
+)
+def test_a_document_whose_keys_were_sorted(store, name, header, message, encoding):
+    document = header | {"messages": [message | {"id": "m", "content": SAID}]}
+    save(Path(FOLDER, name), json.dumps(document, sort_keys=True).encode(encoding))
+
+    assert es.import_sessions(store, FOLDER).ok
+    assert texts(store.session("s").context()) == [SAID]
+
+
 @pytest.mark.parametrize("form", UTF16_FORMS)
 @pytest.mark.parametrize("format", WRITTEN_HERE)
 def test_utf16_lines_are_refused_whole(store, format, form):

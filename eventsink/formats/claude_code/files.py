@@ -20,7 +20,7 @@ from eventsink.formats.common.fields import name_or_none
 from eventsink.formats.common.gemini_parts import is_qwen_entry
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.output_files import output_files
-from eventsink.formats.common.reading import MALFORMED, Candidate
+from eventsink.formats.common.reading import MALFORMED, Candidate, is_mac_metadata
 
 NAME = "claude-code"
 OUTPUT_FOLDER = "tool-results"
@@ -52,9 +52,12 @@ def recognise(candidate: Candidate) -> Source | None:
         main, session_id = folder / f"{owner}.jsonl", owner
     if session_id is None:
         return None
-    flat = _flat_subagents(cast(Hashable, fs), main.parent, fs.stamp(main.parent)).get(session_id, ())
-    others = {path, *flat, *_files_under(fs, main.parent / session_id / "subagents")} - {main}
-    files = (main, *sorted(others), *output_files(main.parent / session_id / OUTPUT_FOLDER))
+    project = main.parent
+    others, outputs = {path, *_flat_subagents(cast(Hashable, fs), project, fs.stamp(project)).get(session_id, ())}, []
+    if fs.stamp(side_files := project / session_id):
+        others.update(_files_under(fs, side_files / "subagents"))
+        outputs = output_files(side_files / OUTPUT_FOLDER)
+    files = (main, *sorted(others - {main}), *outputs)
     return Source(NAME, session_id, files, depends_on=files_with_title_for(main, fs))
 
 
@@ -112,7 +115,7 @@ def _files_under(fs: FileSystem, folder: Path, depth: int = 6) -> Iterator[Path]
     """Yield the transcripts under `folder`, where workflows nest their agents. `depth` ends a cycle of links."""
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in fs.list_dir(folder):
-            if name.endswith(_LINE_FILES):
+            if name.endswith(_LINE_FILES) and not is_mac_metadata(name):
                 yield folder / name
             elif depth:
                 yield from _files_under(fs, folder / name, depth - 1)

@@ -16,7 +16,7 @@ from eventsink.events.values import Json, is_encodable
 from eventsink.formats.codex.entries import NAME, dig, parse, uuid7_time
 from eventsink.formats.common.importer import Source
 from eventsink.formats.common.raw_lines import COMPRESSED, is_compressed
-from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader
+from eventsink.formats.common.reading import MALFORMED, Candidate, SourceLine, SourceReader, is_mac_metadata
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # A thread that has been reverted goes on in a new file, which has an id of its own.
@@ -181,7 +181,7 @@ def _names_in(index: Path, _stamp: object) -> dict[str, tuple[str, str]]:
 
 def _names(folder: Path, fs: FileSystem) -> list[str]:
     try:
-        return fs.list_dir(folder)
+        return [name for name in fs.list_dir(folder) if not is_mac_metadata(name)]
     except OSError:
         return []
 

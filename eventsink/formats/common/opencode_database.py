@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from eventsink.events.values import Json
-from eventsink.formats.common.database import Select, is_database, read_database
+from eventsink.formats.common.database import Select, is_database, read_database, table_definitions
 from eventsink.formats.common.idle import is_idle
 from eventsink.formats.common.importer import Importer, Source
 from eventsink.formats.common.opencode_entries import OpenCodeTranslator, settled_entries
@@ -68,7 +68,7 @@ class _Rows(OpenCodeTranslator):
 
 def _recognise(name: str, file: Candidate) -> list[Source] | None:
     def read(select: Select) -> list[Source]:
-        tables = {row["name"]: row["sql"] for row in select("SELECT name, sql FROM sqlite_master")}
+        tables = table_definitions(select)
         is_kilo = file.path.name.startswith("kilo") or any(each.startswith("kilo_") for each in tables)
         if not all("time_updated" in tables.get(each, "") for each in _TABLES) or is_kilo != (name == "kilo"):
             return []

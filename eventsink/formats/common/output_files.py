@@ -14,7 +14,7 @@ from eventsink.errors import EventSinkError
 from eventsink.events import Custom
 from eventsink.events.codec import Draft, to_draft
 from eventsink.events.values import Json
-from eventsink.formats.common.reading import BadLine, SourceReader, derived_uuid, uuid_of
+from eventsink.formats.common.reading import BadLine, SourceReader, derived_uuid, is_mac_metadata, uuid_of
 
 TOOL_OUTPUT = ".tool-output"  # an event's name is that of its format, followed by this
 
@@ -33,7 +33,7 @@ def output_files(folder: Path) -> list[Path]:
     while folders:
         try:
             with os.scandir(folder := folders.pop()) as listing:
-                entries = list(listing)
+                entries = [each for each in listing if not is_mac_metadata(each.name)]
         except OSError:
             found.append(folder)  # reading it reports the error, and the transcript is still imported
             continue

@@ -28,6 +28,7 @@ from eventsink.storage.chain import MAX_RECORD_BYTES
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, ArithmeticError)
 
+_HEAD_OBJECTS = 5
 _HEAD_LINES = 20
 _HEAD_BYTES = 64 * 1024
 _LARGE_LINE_BYTES = MAX_RECORD_BYTES // 16  # escapes and copies could take such a line past the record limit
@@ -215,13 +216,29 @@ class Candidate:
     @cached_property
     def first_lines(self) -> list[Json]:
         """These are the first five objects in the file. Bad lines are skipped, so that one cannot hide the file."""
-        return [line.value for line in islice(SourceReader(self.fs).lines(self.path, _HEAD_LINES), 5)]
+        *lines, _ = self.first_bytes.split(b"\n", _HEAD_OBJECTS)
+        with suppress(ValueError):  # most files begin with short, sound lines, and need not be opened again
+            values = [from_json(line, allow_inf_nan=False, cache_strings="keys") for line in lines]
+            if [type(each) for each in values] == [dict] * _HEAD_OBJECTS:
+                return values
+        return [line.value for line in islice(SourceReader(self.fs).lines(self.path, _HEAD_LINES), _HEAD_OBJECTS)]
 
     @cached_property
     def first_bytes(self) -> bytes:
         """These are the first 64 KiB of the file."""
         with closing(self.fs.open(self.path, "read")) as file:
             return file.read(0, _HEAD_BYTES)
+
+
+def is_mac_metadata(name: str) -> bool:
+    """Return whether a file's name is that of the `._` companion which macOS gives each file in an archive or copy."""
+    return name.startswith("._")
+
+
+def whole_document(file: Candidate) -> Json | None:
+    """Return the one JSON object that a file holds, or None if it holds anything else."""
+    document = SourceReader(file.fs).document(file.path)
+    return document.value if document else None
 
 
 def derived_uuid(*parts: Any) -> str:

@@ -15,6 +15,7 @@ from eventsink.errors import EventSinkError
 from eventsink.events import Custom
 from eventsink.events.values import Json
 from eventsink.formats.common.output_files import TOOL_OUTPUT
+from eventsink.formats.common.reading import is_mac_metadata
 from eventsink.projections.meta import SessionMeta
 
 _SAFE_NAME = re.compile(r"\w[\w.:@-]{0,199}", re.ASCII)
@@ -46,7 +47,8 @@ class SessionToRestore:
 
     def existing(self, pattern: str) -> str | None:
         """Return the path under `folder` of the first file that matches the glob `pattern`, if there is one."""
-        return min((path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)), default=None)
+        paths = (path for path in self.folder.glob(pattern) if not is_mac_metadata(path.name))
+        return min((path.relative_to(self.folder).as_posix() for path in paths), default=None)
 
     def tool_outputs(self, under: str) -> dict[str, bytes]:
         """Return the files that hold large tool output, each by its path if it lay in the folder `under`."""
