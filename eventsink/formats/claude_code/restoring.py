@@ -10,7 +10,7 @@ from collections import defaultdict
 from eventsink.events.values import Json
 from eventsink.formats.claude_code.entries import AGENT_META
 from eventsink.formats.claude_code.files import OUTPUT_FOLDER
-from eventsink.formats.common.restoring import RestorePlan, SessionToRestore, json_lines, safe_name
+from eventsink.formats.common.restoring import RestorePlan, SessionToRestore, json_lines, safe_name, tool_outputs
 
 _MODEL_CALLS = "model-calls"
 _MAX_FOLDER_NAME = 200
@@ -33,7 +33,7 @@ def restore(session: SessionToRestore) -> RestorePlan:
             files[f"{folder}/subagents/agent-{safe_name(lane)}.meta.json"] = json_lines([about]).rstrip()
         else:
             transcripts[f"{folder}/subagents/agent-{safe_name(lane)}.jsonl"].append(value)
-    files |= session.tool_outputs(f"{folder}/{OUTPUT_FOLDER}")
+    files |= tool_outputs(session, f"{folder}/{OUTPUT_FOLDER}")
     warnings = [] if main in transcripts else ["The log has only this session's subagents, so it cannot be resumed."]
     files = {name: json_lines(entries) for name, entries in transcripts.items()} | files
     return RestorePlan(files, ["claude", "--resume", session_id], warnings=warnings)

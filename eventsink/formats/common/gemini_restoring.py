@@ -8,7 +8,14 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from pathlib import Path, PureWindowsPath
 
-from eventsink.formats.common.restoring import RestorePlan, SessionToRestore, json_lines, lacks_header, safe_name
+from eventsink.formats.common.restoring import (
+    RestorePlan,
+    SessionToRestore,
+    json_lines,
+    lacks_header,
+    safe_name,
+    tool_outputs,
+)
 
 OWNER_FILE = ".project_root"
 
@@ -32,7 +39,7 @@ def restore(session: SessionToRestore) -> RestorePlan:
         name = f"session-{safe_name(header['startTime'])[:16].replace(':', '-')}-{session_id[:8]}.jsonl"
     present = session.existing(f"*/chats/{name}") or session.existing(f"*/chats/{name.removesuffix('l')}")
     files = {present or f"{project}/chats/{name}": json_lines(entry.value for entry in session.entries)}
-    files |= session.tool_outputs(f"{project}/{output_folder(session_id)}")
+    files |= tool_outputs(session, f"{project}/{output_folder(session_id)}")
     plan = RestorePlan(files, ["gemini", "--resume", session_id], is_subagent)
     if meta.workspace:
         files[f"{project}/{OWNER_FILE}"] = meta.workspace.encode()

@@ -50,15 +50,6 @@ class SessionToRestore:
         paths = (path for path in self.folder.glob(pattern) if not is_mac_metadata(path.name))
         return min((path.relative_to(self.folder).as_posix() for path in paths), default=None)
 
-    def tool_outputs(self, under: str) -> dict[str, bytes]:
-        """Return the files that hold large tool output, each by its path if it lay in the folder `under`."""
-        outputs = {}
-        for note in self.notes:
-            if note.name.endswith(TOOL_OUTPUT):
-                content = note.native if isinstance(note.native, bytes) else note.data["text"].encode()
-                outputs[f"{under}/{note.data['file']}"] = content
-        return outputs
-
 
 @dataclass
 class RestorePlan:
@@ -77,6 +68,16 @@ class RestorePlan:
     is_subagent: bool = False
     continues: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+def tool_outputs(session: SessionToRestore, under: str) -> dict[str, bytes]:
+    """Return the files that hold large tool output, each by its path if it lay in the folder `under`."""
+    outputs = {}
+    for note in session.notes:
+        if note.name.endswith(TOOL_OUTPUT):
+            content = note.native if isinstance(note.native, bytes) else note.data["text"].encode()
+            outputs[f"{under}/{note.data['file']}"] = content
+    return outputs
 
 
 def safe_name(name: object) -> str:
