@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -16,9 +16,10 @@ from eventsink.errors import (
     UnsupportedFormatError,
 )
 from eventsink.events.values import Json, format_time
+from eventsink.projections.state import SessionState
 from eventsink.session.many import chosen_sessions
 from eventsink.session.seals import Seal
-from eventsink.session.state import empty_state, fold
+from eventsink.session.state import apply_each, empty_state
 from eventsink.storage.backend import Backend, StoredSession
 from eventsink.storage.chain import Record
 from eventsink.storage.damage import find_damage
@@ -88,11 +89,9 @@ def verify(session: StoredSession, seals: Sequence[Seal] = ()) -> Verification:
     losses: list[DamagedLogError] = []
     try:
         with session.read(losses.append) as log:
-            _Check(log, result, seals, losses).run()
-        for copy in session.conflicting_copies():
-            result.add(
-                "note", "another host wrote other records under this id; this root holds them", copy.backend.location
-            )
+            state = empty_state(session.id)
+            _Check(log, result, seals, losses, state).run(lambda record: state.apply(record.fields, record.end))
+        _note_conflicting_copies(session, result)
     except DamagedLogError as error:
         result.add("damage", error.reason, error.path, error.line, error.offset)
     except StorageUnavailableError:
@@ -105,6 +104,29 @@ def verify(session: StoredSession, seals: Sequence[Seal] = ()) -> Verification:
     return result
 
 
+def verify_while_folding(
+    log: LogReader, losses: list[DamagedLogError], state: SessionState, apply: Callable[[Record], object]
+) -> Verification | None:
+    """Verify a log in the one pass that gives `apply` its records. Return None if it is damaged; `verify` says how.
+
+    `apply` must fold each record into `state`, which starts empty. `losses` is where `log` reports a lost tail.
+    """
+    result = Verification(log.session.id)
+    try:
+        _Check(log, result, (), losses, state).run(apply)
+        _note_conflicting_copies(log.session, result)
+    except (DamagedLogError, StorageError):
+        return None
+    return result if result.ok else None
+
+
+def _note_conflicting_copies(session: StoredSession, result: Verification) -> None:
+    for copy in session.conflicting_copies():
+        result.add(
+            "note", "another host wrote other records under this id; this root holds them", copy.backend.location
+        )
+
+
 def sessions_to_verify(backend: Backend, seals: Iterable[Seal]) -> dict[StoredSession, list[Seal]]:
     """Return the sessions that exist and those that a seal says should, each with its seals."""
     sessions: dict[StoredSession, list[Seal]] = {session: [] for session in chosen_sessions(backend)}
@@ -115,20 +137,25 @@ def sessions_to_verify(backend: Backend, seals: Iterable[Seal]) -> dict[StoredSe
 
 class _Check:
     def __init__(
-        self, log: LogReader, result: Verification, seals: Sequence[Seal], losses: list[DamagedLogError]
+        self,
+        log: LogReader,
+        result: Verification,
+        seals: Sequence[Seal],
+        losses: list[DamagedLogError],
+        state: SessionState,
     ) -> None:
         self.losses = losses  # where the reader reports a lost tail
         self.log, self.result, self.seals = log, result, [each for each in seals if each.seq]
-        self.state = empty_state(log.session.id)
+        self.state = state
         self.uuids: set[int] = set()  # hashes of them, to save memory
         self.unseen_parents: dict[int, int] = {}
         self.sealed: dict[int, Record] = {}
         self.repairs: list[Json] = []
 
-    def run(self) -> None:
+    def run(self, apply: Callable[[Record], object]) -> None:
         log, result = self.log, self.result
         try:
-            fold(log, self.state, self._checked(log.forward()))
+            apply_each(log, self._checked(log.forward()), apply)
         except DamagedLogError as error:
             if error.reason == CONVERTED_LINE_ENDS:
                 raise

@@ -67,6 +67,7 @@ class TranscriptModel(Projection):
     Args:
         session_id: The session's id.
         load: A function that gives the record at an offset. Without one, the model keeps every record in memory.
+        strict: Whether a record that does not fit its type raises after all.
 
     Attributes:
         state: The fold of the records that could be read.
@@ -74,8 +75,8 @@ class TranscriptModel(Projection):
         left_out: How many records have no item, because they are of no interest.
     """
 
-    def __init__(self, session_id: str, load: LoadRecord | None = None) -> None:
-        self._session_id, self._given_load = session_id, load
+    def __init__(self, session_id: str, load: LoadRecord | None = None, *, strict: bool = False) -> None:
+        self._session_id, self._given_load, self._strict = session_id, load, strict
         self.reset()
 
     def reset(self) -> None:
@@ -130,6 +131,8 @@ class TranscriptModel(Projection):
             self.state.apply(fields, record.end)
             amount = CostTotals.of(fields) if fields["type"] in USAGE_TYPES else None
         except INVALID_RECORD_ERRORS:
+            if self._strict:
+                raise
             self._turn.items.append(DamageItem(seq))
             return
         entry, offset = self._entries.read(record), record.offset
