@@ -1,5 +1,6 @@
 """The manual's code runs, and its links and test names exist."""
 
+import json
 import os
 import re
 import subprocess
@@ -28,12 +29,21 @@ def run(*command):
     return done.stdout
 
 
+def write_claude_code_history():
+    path = Path.home() / ".claude" / "projects" / "-shop" / "chat.jsonl"
+    path.parent.mkdir(parents=True)
+    line = {"type": "user", "uuid": "u1", "parentUuid": None, "sessionId": "chat", "timestamp": "2026-01-05T10:00:00Z"}
+    path.write_text(json.dumps(line | {"message": {"role": "user", "content": "hello"}}) + "\n")
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:python|console)")], ids=lambda page: page.name
 )
 def test_a_pages_code_runs(page):
     if page.name in ("format.md", "trust.md"):  # these read a store that is already there
         run("eventsink", "--root", "runs", "demo")
+    if page.name == "start-history.md":
+        write_claude_code_history()
     code = "\n".join(blocks(page, "python"))
     output = run(sys.executable, "-c", code)
     run(

@@ -96,7 +96,7 @@ def ls(
     elif edited:
         found_nothing(store, "No sessions match. Edits by shell commands are not found: try `eventsink search`.")
     else:
-        found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.")
+        found_nothing(store, "No sessions match. `eventsink ls` alone lists them all.", program, project)
     exit_if(sessions.skipped_sessions)
 
 

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import shutil
 import sys
 import textwrap
@@ -73,6 +74,7 @@ T = TypeVar("T")
 
 _AGE_UNITS = {"h": "hours", "d": "days", "": "days", "w": "weeks"}
 _UNWRAPPED_WIDTH = 100_000
+_MAX_GUESSES = 3
 _SECONDS_WITHOUT_A_BAR = 0.5
 _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
@@ -119,12 +121,32 @@ def note_stale_imports(store: EventStore) -> list[dict[str, object]]:
     return notes
 
 
-def found_nothing(store: EventStore, message: str | None = None) -> None:
-    """Say why there is no output: that the store is empty, which often means the wrong store, or else `message`."""
+def found_nothing(
+    store: EventStore, message: str | None = None, programs: list[str] | None = None, projects: list[str] | None = None
+) -> None:
+    """Say why there is no output: that the store is empty, which often means the wrong store, or else `message`.
+
+    If one of the `programs` or `projects` that were asked for is only part of a known name, that name is suggested.
+    """
     if not (backend := store.internals.backend).keys():
-        complain(f"No sessions in {backend.location}. Record or import some, or name another store with --root.")
+        complain(
+            f"No sessions in {backend.location}. `eventsink import` brings in your coding agents' history, "
+            "`eventsink demo` records an example, and --root names another store."
+        )
     elif message:
-        complain(message)
+        known = store.internals.catalog.recent_names() if programs or projects else {}
+        guesses = [
+            f"--{kind} {shlex.quote(name)}"
+            for kind, asked in (("program", programs), ("project", projects))
+            for part in asked or ()
+            for name in _names_holding(part, known[kind])
+        ]
+        complain(f"Nothing matches. Did you mean {' or '.join(guesses[:_MAX_GUESSES])}?" if guesses else message)
+
+
+def _names_holding(part: str, names: list[str]) -> list[str]:
+    holding = [name for name in names if part.casefold() in name.casefold()]
+    return [] if part.casefold() in map(str.casefold, holding) else holding
 
 
 def for_each(sessions: Sequence[str], action: Callable[[str], T], verb: str) -> tuple[dict[str, T], list[str]]:

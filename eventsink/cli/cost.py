@@ -164,7 +164,7 @@ def cost(
             say_wrapped(caveat)
     else:
         if not report.rows:
-            found_nothing(store, "No responses to add up. Record usage events, or use fewer filters.")
+            found_nothing(store, "No responses to add up. Record usage events, or use fewer filters.", program, project)
         print_report(report, _sessions_in(store, report))
     if limit is not None:
         (complain if as_json or as_csv else say_wrapped)(budget_line(report, limit))

@@ -29,11 +29,12 @@ from eventsink.cli.common import (
     print_json,
     print_lines,
     progress,
+    terminal_width,
 )
 from eventsink.index.scope import parse_tags, parse_zone
 from eventsink.index.search.hits import SearchHit
 from eventsink.projections.meta import SessionMeta
-from eventsink.render.text import details_of, facts, one_line, plural
+from eventsink.render.text import details_of, facts, one_line, plural, short_id
 from eventsink.render.times import zoned_time
 
 _WHITE_SPACE = re.compile(r"[ \t\r\n]+")
@@ -114,7 +115,9 @@ def search(
         print_lines(drawn.get().split("\n")[:-1])
         if not hits:
             advice = "word, so try" if prefix else "word whole, so try --prefix, or"
-            found_nothing(store, f"No hits. A record must hold every {advice} fewer words or filters.")
+            found_nothing(
+                store, f"No hits. A record must hold every {advice} fewer words or filters.", program, project
+            )
         elif len(hits) == limit:
             complain(f"Showing the best {plural(limit, 'hit')}; there may be more, which a higher --limit shows.")
     exit_if(hits.skipped_sessions)
@@ -122,12 +125,15 @@ def search(
 
 def _heading(hit: SearchHit, session: dict[str, str | None], zone: tzinfo) -> Text:
     record = f"#{hit.seq}", zoned_time(hit.ts, zone), hit.role or hit.type, hit.tool, hit.agent_id
+    place = "".join(f"  {one_line(each)}" for each in record if each)
     about = facts(*(one_line(each, _DETAIL_WIDTH) for each in session.values()))
-    return Text.assemble(
-        (one_line(hit.session_id), "bold"),
-        ("".join(f"  {one_line(each)}" for each in record if each), "dim"),
-        f"  {about}" if about else "",
-    )
+    name, room = one_line(hit.session_id), terminal_width()
+    heading = Text.assemble((name if room is None else short_id(name), "bold"), (place, "dim"))
+    least = heading.cell_len
+    heading.append(about and f"  {about}")
+    if room is not None:  # a heading that wrapped would look like the text of the hit
+        heading.truncate(max(room, least + 1), overflow="ellipsis")
+    return heading
 
 
 def _snippet(hit: SearchHit) -> Text:

@@ -9,10 +9,11 @@ from typing import Literal
 
 _GAP = "  "
 _MIN_TEXT = 8
-_COMFORTABLE_TEXT = 20
+_MOST_KEPT = {"text": 40, "note": 18}
+_USUAL_PERCENT = 95
 
 
-@dataclass
+@dataclass(eq=False)
 class Column:
     """A column is a title and its cells, which are printable already.
 
@@ -42,33 +43,41 @@ def table_lines(columns: Sequence[Column], room: int | None, *, has_total: bool 
 
 
 def _fit(columns: Sequence[Column], room: int | None) -> list[tuple[Column, int]]:
-    kept = list(map(_measured, columns))
-    if room is None:
-        return kept
-
-    def capped(text: int, note: int) -> list[tuple[Column, int]]:
-        caps = {"text": text, "note": note}
-        return [(column, min(width, caps.get(column.kind, width))) for column, width in kept]
-
-    def fits(fitted: list[tuple[Column, int]]) -> bool:
-        return sum(width for _, width in fitted) + len(_GAP) * (len(fitted) - 1) <= room
-
-    if fits(kept):
-        return kept
-    kept = [_measured(replace(column, cells=list(map(column.abridge, column.cells)))) for column in columns]
-    # Text stays whole at the price of other columns, unless it is very long.
-    while not fits(capped(2 * _COMFORTABLE_TEXT, _COMFORTABLE_TEXT)):
-        dropped = max(kept, key=lambda each: each[0].expendable)
-        if not dropped[0].expendable:
-            break
-        kept.remove(dropped)
-    choices = [(room, note) for note in range(room, _COMFORTABLE_TEXT, -1)]
-    choices += [(text, _COMFORTABLE_TEXT) for text in range(room, _MIN_TEXT, -1)]
-    return next(filter(fits, (capped(*each) for each in choices)), capped(_MIN_TEXT, _MIN_TEXT))
+    """Return the columns that are kept, each with its width."""
+    widths = {column: _full_width(column) for column in columns}
+    if room is None or _spare(widths, room) >= 0:
+        return list(widths.items())
+    abridged = (replace(column, cells=list(map(column.abridge, column.cells))) for column in columns)
+    widths = {column: _least_width(column) for column in abridged}
+    while _spare(widths, room) < 0 and (dropped := max(widths, key=lambda column: column.expendable)).expendable:
+        del widths[dropped]
+    elastic = [column for kind in ("text", "note") for column in widths if column.kind == kind]
+    while _spare(widths, room) < 0 and elastic and widths[widest := max(elastic, key=widths.__getitem__)] > _MIN_TEXT:
+        widths[widest] -= 1
+    for wanted in (_usual_width, _full_width):
+        for column in elastic:
+            widths[column] += max(min(wanted(column) - widths[column], _spare(widths, room)), 0)
+    return list(widths.items())
 
 
-def _measured(column: Column) -> tuple[Column, int]:
-    return column, max(map(_width, [column.title, *column.cells]))
+def _spare(widths: dict[Column, int], room: int) -> int:
+    return room - sum(widths.values()) - len(_GAP) * (len(widths) - 1)
+
+
+def _full_width(column: Column) -> int:
+    return max(map(_width, [column.title, *column.cells]))
+
+
+def _usual_width(column: Column) -> int:
+    """Return a width that nearly all cells fit, so that one long id does not push other columns out of a long table."""
+    widths = sorted(map(_width, column.cells)) or [0]
+    return max(widths[len(widths) * _USUAL_PERCENT // 100], _width(column.title))
+
+
+def _least_width(column: Column) -> int:
+    """Return the width that a column keeps at the price of more expendable ones."""
+    most = _MOST_KEPT.get(column.kind)
+    return min(_usual_width(column), most) if most else _full_width(column)
 
 
 def _lines(cell: str, column: Column, width: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, tzinfo
 from decimal import Decimal
@@ -13,7 +12,7 @@ from eventsink.billing.report import CacheUse, CostRow
 from eventsink.index.costs import PERIOD_KEYS, CostReport
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.columns import Column, table_lines
-from eventsink.render.text import cost_column, cost_label, details_of, dollars, one_line, plural
+from eventsink.render.text import cost_column, cost_label, details_of, dollars, one_line, plural, short_id
 from eventsink.render.windows import window_notes
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ _BAR_CELLS = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _MAX_ADVISED = 10
 _MAX_NAMED = 5
-_UUID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){2})-[0-9a-f]{4}-[0-9a-f]{12}")
 
 
 def table(text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Table:
@@ -48,7 +46,7 @@ def add_row(to: Table, *cells: str | None, style: str | None = None) -> None:
 def sessions_table(sessions: Sequence[SessionMeta], room: int | None, zone: tzinfo = UTC) -> Iterator[str]:
     updated = [f"{meta.updated_at.astimezone(zone):%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
     columns = [
-        Column("session", [one_line(meta.id) for meta in sessions], "text", abridge=_short_id),
+        Column("session", [one_line(meta.id) for meta in sessions], "text", abridge=short_id),
         Column(f"updated ({zone})", updated, "label", 2),
         Column("status", [one_line(meta.status, 16) for meta in sessions], "label", 5),
         *_detail_columns(sessions, (1, 3, 4)),
@@ -88,7 +86,7 @@ def cost_table(
             one_line(f"{key} ({report.tz})" if key in (*PERIOD_KEYS, "window") else key),
             [_key_cell(key, row.keys.get(key)) for row in groups] + (blank if number else list(sums)),
             "text",
-            abridge=_short_id if key == "session" else str,
+            abridge=short_id if key == "session" else str,
         )
         for number, key in enumerate(report.by or [""])
     ]
@@ -194,11 +192,6 @@ def _unitemised(report: CostReport) -> str:
         what += f" ({dollars(report.unitemised_usd)}{'+' * any(each.cost_usd is None for each in spends)})"
     sessions = plural(len({each.session_id for each in spends}), "session")
     return f"{what} that the agent's own running total shows but does not itemise, in {sessions}"
-
-
-def _short_id(session_id: str) -> str:
-    """Shorten a UUID to its first half, which still names its session as a prefix."""
-    return match[1] if (match := _UUID.fullmatch(session_id)) else session_id
 
 
 def _some(names: list[str]) -> str:

@@ -16,6 +16,7 @@ from eventsink.transcript.voices import typed_words
 # Control codes, line separators, the marks that reverse text direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _CONTROL_BYTES = bytes(code for code in range(128) if _UNPRINTABLE.match(chr(code)))
+_UUID_ENDING = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){2})-[0-9a-f]{4}-[0-9a-f]{12}\Z")
 
 
 def printable(text: str) -> str:
@@ -57,6 +58,11 @@ def heading_of(meta: SessionMeta, prompts: Iterable[str]) -> str:
     if meta.name and not (meta.first_prompt or "").startswith(meta.name):
         return meta.name
     return next(filter(str.strip, map(typed_words, prompts)), "") or title_of(meta) or meta.id
+
+
+def short_id(session_id: str) -> str:
+    """Cut off the second half of a UUID that ends an id. What is left still names the session, as a prefix."""
+    return _UUID_ENDING.sub(r"\1", session_id)
 
 
 def details_of(meta: SessionMeta) -> dict[str, str | None]:

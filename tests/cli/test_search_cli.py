@@ -27,6 +27,15 @@ def test_search_prints_plain_text_or_json_and_takes_dashes(cli, emit):
     assert "not a date" in cli("search", "x", "--since", "soon", status=2).stderr
 
 
+def test_part_of_a_programs_or_a_projects_name_gets_a_suggestion(cli, emit):
+    emit("s", es.SessionStarted(program="claude-code", workspace="/src/my shop"), user("needle"))
+
+    for command in (["ls"], ["cost"], ["search", "needle"]):
+        assert "Did you mean --program claude-code?" in cli(*command, "--program", "Claude").stderr
+        assert "Did you mean --project 'my shop'?" in cli(*command, "--project", "shop").stderr
+    assert "Did you mean" not in cli("search", "absent", "--program", "claude-code").stderr
+
+
 def test_a_terminal_gets_highlights_and_none_of_the_texts_own_codes(root, emit):
     emit("s\x1b[2J", es.Message(role="\x1b]0;x\x07", content="needle \x1b[2J \x9b [/bad] list[int] :smile: \u202e"))
     ours, theirs = pty.openpty()

@@ -52,6 +52,14 @@ def on_terminal(root):
     return run
 
 
+def test_a_search_hits_heading_keeps_to_one_line_of_a_terminal(emit, on_terminal):
+    emit("726c4bb7-da2c-4ef6-b2e1-669f166434f8", es.Message(role="user", content="needle " + "and more " * 9))
+
+    heading = STYLE.sub("", on_terminal("search", "needle")).splitlines()[0]
+
+    assert (heading.split()[0], len(heading), "needle and more" in heading) == ("726c4bb7-da2c-4ef6", 80, True)
+
+
 def result(call_id, text="done", **fields):
     return es.ToolResult(tool_call_id=call_id, content=text, **fields)
 

@@ -45,7 +45,7 @@ def show_search(visit: Visit) -> Response:
 
 def _hits(visit: Visit, query: str, page: int) -> dict[str, object]:
     def search(progress: Progress | None) -> SearchResults:
-        return visit.store.search(
+        return visit.site.store.search(
             query,
             prefix=visit.choice("prefix", ("", "1")) == "1",
             sessions=visit.all("session") or None,
