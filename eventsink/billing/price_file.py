@@ -21,7 +21,7 @@ _GO_WITH = {"input": ("cache_read", "cache_write", "cache_write_1h", "request"),
 
 
 class _PriceEntry(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True, str_strip_whitespace=True)
 
     provider: str | None = None
     tier: str | None = None
@@ -52,7 +52,7 @@ def _as_list(value: Any) -> Any:
 
 
 class PriceFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True, str_strip_whitespace=True)
 
     models: dict[str, Annotated[list[_PriceEntry], BeforeValidator(_as_list)]] = Field(default_factory=dict)
 

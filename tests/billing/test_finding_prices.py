@@ -131,6 +131,7 @@ def test_every_rerouting_that_the_table_says_spares_vertex_is_known():
         ('[models."gpt-4o"]\ninput = 1\n[models."*"]\nweb_search = 5', {"web_searches": 1}, "0.006"),
         ('[models."gpt-4o"]\ninput = 1\n[models."*"]\nrequest = 5', {}, "0.001"),
         ('[models."gpt-4o"]\nprovider = "AZURE"\ninput = 1', {"provider": "Azure"}, "0.001"),
+        ('[models."gpt-4o "]\nprovider = " azure"\ninput = 1', {"provider": "Azure"}, "0.001"),
         ('[models."gpt-4o"]\ntier = "on_demand"\ninput = 1', {"tier": "on_demand"}, "0.001"),
     ],
 )
