@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from functools import cached_property
 from typing import Any, Self
 
 import psycopg
@@ -36,6 +35,7 @@ class Connection(psycopg.Connection[Any]):
     may_wait_on: Callable[[], bool] | None = None
     is_direct = False  # else a pooler such as PgBouncer gives each transaction to any server process
     idle_since = 0.0
+    kept_cursor: psycopg.Cursor[Any]  # it serves one statement after another, and keeps its adapters meanwhile
     prepared: dict[tuple[bytes, tuple[int, ...]], bytes]  # the names of the statements that pipelines have prepared
 
     @classmethod
@@ -43,7 +43,7 @@ class Connection(psycopg.Connection[Any]):
         defaults = _DEFAULTS | {"connect_timeout": max(round(timeout), 2)}
         settings: dict[str, Any] = defaults | conninfo_to_dict(conninfo) | {"client_encoding": "utf8"}
         connection = super().connect(autocommit=True, prepare_threshold=None, **settings)
-        connection.timeout, connection.prepared = timeout, {}
+        connection.timeout, connection.prepared, connection.kept_cursor = timeout, {}, connection.cursor(binary=True)
         try:
             ((pid,),) = connection.execute("SELECT pg_backend_pid()")
         except BaseException:
@@ -55,11 +55,6 @@ class Connection(psycopg.Connection[Any]):
 
     def __del__(self, *_: object) -> None:
         """Do not warn that it is open. Idle ones last until exit, and a forked child must leave its parent's alone."""
-
-    @cached_property
-    def kept_cursor(self) -> psycopg.Cursor[Any]:
-        """This cursor serves one statement after another, since it keeps its adapters while they are the same."""
-        return self.cursor(binary=True)
 
     def rollback(self) -> None:
         if self.pgconn.transaction_status != TransactionStatus.IDLE:
