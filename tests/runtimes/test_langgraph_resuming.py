@@ -569,6 +569,44 @@ def test_writes_that_overtake_their_checkpoint_are_logged_in_the_states_order(st
     assert texts(store.session("t").context()) == texts(history(store)) == texts(state["messages"])
 
 
+class LateInputSaver(EventSinkSaver):
+    """It stores the input's checkpoint or the input's writes only once the graph has gone past them."""
+
+    def __init__(self, store, late):
+        super().__init__(store)
+        self.late, self.has_answered, self.has_saved_state = late, threading.Event(), threading.Event()
+
+    def put(self, config, checkpoint, metadata, new_versions):
+        if self.late == "checkpoint" and metadata["source"] == "input":
+            assert self.has_answered.wait(30)
+        saved = super().put(config, checkpoint, metadata, new_versions)
+        if metadata["source"] == "loop":
+            self.has_saved_state.set()
+        return saved
+
+    def put_writes(self, config, writes, task_id, task_path=""):
+        if self.late == "writes" and task_path.endswith(START):
+            assert self.has_saved_state.wait(30)
+        super().put_writes(config, writes, task_id, task_path)
+
+
+@pytest.mark.parametrize("has_handler", [False, True])
+@pytest.mark.parametrize("late", ["checkpoint", "writes"])
+@pytest.mark.parametrize("reducer", [add_messages, lambda old, new: add_messages(old, new)], ids=["known", "own"])
+@pytest.mark.parametrize("prompt", [lambda: "Hi", lambda: [HumanMessage("Hi")]], ids=["text", "message"])
+def test_a_prompt_whose_input_is_saved_late_is_stored_once_each_time(store, prompt, reducer, late, has_handler):
+    saver, state = LateInputSaver(store, late), TypedDict("State", {"messages": Annotated[list, reducer]})
+    graph = one_node(lambda _: saver.has_answered.set() or {"messages": [reply("Hello")]}, state)(saver)
+    config = CONFIG | {"callbacks": [EventSinkCallbackHandler(store)] * has_handler}
+
+    for _ in range(2):
+        saver.has_answered.clear()
+        saver.has_saved_state.clear()
+        graph.invoke({"messages": prompt()}, config)
+
+    assert texts(history(store)) == texts(store.session("t").context()) == ["Hi", "Hello"] * 2
+
+
 def test_a_thread_that_was_stuck_before_it_had_a_handler_carries_on(store):
     model, (pay, _) = Scripted(replies=[reply("", PAY), reply("sorry"), reply("bye")]), paying(failing())
     graph = by_hand(model, [pay])(InMemorySaver())

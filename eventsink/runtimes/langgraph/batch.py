@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -13,7 +13,7 @@ from eventsink.events.values import Json
 from eventsink.recording.items import context_diff
 from eventsink.recording.step import Step
 from eventsink.runtimes.langgraph import messages
-from eventsink.runtimes.langgraph.thread import GraphThread
+from eventsink.runtimes.langgraph.thread import GraphThread, ThreadLane
 from eventsink.runtimes.langgraph.usage import usage_of
 from eventsink.runtimes.langgraph.values import RUNTIME, ValueCodec
 from eventsink.runtimes.langgraph.versions import MessageVersion, StoredMessage, entries_of
@@ -28,6 +28,8 @@ class ThreadWrite:
     Attributes:
         is_deleted: Whether the run's session has been deleted, so that only usage can still be stored.
         billed_ids: If set, the token counts of each new message whose id is not among these are recorded as usage.
+        began_at: If set, the log's last `seq` when the run began. LangGraph saves in the background, so a message that
+            it hands over may be one that the state has taken in since then.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class ThreadWrite:
         self.thread, self.step, self.values, self.agent, self.is_deleted = thread, step, values, agent, is_deleted
         self.side_effects = step.internals.run.side_effects
         self.billed_ids: Container[str | None] | None = None
+        self.began_at: int | None = None
 
     def save(self, key: str, data: Json, **fields: Any) -> None:
         """Add a record of the adapter's own state."""
@@ -112,7 +115,8 @@ class ThreadWrite:
                 version = context[start].latest if start < len(context) else None
                 if not (version and _take_if_same(version, message, taken)):
                     following = (context[at] for at in range(start, len(context)))
-                    version = self._by_content(message, chain(following, reversed(lane.unconfirmed)), taken)
+                    recent = () if whole or message.id else self._of_this_run(lane)
+                    version = self._by_content(message, chain(following, reversed(lane.unconfirmed), recent), taken)
                 found[index] = message, version
             if version:
                 start = max(start, places.get(version.entry, -1) + 1)
@@ -154,6 +158,10 @@ class ThreadWrite:
         entry.latest = version = MessageVersion(entry, ref, message, is_reworded)
         self.thread.remember(version, message.id)
         return version
+
+    def _of_this_run(self, lane: ThreadLane) -> Iterator[StoredMessage]:
+        began_at = self.began_at
+        return takewhile(lambda entry: began_at is not None and entry.seq > began_at, reversed(lane.history))
 
     def _by_id(self, message: BaseMessage, lane: str | None, taken: set[StoredMessage]) -> MessageVersion | None:
         versions = self.thread.versions.get(message.id or "", ())

@@ -58,6 +58,7 @@ class SaverRun:
         self._progress = threading.Condition(self._run.thread.lock)
         self._held_back: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._message_ids: dict[Any, Any] = {}
+        self._began_at: int | None = None
 
     @classmethod
     def of(cls, options: SaverOptions, thread_id: str, config: RunnableConfig, *, reads: bool = False) -> SaverRun:
@@ -104,6 +105,8 @@ class SaverRun:
             saved = checkpoints.read(thread, values, namespace, checkpoint_id or thread.latest_checkpoint(namespace))
             if not self._run.recorder.internals.is_deleted(thread.state.meta):
                 self._message_ids = thread.versions
+            if self._began_at is None:
+                self._began_at = thread.state.meta.head.seq
             if saved:
                 self._stored.add(saved.checkpoint["id"])
         if call and saved and self._options.mend and _brings_new_input(call, saved):
@@ -171,6 +174,7 @@ class SaverRun:
                     self._message_ids = thread.versions
                 if is_made_here and not self._has_handler:
                     batch.billed_ids = ChainMap[Any, Any](self._message_ids, thread.versions)
+                batch.began_at = self._began_at
                 yield batch
                 if batch.is_deleted:
                     self._message_ids = self._message_ids | thread.versions
