@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from eventsink.events.requests import RequestStatus
 from eventsink.recording.audit import exit_status
+from eventsink.recording.litellm_streams import is_litellms
 
 # With these statuses a proxy or a timeout gave up, and the model behind it may have gone on working.
 _UNCERTAIN_STATUSES = frozenset({408, 499, 502, 504, 520, 524})
 # These are matched by name, since each HTTP client has its own classes.
 _NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError"})
 _NEVER_SENT |= {"ConnectTimeoutError", "EndpointConnectionError", "NoCredentialsError"}  # botocore's
+_NEVER_SENT |= {f"ClientConnector{kind}Error" for kind in ("", "DNS", "SSL", "Certificate")}  # aiohttp's
+_NEVER_SENT |= {"ConnectionTimeoutError"}  # aiohttp's too, and only for a connection that is being made
 _MAX_CAUSES = 10
 
 
@@ -38,7 +41,7 @@ def _was_refused(error: BaseException) -> bool:
     status = next((value for source, name in sources if type(value := getattr(source, name, None)) is int), None)
     if status is None and isinstance(response := getattr(error, "response", None), dict):  # as botocore has it
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    if status == 500 and type(error).__module__.startswith("litellm."):  # it says so of a lost connection too
+    if status == 500 and is_litellms(error):  # it says so of a lost connection too
         return False
     return is_refusal(status, type(error).__name__)
 

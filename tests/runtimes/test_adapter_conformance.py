@@ -110,6 +110,18 @@ def test_a_refused_request_costs_nothing_and_its_error_can_be_found(store, api, 
 
 
 @each(api=True)
+def test_a_refused_connection_costs_nothing(store, api, make):
+    api.close()
+    if (service := make()).PROGRAM == "opentelemetry" or service.STARTS_A_PROCESS:
+        pytest.skip("the adapter is told only the outermost error, which a lost answer raises too")
+
+    assert failure_of(service.turn("Hello?", stream=True))
+
+    assert {each.status for each in store.session(service.SESSION_ID).events(types=RequestFinished)} == {"refused"}
+    assert_exact(store, api)
+
+
+@each(api=True)
 @streamed_or_not
 def test_a_dropped_response_is_marked_and_the_conversation_carries_on(store, api, make, stream):
     api.script = [REFUND, Reply(breaks="hang" if stream else "drop")]  # a client may discard text that it has not read

@@ -162,7 +162,7 @@ class EventSinkRecorder:
             elif isinstance(response := create(**parameters), Mapping | BaseModel):
                 request.response = response
             else:
-                for chunk in response:
+                for chunk in sending.following(response):
                     _tell(on_text, request.add(chunk))
         return request
 
@@ -176,7 +176,7 @@ class EventSinkRecorder:
             elif isinstance(response := await create(**parameters), Mapping | BaseModel):
                 request.response = response
             else:
-                async for chunk in response:
+                async for chunk in sending.following(response):
                     _tell(on_text, request.add(chunk))
         return request
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from eventsink.errors import InvalidArgumentError, InvalidEventError
 from eventsink.events import Message, Usage
 from eventsink.events.values import Json
+from eventsink.recording.litellm_streams import has_estimated_usage, may_be_estimate
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
 from eventsink.runtimes.loop.mending import MendedList, mend
@@ -21,6 +22,7 @@ from eventsink.runtimes.loop.sdk_values import as_sent, field_at
 from eventsink.runtimes.loop.state import LoopState
 
 _LEFT_UNREAD = "the stream was not read to its end"
+_MAY_BE_ESTIMATE = "the counts may be LiteLLM's estimate"
 
 
 class RecordedRequest:
@@ -40,6 +42,8 @@ class RecordedRequest:
         self._on_server: list[Json] = []  # the items that the provider has, which the caller's list follows
         self._sent: list[Json] = []
         self._counted: tuple[Usage, str | None] | None = None
+        self._source: Any = None  # the client's stream, if the recorder reads it itself
+        self._may_be_estimate = False
         self._can_be_served = False
         self._served_reply: list[Json] | None = None
 
@@ -74,7 +78,10 @@ class RecordedRequest:
         loop, stream, usage = self._loop, self._stream, None
         counts = field_at(stream.head, usage_name := loop.api.usage_name)
         self._has_chunks, text = True, stream.add(chunk)
-        if field_at(stream.head, usage_name) is not counts:
+        if field_at(stream.head, usage_name) is not counts and has_estimated_usage(self._source):
+            del stream.head[usage_name]
+        elif field_at(stream.head, usage_name) is not counts:
+            self._may_be_estimate = self._source is None and may_be_estimate(chunk)
             with suppress(InvalidEventError):  # an early chunk may have only some of the counts
                 usage = LoopResponse(stream.head, loop.api, loop.provider).usages()[0]
         self._running.progress(text, usage)
@@ -180,6 +187,8 @@ class RecordedRequest:
     def _finish(self, step: Step, running: RunningRequest, response: LoopResponse | None, replies: list[str]) -> None:
         last = replies[-1] if replies else None
         usages = self._loop.counter.for_request(step, response, last) if response else None
+        if usages and self._may_be_estimate and not isinstance(self._response, Usage):
+            usages[0] = usages[0].replace(lower_bound=True, note=_MAY_BE_ESTIMATE)
         self._counted = (usages[0], last) if usages else None
         step.finish_request(running, usages, replies)
 

@@ -9,6 +9,7 @@ from eventsink.events import Usage, hash_arguments
 from eventsink.events.usage_reading import read_usage
 from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
+from eventsink.recording.litellm_streams import has_zeros_for_usage
 from eventsink.recording.step import Step
 from eventsink.runtimes.loop.apis import ModelApi
 from eventsink.runtimes.loop.sdk_values import as_sent, field_at
@@ -22,6 +23,8 @@ class LoopResponse:
     def __init__(self, given: Any, api: ModelApi, provider: str | None) -> None:
         self.given, self._api, self._provider = given, api, provider
         self.body = None if isinstance(given, Usage) else as_sent(given)
+        if has_zeros_for_usage(given):
+            self.body = as_sent(given) | {"usage": None}
 
     @property
     def reply_fields(self) -> Json:

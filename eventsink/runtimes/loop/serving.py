@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from eventsink.events.base import Model
 from eventsink.events.values import Json
 from eventsink.runtimes.loop.request import RecordedRequest
 from eventsink.runtimes.loop.sdk_values import as_sent
 from eventsink.runtimes.loop.tools import RecordedCall
+
+T = TypeVar("T")
 
 
 class Sending:
@@ -18,6 +20,11 @@ class Sending:
     def __init__(self, request: RecordedRequest, parameters: Json) -> None:
         self.request, self._parameters = request, parameters
         request._can_be_served = True
+
+    def following(self, stream: T) -> T:
+        """Return the client's stream, and let the request see it: only a LiteLLM stream itself shows an estimate."""
+        self.request._source = stream
+        return stream
 
     def serve(self) -> str | None:
         """Give the open request its recorded reply and return that text, or return None if it is to be sent."""
