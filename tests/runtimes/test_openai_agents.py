@@ -2,6 +2,7 @@ import asyncio
 import json
 import threading
 from decimal import Decimal
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import agents
@@ -631,6 +632,70 @@ def test_an_approved_tool_in_a_subagent_without_hooks_runs_once(store):
     asyncio.run(main())
 
     assert (paid, [each.is_error for each in of_type(store, es.ToolResult)]) == ([5], [False, False])
+
+
+@pytest.mark.parametrize("guardrails", [[], [allow]], ids=["plain", "guarded"])
+@pytest.mark.parametrize("hooks", [subagent_hooks(), None], ids=["hooks", "no hooks"])
+def test_with_only_hooks_each_pause_of_a_subagent_is_resumed_once(store, hooks, guardrails):
+    paid, payments = [], ([call("pay", f"inner{amount}", amount=amount)] for amount in (1, 2))
+    child = Agent(name="clerk", model=scripted(*payments, "paid"), tools=[paying(paid)])
+    model, tools = scripted([call("ask", "outer", input="x")], "done"), [child.as_tool("ask", "", hooks=hooks)]
+    agent = Agent(name="a", model=model, tools=tools, output_guardrails=guardrails)
+
+    async def work(input):
+        session = EventSinkSession("s", store)
+        return (await Runner.run(agent, input, session=session, hooks=session.hooks)).to_state().to_string()
+
+    async def resume(saved):
+        state = await agents.RunState.from_string(agent, saved)
+        state.approve(state.get_interruptions()[0])
+        return await work(state)
+
+    async def refuse(saved):
+        with pytest.raises(Exception, match="resumed already"):
+            await resume(saved)
+
+    async def main():
+        first = await work("go")
+        outcomes = await asyncio.gather(resume(first), resume(first), return_exceptions=True)
+        (second,) = (each for each in outcomes if isinstance(each, str))
+        await refuse(first)
+        assert paid == [1]
+        await resume(second)
+        await refuse(first)
+        await refuse(second)
+
+    asyncio.run(main())
+
+    session = store.session("s")
+    assert (paid, session.orphaned_tool_calls(), session.pending_interrupt()) == ([1, 2], [], None)
+    assert (session.context()[-1].text, store.costs().total.requests) == ("done", 5)
+
+
+@pytest.mark.parametrize("first", ["resumes", "abandons"])
+@pytest.mark.parametrize("how", [("plain", "run", "plain"), ("plain", "run", "run"), ("run", "plain", "plain")])
+def test_a_subagents_pause_is_resumed_once_however_the_runs_are_started(store, how, first):
+    paid = []
+    child = Agent(name="clerk", model=scripted([call("pay", "inner", amount=5)], "paid"), tools=[paying(paid)])
+    agent = Agent(name="a", model=scripted([call("ask", "outer", input="x")], "done"), tools=[child.as_tool("ask", "")])
+
+    async def work(way, input):
+        session = EventSinkSession("s", store)
+        run = session.run if way == "run" else partial(Runner.run, session=session, hooks=session.hooks)
+        return await run(agent, input)
+
+    async def main():
+        saved = (await work(how[0], "go")).to_state().to_string()
+        states = [await agents.RunState.from_string(agent, saved) for _ in range(2)]
+        for state in states:
+            state.approve(state.get_interruptions()[0])
+        await work(how[1], states[0] if first == "resumes" else "never mind")
+        with pytest.raises(Exception, match="resumed already"):
+            await work(how[2], states[1])
+
+    asyncio.run(main())
+
+    assert (paid, store.session("s").context()[-1].text) == ([5] * (first == "resumes"), "done")
 
 
 @pytest.mark.parametrize("guardrails", [[], [allow]], ids=["plain", "guarded"])

@@ -36,6 +36,8 @@ class AgentCall:
         timer: It is there once the tool has started.
         audit: It is there once the tool has ended, or a person has rejected the call.
         error: What the tool raised, if the SDK told the model something else.
+        waits_for: The calls at which its subagent has paused in this run.
+        was_resumed: Whether this run has resumed its subagent.
     """
 
     call: ToolCall
@@ -47,6 +49,8 @@ class AgentCall:
     timer: ToolTimer | None = None
     audit: Audit | None = None
     error: BaseException | None = None
+    waits_for: Sequence[ToolCall] = ()
+    was_resumed: bool = False
 
     @property
     def is_running(self) -> bool:
@@ -82,6 +86,9 @@ class AgentCalls:
             for call in getattr(event, "tool_calls", ())
             if call.id not in answered
         ]
+
+    def running(self, call_id: str) -> AgentCall | None:
+        return next((each for each in self.open if each.call.id == call_id and each.is_running), None)
 
     def answered_by(self, item: Json, lane: str | None) -> AgentCall | None:
         return next((each for each in self.open if (each.call.id, each.lane) == (answered_call(item), lane)), None)

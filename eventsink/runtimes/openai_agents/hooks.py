@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Tool, TResponseInputItem, handoff
+from agents import (
+    Agent,
+    ModelResponse,
+    RunContextWrapper,
+    RunHooks,
+    Tool,
+    ToolApprovalItem,
+    TResponseInputItem,
+    handoff,
+)
 from agents.tool_context import ToolContext
 
 from eventsink.diagnostics import warn
 from eventsink.events import Custom
 from eventsink.runtimes.openai_agents.calls import named_call
 from eventsink.runtimes.openai_agents.model import RecordingModel, coming_turn
+from eventsink.runtimes.openai_agents.patches import report_subagent_pauses
 from eventsink.runtimes.openai_agents.raw import watch_errors
 from eventsink.runtimes.openai_agents.requests import flat_settings
 from eventsink.runtimes.openai_agents.run import AgentsRun, find_run, note_tool_error
@@ -31,6 +41,7 @@ class RecordingHooks(RunHooks[Any]):
         self, runs: AgentsRuns | None, then: RunHooks[Any] | None, model: RecordingModel | None = None
     ) -> None:
         self._runs, self.then, self._model = runs, then or RunHooks(), model
+        report_subagent_pauses(RecordingHooks)
 
     async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
         if not await self._find(context, may_be_new=True):
@@ -83,6 +94,16 @@ class RecordingHooks(RunHooks[Any]):
         if run := await self._find(context):
             await run.finish_tool(context, agent, tool, result)
         await self.then.on_tool_end(context, agent, tool, result)
+
+    async def on_subagent_pause(self, context: ToolContext[Any], waiting: Sequence[ToolApprovalItem]) -> None:
+        if self._runs and (run := await self._find(context)):
+            await run.pause_subagent(context.tool_call_id, waiting)
+
+    async def on_subagent_resume(
+        self, context: ToolContext[Any], agent: Agent[Any], tool: Tool, waiting: Sequence[ToolApprovalItem]
+    ) -> None:
+        if self._runs and (run := await self._find(context, may_be_new=True)) and (call := named_call(context, tool)):
+            await run.resume_subagent(call, agent, tool, waiting)
 
     async def on_handoff(self, context: Context, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
         if run := await self._find(context):

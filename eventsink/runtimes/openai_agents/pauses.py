@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from agents import RunState, ToolApprovalItem
 
 from eventsink.errors import MaskedArgumentsError
-from eventsink.events import Audit, Custom, Interrupt, InterruptCleared, ToolCall, ToolResult, new_uuid
+from eventsink.events import Audit, Custom, Interrupt, InterruptCleared, ToolCall, ToolResult, hash_arguments, new_uuid
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import answered_call, as_item, is_call, tool_call
-from eventsink.recording.pauses import already_resumed
+from eventsink.projections.meta import starts_turn
+from eventsink.recording.pauses import already_resumed, were_paused
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.runtimes.openai_agents.calls import AgentCalls
@@ -21,6 +23,7 @@ from eventsink.runtimes.openai_agents.unseen import UnseenSpend
 from eventsink.runtimes.openai_agents.usage import SdkTokenCounts
 
 STANDING_DECISION = "standing_decision"  # the custom event for `always_approve` and `always_reject`
+SUBAGENT_RESUMED = "subagent_resumed"  # the custom event that claims a pause which only the SDK's state describes
 
 
 class AgentsPauses:
@@ -97,6 +100,23 @@ class AgentsPauses:
                 each.call = real[each.call.id]
                 each.audit = Audit(exit_status="rejected") if decisions.get(each.call.id) == "rejected" else each.audit
 
+    async def claim_subagent(self, call_id: str, waiting: Sequence[ToolCall]) -> None:
+        """Claim the pause inside the subagent that a call runs, given the subagent's calls that are `waiting`.
+
+        The log may have only the outer call, or no pause at all. So the claim is an event whose uuid follows from the
+        waiting calls, which a stale state then finds.
+        """
+        inner = {call.id: call.arguments for call in waiting}
+        if self._resumed and inner.keys() <= self._resumed.calls.keys():
+            return
+
+        def work(step: Step) -> None:
+            if not self._resumed:
+                self._take_over(step, [ToolCall(id=call_id, name="")])
+            _claim_inside(step, call_id, inner, repeat=self._repeat)
+
+        await self._recorder.step_async(work)
+
     async def claim_rejected(self, items: Sequence[Json], lane: str | None) -> None:
         """Claim the pause of calls that are answered though their tools never started. No hook reports a rejection."""
         found = [(id_, self._calls.answered_by(item, lane)) for item in items if (id_ := answered_call(item))]
@@ -149,8 +169,37 @@ def _claim(step: Step, calls: Sequence[ToolCall], *, repeat: bool) -> None:
             step.add(Interrupt(reason="approval", pending_tool_calls=waiting), InterruptCleared(by=f"run {new_uuid()}"))
         step.internals.is_claim = True
         return
-    results = run.channel.reader.events(types=ToolResult) if state.meta.head.seq else ()
-    if {call.id for call in unclaimed} & {result.tool_call_id for result in results}:
+    _refuse_answered(step, [call.id for call in unclaimed], repeat=repeat)
+
+
+def _claim_inside(step: Step, call_id: str, inner: Json, *, repeat: bool) -> None:
+    """Claim the pause in which a subagent's calls wait, or raise. `inner` has their arguments, by id."""
+    engine, run = step.internals.engine, step.internals.run
+    if engine is None or call_id in engine.state.awaiting_approval:
+        step.resume([call_id])
+    if engine is None:
+        return
+    log, state = engine.log, engine.state
+    if not (calls := state.open_calls.by_id.get(call_id)):
+        _refuse_answered(step, [call_id], repeat=repeat)
+        return
+    uuid = f"resumed:{hash_arguments([calls[-1].message_uuid, call_id, inner])[:32]}"
+    since = takewhile(lambda record: record.fields["seq"] > calls[-1].seq, log.backward(state.meta.head))
+    was_resumed = engine.find(uuid) or were_paused(
+        log, state, inner.keys() - state.awaiting_approval.keys() - run.claimed
+    )
+    if not (was_resumed or any(starts_turn(record.fields) for record in since)):
+        step.add(Custom(uuid=uuid, name=SUBAGENT_RESUMED, data={"tool_call_id": call_id}))
+        step.internals.is_claim = True
+    elif not repeat:
+        raise already_resumed(run.channel.session_id)
+
+
+def _refuse_answered(step: Step, call_ids: Sequence[str], *, repeat: bool) -> None:
+    """Raise if calls that are not open in the log have been answered there, or erased."""
+    run, state = step.internals.run, step.internals.state
+    results = run.channel.reader.events(types=ToolResult) if state and state.meta.head.seq else ()
+    if not {result.tool_call_id for result in results}.isdisjoint(call_ids):
         if not repeat:
             raise already_resumed(run.channel.session_id)
     elif not run.claimed and run.channel.stored.deleted_at():  # the state would bring the erased history back

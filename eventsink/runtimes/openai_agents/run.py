@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from agents import Agent, AgentsException, ModelResponse, RunResult, RunResultStreaming, Tool
+from agents import Agent, AgentsException, ModelResponse, RunResult, RunResultStreaming, Tool, ToolApprovalItem
 from agents.tool_context import ToolContext
 
 from eventsink.errors import SessionDeletedError
@@ -21,8 +21,9 @@ from eventsink.recording.step import Step
 from eventsink.runtimes.openai_agents.calls import AgentCall, AgentCalls, named_call, output_item
 from eventsink.runtimes.openai_agents.context import AgentsContext
 from eventsink.runtimes.openai_agents.history import HistorySync, is_only_prompts
+from eventsink.runtimes.openai_agents.patches import was_estimated, watch_for_estimate
 from eventsink.runtimes.openai_agents.pauses import AgentsPauses
-from eventsink.runtimes.openai_agents.requests import AgentsRequest, RecordingSettings, model_name
+from eventsink.runtimes.openai_agents.requests import AgentsRequest, RecordingSettings, model_name, subagent_of
 from eventsink.runtimes.openai_agents.unseen import UnseenSpend
 from eventsink.session.history import ContextEvent
 
@@ -97,6 +98,7 @@ class AgentsRun:
         settings: Json,
         tools: Sequence[Any],
     ) -> AgentsRequest:
+        watch_for_estimate()
         given: list[Any] = [{"content": sent, "role": "user"}] if isinstance(sent, str) else sent
         items = [item if type(item) is dict else as_item(item) for item in given]
         priced_as, provider = self.settings.model_for(agent.name), self.settings.provider
@@ -118,7 +120,8 @@ class AgentsRun:
 
     async def finish_request(self, request: AgentsRequest, response: ModelResponse, is_accepted: bool = False) -> None:
         """Bill a response. The main agent's is held back until the SDK has accepted it, as it may still refuse it."""
-        usage = served.usage if (served := request.running.internals.served) else request.usage(response)
+        served = request.running.internals.served
+        usage = served.usage if served else None if was_estimated() else request.usage(response)
         model = request.priced_as or request.model
         replies = [self._event(as_item(item), request.lane, request.agent) for item in response.to_input_items()]
         replies = [event.replace(model=model) if isinstance(event, Message) else event for event in replies]
@@ -185,8 +188,29 @@ class AgentsRun:
             if not self.calls.any_is_running:
                 self.spend.reconcile(step)
             step.add(*events)
+            self._settle_paused_subagents(step)
 
         await self.step(work)
+
+    async def pause_subagent(self, call_id: str, waiting: Sequence[ToolApprovalItem]) -> None:
+        """Note that the subagent which a call runs has paused. A run that sees its result learns it from that."""
+        if not self.sees_result and (call := self.calls.running(call_id)):
+            call.waits_for = self._calls_of(waiting)
+            await self.step(self._settle_paused_subagents)
+
+    async def resume_subagent(
+        self, named: ToolCall, agent: Agent[Any], tool: Tool, waiting: Sequence[ToolApprovalItem]
+    ) -> None:
+        """Claim the pause of the subagent that a call runs, since the subagent may have no hooks to do so."""
+        await self.pauses.claim_subagent(named.id, self._calls_of(waiting))
+        if self.sees_result:
+            return
+        if not (call := self.calls.running(named.id)):  # no hook saw the pause
+            subagent = getattr(subagent_of(tool), "name", "")
+            self.calls.open.append(call := AgentCall(named, None, agent.name, subagent=subagent, timer=ToolTimer()))
+        call.was_resumed = True
+        if named.id not in self.calls.lanes:
+            self.spend.expect(named.id, tool)
 
     async def save(self, saved: Sequence[Json]) -> None:
         """Record the items that the SDK is saving to the session, and the pause or the end that they imply."""
@@ -213,7 +237,7 @@ class AgentsRun:
 
     async def end(self, result: RunResult | RunResultStreaming, **state_options: Any) -> None:
         """Record how the run ended: with a pause, with its answer, or because it was cancelled."""
-        asked = [tool_call(as_item(each.raw_item), self._side_effects) for each in result.interruptions]
+        asked = self._calls_of(result.interruptions)
         run_state = result.to_state().to_string(**state_options) if asked else None
 
         def work(step: Step) -> None:
@@ -251,6 +275,19 @@ class AgentsRun:
         if (events := self.history.withheld()) or self.spend.awaited:
             with suppress(SessionDeletedError):
                 await self.step(work)
+
+    def _calls_of(self, waiting: Sequence[ToolApprovalItem]) -> list[ToolCall]:
+        return [tool_call(as_item(each.raw_item), self._side_effects) for each in waiting]
+
+    def _settle_paused_subagents(self, step: Step) -> None:
+        """Once only paused subagents are left, bill them. If they paused again, no save of the SDK's will show it."""
+        running = [each for each in self.calls.open if each.is_running and each.lane is None]
+        if self.is_over or not running or not all(each.waits_for for each in running):
+            return
+        self.spend.reconcile(step)
+        has_more_to_start = any(each.agent and not each.lane and not each.timer for each in self.calls.open)
+        if all(each.was_resumed for each in running) and not has_more_to_start:
+            self._pause(step, [call for each in running for call in each.waits_for])
 
     def _event(self, item: Json, lane: str | None, agent: str | None) -> ContextEvent:
         if call := self.calls.answered_by(item, lane):
