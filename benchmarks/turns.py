@@ -3,6 +3,9 @@
 Each module in `adapters/` has `bare(prompts)` and `recorded(prompts, store)`. Both return a function that runs the
 next turn of one conversation: a prompt, a scripted call of a tool, its result and a scripted answer. `bare` keeps the
 history in the runtime's own way in memory. The two alternate, and what is added is their median difference.
+
+Where a thousand real turns would take many minutes, the function also has `skip(count)`, which adds that many turns to
+the history without running them.
 """
 
 from __future__ import annotations
@@ -26,7 +29,10 @@ def added_seconds(name: str, folder: Path) -> list[float]:
     pairs = []
     for earlier in (LATE, EARLY):
         pairs.append(pair := (module.bare(prompts), module.recorded(prompts, EventStore(folder / str(earlier)))))
-        for turn in pair * earlier:
+        skipped = earlier - EARLY if hasattr(pair[0], "skip") else 0
+        for turn in pair if skipped else ():
+            turn.skip(skipped)
+        for turn in pair * (earlier - skipped):
             turn()
     rounds = [[seconds(recorded) - seconds(bare) for bare, recorded in pairs] for _ in range(ROUNDS)]
     return list(map(median, zip(*rounds, strict=True)))
