@@ -13,7 +13,7 @@ from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.projections.state import SessionState
 from eventsink.recording.channel import Channel
-from eventsink.recording.items import CallKey, Codec, ItemEntry, ItemList, key_of
+from eventsink.recording.items import CallKey, Codec, ItemEntry, ItemList, common_length, key_of
 from eventsink.recording.request_fields import Sent
 from eventsink.session.context import context_backward
 from eventsink.session.engine import Engine
@@ -71,7 +71,7 @@ class Conversation(ItemList):
     def sent(self, items: Sequence[Json], digest: Callable[[Json], str] = hash_arguments) -> list[Sent]:
         """Describe a request's `items` for `Step.start_request`. Items with the same `digest` count as the same."""
         stored = self.items
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(items, stored, strict=False)))
+        same = common_length(list(items), stored)
         places: defaultdict[str, deque[int]] = defaultdict(deque)
         for at in range(same, len(stored)):
             places[digest(stored[at])].append(at)

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from eventsink.events import ContextSet, Event, Message, SideEffect, ToolCall, ToolResult, new_uuid
@@ -51,6 +53,14 @@ class Codec:
     answered_call: Callable[[Json], str | None]
 
 
+def common_length(left: list[Any], right: list[Any]) -> int:
+    """Return how many items two lists have in common at their start. No Python code runs for each item."""
+    if len(left) > len(right):
+        left, right = right, left
+    is_start = left == (right if len(left) == len(right) else right[: len(left)])
+    return len(left) if is_start else next(compress(count(), map(ne, left, right)), len(left))
+
+
 def context_diff(current: Sequence[str], wanted: Sequence[str], **fields: Any) -> list[Event]:
     """Return the `ContextSet` that turns one list of uuids into the other, or nothing if they are equal."""
     if current == wanted:
@@ -87,8 +97,7 @@ class ItemList:
         if (same_items := list(items[: len(self.items)])) == self.items:
             self.items = same_items  # the next comparison can then go by identity
             return [*self.entries, *[None] * (len(items) - len(self.items))]
-        pairs = enumerate(zip(self.entries, items, strict=False))
-        same = next((at for at, (entry, item) in pairs if entry.item != item), min(len(self.entries), len(items)))
+        same = common_length(same_items, self.items)
         matches: list[ItemEntry | None] = [*self.entries[:same], *[None] * (len(items) - same)]
         rest = {entry.event.uuid: entry for entry in self.entries[same:] if isinstance(entry.event, Message)}
         if rest:

@@ -22,9 +22,12 @@ def without_synthetic_calls(events: Iterable[Event], unlisted: set[str] | None =
     """
     unlisted = set() if unlisted is None else unlisted
     for event in events:
-        if isinstance(event, Message) and event.synthetic and event.tool_calls:
-            unlisted.add(event.uuid)
-        elif isinstance(event, Message) or (isinstance(event, ToolResult) and event.call_message_uuid not in unlisted):
+        if isinstance(event, Message):
+            if event.synthetic and event.tool_calls:
+                unlisted.add(event.uuid)
+            else:
+                yield event
+        elif isinstance(event, ToolResult) and event.call_message_uuid not in unlisted:
             yield event
 
 

@@ -339,6 +339,19 @@ def test_a_request_that_middleware_has_shortened_names_its_messages_by_position(
     assert (last.request.context, last.messages[0].text, len(api.requests[-1]["messages"])) == ([[2, 5]], "Two.", 3)
 
 
+def test_an_edit_in_place_to_an_earlier_message_is_stored(store, api, service):
+    agent = service.agent()
+    agent("One.")
+    agent("Two.")
+
+    agent.messages[0]["content"][0]["text"] = "Uno."
+    agent("Three.")
+
+    session = store.session("ticket")
+    assert [each.text for each in session.context()][::2] == ["Uno.", "Two.", "Three."]
+    assert [each.messages[0].text for each in session.requests()] == ["One.", "One.", "Uno."]
+
+
 def test_a_call_that_a_hook_edits_is_audited_once(store, api, service, ran):
     from strands.hooks import BeforeToolCallEvent
 

@@ -24,6 +24,7 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     for cls in (lc.HumanMessage, AIMessage, lc.AIMessageChunk, lc.SystemMessage, ToolMessage, lc.ChatMessage)
 }
 _CALL_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call")
+_CONTAINERS = (dict, list)
 _SHORTEST_DETAIL = 2  # as in the model "o3"
 
 
@@ -249,8 +250,8 @@ def _copied(value: Any) -> Any:
     if kind is dict:
         copied = value.copy()
         for key, item in value.items():
-            if type(item) not in ATOMS:
-                copied[key] = _copied(item)
+            if (kind := type(item)) not in ATOMS:  # most of a message's containers are empty
+                copied[key] = kind() if kind in _CONTAINERS and not item else _copied(item)
         return copied
     if kind is list:
         return list(map(_copied, value)) if value else []

@@ -8,14 +8,13 @@ from __future__ import annotations
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, count
-from operator import ne
 from string import ascii_letters
 from typing import Any
 from zlib import crc32
 
 from eventsink.events.values import Json
 from eventsink.lru import BoundedDict
+from eventsink.recording.items import common_length
 
 _TAGS: dict[type, str] = {list: "@spliced_list", tuple: "@spliced_tuple"}
 _KINDS = {tag: kind for kind, tag in _TAGS.items()}
@@ -25,12 +24,6 @@ _RECENT_LISTS, _CACHED_LISTS = 4, 256
 _random = random.SystemRandom()
 
 Path = tuple[Any, ...]
-
-
-def common_length(left: list[Any], right: list[Any]) -> int:
-    """Return how many items two lists have in common at their start. No Python code runs for each item."""
-    size = min(len(left), len(right))
-    return size if left[:size] == right[:size] else next(compress(count(), map(ne, left, right)), size)
 
 
 class SplicedLists:

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from eventsink.events.values import Json
+from eventsink.recording.items import common_length
 from eventsink.runtimes.langgraph.batch import ThreadWrite
 from eventsink.runtimes.langgraph.messages import CHANNEL, duplicate, is_message, is_message_list, messages_in
-from eventsink.runtimes.langgraph.splices import common_length
 from eventsink.runtimes.langgraph.thread import LOST, GraphThread, ListDelta
 from eventsink.runtimes.langgraph.values import ValueCodec
 from eventsink.runtimes.langgraph.versions import MessageVersion, Ref, entries_of

@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from eventsink.events.values import Json
-from eventsink.runtimes.langgraph.splices import common_length
+from eventsink.recording.items import common_length
 
 Ref = Any  # a message's uuid, or [uuid, fields that differ from the record's, fields that it lacks]
 

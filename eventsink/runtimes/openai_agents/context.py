@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from eventsink.diagnostics import warn
-from eventsink.events import CompactionBoundary, ContextSet, Message, new_uuid
+from eventsink.events import CompactionBoundary, ContextSet, Event, Message, new_uuid
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
 from eventsink.formats.common.openai_responses import NATIVE_FORMAT, answered_call, is_call, to_event, to_items
 from eventsink.recording.channel import Channel
-from eventsink.recording.items import context_diff
+from eventsink.recording.items import common_length, context_diff
 from eventsink.recording.request_fields import Sent
 from eventsink.recording.step import Step
 from eventsink.session.context import context_backward
@@ -25,11 +25,29 @@ StoredItem = tuple[ContextEvent, Json]  # an event that came from another runtim
 _SLACK = 64  # how many stored items in a row a filter may drop, and the earlier ones still be found
 
 
+class _KnownItems(NamedTuple):
+    """These are a context's `events` and the `items` of those that are listed. None stands for several, or none."""
+
+    events: list[Event]
+    items: list[Json | None]
+    unlisted: set[str]
+
+    @classmethod
+    def of(cls, events: list[Event], earlier: _KnownItems | None = None) -> _KnownItems:
+        """Convert the events. If they begin with the `earlier` ones, only the rest are looked at."""
+        if earlier is None or common_length(events, earlier.events) < len(earlier.events):
+            earlier = cls([], [], set())
+        unlisted = set(earlier.unlisted)
+        new = map(_only_item, without_synthetic_calls(events[len(earlier.events) :], unlisted))
+        return cls(events, [*earlier.items, *new], unlisted)
+
+
 class AgentsContext:
     """An agents context is a session's context as the SDK sees it. A method that takes a step is atomic."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._recent = channel, RecentContext(channel.stored)
+        self._last_sent: _KnownItems | None = None
 
     async def last(self, limit: int, hidden: Collection[str] = ()) -> list[StoredItem]:
         """Return the last items, apart from those of the `hidden` events. Give the SDK only `copies` of them."""
@@ -53,8 +71,10 @@ class AgentsContext:
             events = self._recent.read(count, engine.log)
         elif engine and engine.state.lane(lane).message_count:
             events = [*map(from_record, context_backward(engine.log, engine.state, lane))][::-1]
-        context = list(without_synthetic_calls([*events, *step.events]))
-        known = [event.native if event.native_format == NATIVE_FORMAT else _only_item(event) for event in context]
+        stored = _KnownItems.of(events, None if lane else self._last_sent)
+        if lane is None:
+            self._last_sent = stored
+        known = _KnownItems.of([*events, *step.events], stored).items
         return None if engine and len(events) < count and known == items else _positions(items, known)
 
     def pop(self, step: Step) -> Json | None:
@@ -136,7 +156,7 @@ def _stored_items(context: Iterable[ContextEvent], hidden: Collection[str] = ())
 
 
 def _only_item(event: ContextEvent) -> Json | None:
-    items = to_items(event, {})
+    items = [event.native] if event.native_format == NATIVE_FORMAT else to_items(event, {})
     return items[0] if len(items) == 1 else None
 
 

@@ -14,9 +14,10 @@ from strands import Agent
 from eventsink.errors import SessionNotFoundError
 from eventsink.events import Approval, Interrupt, SessionFinished, StateSaved
 from eventsink.events.values import Json
+from eventsink.recording.items import common_length
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
-from eventsink.runtimes.strands.messages import PROGRAM, answered_call, calls_of, join, split
+from eventsink.runtimes.strands.messages import PROGRAM, MessageSplitter, answered_call, calls_of, join, split
 from eventsink.runtimes.strands.unseen import InvocationTotals
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class AgentLane:
     Attributes:
         inherited: How many of a subagent's items came before this lane.
         counted_calls: The ids of calls that are on record in another form than Strands' list has them.
+        sent_list: The splitter for the messages that the agent's requests are sent.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class AgentLane:
         self.pause: Interrupt | None = None
         self.totals = InvocationTotals(None)
         self.is_running = self._expects_prompt = self._must_claim = False
+        self._own_list, self.sent_list = MessageSplitter(), MessageSplitter()
         self._stored_items: list[Json] = []
         self._stored_state: Json | None = None
 
@@ -117,14 +120,15 @@ class AgentLane:
 
     def save(self, step: Step) -> list[Json]:
         """Store what has changed in the agent's messages and state, and return its items."""
-        items, stored = split(self.agent.messages), step.internals.conversation
+        items, stored = self._own_list.split(self.agent.messages), step.internals.conversation
         open_calls = [(stored.caller_of(call.id), call.id) for call in calls_of(items[-1])] if items else []
         items += [stored.results[key].item for key in open_calls if key in stored.results]
         for item in islice((each for each in reversed(items) if each["role"] == "assistant"), 1):
             callers = {call.id: stored.callers[call.id].item for call in calls_of(item) if call.id in stored.callers}
             if any(old != item and old.get("tracking_id") == item.get("tracking_id") for old in callers.values()):
                 self.counted_calls.update(callers)  # a hook has edited the arguments in place
-        step.set_messages(items, fields_at={at: self._fields(at, item) for at, item in enumerate(items)})
+        changed = range(common_length(items, stored.items), len(items))
+        step.set_messages(items, fields_at={at: self._fields(at, items[at]) for at in changed})
         self._expects_prompt = False
         if self.id is None and (state := self.agent.take_snapshot(include=_STATE).data) != self._stored_state:
             step.add(StateSaved(namespace=PROGRAM, key="agent", value=state, internal=True, rewinds=True))

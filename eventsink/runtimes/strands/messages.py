@@ -10,21 +10,40 @@ from typing import Any
 from eventsink.events import Extension, Image, Message, Text, Thinking, ToolCall, ToolResult
 from eventsink.events.native import is_json
 from eventsink.events.values import Json
-from eventsink.recording.items import Codec
+from eventsink.recording.items import Codec, common_length
 
 PROGRAM = "strands"
 
 
 def split(messages: Iterable[Any]) -> list[Json]:
     """Return copies of the messages as items. A result keeps no tracking id, since it is stored before it has one."""
-    items: list[Json] = []
-    for message in deepcopy(list(messages)):
-        results = [block for block in message["content"] if "toolResult" in block]
-        rest = [block for block in message["content"] if "toolResult" not in block]
-        shared = {name: value for name, value in message.items() if not (results and name == "tracking_id")}
-        items += [shared | {"content": [block]} for block in results]
-        items += [shared | {"content": rest}] if rest or not results else []
-    return items
+    return [item for message in deepcopy(list(messages)) for item in _items_of(message)]
+
+
+def _items_of(message: Any) -> list[Json]:
+    results = [block for block in message["content"] if "toolResult" in block]
+    rest = [block for block in message["content"] if "toolResult" not in block]
+    shared = {name: value for name, value in message.items() if not (results and name == "tracking_id")}
+    items = [shared | {"content": [block]} for block in results]
+    return [*items, shared | {"content": rest}] if rest or not results else items
+
+
+class MessageSplitter:
+    """A message splitter does as `split` for each version of one list, but copies only from the first change on."""
+
+    def __init__(self) -> None:
+        self._copies: list[Any] = []
+        self._items: list[Json] = []
+        self._starts = [0]  # in `_items`, for each copy and then for the end
+
+    def split(self, messages: list[Any]) -> list[Json]:
+        same = common_length(messages, self._copies)
+        del self._copies[same:], self._items[self._starts[same] :], self._starts[same + 1 :]
+        for message in deepcopy(messages[same:]):
+            self._items += _items_of(message)
+            self._copies.append(message)
+            self._starts.append(len(self._items))
+        return list(self._items)
 
 
 def join(items: Iterable[Json]) -> list[Any]:

@@ -30,7 +30,7 @@ async def record_request(lane: AgentLane, context: InvokeModelContext, send: Cal
     call, tools = StreamedRequest(lane, lane.run, context.model), _definitions(context.tool_specs)
 
     def start(step: Step) -> None:
-        items, sent = lane.save(step), split(context.messages)
+        items, sent = lane.save(step), lane.sent_list.split(context.messages)
         if lane.id is None:
             step.set_tools(tools)
         parts = None if sent == items else step.internals.conversation.sent(sent)
