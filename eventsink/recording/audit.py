@@ -26,6 +26,9 @@ class ToolTimer:
 
     def __init__(self, side_effect: SideEffect | None = None, args_hash: str | None = None) -> None:
         self.side_effect, self.args_hash = side_effect, args_hash
+        self.restart()
+
+    def restart(self) -> None:
         self.started_at, self._began = now(), time.perf_counter()
 
     def finish(self, error: BaseException | None = None) -> Audit:

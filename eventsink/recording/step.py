@@ -84,7 +84,7 @@ class StepInternals:
 
     def start_timers(self) -> None:
         for tool in self.started_tools:
-            tool.restart_timer()
+            tool.internals.restart()
 
 
 class Step:

@@ -20,15 +20,11 @@ class RunningTool:
     def __init__(self, call: ToolCall, message_uuid: str | None, is_listed: bool) -> None:
         """Use `Step.start_tool`."""
         self.call, self.message_uuid, self.is_listed = call, message_uuid, is_listed
-        self.restart_timer()
-
-    def restart_timer(self) -> None:
-        """Count the tool's time from now, to leave out a wait that has followed its step."""
-        self._timer = ToolTimer(self.call.side_effect, hash_arguments(self.call.arguments))
+        self.internals = ToolTimer(call.side_effect, hash_arguments(call.arguments))
 
     def audit(self, error: BaseException | None = None) -> Audit:
         """Return the audit of a run that has just ended, with `error` if the tool raised."""
-        return self._timer.finish(error)
+        return self.internals.finish(error)
 
 
 def free_call(conversation: Conversation, keys: list[CallKey]) -> CallKey | None:

@@ -108,9 +108,11 @@ class RecentContext:
             then, tail = tracker.version, tracker.projection
             if not (then and now and now.extends(then) and now.size <= then.size + _QUICK_BYTES):
                 return None
+            if now == then:
+                return tail.last(last)
             tail.must_be_quick = True
-            with suppress(_TooSlowError):
-                return (tail if now == then else tracker.refresh(self._session)).last(last)
+            with suppress(_TooSlowError, SessionNotFoundError), self._session.read() as log:
+                return tracker.catch_up(log).last(last)
             return None
         finally:
             self._mutex.release()

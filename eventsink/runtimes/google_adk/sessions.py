@@ -17,6 +17,7 @@ from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import SessionFinished, SessionUpdated, SideEffect, hash_arguments, new_uuid
 from eventsink.events.codec import from_record
 from eventsink.events.values import Json
+from eventsink.projections.context import select_backward
 from eventsink.projections.meta import SessionMeta
 from eventsink.recording.channel import Channel, Target, as_sink
 from eventsink.recording.recorder import RunRecorder
@@ -24,7 +25,6 @@ from eventsink.recording.step import Step
 from eventsink.recording.tags import tagged_only
 from eventsink.runtimes.google_adk.history import CODEC, PROGRAM, lasting, saved, saved_values, stored_events
 from eventsink.runtimes.google_adk.run import AdkRun
-from eventsink.session.context import context_backward
 from eventsink.session.history import last_turns, without_surrogates
 from eventsink.session.state import load_state
 from eventsink.storage.reader import warn_of_lost_tail
@@ -149,8 +149,9 @@ class EventSinkSessionService(BaseSessionService):
             meta = (state := load_state(log)).meta
             if _owner(meta) != _digest(session.app_name, session.user_id):
                 return None
-            context = {record["uuid"] for record in context_backward(log, state, None)}
-            records = [from_record(each.fields) for each in log.forward() if each.fields["type"] in _TYPES_READ]
+            read = [each.fields for each in log.forward(stop=meta.head.offset) if _is_history(each.fields)]
+        context = {each["uuid"] for each in select_backward(state.lane(None).ranges(meta.head.seq), reversed(read))}
+        records = list(map(from_record, read))
         run.log_id, run.has_read = meta.log_id, True
         events = stored_events(records, context)
         values: Json = {}
@@ -194,6 +195,10 @@ class EventSinkSessionService(BaseSessionService):
             if changes and not self._serving:
                 with tagged_only(self._run(session).recorder.internals.tags if prefix == "user:" else {}):
                     await self._recorder(shared_id).step_async(partial(merge, shared_id, changes), strict=True)
+
+
+def _is_history(record: Json) -> bool:
+    return record["type"] in _TYPES_READ and "agent_id" not in record
 
 
 def _is_prompt(event: AdkEvent) -> bool:

@@ -249,7 +249,6 @@ class EventSinkCallbackHandler(GraphCallbackHandler):
                 run.call, run.tool = tools.start(batch, lane, call_id, name, arguments, is_in_graph=bool(run.task))
                 run.root.own_calls.add(run.call)
             run.root.claimed_calls.pop(call_id, None)
-            run.tool.restart_timer()
 
     @blocking_callback
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:

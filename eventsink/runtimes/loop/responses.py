@@ -80,9 +80,8 @@ class ResponseCounter:
         link = {"message_uuid": reply_uuid, **step.internals.lane}
         usages = response.usages(**link)
         if not isinstance(response.given, Usage):
-            identity = hash_arguments([response.body, link])[
-                :32
-            ]  # gateways reuse response ids, so the id is not enough
+            # Gateways reuse response ids, so the id is not enough.
+            identity = hash_arguments([response.body, link])[:32]
             usages = [usage.replace(uuid=f"usage:{identity}:{n}") for n, usage in enumerate(usages)]
         if any(response.given is each for each in (self._latest, *(each.response for each in list(self.running)))):
             return ()

@@ -82,7 +82,6 @@ class RecordedCall:
 
     def _begin(self, tool: RunningTool) -> Self:
         self._tool = tool
-        tool.restart_timer()
         return self
 
     def _finish(self, step: Step, audit: Audit) -> None:

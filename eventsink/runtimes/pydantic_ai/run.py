@@ -127,7 +127,6 @@ class CapabilityRun:
         else:
             tool = await self.session.write(work)
         self._has_acted = True
-        tool.restart_timer()
         return tool
 
     async def after_tool(self, tool: RunningTool, result: ToolReturnPart, audit: Audit) -> None:
