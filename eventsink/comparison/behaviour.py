@@ -15,7 +15,7 @@ from eventsink.comparison.texts import arguments_text, content_text, value_text
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.codec import Redact
 from eventsink.session.deletion import has_only_usage
-from eventsink.session.exchanges import Exchange, ExchangeReader, left_out
+from eventsink.session.exchanges import ExchangeReader, StoredExchange
 from eventsink.session.lost_requests import lost_records
 from eventsink.session.masking import masked
 from eventsink.storage.backend import StoredSession
@@ -135,9 +135,11 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None, unorder
 class _ActionReader:
     """This lists a turn's actions. A result comes with its call, so the order in which tools finish plays no part."""
 
-    def __init__(self, exchanges: Sequence[Exchange], unordered: Collection[int], branches: dict[str, str]) -> None:
+    def __init__(
+        self, exchanges: Sequence[StoredExchange], unordered: Collection[int], branches: dict[str, str]
+    ) -> None:
         self._unordered, self._branches = unordered, branches
-        self._waiting: defaultdict[str | None, deque[Exchange]] = defaultdict(deque)
+        self._waiting: defaultdict[str | None, deque[StoredExchange]] = defaultdict(deque)
         for exchange in exchanges:
             self._waiting[exchange.request.agent_id].append(exchange)
         self._texts: dict[str | None, dict[tuple[Kind, str], str]] = {}  # of the requests' parts, by their uuids
@@ -173,7 +175,7 @@ class _ActionReader:
         yield from requests_before(self._end)
 
     def _sorted_steps(
-        self, items: Sequence[TranscriptItem], waiting: deque[Exchange], lane: str | None
+        self, items: Sequence[TranscriptItem], waiting: deque[StoredExchange], lane: str | None
     ) -> Iterator[Action]:
         """Yield each request in full, and then the items. What other branches had added by then plays no part."""
         requests = []
@@ -217,7 +219,7 @@ class _ActionReader:
             read.append(list(self._of_lane(each.items, each.agent_id, name)))
         return chain.from_iterable(sorted(read, key=lambda actions: [(each.lane, each.text) for each in actions]))
 
-    def _request(self, exchange: Exchange) -> dict[tuple[Kind, str], str]:
+    def _request(self, exchange: StoredExchange) -> dict[tuple[Kind, str], str]:
         request = exchange.request
         parts = f"{request.model} {request.settings_uuid} {request.instructions_uuid} {request.tools_uuid}"
         if parts not in self._texts:
@@ -233,7 +235,7 @@ class _ActionReader:
         lines = [f"with {entry.get('role', 'tool')}: {value_text(_without_call_ids(entry))}" for entry in own]
         if self._is_unordered:
             lines.append(f"{len(exchange.messages)} message(s) in all")
-        elif count := left_out(exchange):
+        elif count := exchange.left_out():
             lines.append(f"without {count} of the earlier messages")
         return self._texts[parts] | {("context", ""): "\n".join(lines)}
 

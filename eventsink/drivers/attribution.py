@@ -22,7 +22,6 @@ from eventsink.events.usage import COUNTS
 from eventsink.events.values import EXACT, Json, hash_arguments
 from eventsink.index.catalog.response_queries import ChosenResponse
 from eventsink.projections.context import Range, without
-from eventsink.session.exchanges import sent_ranges
 
 _INPUT_COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens")
 _SMALLEST_SHARE = Decimal("1e-10")
@@ -136,7 +135,7 @@ class _Attributor:
         if not tokens:
             return
         ranges, added = (
-            sent_ranges(request.exchange) if request.exchange else (request.reply.sent if request.reply else (), [])
+            request.exchange.sent_ranges() if request.exchange else (request.reply.sent if request.reply else (), [])
         )
         series = self._aside if added and not ranges else self._main  # a request for a title is no step of the chat
         new, dropped = self._move_prompt(series, request, ranges, added)

@@ -19,7 +19,7 @@ from eventsink.events.values import Json, hash_arguments
 from eventsink.projections.context import Range, joined
 from eventsink.projections.tool_calls import calls_in
 from eventsink.projections.tool_runs import ToolRun
-from eventsink.session.exchanges import Exchange, ExchangeReader
+from eventsink.session.exchanges import ExchangeReader, StoredExchange
 from eventsink.session.history import without_synthetic_calls
 from eventsink.session.state import empty_state
 from eventsink.storage.chain import Record
@@ -64,7 +64,7 @@ class BilledRequest:
     turn: int
     purpose: Purpose | None
     reply: ModelReply | None
-    exchange: Exchange | None
+    exchange: StoredExchange | None
 
 
 class TurnExtent(NamedTuple):
@@ -146,7 +146,7 @@ class SessionConversation:
             request.purpose = _failure(request.exchange) or request.purpose or self._subagent(request.usage)
         return found
 
-    def _request(self, usage: Json, place: _UsagePlace, exchange: Exchange | None) -> BilledRequest:
+    def _request(self, usage: Json, place: _UsagePlace, exchange: StoredExchange | None) -> BilledRequest:
         request = BilledRequest(usage, place.entry.charged_turn, None, None, exchange)
         named = [usage.get("message_uuid"), *(each.uuid for each in (exchange.replies if exchange else ()))]
         if self._summaries.intersection(named) or usage.get("agent") == "compact" or usage.get("note") == "compaction":
@@ -247,6 +247,6 @@ def _native_id(record: Json) -> object:
     return None
 
 
-def _failure(exchange: Exchange | None) -> Purpose | None:
+def _failure(exchange: StoredExchange | None) -> Purpose | None:
     status = exchange.finished.status if exchange and exchange.finished else "ok"
     return None if status == "ok" else Purpose("failed_requests", _REQUEST_FAILURES[status])

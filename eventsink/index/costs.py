@@ -21,7 +21,7 @@ from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
-from eventsink.index.scope import Days, Patterns, parse_period
+from eventsink.index.scope import ANY_NAME, Days, Patterns, parse_period
 from eventsink.projections.usage_limits import UsageLimit
 from eventsink.session.lineage import with_successors
 from eventsink.session.many import Names, SkippedSession, as_list, chosen_sessions
@@ -71,6 +71,11 @@ class CostQuery:
         for key in (*self.by, *self.within):
             if key not in GROUP_KEYS and not (key.startswith("tag:") and len(key) > 4):
                 raise InvalidArgumentError(f"Cannot group by {key!r}. Use {', '.join(GROUP_KEYS)} or tag:KEY.")
+
+    @classmethod
+    def of_days(cls, days: Days) -> CostQuery:
+        """Return the query for all that was spent on these days."""
+        return cls((), SessionFilter(), days, ANY_NAME, {})
 
 
 @dataclass(frozen=True, slots=True)

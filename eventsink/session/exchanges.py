@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -33,7 +33,7 @@ from eventsink.storage.reader import LogReader
 
 
 @dataclass(slots=True)
-class Exchange:
+class Exchange(ABC):
     """An exchange is a model request with its response. `SessionReader.requests` returns them.
 
     Attributes:
@@ -44,21 +44,69 @@ class Exchange:
     """
 
     request: ModelRequest
-    _lane: Sequence[ContextEvent] = field(repr=False)
-    _ranges: Sequence[Range] = field(repr=False)
     finished: RequestFinished | None = None
     replies: list[Message] = field(default_factory=list)
     usage: list[Usage] = field(default_factory=list)
 
     @property
+    @abstractmethod
     def messages(self) -> list[Message | ToolResult]:
         """These are the messages and tool results that the model was sent, in order."""
-        newest_first: Iterator[Json] = ({"seq": event.seq, "event": event} for event in reversed(self._lane))
-        chosen = [each["event"] for each in select_backward(self._ranges, newest_first)]
+
+
+@dataclass(slots=True, kw_only=True)
+class StoredExchange(Exchange):
+    """A stored exchange also knows where its messages are in the log, which only eventsink's own modules need.
+
+    Attributes:
+        lane: Every message and result of its lane. All the lane's exchanges share this list.
+        context: The `seq` ranges that were the lane's context when the request was made.
+    """
+
+    lane: Sequence[ContextEvent] = field(repr=False)
+    context: Sequence[Range] = field(repr=False)
+
+    @property
+    def messages(self) -> list[Message | ToolResult]:
+        newest_first: Iterator[Json] = ({"seq": event.seq, "event": event} for event in reversed(self.lane))
+        chosen = [each["event"] for each in select_backward(self.context, newest_first)]
         context = chosen[::-1]
         if self.request.context is None:
             return context
         return [event for entry in self.request.context for event in self._sent(entry, context)]
+
+    @property
+    def last_seq(self) -> int:
+        """This is the last record that could have been sent. It follows the request if its details came later."""
+        return max([self.request.seq or 0, *(last for _, last in self.context)])
+
+    def left_out(self) -> int:
+        """Return how many of its lane's earlier messages the request was not sent, without going through them."""
+        return self._count_up_to(self.last_seq) - sum(map(len, self._sent_spans()))
+
+    def sent_ranges(self) -> tuple[list[Range], list[Json]]:
+        """Return the `seq` ranges of its lane that the request was sent, and the messages that only it had.
+
+        Unlike `messages`, this does not go through the context.
+        """
+        if (entries := self.request.context) is None:
+            return list(self.context), []
+        ranges = [(self.lane[span[0]].seq or 0, self.lane[span[-1]].seq or 0) for span in self._sent_spans()]
+        return ranges, [entry for entry in entries if isinstance(entry, dict)]
+
+    def _sent_spans(self) -> Iterator[range]:
+        """Yield the runs of indexes in `lane` that the request was sent."""
+        spans = [range(self._count_up_to(first - 1), self._count_up_to(last)) for first, last in self.context]
+        starts = [0, *accumulate(map(len, spans))]
+        entries = [[0, 0]] if self.request.context is None else self.request.context
+        for start, stop in (entry for entry in entries if isinstance(entry, list) and entry):
+            wanted = range(starts[-1])[start : stop or None]
+            for index in range(bisect_right(starts, wanted.start) - 1, bisect_left(starts, wanted.stop)):
+                if span := spans[index][max(wanted.start - starts[index], 0) : wanted.stop - starts[index]]:
+                    yield span
+
+    def _count_up_to(self, seq: int) -> int:
+        return bisect_right(self.lane, seq, key=lambda event: event.seq or 0)
 
     def _sent(self, entry: Any, context: list[ContextEvent]) -> list[Any]:
         if isinstance(entry, dict):
@@ -73,7 +121,7 @@ class ExchangeReader:
         self._parts: Json = {}
         self._lanes: defaultdict[str | None, list[ContextEvent]] = defaultdict(list)
         self._unlisted: set[str] = set()
-        self._exchanges: dict[str, Exchange] = {}
+        self._exchanges: dict[str, StoredExchange] = {}
 
     def apply(self, event: Event, state: SessionState) -> None:
         """Take in an event. `state` is the session's, as of that event."""
@@ -83,7 +131,8 @@ class ExchangeReader:
             self._parts[event.uuid] = event.value
         elif isinstance(event, ModelRequest):
             ranges = state.lane(event.agent_id).ranges(event.seq or 0)
-            self._exchanges[event.uuid] = Exchange(_with_parts(event, self._parts), self._lanes[event.agent_id], ranges)
+            request, lane = _with_parts(event, self._parts), self._lanes[event.agent_id]
+            self._exchanges[event.uuid] = StoredExchange(request, lane=lane, context=ranges)
         elif exchange := self._exchanges.get(getattr(event, "request_uuid", None) or ""):
             if isinstance(event, RequestDetails):
                 seen = state.lane(event.agent_id).ranges(event.seq or 0) if event.has_context else None
@@ -93,7 +142,7 @@ class ExchangeReader:
             elif isinstance(event, Usage):
                 exchange.usage.append(event)
 
-    def exchanges(self) -> list[Exchange]:
+    def exchanges(self) -> list[StoredExchange]:
         lanes = self._lanes.values() if self._exchanges else ()
         messages = {event.uuid: event for lane in lanes for event in lane if isinstance(event, Message)}
         for exchange in self._exchanges.values():
@@ -106,7 +155,7 @@ class ExchangeReader:
         return list(self._exchanges.values())
 
 
-def read_exchanges(log: LogReader) -> list[Exchange]:
+def read_exchanges(log: LogReader) -> list[StoredExchange]:
     state, reader = empty_state(log.session.id), ExchangeReader()
     for record in log.forward():
         reader.apply(from_record(record.fields), fold(log, state, [record]))
@@ -129,56 +178,25 @@ def read_exchange(log: LogReader, request: Json) -> tuple[Exchange, int]:
             reader.apply(from_record(fields), state)
         if is_its_own and fields["type"] == "request_finished" and fields.get("status") != "lost":
             break
-    ranges = reader.exchanges()[0]._ranges  # noqa: SLF001 - this module's own
-    finished, skipped = reader.exchanges()[0].finished, 0
-    end = max([request["seq"], *(last for _, last in ranges)])
+    (exchange,), skipped = reader.exchanges(), 0
+    ranges, finished, end = exchange.context, exchange.finished, exchange.last_seq
     for seq, offset in offsets.items():
         if any(first <= seq <= last for first, last in ranges) or (finished and seq > end):
             reader.apply(from_record(log.record_at(offset)), state)
         else:
             skipped += seq <= end
     exchange = reader.exchanges()[0]
-    return exchange, left_out(exchange) + skipped
+    return exchange, exchange.left_out() + skipped
 
 
-def left_out(exchange: Exchange) -> int:
-    """Return how many of its lane's earlier messages a request was not sent, without going through them."""
-    lane, ranges = exchange._lane, exchange._ranges  # noqa: SLF001 - this module's own
-    up_to = partial(_count_up_to, lane)
-    context = range(sum(up_to(last) - up_to(first - 1) for first, last in ranges))
-    entries = [[0, 0]] if exchange.request.context is None else exchange.request.context
-    sent = sum(len(context[entry[0] : entry[1] or None]) for entry in entries if isinstance(entry, list) and entry)
-    return up_to(max([exchange.request.seq or 0, *(last for _, last in ranges)])) - sent
-
-
-def sent_ranges(exchange: Exchange) -> tuple[list[Range], list[Json]]:
-    """Return the `seq` ranges of its lane that a request was sent, and the messages that only it had.
-
-    Unlike `Exchange.messages`, this does not go through the context.
-    """
-    lane, ranges, entries = exchange._lane, exchange._ranges, exchange.request.context  # noqa: SLF001 - this module's own
-    if entries is None:
-        return list(ranges), []
-    spans = [range(_count_up_to(lane, first - 1), _count_up_to(lane, last)) for first, last in ranges]
-    starts, found = [0, *accumulate(map(len, spans))], []
-    for start, stop in (entry for entry in entries if isinstance(entry, list) and entry):
-        wanted = range(starts[-1])[start : stop or None]
-        for index in range(bisect_right(starts, wanted.start) - 1, bisect_left(starts, wanted.stop)):
-            if span := spans[index][max(wanted.start - starts[index], 0) : wanted.stop - starts[index]]:
-                found.append((lane[span[0]].seq or 0, lane[span[-1]].seq or 0))
-    return found, [entry for entry in entries if isinstance(entry, dict)]
-
-
-def _count_up_to(lane: Sequence[ContextEvent], seq: int) -> int:
-    return bisect_right(lane, seq, key=lambda event: event.seq or 0)
-
-
-def _with_details(exchange: Exchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json) -> Exchange:
+def _with_details(
+    exchange: StoredExchange, details: RequestDetails, ranges: Sequence[Range] | None, parts: Json
+) -> StoredExchange:
     names = ("model", "provider", *(f"{name}_uuid" for name in PART_FIELDS))
     told = {name: value for name in names if (value := getattr(details, name))}
     told |= {"context": None} if details.has_context else {}
     exchange.request = _with_parts(exchange.request.model_copy(update=told), parts)
-    return exchange if ranges is None else replace(exchange, _ranges=ranges)
+    return exchange if ranges is None else replace(exchange, context=ranges)
 
 
 def _with_parts(request: ModelRequest, parts: Json) -> ModelRequest:

@@ -129,7 +129,7 @@ class SessionReader:
     def requests(self) -> list[Exchange]:
         """Return each model request in order, with what it sent, how it ended and what it used."""
         with self._read() as log:
-            return read_exchanges(log)
+            return list(read_exchanges(log))
 
     def replay(self, bus: EventBus, session_id: str | None = None) -> int:
         """Emit the history again on `bus`, batch by batch, and return how many events there were.

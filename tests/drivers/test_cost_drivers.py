@@ -26,7 +26,6 @@ from eventsink import (
     cost_drivers,
     new_uuid,
 )
-from eventsink.session.exchanges import sent_ranges
 
 RATES = "input = 10\ncache_read = 1\ncache_write = 12\ncache_write_1h = 20\noutput = 100\nweb_search = 10\n"
 
@@ -177,7 +176,7 @@ def test_the_sent_ranges_hold_the_messages_of_the_exchange(store, chat):
         chat.add(ModelRequest, context=[[rng.randint(-12, 12), rng.randint(-12, 12)] for _ in range(2)])
     seqs = [each.seq for each in store.session("chat").events(types=Message)]
     for exchange in store.session("chat").requests():
-        found = [seq for first, last in sent_ranges(exchange)[0] for seq in seqs if first <= seq <= last]
+        found = [seq for first, last in exchange.sent_ranges()[0] for seq in seqs if first <= seq <= last]
         assert found == [each.seq for each in exchange.messages]
 
 

@@ -9,7 +9,7 @@ import eventsink as es
 from eventsink.render.pages import turn_groups
 from eventsink.render.pages.charts import TurnFigures
 from eventsink.render.pages.turns import draw_turn
-from eventsink.session.exchanges import left_out, read_exchange, read_exchanges
+from eventsink.session.exchanges import read_exchange, read_exchanges
 from eventsink.transcript.current import TranscriptCache
 from eventsink.transcript.items import busy_time
 
@@ -63,7 +63,7 @@ def test_one_exchange_is_as_the_whole_reading_has_it(store, session, emit):
 
     with session.read() as log:
         whole = read_exchanges(log)
-        assert len({left_out(each) for each in whole}) == 3
+        assert len({each.left_out() for each in whole}) == 3
         for expected in whole:
             found, count = read_exchange(log, log.find(expected.request.uuid))
             assert (found.request, found.messages, found.replies) == (
@@ -71,4 +71,4 @@ def test_one_exchange_is_as_the_whole_reading_has_it(store, session, emit):
                 expected.messages,
                 expected.replies,
             )
-            assert count == left_out(expected)
+            assert count == expected.left_out()

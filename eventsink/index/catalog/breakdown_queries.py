@@ -25,8 +25,7 @@ from eventsink.index.catalog.schema import INTEGER_COLUMNS, QUARTER_SECONDS, dec
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.catalog.window_queries import PROGRAM, latest_starts
 from eventsink.index.costs import PERIOD_KEYS, CostQuery, CostReport
-from eventsink.index.listing import SessionFilter
-from eventsink.index.scope import ANY_NAME, Days
+from eventsink.index.scope import Days
 from eventsink.session.many import SkippedSession
 
 MAX_SERIES = 5  # and the rest: the pages have six colours
@@ -117,10 +116,7 @@ def _dearest(sql: StatementBuilder, query: CostQuery, lost: list[int], key: str,
 
 
 def _open_windows(sql: StatementBuilder, days: Days, lost: list[int], *, is_quick: bool) -> list[CurrentWindow]:
-    second, everything = (
-        int(now().timestamp()),
-        CostQuery((), SessionFilter(), Days(None, None, days.zone), ANY_NAME, {}),
-    )
+    second, everything = int(now().timestamp()), CostQuery.of_days(Days(None, None, days.zone))
     recent = f"{chosen_rows(sql, everything, lost, QUARTER_SECONDS)} AND r.time > {sql.value(second - WINDOW_SECONDS)}"
     programs = sorted(program for (program,) in sql.run(f"SELECT DISTINCT {PROGRAM} {recent}"))
     starts = (latest_starts(sql, lost, program, second, is_quick=is_quick) for program in programs)

@@ -75,11 +75,13 @@ class GroupSums(NamedTuple):
 
 def chosen_rows(sql: StatementBuilder, query: CostQuery, lost: list[int], grain: int) -> str:
     """Return the `FROM` and `WHERE` clauses of a query's rows `r`, each of which lies within `grain` seconds."""
-    source = _SOURCES[grain]
-    if lost:
-        source += f" UNION ALL SELECT session, {'time' if grain == 1 else QUARTER}, {_SPEND_COLUMNS} FROM open_requests"
-        source += f" WHERE {sql.among('rowid', lost)}"
-    return f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
+    columns = f"session, {'time' if grain == 1 else QUARTER}, {_SPEND_COLUMNS}"
+    return filtered(sql, query, sql.with_lost(_SOURCES[grain], lost, columns))
+
+
+def filtered(sql: StatementBuilder, query: CostQuery, source: str) -> str:
+    """Return the `FROM` and `WHERE` clauses of the rows `r` of a subquery that pass the query's filters."""
+    return f"FROM {source} r WHERE {_response_conditions(sql, query, source)}"
 
 
 def grains(sql: StatementBuilder, query: CostQuery) -> list[int]:
@@ -175,14 +177,10 @@ def current_windows(sql: StatementBuilder, query: CostQuery, lost: list[int], st
         if (start := start_at(own_starts, second)) is None:
             continue
         end = start + WINDOW_SECONDS
-        within, select = (
-            f"time >= {sql.value(start)} AND time < {sql.value(end)}",
-            f"SELECT session, time, {_SPEND_COLUMNS}",
-        )
-        source = f"""({select} FROM responses
-            WHERE NOT inherited AND {within} AND session IN (SELECT session FROM spend WHERE {within})
-            UNION ALL {select} FROM open_requests WHERE {within} AND {sql.among("rowid", lost)})"""
-        chosen = f"FROM {source} r WHERE {PROGRAM} = {sql.text(program)} AND {response_conditions(sql, query, source)}"
+        within, columns = f"time >= {sql.value(start)} AND time < {sql.value(end)}", f"session, time, {_SPEND_COLUMNS}"
+        stored = f"{_SOURCES[1]} AND {within} AND session IN (SELECT session FROM spend WHERE {within})"
+        source = sql.with_lost(stored, lost, columns, within)
+        chosen = f"{filtered(sql, query, source)} AND {PROGRAM} = {sql.text(program)}"
         (row,) = sql.run(f"SELECT min(r.time), {sql.sums('r')} {chosen}")
         if row[0] is not None and any(amounts := decode_amounts(row)):
             began, ends, first, as_of = (moment(each, zone) for each in (start, end, row[0], second))
@@ -195,10 +193,9 @@ def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], mark
     if marked <= 0:
         return []
     columns = f"session, time, model, tags, {AMOUNT_COLUMNS}"
-    source = f"""(SELECT cause, {columns}, {_WHOSE} FROM lower_bounds own UNION ALL
-        SELECT CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END,
-        {columns}, provider, agent FROM open_requests WHERE {sql.among("rowid", lost)})"""
-    chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
+    cause = f"CASE WHEN unpriced_requests > 0 AND input_tokens = 0 THEN '{NO_COUNTS}' ELSE 'broke_off' END"
+    stored = f"SELECT cause, {columns}, {_WHOSE} FROM lower_bounds own"
+    chosen = filtered(sql, query, sql.with_lost(stored, lost, f"{cause}, {columns}, provider, agent"))
     found = {
         row[0]: totals_of(decode_amounts(row)) for row in sql.run(f"SELECT cause, {sql.sums('r')} {chosen} GROUP BY 1")
     }
@@ -210,16 +207,15 @@ def _lower_bounds(sql: StatementBuilder, query: CostQuery, lost: list[int], mark
 
 def _unpriced_groups(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> list[tuple[str, str, int]]:
     """Return the model, the latest response and the size of each group that has one cause."""
-    columns = "SELECT session, time, model, tags, cause, example"
-    source = f"""({columns}, {_WHOSE} FROM unpriced own UNION ALL
-        {columns}, provider, agent FROM open_requests WHERE cause IS NOT NULL AND {sql.among("rowid", lost)})"""
+    columns = "session, time, model, tags, cause, example"
+    stored = f"SELECT {columns}, {_WHOSE} FROM unpriced own"
+    chosen = filtered(sql, query, sql.with_lost(stored, lost, f"{columns}, provider, agent", "cause IS NOT NULL"))
     # Every time becomes 13 digits, so the greatest text belongs to the latest response.
     latest = f"substr(max(CAST(time + {2 * 10**12} AS TEXT) || example), 14)"
-    chosen = f"FROM {source} r WHERE {response_conditions(sql, query, source)}"
     return list(sql.run(f"SELECT model, {latest}, count(*) {chosen} GROUP BY model, cause ORDER BY model, cause"))
 
 
-def response_conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
+def _response_conditions(sql: StatementBuilder, query: CostQuery, source: str) -> str:
     """Return the query's filters on a `source` with the alias `r`, which has the columns that `spend` is keyed by."""
     conditions = [
         *sql.in_sessions("r.session", query.sessions),
@@ -272,7 +268,7 @@ def _unitemised_spend(sql: StatementBuilder, query: CostQuery) -> list[Unitemise
             ORDER BY byte_offset DESC LIMIT 1)
         FROM {_EXCESS} r CROSS JOIN sessions own
         LEFT JOIN sessions parent ON own.is_fork AND parent.key = own.parent_key
-        WHERE own.number = r.session AND {response_conditions(sql, query, _EXCESS)}
+        WHERE own.number = r.session AND {_response_conditions(sql, query, _EXCESS)}
         AND (parent.number IS NOT NULL OR NOT own.is_fork) ORDER BY 1, 2""")
     found = (
         unitemised(session_id, model, json.loads(figures), json.loads(start).get(model) if start else None)
@@ -286,7 +282,7 @@ def _uncharged_inheritance(sql: StatementBuilder, query: CostQuery) -> CostTotal
     same_response = f"responses c {sql.indexed_by('responses_by_uuid')}"
     is_same = "c.uuid_hash = r.uuid_hash AND c.uuid = r.uuid"
     is_copy = f"SELECT 1 FROM {same_response} WHERE {is_same} AND c.net_requests > 0"
-    conditions = response_conditions(sql, query, "(SELECT * FROM responses WHERE inherited)")
+    conditions = _response_conditions(sql, query, "(SELECT * FROM responses WHERE inherited)")
     rows = sql.run(f"""
         SELECT r.uuid, {sql.sums("c")} FROM responses r {sql.indexed_by("inherited_responses")}
         CROSS JOIN {same_response}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from eventsink.billing.amounts import totals_of
 from eventsink.billing.totals import CostTotals
-from eventsink.index.catalog.cost_queries import response_conditions
+from eventsink.index.catalog.cost_queries import filtered
 from eventsink.index.catalog.schema import AMOUNT_COLUMNS, decode_amounts
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.costs import CostQuery
@@ -57,7 +57,5 @@ def responses_of(
 
 def _chosen(sql: StatementBuilder, query: CostQuery, lost: list[int]) -> str:
     columns = f"session, uuid, time, model, provider, agent, tags, {AMOUNT_COLUMNS}"
-    source = f"SELECT usage_offset, {columns} FROM responses WHERE NOT inherited"
-    if lost:
-        source += f" UNION ALL SELECT NULL, {columns} FROM open_requests WHERE {sql.among('rowid', lost)}"
-    return f"FROM ({source}) r WHERE {response_conditions(sql, query, f'({source})')}"
+    stored = f"SELECT usage_offset, {columns} FROM responses WHERE NOT inherited"
+    return filtered(sql, query, sql.with_lost(stored, lost, f"NULL, {columns}"))

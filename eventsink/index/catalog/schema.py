@@ -36,18 +36,9 @@ _check_32_bits = struct.Struct(f"<{len(INTEGER_COLUMNS)}i").pack
 
 SPEND_KEY = "session, time, model, ifnull(provider, 0), ifnull(agent, 0), ifnull(tags, 0)"
 SESSION_TABLES = (
-    *(
-        "tags",
-        "default_tags",
-        "past_tags",
-        "responses",
-        "spend",
-        "open_requests",
-        "unpriced",
-        "running_totals",
-        "excess",
-    ),
-    *("branches", "lower_bounds", "lookup_keys", "tool_calls", "approvals"),
+    *("tags", "default_tags", "past_tags", "branches", "lookup_keys"),
+    *("responses", "spend", "open_requests", "unpriced", "lower_bounds", "running_totals", "excess"),
+    *("tool_calls", "approvals"),
 )
 
 SCHEMA = f"""

@@ -132,6 +132,16 @@ class StatementBuilder(ABC):
     def texts(self, texts: Iterable[object]) -> str:
         return f"({', '.join(map(self.text, texts)) or 'NULL'})"
 
+    def with_lost(self, stored: str, lost: Collection[int], columns: str, condition: str = "TRUE") -> str:
+        """Return a subquery of the `stored` rows and of the lost requests, which count as responses too.
+
+        `lost` has their row ids in `open_requests`. `columns` and `condition` make those rows like the stored ones.
+        """
+        if not lost:
+            return f"({stored})"
+        requests = f"SELECT {columns} FROM open_requests WHERE {condition} AND {self.among('rowid', lost)}"
+        return f"({stored} UNION ALL {requests})"
+
     def tagged(self, column: str, table: str, tags: Mapping[str, str]) -> list[str]:
         """Return the conditions that the session with this number has each of the tags in a table of tags."""
         return [

@@ -12,8 +12,7 @@ from eventsink.index.catalog.cost_queries import cost_report, current_windows
 from eventsink.index.catalog.sql import StatementBuilder
 from eventsink.index.catalog.window_queries import latest_starts
 from eventsink.index.costs import CostQuery
-from eventsink.index.listing import SessionFilter
-from eventsink.index.scope import ANY_NAME, Days
+from eventsink.index.scope import Days
 
 
 class RecentSpend(NamedTuple):
@@ -24,9 +23,7 @@ class RecentSpend(NamedTuple):
 
 
 def recent_spend(sql: StatementBuilder, lost: list[int], program: str, today: Days, prices: PriceBook) -> RecentSpend:
-    of_today, of_all = (
-        CostQuery((), SessionFilter(), days, ANY_NAME, {}) for days in (today, Days(None, None, today.zone))
-    )
+    of_today, of_all = CostQuery.of_days(today), CostQuery.of_days(Days(None, None, today.zone))
     windows = current_windows(sql, of_all, lost, latest_starts(sql, lost, program, int(now().timestamp())))
     return RecentSpend(cost_report(sql, of_today, lost, [], prices).total, next(iter(windows), None))
 

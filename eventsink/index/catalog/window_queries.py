@@ -99,9 +99,8 @@ def _last_records(log: LogReader) -> Iterator[Record]:
 
 def _quarters(sql: StatementBuilder, lost: list[int], condition: str) -> dict[str, list[int]]:
     """Return the quarter hours in which each program had a response, in order."""
-    source = f"""SELECT session, time FROM spend WHERE {condition} UNION ALL
-        SELECT session, {QUARTER} FROM open_requests WHERE {condition} AND {sql.among("rowid", lost)}"""
+    source = sql.with_lost(f"SELECT session, time FROM spend WHERE {condition}", lost, f"session, {QUARTER}", condition)
     times = defaultdict(list)
-    for program, time in sql.run(f"SELECT DISTINCT {PROGRAM}, r.time FROM ({source}) r ORDER BY 2"):
+    for program, time in sql.run(f"SELECT DISTINCT {PROGRAM}, r.time FROM {source} r ORDER BY 2"):
         times[program].append(time)
     return times
