@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from eventsink.diagnostics import Progress
 from eventsink.errors import (
@@ -31,6 +32,8 @@ from eventsink.session.state import load_state
 from eventsink.session.uncounted import note_spend_to_be_erased
 from eventsink.session.unstored_logs import deletion_marks, erase_pending_of_successor, has_other_pending_logs
 from eventsink.storage.backend import Backend, StoredSession
+
+_SESSIONS_PER_COMMIT = 50
 
 
 @dataclass(frozen=True)
@@ -126,9 +129,8 @@ def named_for_removal(backend: Backend, session_ids: Sequence[str], removal: Rem
 def finish_earlier_removal(store: StoreInternals, session_ids: Sequence[str], removal: Removal) -> None:
     """Erase from the caches what a killed deletion of these ids may have left, though its logs are gone."""
     done = [each for each in _all_holders(store.backend, session_ids) if each.deleted_at()]
-    for session in done:
-        store.catalog.forget(session.id)
     if done:
+        store.catalog.forget([each.id for each in done])
         _erase_spans(store, [each.id for each in done if not each.exists()], removal)
         _clear_traces(store, removal, None)
 
@@ -149,12 +151,13 @@ def remove_sessions(
     """
     report = RemovalReport()
     if session_ids:
-        with store.searcher.without(session_ids):
+        remover = _Remover(store, removal, wanted, is_meant, with_pending)
+        with store.searcher.without(session_ids), closing(remover):
             for done, session_id in enumerate(session_ids):
                 if progress:
                     progress(done, len(session_ids))
                 try:
-                    _remove(store, store.backend.session(session_id), removal, wanted, is_meant, with_pending)
+                    remover.remove(store.backend.session(session_id))
                     report.deleted.append(session_id)
                 except _NoLongerChosenError:
                     report.spared.append(session_id)
@@ -193,66 +196,80 @@ def _clear_traces(store: StoreInternals, removal: Removal, wanted: SessionFilter
         store.catalog.compact()
 
 
-def _remove(
-    store: StoreInternals,
-    session: StoredSession,
-    removal: Removal,
-    wanted: SessionFilter | None,
-    is_meant: Callable[[StoredSession], bool],
-    with_pending: bool,
-) -> None:
-    _check(session, wanted, is_held_here=False)  # a release would hide a tool that this process is running
-    store.writers.release(session.id)
-    keep_usage, unsaved = removal.keep_usage, Lineage()
+@dataclass
+class _Remover:
+    """A remover deletes one session at a time. `remove_sessions` explains the fields.
 
-    def check() -> None:
-        _check(session, wanted, is_held_here=True)
-        if not is_meant(session):
+    The catalog forgets them in batches, since each of its commits waits for the disk. `close` ends the last batch.
+    """
+
+    store: StoreInternals
+    removal: Removal
+    wanted: SessionFilter | None
+    is_meant: Callable[[StoredSession], bool]
+    with_pending: bool
+    _unforgotten: list[str] = field(default_factory=list)
+
+    def remove(self, session: StoredSession) -> None:
+        _check(session, self.wanted, is_held_here=False)  # a release would hide a tool that this process is running
+        self.store.writers.release(session.id)
+        unsaved = Lineage()
+        self._erase(session, partial(self._prepare, session, unsaved))
+        self._unforgotten.append(session.id)
+        if len(self._unforgotten) == _SESSIONS_PER_COMMIT:
+            self._forget()
+        if unsaved:
+            save_lineage(session, unsaved)
+        if self.removal.hide_id:
+            from eventsink.session.hiding import hide_id  # loads SQLite, which recording does not need
+
+            hide_id(session)
+
+    def close(self) -> None:
+        if self._unforgotten:
+            self._forget()
+
+    def _forget(self) -> None:
+        session_ids, self._unforgotten = self._unforgotten, []
+        self.store.catalog.forget(session_ids)
+
+    def _erase(self, session: StoredSession, prepare: Callable[[], None]) -> None:
+        removal = self.removal
+        if removal.mask:
+            mask_log(session, removal.mask)
+        elif self.with_pending and not session.exists() and _has_waiting_data(session, removal):
+            prepare()
+            for name in session.pending.names():  # they go before the tombstone, to make room for it
+                session.pending.remove(name)
+            self._mark_deleted(session)
+            if session.exists():  # a collector has stored some of them meanwhile
+                self.remove(session)
+        elif removal.keep_usage:
+            delete_text(session, removal.drop_tags, prepare)
+        elif self.wanted or not (removal.hide_id and is_gone(session)):
+            session.delete(prepare)
+        else:  # events that a sink has accepted since the earlier deletion may still wait in its backlog
+            self._mark_deleted(session)
+
+    def _prepare(self, session: StoredSession, unsaved: Lineage) -> None:
+        """Check the session again, and note what must outlast it. What a full disk cannot take is left in `unsaved`."""
+        keep_usage, drop_tags = self.removal.keep_usage, self.removal.drop_tags
+        _check(session, self.wanted, is_held_here=True)
+        if not self.is_meant(session):
             raise _NoLongerChosenError
-        if keep_usage or (wanted and (read_lineage(session) or has_other_pending_logs(session))):
+        if keep_usage or (self.wanted and (read_lineage(session) or has_other_pending_logs(session))):
             note_spend_to_be_erased(session)
         erase_pending_of_successor(session, keep_usage=keep_usage)
-        unsaved.update(
-            deletion_marks(session, keep_usage=keep_usage, drop_tags=removal.drop_tags, with_pending=with_pending)
-        )
+        unsaved |= deletion_marks(session, keep_usage=keep_usage, drop_tags=drop_tags, with_pending=self.with_pending)
         if unsaved:
-            with suppress(StorageError):  # a full disk has room after the deletion
+            with suppress(StorageError):  # there is room after the deletion
                 save_lineage(session, unsaved)
                 unsaved.clear()
 
-    if removal.mask:
-        mask_log(session, removal.mask)
-    elif with_pending and not session.exists() and _has_waiting_data(session, removal):
-        _remove_pending(store, session, check)
-        if session.exists():  # a collector has stored some of them meanwhile
-            _remove(store, session, removal, wanted, is_meant, with_pending)
-    elif keep_usage:
-        delete_text(session, removal.drop_tags, check)
-    elif wanted or not (removal.hide_id and is_gone(session)):
-        session.delete(check)
-    else:  # events that a sink has accepted since the earlier deletion may still wait in its backlog
-        _mark_deleted(store, session)
-    store.catalog.forget(session.id)
-    if unsaved:
-        save_lineage(session, unsaved)
-    if removal.hide_id:
-        from eventsink.session.hiding import hide_id  # loads SQLite, which recording does not need
-
-        hide_id(session)
-
-
-def _remove_pending(store: StoreInternals, session: StoredSession, check: Callable[[], None]) -> None:
-    """Delete an id that has only pending records. They go before the tombstone, to make room for it."""
-    check()
-    for name in session.pending.names():
-        session.pending.remove(name)
-    _mark_deleted(store, session)
-
-
-def _mark_deleted(store: StoreInternals, session: StoredSession) -> None:
-    with store.writers.borrow(session.id) as engine:
-        engine.log.mark_deleted()
-    store.writers.release(session.id)
+    def _mark_deleted(self, session: StoredSession) -> None:
+        with self.store.writers.borrow(session.id) as engine:
+            engine.log.mark_deleted()
+        self.store.writers.release(session.id)
 
 
 def _check(session: StoredSession, wanted: SessionFilter | None, *, is_held_here: bool) -> None:

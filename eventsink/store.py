@@ -419,7 +419,7 @@ class EventStore:
     def rebuild(self, session_id: str) -> None:
         """Make `meta.json`, and all else that is derived from the log of `session_id`, again."""
         self._writers.release(session_id)
-        self.internals.catalog.forget(session_id)
+        self.internals.catalog.forget([session_id])
         self._backend.session(session_id).rebuild(fresh_snapshot)
 
     def pack(

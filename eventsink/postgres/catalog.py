@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -50,11 +50,12 @@ class PostgresCatalog(Catalog):
             self._reset(keys[start : start + _KEYS_PER_RESET])
         return self.catch_up(progress=progress)
 
-    def forget(self, session_id: str) -> None:
-        """Read the session afresh if it exists. A deleted log took its rows with it."""
-        if (session := self._backend.session(session_id)).exists():
-            self._reset([session.key])
-            try_to_catch_up(self._backend, session.key)
+    def forget(self, session_ids: Sequence[str]) -> None:
+        """Read afresh the sessions that exist. A deleted log took its rows with it."""
+        for session in map(self._backend.session, session_ids):
+            if session.exists():
+                self._reset([session.key])
+                try_to_catch_up(self._backend, session.key)
 
     def compact(self) -> None:
         """Do nothing, since that is for the server's `VACUUM`."""

@@ -446,7 +446,7 @@ def test_an_open_store_notices_what_another_did_to_the_catalog(store, file, tmp_
         file.unlink()
         afresh(store).costs(sessions="other")
     elif act == "forget":
-        afresh(store).internals.catalog.forget("s")
+        afresh(store).internals.catalog.forget(["s"])
     else:
         shutil.copytree(tmp_path / "backup", file.parent, dirs_exist_ok=True)
     assert bill(store) == {"s": 7, "other": 10}

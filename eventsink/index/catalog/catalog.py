@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import date
@@ -101,8 +101,8 @@ class Catalog(ABC):
         """Read every log from its start, and return the sessions that had to be skipped."""
 
     @abstractmethod
-    def forget(self, session_id: str) -> None:
-        """Erase a session's rows. If the session exists, it is read afresh before the next answer."""
+    def forget(self, session_ids: Sequence[str]) -> None:
+        """Erase these sessions' rows. One that exists is read afresh before the next answer."""
 
     @abstractmethod
     def compact(self) -> None:

@@ -181,18 +181,19 @@ class LocalCatalog(Catalog):
             self._file.remove()
         return self.catch_up(progress=progress)
 
-    def forget(self, session_id: str) -> None:
-        """Erase a session's rows, or failing that the file. If the session exists, the next query reads it afresh."""
-        session = self._backend.session(session_id)
+    def forget(self, session_ids: Sequence[str]) -> None:
+        """Erase the rows in one transaction, or failing that remove the file."""
+        sessions = {each.key: each for each in map(self._backend.session, session_ids)}
 
         def erase(database: Database) -> None:
             with database.transaction(write=True) as connection:
-                SqliteBuilder(connection).delete_rows(session.key, is_unread=session.exists())
+                for key, session in sessions.items():
+                    SqliteBuilder(connection).delete_rows(key, is_unread=session.exists())
 
         with suppress(OSError):
             self._backend.documents.remove(_BOOKMARK)  # it names the sessions that were being written
         with mutex:
-            self._imported = [update for update in self._imported if update.key != session.key]
+            self._imported = [update for update in self._imported if update.key not in sessions]
         if memory := self._memory:
             erase(memory)
         if self._file and self._file.exists():
