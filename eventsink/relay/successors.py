@@ -51,21 +51,25 @@ class SuccessorWriter:
     def is_deleted(self, session: StoredSession, log_id: str) -> bool:
         """Return whether nothing of a log is to be kept, because of a deletion here."""
         with suppress(*UNWRITABLE_ERRORS):  # `append` raises them
-            return self.has_deletions(session) and _kept(session, self._logs(session), log_id) == "nothing"
+            if self.has_deletions(session):
+                return _kept(session, self._logs(session, _header_of(session)), log_id) == "nothing"
         return False
 
     def last_seq(self, session: StoredSession, log_id: str) -> int:
         """Return how far a log has been recorded again, or 0 if it has not been."""
         with suppress(*UNWRITABLE_ERRORS):
-            return self._logs(session).get(log_id, KnownLog()).seq if self.has_deletions(session) else 0
+            if self.has_deletions(session):
+                return self._logs(session, _header_of(session)).get(log_id, KnownLog()).seq
         return 0
 
     def append(self, session: StoredSession, segment: Segment, data: bytes, records: list[Record]) -> Appended | None:
         """Append the segment's new records. Return None if it must wait for earlier ones."""
-        logs = self._logs(session) if segment.start == START or self.has_deletions(session) else {}
+        if segment.start != START and not self.has_deletions(session):
+            return self._copies.append(session, segment, data, records)
+        logs = self._logs(session, own := _header_of(session))
         log = logs.get(segment.log_id, KnownLog())
         if segment.start == START and not log.stored_in:
-            is_copied = not _place(session, logs, records[0].fields)
+            is_copied = not _place(session, own, logs, records[0].fields)
         else:
             is_copied = not log.seq and (log.stored_in in ("", segment.log_id))
         if is_copied:
@@ -95,10 +99,10 @@ class SuccessorWriter:
             save_lineage(session, logs)
             del self._unsaved[session]
 
-    def _logs(self, session: StoredSession) -> Lineage:
-        """Return the session's lineage, with all that its own header says."""
+    def _logs(self, session: StoredSession, header: Json | None) -> Lineage:
+        """Return the session's lineage, with all that its own `header` says."""
         logs = merge_lineages(read_lineage(session), self._unsaved.get(session, {}))
-        if header := _header_of(session):
+        if header:
             erased = [head for head in _replaced_heads(header) if session.deleted_at(head["log_id"])]
             for head in erased:  # each was copied until its text was deleted here
                 if not (log := logs.setdefault(head["log_id"], KnownLog())).seq:
@@ -118,9 +122,9 @@ def _add_header(logs: Lineage, header: Json) -> KnownLog:
     return logs.setdefault(header["hash"], KnownLog())
 
 
-def _place(session: StoredSession, logs: Lineage, header: Json) -> bool:
+def _place(session: StoredSession, own: Json | None, logs: Lineage, header: Json) -> bool:
     """Choose the session of a log that has just arrived, and return whether it must be recorded again there."""
-    own, first = _header_of(session), _first_log(header)
+    first = _first_log(header)
     if any(_is_usage_deleted(session, logs, log_id) for log_id in _replaced(header)):
         _add_header(logs, header).is_dropped = True  # it is the same session, with that log's usage and tags
         return True
@@ -257,8 +261,9 @@ def _moved(seq: int, log: KnownLog) -> int:
 
 
 def _header_of(session: StoredSession) -> Json | None:
-    with suppress(SessionNotFoundError), session.read(ignore_lost_tail) as log:
-        return log.header()
+    if session.exists():  # this is much quicker than a failed read
+        with suppress(SessionNotFoundError), session.read(ignore_lost_tail) as log:
+            return log.header()
     return None
 
 
