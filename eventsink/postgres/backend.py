@@ -135,9 +135,10 @@ class PostgresBackend:
     def keys(self, which: Literal["stored", "deleted", "pending"] = "stored") -> list[str]:
         return [key for (key,) in self.database.run(_KEYS[which], {"conflict": self.address.conflict})]
 
-    def tombstones(self) -> dict[str, list[bytes]]:
-        statement = "SELECT key, array_agg(line ORDER BY number) FROM {schema}.tombstones GROUP BY key"
-        return {} if self.address.conflict else dict(self.database.run(statement))
+    def tombstones(self, keys: Collection[str] | None = None) -> dict[str, list[bytes]]:
+        chosen = "" if keys is None else "WHERE key = ANY(%(keys)s)"
+        statement = f"SELECT key, array_agg(line ORDER BY number) FROM {{schema}}.tombstones {chosen} GROUP BY key"
+        return {} if self.address.conflict else dict(self.database.run(statement, {"keys": list(keys or ())}))
 
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()

@@ -272,8 +272,8 @@ class Backend(Protocol):
         that is hidden is listed by its `hidden_key`, which `session_by_key` accepts for asking `deleted_at`.
         """
 
-    def tombstones(self) -> dict[str, list[bytes]]:
-        """Return every tombstone as `docs/format.md` spells it: the lines of each file in `deleted/`, by its stem."""
+    def tombstones(self, keys: Collection[str] | None = None) -> dict[str, list[bytes]]:
+        """Return the tombstones of these keys or all, as `docs/format.md` spells them: the lines of each, by key."""
 
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()

@@ -372,6 +372,7 @@ def test_a_deletion_erases_all_that_belongs_to_the_session_and_is_remembered(bac
     assert session.deleted_at() == session.deleted_at(header.fields["hash"]) is not None
     assert session.deleted_at("another log") is None
     ((tombstone,),) = session.backend.tombstones().values()
+    assert (backend.tombstones(["s", "other"]), backend.tombstones(["other"])) == ({"s": [tombstone]}, {})
     assert json_field(tombstone, "deleted_at") == format_time(session.deleted_at())
     assert json_field(tombstone, "log_id") == header.fields["hash"]
     assert session.deleted_logs() == [header.fields["hash"]]

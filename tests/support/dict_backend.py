@@ -256,11 +256,11 @@ class DictBackend:
         )
         return sorted(key for key, session in self.sessions.copy().items() if getattr(has, which)(session))
 
-    def tombstones(self):
+    def tombstones(self, keys=None):
         return {
             key: [to_json({"deleted_at": format_time(moment), "log_id": log_id}) for log_id, moment in each.deletions]
             for key, each in self.sessions.items()
-            if each.deletions and not each.is_hidden
+            if each.deletions and not each.is_hidden and (keys is None or key in keys)
         }
 
     def changes(self, token=None, keys=None, leased=()):

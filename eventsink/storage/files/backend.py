@@ -71,10 +71,11 @@ class FileBackend:
             return sorted(name.removesuffix(".jsonl") for name in names_in(root.fs, root.tombstones))
         return root.keys() if which == "stored" else names_in(root.fs, root.pending)
 
-    def tombstones(self) -> dict[str, list[bytes]]:
+    def tombstones(self, keys: Collection[str] | None = None) -> dict[str, list[bytes]]:
         files = FileDocuments(Root(self.folder.tombstones, self.folder.fs))
-        names = [name for name in files.names() if name.endswith(".jsonl")]
-        return {name.removesuffix(".jsonl"): (files.read(name) or b"").splitlines() for name in names}
+        names = files.names() if keys is None else [f"{key}.jsonl" for key in keys]
+        found = ((name.removesuffix(".jsonl"), files.read(name)) for name in names if name.endswith(".jsonl"))
+        return {key: data.splitlines() for key, data in found if data is not None}
 
     def changes(
         self, token: object = None, keys: Collection[str] | None = None, leased: Collection[str] = ()
@@ -160,8 +161,13 @@ class FileSession:
         return open_log(self, self.folder, on_lost_tail)
 
     def read_bytes(self, offset: int, size: int) -> bytes:
-        with storage_errors("read", self.folder.log), closing(packing.open_current(self.folder)) as file:
-            return file.read(offset, size)
+        with storage_errors("read", path := self.folder.log):
+            # A search reads one line of many logs, so it looks for a packed log only if the plain one lacks the bytes.
+            with suppress(FileNotFoundError), closing(self.folder.fs.open(path, "read")) as plain:
+                if len(data := plain.read(offset, size)) == size:
+                    return data
+            with closing(packing.open_current(self.folder)) as file:
+                return file.read(offset, size)
 
     def stored_meta(self) -> bytes | None:
         with storage_errors("read", self.folder.meta):

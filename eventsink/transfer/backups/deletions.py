@@ -26,7 +26,7 @@ def carry_deletions(tombstones: Tombstones, folder: BackupFolder, replace: Calla
     known = target.tombstones()
     if new := _lines(tombstones) - _lines(known):
         for key in {*target.keys(), *target.keys("pending")}:
-            lines = new.intersection([*tombstones.get(key, ()), *tombstones.get(hidden_key(key), ())])
+            lines = new.intersection(_lines_of(key, tombstones))
             if lines and not _came_after(copy := target.session_by_key(key), lines):
                 erased.add(copy.id)
                 if not (any(json_field(line, "kept_usage") for line in lines) and replace(key)):
@@ -48,8 +48,7 @@ def wait_for_deletion(session: StoredSession) -> bool:
 
 def keeps_usage(session: StoredSession) -> bool:
     """Return whether the session's last deletion is one that leaves its usage."""
-    tombstones = session.backend.tombstones()
-    lines = [*tombstones.get(hidden_key(session.key), ()), *tombstones.get(session.key, ())]
+    lines = _lines_of(session.key, session.backend.tombstones([session.key, hidden_key(session.key)]))
     return bool(lines and json_field(lines[-1], "kept_usage"))
 
 
@@ -81,6 +80,11 @@ def _came_after(copy: StoredSession, tombstones: set[bytes]) -> bool:
         earlier = [*header.get("follows", ()), *(head["log_id"] for head in header.get("replaces", ()))]
         return all(json_field(line, "log_id") in earlier for line in tombstones)
     return False
+
+
+def _lines_of(key: str, tombstones: Tombstones) -> list[bytes]:
+    """Return a session's tombstones under both of its names, oldest first."""
+    return [*tombstones.get(hidden_key(key), ()), *tombstones.get(key, ())]
 
 
 def _lines(tombstones: Tombstones) -> set[bytes]:
