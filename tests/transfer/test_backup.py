@@ -600,3 +600,30 @@ def test_the_command(store, copy, cli):
     assert "s: missing: " in cli("backup", copy.root, "--check-all", status=1).stderr
     report = json.loads(cli("backup", copy.root, "--json", status=1).stdout)
     assert (report["ok"], report["problems"][0]["kind"]) == (False, "missing")
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal"),
+    [
+        ('\ufeff{"source": "ROOT"}\r\n', None),
+        ('{"source": "ROOT/"}', None),
+        ('{"source": "~/moved"}', None),
+        ('{"source": "moved"}', "is the backup of moved"),
+        ('{"source": "ROOT",}', "not valid JSON .*line 1"),
+        ("", "not valid JSON"),
+        ('{"Source": "ROOT"}', 'has no "source"'),
+    ],
+)
+def test_a_marker_that_was_edited_after_a_move_is_read_or_its_fault_is_named(tmp_path, monkeypatch, text, refusal):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (root := tmp_path / "moved").mkdir()
+    store, folder = es.EventStore(root), tmp_path / "copy"
+    es.backup(store, folder)
+    (folder / "backup.json").write_bytes(text.replace("ROOT", root.as_posix()).encode())
+
+    if refusal:
+        with pytest.raises(es.InvalidArgumentError, match=refusal):
+            es.backup(store, folder)
+    else:
+        assert es.backup(store, folder).ok

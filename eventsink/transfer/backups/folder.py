@@ -9,10 +9,10 @@ from pathlib import Path
 
 from eventsink.disk.filesystem import FileSystem, make_dirs, read_file, remove_tree, rename, replace_file
 from eventsink.disk.lines import chunks
-from eventsink.errors import InvalidArgumentError, StorageError, storage_errors
+from eventsink.errors import InvalidArgumentError, Location, StorageError, storage_errors
 from eventsink.index.search.folder import IndexFolder
 from eventsink.storage.backend import Backend
-from eventsink.storage.chain import START, json_field
+from eventsink.storage.chain import START
 from eventsink.storage.files import packing
 from eventsink.storage.files.backend import FileBackend, FileSession
 from eventsink.storage.files.paths import Root, SessionFolder
@@ -79,18 +79,30 @@ class BackupFolder:
             except NotADirectoryError:
                 raise InvalidArgumentError(f"{path} is not a folder. Name a new or empty one.") from None
         if _MARKER in names:
-            if (owner := json_field(self.backend.documents.read(_MARKER) or b"", "source")) != str(location):
-                raise InvalidArgumentError(
-                    f"{path} is the backup of {owner or 'an unknown store'}, not of {location}. Name another folder, "
-                    f'or if that store has moved, correct "source" in {path / _MARKER}.'
-                )
+            self._check_owner(location)
         elif any(not name.startswith(_HARMLESS_NAMES) for name in names):
             raise InvalidArgumentError(f"{path} holds other things, and is not a backup. Name a new or empty folder.")
         elif isinstance(location, Path) and not location.exists():  # a mistyped root must not look backed up
             raise InvalidArgumentError(f"There is no store at {location}, so nothing was backed up. Check the root.")
         else:
             source.documents.version(_MARKER)  # a mistyped server raises here, before the folder is tied to it
-            self.backend.documents.write(_MARKER, json.dumps({"source": str(location)}).encode() + b"\n")
+            self.backend.documents.write(_MARKER, f"{_marker_for(location)}\n".encode())
+
+    def _check_owner(self, location: Location) -> None:
+        """Raise unless `backup.json` names this store. A person edits that file when the store has moved."""
+        marker = self._root.path / _MARKER
+        try:
+            owner = str(json.loads(self.backend.documents.read(_MARKER) or b"")["source"])
+        except (ValueError, LookupError, TypeError) as error:
+            cause = f"is not valid JSON ({error})" if isinstance(error, ValueError) else 'has no "source"'
+            raise InvalidArgumentError(
+                f"{marker} {cause}. If this folder is the backup of {location}, write {_marker_for(location)} there."
+            ) from None
+        if owner != str(location) and not _is_same_folder(owner, location):
+            raise InvalidArgumentError(
+                f"{self._root.path} is the backup of {owner}, not of {location}. Name another folder, "
+                f'or if that store has moved, correct "source" in {marker}.'
+            )
 
 
 class CopyFolder:
@@ -152,6 +164,18 @@ class CopyFolder:
             rename(self._fs, folder.new_log, path)
             self._fs.sync_dir(folder.path)
         return path
+
+
+def _marker_for(location: Location) -> str:
+    return json.dumps({"source": str(location)})
+
+
+def _is_same_folder(name: str, location: Location) -> bool:
+    """Return whether `name` is another spelling of a store's folder, as with `~` or a slash at its end."""
+    with suppress(OSError, ValueError, RuntimeError):  # the last for an unknown `~user`
+        path = Path(name).expanduser()
+        return isinstance(location, Path) and path.is_absolute() and path.samefile(location)
+    return False
 
 
 def _remove(fs: FileSystem, *paths: Path) -> None:
