@@ -158,12 +158,10 @@ class EventSinkSessionService(BaseSessionService):
         deltas = (each.get("actions", {}).get("state_delta") for each in events)
         for change in (*saved_values(records, "state"), *deltas):
             values.update(change or {})
-        session.events = [
-            AdkEvent.model_validate(without_surrogates(each) if self._cleans else each) for each in events
-        ]
-        session.last_update_time = session.events[-1].timestamp if events else 0
-        if self._turns is not None:
-            session.events = last_turns(reversed(session.events), _is_prompt, self._turns)
+        # Validating is slow, so only the turns that are asked for go through it.
+        newest = (AdkEvent.model_validate(without_surrogates(each) if self._cleans else each) for each in events[::-1])
+        session.events = [*newest][::-1] if self._turns is None else last_turns(newest, _is_prompt, self._turns)
+        session.last_update_time = events[-1]["timestamp"] if events else 0
         if config and config.after_timestamp is not None:
             session.events = [each for each in session.events if each.timestamp >= config.after_timestamp]
         if config and config.num_recent_events is not None:
