@@ -175,7 +175,10 @@ def print_report(report: CostReport, sessions: Mapping[str, SessionMeta] | None 
     if report.rows:
         blocks = sys.stdout.encoding.lower().startswith("utf")
         print_lines(cost_table(report, terminal_width(), blocks=blocks, sessions=sessions))
-    for note in (*cache_summary(report), *cost_caveats(report)):
+    notes = [*cache_summary(report), *cost_caveats(report)]
+    if report.rows and notes and terminal_width():
+        say("")
+    for note in notes:
         say_wrapped(note)
 
 

@@ -72,6 +72,8 @@ def serve(
     server = _listen(store, host, port, allow_host or [], otlp_token, redact)
     say(server.address)
     sys.stdout.flush()
+    if sys.stderr.isatty():
+        complain(f"Showing {store.internals.backend.location} at that address, until Ctrl-C.")
     if otlp:
         complain(f"Taking spans at {server.origin}/v1/traces")
     if otlp and usage_only:

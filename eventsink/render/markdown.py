@@ -13,6 +13,7 @@ from eventsink.billing.totals import CostTotals
 from eventsink.render.markdown_text import code_span, escaped, fenced, joined, quoted, rewritten, table_row, verbatim
 from eventsink.render.notes import decided, describe_item
 from eventsink.render.text import cost_label, duration, facts, heading_of, plural
+from eventsink.render.times import zoned_time
 from eventsink.session.verify import Verification
 from eventsink.transcript.items import (
     CallItem,
@@ -261,4 +262,4 @@ def _spent(cost: CostTotals) -> str:
 
 
 def _time(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return zoned_time(moment, UTC, seconds=True)

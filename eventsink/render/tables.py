@@ -13,6 +13,7 @@ from eventsink.index.costs import PERIOD_KEYS, CostReport
 from eventsink.projections.meta import SessionMeta
 from eventsink.render.columns import Column, table_lines
 from eventsink.render.text import cost_column, cost_label, details_of, dollars, one_line, plural, short_id
+from eventsink.render.times import minute
 from eventsink.render.windows import window_notes
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def add_row(to: Table, *cells: str | None, style: str | None = None) -> None:
 
 
 def sessions_table(sessions: Sequence[SessionMeta], room: int | None, zone: tzinfo = UTC) -> Iterator[str]:
-    updated = [f"{meta.updated_at.astimezone(zone):%Y-%m-%d %H:%M}" if meta.updated_at else "" for meta in sessions]
+    updated = [minute(meta.updated_at, zone) if meta.updated_at else "" for meta in sessions]
     columns = [
         Column("session", [one_line(meta.id) for meta in sessions], "text", abridge=short_id),
         Column(f"updated ({zone})", updated, "label", 2),

@@ -31,6 +31,12 @@ def one_line(text: str | None, width: int | None = None) -> str:
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
 
+def gist(text: str, length: int = 160) -> str:
+    """Return the start of a text, with each run of white space as one space."""
+    line = " ".join(text[: 4 * length].split())
+    return line if len(line) <= length else line[: length - 1].rstrip() + "…"
+
+
 def facts(*parts: object) -> str:
     """Join the parts that are not empty into one line."""
     return " · ".join(str(part) for part in parts if part)

@@ -16,8 +16,8 @@ from starlette.responses import Response
 
 from eventsink.render.pages.cost_shares import plural_of
 from eventsink.render.pages.environment import TEMPLATES, new_environment
-from eventsink.render.pages.turns import gist, minute
-from eventsink.render.text import decimal_places, title_of
+from eventsink.render.text import decimal_places, gist, title_of
+from eventsink.render.times import minute
 from eventsink.web.addresses import address, session_address
 
 _HERE = Path(__file__).parent

@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.scope import parse_tags, parse_zone
+from eventsink.store import EventStore
 from eventsink.web.addresses import address
 from eventsink.web.drawing import draw
 from eventsink.web.site import Site
@@ -29,7 +30,7 @@ class Visit:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.site: Site = request.app.state.site
-        self.store = self.site.store
+        self.store: EventStore = self.site.store
         self.change_count = self.site.feed.count  # taken before any reading, so that no later change is missed
 
     def all(self, name: str) -> list[str]:
@@ -53,13 +54,17 @@ class Visit:
         return text
 
     @property
+    def page_number(self) -> int:
+        return max(self.number("page", 1), 1)
+
+    @property
     def session_id(self) -> str:
         """This is the id in a route's `{id:path}`. `session_address` puts one that no path can hold in the query."""
         return self.request.path_params["id"] or self.text("id") or ""
 
     @cached_property
     def zone(self) -> tzinfo:
-        """This is the zone that the address names, or else the browser's, which `app.js` puts in a cookie."""
+        """This is the zone that the address names, or else the browser's, which `zone.js` puts in a cookie."""
         if name := self.text("tz"):
             return parse_zone(name)
         with suppress(InvalidArgumentError):

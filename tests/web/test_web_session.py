@@ -39,17 +39,17 @@ def test_a_page_holds_a_few_turns_and_exact_totals_and_a_late_record_changes_its
     page = web.get("/sessions/s")
     assert sections(page) == ["1", "2", "3", "4"]
     assert HOSTILE not in page.text
-    assert all(words in page.text for words in ("$300.00", "3 failed", "Cost per 5 turns", "Turns 101 to 200"))
+    assert all(words in page.text for words in ("$300.00", "2 failed", "Cost per 5 turns", "Turns 101 to 200"))
     assert re.findall(r">(\d+)</text>", page.text) == ["1", "51", "101", "151", "201", "251"]
     assert sections(web.get("/sessions/s?turn=999")) == ["300"]
     found = web.get("/session-scan/s?find=NEEDLE&from=290").json()["counts"]
     assert found["290"] == 1
 
     position = dict(re.findall(r'"(edition|since)": "?([\w-]+)', html.unescape(page.text)))
-    emit("s", es.ToolResult(tool_call_id="c2", content="Late."))
+    emit("s", es.ToolResult(tool_call_id="c2", content="Late.", is_error=True))
     changed = web.get("/session-parts/s", params=position | {"keys": "1 2 3", "overview": 1})
     assert sections(changed) == ["2"]
-    assert all(words in changed.text for words in ("Late.", "2 failed"))
+    assert all(words in changed.text for words in ("Late.", "3 failed"))
     assert sections(web.get(f"/sessions/s?at={store.session('s').meta.head.seq}"))[0] == "2"
     for address in ("/sessions/s?at=x", "/session-parts/s?keys=x", "/session-scan/s?show=x", "/requests/s?request=1"):
         assert web.get(address).status_code == 400
@@ -118,13 +118,13 @@ def test_find_filters_and_keys_reach_what_is_not_loaded(long, store, tab):
     tab.keyboard.press("Escape")
     tab.keyboard.press("Home")
     expect(tab.locator("h1")).to_be_in_viewport()
-    for turn in (2, 150, 290):
+    for turn in (150, 290):
         tab.keyboard.press("f")
         expect(tab.locator(f"#turn-{turn} .failed summary")).to_be_focused()
     tab.select_option("#filter", "failures")
-    expect(tab.locator(".failed:visible")).to_have_count(3)
+    expect(tab.locator(".failed:visible, .unanswered:visible")).to_have_count(3)
     tab.reload()
-    expect(tab.locator(".failed:visible")).to_have_count(3)
+    expect(tab.locator(".failed:visible, .unanswered:visible")).to_have_count(3)
 
     seq = seq_of(store, lambda event: getattr(event, "tool_call_id", "") == "c200")
     tab.goto(f"/sessions/s?at={seq}")
@@ -165,8 +165,8 @@ def test_scrolling_loads_turns_and_back_returns_to_the_place(long, tab):
     tab.go_back()
     expect(tab.locator("#turn-210")).to_be_in_viewport()
     tab.click("#to-start")
-    tab.click(".figures >> text=3 failed")
-    expect(tab.locator(".failed:visible")).to_have_count(3)
+    tab.click(".figures >> text=2 failed")
+    expect(tab.locator(".failed:visible, .unanswered:visible")).to_have_count(3)
 
 
 def test_what_is_typed_before_the_last_script_arrives_is_found(long, web, tab):

@@ -14,8 +14,9 @@ from markupsafe import Markup
 
 from eventsink.render.pages import charts
 from eventsink.render.pages.environment import new_environment, render_page
-from eventsink.render.pages.turns import anchor_of, draw_turn, gist, minute, money
-from eventsink.render.text import heading_of
+from eventsink.render.pages.turns import anchor_of, draw_turn, money
+from eventsink.render.text import gist, heading_of
+from eventsink.render.times import minute
 from eventsink.transcript.items import ACTIVITIES
 from eventsink.transcript.reading import VerifiedTranscript
 from eventsink.transcript.voices import typed_words

@@ -9,7 +9,7 @@ A `unit` is what a filter shows or hides. Find passes over an `aside`, which rep
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, tzinfo
 from html import escape
 from itertools import groupby
 
@@ -21,7 +21,8 @@ from eventsink.render.notes import decided, describe_item
 from eventsink.render.pages.arguments import Arguments, lay_out, readable
 from eventsink.render.pages.charts import TurnFigures
 from eventsink.render.pages.content import image_source, markdown
-from eventsink.render.text import cost_label, duration, one_line, plural, printable
+from eventsink.render.text import cost_label, duration, gist, one_line, plural, printable
+from eventsink.render.times import clock, minute
 from eventsink.transcript.items import (
     CallItem,
     DamageItem,
@@ -33,7 +34,7 @@ from eventsink.transcript.items import (
 )
 from eventsink.transcript.voices import Voice, topic_of, voice_of
 
-_GIST_LENGTH, _MAX_OPEN_DIFF = 160, 30
+_MAX_OPEN_DIFF = 30
 _CUT_SHORT = ("max_tokens", "length", "refusal", "content_filter", "error")
 _DIFF_TAGS = {"+": "ins", "-": "del", "@": "b", " ": "span"}
 _OK = '<span class="good" role="img" aria-label="ok">✓</span>'
@@ -69,15 +70,6 @@ def draw_sent(event: ev.Message | ev.ToolResult) -> str:
 def money(cost: CostTotals) -> str:
     tokens = f"{cost.prompt_tokens:,} tokens in, {cost.output_tokens:,} out"
     return f'<data value="{format_decimal(cost.cost_usd)}" title="{tokens}">{escape(cost_label(cost))}</data>'
-
-
-def minute(moment: datetime, zone: tzinfo) -> str:
-    return moment.astimezone(zone).isoformat(" ")[:16]
-
-
-def gist(text: str, length: int = _GIST_LENGTH) -> str:
-    line = " ".join(text[: 4 * length].split())
-    return line if len(line) <= length else line[: length - 1].rstrip() + "…"
 
 
 def anchor_of(call: CallItem) -> str:
@@ -172,7 +164,7 @@ def _margin(item: MessageItem, before: MessageItem | None, zone: tzinfo) -> str:
         html += _badge(str(message.stop_reason), "warn")
     if cost := item.cost:
         html += money(cost) + " "
-    return html + _record_link(item.seq, _clock(item.ts, zone))
+    return html + _record_link(item.seq, clock(item.ts, zone))
 
 
 def _block(block: ev.Block, voice: Voice) -> str:
@@ -217,7 +209,7 @@ def _call(call: CallItem, zone: tzinfo) -> Iterator[str]:
     if (decision := run.decision) and not any(step.tool for step in call.steps):
         footer += f" <span>{_safe(decided(decision.decision, decision.by, decision.reason))}</span>"
     if result:
-        footer += " " + _record_link(result.seq, _clock(result.ts, zone))
+        footer += " " + _record_link(result.seq, clock(result.ts, zone))
     yield (
         f'<details id="{anchor_of(call)}" class="call unit{marks}" data-tool="{tool}"{" open" * is_open}>'
         f'<summary><b>{tool}</b> <span class="gist aside">{_safe(gist(arguments.gist))}</span> '
@@ -310,7 +302,3 @@ def _badge(words: str, tone: str = "") -> str:
 
 def _record_link(seq: int | None, label: str) -> str:
     return f'<a class="aside" href="#r{seq}" title="Link to this record">{label}</a>'
-
-
-def _clock(moment: datetime, zone: tzinfo) -> str:
-    return moment.astimezone(zone).time().isoformat("seconds")

@@ -19,6 +19,7 @@ from eventsink.render.terminal import content
 from eventsink.render.terminal.lookahead import PlacedEntry
 from eventsink.render.terminal.screen import BLANK, Line
 from eventsink.render.text import as_json, cost_label, dollars, duration, facts, one_line, plural
+from eventsink.render.times import local_time
 from eventsink.transcript.entries import TranscriptEntry, is_bookkeeping, is_summary
 from eventsink.transcript.excerpt import MAX_CALLS, Excerpt
 from eventsink.transcript.voices import topic_of, voice_of
@@ -195,7 +196,7 @@ class TranscriptPrinter:
             yield Line(Text("(empty)", "dim"), seq)
 
     def _byline(self, message: ev.Message) -> Text:
-        moment = message.ts.astimezone(self._zone)
+        moment = local_time(message.ts, self._zone)
         time = f"{moment:%H:%M:%S}" if moment.date() == self._day else f"{moment:%Y-%m-%d %H:%M:%S} {self._zone}"
         self._day = moment.date()
         style = "bold magenta" if message.synthetic else _ROLE_STYLES.get(message.role, "bold magenta")

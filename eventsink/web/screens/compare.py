@@ -32,7 +32,7 @@ def show_comparison(visit: Visit) -> Response:
     a, b = visit.text("a"), visit.text("b")
     if not (a and b):
         return _offer_sessions(visit, a or b)
-    page, only_differences = max(visit.number("page", 1), 1), visit.choice("show", ("all", "differences")) != "all"
+    page, only_differences = visit.page_number, visit.choice("show", ("all", "differences")) != "all"
     if unknown := set(ignored := visit.all("ignore")) - _IGNORABLE.keys():
         raise InvalidArgumentError(f"ignore must be one of {', '.join(_IGNORABLE)}, not {min(unknown)!r}.")
     mask = ignoring(pattern for name, pattern in _IGNORABLE.items() if name in ignored)

@@ -26,7 +26,7 @@ _MAX_EMPTY_DAYS = 92  # a longer range is charted only from its first spend to i
 
 
 def show_cost(visit: Visit) -> Response:
-    scope, catalog, page = CostScope(visit), visit.site.catalog, max(visit.number("page", 1), 1)
+    scope, catalog, page = CostScope(visit), visit.site.catalog, visit.page_number
     if scope.by == (TURN,):
         return show_turns(visit, scope, page)
     query = scope.grouped()

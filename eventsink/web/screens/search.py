@@ -30,7 +30,7 @@ class _IndexBehindError(Exception):
 
 
 def show_search(visit: Visit) -> Response:
-    site, page = visit.site, max(visit.number("page", 1), 1)
+    site, page = visit.site, visit.page_number
     query, by_file = (visit.text("q") or "").strip(), visit.choice("in", ("text", "edits")) == "edits"
     if page > LAST_PAGE:
         raise InvalidArgumentError(f"A search has at most {LAST_PAGE} pages, not {page}. Add a word or a filter.")
@@ -45,7 +45,7 @@ def show_search(visit: Visit) -> Response:
 
 def _hits(visit: Visit, query: str, page: int) -> dict[str, object]:
     def search(progress: Progress | None) -> SearchResults:
-        return visit.site.store.search(
+        return visit.store.search(
             query,
             prefix=visit.choice("prefix", ("", "1")) == "1",
             sessions=visit.all("session") or None,

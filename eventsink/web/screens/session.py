@@ -126,7 +126,7 @@ def show_children(visit: Visit) -> Response:
     """List a session's forks and subagents. This waits for the catalog, which the transcript need not do."""
     visit.site.read_sessions()
     wanted = SessionFilter(parent_key=visit.site.backend.session(visit.session_id).key)
-    page = max(visit.number("page", 1), 1)
+    page = visit.page_number
     children, _ = visit.site.catalog.page_of_sessions(wanted, False, _MAX_CHILDREN + 1, (page - 1) * _MAX_CHILDREN)
     has_more = len(children) > _MAX_CHILDREN
     return visit.page("session_children.html", children=children[:_MAX_CHILDREN], page=page, has_more=has_more)

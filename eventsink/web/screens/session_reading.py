@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from eventsink.diagnostics import Progress
 from eventsink.errors import SessionNotFoundError
 from eventsink.render.pages.turn_groups import grouped_turns
-from eventsink.render.pages.turns import minute
 from eventsink.render.text import one_line
+from eventsink.render.times import minute
 from eventsink.transcript.current import CurrentTranscript
 from eventsink.web.visit import Visit
 

@@ -21,7 +21,7 @@ PAGE_SIZE = 50
 
 
 def show_requests(visit: Visit) -> Response:
-    page = max(visit.number("page", 1), 1)
+    page = visit.page_number
     with open_current(visit) as current:
         if visit.text("request"):
             return _show_request(visit, current, page)

@@ -19,7 +19,7 @@ _STATUSES = ("active", _WAITING, "completed", "interrupted", "failed", "crashed"
 
 
 def show_sessions(visit: Visit) -> Response:
-    site, wanted, page = visit.site, _wanted(visit), max(visit.number("page", 1), 1)
+    site, wanted, page = visit.site, _wanted(visit), visit.page_number
     order = visit.choice("sort", ORDERS)
     if visit.text("failures"):
         site.read_tool_calls()

@@ -37,7 +37,7 @@ _FIGURES: dict[str, Callable[[ToolStats], float | None]] = {
 
 
 def show_tools(visit: Visit) -> Response:
-    audit, page, catalog = _audit(visit), max(visit.number("page", 1), 1), visit.site.catalog
+    audit, page, catalog = _audit(visit), visit.page_number, visit.site.catalog
     asks_for_calls = any(map(visit.text, _CALL_FILTERS)) or visit.text("sort") in _CALL_ORDERS
     view = visit.choice("view", ("calls", "tools") if asks_for_calls else ("tools", "calls"))
     order = visit.choice("sort", _CALL_ORDERS if view == "calls" else (*_FIGURES, "name"))
