@@ -98,6 +98,7 @@ class Delivery:
     """A delivery is a sink's `internals`. It is for eventsink's own modules, and the sink explains its arguments."""
 
     _attached: dict[str, AttachedWriter]
+    may_wait = True  # for a disk, a server or another process, so that async code must write on a thread
 
     def __init__(
         self,

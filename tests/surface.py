@@ -32,6 +32,7 @@ HANDED_OUT = {
     "Exchange",
     "RecordedCall",
     "RecordedRequest",
+    "RerunResult",
     "ResumedWriter",
     "RunningRequest",
     "RunningTool",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +14,7 @@ from eventsink.session.reader import SessionReader
 from eventsink.store import EventStore
 from eventsink.transfer.fixtures import load_session
 
-_SIDE = "An id, a unique prefix, `last`, or a file from `export --format eventsink`."
+_SIDE = "An id, a unique prefix, `last`, or a .jsonl file from `export --format eventsink`."
 
 
 def diff(
@@ -55,5 +54,5 @@ def diff(
 
 
 def _session(store: EventStore, name: str) -> SessionReader:
-    is_file = Path(name).suffix == ".jsonl" and name not in store
+    is_file = name.endswith((".jsonl", ".json", ".ndjson")) and name not in store
     return load_session(name) if is_file else store.session(resolve(store, name))

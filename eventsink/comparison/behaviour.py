@@ -49,11 +49,7 @@ Kind = Literal[
 ]
 REQUEST_KINDS = frozenset({"model", "settings", "instructions", "tool", "context"})
 
-_DELIVERY_SETTINGS = (
-    "stream",
-    "stream_options",
-    "prompt_cache_key",
-)  # these change how an answer comes, and not what it is
+_DELIVERY_SETTINGS = ("stream", "stream_options", "prompt_cache_key")  # how an answer comes, and not what it is
 
 
 class Action(NamedTuple):
@@ -107,7 +103,7 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None, unorder
     branches: dict[str, str] = {}  # by a request's uuid, what its runtime says of the place that made it
     with session.read() as log:
 
-        def lost() -> Iterator[Record]:
+        def lost() -> Iterator[Record]:  # a generator, so that it sees the state after the last record
             yield from lost_records(log, model.state)
 
         for record in chain(log.forward(), lost()):
@@ -129,6 +125,7 @@ def read_behaviour(session: StoredSession, redact: Redact | None = None, unorder
     failures += sum(call.failed for call in calls)
     seconds = busy_time(span for turn in turns for span in turn.spans()) / timedelta(seconds=1)
     totals = RunTotals(meta.id, meta.turn_count, len(calls), failures, seconds, meta.cost)
+    model.discard()
     return Behaviour([turn for turn in read if turn.actions], totals, "model_request" in meta.event_counts)
 
 
@@ -234,7 +231,7 @@ class _ActionReader:
         own = (entry for entry in request.context or () if isinstance(entry, dict))
         lines = [f"with {entry.get('role', 'tool')}: {value_text(_without_call_ids(entry))}" for entry in own]
         if self._is_unordered:
-            lines.append(f"{len(exchange.messages)} message(s) in all")
+            lines.append(f"messages in all: {len(exchange.messages)}")
         elif count := exchange.left_out():
             lines.append(f"without {count} of the earlier messages")
         return self._texts[parts] | {("context", ""): "\n".join(lines)}

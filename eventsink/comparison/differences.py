@@ -59,7 +59,7 @@ class Difference:
         lane = f"subagent {self.lane}" if self.lane else "main agent"
         records = " and ".join(str(seq) for seq in (self.before_seq, self.after_seq) if seq is not None)
         change = "new" if self.before is None else "missing" if self.after is None else "changed"
-        again = f", and so in {self.repeats} later request(s)" if self.repeats else ""
+        again = f", as in {self.repeats:,} later request{'s' * (self.repeats > 1)}" if self.repeats else ""
         place = f"Turn {self.turn}, {lane}" + (records and f", record{'s' * (change == 'changed')} {records}")
         heading = f"{place}: {change}: {SUBJECTS[self.kind].format(self.name)}{again}"
         return "\n  ".join([heading, *_diff(self.before, self.after)])

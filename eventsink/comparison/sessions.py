@@ -19,6 +19,8 @@ from eventsink.garbage import collecting_seldom
 from eventsink.session.masking import was_masked
 from eventsink.session.reader import SessionReader, stored_session
 
+_NEED_REQUESTS = REQUEST_KINDS | {"failure"}
+
 PairedTurn = tuple[TurnActions | None, TurnActions | None, list[tuple[Action | None, Action | None]]]
 
 
@@ -97,7 +99,7 @@ def paired_turns(before: Behaviour, after: Behaviour, mask: Callable[[str], str]
     has_requests = before.has_requests and after.has_requests
 
     def prepared(turn: TurnActions) -> TurnActions:
-        kept = (each for each in turn.actions if has_requests or each.kind not in (*REQUEST_KINDS, "failure"))
+        kept = turn.actions if has_requests else [each for each in turn.actions if each.kind not in _NEED_REQUESTS]
         actions = [each if (text := mask(each.text)) == each.text else each._replace(text=text) for each in kept]
         return TurnActions(turn.number, mask(turn.prompt), actions)
 

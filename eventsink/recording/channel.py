@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from eventsink.delivery import HeldSession, StepEvents
@@ -21,7 +21,6 @@ from eventsink.store import EventStore
 from eventsink.threads import in_thread
 
 T = TypeVar("T")
-
 Target = EventStore | SessionPersistenceSink | SessionWriter | PathLike | None
 
 # While an agent is rerun, this is the sink of the new run. Its own recorders must not reach their real stores.
@@ -62,6 +61,10 @@ class Channel:
     def emit_now(self, step: StepEvents) -> None:
         with self.delivery.expecting(step):
             self.sink.bus.emit(self.session_id, *step.events)
+
+    async def without_blocking(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work that uses the session, on a thread unless the sink never waits."""
+        return await in_thread(work, *arguments) if self.delivery.may_wait else work(*arguments)
 
     def order_lock(self) -> asyncio.Lock:
         """Return the lock that keeps this session's batches in order among the tasks of the running event loop."""

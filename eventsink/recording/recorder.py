@@ -158,7 +158,7 @@ class RunRecorder:
         async def store() -> T:
             async with self._channel.order_lock():
                 try:
-                    return await in_thread(work_in_step)
+                    return await self._channel.without_blocking(work_in_step)
                 finally:
                     for each in unsent:
                         await self._channel.emit(each)

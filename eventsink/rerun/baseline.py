@@ -12,7 +12,7 @@ from eventsink.comparison.differences import Difference
 from eventsink.comparison.sessions import compare_behaviour
 from eventsink.comparison.texts import ignoring
 from eventsink.disk.filesystem import PathLike
-from eventsink.errors import RerunStoppedError
+from eventsink.errors import InvalidArgumentError, RerunStoppedError
 from eventsink.events import redact_secrets
 from eventsink.rerun.errors import CRASH
 from eventsink.rerun.options import RerunOptions
@@ -40,21 +40,35 @@ class Baseline:
     """
 
     def __init__(self, source: SessionReader | PathLike, options: RerunOptions) -> None:
-        self._fixture = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
-        self.session = stored_session(load_session(self._fixture) if self._fixture else source)  # type: ignore[arg-type]
+        self._fixture = None
+        if isinstance(source, str | os.PathLike):
+            self._fixture = Path(source).expanduser().absolute()
+            source = load_session(self._fixture)
+        elif not isinstance(source, SessionReader):
+            raise InvalidArgumentError(
+                "rerun takes the agent first, and then the path of a fixture or `store.session(id)`. "
+                f"Its second argument was of type {type(source).__name__}."
+            )
+        self.session = stored_session(source)
         self.redact = options.redact or (redact_secrets if was_masked(self.session) else None)
         self.mask = ignoring(options.ignore)
         self.served_tools, self.unordered = set[str](), set[int]()
         self._behaviour = read_behaviour(self.session, self.redact)
 
+    @property
+    def tool_names(self) -> set[str]:
+        """These are the names of the tools that the recording offers or calls."""
+        return {each.name for turn in self._behaviour.turns for each in turn.actions if each.kind in ("tool", "call")}
+
     def compare(self, new: SessionReader, stop: RerunStop | None, notes: list[str]) -> RerunResult:
         """Return how the new run differs. `notes` say what else could not be compared."""
         before = read_behaviour(self.session, self.redact, self.unordered) if self.unordered else self._behaviour
         before, skipped = _without_subagents_of(before, self.served_tools)
-        comparison = compare_behaviour(before, read_behaviour(stored_session(new), None, self.unordered), self.mask)
+        after = read_behaviour(stored_session(new), None, self.unordered)
+        comparison = compare_behaviour(before, after, self.mask)
         differences = [each for each in comparison.differences if CRASH not in (each.after or "")]
         notes = [
-            *comparison.not_compared,
+            *(comparison.not_compared if after.has_requests or not stop else ()),  # it stopped before any request
             *(f"The subagents of {name} did not run, since that tool was not live." for name in sorted(skipped)),
             *notes,
         ]
@@ -73,7 +87,8 @@ def _follows_from(stop: RerunStop, difference: Difference) -> bool:
     """Return whether a difference is only the stop's own error, or something that an early stop left undone."""
     is_undone = stop.is_early and difference.after is None
     is_own_error = RerunStoppedError.__name__ in (difference.after or "")
-    return difference.turn > stop.turn or (difference.turn == stop.turn and (is_undone or is_own_error))
+    turn = max(difference.turn, 1)  # what precedes the first prompt is made in turn 1
+    return turn > stop.turn or (turn == stop.turn and (is_undone or is_own_error))
 
 
 def _without_subagents_of(behaviour: Behaviour, tools: Collection[str]) -> tuple[Behaviour, set[str]]:

@@ -14,10 +14,7 @@ def hosted_tools(parameters: Mapping[str, Any]) -> Iterator[str]:
     """Yield the names of the hosted tools in a request's parameters, whose tools are dicts in any provider's form."""
     if parameters.get("mcp_servers"):
         yield "mcp_servers"
-    for name in (
-        "web_search_options",
-        "prompt",
-    ):  # empty options still search; a stored prompt may have tools
+    for name in ("web_search_options", "prompt"):  # empty options still search; a stored prompt may have tools
         if isinstance(parameters.get(name), Mapping):
             yield name
     for tool in parameters.get("tools") or ():

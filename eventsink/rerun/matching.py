@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from eventsink.errors import RerunStoppedError
 from eventsink.events import Approval, Event, Message, ModelRequest, SessionStarted, ToolCall, ToolResult, Usage
 from eventsink.events.base import now
 from eventsink.events.redaction import MASK
+from eventsink.garbage import collecting_seldom
 from eventsink.recording.audit import describe
 from eventsink.recording.channel import only_sink
 from eventsink.recording.failures import causes
@@ -58,9 +60,10 @@ class Rerun:
         self, source: SessionReader | PathLike, program: str, native_formats: Collection[str], options: RerunOptions
     ) -> None:
         options.check_modes()
-        self._baseline = Baseline(source, options)
-        recorded, self._redact, self._mask = self._baseline.session, self._baseline.redact, self._baseline.mask
-        self._script = Script(recorded, program, native_formats)
+        with collecting_seldom():
+            self._baseline = Baseline(source, options)
+            recorded, self._redact, self._mask = self._baseline.session, self._baseline.redact, self._baseline.mask
+            self._script = Script(recorded, program, native_formats)
         options.check_turn(len(self._script.turns))
         self._options, self._answers = options, options.answers or {}
         self._calls: defaultdict[tuple[str, str], list[ScriptedCall]] = defaultdict(list)
@@ -74,6 +77,7 @@ class Rerun:
         self.session_id = f"{recorded.id[:900]}-rerun-{os.urandom(4).hex()}"
         store = options.store or EventStore(memory_backend())
         self.sink = SessionPersistenceSink(store, strict=True, redact=self._redact)
+        self.sink.internals.may_wait = options.store is not None
         self.sink.bus.emit(self.session_id, SessionStarted(parent_session_id=recorded.id, program=program))
 
     @property
@@ -234,7 +238,10 @@ class Rerun:
         self.sink.close()
         unused = () if isinstance(named := self._options.tools, str) else sorted(set(named) - self._asked_about)
         notes = [f"{name} was named as live, but was never called." for name in unused]
-        return self._baseline.compare(self.session, self._stopped, notes + self.notes)
+        if unknown := sorted(set(unused) - self._baseline.tool_names):  # a typo would make a test pass on nothing
+            warnings.warn(f"tools= names {', '.join(unknown)}, which the recording does not know.", stacklevel=1)
+        with collecting_seldom():
+            return self._baseline.compare(self.session, self._stopped, notes + self.notes)
 
     def _next_response(self, request: ModelRequest, is_parallel: bool) -> ScriptedResponse | None:
         with self._mutex:
@@ -243,7 +250,7 @@ class Rerun:
             if self.is_model_live():
                 return None
             if not (waiting := self._turn.responses[self._recorded_lane(request.agent_id)]):
-                self.stop("the agent made a request that the recording lacks.")
+                self.stop('the agent made a request that the recording lacks. Only model="live" can answer it.')
             if (response := waiting.pop(self._first_alike(waiting, request) if is_parallel else 0)).is_lost:
                 self._reach_the_end()
             return response

@@ -28,8 +28,12 @@ class RerunOptions(NamedTuple):
 
     def check_modes(self) -> None:
         modes = ("recorded", "live")
-        if self.model not in modes or (isinstance(self.tools, str) and self.tools not in modes):
-            raise InvalidArgumentError('model is "recorded" or "live". So is tools, or it is a list of the live ones.')
+        if self.model not in modes:
+            raise InvalidArgumentError(f'model must be "recorded" or "live", not {self.model!r}.')
+        if self.tools not in modes and not _are_names(self.tools):
+            raise InvalidArgumentError(
+                f'tools must be "recorded", "live" or a list of the live tools\' names, not {self.tools!r}.'
+            )
 
     def check_turn(self, turn_count: int) -> None:
         if self.live_from_turn is not None and not 1 <= self.live_from_turn <= turn_count:
@@ -41,3 +45,7 @@ class RerunOptions(NamedTuple):
     def is_tool_live(self, name: str, turn: int) -> bool:
         is_chosen = self.tools == "live" if isinstance(self.tools, str) else name in self.tools
         return is_chosen and turn >= (self.live_from_turn or 1)
+
+
+def _are_names(tools: object) -> bool:
+    return isinstance(tools, Collection) and not isinstance(tools, str) and all(isinstance(name, str) for name in tools)

@@ -14,6 +14,7 @@ from eventsink.session.reader import SessionReader, stored_session
 from eventsink.transfer.fixtures import export_fixture
 
 _MAX_SHOWN = 10
+_ACCEPT = "If that is intended, call `accept()` in place of `assert_same()` once, which rewrites the fixture."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class RerunResult:
     differences: list[Difference]
     not_compared: list[str]
     stopped: str | None
-    comparison: Comparison
+    comparison: Comparison = field(repr=False)
     _fixture: Path | None = field(repr=False)
     _redact: Redact | None = field(repr=False)
 
@@ -40,13 +41,12 @@ class RerunResult:
         """Raise `AssertionError` with the differences, if there are any."""
         __tracebackhide__ = True  # pytest then shows the test's own line
         if differences := self.differences:
-            shown = differences if len(differences) <= _MAX_SHOWN else [*differences[: _MAX_SHOWN - 1], differences[-1]]
-            heading = (
-                f"The agent differs from its recording in {len(differences)} place(s), of which {len(shown)} follow."
-            )
-            advice = ["If that is intended, call `accept()` on the result once."] * bool(
-                self._fixture and not self.stopped
-            )
+            places = f"{len(differences):,} places" if differences[1:] else "one place"
+            shown: list[object] = list(differences)
+            if len(shown) > _MAX_SHOWN:  # the last one may say why the rerun stopped
+                shown[_MAX_SHOWN - 1 : -1] = [f"… and {len(shown) - _MAX_SHOWN:,} more in the result's `differences`."]
+            advice = [_ACCEPT] if self._fixture and not self.stopped else []
+            heading = f"The agent differs from its recording in {places}."
             raise AssertionError("\n\n".join([heading, *map(str, shown), *self.not_compared, *advice]))
 
     def accept(self, path: PathLike | None = None) -> None:

@@ -82,6 +82,8 @@ class StoredExchange(Exchange):
 
     def left_out(self) -> int:
         """Return how many of its lane's earlier messages the request was not sent, without going through them."""
+        if self.request.context is None and self.context == [(1, self.request.seq)]:  # the usual case, made quick
+            return 0
         return self._count_up_to(self.last_seq) - sum(map(len, self._sent_spans()))
 
     def sent_ranges(self) -> tuple[list[Range], list[Json]]:

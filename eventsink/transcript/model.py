@@ -116,6 +116,13 @@ class TranscriptModel(Projection):
         """This is true if a call waits for an approval."""
         return any(run.outcome == "awaiting_approval" for run in self._waiting)
 
+    def discard(self) -> None:
+        """Free the records and items now. They refer to one another, so they would wait for the garbage collector."""
+        self._kept.clear()
+        for turn in self._turns:
+            turn.prompt, turn.items, turn.responses = None, [], []
+        self.reset()
+
     def turn_at(self, seq: int) -> TranscriptTurn:
         """Return the turn that a record is stored in."""
         return self._turns[bisect_right(self._turn_starts, seq) - 1]

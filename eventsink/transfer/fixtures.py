@@ -22,6 +22,7 @@ from eventsink.storage.ids import session_key
 from eventsink.transfer.exporting import ExportReport, write_files
 
 _MARK = "eventsink_fixture"
+_EXPORT = "`eventsink export SESSION --format eventsink -o FILE`"
 
 
 def export_fixture(session: StoredSession, path: PathLike, *, overwrite: bool, redact: Redact | None) -> ExportReport:
@@ -43,11 +44,16 @@ def load_session(path: PathLike) -> SessionReader:
     The session is kept in memory, and the file is not changed.
 
     Raises:
-        InvalidArgumentError: The file is not such an export.
+        InvalidArgumentError: The file is missing, or is not such an export.
         DamagedLogError: The file has been edited or cut short.
     """
     file = Path(path).expanduser()
     with storage_errors("read", file):
+        if not file.is_file():
+            raise InvalidArgumentError(
+                f"There is no fixture at {file.absolute()}. Write one with {_EXPORT}. "
+                "In Python, a stored session is `store.session(id)`."
+            )
         data = file.read_bytes()
     try:
         first, *lines = data.decode("utf-8-sig", "surrogateescape").strip().replace("\r\n", "\n").split("\n")
@@ -55,9 +61,7 @@ def load_session(path: PathLike) -> SessionReader:
         session_id, expected = head["session_id"], (head["seq"], head["hash"])
         is_known = head[_MARK] == 1
     except (ValueError, LookupError, TypeError):
-        raise InvalidArgumentError(
-            f"{file} is not a session in UTF-8 as `eventsink export SESSION --format eventsink -o FILE` writes it."
-        ) from None
+        raise InvalidArgumentError(f"{file} is not a session in UTF-8 as {_EXPORT} writes it.") from None
     if not is_known:
         raise InvalidArgumentError(f"{file} was written by a newer eventsink. Upgrade eventsink.")
     session = memory_backend().session(session_id)
@@ -78,5 +82,6 @@ def _as_damage_of(file: Path, start: int) -> Iterator[None]:
         yield
     except DamagedLogError as error:
         damage = DamagedLogError(file, error.line + 1, error.offset + start, error.reason)
-        damage.args = (f"{file}, line {damage.line}: {error.reason}. Restore the file, or export the session again.",)
+        advice = "A fixture must not be edited or reformatted. Restore the file, or export the session again."
+        damage.args = (f"{file}, line {damage.line}: {error.reason}. {advice}",)
         raise damage from None

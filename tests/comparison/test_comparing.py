@@ -109,7 +109,7 @@ def test_a_difference_names_its_records_and_prints_a_short_diff(run):
     seq = before.events(types=es.ModelRequest)[0].seq
 
     assert str(instructions) == (
-        f"Turn 1, main agent, records {seq} and {seq}: changed: the instructions, and so in 1 later request(s)\n"
+        f"Turn 1, main agent, records {seq} and {seq}: changed: the instructions, as in 1 later request\n"
         "    Be brief.\n  - Be kind.\n  + Be firm."
     )
     assert (decision.kind, decision.before, decision.after) == ("approval", "approved", "rejected")
@@ -215,6 +215,7 @@ def test_a_fixture_loads_byte_for_byte_however_it_was_saved(fixture, save):
         (lambda data: data + b"stray\n", es.DamagedLogError, "missing, changed or added"),
         (lambda data: data.partition(b"\n")[2], es.InvalidArgumentError, "not a session"),
         (lambda data: data.decode().encode("utf-16"), es.InvalidArgumentError, "UTF-8"),
+        (lambda data: data.replace(b'":"', b'": "'), es.DamagedLogError, "line 2: .* edited or reformatted"),
         (lambda data: b"", es.InvalidArgumentError, "not a session"),
         (lambda data: data.replace(b'fixture": 1', b'fixture": 2'), es.InvalidArgumentError, "newer eventsink"),
     ],
@@ -225,6 +226,13 @@ def test_a_fixture_that_was_changed_is_refused_with_the_cause(fixture, spoil, er
 
     with pytest.raises(error, match=cause):
         es.load_session(path)
+
+
+def test_diff_takes_a_fixture_named_json_and_says_when_there_is_none(fixture, cli):
+    session, path = fixture
+
+    assert "behaved alike" in cli("diff", path.rename("case.json"), session.session_id).stdout
+    assert "There is no fixture at" in cli("diff", path, session.session_id, status=2).stderr
 
 
 def test_a_redacted_fixture_is_compared_after_the_same_redaction(fixture, run, cli):

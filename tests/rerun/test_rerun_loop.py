@@ -160,7 +160,8 @@ def test_live_tools_run_and_only_their_results_count_not_their_order(api, store,
     session, agent = record(), Agent(api, store)
     agent.is_first_slow = False
     rerun(agent, session, tools=["refund"]).assert_same()
-    rerun(agent, session, tools=["other"]).assert_same()
+    with pytest.warns(UserWarning, match="names other"):
+        rerun(agent, session, tools=["other"]).assert_same()
     assert sorted(agent.refunded) == ["1", "2"]
 
     agent.outcome = {"state": "declined"}
@@ -349,3 +350,29 @@ def test_a_hosted_tool_is_refused_wherever_the_request_names_it(api, store, reco
 
     assert f"would run {name} for real" in result.stopped
     assert (api.requests, result.session.meta.cost.requests) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ({"session": "s"}, r"no fixture at .*s\. .*`store.session\(id\)`"),
+        ({"session": print}, "takes the agent first"),
+        ({"tools": "refund"}, "a list of the live tools' names, not 'refund'"),
+        ({"tools": [print]}, "a list of the live tools' names"),
+        ({"tools": None}, "a list of the live tools' names"),
+        ({"model": "gpt-4o"}, "not 'gpt-4o'"),
+    ],
+)
+def test_a_mistaken_argument_is_named(api, store, record, mistake, cause):
+    with pytest.raises(es.InvalidArgumentError, match=cause):
+        rerun(Agent(api, store), **{"session": record()} | mistake)
+
+
+def test_a_failure_shows_ten_differences_at_most_and_nothing_of_a_run_that_never_began(api, store, record):
+    session = record(prompts=[f"Question {n}" for n in range(12)])
+
+    with pytest.raises(AssertionError, match=r"(?s)in 12 places\..*Turn 9,.*… and 2 more in .*Turn 12,") as failure:
+        rerun(lambda prompt: Agent(api, store)(f"{prompt}?"), session).assert_same()
+    assert str(failure.value).count("\nTurn ") == 10
+    with pytest.raises(AssertionError, match=r"(?s)in one place\..*ZeroDivisionError: division by zero$"):
+        rerun(lambda prompt: 1 / 0, session).assert_same()

@@ -591,5 +591,6 @@ def test_a_callers_error_is_repeated_but_a_mended_agent_differs(api, store, mode
 
     result = rerun(agent, store.session("s"))
 
-    assert result.stopped == (None if who == "caller" else "the agent made a request that the recording lacks.")
+    lacking = 'the agent made a request that the recording lacks. Only model="live" can answer it.'
+    assert result.stopped == (None if who == "caller" else lacking)
     assert (bool(result.differences), ran) == (who == "instructions", [])

@@ -451,5 +451,6 @@ def test_a_result_of_bytes_is_stored_once(desk, store):
 def test_a_live_tool_that_was_never_called_is_named(desk):
     desk.record(agent := desk.agent(), Reply(calls=(ONE,)))
 
-    assert desk.rerun(agent, tools=["refnud"]).not_compared == ["refnud was named as live, but was never called."]
+    with pytest.warns(UserWarning, match="tools= names refnud, which the recording does not know"):
+        assert desk.rerun(agent, tools=["refnud"]).not_compared == ["refnud was named as live, but was never called."]
     assert desk.rerun(agent, tools=["refund"]).not_compared == []

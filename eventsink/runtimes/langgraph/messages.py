@@ -23,6 +23,11 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     cls.model_fields["type"].default: cls
     for cls in (lc.HumanMessage, AIMessage, lc.AIMessageChunk, lc.SystemMessage, ToolMessage, lc.ChatMessage)
 }
+# `model_construct` would inspect the signature of each of these, which takes far longer than the rest of its work.
+_FACTORIES: dict[str, dict[str, Any]] = {
+    kind: {name: field.default_factory for name, field in cls.model_fields.items() if field.default_factory}
+    for kind, cls in _CLASSES.items()
+}
 _CALL_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call")
 _CONTAINERS = (dict, list)
 _SHORTEST_DETAIL = 2  # as in the model "o3"
@@ -83,7 +88,9 @@ def from_native(native: Json, values: ValueCodec) -> BaseMessage:
         message = values.decode(native["@object"])
     else:
         fields = {name: values.decode(value) for name, value in native.items()}
-        message = _CLASSES[native["type"]].model_construct(**fields)  # validators would derive fields afresh
+        empty = {name: make() for name, make in _FACTORIES[native["type"]].items() if name not in fields}
+        # Validators would derive fields afresh.
+        message = _CLASSES[native["type"]].model_construct(set(fields), **empty, **fields)
     return message
 
 

@@ -92,7 +92,7 @@ async def rerun(
     @asynccontextmanager
     async def driver(run: Rerun) -> AsyncIterator[RunTurn]:
         saver = InMemorySaver()
-        handler = ServingHandler(run, saver, graph_store or InMemoryStore(), is_in_memory=store is None)
+        handler = ServingHandler(run, saver, graph_store or InMemoryStore())
         graph = agent.copy({"checkpointer": saver, "store": graph_store or agent.store})
         graph = graph.with_config(config).with_config(callbacks=[handler])
         thread: RunnableConfig = {"configurable": {"thread_id": run.session_id}}

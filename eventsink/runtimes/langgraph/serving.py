@@ -68,12 +68,10 @@ def expected(kind: str, count: int = 1) -> Iterator[ExpectedStart]:
 class ServingHandler(EventSinkCallbackHandler):
     """This handler records a rerun. It stops any model or tool that starts without having been intercepted."""
 
-    def __init__(
-        self, rerun: Rerun, saver: BaseCheckpointSaver[Any], graph_store: BaseStore, *, is_in_memory: bool
-    ) -> None:
+    def __init__(self, rerun: Rerun, saver: BaseCheckpointSaver[Any], graph_store: BaseStore) -> None:
         super().__init__(rerun.sink, session_id=rerun.session_id)
         self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
-        self._may_wait = not is_in_memory
+        self._may_wait = rerun.sink.internals.may_wait
         self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
         self._first_in_step: dict[object, str] = {}
         self.recording = GraphRecording(rerun.recorded_events)

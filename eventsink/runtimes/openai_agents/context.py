@@ -18,7 +18,6 @@ from eventsink.recording.step import Step
 from eventsink.session.context import context_backward
 from eventsink.session.history import ContextEvent, without_synthetic_calls
 from eventsink.session.recent import WHOLE, RecentContext
-from eventsink.threads import in_thread
 
 StoredItem = tuple[ContextEvent, Json]  # an event that came from another runtime may hold several items, or none
 
@@ -54,7 +53,7 @@ class AgentsContext:
         count = min(limit + len(hidden), WHOLE)
         while True:
             events = None if self._channel.has_backlog else self._recent.peek(count)
-            events = await in_thread(self._read, count) if events is None else events
+            events = await self._channel.without_blocking(self._read, count) if events is None else events
             stored = _stored_items(events, hidden)
             if len(stored) >= limit or len(events) < count:
                 return stored[-limit:]
