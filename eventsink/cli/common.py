@@ -13,7 +13,7 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -29,6 +29,8 @@ from eventsink.store import EventStore
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+    from eventsink.transfer.staleness import ImportedPlace
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id, a unique prefix of one, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to standard output.")]
@@ -114,8 +116,12 @@ def note_stale_imports(store: EventStore) -> list[dict[str, object]]:
     """Say which imported folders have changed since, and return the same for a report's JSON."""
     from eventsink.transfer.staleness import stale_places
 
+    return note_stale_places(stale_places(store.internals.backend.documents))
+
+
+def note_stale_places(places: Mapping[str, ImportedPlace]) -> list[dict[str, object]]:
     notes: list[dict[str, object]] = []
-    for path, place in stale_places(store.internals.backend.documents).items():
+    for path, place in places.items():
         complain(place.warning(path))
         notes.append({"path": path, "formats": place.formats, "imported_at": place.began_at.isoformat()})
     return notes

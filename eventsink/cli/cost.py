@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +28,7 @@ from eventsink.cli.common import (
     exit_if,
     found_nothing,
     named_sessions,
-    note_stale_imports,
+    note_stale_places,
     open_store,
     print_csv,
     print_json,
@@ -49,6 +48,7 @@ from eventsink.render.cost_csv import cost_csv
 from eventsink.render.tables import budget_line, cache_summary, cost_caveats, cost_table
 from eventsink.render.text import cost_label, details_of, plural
 from eventsink.store import EventStore
+from eventsink.transfer.staleness import stale_places
 
 
 def cost(
@@ -142,17 +142,20 @@ def cost(
         print_drivers(store, chosen, top, as_json=as_json, as_csv=as_csv)
         return
     limit = None if budget is None else parse_dollars(budget)
-    add_up: Callable[..., CostReport] = store.costs
-    if html is not None:
-        from eventsink.render.pages.cost import export_cost_page  # slow to import, and a table needs none of it
-
-        add_up = partial(export_cost_page, store, html, budget=limit, overwrite=force)
+    places = stale_places(store.internals.backend.documents)
     with progress("Reading sessions") as report_progress:
-        report = add_up(by or "session", **chosen, progress=report_progress)
+        if html is None:
+            report = store.costs(by or "session", **chosen, progress=report_progress)
+        else:
+            from eventsink.render.pages.cost import write_cost_page  # slow to import, and a table needs none of it
+
+            report = write_cost_page(
+                store, html, by or "session", chosen, places, budget=limit, overwrite=force, progress=report_progress
+            )
     if sort or top:
         report = report.largest_first(sort or "cost", top)
     verdict = None if limit is None else report.against_budget(limit)
-    stale = note_stale_imports(store)
+    stale = note_stale_places(places)
     if as_json:
         outcome = {} if limit is None else {"budget": {"limit_usd": format_decimal(limit), "verdict": verdict}}
         print_json(_with_session_details(store, report) | outcome | ({"stale_imports": stale} if stale else {}))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date, tzinfo
 from decimal import Decimal, localcontext
 from pathlib import Path
+from typing import Any
 
 from eventsink.billing.report import parse_dollars
 from eventsink.diagnostics import Progress
@@ -23,7 +24,16 @@ from eventsink.render.text import decimal_places, details_of
 from eventsink.session.many import Names, as_list
 from eventsink.store import EventStore
 from eventsink.transfer.exporting import refuse_existing, write_files
-from eventsink.transfer.staleness import stale_places
+from eventsink.transfer.staleness import ImportedPlace, stale_places
+
+# The command's option for each filter that takes names.
+_OPTIONS = {
+    "sessions": "session",
+    "models": "model",
+    "programs": "program",
+    "projects": "project",
+    "branches": "branch",
+}
 
 
 def export_cost_page(
@@ -66,6 +76,34 @@ def export_cost_page(
         overwrite: Whether to replace a file that exists already. Otherwise it is an error.
         progress: A function that is told how many sessions have been read.
     """
+    chosen = {
+        "since": since,
+        "until": until,
+        "tz": tz,
+        "tags": tags,
+        "sessions": sessions,
+        "workspace": workspace,
+        "models": models,
+        "programs": programs,
+        "projects": projects,
+        "branches": branches,
+    }
+    stale = stale_places(store.internals.backend.documents)
+    return write_cost_page(store, path, by, chosen, stale, budget=budget, overwrite=overwrite, progress=progress)
+
+
+def write_cost_page(
+    store: EventStore,
+    path: PathLike,
+    by: str | Sequence[str],
+    chosen: Mapping[str, Any],
+    stale: Mapping[str, ImportedPlace],
+    *,
+    budget: Decimal | int | str | None,
+    overwrite: bool,
+    progress: Progress | None,
+) -> CostReport:
+    """Do as `export_cost_page`, whose filters are in `chosen`, for a caller that has found the `stale` places."""
     from eventsink.render.pages.environment import new_environment, render_page  # a recorder never loads Jinja2
 
     limit = None if budget is None else parse_dollars(budget)
@@ -75,34 +113,18 @@ def export_cost_page(
     if not overwrite:
         refuse_existing([target])  # before the sessions are read
     keys = parse_keys(by)
-    sessions, models, programs, projects, branches = map(as_list, (sessions, models, programs, projects, branches))
-    days = Days(since, until, tz)  # as dates, so that `7d` means the same when the page is read next week
+    names = {name: as_list(chosen[name]) for name in _OPTIONS}
+    # Days become dates, so that `7d` means the same when the page is read next week.
+    days = Days(chosen["since"], chosen["until"], chosen["tz"])
     filters: dict[str, Sequence[str]] = {
-        "since": [] if since is None else [str(days.since)],
-        "until": [] if until is None else [str(days.until)],
-        "workspace": [str(workspace)] if workspace else [],
-        "session": sessions or [],
-        "model": models or [],
-        "program": programs or [],
-        "project": projects or [],
-        "branch": branches or [],
-        "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
+        "since": [] if chosen["since"] is None else [str(days.since)],
+        "until": [] if chosen["until"] is None else [str(days.until)],
+        "workspace": [str(chosen["workspace"])] if chosen["workspace"] else [],
+        **{option: names[name] or [] for name, option in _OPTIONS.items()},
+        "tag": [f"{key}={value}" for key, value in (chosen["tags"] or {}).items()],
     }
-    report = store.costs(
-        ["day", *ranked_keys(keys)],
-        since=days.since,
-        until=days.until,
-        tz=days.zone,
-        tags=tags,
-        sessions=sessions,
-        workspace=workspace,
-        models=models,
-        programs=programs,
-        projects=projects,
-        branches=branches,
-        progress=progress,
-    )
-    stale = [place.warning(each) for each, place in stale_places(store.internals.backend.documents).items()]
+    exact = {**chosen, **names, "since": days.since, "until": days.until, "tz": days.zone}
+    report = store.costs(["day", *ranked_keys(keys)], **exact, progress=progress)
     with localcontext(EXACT):
         sections = CostSections(report, keys) if report.rows else None
         metas = store.internals.catalog.meta_of(sections.session_ids() if sections else ())
@@ -118,7 +140,7 @@ def export_cost_page(
             made=now().astimezone(days.zone),
             filters=[(name, value) for name, values in filters.items() for value in values],
             verdict=None if limit is None else (report.against_budget(limit), budget_line(report, limit)),
-            caveats=[*cost_caveats(report), *stale],
+            caveats=[*cost_caveats(report), *(place.warning(each) for each, place in stale.items())],
             cache_summary=cache_summary(report),
         )
         page = "".join(pieces)
