@@ -4,7 +4,6 @@ from contextlib import aclosing
 
 from ledger_api import MODELS
 
-from eventsink import Abilities
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 OWNER = {"app_name": "support", "user_id": "ada"}
@@ -49,7 +48,7 @@ def runner_of(agent, sessions, **options):
 
 
 class GoogleAdkService(Service):
-    PROGRAM, ABILITIES, APIS = "google-adk", Abilities(), ("gemini",)
+    PROGRAM, APIS = "google-adk", ("gemini",)
     IS_SLOW = True
 
     def sessions(self, **options):
