@@ -2,8 +2,9 @@
 
 import json
 import random
+import sqlite3
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -264,3 +265,25 @@ def test_repeating_a_deletion_that_was_killed_clears_the_caches(store, root, emi
     with suppress(es.SessionNotFoundError):
         cli("rm", "zebra", "--yes", status=1) if how == "command" else delete()
     assert (holds(root, PERSON), bool(holds(root, "zebra"))) == ([], keep)
+
+
+@pytest.mark.files
+@pytest.mark.parametrize("stop_at", [None, 1, 3])
+def test_the_catalog_forgets_each_deleted_session_even_if_the_run_is_interrupted(
+    store, root, emit, monkeypatch, stop_at
+):
+    monkeypatch.setattr(retention, "_SESSIONS_PER_COMMIT", 2)
+    ids = [f"s{number}" for number in range(5)]
+    for session_id in ids:
+        emit(session_id, user())
+    store.sessions()
+
+    def progress(done, total):
+        if done == stop_at:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        retention.remove_sessions(store.internals, ids, retention.Removal(), progress=progress)
+
+    with closing(sqlite3.connect(root / "cache" / "catalog.sqlite")) as catalog:  # a query would catch up first
+        assert [each for (each,) in catalog.execute("SELECT id FROM sessions ORDER BY 1")] == ids[stop_at or 5 :]

@@ -18,6 +18,8 @@ from pydantic import TypeAdapter
 from eventsink.errors import StorageError
 from eventsink.storage.backend import LOCK_TIMEOUT, Backend, StoredSession
 
+LINEAGES = "relay/lineages"  # the folder of documents
+
 
 @dataclass(slots=True)
 class KnownLog:
@@ -118,7 +120,7 @@ def key_on_host(key: str) -> str:
 
 
 def _name(session: StoredSession) -> str:
-    return f"relay/lineages/{blake3(session.key.encode()).hexdigest(16)}.json"
+    return f"{LINEAGES}/{blake3(session.key.encode()).hexdigest(16)}.json"
 
 
 @cache

@@ -14,7 +14,7 @@ from eventsink.formats.common.importer import Source
 from eventsink.session.backends import is_postgres, open_backend
 from eventsink.session.engine import Engine, open_engine
 from eventsink.session.hiding import hide_id
-from eventsink.session.lineage import key_on_host, read_lineage, save_lineage
+from eventsink.session.lineage import LINEAGES, key_on_host, read_lineage, save_lineage
 from eventsink.session.state import load_state
 from eventsink.session.uncounted import CONFLICTS_CHANGED, MISSED, SET_ASIDE
 from eventsink.storage.backend import Backend, Documents, StoredSession, log_id_of
@@ -83,7 +83,7 @@ class StoreMove:
         for key in {*map(key_on_host, keys), *source.keys("deleted")}:
             if lineage := read_lineage(source.session_by_key(key)):
                 save_lineage(target.session_by_key(key), lineage)
-        folders = ["relay/lineages", MISSED]
+        folders = [LINEAGES, MISSED]
         if _lines(self._own_tombstones.values()) <= _lines(self._tombstones.values()):  # else they may be erased text
             folders.append(SET_ASIDE)
         for folder in folders:

@@ -27,7 +27,7 @@ Starts = Mapping[str, Sequence[int]]  # by program, which is empty for the sessi
 PROGRAM = "coalesce((SELECT program FROM sessions WHERE number = r.session), '')"
 _DAYS_BACK = (2, 30)
 _LATEST_SESSIONS, _LATEST_RECORDS = 20, 1000
-_MOST_SESSIONS, _MOST_RECORDS = 1000, 20_000  # Codex may never have reported a limit, so the search must end
+_MAX_SESSIONS, _MAX_RECORDS = 1000, 20_000  # Codex may never have reported a limit, so the search must end
 
 
 def all_starts(sql: StatementBuilder, lost: list[int]) -> Starts:
@@ -66,7 +66,7 @@ def moment(second: int, zone: tzinfo) -> datetime:
 
 
 def latest_codex_sessions(sql: StatementBuilder) -> list[str]:
-    order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT {_MOST_SESSIONS}"
+    order = f"ORDER BY {sql.latest_first('active')}, id DESC LIMIT {_MAX_SESSIONS}"
     return [row[0] for row in sql.run(f"SELECT id FROM sessions WHERE program = {sql.text(CODEX)} {order}")]
 
 
@@ -76,7 +76,7 @@ def latest_limits(backend: Backend, session_ids: Sequence[str], zone: tzinfo) ->
     records_read = sessions_since_a_find = 0
     for session_id in session_ids:
         sessions_since_a_find += bool(latest)  # one that ended earlier can have a later report
-        if sessions_since_a_find > _LATEST_SESSIONS or records_read > _MOST_RECORDS:
+        if sessions_since_a_find > _LATEST_SESSIONS or records_read > _MAX_RECORDS:
             break
         with suppress(EventSinkError), backend.session(session_id).read() as log:  # the report names a damaged log
             for record in _last_records(log):

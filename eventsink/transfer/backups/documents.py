@@ -6,6 +6,8 @@ import json
 
 from eventsink.billing.price_book import PRICE_FILE
 from eventsink.billing.price_file import PriceFile
+from eventsink.session.lineage import LINEAGES
+from eventsink.session.uncounted import NOTES
 from eventsink.storage.backend import Documents
 from eventsink.transfer.backups.report import NotCopiedError
 
@@ -32,7 +34,7 @@ def copy_prices(originals: Documents, copies: Documents) -> None:
 
 def copy_relay_notes(originals: Documents, copies: Documents, *, has_deletions: bool) -> None:
     """Copy the notes that mark a collector's reports as incomplete, and drop those that were dealt with or erased."""
-    for folder in ("relay/missed", "relay/set-aside"):
+    for folder in NOTES.values():
         names = _names_in(originals, folder)
         for name in set(_names_in(copies, folder)).difference(names):
             if has_deletions or originals.names("relay"):  # else they were lost with the rest
@@ -44,7 +46,7 @@ def copy_relay_notes(originals: Documents, copies: Documents, *, has_deletions: 
 
 def copy_lineages(originals: Documents, copies: Documents) -> None:
     """Copy what a collector knows of logs that followed deleted ones. It is not in any log."""
-    names = sorted({*_names_in(copies, "relay/lineages"), *_names_in(originals, "relay/lineages")})
+    names = sorted({*_names_in(copies, LINEAGES), *_names_in(originals, LINEAGES)})
     unreadable = []
     for name in names:
         try:
