@@ -13,6 +13,7 @@ def restore(context: typer.Context, session: SessionName, as_json: AsJson = Fals
     """Put an imported session back where its program looks, and print the command that resumes it.
 
     It works for Claude Code, Codex, Gemini CLI and pi, and never overwrites a file that has anything the log lacks.
+    To bring back a whole store from a backup, use `eventsink import DIR` instead.
 
     \b
     Examples:
