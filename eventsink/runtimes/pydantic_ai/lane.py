@@ -17,7 +17,7 @@ from eventsink.errors import StorageUnavailableError
 from eventsink.events import CompactionBoundary, ContextSet, Event, StateSaved
 from eventsink.recording.items import context_diff
 from eventsink.recording.request_fields import Sent
-from eventsink.runtimes.pydantic_ai.matched import snapshot
+from eventsink.runtimes.pydantic_ai.matched import snapshot, values_of
 from eventsink.runtimes.pydantic_ai.origins import MessageOrigins
 from eventsink.runtimes.pydantic_ai.payloads import (
     RUNTIME,
@@ -89,14 +89,14 @@ class MessageBatch:
         same = matched.shared_length(messages, unedited)
         seen = writer.seen_fields
         recent = range(max(unedited, min(seen, default=same)), same)
-        same = next((at for at in recent if at in seen and seen[at] != vars(messages[at])), same)
+        same = next((at for at in recent if at in seen and seen[at] != values_of(messages[at])), same)
         matched.keep(messages, same)
         self._followed = matched.positions
         for at, message in enumerate(messages[same:], same):
             is_empty = not (message.parts or isinstance(message, ModelResponse))  # a failed run ends with one
             matched.append(message, uuids := [] if is_empty else self.find_or_add(message, split_and_digest(message)))
             if not writer.written.keys().isdisjoint(uuids):
-                seen[at] = snapshot(vars(message))
+                seen[at] = snapshot(message)
         early = list(filter(self._holds, writer.early))
         if self.summary or not matched.extends(self._view.context(writer.lane), self.new, early):
             self.set_context([*matched.uuids, *early])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import fields
+from functools import cache
 from itertools import chain, compress, count
-from operator import attrgetter, is_not, ne
+from operator import attrgetter, call, is_not, ne
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
@@ -27,8 +29,8 @@ class MatchedMessages:
         self.positions: dict[str, int] = {}  # in `uuids`
         self._timestamps: list[Any] = []
         self._part_lists: list[list[Any]] = []  # a copy of each message's
-        self._fields: list[Any] = []  # each part's own `vars`, which show any edit
-        self._snapshots: list[Any] = []  # the same as they were
+        self._parts: list[Any] = []  # those of all the messages
+        self._snapshots: list[Any] = []  # the values of their fields, as they were
         self._part_starts, self._uuid_starts = [0], [0]  # for each message, and then for the end
         self._stored = 0  # this many of `uuids` have been seen in the log
         self._context: list[str] = []
@@ -61,7 +63,7 @@ class MatchedMessages:
         del self._part_starts[length + 1 :], self._uuid_starts[length + 1 :]
         self.messages[identical:] = copies = messages[identical:length]
         self._part_lists[identical:] = map(list, map(_parts, copies))
-        self._fields[self._part_starts[identical] :] = _fields_of_parts(copies)
+        self._parts[self._part_starts[identical] :] = _parts_in(copies)
         self._stored, self._in_context = min(self._stored, position), min(self._in_context, position)
 
     def extends(self, context: list[str], new: Iterable[str], early: Iterable[str]) -> bool:
@@ -85,9 +87,9 @@ class MatchedMessages:
         self.messages.append(message)
         self._timestamps.append(message.timestamp)
         self._part_lists.append(list(message.parts))
-        self._fields += (fields := list(_fields_of_parts([message])))
-        self._snapshots += snapshot(fields)
-        self._part_starts.append(len(self._fields))
+        self._parts += message.parts
+        self._snapshots += map(snapshot, message.parts)
+        self._part_starts.append(len(self._parts))
         self._uuid_starts.append(len(self.uuids))
 
     def _identical_length(self, messages: Sequence[ModelMessage]) -> int:
@@ -96,7 +98,7 @@ class MatchedMessages:
     def _has_edits(self, start: int, stop: int) -> bool:
         parts = slice(self._part_starts[start], self._part_starts[stop])
         has_other_parts = list(map(_parts, self.messages[start:stop])) != self._part_lists[start:stop]
-        return has_other_parts or self._fields[parts] != self._snapshots[parts]
+        return has_other_parts or list(_values_of_each(self._parts[parts])) != self._snapshots[parts]
 
     def _equal_length(self, messages: Sequence[ModelMessage], start: int) -> int:
         rest, first_part = messages[start : len(self.messages)], self._part_starts[start]
@@ -104,19 +106,41 @@ class MatchedMessages:
             _first(ne, map(_timestamp, rest), self._timestamps[start:], len(rest)),
             _first(ne, map(len, map(_parts, rest)), map(len, self._part_lists[start:]), len(rest)),
         )
-        same_parts = _first(ne, _fields_of_parts(rest), self._snapshots[first_part:], len(self._snapshots))
+        same_parts = _first(ne, _values_of_each(_parts_in(rest)), self._snapshots[first_part:], len(self._snapshots))
         return min(start + same, bisect_right(self._part_starts, first_part + same_parts) - 1)
 
 
-def snapshot(value: Any) -> Any:
+def values_of(instance: Any) -> Any:
+    """Return the values of a message's or a part's fields.
+
+    `vars` would give the object a real `__dict__`, which slows each of Pydantic AI's own passes over the history.
+    """
+    return _getter(instance.__class__)(instance)
+
+
+def snapshot(instance: Any) -> Any:
+    """Return what `values_of` does, such that a later edit of the instance leaves it as it is."""
+    return tuple(map(_copied, values_of(instance)))
+
+
+def _copied(value: Any) -> Any:
     """Return a copy of the dicts and lists in a value. Everything else in it is shared."""
     if type(value) is dict:
-        return {key: snapshot(item) for key, item in value.items()}
-    return list(map(snapshot, value)) if type(value) is list else value
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else value
 
 
-def _fields_of_parts(messages: Iterable[ModelMessage]) -> Iterable[Any]:
-    return map(vars, chain.from_iterable(map(_parts, messages)))
+@cache
+def _getter(kind: Any) -> Callable[[Any], Any]:
+    return attrgetter(*(each.name for each in fields(kind)))
+
+
+def _values_of_each(parts: list[Any]) -> Iterable[Any]:
+    return map(call, map(_getter, map(type, parts)), parts)
+
+
+def _parts_in(messages: Iterable[ModelMessage]) -> list[Any]:
+    return list(chain.from_iterable(map(_parts, messages)))
 
 
 def _first(differ: Callable[[Any, Any], Any], ours: Iterable[Any], theirs: Iterable[Any], default: int) -> int:

@@ -113,7 +113,8 @@ class CapabilityRun:
 
     async def before_tool(self, ctx: RunContext[Any], part: ToolCallPart) -> RunningTool:
         """Make sure that a tool may run, and that its call is open in the log. Usually no step is needed for that."""
-        call = tool_call(vars(part), self.session.state.side_effects)
+        asked = {name: getattr(part, name) for name in ("tool_name", "args", "tool_call_id")}  # see `values_of`
+        call = tool_call(asked, self.session.state.side_effects)
         approvals = self._decide(call.id) if ctx.tool_call_approved else []
 
         def work(step: Step, view: ConversationView) -> RunningTool:
