@@ -364,6 +364,17 @@ def test_a_trimmed_or_edited_history_is_not_charged_again(store, recorder, conve
     assert tokens(store) == (3, 300, 30)
 
 
+def test_an_edit_in_place_to_an_earlier_message_is_stored(store, recorder):
+    agent, history = scripted("1", "2", "3", "4", capabilities=[recorder]), []
+    for prompt in "abcd":
+        if prompt == "d":
+            history[0].parts[0].content = "edited"
+        history = run(agent.run(prompt, message_history=history, conversation_id="c")).all_messages()
+
+    assert said(store.session("c").context()) == ["edited", *"1b2c3d4"]
+    assert tokens(store) == (4, 400, 40)
+
+
 def test_a_history_carried_into_another_conversation_is_inherited(store, recorder):
     agent = scripted("hello", "bye", capabilities=[recorder])
     first = run(agent.run("hi", conversation_id="c"))
