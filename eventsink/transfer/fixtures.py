@@ -22,6 +22,7 @@ from eventsink.storage.ids import session_key
 from eventsink.transfer.exporting import ExportReport, write_files
 
 _MARK = "eventsink_fixture"
+_START_SHOWN = 40
 _EXPORT = "`eventsink export SESSION --format eventsink -o FILE`"
 
 
@@ -61,7 +62,10 @@ def load_session(path: PathLike) -> SessionReader:
         session_id, expected = head["session_id"], (head["seq"], head["hash"])
         is_known = head[_MARK] == 1
     except (ValueError, LookupError, TypeError):
-        raise InvalidArgumentError(f"{file} is not a session in UTF-8 as {_EXPORT} writes it.") from None
+        start = data[:_START_SHOWN].decode(errors="replace")  # this shows a merge conflict, or a pointer of Git LFS
+        raise InvalidArgumentError(
+            f"{file} is not a session in UTF-8 as {_EXPORT} writes it. It begins with {start!r}."
+        ) from None
     if not is_known:
         raise InvalidArgumentError(f"{file} was written by a newer eventsink. Upgrade eventsink.")
     session = memory_backend().session(session_id)

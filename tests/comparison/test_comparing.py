@@ -216,6 +216,7 @@ def test_a_fixture_loads_byte_for_byte_however_it_was_saved(fixture, save):
         (lambda data: data.partition(b"\n")[2], es.InvalidArgumentError, "not a session"),
         (lambda data: data.decode().encode("utf-16"), es.InvalidArgumentError, "UTF-8"),
         (lambda data: data.replace(b'":"', b'": "'), es.DamagedLogError, "line 2: .* edited or reformatted"),
+        (b"<<<<<<< HEAD\n".__add__, es.InvalidArgumentError, "begins with '<<<<<<< HEAD"),
         (lambda data: b"", es.InvalidArgumentError, "not a session"),
         (lambda data: data.replace(b'fixture": 1', b'fixture": 2'), es.InvalidArgumentError, "newer eventsink"),
     ],

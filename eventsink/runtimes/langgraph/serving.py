@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
 from langchain_core.language_models import BaseChatModel
@@ -23,6 +23,7 @@ from langgraph.types import interrupt
 
 from eventsink.events import Interrupt, Message, ToolCall, ToolResult
 from eventsink.events.values import Json
+from eventsink.recording.channel import Channel
 from eventsink.rerun.hosted import hosted_tools
 from eventsink.rerun.matching import Rerun
 from eventsink.runtimes.langgraph.callers import blocking_callback
@@ -32,9 +33,6 @@ from eventsink.runtimes.langgraph.messages import FORMAT, from_native, written_b
 from eventsink.runtimes.langgraph.pauses import questions_of
 from eventsink.runtimes.langgraph.recorded import GraphRecording, ToolQuestion
 from eventsink.runtimes.langgraph.runs import CallbackRun
-from eventsink.threads import in_thread
-
-T = TypeVar("T")
 
 _TOO_OLD = "Record the session again with EventSinkCallbackHandler, or name the tool in tools=[...]."
 
@@ -72,6 +70,7 @@ class ServingHandler(EventSinkCallbackHandler):
         super().__init__(rerun.sink, session_id=rerun.session_id)
         self._rerun, self._saver, self._graph_store = rerun, saver, graph_store
         self._may_wait = rerun.sink.internals.may_wait
+        self.without_blocking = Channel(rerun.session_id, rerun.sink).without_blocking
         self._asked: dict[str | None, ToolCall] = {}  # the models' calls by id, before middleware changes any
         self._first_in_step: dict[object, str] = {}
         self.recording = GraphRecording(rerun.recorded_events)
@@ -93,10 +92,6 @@ class ServingHandler(EventSinkCallbackHandler):
         if error := response.error:
             raise error
         return ChatResult(generations=[ChatGeneration(message=self.message(each)) for each in response.replies])
-
-    async def without_blocking(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Do work that uses the new session, on a thread unless that is in memory."""
-        return await in_thread(work, *arguments) if self._may_wait else work(*arguments)
 
     def pause(self) -> Interrupt | None:
         """Return the interrupt at which the new session waits, if any."""
