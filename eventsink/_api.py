@@ -115,6 +115,7 @@ from eventsink.index.search.hits import SearchResults as SearchResults
 from eventsink.projections.meta import SessionMeta as SessionMeta
 from eventsink.projections.tool_calls import OpenToolCall as OpenToolCall
 from eventsink.projections.usage_limits import UsageLimit as UsageLimit
+from eventsink.recording.abilities import Abilities as Abilities
 from eventsink.recording.items import Codec as Codec
 from eventsink.recording.recorder import RunRecorder as RunRecorder
 from eventsink.recording.requests import RunningRequest as RunningRequest

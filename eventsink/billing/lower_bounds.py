@@ -10,6 +10,7 @@ from eventsink.billing.bill import Response
 from eventsink.events.provider_usage.common import NOT_INCLUDED, NOT_KNOWN, UNREPORTED
 from eventsink.events.usage import COUNTS
 from eventsink.events.usage_reading import BROKE_OFF, EARLY_COUNT, NO_ANSWER, NOT_RECORDED
+from eventsink.events.values import Json, format_decimal
 
 NO_COUNTS, OTHER = "no_counts", "other"
 
@@ -66,6 +67,11 @@ class LowerBounds:
     cost_usd: Decimal
     reason: str
     advice: str
+
+    def to_json(self) -> Json:
+        """Return the fields as JSON values, with the dollars as a decimal string."""
+        figures = {"cause": self.cause, "requests": self.requests, "cost_usd": format_decimal(self.cost_usd)}
+        return figures | {"reason": self.reason, "advice": self.advice}
 
 
 def lower_bounds(cause: str, requests: int, cost_usd: Decimal) -> LowerBounds:

@@ -19,7 +19,6 @@ from eventsink.billing.unitemised import UnitemisedSpend
 from eventsink.billing.windows import CurrentWindow
 from eventsink.disk.filesystem import PathLike
 from eventsink.errors import InvalidArgumentError
-from eventsink.events.report_json import report_json
 from eventsink.events.values import EXACT, Json, format_decimal
 from eventsink.index.listing import SessionFilter
 from eventsink.index.scope import ANY_NAME, Days, Patterns, parse_period
@@ -166,7 +165,7 @@ class CostReport:
             "cache": self.cache.to_json(),
             "unpriced_models": self.unpriced_models,
             "unpriced": list(map(asdict, self.unpriced)),
-            "lower_bounds": list(map(report_json, self.lower_bounds)),
+            "lower_bounds": [each.to_json() for each in self.lower_bounds],
             "unitemised": [spend.to_json() for spend in self.unitemised],
             "unitemised_usd": format_decimal(self.unitemised_usd),
             "inherited": self.inherited.to_json(),

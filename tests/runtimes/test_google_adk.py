@@ -57,6 +57,10 @@ def outcomes(store):
     return sorted(call.outcome for call in ToolAudit(store).calls())
 
 
+def test_the_service_declares_what_the_adapter_does(adk):
+    assert adk.ABILITIES == GoogleAdkService.ABILITIES
+
+
 def test_events_come_back_as_adk_made_them(adk, service, api):
     from google.genai.types import Part, UserContent
 

@@ -43,6 +43,12 @@ def manager_of_clerk(service):
     return replace(service, needs_approval=False).agent(tools=[clerk])
 
 
+def test_the_service_declares_what_the_adapter_does():
+    from eventsink.runtimes.strands import ABILITIES
+
+    assert ABILITIES == StrandsService.ABILITIES
+
+
 def test_a_new_agent_gets_the_messages_and_state_and_nothing_is_stored_twice(store, api, service):
     from strands.agent.conversation_manager import SlidingWindowConversationManager as Window
 

@@ -1,6 +1,7 @@
 """This package records and resumes runs of the Claude Agent SDK."""
 
 from eventsink.extras import require, require_names
+from eventsink.recording.abilities import Abilities
 
 require("claude_agent_sdk", extra="claude-agent-sdk")
 require_names(
@@ -11,4 +12,6 @@ require_names(
 
 from eventsink.runtimes.claude_agent_sdk.store import EventSinkSessionStore  # noqa: E402
 
-__all__ = ["EventSinkSessionStore"]
+ABILITIES = Abilities(stops_requests=False)  # the CLI asks no hook before a retry, or before a tool's own requests
+
+__all__ = ["ABILITIES", "EventSinkSessionStore"]

@@ -1,6 +1,7 @@
 """This package records, resumes and reruns agents of Google's Agent Development Kit."""
 
 from eventsink.extras import require, require_names
+from eventsink.recording.abilities import Abilities
 
 require("google.adk", extra="google-adk")
 require_names(
@@ -18,4 +19,6 @@ from eventsink.runtimes.google_adk.plugin import EventSinkPlugin  # noqa: E402
 from eventsink.runtimes.google_adk.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.google_adk.sessions import EventSinkSessionService  # noqa: E402
 
-__all__ = ["EventSinkPlugin", "EventSinkSessionService", "confirmation", "pending_confirmations", "rerun"]
+__all__ = ["ABILITIES", "EventSinkPlugin", "EventSinkSessionService", "confirmation", "pending_confirmations", "rerun"]
+
+ABILITIES = Abilities()

@@ -17,9 +17,12 @@ require_names(
 )
 require_names("langchain-core", "langchain_core.callbacks.manager:_ahandle_event_for_handler(getattr)")
 
+from eventsink.recording.abilities import Abilities  # noqa: E402
 from eventsink.runtimes.langgraph.handler import EventSinkCallbackHandler  # noqa: E402
 from eventsink.runtimes.langgraph.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.langgraph.saver import EventSinkSaver  # noqa: E402
 from eventsink.runtimes.langgraph.tools import ToolAlreadyStartedError  # noqa: E402
 
-__all__ = ["EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError", "rerun"]
+ABILITIES = Abilities()
+
+__all__ = ["ABILITIES", "EventSinkCallbackHandler", "EventSinkSaver", "ToolAlreadyStartedError", "rerun"]

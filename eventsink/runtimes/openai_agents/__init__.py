@@ -27,8 +27,11 @@ require_names(
     "agents.usage:_response_usage_to_usage",
 )
 
+from eventsink.recording.abilities import Abilities  # noqa: E402
 from eventsink.runtimes.openai_agents.hooks import subagent_hooks  # noqa: E402
 from eventsink.runtimes.openai_agents.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.openai_agents.session import EventSinkSession  # noqa: E402
 
-__all__ = ["EventSinkSession", "rerun", "subagent_hooks"]
+ABILITIES = Abilities()  # with `session.run` or `session.run_streamed`
+
+__all__ = ["ABILITIES", "EventSinkSession", "rerun", "subagent_hooks"]

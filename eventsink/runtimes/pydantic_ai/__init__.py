@@ -1,6 +1,7 @@
 """This package records, resumes and reruns runs of Pydantic AI."""
 
 from eventsink.extras import require
+from eventsink.recording.abilities import Abilities
 
 require("pydantic_ai", extra="pydantic-ai")
 
@@ -8,4 +9,6 @@ from eventsink.runtimes.pydantic_ai.capability import EventSinkCapability  # noq
 from eventsink.runtimes.pydantic_ai.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.pydantic_ai.store import EventSinkConversationStore  # noqa: E402
 
-__all__ = ["EventSinkCapability", "EventSinkConversationStore", "rerun"]
+__all__ = ["ABILITIES", "EventSinkCapability", "EventSinkConversationStore", "rerun"]
+
+ABILITIES = Abilities()

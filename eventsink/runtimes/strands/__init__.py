@@ -1,6 +1,7 @@
 """This package records, resumes and reruns agents of Strands."""
 
 from eventsink.extras import require, require_names
+from eventsink.recording.abilities import Abilities
 
 require("strands", extra="strands")
 require_names(
@@ -15,4 +16,6 @@ from eventsink.runtimes.strands.hooks import EventSinkSubagent  # noqa: E402
 from eventsink.runtimes.strands.rerunning import rerun  # noqa: E402
 from eventsink.runtimes.strands.session import EventSinkSessionManager  # noqa: E402
 
-__all__ = ["EventSinkSessionManager", "EventSinkSubagent", "rerun"]
+__all__ = ["ABILITIES", "EventSinkSessionManager", "EventSinkSubagent", "rerun"]
+
+ABILITIES = Abilities()

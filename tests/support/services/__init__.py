@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import pytest
 from ledger_api import Reply
 
+from eventsink import Abilities
 from eventsink.recording.failures import causes
 
 INSTRUCTIONS = "You are the clerk of a quokka sanctuary."
@@ -20,17 +21,6 @@ DESCRIPTION = "Send a customer's money back by wombat post."
 TEMPERATURE = 0.25
 PHONE = "555-0199"
 REFUND = Reply(calls=({"phone": PHONE},))
-
-
-@dataclass(frozen=True)
-class Abilities:
-    """These say which of `RunRecorder`'s guarantees an adapter gives. They are the columns of the manual's table."""
-
-    records_before_sending: bool = True
-    sees_partial_responses: bool = True
-    stops_requests: bool = True
-    stops_tools: bool = True
-    resumes: bool = True
 
 
 @dataclass
@@ -45,7 +35,7 @@ class Service:
     """
 
     PROGRAM: ClassVar[str]
-    ABILITIES: ClassVar[Abilities] = Abilities()
+    ABILITIES: ClassVar[Abilities]
     APIS: ClassVar[tuple[str, ...]]
     SESSION_ID: ClassVar[str] = "ticket"
     ALWAYS_STREAMS: ClassVar[bool] = False

@@ -10,8 +10,8 @@ from claude_api import isolated
 from ledger_api import MODELS
 
 from eventsink import EventStore
-from eventsink.runtimes.claude_agent_sdk import EventSinkSessionStore
-from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Abilities, Service
+from eventsink.runtimes.claude_agent_sdk import ABILITIES, EventSinkSessionStore
+from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 REFUND = "mcp__shop__refund"
 
@@ -36,8 +36,7 @@ class EarlierLoad(EventSinkSessionStore):
 
 
 class ClaudeAgentSdkService(Service):
-    PROGRAM, APIS = "claude-agent-sdk", ("anthropic",)
-    ABILITIES = Abilities(stops_requests=False)  # the CLI asks no hook before a retry or a tool's own requests
+    PROGRAM, ABILITIES, APIS = "claude-agent-sdk", ABILITIES, ("anthropic",)
     SESSION_ID, ALWAYS_STREAMS, STARTS_A_PROCESS = "0b9c1f0e-6f6b-4d55-9d0a-3f4f4b1f2a10", True, True
 
     async def turn(self, prompt, *, stream=False, on_text=None):

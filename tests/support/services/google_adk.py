@@ -4,6 +4,7 @@ from contextlib import aclosing
 
 from ledger_api import MODELS
 
+from eventsink import Abilities
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 OWNER = {"app_name": "support", "user_id": "ada"}
@@ -48,7 +49,7 @@ def runner_of(agent, sessions, **options):
 
 
 class GoogleAdkService(Service):
-    PROGRAM, APIS = "google-adk", ("gemini",)
+    PROGRAM, ABILITIES, APIS = "google-adk", Abilities(), ("gemini",)
     IS_SLOW = True
 
     def sessions(self, **options):

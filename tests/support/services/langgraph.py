@@ -9,12 +9,12 @@ from langchain_core.messages import AIMessageChunk
 from langchain_core.tools import StructuredTool
 from langgraph.types import Command
 
-from eventsink.runtimes.langgraph import EventSinkCallbackHandler, EventSinkSaver
+from eventsink.runtimes.langgraph import ABILITIES, EventSinkCallbackHandler, EventSinkSaver
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 
 class LangGraphService(Service):
-    PROGRAM, APIS = "langgraph", ("openai", "openai-responses", "anthropic")
+    PROGRAM, ABILITIES, APIS = "langgraph", ABILITIES, ("openai", "openai-responses", "anthropic")
 
     async def turn(self, prompt, *, stream=False, on_text=None):
         agent, given = self._agent(), {"messages": [("user", prompt)]}

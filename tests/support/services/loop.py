@@ -8,7 +8,7 @@ import openai
 from google import genai
 from ledger_api import MODELS
 
-from eventsink.runtimes.loop import EventSinkRecorder
+from eventsink.runtimes.loop import ABILITIES, EventSinkRecorder
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 SCHEMA = {"type": "object", "properties": {"phone": {"type": "string"}}, "required": ["phone"]}
@@ -119,7 +119,7 @@ CLIENTS = {
 
 
 class LoopService(Service):
-    PROGRAM, APIS = "loop", tuple(CLIENTS)
+    PROGRAM, ABILITIES, APIS = "loop", ABILITIES, tuple(CLIENTS)
 
     async def turn(self, prompt, *, stream=False, on_text=None):
         recorder = self._recorder()

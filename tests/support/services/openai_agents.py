@@ -4,7 +4,7 @@ import agents
 from ledger_api import MODELS
 from openai import AsyncOpenAI
 
-from eventsink.runtimes.openai_agents import EventSinkSession
+from eventsink.runtimes.openai_agents import ABILITIES, EventSinkSession
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 agents.set_tracing_disabled(True)
@@ -13,7 +13,7 @@ MODEL_CLASSES = {"openai-responses": agents.OpenAIResponsesModel, "openai": agen
 
 
 class OpenAIAgentsService(Service):
-    PROGRAM, APIS = "openai-agents", tuple(MODEL_CLASSES)
+    PROGRAM, ABILITIES, APIS = "openai-agents", ABILITIES, tuple(MODEL_CLASSES)
 
     async def turn(self, prompt, *, stream=False, on_text=None):
         async with self._client() as client:

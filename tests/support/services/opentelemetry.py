@@ -19,12 +19,12 @@ from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from traced_agent import traced
 
-from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Abilities, Service
+from eventsink.runtimes.opentelemetry import ABILITIES
+from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 
 class OpenTelemetryService(Service):
-    PROGRAM, APIS = "opentelemetry", tuple(MODELS)
-    ABILITIES = Abilities(sees_partial_responses=False, stops_requests=False, stops_tools=False, resumes=False)
+    PROGRAM, ABILITIES, APIS = "opentelemetry", ABILITIES, tuple(MODELS)
     HISTORIES: ClassVar[dict] = {}  # spans cannot resume a run, so the service keeps its own messages
 
     async def turn(self, prompt, *, stream=False, on_text=None):

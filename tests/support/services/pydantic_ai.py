@@ -15,7 +15,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from eventsink.runtimes.pydantic_ai import EventSinkCapability
+from eventsink.runtimes.pydantic_ai import ABILITIES, EventSinkCapability
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 pydantic_ai.BANNER_ENABLED = False  # and with it, the check for updates
@@ -44,7 +44,7 @@ def text_of(event):
 
 
 class PydanticAIService(Service):
-    PROGRAM, APIS = "pydantic-ai", ("anthropic", "openai", "openai-responses", "gemini")
+    PROGRAM, ABILITIES, APIS = "pydantic-ai", ABILITIES, ("anthropic", "openai", "openai-responses", "gemini")
 
     def agent(self, **options):
         def refund(phone: str):

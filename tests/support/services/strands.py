@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 from ledger_api import MODELS
 
+from eventsink import Abilities
 from services import DESCRIPTION, INSTRUCTIONS, TEMPERATURE, Service
 
 
@@ -30,7 +31,7 @@ def answers(interrupts, response="yes"):
 
 
 class StrandsService(Service):
-    PROGRAM, APIS = "strands", ("anthropic", "openai", "openai-responses", "gemini")
+    PROGRAM, ABILITIES, APIS = "strands", Abilities(), ("anthropic", "openai", "openai-responses", "gemini")
     ALWAYS_STREAMS = True
 
     def manager(self, **options):
