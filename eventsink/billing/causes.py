@@ -34,7 +34,7 @@ _NO_CURE = "Only the provider's own records have this cost."
 
 # Each cause's name in a report, and its advice.
 _ADVICE = {
-    NO_MODEL: ("no_model", "Name the model when you record, in the usage or in the session."),
+    NO_MODEL: ("no_model", "Name the model if you record it yourself. An import has only what its program wrote."),
     UNLISTED_MODEL: ("unlisted_model", _UPGRADE + _REPRICE),
     UNLISTED_PROVIDER: (
         "unlisted_provider",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from eventsink.cli.common import (
     AsJson,
@@ -49,7 +50,7 @@ def pack(
     if as_json:
         print_json(report.to_json())
     else:
-        saving = f", from {report.bytes_before:,} to {report.bytes_after:,} bytes" if report.packed else ""
+        saving = f", from {decimal(report.bytes_before)} to {decimal(report.bytes_after)}" if report.packed else ""
         others = len(chosen) - len(report.packed) - len(report.in_use) - len(report.failed)
         rest = f"; {others:,} already packed{'' if age is None else ' or too new'}" if others else ""
         say(f"Packed {plural(len(report.packed), 'session')}{saving}{rest}.")

@@ -9,6 +9,7 @@ from typing import Literal
 
 from eventsink.errors import (
     DamagedLogError,
+    InvalidArgumentError,
     Location,
     SessionNotFoundError,
     StorageError,
@@ -131,6 +132,8 @@ def sessions_to_verify(backend: Backend, seals: Iterable[Seal]) -> dict[StoredSe
     """Return the sessions that exist and those that a seal says should, each with its seals."""
     sessions: dict[StoredSession, list[Seal]] = {session: [] for session in chosen_sessions(backend)}
     for each in seals:
+        if isinstance(each, str):
+            raise InvalidArgumentError("verify takes seals. To check one session, call store.session(id).verify().")
         sessions.setdefault(backend.session(each.session_id), []).append(each)
     return sessions
 

@@ -1,6 +1,7 @@
 """The `pack` command, `import --pack`, and the other commands on packed sessions."""
 
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -36,7 +37,7 @@ def test_pack_chooses_by_name_and_age_and_says_what_it_left(store, root, cli):
     assert json.loads(cli("pack", "--older-than", "1d", "--json").stdout)["packed"] == [SESSION]
     with store.resume("s"):
         assert "s was not packed: it is in use" in cli("pack", "s", status=1).stderr
-    assert cli("pack").stdout.endswith("bytes; 1 already packed.\n")
+    assert re.search(r"from [\d.]+ \w+ to [\d.]+ \w+; 1 already packed.\n", cli("pack").stdout)
     assert "apples" in cli("show", "s").stdout
     assert is_packed(store)
 
