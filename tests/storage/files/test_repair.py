@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import eventsink as es
 from eventsink.disk.filesystem import read_file, write_all
+from eventsink.errors import InvalidArgumentError
 from eventsink.testing import MemoryFileSystem
 
 
@@ -285,3 +286,8 @@ def test_seal_files_can_be_appended_to_and_must_hold_seals(store, cli, tmp_path)
     for text in ("", '{"session_id":"s"}', "nonsense"):
         seals.write_text(text)
         assert "eventsink seal > FILE" in cli("verify", "--seal", seals, status=2).stderr
+
+
+def test_a_session_id_in_place_of_seals_is_explained(store):
+    with pytest.raises(InvalidArgumentError, match=r"store.session\(id\).verify"):
+        store.verify("s")
