@@ -100,6 +100,14 @@ class SessionCharges:
     def all(self) -> Iterator[Charge]:
         return self._sums.charges(self._default_tags)
 
+    def best_state(self, session_id: str) -> SessionState:
+        """Return the `state`, or while the log cannot be read an empty one with the tags that are known."""
+        if self.state:
+            return self.state
+        state = empty_state(session_id)
+        state.meta.tags = dict(self._default_tags)
+        return state
+
     def read_on(self, log: LogReader) -> list[Charge]:
         """Read what is new in the log, and return the difference that it makes. If this raises, `all` is as it was."""
         state = self.state or (load_state(log) if self._cursor.position.seq else empty_state(log.session.id))

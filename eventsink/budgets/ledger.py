@@ -32,7 +32,6 @@ from eventsink.session import background
 from eventsink.session.lineage import with_successors
 from eventsink.session.many import SkippedSession, skip
 from eventsink.session.pool import PricedWriters
-from eventsink.session.state import empty_state
 from eventsink.session.uncounted import UncountedFinder, UncountedSpend
 from eventsink.storage.chain import Position
 from eventsink.storage.ids import session_key
@@ -116,9 +115,9 @@ class Ledger:
         """Return the tags that a session's next response gets, unless it has its own."""
         key = session_key(session_id)
         with self.mutex:
-            self._change(lambda: self._state_of(key))
-            holder = self._backlogs.get(key) or self._unpacked.get(key)
-            return dict(holder.state.meta.tags) if holder and holder.state else {}
+            self._change(lambda: self._unpack(key))
+            backlog = self._backlogs.get(key)
+            return dict((backlog.state if backlog else self._state_of(session_id)).meta.tags)
 
     def charged_tags(self, session_id: str) -> list[Mapping[str, str]]:
         """Return the tags that a session's responses have."""
@@ -211,20 +210,22 @@ class Ledger:
             charges = SessionCharges.unpack(self._packed.pop(key), self._versions.get(key))
         else:
             charges = self._unpacked.pop(key) if key in self._unpacked else SessionCharges()
-        self._versions[key] = session.version() or Version()
         self._to_read.discard(key)
+        version = Version()
         try:
+            version = session.version() or version
             with session.read() as log:
                 difference = charges.read_on(log)
-            self._unpacked[key] = charges
+            self._unpacked[key], self._versions[key] = charges, version
         except StorageUnavailableError as error:  # what was spent is still spent
             difference, self._unpacked[key], self._error = [], charges, str(error)
             self._to_read.add(key)
         except EventSinkError as error:
             difference = [charge.negated() for charge in charges.all()]
             if isinstance(error, SessionNotFoundError):
-                del self._versions[key]
+                self._versions.pop(key, None)
             else:
+                self._versions[key] = version
                 self._skipped[key] = earlier if earlier and earlier.error == str(error) else skip(session.id, error)
                 if not isinstance(error, DamagedLogError | UnsupportedFormatError):
                     self._to_read.add(key)  # the cause may pass without any change to the session
@@ -238,14 +239,17 @@ class Ledger:
         self._latest_packed = max(self._latest_packed, max(charges.times, default=-sys.maxsize))
         return charges.pack()
 
-    def _state_of(self, key: str) -> SessionState | None:
+    def _unpack(self, key: str) -> None:
         if key in self._packed:
             self._read(key)
-        return charges.state if (charges := self._unpacked.get(key)) else None
+
+    def _state_of(self, session_id: str) -> SessionState:
+        return self._unpacked.get(session_key(session_id), SessionCharges()).best_state(session_id)
 
     def _read_backlog(self, session_id: str, batches: list[QueuedBatch]) -> tuple[str, BacklogCharges]:
         session = self._backend.session(session_id)
-        state, backlog = self._state_of(session.key) or empty_state(session_id), self._backlogs.get(session.key)
+        self._unpack(session.key)
+        state, backlog = self._state_of(session_id), self._backlogs.get(session.key)
         if not (backlog and backlog.leads_to(state, batches)):
             backlog = BacklogCharges(session, state, self._prices)
         if backlog.read_on(batches):

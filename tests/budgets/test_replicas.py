@@ -34,6 +34,21 @@ def test_in_an_outage_a_budget_is_undecided_until_the_backlog_takes_it_over(stor
         assert standing(budget) == ("over", "11", False)
 
 
+def test_an_idle_session_that_resumes_in_an_outage_keeps_its_tags_and_counts_once(store, stoppable):
+    with es.SessionPersistenceSink(store) as sink:
+        sink.bus.emit("s", es.SessionStarted(tags=ACME), spend(6))
+    with es.SessionPersistenceSink(store) as sink, es.Budget(store, sink.bus, 10, enforce=True, tags=ACME) as budget:
+        assert standing(budget) == ("within", "6", False)
+
+        stoppable.stop()
+        sink.bus.emit("s", es.Usage(model="gpt-4o", input_tokens=2_000_000))
+        during = standing(budget), is_refused(sink)
+
+        stoppable.start()
+        sink.flush()
+        assert (standing(budget), during) == (("over", "11", False), (("over", "11", True), True))
+
+
 @each_kind
 def test_a_budget_that_is_made_in_an_outage_can_refuse_until_the_server_is_back(store, stoppable, emit, kind):
     emit("s", spend(6, tags=ACME))
