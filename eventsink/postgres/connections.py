@@ -107,8 +107,7 @@ class Connections:
         self._is_silent = self._is_trimming = False
 
     def take(self) -> Connection:
-        if self._is_silent:
-            raise NoAnswerError("the server has stopped answering")
+        self._refuse_if_silent()
         if not self._turns.acquire(timeout=self._timeout):
             raise psycopg.OperationalError(
                 f"all {self._size} connection(s) of the pool were busy for {self._timeout:g} seconds (see pool_size)"
@@ -149,28 +148,40 @@ class Connections:
         with self._mutex:
             self._is_silent = self._is_silent or background.start_thread(self._probe, "eventsink-probe")
 
+    def _refuse_if_silent(self) -> None:
+        if self._is_silent:  # this is no news of silence, which would undo a probe that has just been answered
+            raise psycopg.OperationalError("the server has stopped answering")
+
     def _lend(self) -> Connection:
         """Lend an idle connection or a new one. Threads connect in turn, and take one that comes back meanwhile."""
         deadline = time.monotonic() + self._timeout
         while True:
+            self._refuse_if_silent()
             with self._mutex:
                 if self._idle:
                     self._lent.add(connection := self._idle.pop())
                     return connection
             if self._connecting.acquire(timeout=_CONNECT_POLL_SECONDS):
                 try:
-                    if not self._idle:
+                    if not (self._idle or self._is_silent):
                         self._lent.add(connection := self.open_alone())
                         return connection
                 except psycopg.Error as error:
+                    if is_silence(error):
+                        self.note_silence()  # before the next thread gets its turn to connect
+                        raise
                     # If the server only has no room for more connections, one of those that are lent will do.
-                    if is_silence(error) or time.monotonic() > deadline or not (self._lent or self._idle):
+                    if time.monotonic() > deadline or self._is_empty():
                         raise
                     time.sleep(_CONNECT_POLL_SECONDS)
                 finally:
                     self._connecting.release()
-            elif time.monotonic() > deadline:
-                raise NoAnswerError(f"the server did not answer within {self._timeout:g} seconds")
+            elif time.monotonic() > deadline:  # only the thread that is connecting can tell whether it is silence
+                raise psycopg.OperationalError(f"no connection could be made within {self._timeout:g} seconds")
+
+    def _is_empty(self) -> bool:
+        with self._mutex:
+            return not (self._lent or self._idle)
 
     def _keep(self, connection: Connection) -> None:
         connection.idle_since = time.monotonic()
@@ -197,7 +208,8 @@ class Connections:
     def _probe(self) -> None:
         while not self.answers():
             time.sleep(_PROBE_SECONDS)
-        self._is_silent = False
+        with self._mutex:  # `note_silence` may not have set it yet
+            self._is_silent = False
 
 
 def is_silence(error: psycopg.Error) -> bool:

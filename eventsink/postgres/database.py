@@ -114,12 +114,14 @@ class Database:
                 return connection, work(connection)
             except BaseException as error:
                 was_lost = connection is not None and connection.closed
-                if connection:
-                    self.connections.give_back(connection)
-                if not isinstance(error, psycopg.Error):
-                    raise
-                if not (was_lost and may_retry) or is_silence(error):
-                    raise self._failure(error) from None
+                try:  # silence is noted first, or a thread that waits for this connection would wait for the server too
+                    if not isinstance(error, psycopg.Error):
+                        raise
+                    if not (was_lost and may_retry) or is_silence(error):
+                        raise self._failure(error) from None
+                finally:
+                    if connection:
+                        self.connections.give_back(connection)
                 may_retry = False
 
     def _failure(self, error: psycopg.Error) -> StorageError:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -16,7 +17,8 @@ import eventsink as es
 from eventsink import delivery
 from eventsink.postgres import notifications
 from eventsink.postgres.address import Address
-from eventsink.postgres.connections import Connections
+from eventsink.postgres.connections import Connections, is_silence
+from eventsink.session import background
 
 
 @pytest.fixture
@@ -275,6 +277,45 @@ def test_threads_share_the_few_connections_that_the_server_allows(postgres):
 
     with ThreadPoolExecutor(8) as threads:
         assert len(set(threads.map(ask, range(16)))) <= 2
+
+
+def test_a_probe_that_is_answered_at_once_leaves_the_pool_usable(postgres, monkeypatch):
+    def start_and_fall_behind(target, name):
+        (thread := threading.Thread(target=target, daemon=True)).start()
+        thread.join(0.5)
+        return True
+
+    connections = Connections(Address.parse(postgres.url()).conninfo, 1, 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(background, "start_thread", start_and_fall_behind)
+        connections.note_silence()
+
+    eventually(lambda: not connections._is_silent)
+    connections.take().close()
+
+
+def test_threads_that_wait_for_a_connection_do_not_wait_for_a_silent_server_in_turn(network, postgres):
+    database = es.EventStore(network.through(postgres.url(pool_size=1, timeout=2))).internals.backend.database
+    database.run("SELECT 1")
+    network.flowing.clear()
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(database.run, "SELECT 1")
+        eventually(lambda: database.connections._lent)
+        time.sleep(1.2)  # so that the second is still waiting for its turn when the first gives up
+        with pytest.raises(es.StorageUnavailableError, match="has stopped answering"):
+            database.run("SELECT 1")
+
+    assert "did not answer within 2 seconds" in str(first.exception())
+
+
+def test_a_server_without_room_is_not_taken_for_a_silent_one(postgres):
+    postgres.sql(f"CREATE ROLE single LOGIN PASSWORD '{PASSWORD}' CONNECTION LIMIT 1")
+    connections = Connections(Address.parse(postgres.url(user="single")).conninfo, 8, 0.3)
+    with closing(connections.take()), ThreadPoolExecutor(7) as threads:
+        errors = [each.exception() for each in [threads.submit(connections.take) for _ in range(7)]]
+
+    assert all(errors)
+    assert not any(map(is_silence, errors))
 
 
 def test_an_unused_pool_leaves_no_connection_and_no_thread(postgres, monkeypatch):
