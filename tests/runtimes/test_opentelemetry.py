@@ -1,16 +1,19 @@
 import asyncio
 import gc
 import json
+import socket
 import weakref
 from decimal import Decimal
 
 import pytest
 from helpers import TESTS
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from opentelemetry.sdk.trace import SpanLimits
 from pydantic import BaseModel
 from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
+    ModelAPIError,
     ModelHTTPError,
     ModelResponse,
     ModelRetry,
@@ -19,6 +22,8 @@ from pydantic_ai import (
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 from traced_agent import agent_on, call, run, scripted, traced
 
 import eventsink as es
@@ -281,6 +286,29 @@ def test_a_failed_request_keeps_its_error_and_is_free_only_if_it_was_refused(sto
         text,
     )
     assert (store.costs().total.requests, store.costs().complete) == (status == "error", status == "refused")
+
+
+def test_a_refused_connection_is_free(store, quiet):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    client = AsyncOpenAI(
+        base_url=url, api_key="none", max_retries=0, http_client=DefaultAsyncHttpxClient(trust_env=False)
+    )
+    with pytest.raises(ModelAPIError):
+        run(agent_on(traced(store), OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client))), "go")
+
+    assert [each.finished.status for each in store.session("s").requests()] == ["refused"]
+    assert (store.costs().total.requests, store.costs().complete) == (0, True)
+
+
+@pytest.mark.parametrize(("link", "status"), [("__cause__", "refused"), ("__context__", "error")])
+def test_a_refused_connection_counts_only_as_the_cause_of_an_error(store, quiet, link, status):
+    setattr(error := TimeoutError("slow"), link, ConnectionRefusedError("an earlier attempt"))
+    tracer, given = traced(store).get_tracer("test"), {"gen_ai.operation.name": "chat", "session.id": "s"}
+    with pytest.raises(TimeoutError), tracer.start_as_current_span("chat", attributes=given):
+        raise error
+
+    assert [each.finished.status for each in store.session("s").requests()] == [status]
 
 
 def test_each_attempt_of_a_fallback_is_a_request(store, quiet):

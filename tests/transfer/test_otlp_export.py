@@ -342,6 +342,26 @@ def test_taking_an_export_in_again_gives_the_same_totals_in_any_order(
             assert (b"SECRET result" in all_bytes(copy)) == text
 
 
+def test_deleting_the_text_keeps_the_exact_bill_of_an_export_that_is_in_the_spool(
+    store, emit, send, collector, new_root
+):
+    chat(emit)
+    emit("s", ev.Usage(cost_usd="0.123", ts=at(7), **MODEL), ev.UsageCorrection(usage_uuid="u", output_tokens=-2))
+    emit("s", ev.SessionFinished())
+    send(text=True)
+    [(_, _, body)] = collector.requests
+    with EventStore(new_root()) as copy:
+        with SessionPersistenceSink(copy) as sink:
+            sink.bus.emit("s", ev.Message(role="user", content="earlier"))
+        TraceFiler(copy).take(read_spans(body, is_json=False)[0])
+        copy.delete("s", keep_usage=True)
+        take_in(copy, b"")
+        assert copy.costs().total == store.costs().total
+        assert not [word for word in (b"prompt", b"note", b"reply", b"result") if b"SECRET " + word in all_bytes(copy)]
+        take_in(copy, body)
+        assert copy.costs().total == store.costs().total
+
+
 def test_an_export_changes_neither_its_own_store_nor_a_copy_that_was_deleted(store, emit, send, collector, new_root):
     chat(emit)
     send(text=True)

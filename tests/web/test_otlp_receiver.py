@@ -16,7 +16,9 @@ from helpers import eventually
 from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from otlp_spans import CAPTURES, billed, body_of, captured, emitted, file_after, ids, send, story, waiting
 from roots import all_bytes, root_of
 
@@ -199,6 +201,20 @@ def test_deleting_the_text_keeps_the_bill_of_spooled_spans(store):
     file_after(filer)
     assert billed(store) == [1000] * 6
     assert b"words of" not in all_bytes(store)
+
+
+def test_a_refused_request_stays_free_when_its_text_is_deleted_in_the_spool(store):
+    provider, exporter, filer = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter(), TraceFiler(store)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    given = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o", "session.id": "chat"}
+    with pytest.raises(RuntimeError), provider.get_tracer("test").start_as_current_span("chat", attributes=given):
+        raise RuntimeError("Error code: 429 - slow down")
+    send(filer, emitted("chat"))
+    file_after(filer)
+    send(filer, exporter.get_finished_spans())
+    store.delete("chat", keep_usage=True)
+    file_after(filer)
+    assert (billed(store), store.costs().complete, waiting(store)) == ([1000] * 3, True, [])
 
 
 def json_span(span_id, **more):

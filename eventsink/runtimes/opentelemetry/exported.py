@@ -20,7 +20,8 @@ from eventsink.events.values import Json, hash_arguments
 from eventsink.formats.common.openai_chat import parsed_arguments
 from eventsink.recording.channel import Channel
 from eventsink.runtimes.opentelemetry import messages, spans
-from eventsink.session.deletion import spend_only
+from eventsink.runtimes.opentelemetry.emitters.content import fields_of
+from eventsink.session.deletion import spend_only, without_text
 from eventsink.sink import SessionPersistenceSink
 from eventsink.transfer.otlp import attributes as names
 
@@ -29,6 +30,15 @@ _ANSWERED = ("ok", "error", "rejected", "interrupted")
 
 def is_exported(attributes: Mapping[str, Any]) -> bool:
     return names.LOG_ID in attributes
+
+
+def bill_attributes(attributes: Mapping[str, Any]) -> Json:
+    """Return the attributes by which an exported span is known and billed, without their text."""
+    if not is_exported(attributes):
+        return {}
+    records = {name: fields_of(attributes[name]) for name in (names.USAGE, names.CORRECTION) if name in attributes}
+    bill = {name: json.dumps(without_text(record)) for name, record in records.items()}
+    return bill | {names.LOG_ID: attributes[names.LOG_ID]}
 
 
 def record_exported(sink: SessionPersistenceSink, exported: Iterable[ReadableSpan]) -> None:

@@ -14,14 +14,12 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from eventsink.diagnostics import warn
-from eventsink.errors import EventSinkError, SessionDeletedError
 from eventsink.events import SideEffect
 from eventsink.recording.channel import Target, as_sink
 from eventsink.recording.items import Codec
 from eventsink.recording.recorder import RunRecorder
-from eventsink.recording.step import Step
 from eventsink.recording.tags import checked_tags, tagged_only
-from eventsink.runtimes.opentelemetry import duplicates, emitters, messages, spans, usage
+from eventsink.runtimes.opentelemetry import duplicates, emitters, messages, spans, usage, writes
 from eventsink.runtimes.opentelemetry.emitters import ai_sdk, litellm
 from eventsink.runtimes.opentelemetry.request import SpanRequest
 from eventsink.runtimes.opentelemetry.run import SpanLane, SpanRun
@@ -119,15 +117,15 @@ class EventSinkSpanProcessor(SpanProcessor):
             self._end_summaries()
             self._sink.close() if self._owns_sink else self._sink.flush()
 
-    def _store(self, run: SpanRun, failure: str, work: Callable[..., None], *arguments: Any) -> None:
-        """Call `work` with the run and `arguments`, and log `failure` if it raises.
+    def _store(self, run: SpanRun, failure: str, write: writes.RunWrite) -> None:
+        """Call `write` with the run, and log `failure` if it raises.
 
         A processor cannot await, so on an event loop the wait for a server is left to another thread.
         """
 
         def logged() -> None:
             with _logging_errors(failure):
-                work(run, *arguments)
+                write(run)
 
         may_block = self._sink.store.internals.backend.folder is not None or not is_on_event_loop()
         self._sink.internals.deferred.add(run.recorder.session_id, logged, may_block=may_block)
@@ -151,12 +149,12 @@ class EventSinkSpanProcessor(SpanProcessor):
                     if not (opened.repeats_a_request or opened.covers_a_request or self._responses.is_repeated(span)):
                         opened.cover()
                         opened.request = SpanRequest(run.lane.history)
-                        self._store(run, _NO_START, start_request, opened.request, span)
+                        self._store(run, _NO_START, writes.StartRequest(opened.request, span))
                 elif operation == TOOL and spans.name_in(span, "tool.name") and not _precedes_its_call(opened, span):
                     opened.call_id = _call_id(span)
-                    self._store(run, _NO_START, in_step, run.tool_start, span, opened.call_id)
+                    self._store(run, _NO_START, writes.StartTool(span, opened.call_id))
                 elif operation == AGENT and outer is None:
-                    self._store(run, _NO_START, in_step, Step.resume)
+                    self._store(run, _NO_START, writes.StartRun())
 
     def _outer(self, opened: OpenSpan, span: ReadableSpan, named_inside: str | None = None) -> OpenSpan | None:
         """Return the nearest span around this one that is placed, or can be by now."""
@@ -194,13 +192,13 @@ class EventSinkSpanProcessor(SpanProcessor):
             if operation == AGENT:
                 if not opened.has_requests and any(usage.counts(span)):
                     self._warn_of_unread(opened, span)
-                self._store(run, _NO_END, in_step, run.end, *ended)
+                self._store(run, _NO_END, writes.EndRun(span, ended.outcome))
             elif operation != TOOL:
                 self._end_of_request(opened, run, ended)
             elif opened.outer and _precedes_its_call(opened, span):
                 opened.outer.tools.append(ended)
             else:
-                self._store(run, _NO_END, in_step, run.tool_end, span, opened.call_id or _call_id(span), ended.outcome)
+                self._store(run, _NO_END, writes.EndTool(span, opened.call_id or _call_id(span), ended.outcome))
 
     def _run_at_end(self, opened: OpenSpan, span: ReadableSpan) -> SpanRun:
         """Return the run of a span that has ended. Attributes that came late may have changed what it belongs to."""
@@ -227,17 +225,19 @@ class EventSinkSpanProcessor(SpanProcessor):
         if opened.outer and opened.kind == ATTEMPT:
             opened.outer.repeats.clear()  # the client's span for this attempt
         for each in repeats[:earlier]:
-            self._store(run, _NO_END, end_request, SpanRequest(run.lane.history), *each, False)
+            request = SpanRequest(run.lane.history)
+            self._store(run, _NO_END, writes.EndRequest(request, each.span, each.outcome, with_content=False))
         if self._responses.is_repeated(span):
             self._withdraw(opened, "another span reports this request")
         else:
-            self._store(run, _NO_END, end_request, opened.request or SpanRequest(run.lane.history), span, ended.outcome)
+            request = opened.request or SpanRequest(run.lane.history)
+            self._store(run, _NO_END, writes.EndRequest(request, span, ended.outcome))
         for tool in tools:
-            self._store(run, _NO_END, in_step, run.tool_end, tool.span, _call_id(tool.span), tool.outcome)
+            self._store(run, _NO_END, writes.EndTool(tool.span, _call_id(tool.span), tool.outcome))
 
     def _withdraw(self, opened: OpenSpan, reason: str) -> None:
         if opened.run and opened.request:
-            self._store(opened.run, "a request was not withdrawn", withdraw_request, opened.request, reason)
+            self._store(opened.run, "a request was not withdrawn", writes.WithdrawRequest(opened.request, reason))
         opened.request = None
 
     def _end_summaries(self) -> None:
@@ -270,38 +270,6 @@ class EventSinkSpanProcessor(SpanProcessor):
         return chosen or spans.name_in(span, "conversation.id") or opened.conversation_around()
 
 
-def in_step(run: SpanRun, work: Callable[..., None], *arguments: Any) -> None:
-    with run.recorder.step() as step:
-        work(step, *arguments)
-
-
-def start_request(run: SpanRun, request: SpanRequest, span: ReadableSpan) -> None:
-    with run.recorder.step() as step:
-        started = request.start(step, span)
-    request.running = started
-
-
-def withdraw_request(run: SpanRun, request: SpanRequest, reason: str) -> None:
-    if request.running:
-        with run.recorder.step() as step:
-            step.fail_request(request.running, reason, status="refused")
-
-
-def end_request(
-    run: SpanRun, request: SpanRequest, span: ReadableSpan, outcome: spans.SpanOutcome, with_content: bool = True
-) -> None:
-    """Record the end of a request. If its messages cannot be stored, it is still billed."""
-    try:
-        with run.recorder.step() as step:
-            run.request_end(step, request, span, outcome, with_content)
-    except SessionDeletedError:
-        raise
-    except Exception as error:
-        _log("a request's messages were not recorded", error)
-        with run.recorder.step() as step:
-            run.request_end(step, request, span, outcome, with_content=False)
-
-
 def _precedes_its_call(opened: OpenSpan, span: ReadableSpan) -> bool:
     """Return whether this is a tool span of the AI SDK's, inside a request whose reply is not known yet."""
     is_in_request = opened.outer and opened.outer.kind == "chat" and not opened.outer.has_ended
@@ -322,9 +290,4 @@ def _logging_errors(message: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _log(message, error)
-
-
-def _log(message: str, error: Exception) -> None:
-    # Only eventsink's own messages are known to hold no content.
-    warn(message, error=str(error) if isinstance(error, EventSinkError) else type(error).__name__)
+        writes.log_failure(message, error)

@@ -13,7 +13,7 @@ from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.opentelemetry import messages, spans
-from eventsink.runtimes.opentelemetry.history import SpanHistory
+from eventsink.runtimes.opentelemetry.history import SpanHistory, up_to_last_reply
 from eventsink.runtimes.opentelemetry.request import SpanRequest
 
 
@@ -89,9 +89,8 @@ class SpanRun:
         if waiting and status == "completed" and not is_cut:
             step.pause(waiting, "the run ended with calls waiting")
             status = "paused"
-        if (
-            step.internals.lane["agent_id"] is None
-        ):  # `step.finish` would fail the requests whose spans outlive this one
+        # `step.finish` would fail the requests whose spans outlive this one.
+        if step.internals.lane["agent_id"] is None:
             step.add(SessionFinished(status=status, error=outcome.error))
 
     def _find_call(self, conversation: Conversation, span: ReadableSpan, call_id: str) -> bool:
@@ -121,8 +120,7 @@ class SpanRun:
 
     def _add_last_results(self, step: Step, reported: list[Json]) -> None:
         """Record the results that no span or later request shows, such as the one that accepts a structured output."""
-        start = next((at + 1 for at in reversed(range(len(reported))) if reported[at].get("role") == "assistant"), 0)
-        for item in messages.to_items(reported[start:]):
+        for item in messages.to_items(reported[up_to_last_reply(reported) :]):
             if (tool := self._open.get(messages.answered_call(item) or "")) and tool.is_listed:
                 del self._open[tool.call.id]
                 result = messages.to_event(item, call_message_uuid=tool.message_uuid, **step.internals.lane)

@@ -24,11 +24,16 @@ ATTEMPT = "attempt"  # Pydantic AI gives a span of its own, with no operation, t
 REQUESTS = (*CHATS, EMBEDDINGS, ATTEMPT)
 # A reader sets these attributes: why a request may have cost more, and whether a local cache answered it.
 DOUBT, IS_FREE = "eventsink.reader.doubt", "eventsink.reader.is_free"
+WAS_REFUSED = "eventsink.reader.was_refused"  # an outline has this, since it has lost the error's text
 
 _MADE_UP_BY_ADK = "adk-"  # its messages have other ids for the same calls
 _INTERRUPTIONS = ("CancelledError", "KeyboardInterrupt", "SystemExit", "GeneratorExit")
 # This is how Pydantic AI, the OpenAI and Anthropic clients, and Google's client begin the message of an HTTP error.
 _HTTP_STATUS = re.compile(r"(?:status_code: |Error code: |(?=\d{3} [A-Z_]+\.)|(?=\d{3}\Z))(\d{3})\b")
+# Python's tracebacks have these lines between an error and one that was raised from it, or only after it.
+_RAISED_FROM = "\nThe above exception was the direct cause of the following exception:\n"
+_RAISED_AFTER = "\nDuring handling of the above exception, another exception occurred:\n"
+_ERROR_LINE = re.compile(r"^(?:[\w<>]+\.)*(\w+)(?::|$)", re.MULTILINE)
 # These providers have another name in the price list than in the conventions.
 _PROVIDERS = {
     "aws.bedrock": "aws",
@@ -114,7 +119,16 @@ def outcome(span: ReadableSpan, unwinding: BaseException | None) -> SpanOutcome:
     said = (_HTTP_STATUS.match(str(each)) for each in (attributes.get("http.response.status_code"), kind, text))
     http_status = next((int(found[1]) for found in said if found), None)
     error = ": ".join(filter(None, (name, text))) or None
-    return SpanOutcome("interrupted" if name in _INTERRUPTIONS else "error", error, is_refusal(http_status, name))
+    names = [name, *_causes(name, str(raised.get("exception.stacktrace", "")))]
+    was_refused = attributes.get(WAS_REFUSED) is True or any(is_refusal(http_status, each) for each in names)
+    return SpanOutcome("interrupted" if name in _INTERRUPTIONS else "error", error, was_refused)
+
+
+def _causes(name: str, traceback: str) -> list[str]:
+    """Return the class names of the errors that the error `name` was raised from, by its Python traceback."""
+    parts = traceback.rpartition(_RAISED_AFTER)[2].split(_RAISED_FROM)
+    *causes, last = (found[1] if (found := _ERROR_LINE.search(part)) else "" for part in parts)
+    return causes if last == name else []  # else a length limit has cut it, and the rest might tell otherwise
 
 
 def audit(span: ReadableSpan, ending: SpanOutcome) -> Audit:

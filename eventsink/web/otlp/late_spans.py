@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -17,10 +19,10 @@ from eventsink.events.usage import COUNTS
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry import late, usage
 from eventsink.runtimes.opentelemetry.planning import PlannedWrite
-from eventsink.runtimes.opentelemetry.processor import end_request, in_step
 from eventsink.runtimes.opentelemetry.request import SpanReply, SpanRequest
 from eventsink.runtimes.opentelemetry.run import SpanRun
-from eventsink.runtimes.opentelemetry.spans import REQUESTS, SpanOutcome, to_datetime
+from eventsink.runtimes.opentelemetry.spans import REQUESTS, to_datetime
+from eventsink.runtimes.opentelemetry.writes import EndRequest, EndRun, EndTool, StartRun, StartTool
 from eventsink.session.spool import ancestry
 from eventsink.web.otlp.batches import RunBatches
 
@@ -51,27 +53,26 @@ class LateSpans:
 
     def writes(self, planned: Sequence[SpanWrite], sessions: set[str]) -> Iterator[SpanWrite]:
         """Yield what is left to write of the whole trace's plan, and correct the responses in `sessions` meanwhile."""
-        requests = {_id(ended.span): ended for _, write in planned if (ended := write.request)}
-        tools = [tool[0] for _, write in planned if (tool := write.tool) and _id(tool[0]) in self._done]
+        works = [write.work for _, write in planned]
+        requests = dict.fromkeys(_id(work.span) for work in works if isinstance(work, EndRequest))
+        tools = [work.span for work in works if isinstance(work, StartTool | EndTool) and _id(work.span) in self._done]
         filed = self._filed(sessions)
         paired = self._paired([id_ for id_ in requests if self._late_span_of(id_)], filed)
         for each in filed:
             self._correct(each, None)  # the spans that it was taken from turn out to be parts of another's request
         for noted, write in planned:
-            if ended := write.request:
-                if not (cause := self._late_span_of(id_ := _id(ended.span))):
-                    continue
-                if id_ in paired:
-                    self._correct(paired[id_], SpanReply.of(ended.span).usage(*ended))
-                    if "message_uuid" not in paired[id_].response.usage:
-                        yield cause, write._replace(work=_add_messages, arguments=(tools, ended.span))
-                elif id_ not in self._done or any(usage.counts(ended.span)):
-                    yield cause, write._replace(work=_end_request, arguments=(tools, *write.arguments[1:]))
-            elif tool := write.tool:
-                if _id(tool[0]) not in self._done and tool[1]:
-                    yield self._spans[_id(tool[0])], write._replace(work=_end_tool, arguments=write.arguments[1:])
-            elif write.work is in_step and noted["id"] not in self._done:
-                yield noted, write
+            match work := write.work:
+                case EndRequest(span=span) if cause := self._late_span_of(_id(span)):
+                    if earlier := paired.get(_id(span)):
+                        self._correct(earlier, SpanReply.of(span).usage(span, work.outcome))
+                        if "message_uuid" not in earlier.response.usage:
+                            yield cause, write._replace(work=partial(_add_messages, span, tools))
+                    elif _id(span) not in self._done or any(usage.counts(span)):
+                        yield cause, write._replace(work=partial(_end_request, work, tools))
+                case EndTool(span=span) if _id(span) not in self._done:
+                    yield self._spans[_id(span)], write._replace(work=partial(_end_tool, work))
+                case StartRun() | EndRun() if noted["id"] not in self._done:
+                    yield noted, write
 
     def _late_span_of(self, span_id: str) -> Json | None:
         """Return a late span that reports this one's request, if there is any. The span itself comes first."""
@@ -142,25 +143,23 @@ def _same_requests(spans: Mapping[str, Json]) -> dict[str, set[str]]:
     return groups
 
 
-def _end_request(
-    run: SpanRun, tools: list[ReadableSpan], span: ReadableSpan, outcome: SpanOutcome, with_content: bool = True
-) -> None:
+def _end_request(end: EndRequest, tools: list[ReadableSpan], run: SpanRun) -> None:
+    precedes_a_tool = any((tool.start_time or 0) > (end.span.start_time or 0) for tool in tools)
     with run.recorder.step() as step:
-        is_late = late.is_overtaken(step, span) or any(
-            (tool.start_time or 0) > (span.start_time or 0) for tool in tools
-        )
+        is_late = precedes_a_tool or late.is_overtaken(step, end.span)
     request = late.LateRequest(run.lane.history, tools) if is_late else SpanRequest(run.lane.history)
-    end_request(run, request, span, outcome, with_content)
+    replace(end, request=request)(run)
 
 
-def _add_messages(run: SpanRun, tools: list[ReadableSpan], span: ReadableSpan) -> None:
-    in_step(run, late.LateRequest(run.lane.history, tools, is_repeat=True).add_messages, span)
-
-
-def _end_tool(run: SpanRun, span: ReadableSpan, call_id: str, outcome: SpanOutcome) -> None:
+def _add_messages(span: ReadableSpan, tools: list[ReadableSpan], run: SpanRun) -> None:
     with run.recorder.step() as step:
-        if not late.audit_result(step, span, outcome):
-            run.tool_end(step, span, call_id, outcome)
+        late.LateRequest(run.lane.history, tools, is_repeat=True).add_messages(step, span)
+
+
+def _end_tool(end: EndTool, run: SpanRun) -> None:
+    with run.recorder.step() as step:
+        if not late.audit_result(step, end.span, end.outcome):
+            run.tool_end(step, end.span, end.call_id, end.outcome)
 
 
 def _id(span: ReadableSpan) -> str:

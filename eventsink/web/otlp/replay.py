@@ -12,9 +12,10 @@ from eventsink.diagnostics import warn
 from eventsink.events.values import Json
 from eventsink.runtimes.opentelemetry.exported import is_exported, record_exported
 from eventsink.runtimes.opentelemetry.late import is_shown
-from eventsink.runtimes.opentelemetry.planning import PlanningProcessor
+from eventsink.runtimes.opentelemetry.planning import PlannedWrite, PlanningProcessor
 from eventsink.runtimes.opentelemetry.run import SpanRun
 from eventsink.runtimes.opentelemetry.spans import AGENT, CHATS, operation
+from eventsink.runtimes.opentelemetry.writes import EndRequest, EndTool, StartTool
 from eventsink.session.spool import ancestry, erased, outline, spans_of
 from eventsink.sink import SessionPersistenceSink
 from eventsink.store import EventStore
@@ -83,10 +84,10 @@ class TraceReplay:
     def _follows_a_later_trace(self, plan: Sequence[SpanWrite]) -> bool:
         """Return whether a later turn of the conversation was filed first, with this trace's messages as history."""
         for span, write in plan:
-            if (request := write.request) and operation(request.span) in CHATS:
+            if chat := _chat_ended_by(write):
                 self._batches.span = span
                 with write.run.recorder.step() as step:
-                    return is_shown(step, request.span)
+                    return is_shown(step, chat)
         return False
 
     def _plan(self, trace_id: str, spans: Mapping[str, Json]) -> list[SpanWrite]:
@@ -108,13 +109,18 @@ class TraceReplay:
         return plan
 
 
+def _chat_ended_by(write: PlannedWrite) -> ReadableSpan | None:
+    work = write.work
+    return work.span if isinstance(work, EndRequest) and operation(work.span) in CHATS else None
+
+
 def _next_requests(plan: Sequence[SpanWrite]) -> dict[tuple[SpanRun, str], ReadableSpan]:
     """Return, by run and span id, the span of the request that follows each tool."""
     found, following = dict[tuple[SpanRun, str], ReadableSpan](), dict[SpanRun, ReadableSpan]()
     for span, write in reversed(plan):
-        if (request := write.request) and operation(request.span) in CHATS:
-            following[write.run] = request.span
-        elif write.tool and write.run in following:
+        if chat := _chat_ended_by(write):
+            following[write.run] = chat
+        elif isinstance(write.work, StartTool | EndTool) and write.run in following:
             found[write.run, span["id"]] = following[write.run]
     return found
 

@@ -19,7 +19,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from eventsink.events.values import Json
-from eventsink.runtimes.opentelemetry import emitters, spans, usage
+from eventsink.runtimes.opentelemetry import emitters, exported, spans, usage
 from eventsink.runtimes.opentelemetry.request import SpanReply
 
 _KINDS = {2: SpanKind.SERVER, 3: SpanKind.CLIENT, 4: SpanKind.PRODUCER, 5: SpanKind.CONSUMER}
@@ -41,6 +41,9 @@ def described(trace_id: str, span: Json) -> Json:
     outline |= {"gen_ai.conversation.id": session} if session else {}
     if normal and spans.operation(normal) in spans.CHATS and _REASONS not in outline:
         outline |= {_REASONS: [reason]} if (reason := SpanReply.of(normal).reason) else {}  # it shows a whole response
+    if normal and spans.outcome(normal, None).is_refusal:
+        outline[spans.WAS_REFUSED] = True
+    outline |= exported.bill_attributes(span["attributes"])
     return span | {"session": session, "operation": normal and spans.operation(normal), "outline": outline}
 
 
