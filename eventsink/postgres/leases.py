@@ -163,6 +163,10 @@ class LeaseKeeper:
             for token in list(self._unreleased):
                 self._send_release(self._database, token)
 
+    def holds(self, lease: Lease) -> bool:
+        """Return whether a lease is being renewed. One that has become garbage is not, even before it is finalized."""
+        return lease.token in self._held
+
     def holder(self, name: str) -> Holder | None:
         """Return who has a lease or left it unclean."""
         for pid, host, is_alive, is_pooled, token in self._database.run(_HOLDER, {"name": name}):

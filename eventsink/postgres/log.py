@@ -194,6 +194,9 @@ class PostgresLogWriter(PostgresLogReader, LogWriter):
         return documents.location(name)
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
+        # The garbage collector may close a writer in the middle of another statement, which this one would wait for.
+        if not self._keeper.holds(self.lease):
+            return
         with suppress(StorageUnavailableError):  # a reader folds what the last snapshot lacks
             self.store_snapshot(snapshot, WITHOUT_SYNC)
 

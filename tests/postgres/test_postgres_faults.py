@@ -1,5 +1,6 @@
 """Whatever happens to the server, the network or a replica, nothing committed is lost and nothing is stored twice."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -316,6 +317,21 @@ def test_a_server_without_room_is_not_taken_for_a_silent_one(postgres):
 
     assert all(errors)
     assert not any(map(is_silence, errors))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # a timeout ends up as one
+def test_a_writer_that_is_collected_in_the_middle_of_a_statement_does_not_wait_for_it(store, emit, monkeypatch):
+    monkeypatch.setattr(background, "_flush_all", lambda: None)
+    emit("s", user("first"))
+    store.close()
+    cycle = [store.resume("s")]
+    cycle[0].write(user("last"))
+    cycle.append(cycle)
+    with store.internals.backend.database.transaction() as connection, connection.lock:  # as a statement holds it
+        del cycle
+        gc.collect()
+
+    assert texts(store.session("s").context()) == ["first", "last"]
 
 
 def test_an_unused_pool_leaves_no_connection_and_no_thread(postgres, monkeypatch):
