@@ -52,6 +52,11 @@ class Conversation(ItemList):
             self._set([known.get(event.uuid) or ItemEntry(event, self.codec.to_item(event)) for event in events])
             self._is_unread = False
 
+    def start_from(self, entries: Iterable[ItemEntry], state: SessionState) -> None:
+        """Take `entries` for the lane as it was at `state`, which saves reading it unless it has changed since."""
+        self._set(entries)
+        self._agreed_with = self._fingerprint(state)
+
     def match(self, items: Sequence[Json]) -> list[ItemEntry | None]:
         """If the lane could not be read, take it to hold the items up to the model's last reply and its results."""
         if self._is_unread and not self.entries:

@@ -14,9 +14,10 @@ from eventsink.errors import BudgetExceededError, EventSinkError, InvalidArgumen
 from eventsink.events import Event, SideEffect
 from eventsink.events.codec import from_record, to_draft
 from eventsink.projections.meta import is_prompt
+from eventsink.projections.state import SessionState
 from eventsink.recording.channel import Channel, Target
 from eventsink.recording.conversation import Conversation
-from eventsink.recording.items import Codec
+from eventsink.recording.items import Codec, ItemEntry
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState
 from eventsink.recording.step import Step, StepInternals
@@ -285,3 +286,9 @@ class RunRecorder:
         with suppress(EventSinkError), self.step() as step:
             for request in requests:
                 step.fail_request(request, "cancelled before it was sent", status="refused")
+
+
+def start_lane_from(recorder: RunRecorder, entries: Sequence[ItemEntry], state: SessionState) -> None:
+    """Give a new `recorder` its lane's context as it was at `state`. Unlike `next_run`, this shares no list."""
+    if conversation := recorder._conversation:  # noqa: SLF001 - this module's own, and no part of the public class
+        conversation.start_from(entries, state)

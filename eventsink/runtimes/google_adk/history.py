@@ -6,7 +6,8 @@ those stands as its uuid. ADK's own requests, such as those for a confirmation, 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ from eventsink.events import Event, Message, StateSaved, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.formats.common import gemini
 from eventsink.recording.items import Codec
+from eventsink.session.history import without_surrogates
 from eventsink.session.orphans import INTERRUPTED
 
 PROGRAM = "google-adk"
@@ -63,38 +65,74 @@ def parts_of(record: Message | ToolResult) -> list[Json]:
     return [*gemini.join_items([gemini.to_item(record)])[0]["parts"]]
 
 
-def stored_events(records: Sequence[Event], context: Collection[str]) -> list[Json]:
-    """Return the ADK events in a main lane's records. What has left the `context`, as in a rewind, is left out."""
-    present = {each.uuid: each for each in records if isinstance(each, Message | ToolResult) and each.uuid in context}
-    listed = {part for each in saved_values(records, "event") for part in each["parts"] if isinstance(part, str)}
-    unlisted = present.keys() - listed
-    events: list[Json] = []
-    unanswered: dict[str, tuple[Json, str]] = {}  # by a call's id, the event that made it and its tool's name
-    results: dict[str, list[Json]] = {}  # by an event's id, the results of its calls that ADK has never had
-    asked: Json = {}  # by the id of a request for confirmation, its event and its call
-    is_kept = True
+class StoredEvent:
+    """A stored event is one of ADK's events as the log has it. It is validated once, when it is first asked for."""
 
-    def answer(call_id: str, response: Json) -> None:
-        caller, name = unanswered.pop(call_id)
-        part = {"function_response": {"id": call_id, "name": name, "response": response}}
-        results.setdefault(caller["id"], []).append(part)
+    def __init__(self, fields: Json, clean_surrogates: bool) -> None:
+        self.fields, self._cleans = fields, clean_surrogates
 
-    for record in records:
+    @cached_property
+    def validated(self) -> AdkEvent:
+        return AdkEvent.model_validate(without_surrogates(self.fields) if self._cleans else self.fields)
+
+
+class History:
+    """A history folds a main lane's records into ADK's events. It leaves out what a rewind or an edit has taken back.
+
+    Attributes:
+        context: The messages and results that are in the lane's context, in its order and by uuid.
+    """
+
+    def __init__(self, clean_surrogates: bool) -> None:
+        self.context: dict[str, Message | ToolResult] = {}
+        self._cleans, self._is_kept = clean_surrogates, True
+        self._events: list[StoredEvent] = []
+        self._first_state: Json = {}
+        self._changed_state: Json = {}
+        self._unanswered: dict[str, tuple[Json, str]] = {}  # by a call's id, the event that made it and its tool's name
+        self._unlisted: dict[str, tuple[str, Json]] = {}  # by uuid, each result that no event has, and its caller's id
+        self._asked: Json = {}  # by the id of a request for confirmation, its event and its call
+
+    @property
+    def state(self) -> Json:
+        return self._first_state | self._changed_state
+
+    def add(self, record: Event) -> None:
+        """Take in the next record. If it belongs to the context, it must be in `context` already."""
         if _is_saved(record, "event"):
-            event = dict(record.native)
-            pieces, role = event.pop("parts"), event.pop("role")
-            if uuids := [each for each in pieces if isinstance(each, str)]:
-                is_kept = any(uuid in present for uuid in uuids)
-            if is_kept:
-                parts = [part for piece in pieces for part in _restored(piece, present)]
-                events.append(event | {"content": {"role": role, "parts": parts}} if parts else event)
-                _note_calls(event, parts, unanswered, asked)
-        elif isinstance(record, ToolResult) and record.uuid in unlisted and record.tool_call_id in unanswered:
-            # Its tool raised, or its run ended before the other tools did.
-            answer(record.tool_call_id, parts_of(record)[0]["function_response"]["response"])
-    for call_id in list(unanswered):
-        answer(call_id, {"error": INTERRUPTED})
-    return [each for event in events for each in _with_results(event, results.get(event["id"]))]
+            self._add_event(dict(record.native))
+        elif _is_saved(record, "state"):
+            self._first_state.update(record.native or {})
+        elif isinstance(record, ToolResult) and record.uuid in self.context and record.tool_call_id in self._unanswered:
+            # No event will list it if its tool raised, or if its run ended before the other tools did.
+            caller, name = self._unanswered.pop(record.tool_call_id)
+            response = parts_of(record)[0]["function_response"]["response"]
+            self._unlisted[record.uuid] = caller["id"], _response_part(record.tool_call_id, name, response)
+
+    def newest_first(self) -> Iterator[StoredEvent]:
+        """Yield the events, with one more after each whose calls have results that ADK has never had, or none."""
+        results: dict[str, list[Json]] = {}
+        for caller_id, part in self._unlisted.values():
+            results.setdefault(caller_id, []).append(part)
+        for call_id, (caller, name) in self._unanswered.items():
+            results.setdefault(caller["id"], []).append(_response_part(call_id, name, {"error": INTERRUPTED}))
+        for event in reversed(self._events):
+            if parts := results.get(event.fields["id"]):
+                yield StoredEvent(_results_event(event.fields, parts), self._cleans)
+            yield event
+
+    def _add_event(self, event: Json) -> None:
+        pieces, role = event.pop("parts"), event.pop("role")
+        if uuids := [each for each in pieces if isinstance(each, str)]:
+            self._is_kept = any(uuid in self.context for uuid in uuids)
+        for uuid in uuids:
+            self._unlisted.pop(uuid, None)
+        if self._is_kept:
+            parts = [part for piece in pieces for part in _restored(piece, self.context)]
+            fields = event | {"content": {"role": role, "parts": parts}} if parts else event
+            self._events.append(StoredEvent(fields, self._cleans))
+            self._changed_state.update(event.get("actions", {}).get("state_delta") or {})
+            _note_calls(event, parts, self._unanswered, self._asked)
 
 
 def requested_calls(events: Iterable[AdkEvent]) -> dict[str, ToolCall]:
@@ -155,9 +193,11 @@ def _note_calls(event: Json, parts: list[Json], unanswered: dict[str, tuple[Json
         unanswered.pop(answered, None)
 
 
-def _with_results(event: Json, results: list[Json] | None) -> Iterator[Json]:
-    yield event
-    if results:
-        shared = ("invocation_id", "author", "branch", "isolation_scope", "timestamp")
-        own = {"id": f"{event['id']}:results", "content": {"role": "user", "parts": results}}
-        yield {name: event[name] for name in shared if name in event} | own
+def _response_part(call_id: str, name: str, response: Json) -> Json:
+    return {"function_response": {"id": call_id, "name": name, "response": response}}
+
+
+def _results_event(caller: Json, parts: list[Json]) -> Json:
+    shared = ("invocation_id", "author", "branch", "isolation_scope", "timestamp")
+    own = {"id": f"{caller['id']}:results", "content": {"role": "user", "parts": parts}}
+    return {name: caller[name] for name in shared if name in caller} | own

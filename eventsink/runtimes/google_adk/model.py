@@ -11,9 +11,8 @@ from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from eventsink.events import Usage, hash_arguments, new_uuid
+from eventsink.events import Usage, new_uuid
 from eventsink.events.usage_reading import BROKE_OFF
-from eventsink.events.values import Json
 from eventsink.recording.litellm_streams import has_estimated_usage
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.step import Step
@@ -46,8 +45,8 @@ async def _recorded_responses(
         model = copy_with(model, llm_client=tap)
 
     def start(step: Step) -> RunningRequest:
-        items = [item for content in llm_request.contents for item, is_item in pieces_of(content) if is_item]
-        return step.start_request(name, sent=step.internals.conversation.sent(items, _digest), **fields)
+        sent = run.sent.describe(llm_request.contents, step.internals.conversation)
+        return step.start_request(name, sent=sent, **fields)
 
     def fail(error: BaseException, step: Step) -> None:
         step.fail_request(request, error)
@@ -87,16 +86,3 @@ async def _recorded_responses(
     await run.recorder.step_async(finish)
     for response in whole:
         yield response
-
-
-def _digest(item: Json) -> str:
-    """Return what identifies an item without its calls' ids, which ADK takes out of a request."""
-    parts = [
-        {
-            key: value | {"id": None} if key.startswith("function_") else value
-            for key, value in part.items()
-            if key[0] != "$"
-        }
-        for part in item.get("parts", [item])
-    ]
-    return hash_arguments([item.get("role"), parts])

@@ -13,11 +13,13 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from eventsink.events import Approval, Message, ToolCall, ToolResult
 from eventsink.events.values import Json
 from eventsink.recording.pauses import already_resumed, open_interrupts
-from eventsink.recording.recorder import RunRecorder
+from eventsink.recording.recorder import RunRecorder, start_lane_from
 from eventsink.recording.step import Step
 from eventsink.recording.tools import RunningTool
 from eventsink.runtimes.google_adk.history import CODEC, OF_A_NODE, pieces_of, requested_calls, saved
+from eventsink.runtimes.google_adk.sent import SentContents
 from eventsink.runtimes.google_adk.usage import usage_of
+from eventsink.runtimes.google_adk.view import AdkView
 
 if TYPE_CHECKING:
     from eventsink.runtimes.google_adk.serving import AdkRerun
@@ -45,9 +47,16 @@ class AdkRun:
     tools: dict[str, RunningTool] = field(default_factory=dict)
     early: dict[tuple[str | None, ...], list[Message | ToolResult]] = field(default_factory=dict)
     subagents: dict[str, AdkRun] = field(default_factory=dict)
+    sent: SentContents = field(default_factory=SentContents)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # a copy of the session belongs to the same run
+
+    def start_from(self, view: AdkView) -> None:
+        """Give the run what `view` has read, so that it need not read the context again."""
+        run = self.recorder.internals
+        run.log_id, run.has_read, self.sent = view.state.meta.log_id, True, view.sent
+        start_lane_from(self.recorder, view.entries(), view.state)
 
     def store_event(self, step: Step, event: AdkEvent, session: Session) -> None:
         is_prompt = event.author == "user" and not self.has_begun

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,18 +17,19 @@ from pydantic import PrivateAttr
 
 from eventsink.errors import InvalidArgumentError, SessionNotFoundError
 from eventsink.events import SessionFinished, SessionUpdated, SideEffect, hash_arguments, new_uuid
-from eventsink.events.codec import from_record
 from eventsink.events.values import Json
-from eventsink.projections.context import select_backward
+from eventsink.lru import BoundedDict
 from eventsink.projections.meta import SessionMeta
 from eventsink.recording.channel import Channel, Target, as_sink
 from eventsink.recording.recorder import RunRecorder
 from eventsink.recording.step import Step
 from eventsink.recording.tags import tagged_only
-from eventsink.runtimes.google_adk.history import CODEC, PROGRAM, lasting, saved, saved_values, stored_events
+from eventsink.runtimes.google_adk.history import CODEC, PROGRAM, lasting, saved
 from eventsink.runtimes.google_adk.run import AdkRun
-from eventsink.session.history import last_turns, without_surrogates
+from eventsink.runtimes.google_adk.view import AdkView
+from eventsink.session.history import last_turns
 from eventsink.session.state import load_state
+from eventsink.storage.backend import StoredSession
 from eventsink.storage.reader import warn_of_lost_tail
 from eventsink.threads import in_thread
 
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
     from eventsink.runtimes.google_adk.serving import AdkRerun
 
 _SHARED = "adk-state-"  # the ids of the sessions that hold an app's or a user's state begin so
-_TYPES_READ = ("message", "tool_result", "state_saved")
+_MAX_VIEWS = 32
 
 
 class _SessionWithRun(Session):
@@ -72,6 +75,8 @@ class EventSinkSessionService(BaseSessionService):
         self._sink, self._repeat, self._turns, self._cleans = as_sink(store), repeat_approved, turns, clean_surrogates
         self._recorder = partial(RunRecorder, store=self._sink, program=PROGRAM, codec=CODEC, side_effects=side_effects)
         self._tags = tags
+        self._views: BoundedDict[str, AdkView] = BoundedDict(_MAX_VIEWS)
+        self._views_lock = threading.Lock()
 
     async def create_session(
         self, *, app_name: str, user_id: str, state: Json | None = None, session_id: str | None = None
@@ -96,7 +101,9 @@ class EventSinkSessionService(BaseSessionService):
     ) -> Session | None:
         """Return the session `session_id` if `user_id` has it in `app_name`, with the events that `config` asks for."""
         with suppress(SessionNotFoundError):
-            return await in_thread(self._load, self._session(app_name, user_id, session_id), config)
+            if session := await in_thread(self._load, self._session(app_name, user_id, session_id), config):
+                return session
+        self._forget(session_id)
         return None
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
@@ -115,6 +122,7 @@ class EventSinkSessionService(BaseSessionService):
         """Delete the text of the session `session_id`, if `user_id` has it in `app_name`. Its spend still counts."""
         if await Channel(session_id, self._sink).read(lambda each: _owner(each.meta)) == _digest(app_name, user_id):
             await in_thread(self._sink.store.delete, session_id, keep_usage=True)
+            self._forget(session_id)
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> Json:
         """Return the state that the sessions of `user_id` share in `app_name`, without the prefix `user:`."""
@@ -142,31 +150,38 @@ class EventSinkSessionService(BaseSessionService):
             raise InvalidArgumentError("This needs a session from this service's get_session or create_session.")
         return run
 
+    def _view(self, stored: StoredSession) -> AdkView:
+        with self._views_lock:
+            view = self._views[stored.id] = self._views.get(stored.id) or AdkView(stored, self._cleans)
+        return view
+
+    def _forget(self, session_id: str) -> None:
+        with self._views_lock:
+            self._views.pop(session_id, None)
+
     def _load(self, session: Session, config: GetSessionConfig | None) -> Session | None:
-        run = self._run(session).recorder.internals
-        run.channel.flush_backlog()
-        with run.channel.stored.read(warn_of_lost_tail) as log:
-            meta = (state := load_state(log)).meta
-            if _owner(meta) != _digest(session.app_name, session.user_id):
+        run = self._run(session)
+        channel = run.recorder.internals.channel
+        channel.flush_backlog()
+        view = self._view(channel.stored)
+        with view.lock, channel.stored.read(warn_of_lost_tail) as log:
+            if _owner(load_state(log).meta) != _digest(session.app_name, session.user_id):
                 return None
-            read = [each.fields for each in log.forward(stop=meta.head.offset) if _is_history(each.fields)]
-        context = {each["uuid"] for each in select_backward(state.lane(None).ranges(meta.head.seq), reversed(read))}
-        records = list(map(from_record, read))
-        run.log_id, run.has_read = meta.log_id, True
-        events = stored_events(records, context)
-        values: Json = {}
-        deltas = (each.get("actions", {}).get("state_delta") for each in events)
-        for change in (*saved_values(records, "state"), *deltas):
-            values.update(change or {})
-        # Validating is slow, so only the turns that are asked for go through it.
-        newest = (AdkEvent.model_validate(without_surrogates(each) if self._cleans else each) for each in events[::-1])
-        session.events = [*newest][::-1] if self._turns is None else last_turns(newest, _is_prompt, self._turns)
-        session.last_update_time = events[-1]["timestamp"] if events else 0
+            with view.reading(log=log):
+                if not view.state.meta.log_id:  # it was deleted meanwhile
+                    return None
+                run.start_from(view)
+                history = view.history()
+            newest = (each.validated for each in history.newest_first())  # only the turns asked for are validated
+            events = [*newest][::-1] if self._turns is None else last_turns(newest, _is_prompt, self._turns)
+            session.last_update_time = next((each.fields["timestamp"] for each in history.newest_first()), 0)
+            state = history.state
         if config and config.after_timestamp is not None:
-            session.events = [each for each in session.events if each.timestamp >= config.after_timestamp]
+            events = [each for each in events if each.timestamp >= config.after_timestamp]
         if config and config.num_recent_events is not None:
-            session.events = session.events[max(len(session.events) - config.num_recent_events, 0) :]
-        return self._with_state(session, values)
+            events = events[max(len(events) - config.num_recent_events, 0) :]
+        session.events = list(map(deepcopy, events))
+        return self._with_state(session, deepcopy(state))
 
     def _with_state(self, session: Session, values: Json) -> Session:
         if self._serving:  # a rerun keeps all its state to itself
@@ -193,10 +208,6 @@ class EventSinkSessionService(BaseSessionService):
             if changes and not self._serving:
                 with tagged_only(self._run(session).recorder.internals.tags if prefix == "user:" else {}):
                     await self._recorder(shared_id).step_async(partial(merge, shared_id, changes), strict=True)
-
-
-def _is_history(record: Json) -> bool:
-    return record["type"] in _TYPES_READ and "agent_id" not in record
 
 
 def _is_prompt(event: AdkEvent) -> bool:
