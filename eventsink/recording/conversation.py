@@ -52,9 +52,10 @@ class Conversation(ItemList):
             self._set([known.get(event.uuid) or ItemEntry(event, self.codec.to_item(event)) for event in events])
             self._is_unread = False
 
-    def start_from(self, entries: Iterable[ItemEntry], state: SessionState) -> None:
-        """Take `entries` for the lane as it was at `state`, which saves reading it unless it has changed since."""
-        self._set(entries)
+    def start_from(self, context: ItemList, state: SessionState) -> None:
+        """Copy `context`, which is the lane as it was at `state`. The lane is then read only if it has changed."""
+        self.entries, self.items = [*context.entries], [*context.items]
+        self.callers, self.results = {**context.callers}, {**context.results}
         self._agreed_with = self._fingerprint(state)
 
     def match(self, items: Sequence[Json]) -> list[ItemEntry | None]:

@@ -154,6 +154,11 @@ class ItemList:
         self._append(ItemEntry(event, item))
         return event
 
+    def extend(self, events: Iterable[ContextEvent]) -> None:
+        """Append events that are stored already."""
+        for event in events:
+            self._append(ItemEntry(event, self.codec.to_item(event)))
+
     def add_result(self, result: ToolResult, item: Json) -> list[Event]:
         """Append the result of a tool that has just returned. It replaces the result of any earlier attempt."""
         if (earlier := self.results.get(key_of(result))) is None:

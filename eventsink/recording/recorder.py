@@ -17,7 +17,7 @@ from eventsink.projections.meta import is_prompt
 from eventsink.projections.state import SessionState
 from eventsink.recording.channel import Channel, Target
 from eventsink.recording.conversation import Conversation
-from eventsink.recording.items import Codec, ItemEntry
+from eventsink.recording.items import Codec, ItemList
 from eventsink.recording.requests import RunningRequest
 from eventsink.recording.run import RunState
 from eventsink.recording.step import Step, StepInternals
@@ -288,7 +288,7 @@ class RunRecorder:
                 step.fail_request(request, "cancelled before it was sent", status="refused")
 
 
-def start_lane_from(recorder: RunRecorder, entries: Sequence[ItemEntry], state: SessionState) -> None:
-    """Give a new `recorder` its lane's context as it was at `state`. Unlike `next_run`, this shares no list."""
+def start_lane_from(recorder: RunRecorder, context: ItemList, state: SessionState) -> None:
+    """Give a new `recorder` its lane's `context` as it was at `state`. Unlike `next_run`, this shares no list."""
     if conversation := recorder._conversation:  # noqa: SLF001 - this module's own, and no part of the public class
-        conversation.start_from(entries, state)
+        conversation.start_from(context, state)

@@ -77,14 +77,10 @@ class StoredEvent:
 
 
 class History:
-    """A history folds a main lane's records into ADK's events. It leaves out what a rewind or an edit has taken back.
-
-    Attributes:
-        context: The messages and results that are in the lane's context, in its order and by uuid.
-    """
+    """A history folds a main lane's records into ADK's events. It leaves out what has left the context."""
 
     def __init__(self, clean_surrogates: bool) -> None:
-        self.context: dict[str, Message | ToolResult] = {}
+        self._present: dict[str, Message | ToolResult] = {}  # the context, by uuid
         self._cleans, self._is_kept = clean_surrogates, True
         self._events: list[StoredEvent] = []
         self._first_state: Json = {}
@@ -97,20 +93,19 @@ class History:
     def state(self) -> Json:
         return self._first_state | self._changed_state
 
-    def add(self, record: Event) -> None:
-        """Take in the next record. If it belongs to the context, it must be in `context` already."""
-        if _is_saved(record, "event"):
-            self._add_event(dict(record.native))
-        elif _is_saved(record, "state"):
-            self._first_state.update(record.native or {})
-        elif isinstance(record, ToolResult) and record.uuid in self.context and record.tool_call_id in self._unanswered:
-            # No event will list it if its tool raised, or if its run ended before the other tools did.
-            caller, name = self._unanswered.pop(record.tool_call_id)
-            response = parts_of(record)[0]["function_response"]["response"]
-            self._unlisted[record.uuid] = caller["id"], _response_part(record.tool_call_id, name, response)
+    def extend(self, records: Iterable[Event], in_context: Iterable[Event]) -> None:
+        """Take in the next `records`, given those of them that are `in_context`."""
+        self._present |= {each.uuid: each for each in in_context if isinstance(each, Message | ToolResult)}
+        for record in records:
+            if _is_saved(record, "event"):
+                self._add_event(dict(record.native))
+            elif _is_saved(record, "state"):
+                self._first_state.update(record.native or {})
+            elif isinstance(record, ToolResult) and record.uuid in self._present:
+                self._add_result(record)
 
     def newest_first(self) -> Iterator[StoredEvent]:
-        """Yield the events, with one more after each whose calls have results that ADK has never had, or none."""
+        """Yield the events, and one with results for each whose calls ADK has never seen answered."""
         results: dict[str, list[Json]] = {}
         for caller_id, part in self._unlisted.values():
             results.setdefault(caller_id, []).append(part)
@@ -121,14 +116,21 @@ class History:
                 yield StoredEvent(_results_event(event.fields, parts), self._cleans)
             yield event
 
+    def _add_result(self, result: ToolResult) -> None:
+        """Keep a result until an event lists it. None will if its tool raised, or its run ended before other tools."""
+        if result.tool_call_id in self._unanswered:
+            caller, name = self._unanswered.pop(result.tool_call_id)
+            response = parts_of(result)[0]["function_response"]["response"]
+            self._unlisted[result.uuid] = caller["id"], _response_part(result.tool_call_id, name, response)
+
     def _add_event(self, event: Json) -> None:
         pieces, role = event.pop("parts"), event.pop("role")
         if uuids := [each for each in pieces if isinstance(each, str)]:
-            self._is_kept = any(uuid in self.context for uuid in uuids)
+            self._is_kept = any(uuid in self._present for uuid in uuids)
         for uuid in uuids:
             self._unlisted.pop(uuid, None)
         if self._is_kept:
-            parts = [part for piece in pieces for part in _restored(piece, self.context)]
+            parts = [part for piece in pieces for part in _restored(piece, self._present)]
             fields = event | {"content": {"role": role, "parts": parts}} if parts else event
             self._events.append(StoredEvent(fields, self._cleans))
             self._changed_state.update(event.get("actions", {}).get("state_delta") or {})

@@ -56,7 +56,7 @@ class AdkRun:
         """Give the run what `view` has read, so that it need not read the context again."""
         run = self.recorder.internals
         run.log_id, run.has_read, self.sent = view.state.meta.log_id, True, view.sent
-        start_lane_from(self.recorder, view.entries(), view.state)
+        start_lane_from(self.recorder, view.context, view.state)
 
     def store_event(self, step: Step, event: AdkEvent, session: Session) -> None:
         is_prompt = event.author == "user" and not self.has_begun

@@ -170,8 +170,9 @@ class EventSinkSessionService(BaseSessionService):
             with view.reading(log=log):
                 if not view.state.meta.log_id:  # it was deleted meanwhile
                     return None
-                run.start_from(view)
-                history = view.history()
+                view.fold()
+            run.start_from(view)
+            history = view.history
             newest = (each.validated for each in history.newest_first())  # only the turns asked for are validated
             events = [*newest][::-1] if self._turns is None else last_turns(newest, _is_prompt, self._turns)
             session.last_update_time = next((each.fields["timestamp"] for each in history.newest_first()), 0)
