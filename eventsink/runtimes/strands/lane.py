@@ -12,7 +12,7 @@ from urllib.parse import quote
 from strands import Agent
 
 from eventsink.errors import SessionNotFoundError
-from eventsink.events import Approval, Interrupt, SessionFinished, StateSaved
+from eventsink.events import Approval, Interrupt, StateSaved
 from eventsink.events.values import Json
 from eventsink.recording.items import common_length
 from eventsink.recording.recorder import RunRecorder
@@ -169,9 +169,7 @@ class AgentLane:
         done = {result["toolUseId"] for result in batch.get("completed_tool_results", ())}
         waiting = [call for call in calls_of(batch["assistant_message"]) if call.id not in done] if batch else []
         step.pause(waiting, native=state, native_format=PROGRAM)
-        pause: Any = step.events[-1]
-        step.add(*[] if self.id else [SessionFinished(status="paused")])
-        return pause  # type: ignore[no-any-return]
+        return step.events[-1]  # type: ignore[return-value]
 
     def _is_stale(self, step: Step) -> bool:
         return step.internals.engine is not None and step.internals.conversation.items != self._stored_items
