@@ -24,6 +24,7 @@ from eventsink.errors import EventSinkError, InvalidArgumentError, StorageUnavai
 from eventsink.render.spreadsheet import write_csv
 from eventsink.render.text import printable
 from eventsink.session import many
+from eventsink.storage.backend import StoredSession
 from eventsink.storage.chain import Record
 from eventsink.store import EventStore
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from eventsink.transfer.staleness import ImportedPlace
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id, a unique prefix of one, or `last`.")]
+SESSION_OR_FIXTURE = "An id, a unique prefix, `last`, or a .jsonl file from `export --format eventsink`."
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to standard output.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Write CSV, and nothing else, to standard output.")]
 TagFilter = Annotated[
@@ -97,6 +99,14 @@ def open_store(context: typer.Context) -> EventStore:
 def resolve(store: EventStore, name: str) -> str:
     with progress("Reading sessions") as report:
         return store.resolve(name, progress=report)
+
+
+def session_or_fixture(store: EventStore, name: str) -> StoredSession:
+    if name.endswith((".jsonl", ".json", ".ndjson")) and name not in store:
+        from eventsink.transfer.fixtures import read_fixture
+
+        return read_fixture(name)
+    return store.internals.backend.session(resolve(store, name))
 
 
 def named_sessions(store: EventStore, names: Sequence[str] | None) -> list[str] | None:

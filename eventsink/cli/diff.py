@@ -6,20 +6,26 @@ from typing import Annotated
 
 import typer
 
-from eventsink.cli.common import AsJson, busy, exit_if, open_store, print_json, print_lines, resolve, terminal_width
+from eventsink.cli.common import (
+    SESSION_OR_FIXTURE,
+    AsJson,
+    busy,
+    exit_if,
+    open_store,
+    print_json,
+    print_lines,
+    session_or_fixture,
+    terminal_width,
+)
 from eventsink.comparison.sessions import compare_sessions
 from eventsink.errors import EventSinkError, InvalidArgumentError
 from eventsink.render.comparison import comparison_lines
 from eventsink.session.reader import SessionReader
-from eventsink.store import EventStore
-from eventsink.transfer.fixtures import load_session
-
-_SIDE = "An id, a unique prefix, `last`, or a .jsonl file from `export --format eventsink`."
 
 
 def diff(
     context: typer.Context,
-    a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
+    a: Annotated[str, typer.Argument(metavar="A", help=SESSION_OR_FIXTURE)],
     b: Annotated[str, typer.Argument(metavar="B", help="The same, for the session to compare with A.")],
     ignore: Annotated[
         list[str] | None,
@@ -41,7 +47,7 @@ def diff(
     """
     store = open_store(context)
     try:
-        sessions = _session(store, a), _session(store, b)
+        sessions = SessionReader(session_or_fixture(store, a)), SessionReader(session_or_fixture(store, b))
         with busy("Comparing"):
             comparison = compare_sessions(*sessions, ignore=ignore or ())
     except EventSinkError as error:  # status 1 would say that they differ
@@ -51,8 +57,3 @@ def diff(
     else:
         print_lines(comparison_lines(comparison, limit, terminal_width()))
     exit_if(comparison.differences)
-
-
-def _session(store: EventStore, name: str) -> SessionReader:
-    is_file = name.endswith((".jsonl", ".json", ".ndjson")) and name not in store
-    return load_session(name) if is_file else store.session(resolve(store, name))

@@ -10,14 +10,14 @@ from typing import Annotated
 import typer
 
 from eventsink.cli.common import (
+    SESSION_OR_FIXTURE,
     AsJson,
-    SessionName,
     Zone,
     complain,
     ignoring_closed_pipe,
     open_store,
     print_records,
-    resolve,
+    session_or_fixture,
 )
 from eventsink.errors import InvalidArgumentError
 from eventsink.index.scope import parse_zone
@@ -42,7 +42,7 @@ _MAX_LANES_NAMED = 10
 
 def show(
     context: typer.Context,
-    session: SessionName,
+    session: Annotated[str, typer.Argument(metavar="SESSION", help=SESSION_OR_FIXTURE)],
     last: Annotated[
         int | None, typer.Option("--last", "-n", min=0, metavar="N", help="Only the last N records.")
     ] = None,
@@ -63,7 +63,7 @@ def show(
       eventsink show last --context --at 2
     """
     store, zone = open_store(context), parse_zone(tz)
-    stored = store.internals.backend.session(resolve(store, session))
+    stored = session_or_fixture(store, session)
     last = last and min(last, sys.maxsize)
     with ignoring_closed_pipe():
         if as_json and not as_context and lane is None and at is None:

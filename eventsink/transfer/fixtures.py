@@ -48,6 +48,10 @@ def load_session(path: PathLike) -> SessionReader:
         InvalidArgumentError: The file is missing, or is not such an export.
         DamagedLogError: The file has been edited or cut short.
     """
+    return SessionReader(read_fixture(path))
+
+
+def read_fixture(path: PathLike) -> StoredSession:
     file = Path(path).expanduser()
     with storage_errors("read", file):
         if not file.is_file():
@@ -77,7 +81,7 @@ def load_session(path: PathLike) -> SessionReader:
         end = catch_up(log).meta.head
         if (end.seq, end.hash) != expected or end.offset != log.size:
             raise log.damage_at(end.offset, f"record {end.seq + 1} is missing, changed or added")
-    return SessionReader(session)
+    return session
 
 
 @contextmanager

@@ -237,3 +237,14 @@ def test_an_unanswered_call_does_not_hold_the_session_in_memory(store, emit):
         return size
 
     assert peak("long", 4500) < 1.5 * peak("short", 1500)
+
+
+def test_a_fixture_is_shown_as_its_session_was(cli, emit, store):
+    emit("s", user("Where is my parcel?"))
+    store.close()
+    cli("export", "s", "--format", "eventsink", "-o", "case.jsonl")
+    shown = cli("show", "s").stdout
+    cli("rm", "s", "-y")
+
+    assert cli("show", "case.jsonl").stdout == shown
+    assert "Where is my parcel?" in shown
