@@ -142,6 +142,7 @@ function patch(section, fresh) {
 
 /** Makes a change without moving what the reader is looking at, or the match that they are on. */
 function holdingStill(change) {
+  noteScroll();
   const held = currentPlace();
   const match = currentMatch();
   const marked = main.querySelector(".marked")?.id;
@@ -152,6 +153,7 @@ function holdingStill(change) {
   byId(marked)?.classList.add("marked");
   const element = held && (held.element.isConnected ? held.element : byId(held.element.id));
   if (element && isOnPage(element)) scrollBy(0, element.getBoundingClientRect().top - held.top);
+  ownScrollY = scrollY;
 }
 
 const matchesIn = (key) => finder.everyMatch?.filter((match) => keyOf(finder.element(match)) === key) ?? [];

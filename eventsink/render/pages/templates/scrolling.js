@@ -8,11 +8,19 @@ let nextAim;
 /** Whether the reader has scrolled since the page last did. */
 let hasReaderMoved = true;
 
+/** Where the page last scrolled itself to. The event for that comes later, and must not be taken for the reader's. */
+let ownScrollY;
+
+function noteScroll() {
+  hasReaderMoved ||= !nextAim && scrollY !== ownScrollY;
+}
+
 /** Calls `aim` in each frame until the page holds still, or until the reader does something. */
 function keepAiming(aim) {
   let [frames, steady, last] = [0, 0, ""];
   const again = () => {
     aim();
+    ownScrollY = scrollY;
     const now = `${scrollY} ${document.documentElement.scrollHeight}`;
     [steady, last] = [now === last ? steady + 1 : 0, now];
     nextAim = steady < STEADY_FRAMES && ++frames < MOST_FRAMES ? requestAnimationFrame(again) : null;
@@ -45,4 +53,4 @@ function firstBelow(elements, y) {
 
 for (const type of ["wheel", "touchmove", "pointerdown"]) addEventListener(type, stopAiming, { passive: true });
 addEventListener("keydown", ({ key }) => /^(Arrow|Page|Home$| $)/.test(key) && stopAiming());
-addEventListener("scroll", () => (hasReaderMoved ||= !nextAim));
+addEventListener("scroll", noteScroll);
