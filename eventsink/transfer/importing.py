@@ -185,7 +185,9 @@ def run_import(
         try:
             total = sum(job.size for job in jobs + usage_jobs)
             groups = [(jobs, options), (usage_jobs, replace(options, usage_only=True))]
-            outcomes = (each for group in groups for each in _outcomes(store, *group, request.processes, watch))
+            outcomes = (
+                each for group in groups if group[0] for each in _outcomes(store, *group, request.processes, watch)
+            )
             _collect(outcomes, total, report, cache, progress)
             failures = _failed_logs(backend, assign_payers(store))
             report.failed += failures

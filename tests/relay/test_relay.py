@@ -574,13 +574,25 @@ def test_a_stream_that_would_drop_records_is_refused_by_name(server, store, cli,
         assert named in cli(*command, "--server", server.url, status=1).stderr
 
 
-def test_a_websocket_address_that_cannot_work_is_refused_at_once(make_server, cli, monkeypatch):
+def test_records_are_shipped_and_collected_over_a_websocket(make_server, cli, host, store):
+    port = make_server().port  # one that is free
+    make_server(f'websocket {{ listen: "127.0.0.1:{port}", no_tls: true }}').start()
+    write(host, "s", "one")
+
+    cli("--root", host.root, "ship", "--server", f"ws://127.0.0.1:{port}")
+    cli("collect", "--server", f"ws://127.0.0.1:{port}")
+
+    assert store.session("s").meta.head == host.session("s").meta.head
+
+
+def test_a_websocket_address_that_cannot_work_is_refused_at_once(make_server, cli):
     address = f"127.0.0.1:{make_server().port}"
-    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    without_aiohttp = "import sys; sys.modules['aiohttp'] = None; from eventsink.cli import main; main()"
 
     for scheme in "ws", "wss":
-        assert "ws://" in (error := cli("ship", "--follow", "--server", f"{scheme}://{address}", status=2).stderr)
-        assert "aiohttp" in error
+        command = [sys.executable, "-c", without_aiohttp, "ship", "--follow", "--server", f"{scheme}://{address}"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, "ws://" in done.stderr, "aiohttp" in done.stderr) == (2, True, True)
     assert "mixed" in cli("collect", "--follow", "--server", f"ws://{address},{address}", status=2).stderr
 
 

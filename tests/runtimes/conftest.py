@@ -17,11 +17,17 @@ LOADED_ON_FIRST_USE = (
 )
 
 
+def pytest_collection_modifyitems(items):
+    def repeats_the_streamed_case(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return "make" in chosen and chosen["make"][0].ALWAYS_STREAMS and chosen.get("stream") is False
+
+    items[:] = [item for item in items if not repeats_the_streamed_case(item)]
+
+
 @pytest.fixture
 def make(request, store, api):
     service_class, name = request.param
-    if service_class.ALWAYS_STREAMS and request.node.callspec.params.get("stream") is False:
-        pytest.skip("this runtime always streams, so the streamed case is the same")
     return lambda target=store, **options: service_class(target, api.url, name, **options)
 
 

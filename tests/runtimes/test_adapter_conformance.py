@@ -109,11 +109,10 @@ def test_a_refused_request_costs_nothing_and_its_error_can_be_found(store, api, 
     assert store.search('"mock refuses"')
 
 
-@each(api=True)
+@each(api=True, but=["claude-agent-sdk"])  # its process tells only the outermost error, which a lost answer raises too
 def test_a_refused_connection_costs_nothing(store, api, make):
     api.close()
-    if (service := make()).PROGRAM == "opentelemetry" or service.STARTS_A_PROCESS:
-        pytest.skip("the adapter is told only the outermost error, which a lost answer raises too")
+    service = make()
 
     assert failure_of(service.turn("Hello?", stream=True))
 
@@ -210,16 +209,16 @@ def test_a_response_without_usage_makes_the_report_incomplete(store, api, make):
 @each(api=True, can="records_before_sending")
 def test_a_request_is_on_record_before_it_is_sent_and_its_parts_are_stored_once(store, api, make):
     service, on_record = make(), []
-    if service.PROGRAM == "opentelemetry" and is_on_postgres(store):
-        pytest.skip("on an event loop, a span is stored by another thread, which the request does not wait for")
     api.script = [REFUND]
-    api.on_request = lambda: on_record.append(len(store.session(service.SESSION_ID).requests()))
+    is_stored_later = service.PROGRAM == "opentelemetry" and is_on_postgres(store)  # by a thread, off the event loop
+    if not is_stored_later:
+        api.on_request = lambda: on_record.append(len(store.session(service.SESSION_ID).requests()))
 
     turn(service, "Refund me.")
     turn(make(), "Thanks.")
 
     first, second, third = store.session(service.SESSION_ID).requests()
-    assert on_record == [1, 2, 3]
+    assert is_stored_later or on_record == [1, 2, 3]
     for exchange in (first, second, third):
         request = exchange.request
         assert (request.model, exchange.finished.status, len(exchange.usage)) == (MODELS[service.api], "ok", 1)

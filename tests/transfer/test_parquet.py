@@ -195,7 +195,7 @@ def test_wrong_arguments_and_a_missing_extra_are_named(store, monkeypatch):
     with pytest.raises(es.SessionNotFoundError):
         es.export_parquet(store, "tables", ["nobody"])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(es.EventSinkError, match=r"eventsink\[parquet\]"):
+    with pytest.raises(es.EventSinkError, match=r"needs the parquet extra.*pyarrow"):
         es.export_parquet(store, "tables")
     assert not Path("tables").exists()
 

@@ -74,9 +74,10 @@ def run_turn(service_class, root, url, api, stream):
     asyncio.run(service_class(root, url, api).turn("Where is my parcel?", stream=stream))
 
 
-def each(*, api=False, can=None):
+def each(*, api=False, can=None, but=()):
     """Run a test for each adapter that `can` do something: with its first API, or with every one."""
     able = [service for service in all_services() if can is None or getattr(service.ABILITIES, can)]
+    able = [service for service in able if service.PROGRAM not in but]
     pairs = [
         pytest.param(
             (service, name),
