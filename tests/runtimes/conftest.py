@@ -19,7 +19,8 @@ LOADED_ON_FIRST_USE = (
 
 def pytest_collection_modifyitems(items):
     def repeats_the_streamed_case(item):
-        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        is_here = item.path.is_relative_to(TESTS / "runtimes")  # pytest passes the tests of every folder
+        chosen = item.callspec.params if is_here and hasattr(item, "callspec") else {}
         return "make" in chosen and chosen["make"][0].ALWAYS_STREAMS and chosen.get("stream") is False
 
     items[:] = [item for item in items if not repeats_the_streamed_case(item)]
