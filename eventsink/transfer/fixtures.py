@@ -59,14 +59,14 @@ def read_fixture(path: PathLike) -> StoredSession:
                 f"There is no fixture at {file.absolute()}. Write one with {_EXPORT}. "
                 "In Python, a stored session is `store.session(id)`."
             )
-        data = file.read_bytes()
+        text = file.read_text("utf-8-sig", "surrogateescape")
     try:
-        first, *lines = data.decode("utf-8-sig", "surrogateescape").strip().replace("\r\n", "\n").split("\n")
+        first, *lines = text.strip().split("\n")
         head = json.loads(first)
         session_id, expected = head["session_id"], (head["seq"], head["hash"])
         is_known = head[_MARK] == 1
     except (ValueError, LookupError, TypeError):
-        start = data[:_START_SHOWN].decode(errors="replace")  # this shows a merge conflict, or a pointer of Git LFS
+        start = text[:_START_SHOWN]  # this shows a merge conflict, or a pointer of Git LFS
         raise InvalidArgumentError(
             f"{file} is not a session in UTF-8 as {_EXPORT} writes it. It begins with {start!r}."
         ) from None

@@ -196,8 +196,14 @@ def fixture(run, store, tmp_path):
 
 @pytest.mark.parametrize(
     "save",
-    [bytes, lambda data: data.replace(b"\n", b"\r\n"), lambda data: b"\xef\xbb\xbf" + data[:-1], b"%b\n\n".__mod__],
-    ids=["as written", "crlf", "bom and no last newline", "blank lines"],
+    [
+        bytes,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: b"\xef\xbb\xbf" + data[:-1],
+        b"%b\n\n".__mod__,
+    ],
+    ids=["as written", "crlf", "cr", "bom and no last newline", "blank lines"],
 )
 def test_a_fixture_loads_byte_for_byte_however_it_was_saved(fixture, save):
     session, path = fixture

@@ -46,7 +46,7 @@ class EventSinkPlugin(BasePlugin):
         if run.lane and not run.has_begun:
             prompt = AdkEvent(author="user", content=invocation_context.user_content or Content())
             await self.on_event_callback(invocation_context=invocation_context, event=prompt)
-        run.has_begun, run.sees_requests = True, invocation_context.live_request_queue is None
+        run.has_begun, run.is_live = True, invocation_context.live_request_queue is not None
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: AdkEvent) -> None:
         """Store a subagent's `event`, since its `invocation_context` has a session service of its own."""

@@ -11,6 +11,7 @@ from google.adk.sessions import Session
 from google.adk.tools.tool_confirmation import ToolConfirmation
 
 from eventsink.events import Approval, Message, ToolCall, ToolResult
+from eventsink.events.provider_usage.common import marked, unpriced_fee
 from eventsink.events.values import Json
 from eventsink.recording.pauses import already_resumed, open_interrupts
 from eventsink.recording.recorder import RunRecorder, start_lane_from
@@ -24,6 +25,8 @@ from eventsink.runtimes.google_adk.view import AdkView
 if TYPE_CHECKING:
     from eventsink.runtimes.google_adk.serving import AdkRerun
 
+_LIVE_FEES = unpriced_fee("a live run's searches and transcription")  # ADK reports them apart from the counts
+
 
 @dataclass(eq=False)
 class AdkRun:
@@ -32,7 +35,8 @@ class AdkRun:
     Attributes:
         early: The replies and results that are stored, and that ADK has yet to make events of, by agent or call id.
         subagents: The runs inside this one's tools, by the ids of their own ADK sessions.
-        sees_requests: Whether the plugin records the requests. If not, usage is taken from the events.
+        has_begun: Whether the plugin has seen the run begin. Without the plugin, usage is taken from the events.
+        is_live: Whether this is a `run_live`, which has many prompts and makes no requests that the plugin sees.
         billed_summaries: The ids of the compactions' events whose requests are on record.
     """
 
@@ -42,7 +46,7 @@ class AdkRun:
     lane: str | None = None
     has_begun: bool = False
     has_ended: bool = False
-    sees_requests: bool = False
+    is_live: bool = False
     billed_summaries: set[str] = field(default_factory=set)
     tools: dict[str, RunningTool] = field(default_factory=dict)
     early: dict[tuple[str | None, ...], list[Message | ToolResult]] = field(default_factory=dict)
@@ -59,14 +63,14 @@ class AdkRun:
         start_lane_from(self.recorder, view.context, view.state)
 
     def store_event(self, step: Step, event: AdkEvent, session: Session) -> None:
-        is_prompt = event.author == "user" and not self.has_begun
+        is_prompt = event.author == "user" and (self.is_live or not self.has_begun)
         if not self.lane:
             self._resume(step, event, session, is_prompt)
         waiting = {*event.actions.requested_tool_confirmations, *event.actions.requested_auth_configs}
         pieces = pieces_of(event.content, waiting)
         parts = [self._store_item(step, piece, event, is_prompt) if is_item else piece for piece, is_item in pieces]
-        if not (event.id in self.billed_summaries if event.actions.compaction else self.sees_requests):
-            step.add(*usage_of(event, None, **step.internals.lane))
+        if not self._is_billed(event):
+            step.add(*usage_of(event, None, **marked(step.internals.lane, [_LIVE_FEES] if self.is_live else [])))
         if not self.lane:
             envelope = event.model_dump(mode="json", exclude_defaults=True, exclude_none=True, exclude={"content"})
             step.add(saved("event", envelope | {"role": event.content and event.content.role, "parts": parts}))
@@ -79,6 +83,10 @@ class AdkRun:
         if error or not (self.has_ended or _waiting_calls(step)):
             step.finish(error)
         self.has_ended = True
+
+    def _is_billed(self, event: AdkEvent) -> bool:
+        """Return whether the request that gave an event is on record already."""
+        return event.id in self.billed_summaries if event.actions.compaction else self.has_begun and not self.is_live
 
     def _store_item(self, step: Step, item: Json, event: AdkEvent, is_prompt: bool) -> str:
         """Return the uuid of an item's record. If a callback has changed the item, it replaces the early record."""

@@ -32,7 +32,7 @@ def usage_of(
         return []  # LiteLLM gives zeros where the provider has said nothing
     name = response.model_version or (model.model if model else None)
     fields |= {"model": name, "provider": provider_of(model, model.model if model and "/" in model.model else name)}
-    if isinstance(model, Gemini):
+    if isinstance(model, Gemini) or counts.prompt_tokens_details or counts.traffic_type:  # no other model sets those
         candidate = response.model_dump(include={"content", "grounding_metadata"}, exclude_none=True)  # for searches
         body = {"model_version": name, "usage_metadata": counts.model_dump(mode="json", exclude_none=True)}
         return read_usage("gemini", body | {"candidates": [candidate]}, **fields)
