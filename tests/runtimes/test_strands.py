@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 from ledger_api import TEXT, Reply
@@ -47,6 +48,16 @@ def test_the_service_declares_what_the_adapter_does():
     from eventsink.runtimes.strands import ABILITIES
 
     assert ABILITIES == StrandsService.ABILITIES
+
+
+def test_a_speaking_agent_is_refused_by_name(store):
+    from strands.bidi import BidiAgent
+    from strands.bidi.models import BidiModel
+
+    from eventsink.runtimes.strands import EventSinkSessionManager
+
+    with pytest.raises(InvalidArgumentError, match="cannot record a BidiAgent"):
+        BidiAgent(model=Mock(spec=BidiModel), session_manager=EventSinkSessionManager("ticket", store))
 
 
 def test_a_new_agent_gets_the_messages_and_state_and_nothing_is_stored_twice(store, api, service):

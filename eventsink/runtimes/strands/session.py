@@ -77,6 +77,8 @@ class EventSinkSessionManager(SessionManager):
 
     def initialize(self, agent: Agent, **kwargs: Any) -> None:
         """Restore `agent` and begin to record it. Strands calls this, and `kwargs` are ignored."""
+        if not isinstance(agent, Agent):
+            raise InvalidArgumentError(f"eventsink records Strands' Agent, and cannot record a {type(agent).__name__}.")
         if self._hooks:
             raise InvalidArgumentError("This session manager has an agent already. Make one for each agent.")
         self._hooks = hooks = AgentHooks.of(agent.hooks)
