@@ -34,6 +34,7 @@ from eventsink.runtimes.pydantic_ai.lane import LaneWriter
 from eventsink.runtimes.pydantic_ai.models import RecordedModel
 from eventsink.runtimes.pydantic_ai.pause import check_unanswered, pending_requests
 from eventsink.runtimes.pydantic_ai.payloads import content_digest
+from eventsink.runtimes.pydantic_ai.realtime import RealtimeCapability
 from eventsink.runtimes.pydantic_ai.run import CapabilityRun
 from eventsink.runtimes.pydantic_ai.session import ConversationSession
 from eventsink.runtimes.pydantic_ai.view import ConversationView
@@ -124,9 +125,10 @@ class EventSinkCapability(AbstractCapability[Any]):
         """Ask to be outermost, to see a prompt before other capabilities trim it and a result after they change it."""
         return CapabilityOrdering(position="outermost")
 
-    async def for_run(self, ctx: RunContext[Any]) -> EventSinkCapability:
-        """Return a copy of this capability to hold the state of one run. `ctx` is not used."""
-        return self._copy()
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        """Return a copy of this capability to hold the state of the run that `ctx` describes."""
+        own = self._copy()
+        return RealtimeCapability(own, lambda: own._run) if ctx.realtime else own  # noqa: SLF001
 
     def durable_traits(self) -> DurableTraits:
         """Say that a durable run may add this capability. Its responses are then charged as they become messages."""

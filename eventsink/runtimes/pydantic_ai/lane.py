@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from eventsink.errors import StorageUnavailableError
-from eventsink.events import CompactionBoundary, ContextSet, Event, StateSaved
+from eventsink.events import Audit, CompactionBoundary, ContextSet, Event, StateSaved
 from eventsink.recording.items import context_diff
 from eventsink.recording.request_fields import Sent
 from eventsink.runtimes.pydantic_ai.matched import snapshot, values_of
@@ -52,6 +52,7 @@ class LaneWriter:
     by_body: dict[str, list[str]] = field(default_factory=dict)
     seen_fields: dict[int, Any] = field(default_factory=dict)  # of each written message, by its place in the list
     early: dict[str, str] = field(default_factory=dict)  # the call ids of results not yet in a request, by uuid
+    audits: dict[str, Audit] = field(default_factory=dict)  # of a realtime session's results still to come, by call id
     unused: set[str] = field(default_factory=set)  # the uuids of responses that are stored, but not in the context
     answered: set[str] = field(default_factory=set)  # the `usage_uuid` of each response that its request pays for
     charged: set[str] = field(default_factory=set)  # that of each response that was charged as a message
@@ -151,6 +152,8 @@ class MessageBatch:
     def add(self, payload: Payload, **fields: Any) -> str:
         """Add a new event for a payload, and return its uuid."""
         writer = self._writer
+        if writer.audits and (audit := writer.audits.pop(answered_call(payload) or "", None)):
+            fields["audit"] = audit
         event = to_event(payload, writer.session.state.side_effects, **writer.lane_fields | fields)
         self.events.append(event)
         self.new[event.uuid] = payload

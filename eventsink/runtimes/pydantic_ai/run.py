@@ -91,6 +91,11 @@ class CapabilityRun:
         await self.session.write(lambda step, view: self._sync(step, view, messages))
         self._has_begun = True
 
+    async def store_turn(self, messages: list[ModelMessage]) -> None:
+        """Store a realtime session's messages. Its total may include a response under way, so it waits for the end."""
+        await self.session.write(lambda step, view: self._follow(step, view, messages, _settled(messages)))
+        self._has_begun = True
+
     async def before_tools(self, ctx: RunContext[Any], node: CallToolsNode[Any, Any]) -> None:
         """Store the response unless that is done. If the run begins here, claim the pause that it resumes."""
         self._decided.clear()  # models reuse call ids
@@ -125,6 +130,8 @@ class CapabilityRun:
         is_fresh = self._latest is not None and self._latest.run_id == self.writer.run_id
         if is_fresh and self._is_in_latest_response(call.id) and not approvals:
             tool = RunningTool(call, self._latest_uuid, is_listed=True)
+        elif ctx.realtime and any(call.id in _call_ids(each) for each in reversed(ctx.messages)):
+            tool = RunningTool(call, None, is_listed=True)  # its response is still under way, and is stored later
         else:
             tool = await self.session.write(work)
         self._has_acted = True
@@ -142,7 +149,10 @@ class CapabilityRun:
                 self.writer.early[batch.add(payload, audit=audit, call_message_uuid=self._latest_uuid)] = tool.call.id
                 step.add(*batch.events)
 
-        await self.session.write(work)
+        if self._ctx.realtime and tool.is_listed and not self._is_in_latest_response(tool.call.id):
+            self.writer.audits[tool.call.id] = audit
+        else:
+            await self.session.write(work)
 
     async def complete(self, messages: Sequence[ModelMessage], output: Any) -> None:
         def work(step: Step, view: ConversationView) -> None:
@@ -164,11 +174,12 @@ class CapabilityRun:
             for pending in self._requests:
                 if not pending.was_sent:  # the run was cancelled while the request was being stored
                     pending.end(error=error)
-            if self._has_begun or self._has_acted:
+            if self._has_begun or self._has_acted or realtime:
                 self._sync(step, view, final, is_over=True)
             step.finish(error, status="interrupted" if isinstance(error, RunCancelled) else None)
 
-        final = self._last_messages(self._ctx.messages, error)
+        realtime = self._ctx.realtime_session  # its context has only the messages up to the last tool call
+        final = self._last_messages(realtime.all_messages() if realtime else self._ctx.messages, error)
         await self.session.write(work)
 
     def _last_messages(self, messages: Sequence[ModelMessage], error: BaseException | None) -> list[ModelMessage]:
@@ -241,8 +252,7 @@ class CapabilityRun:
             step.add(Custom(name="subagent", data={"tool_call_id": self.started_by}, **self.writer.lane_fields))
 
     def _is_in_latest_response(self, call_id: str) -> bool:
-        calls = self._latest.tool_calls if self._latest else ()
-        return any(call_id == (call.tool_call_id or call.tool_name) for call in calls)
+        return call_id in _call_ids(self._latest)
 
     def _refusals(self, batch: MessageBatch) -> list[Approval]:
         """Return an `Approval` for each rejected result, since a handler in the run rejects without a hook."""
@@ -262,3 +272,8 @@ class CapabilityRun:
 
 def _settled(messages: Sequence[ModelMessage]) -> int:
     return max(len(messages) - _STILL_CHANGING, 0)
+
+
+def _call_ids(message: ModelMessage | None) -> list[str]:
+    calls = message.tool_calls if isinstance(message, ModelResponse) else ()
+    return [call.tool_call_id or call.tool_name for call in calls]
