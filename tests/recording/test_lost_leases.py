@@ -20,7 +20,7 @@ from eventsink.formats.common import openai_chat
 
 def stop():
     print("stopping")
-    os.kill(os.getpid(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
 
 def recorder_on(target):
     codec = Codec(openai_chat.from_chat, openai_chat.to_chat, lambda item: item.get("tool_call_id"))

@@ -27,7 +27,7 @@ def refund(folder, stops, phone):
     with (folder / "refunds").open("a") as refunds:
         print(phone, file=refunds)
     if stops:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
     return "refunded"
 
 
@@ -134,7 +134,7 @@ def paying_graph(root, folder, *, stops=False):
     @wrap_tool_call
     def before_the_tool(request, run):
         if stops:
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)  # after `os.kill`, this thread would run on for a moment
         return run(request)
 
     replies = [reply("", ("c1", "pay", {"phone": PHONE})), reply("Paid.")]
