@@ -72,6 +72,19 @@ def test_a_hidden_id_is_in_no_file_and_nothing_brings_the_session_back(store, ro
     assert list(ShipState(backend, "stream").load()) == ["other"]
 
 
+def test_hiding_takes_a_tombstone_that_a_kill_left_unfinished(store, root, tmp_path, emit):
+    emit(ID, user())
+    store.delete(ID)
+    es.backup(store, copy := tmp_path / "backup")
+    for place in (root, copy):
+        (place / "deleted" / f".{KEY}.jsonl.tmp").write_text("{")
+
+    store.delete(ID, hide_id=True)
+    es.backup(store, copy)
+
+    assert (mentions(root), mentions(copy)) == ([], [])
+
+
 def test_a_running_agent_does_not_bring_a_hidden_id_back(store, root):
     call = {"id": "c1", "type": "function", "function": {"name": "forget", "arguments": "{}"}}
     recorder = EventSinkRecorder(ID, store)

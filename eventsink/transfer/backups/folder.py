@@ -53,10 +53,13 @@ class BackupFolder:
             _remove(self._fs, self._root.pending / key)
 
     def erase_caches(self) -> None:
-        """Remove what reading the backup has left in it, and the journal, which holds ids."""
+        """Remove what reading the backup has left in it, and what else holds ids: the journal and temporary files."""
         cache = self._root.path / "cache"
         with IndexFolder(self.backend, self._root).locked(), storage_errors("delete", cache):
             _remove(self._fs, cache, self._root.journal)
+            with suppress(FileNotFoundError):  # a run that was killed may have left a tombstone unfinished
+                names = self._fs.list_dir(tombstones := self._root.tombstones)
+                _remove(self._fs, *(tombstones / name for name in names if name.endswith(".tmp")))
 
     def write_tombstones(self, name: str, lines: list[bytes]) -> None:
         """Replace one file of tombstones. Without any lines, remove it."""
