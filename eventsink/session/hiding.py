@@ -42,7 +42,12 @@ def _refuse_old_file(root: Folder, session_id: str) -> None:
 
 def _forget_shipping(root: Folder, key: str) -> None:
     """Erase the key from each record of what was shipped, or failing that the record, which is only a cache."""
-    for path in (root.path / "cache").glob("shipped-*.sqlite") if root.is_local else ():
+    if not root.is_local:
+        return
+    for path in (root.path / SHIPPED).glob(f"*/.{key}.????????.tmp"):  # a killed export may have left one
+        with storage_errors("remove", path):
+            path.unlink(missing_ok=True)
+    for path in (root.path / "cache").glob("shipped-*.sqlite"):
         try:
             with closing(sqlite3.connect(path, isolation_level=None)) as database:
                 database.execute("DELETE FROM shipped WHERE name = ?", [key])

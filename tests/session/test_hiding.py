@@ -72,12 +72,13 @@ def test_a_hidden_id_is_in_no_file_and_nothing_brings_the_session_back(store, ro
     assert list(ShipState(backend, "stream").load()) == ["other"]
 
 
-def test_hiding_takes_a_tombstone_that_a_kill_left_unfinished(store, root, tmp_path, emit):
+def test_hiding_takes_the_temporary_files_that_kills_have_left(store, root, tmp_path, emit):
     emit(ID, user())
     store.delete(ID)
     es.backup(store, copy := tmp_path / "backup")
     for place in (root, copy):
         (place / "deleted" / f".{KEY}.jsonl.tmp").write_text("{")
+    store.internals.backend.documents.write(f"cache/shipped/phoenix/.{KEY}.0a1b2c3d.tmp", b"{")
 
     store.delete(ID, hide_id=True)
     es.backup(store, copy)
