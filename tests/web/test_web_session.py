@@ -136,7 +136,8 @@ def test_find_filters_and_keys_reach_what_is_not_loaded(long, store, tab):
 
 def test_a_running_session_grows_without_moving_the_reader(long, store, emit, tab):
     tab.goto("/sessions/s?turn=3")
-    tab.click("#turn-3 summary")
+    tab.wait_for_function("() => !nextAim && byId('turn-3').getBoundingClientRect().top < readingLine()")
+    tab.dispatch_event("#turn-3 summary", "click")  # Playwright's own click may scroll
     top = tab.locator("#turn-3").bounding_box()["y"]
     emit("s", es.ToolResult(tool_call_id="c2", content="Late.\n" * 9, is_error=True), user("More"))
     expect(tab.locator("#turn-2")).to_contain_text("Late.")
