@@ -131,6 +131,8 @@ class Engine:
                 if not self.needs_flush:
                     return
                 snapshot = snapshot_of(self.state)
+                if not snapshot.head.seq:  # the first write failed, and a snapshot without a log would read as damage
+                    return
             self.log.sync()
             try:
                 self.log.save_snapshot(snapshot)
