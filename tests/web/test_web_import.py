@@ -121,9 +121,10 @@ def test_a_first_write_that_is_interrupted_leaves_no_damage_and_the_text_comes_l
         raise KeyboardInterrupt
 
     chat(turns=40).write()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr("eventsink.session.engine.encode_record", interrupt)
-        import_sessions(store)
+        with pytest.raises(KeyboardInterrupt):
+            import_sessions(store)
     assert SESSION not in store
 
     run_import(store, ImportRequest(), ImportWatch(unattended=True))
