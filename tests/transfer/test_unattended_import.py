@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from claude_code_files import OTHER, SESSION, Transcript, chat
-from helpers import SAMPLES, needs_samples
+from helpers import SAMPLES, log_path, needs_samples
 
-from eventsink import import_sessions, redact_secrets
+from eventsink import EventStore, import_sessions, redact_secrets
 from eventsink.events.redaction import MASK
 from eventsink.formats import format_named
 from eventsink.transfer.file_changes import FileChanges
@@ -138,3 +138,33 @@ def test_changes_to_a_folder_and_a_database_are_reported_but_not_the_stores_own(
     Path(f"{database}-wal").write_text("more")
     assert next(rounds) == {database}
     rounds.close()
+
+
+@pytest.mark.files
+@pytest.mark.parametrize("kept", [None, 0, 50, 4096], ids=["no log", "empty", "part of a line", "part of a batch"])
+def test_a_session_whose_first_write_was_cut_gains_its_text(store, tmp_path, kept):
+    with EventStore(tmp_path / "whole") as whole:
+        import_sessions(whole, chat(turns=40).write())
+    (log := log_path(store, SESSION)).parent.mkdir(parents=True)
+    if kept is not None:
+        log.write_bytes(log_path(whole, SESSION).read_bytes()[:kept])
+
+    unattended(store)
+
+    assert counts(store) == (80, 40)
+
+
+def test_a_first_write_that_is_interrupted_leaves_no_damage_and_the_text_comes_later(store, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    path = chat(turns=40).write()
+    with monkeypatch.context() as patch:
+        patch.setattr("eventsink.session.engine.encode_record", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            import_sessions(store, path)
+    assert SESSION not in store
+
+    unattended(store)
+
+    assert counts(store) == (80, 40)

@@ -12,10 +12,7 @@ import pytest
 from claude_code_files import FORK, OTHER, SESSION, chat
 from helpers import eventually, log_path
 
-from eventsink import EventStore, import_sessions
-from eventsink.transfer.importing import run_import
-from eventsink.transfer.request import ImportRequest
-from eventsink.transfer.watching import ImportWatch
+from eventsink import import_sessions
 
 
 @pytest.fixture(autouse=True)
@@ -100,33 +97,3 @@ def test_serve_can_leave_text_out(root, store, option, messages):
 
 def test_options_of_an_import_need_one(cli):
     assert "Pass --import" in cli("serve", "--redact", status=2).stderr
-
-
-@pytest.mark.parametrize("kept", [None, 0, 50, 4096], ids=["no log", "empty", "part of a line", "part of a batch"])
-def test_a_session_whose_first_write_was_cut_gains_its_text(root, store, tmp_path, kept):
-    chat(turns=40).write()
-    with EventStore(tmp_path / "whole") as whole:
-        import_sessions(whole)
-    (log := log_path(store, SESSION)).parent.mkdir(parents=True)
-    if kept is not None:
-        log.write_bytes(log_path(whole, SESSION).read_bytes()[:kept])
-
-    run_import(store, ImportRequest(), ImportWatch(unattended=True))
-
-    assert (store.session(SESSION).meta.message_count, store.session(SESSION).meta.cost.requests) == (80, 40)
-
-
-def test_a_first_write_that_is_interrupted_leaves_no_damage_and_the_text_comes_later(store, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    chat(turns=40).write()
-    with monkeypatch.context() as patch:
-        patch.setattr("eventsink.session.engine.encode_record", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            import_sessions(store)
-    assert SESSION not in store
-
-    run_import(store, ImportRequest(), ImportWatch(unattended=True))
-
-    assert store.session(SESSION).meta.message_count == 80
